@@ -2,8 +2,9 @@
 
 import base64
 import hashlib
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from cryptography.fernet import Fernet, InvalidToken
 from sqlalchemy import select
 
 from nightdesk.shared.errors import UserError
@@ -11,11 +12,21 @@ from nightdesk.shared.store import grants
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Secret, Session
 
+if TYPE_CHECKING:
+    from cryptography.fernet import Fernet
+
 
 class Vault:
     def __init__(self, key: str) -> None:
         """The key is long and random, so hashing is enough to give it Fernet's shape."""
-        self._fernet = Fernet(base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()))
+        self._key = base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest())
+
+    @cached_property
+    def _fernet(self) -> "Fernet":
+        """A service with no secrets is spared the library's memory."""
+        from cryptography.fernet import Fernet
+
+        return Fernet(self._key)
 
     def check(self, tx: Tx) -> None:
         if secret := tx.scalars(select(Secret).limit(1)).first():
@@ -37,6 +48,8 @@ class Vault:
         return [self._open(secret) for secret in tx.scalars(select(Secret))]
 
     def _open(self, secret: Secret) -> str:
+        from cryptography.fernet import InvalidToken
+
         try:
             return self._fernet.decrypt(secret.sealed).decode()
         except InvalidToken:

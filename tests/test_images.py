@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from nightdesk.bench.model import Failure, call
-from nightdesk.shared import context, images
+from nightdesk.shared import context, image_encoding, images
 from nightdesk.shared.context import IMAGE_TOKENS, NO_HISTORY, History, Sight, Window, project
 from nightdesk.shared.imports import load_litellm
 from nightdesk.shared.models import Meter
@@ -104,14 +104,14 @@ def test_a_large_photo_is_made_small_and_upright_and_loses_its_notes():
     exif = Image.Exif()
     exif[0x0112] = 6  # turned by a quarter
     photo = saved(Image.frombytes("RGB", (2000, 1000), random.Random(1).randbytes(6_000_000)), "JPEG", exif=exif)
-    content = base64.b64decode(images.data_url(photo).partition(",")[2])
+    content = base64.b64decode(image_encoding.data_url(photo).partition(",")[2])
     image = Image.open(io.BytesIO(content))
-    assert len(content) <= images.SHOWN_BYTES
-    assert image.width * image.height <= images.SHOWN_PIXELS
+    assert len(content) <= image_encoding.SHOWN_BYTES
+    assert image.width * image.height <= image_encoding.SHOWN_PIXELS
     assert image.height > image.width
     assert not image.getexif()
     with pytest.raises(images.UnreadableError, match="50 million pixels"):
-        images.data_url(saved(Image.new("1", (8000, 8000))))
+        image_encoding.data_url(saved(Image.new("1", (8000, 8000))))
 
 
 def test_a_model_that_cannot_see_is_told_that_there_is_an_image():

@@ -8,7 +8,6 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from nightdesk.router.errands import page_text
 from nightdesk.router.errands.errand import SPOOL, Errand, ErrandError, script, take_steps
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import File, Owner
@@ -78,6 +77,8 @@ def download(url: str, offset: int, seconds: int = SECONDS) -> dict[str, Any]:
 
 
 async def run(errand: Errand) -> str | None:
+    from nightdesk.router.errands import page_text  # large, and many services never fetch
+
     url, offset = errand.job.operation["url"], errand.job.operation["offset"]
     if not errand.steps:
         await errand.turn.write(take_steps, download(url, offset))
