@@ -11,9 +11,10 @@ from typing import Any
 from sqlalchemy import func, insert, select
 
 from nightdesk.shared.replies import Call, Reply
-from nightdesk.shared.store.database import Tx, begin, create_engine
+from nightdesk.shared.store.database import Tx, create_engine
 from nightdesk.shared.store.migrate import migrate
 from nightdesk.shared.store.schema import IndexMark, Link, Message, Owner, Session, Step, Thread, Trigger
+from nightdesk.shared.store.tx import begin
 from nightdesk.shared.text import json_line
 
 _WORDS = ("the", "export", "build", "fails", "invoice", "deploy", "since", "test", "review", "please", "date", "fix")

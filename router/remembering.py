@@ -27,8 +27,8 @@ def lines(tx: Tx, space: str, triggers: Sequence[Trigger], history: History, bud
     shown, room = _shown(history.steps), budget // 8
     changed = tx.scalars(select(Memory).where(Memory.id.in_(shown)).order_by(Memory.id)).all() if shown else []
     stale = [memory for memory in changed if json.loads(shown[memory.id]) != memories.event(memory)][:_CORRECTIONS]
-    recent = _shown(_newest(history.steps, budget // 2 - used - room))
     chosen = memories.chosen(tx, space, triggers, room)
+    recent = _shown(_newest(history.steps, budget // 2 - used - room)) if shown and chosen else {}
     wanted = [memory for memory in chosen if recent.get(memory.id) != json_line(memories.event(memory))]
     return [memories.event(memory) for memory in dict.fromkeys([*stale, *wanted])]
 
@@ -42,7 +42,8 @@ def check_overheard(trigger: Trigger, text: str) -> None:
 
 def _shown(steps: Sequence[Step]) -> dict[int, str]:
     """Each memory's last line. No one's text can pose as one, since it is escaped within a line of its own."""
-    return {int(line[1]): line[0] for step in steps if step.type != "reply" for line in _LINE.finditer(step.content)}
+    texts = (step.content for step in steps if step.type != "reply" and '"memory"' in step.content)
+    return {int(line[1]): line[0] for text in texts for line in _LINE.finditer(text)}
 
 
 def _newest(steps: Sequence[Step], room: int) -> Sequence[Step]:

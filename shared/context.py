@@ -16,12 +16,13 @@ from nightdesk.shared.text import clip, json_line, tokens
 
 ChatMessage = dict[str, Any]
 
-IMAGE_TOKENS = 1600  # about what providers count for the largest that `shared.images` makes
+IMAGE_TOKENS = 1600  # about what providers count for the largest that `shared.image_encoding` makes
 MOST_IMAGES = 16  # in a request
 IMAGES_OF_TRIGGER = 8
 
 _SHORTEST_CLIP = 200
 _MESSAGE_TOKENS = 8  # what a provider wraps around each message
+_AS_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _OMITTED = json_line({"kind": "omitted", "text": "Earlier steps are left out here to save space."})
 
 
@@ -238,9 +239,9 @@ def _clip_json(text: str, limit: int | None) -> str:
 
 
 def weight(step: Step) -> int:
-    calls = calls_of(step.data) if step.type == "reply" else []
+    calls = step.data["calls"] if step.type == "reply" else []
     content = weight_of(step.content) if step.type == "events" else tokens(step.content)
-    return _MESSAGE_TOKENS + content + sum(32 + tokens(call.arguments) for call in calls)
+    return _MESSAGE_TOKENS + content + sum(32 + tokens(call["arguments"]) for call in calls)
 
 
 def weight_of(events: str) -> int:
@@ -254,4 +255,4 @@ def size_of(lines: str) -> int:
 
 
 def _size(messages: list[ChatMessage]) -> int:
-    return sum(_MESSAGE_TOKENS + tokens(json.dumps(message, ensure_ascii=False)) for message in messages)
+    return sum(_MESSAGE_TOKENS + tokens(_AS_JSON(message)) for message in messages)

@@ -17,6 +17,7 @@ from nightdesk.shared.broker import LocalBroker
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.spaces import Audience
+from nightdesk.shared.store import writer
 from nightdesk.shared.store.database import Store, create_engine
 from nightdesk.shared.store.migrate import migrate
 from nightdesk.shared.store.schema import Base, Change, Message, Owner, Thread, Trigger
@@ -60,6 +61,54 @@ def test_a_transaction_that_fails_leaves_nothing(address):
         return await store.read(lambda tx: (tx.count(Trigger), tx.count(Change)))
 
     assert asyncio.run(main()) == (0, 0)
+
+
+def in_one_commit(address, monkeypatch, *works, cancel=None):
+    """What each of these gave, the texts then stored, and the number of commits. The write "first" leads them."""
+    monkeypatch.setattr(writer, "_SHARE_SECONDS", 60)
+    queued, commits = threading.Event(), []
+
+    async def main():
+        store = open_store(address)
+        sa.event.listen(store._engine, "commit", commits.append)
+        first = lambda tx: (hear(tx, "first"), queued.wait(60))  # noqa: E731
+        writes = [asyncio.create_task(store.write(work)) for work in (first, *works)]
+        await asyncio.sleep(0)
+        if cancel:
+            writes[cancel].cancel()
+        queued.set()
+        given = [type(each) for each in await asyncio.gather(*writes, return_exceptions=True)]
+        texts, changes = await store.read(lambda tx: ([t.text for t in tx.rows(Trigger)], tx.count(Change)))
+        assert changes == len(texts)
+        return given, texts, len(commits)
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize("by_database", [False, True])
+def test_writes_that_share_a_commit_fail_alone(address, monkeypatch, by_database):
+    def twin_thread(tx):
+        hear(tx, "refused by the database")
+        tx.add(Thread(space="team", source="api", name="main", mode="proactive", via="api"))
+
+    works = (lambda tx: hear(tx, "cancelled"), hear, twin_thread if by_database else lambda tx: (hear(tx), 1 / 0))
+    error = sa.exc.IntegrityError if by_database else ZeroDivisionError
+    found = in_one_commit(address, monkeypatch, *works, cancel=1)
+    assert found == ([tuple, asyncio.CancelledError, tuple, error], ["first", "hi"], 1)
+
+
+@pytest.mark.parametrize("flushed", [False, True])
+def test_no_write_is_told_of_success_when_its_shared_commit_is_lost(address, monkeypatch, flushed):
+    def lose_all(tx):
+        """As a full disk does to SQLite, or a restart to PostgreSQL."""
+        if isinstance(address, str):
+            tx.execute(sa.text("SELECT pg_terminate_backend(pg_backend_pid())"))
+        tx.execute(sa.text("CREATE TRIGGER no BEFORE INSERT ON threads BEGIN SELECT RAISE(ROLLBACK, 'full'); END"))
+        (tx.add if flushed else tx.insert)(Thread(space="team", source="api", name="new", mode="proactive", via="api"))
+
+    given, texts, _ = in_one_commit(address, monkeypatch, hear, lose_all, lambda tx: hear(tx, "later"))
+    assert all(issubclass(each, sa.exc.DBAPIError) for each in given[:3])
+    assert (given[3], texts) == (tuple, ["later"])
 
 
 def test_a_cursor_misses_nothing_while_several_processes_write(address):

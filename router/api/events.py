@@ -10,8 +10,9 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from nightdesk.router import views
 from nightdesk.router.api.deps import Served, Service, identify
-from nightdesk.shared.store.database import CHANGES, Tx
+from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Change, Message, Numbered, Session, Step, Trigger
+from nightdesk.shared.store.writer import CHANGES
 from nightdesk.shared.text import json_line
 
 _PAGE = 200

@@ -9,7 +9,8 @@ from nightdesk.router.thinkers import state
 from nightdesk.shared.broker import Bell, Broker
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import halt, mind, stream
-from nightdesk.shared.store.database import CHANGES, Store
+from nightdesk.shared.store.database import Store
+from nightdesk.shared.store.writer import CHANGES
 
 log = logging.getLogger(__name__)
 

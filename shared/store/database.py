@@ -6,10 +6,8 @@ serializable and makes ids follow commit order, on PostgreSQL as on SQLite.
 """
 
 import asyncio
-import contextvars
 import copy
 import sqlite3
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,35 +18,29 @@ import sqlalchemy as sa
 from nightdesk.shared.broker import Broker
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.spaces import Audience
-from nightdesk.shared.store.schema import Change
-from nightdesk.shared.store.tx import Rings
 from nightdesk.shared.store.tx import Tx as Tx
+from nightdesk.shared.store.tx import begin
+from nightdesk.shared.store.writer import Writer
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-CHANGES = "changes"  # the topic that tells of new rows in the change feed
-
-_NOTE_CHANGES = sa.insert(Change)
 _READERS = 4
 _LONGEST_TIMER = 60  # the sweep rings for anything later
-_CLOCK = "SELECT extract(epoch FROM clock_timestamp())::float8"
-_LOCK_THEN_CLOCK = _CLOCK + " FROM pg_advisory_xact_lock(7420)"
 
 
 class Store:
     def __init__(self, engine: sa.Engine, broker: Broker) -> None:
         self._engine = engine
         self._broker = broker
-        self._writer = ThreadPoolExecutor(1, "store-write")
+        self._writer = Writer(engine, self._announce)
         self._readers = ThreadPoolExecutor(_READERS, "store-read")
         self._audience: Audience | None = None
-        self._writes: set[asyncio.Future[Any]] = set()
 
     @property
     def busy(self) -> bool:
         """Whether any of this process's writes wait their turn."""
-        return len(self._writes) > 1
+        return self._writer.busy
 
     def seen_by(self, audience: Audience | None) -> "Store":
         """The same store, with every query filtered."""
@@ -70,55 +62,22 @@ class Store:
 
     async def write(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` and commit, or change nothing if it raises."""
-        loop = asyncio.get_running_loop()
-
-        def run() -> T:
-            with (
-                self._engine.connect() as connection,
-                Tx(connection, begin(connection, write=True), self._audience) as tx,
-            ):
-                result = work(tx, *args, **kwargs)
-                tx.flush()
-                if tx.changes:
-                    connection.execute(_NOTE_CHANGES, tx.changes)
-                    tx.topics.add(CHANGES)
-                tx.expunge_all()
-                connection.commit()
-            loop.call_soon_threadsafe(self._announce, tx.rings, tx.topics)
-            for call in tx.afterwards:
-                call()
-            return result
-
-        self._writes.add(written := loop.run_in_executor(self._writer, contextvars.copy_context().run, run))
-        try:
-            return await written
-        finally:
-            self._writes.discard(written)
+        result: T = await self._writer.submit(lambda tx: work(tx, *args, **kwargs), self._audience)
+        return result
 
     def close(self) -> None:
-        self._writer.shutdown()
+        self._writer.close()
         self._readers.shutdown()
         self._engine.dispose()
 
-    def _announce(self, rings: Rings, topics: set[str]) -> None:
-        for topic in topics:
+    def _announce(self, tx: Tx) -> None:
+        for topic in tx.topics:
             self._broker.publish(topic)
-        for (queue, owner), (lane, delay) in rings.items():
+        for (queue, owner), (lane, delay) in tx.rings.items():
             if delay <= 0:
                 self._broker.ring(queue, owner, lane)
             elif delay <= _LONGEST_TIMER:
                 asyncio.get_running_loop().call_later(delay, self._broker.ring, queue, owner, lane)
-
-
-def begin(connection: sa.Connection, *, write: bool) -> float:
-    """Start a transaction and return the database's time."""
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-        return time.time()
-    if not write:
-        connection.execution_options(isolation_level="REPEATABLE READ")
-    now: float = connection.exec_driver_sql(_LOCK_THEN_CLOCK if write else _CLOCK).scalar_one()
-    return now
 
 
 def create_engine(address: str | Path, lease_seconds: float) -> sa.Engine:

@@ -4,7 +4,7 @@ A step needs some fifty, and through the ORM they would be most of the service's
 a join, a deletion or a change to a collection, is left to the ORM, and the rows are its own objects either way.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -111,6 +111,12 @@ def insert(session: orm.Session, connection: sa.Connection, row: Base) -> bool:
     values |= zip(shape.key, key, strict=True)
     _saved(session, attach(session, row, tuple(key)))
     return True
+
+
+def append(connection: sa.Connection, kind: type[Base], rows: Sequence[Mapping[str, object]]) -> None:
+    """Rows that nothing goes on to use, as their columns' values."""
+    for values in rows:
+        _insert(connection.dialect, shape_of(kind), tuple(values)).run(connection, values)
 
 
 def update(session: orm.Session, connection: sa.Connection, row: Base) -> Collection[str]:

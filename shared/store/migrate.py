@@ -13,7 +13,7 @@ from alembic.script import ScriptDirectory
 
 from nightdesk.shared import migrations
 from nightdesk.shared.errors import UserError
-from nightdesk.shared.store.database import begin
+from nightdesk.shared.store.tx import begin
 from nightdesk.shared.text import headline
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """An open transaction: its rows, the one space filter, and what it has to tell once it has committed."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -28,13 +29,26 @@ FEED: dict[type[Numbered], str] = {
     Step: "step",
     Approval: "approval",
 }
+_CLOCK = "SELECT extract(epoch FROM clock_timestamp())::float8"
+_LOCK_THEN_CLOCK = _CLOCK + " FROM pg_advisory_xact_lock(7420)"
+
+
+def begin(connection: sa.Connection, *, write: bool) -> float:
+    """Start a transaction and return the database's time."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+        return time.time()
+    if not write:
+        connection.execution_options(isolation_level="REPEATABLE READ")
+    now: float = connection.exec_driver_sql(_LOCK_THEN_CLOCK if write else _CLOCK).scalar_one()
+    return now
 
 
 class Tx(orm.Session):
     """An open transaction. Its rings and topics reach the broker only once it has committed."""
 
     def __init__(self, connection: sa.Connection, now: float, audience: Audience | None = None) -> None:
-        super().__init__(connection, expire_on_commit=False)
+        super().__init__(connection, expire_on_commit=False, join_transaction_mode="rollback_only")
         self.now = now
         self.audience = audience  # None sees every space
         self.rings: Rings = {}
