@@ -113,7 +113,7 @@ class Turns:
                 self._running[lease].cancel()
 
     def _renew(self, tx: Tx) -> set[Lease]:
-        self._renewed_at = tx.now
+        tx.after_commit(setattr, self, "_renewed_at", tx.now)
         return owners.renew(tx, set(self._running.copy()), self._seconds)
 
     def _keep_alive(self, tx: Tx) -> None:

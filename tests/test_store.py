@@ -80,20 +80,35 @@ def in_one_commit(address, monkeypatch, *works, cancel=None):
         given = [type(each) for each in await asyncio.gather(*writes, return_exceptions=True)]
         texts, changes = await store.read(lambda tx: ([t.text for t in tx.rows(Trigger)], tx.count(Change)))
         assert changes == len(texts)
+        assert await store.read(lambda tx: tx.count(Thread)) == 1
         return given, texts, len(commits)
 
     return asyncio.run(main())
 
 
-@pytest.mark.parametrize("by_database", [False, True])
-def test_writes_that_share_a_commit_fail_alone(address, monkeypatch, by_database):
-    def twin_thread(tx):
-        hear(tx, "refused by the database")
-        tx.add(Thread(space="team", source="api", name="main", mode="proactive", via="api"))
+def twin_thread(tx):
+    hear(tx, "refused by the database")
+    tx.add(Thread(space="team", source="api", name="main", mode="proactive", via="api"))
 
-    works = (lambda tx: hear(tx, "cancelled"), hear, twin_thread if by_database else lambda tx: (hear(tx), 1 / 0))
-    error = sa.exc.IntegrityError if by_database else ZeroDivisionError
-    found = in_one_commit(address, monkeypatch, *works, cancel=1)
+
+def write_after_a_failed_flush(tx):
+    try:
+        twin_thread(tx)
+        tx.flush()
+    finally:
+        tx.insert(Thread(space="team", source="api", name="left over", mode="proactive", via="api"))
+
+
+@pytest.mark.parametrize(
+    ("work", "error"),
+    [
+        (lambda tx: (hear(tx), 1 / 0), ZeroDivisionError),
+        (twin_thread, sa.exc.IntegrityError),
+        (write_after_a_failed_flush, sa.exc.IntegrityError),
+    ],
+)
+def test_writes_that_share_a_commit_fail_alone(address, monkeypatch, work, error):
+    found = in_one_commit(address, monkeypatch, lambda tx: hear(tx, "cancelled"), hear, work, cancel=1)
     assert found == ([tuple, asyncio.CancelledError, tuple, error], ["first", "hi"], 1)
 
 

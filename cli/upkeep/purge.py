@@ -91,6 +91,7 @@ def _compact(engine: sa.Engine) -> None:
     try:
         with access.connected(engine) as connection, access.progress() as bar:
             bar.add_task("Rewriting the file", total=None)
+            connection.exec_driver_sql("PRAGMA temp_store=FILE")  # the new copy may not fit in memory
             connection.exec_driver_sql("VACUUM")
             if connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]:
                 raise UserError("Something, such as a backup, is still reading the old pages")

@@ -101,5 +101,6 @@ def create_engine(address: str | Path, lease_seconds: float) -> sa.Engine:
 
 def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # `begin` starts transactions itself
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+    # Without temp_store, a savepoint would copy private text to a file outside the data folder.
+    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "temp_store=MEMORY"):
         connection.execute(f"PRAGMA {pragma}")

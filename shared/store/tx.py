@@ -59,7 +59,7 @@ class Tx(orm.Session):
         self._kept: set[object] = set()  # the ORM holds rows weakly, and would read one again
 
     def after_commit(self, call: Callable[..., object], *arguments: object) -> None:
-        """For logs and metrics, which must not tell of what was rolled back."""
+        """For logs, metrics and notes in memory, which must not tell of what was rolled back."""
         self.afterwards.append(partial(call, *arguments))
 
     @contextmanager

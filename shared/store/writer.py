@@ -88,17 +88,19 @@ class Writer:
             connection.commit()
 
     def _add_others(self, connection: sa.Connection, group: list[_Write], now: float, started: float) -> None:
-        connection.exec_driver_sql("SAVEPOINT others")
+        """A failed flush ends the ORM's savepoint at once, so an outer one catches whatever the work does next."""
         while (taken := time.monotonic() - started) < _SHARE_SECONDS and (write := self._next()):
             group.append(write)
+            connection.exec_driver_sql("SAVEPOINT one_write")
             savepoint = connection.begin_nested()
             try:
                 write.run(connection, now + taken)
+                savepoint.commit()
             except Exception as error:
                 write.error = error
                 _undo(savepoint, error)
                 return
-            savepoint.commit()
+            connection.exec_driver_sql("RELEASE SAVEPOINT one_write")
 
     def _next(self) -> _Write | None:
         while self._waiting:
@@ -122,6 +124,6 @@ def _undo(savepoint: sa.NestedTransaction, error: Exception) -> None:
     try:
         if savepoint.is_active:
             savepoint.rollback()
-        savepoint.connection.exec_driver_sql("RELEASE SAVEPOINT others")
+        savepoint.connection.exec_driver_sql("ROLLBACK TO SAVEPOINT one_write")
     except sa.exc.SQLAlchemyError as lost:
         raise (error if isinstance(error, sa.exc.DBAPIError) else lost) from None
