@@ -1,10 +1,11 @@
 """The part `day`: each repeat plays another seed's day through every arm."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from nightdesk.bench.day.arms import ARMS, SPEED, Played, play
-from nightdesk.bench.day.provider import Charge, ideal
+from nightdesk.bench.day.provider import TIERS, Charge, ideal
 from nightdesk.bench.day.workload import QUICK, Kind
 from nightdesk.bench.results import Figure, Run, Table, percentile, verdict
 
@@ -27,7 +28,9 @@ def measure(run: Run, arms: Sequence[str] = tuple(ARMS)) -> list[Table]:
     title = f"Team day: {len(lines)} messages, {sum(line.kind == 'task' for line in lines)} tasks, simulated seconds"
     tables = [_by_arm(title, days, _times(_wait), "s", _NOTE), _by_arm("Over the ideal", days, _times(_over_ideal))]
     tables += [_by_arm("Decisions, messages and cost", days, _COUNTS), _by_role(days)]
-    return [*tables, _target(ours)] if (ours := days.get(ARMS["nightdesk"].title)) else tables
+    if ours := days.pop(ARMS["nightdesk"].title, None):
+        tables += [_over_nightdesk(days, ours), _target(ours)] if days else [_target(ours)]
+    return tables
 
 
 def _by_arm(title: str, days: Days, measures: dict[str, Measure], unit: str = "", note: str = "") -> Table:
@@ -87,6 +90,24 @@ _USAGE: dict[str, Callable[[Charge], float]] = {
     "Written": lambda charge: charge.written,
     "USD": lambda charge: charge.usd,
 }
+_COMPARED: dict[str, Measure] = {
+    "Completion p95": partial(_wait, _WAITS["Completion"], 0.95),
+    "Decisions": _COUNTS["Router or main: decisions"],
+    "Cached tokens of the Router or main": partial(_total, lambda charge: charge.cached, _DECIDERS),
+    "Cached tokens": _COUNTS["Cached tokens"],
+    "Uncached tokens": _COUNTS["Uncached tokens"],
+    "All tokens": partial(_total, lambda charge: charge.uncached + charge.cached + charge.written, _ROLES),
+    "Cost": _COUNTS["Cost, USD"],
+    "Cost, all at strong prices": partial(_total, lambda charge: replace(charge, tier=TIERS["strong"]).usd, _ROLES),
+}
+
+
+def _over_nightdesk(others: Days, ours: list[Played]) -> Table:
+    rows: list[list[str | Figure]] = [
+        [name, *(Figure(list(map(of, played))).over(Figure(list(map(of, ours)))) for played in others.values())]
+        for name, of in _COMPARED.items()
+    ]
+    return Table("Over Nightdesk in the same repeat", ["Measure", *others], rows)
 
 
 def _by_role(days: Days) -> Table:

@@ -11,7 +11,7 @@ from nightdesk.bench.results import Figure, Table
 _COLOURS = ("#9ecae1", "#2171b5")
 _DAY = {
     "Completion of a task, seconds": ["Completion p50", "Completion p95"],
-    "First response to a question, seconds": ["First response p50", "First response p95"],
+    "Answer to a follow-up or question, seconds": ["First response p50", "First response p95"],
     "Cost of the day, USD": ["Cost, USD"],
 }
 _STRESS = {

@@ -108,12 +108,16 @@ def test_a_missing_wrong_stray_or_repeated_answer_is_a_fault():
 @pytest.mark.long
 def test_a_small_day_through_the_command(tmp_path):
     done = bench(tmp_path, "day", "--scale", "0.02", "--repeats", "1", "--plot", "day.png")
-    _, over_ideal, counts, _, target = tables(tmp_path, done, "day")
+    _, over_ideal, counts, _, over_ours, target = tables(tmp_path, done, "day")
     titles = [arm.title for arm in arms.ARMS.values()]
     assert [counts["Dropped by rules"][title] for title in titles] == [2, 2, 0, 2]
     assert all(counts["Unasked messages"][title] >= 1 and counts["Cached tokens"][title] > 0 for title in titles)
     # Nothing can be faster than its ideal, however busy the machine is.
     assert all(row[title] >= 1 for row in over_ideal.values() for title in titles)
+    cost, ours = counts["Cost, USD"], "Nightdesk"
+    assert all(over_ours["Cost"][title] == pytest.approx(cost[title] / cost[ours]) for title in titles[1:])
+    # Only the single session reads the talk with the strong model already, so one price favours it.
+    assert over_ours["Cost, all at strong prices"]["Single session"] < over_ours["Cost"]["Single session"]
     assert len(target) == 2
     with Image.open(tmp_path / "day.png") as picture:
         assert picture.format == "PNG"
