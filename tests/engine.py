@@ -106,6 +106,7 @@ def _start(host):
     with (CACHE / "log").open("w") as log:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
     (RUN / "pid").write_text(str(process.pid))
+    eventually(lambda: _process() or process.poll() is not None)  # Linux shows its arguments a moment after exec
 
 
 def _process():
