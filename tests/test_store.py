@@ -63,6 +63,21 @@ def test_a_transaction_that_fails_leaves_nothing(address):
     assert asyncio.run(main()) == (0, 0)
 
 
+def test_a_call_that_fails_after_a_commit_is_logged_and_holds_up_no_other(tmp_path, caplog):
+    told = []
+
+    def work(tx):
+        tx.after_commit(divmod, 1, 0)
+        tx.after_commit(told.append, "committed")
+
+    async def main():
+        await open_store(tmp_path / "store.db").write(work)
+
+    asyncio.run(main())
+    assert told == ["committed"]
+    assert "ZeroDivisionError" in caplog.text
+
+
 def in_one_commit(address, monkeypatch, *works, cancel=None):
     """What each of these gave, the texts then stored, and the number of commits. The write "first" leads them."""
     monkeypatch.setattr(writer, "_SHARE_SECONDS", 60)
@@ -103,6 +118,7 @@ def write_after_a_failed_flush(tx):
     ("work", "error"),
     [
         (lambda tx: (hear(tx), 1 / 0), ZeroDivisionError),
+        (lambda tx: (hear(tx), next(iter([]))), RuntimeError),
         (twin_thread, sa.exc.IntegrityError),
         (write_after_a_failed_flush, sa.exc.IntegrityError),
     ],

@@ -6,6 +6,7 @@ changes nothing and fails no other. No caller hears anything, not even an error,
 
 import asyncio
 import contextvars
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from nightdesk.shared.spaces import Audience
 from nightdesk.shared.store import direct
 from nightdesk.shared.store.schema import Change
 from nightdesk.shared.store.tx import Tx, begin
+
+log = logging.getLogger(__name__)
 
 CHANGES = "changes"  # the topic that tells of new rows in the change feed
 
@@ -37,7 +40,10 @@ class _Write:
 
     def run(self, connection: sa.Connection, now: float) -> None:
         with Tx(connection, now, self.audience) as tx:
-            self.result = self.context.run(self.work, tx)
+            try:
+                self.result = self.context.run(self.work, tx)
+            except StopIteration as error:  # a future refuses this one, and its caller would wait for ever
+                raise RuntimeError("a write raised StopIteration") from error
             tx.flush()
             if tx.changes:
                 direct.append(connection, Change, tx.changes)
@@ -116,7 +122,10 @@ class Writer:
                 write.future.set_result(write.result)
             self._announce(write.tx)
             for call in write.tx.afterwards:
-                call()
+                try:
+                    call()
+                except Exception:
+                    log.exception("A call after a commit failed")
 
 
 def _undo(savepoint: sa.NestedTransaction, error: Exception) -> None:
