@@ -301,7 +301,7 @@ def test_mail_of_a_downtime_and_a_renumbered_folder_is_read_once(office):
         client.append("Restored", seen)
         client.append("Restored", mail("during the move"))
         client.rename_folder("Requests", "Old")
-        assert "Requests" in eventually(office.problem)
+        eventually(lambda: "Requests" in (office.problem() or ""))  # a poll that is cut short fails in other words
         client.rename_folder("Restored", "Requests")
     office.answer("during the move")
     office.catch_up()
