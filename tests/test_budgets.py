@@ -30,13 +30,18 @@ def spends(request):
 
 
 def test_twenty_sessions_racing_a_small_budget_stay_within_one_call_of_it(new_service, own_model):
-    own_model.script, cap = team(spends, dispatch_all), 2.5
+    # Without the gates, the first sessions or twenty Router calls could spend it all before the last dispatch.
+    router, workers = Gate(), Gate()
+    own_model.script, cap = team(workers.holding(spends), dispatch_all), 2.5
     prices = {"models__router__options": PRICED, "models__worker__options": PRICED}
     with new_service(budget__daily_usd=cap, **prices) as desk:
         guesses = [desk.say("hm", f"guess-{number}", addressed=False) for number in range(3)]
         guesses = [desk.session_of(trigger) for trigger in guesses]
+        own_model.script = team(workers.holding(spends), router.holding(dispatch_all))
         asked = [desk.say("task", f"thread-{number}") for number in range(20)]
+        router.open()
         asked = [desk.session_of(trigger) for trigger in asked]
+        workers.open()
         eventually(lambda: len(requests_of(own_model, "worker")) > 25)
         desk.kill()
         desk.start()
