@@ -78,6 +78,14 @@ def test_a_call_that_fails_after_a_commit_is_logged_and_holds_up_no_other(tmp_pa
     assert "ZeroDivisionError" in caplog.text
 
 
+def test_a_read_that_raises_stop_iteration_is_answered(tmp_path):
+    async def main():
+        await asyncio.wait_for(open_store(tmp_path / "db").read(lambda tx: next(iter([]))), 30)
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(main())
+
+
 def in_one_commit(address, monkeypatch, *works, cancel=None):
     """What each of these gave, the texts then stored, and the number of commits. The write "first" leads them."""
     monkeypatch.setattr(writer, "_SHARE_SECONDS", 60)

@@ -56,13 +56,13 @@ class Store:
                 self._engine.connect() as connection,
                 Tx(connection, begin(connection, write=False), self._audience) as tx,
             ):
-                return work(tx, *args, **kwargs)
+                return _call(work, tx, *args, **kwargs)
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, run)
 
     async def write(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` and commit, or change nothing if it raises."""
-        result: T = await self._writer.submit(lambda tx: work(tx, *args, **kwargs), self._audience)
+        result: T = await self._writer.submit(lambda tx: _call(work, tx, *args, **kwargs), self._audience)
         return result
 
     def close(self) -> None:
@@ -78,6 +78,13 @@ class Store:
                 self._broker.ring(queue, owner, lane)
             elif delay <= _LONGEST_TIMER:
                 asyncio.get_running_loop().call_later(delay, self._broker.ring, queue, owner, lane)
+
+
+def _call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    try:
+        return work(*args, **kwargs)
+    except StopIteration as error:  # a future refuses this one, and its caller would wait for ever
+        raise RuntimeError("a transaction raised StopIteration") from error
 
 
 def create_engine(address: str | Path, lease_seconds: float) -> sa.Engine:

@@ -40,10 +40,7 @@ class _Write:
 
     def run(self, connection: sa.Connection, now: float) -> None:
         with Tx(connection, now, self.audience) as tx:
-            try:
-                self.result = self.context.run(self.work, tx)
-            except StopIteration as error:  # a future refuses this one, and its caller would wait for ever
-                raise RuntimeError("a write raised StopIteration") from error
+            self.result = self.context.run(self.work, tx)
             tx.flush()
             if tx.changes:
                 direct.append(connection, Change, tx.changes)
