@@ -9,7 +9,7 @@ from nightdesk.shared import spaces
 from nightdesk.shared.store import inbox, jobs, messages, owners
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API
-from nightdesk.shared.store.schema import Approval, Job, Message, Pull, Session, Thread
+from nightdesk.shared.store.schema import Approval, Job, Message, Pull, Session, Thread, Trigger
 from nightdesk.shared.text import Event, headline, quoted
 from nightdesk.shared.tools import Share, ToolError
 
@@ -53,10 +53,49 @@ def ask_to_send(tx: Tx, draft: Message) -> None:
         _ask(tx, Approval(kind="draft", summary=summary, text=draft.text, message_id=draft.id), messages.home(tx))
 
 
-def ask_to_open(tx: Tx, pull: Pull, changes: str) -> Approval:
-    """A request is never made where outsiders would read it, nor of an outsider."""
+def hold(tx: Tx, message: Message, readers: str) -> None:
+    """For a message whose channel has found that outsiders would read it. The request is made at home, not there."""
+    public = spaces.is_public(message.space)
+    with tx.everywhere():
+        home = messages.home(tx, spaces.TEAM if public else message.space)
+        if message.asks or message.quotes_outsider:  # for members' eyes only
+            message.state, message.error = "failed", f"not posted, because {readers}"
+            if message.thread is not home:
+                again = messages.say(tx, home, message.text)
+                again.asks, again.quotes_outsider = message.asks, True
+            return
+        message.draft = "asked"
+        files = f", with {len(message.files)} attached" if message.files else ""
+        summary = f"post this in {headline(message.thread.name)!r}{files}, though {readers}"
+        approval = Approval(kind="draft", summary=summary, text=message.text, message_id=message.id)
+        _ask(tx, approval, home, ANY_MEMBER if public else _asker(tx, message))
+
+
+def _asker(tx: Tx, message: Message) -> str:
+    """The member whom the message answers, if it is for one."""
+    for trigger in tx.rows(Trigger, id=list(message.triggers)):
+        if trigger.addressed and trigger.role == "member":
+            return trigger.sender
+    if message.session_id and tx.count(
+        Trigger,
+        Trigger.session_id == message.session_id,
+        Trigger.sender == (requester := tx.get_one(Session, message.session_id).requester),
+        Trigger.role == "member",
+        Trigger.addressed.is_(True),
+    ):
+        return requester
+    return ANY_MEMBER
+
+
+def ask_to_open(tx: Tx, pull: Pull, changes: str, readers: str | None = None) -> Approval:
+    """A request is never made where outsiders would read it, nor of an outsider.
+
+    `readers` says which outsiders can read a repository that is not public.
+    """
     session, pull.state = pull.session, "asked"
     summary = f"open this pull request in {pull.repository}, which is public, and then push and reply there"
+    if readers:
+        summary = f"open this pull request in {pull.repository}, and then push there, though {readers}"
     text = f"{pull.title}\n\n{pull.body}\n\n{changes}"
     approval = Approval(kind="pull", summary=summary, text=text, pull_id=pull.id)
     with tx.everywhere():
@@ -121,7 +160,9 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
     if state == "approved" and approval.target_space and approval.target_thread:
         thread = _thread(tx, approval.target_space, approval.target_thread)
         thread = thread or tx.insert(Thread(space=approval.target_space, source=API, name=approval.target_thread))
-        messages.say(tx, thread, approval.text).draft = "approved"
+        message = messages.say(tx, thread, approval.text)
+        if spaces.is_public(thread.space):  # what was approved for the team was not for its guests
+            message.draft = "approved"
     if session:
         event: Event = {"kind": "approval", "approval": approval.ref, "state": state}
         inbox.put(tx, session, "job", event)
