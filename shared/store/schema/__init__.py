@@ -1,7 +1,7 @@
 """The tables. Times are seconds since the epoch, on the database's clock."""
 
 from nightdesk.shared.store.schema.base import Base, InSpace, Numbered
-from nightdesk.shared.store.schema.memory import IndexMark, Memory, MemoryKind, Passage
+from nightdesk.shared.store.schema.memory import Former, IndexMark, Memory, MemoryKind, Passage
 from nightdesk.shared.store.schema.outside import Alias, Listener, Pull, Schedule
 from nightdesk.shared.store.schema.running import (
     Change,
@@ -41,6 +41,7 @@ __all__ = [
     "Base",
     "Change",
     "File",
+    "Former",
     "Halt",
     "Heartbeat",
     "InSpace",

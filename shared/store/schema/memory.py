@@ -1,6 +1,6 @@
 """What the agent has been asked to remember, and the index by which it recalls the rest."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from sqlalchemy import Index
 from sqlalchemy.orm import Mapped, mapped_column
@@ -31,13 +31,25 @@ class Passage(InSpace, Numbered):
     __table_args__ = table()
     prefix = "p"
 
-    origin: Mapped[str]  # such as st41, t7 or m3
+    origin: Mapped[str] = mapped_column(index=True)  # such as st41, t7 or m3
     kind: Mapped[str]  # "trigger", "message", or the step's type
     place: Mapped[str]  # its trajectory or thread
     by: Mapped[str]
     text: Mapped[str]
     shape: Mapped[str]  # the same for passages that differ only in numbers
     created_at: Mapped[float]
+
+
+class Former(InSpace, Numbered):
+    """What a row held before a trigger's words were taken out of it. No model is shown this."""
+
+    __tablename__ = "formers"
+    __table_args__ = table()
+    prefix = "fo"
+
+    trigger: Mapped[str]  # such as t7
+    origin: Mapped[str]  # such as st41 or s2
+    fields: Mapped[dict[str, Any]]
 
 
 class IndexMark(Base):

@@ -16,7 +16,7 @@ class Alias(Base):
 
     source: Mapped[str] = mapped_column(primary_key=True)
     space: Mapped[str] = mapped_column(primary_key=True)
-    ref: Mapped[str] = mapped_column(primary_key=True)
+    ref: Mapped[str] = mapped_column(primary_key=True, index=True)
     thread_id: Mapped[int] = mapped_column(ForeignKey("threads.id"))
     trigger_id: Mapped[int | None] = mapped_column(ForeignKey("triggers.id"))  # None for our own words
 
@@ -34,6 +34,7 @@ class Listener(Base):
     cursors: Mapped[dict[str, Any]] = mapped_column(default=dict)
     problem: Mapped[str | None]
     since: Mapped[float] = mapped_column(default=0.0)  # when the problem began or ended
+    refusal: Mapped[str | None]  # why answers wait: the service refuses our credentials
 
 
 class Pull(InSpace, Numbered):

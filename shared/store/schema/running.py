@@ -16,7 +16,7 @@ class Owner(Base):
     """Whatever takes turns under a lease: a session, a space's Router or Watchdog, or a thread's outbox."""
 
     __tablename__ = "owners"
-    __table_args__ = (sparse("held_by"),)
+    __table_args__ = (sparse("held_by"), sparse("next_at_cap"))
 
     id: Mapped[str] = mapped_column(primary_key=True)  # also names its trajectory
     queue: Mapped[Queue]
@@ -28,9 +28,12 @@ class Owner(Base):
     due_at: Mapped[float | None] = mapped_column(index=True)  # when it wants its next turn
     not_before: Mapped[float] = mapped_column(default=0.0)  # a back-off, which new events don't shorten
     failures: Mapped[int] = mapped_column(default=0)  # of outside calls, in a row
+    faults: Mapped[int] = mapped_column(default=0)  # those of them in which the model still answered other requests
+    timed_out: Mapped[bool] = mapped_column(default=False)  # one of them did, so the next call is streamed
     recoveries: Mapped[int] = mapped_column(default=0)  # turns that died, since the last progress
     held_by: Mapped[str | None]  # the budget cap that it is waiting at
-    rests: Mapped[int] = mapped_column(default=0)  # idle wakes since the last news
+    next_at_cap: Mapped[str | None]  # the scope of a cap that calls in flight fill. It is woken when one ends
+    rests: Mapped[int] = mapped_column(default=0)  # wakes in a row with no news: idle ones, or for overheard talk
     shown_steps: Mapped[int] = mapped_column(default=0)  # of the types that its model is shown
     rebuild_id: Mapped[int | None]  # the step that says where its context starts
 
@@ -78,13 +81,15 @@ class MindFile(Base):
 
 
 class Pause(Base):
-    """A role whose provider refuses us. Its work waits until a call succeeds."""
+    """A role whose provider is down, or refuses the account. Its work waits until a call succeeds."""
 
     __tablename__ = "pauses"
 
     role: Mapped[str] = mapped_column(primary_key=True)
-    reason: Mapped[str]
+    cause: Mapped[str] = mapped_column(default="key")  # "outage", or what is wrong with the account
+    reason: Mapped[str]  # in the provider's words
     since: Mapped[float]
+    until: Mapped[float] = mapped_column(default=0.0)  # when the latest call that failed is tried again
 
 
 class Halt(Base):

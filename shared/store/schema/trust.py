@@ -100,3 +100,4 @@ class Tally(Base):
     tokens: Mapped[int]
     unpriced_tokens: Mapped[int]
     messages: Mapped[int]  # that nobody asked for
+    awaited: Mapped[bool] = mapped_column(default=False)  # an owner may have it as `next_at_cap`

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 from sqlalchemy import ForeignKey, Index, UniqueConstraint
-from sqlalchemy.orm import Mapped, mapped_column, relationship
+from sqlalchemy.orm import Mapped, mapped_column, object_session, relationship
 
 from nightdesk.shared.channel_settings import Mode
 from nightdesk.shared.store.schema.base import Base, InSpace, Numbered, new_nonce, sparse, table
@@ -14,6 +14,7 @@ from nightdesk.shared.text import clean
 SenderRole = Literal["member", "bot", "outsider"]
 TriggerState = Literal["pending", "dropped", "forwarded", "ignored", "answered", "dispatched", "failed"]
 Standing = Literal["heard", "noise", "barred"]  # with no operator's rule. One can keep noise, but not what is barred
+Withheld = Literal["deleted", "refused"]  # by its author, or by a model's provider
 SessionState = Literal["queued", "running", "waiting", "done", "failed", "stopped"]
 MessageState = Literal["pending", "sent", "failed"]
 
@@ -56,6 +57,7 @@ class Trigger(InSpace, Numbered):
         Index(None, "reason", "id"),
         Index(None, "unnoted", "space"),
         Index(None, "sender", "created_at"),
+        sparse("edit_of"),
     )
     prefix = "t"
 
@@ -72,6 +74,7 @@ class Trigger(InSpace, Numbered):
     address: Mapped[dict[str, Any]] = mapped_column(default=dict)  # where in its thread an answer belongs
     outcome: Mapped[str | None]  # a report's, or a CI run's
     files: Mapped[list[int]] = mapped_column(default=list)
+    unfetched: Mapped[dict[str, Any] | None]  # its channel's note of files, which are fetched if they are needed
     state: Mapped[TriggerState]
     reason: Mapped[str | None]
     standing: Mapped[Standing | None]  # for replays. None for what no rule is asked about, such as a report
@@ -79,9 +82,14 @@ class Trigger(InSpace, Numbered):
     decided_in: Mapped[int | None]  # the step in which the Router last answered with it in view
     corrected: Mapped[bool] = mapped_column(default=False)  # the Router has left it unhandled once
     recalls: Mapped[int] = mapped_column(default=0)  # times that the Router put it off to look something up
+    failures: Mapped[int] = mapped_column(default=0)  # of the Router's calls that held it, while others went through
+    not_before: Mapped[float] = mapped_column(default=0.0)  # when the Router may try it again
     handed_back: Mapped[bool] = mapped_column(default=False)
     left_unread: Mapped[bool] = mapped_column(default=False)  # by a session that ended
     unnoted: Mapped[bool] = mapped_column(default=False)  # forwarded, and the Router is yet to hear of it
+    edit_of: Mapped[int | None]  # the trigger that first brought the message which this one edits
+    replaced_by: Mapped[int | None]  # the edit that models read in its place
+    withheld: Mapped[Withheld | None]  # why no model may be shown its text or files
     created_at: Mapped[float]
 
     thread: Mapped[Thread] = relationship(lazy="joined", innerjoin=True)
@@ -91,6 +99,17 @@ class Trigger(InSpace, Numbered):
     def purged_key(key: str) -> str:
         """What a purge leaves of a key: enough to know a redelivery."""
         return f"purged/{hashlib.sha256(clean(key).encode()).hexdigest()}"
+
+    @property
+    def current(self) -> "Trigger":
+        """The version whose text and files count now."""
+        tx = object_session(self) if self.replaced_by else None
+        return tx.get_one(Trigger, self.replaced_by) if tx else self
+
+    @property
+    def wording(self) -> str:
+        """Its text as a model may read it."""
+        return f"[{self.withheld}]" if self.withheld else self.current.text
 
     @property
     def is_report(self) -> bool:
@@ -301,6 +320,7 @@ class Message(InSpace, Numbered):
     asks: Mapped[str | None]  # the approval that it asks for
     draft: Mapped[Literal["asked", "approved"] | None]
     quotes_outsider: Mapped[bool] = mapped_column(default=False)  # so no model may be shown it
+    quotes_withheld: Mapped[bool] = mapped_column(default=False)  # the same, for a deleted or refused trigger
     parts_sent: Mapped[int] = mapped_column(default=0)
     state: Mapped[MessageState]
     error: Mapped[str | None]
