@@ -84,7 +84,7 @@ class Imap(MailServer):
 class Email(Policy):
     address: str | None = None
     aliases: list[str] = []  # other addresses whose mail arrives here
-    authserv_id: str | None = None  # how the receiving server names itself in Authentication-Results
+    authserv_id: str | None = None  # a provider, or the receiving server's name in Authentication-Results
     imap: Imap | None = None
     smtp: MailServer | None = None
     webhook_secret: SecretStr | None = None

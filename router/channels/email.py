@@ -5,8 +5,9 @@ import hashlib
 import secrets
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
-from nightdesk.router.channels import email_forms, email_imap, email_parse, email_smtp
+from nightdesk.router.channels import email_forms, email_imap, email_parse, email_proof, email_smtp
 from nightdesk.router.channels.base import (
     Address,
     Channel,
@@ -69,9 +70,10 @@ class Email(Channel):
         """One credential is enough, but a signature for which a key is set must be right."""
         self.screen(hook.headers)
         verified = self._has_secret(hook.headers)
+        from_sendgrid = verified and email_proof.provider(self._mailbox.settings.authserv_id) == "sendgrid"
         if self._sendgrid and email_forms.SENDGRID_SIGNATURE in hook.headers:
             await asyncio.to_thread(email_forms.verify_sendgrid, hook, self._sendgrid)
-            verified = True
+            verified = from_sendgrid = True
         try:
             form = await asyncio.to_thread(email_forms.read, hook.body)
         except UnreadableError:
@@ -82,7 +84,11 @@ class Email(Channel):
         if self._mailgun and (not verified or "signature" in form.fields):
             email_forms.verify_mailgun(form, self._mailgun.get_secret_value())
             cursors = await self._spend_token(form)
-        incoming = await asyncio.to_thread(email_parse.trigger, form.mime(), self._mailbox, transcoded=form.transcoded)
+        mailbox = self._mailbox
+        if "dkim" in form.fields:  # SendGrid's form, in which any results among the headers are the sender's
+            said = form.fields["dkim"].decode(errors="replace") if from_sendgrid else ""
+            mailbox = replace(mailbox, sendgrid_dkim=said)
+        incoming = await asyncio.to_thread(email_parse.trigger, form.mime(), mailbox, transcoded=form.transcoded)
         await self._hub.accept(incoming, cursors=cursors)
 
     async def _spend_token(self, form: email_forms.Form) -> dict[str, object]:

@@ -75,10 +75,11 @@ def _multipart(payload: bytes) -> dict[str, bytes]:
     payload = payload.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\n", b"\r\n")
     first = payload[:200].partition(b"\n")[0]
     fields: dict[str, bytes] = {}
-    ended = []
+    ended, names = [], []
 
     def keep(found: Field) -> None:
-        fields[(found.field_name or b"").decode("latin-1")] = found.value or b""
+        names.append((found.field_name or b"").decode("latin-1"))
+        fields[names[-1]] = found.value or b""
 
     limits = {"MAX_FIELD_SIZE": MAX_BYTES, "MAX_MEMORY_FILE_SIZE": MAX_BYTES}
     FormParser("multipart/form-data", keep, None, lambda: ended.append(True), first[2:].strip(), config=limits).write(
@@ -86,6 +87,9 @@ def _multipart(payload: bytes) -> dict[str, bytes]:
     )
     if not ended:
         raise ValueError("it ends before its last boundary")
+    # SendGrid's boundary is always the same, so a mail that holds it could add fields, or hide the true ones.
+    if "dkim" in fields and (len(names) > len(fields) or payload.count(b"\n" + first.strip() + b"--") > 1):
+        fields["dkim"] = b""
     return fields
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import socket
 import ssl
 import time
@@ -16,6 +17,7 @@ from imapclient.exceptions import IMAPClientError, LoginError
 
 from nightdesk.router.channels import email_mime, email_parse
 from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.email_smtp import refusal
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.incoming import Incoming
 from nightdesk.shared.channel_settings import Imap
@@ -62,9 +64,12 @@ class Reader:
             client = await asyncio.to_thread(self._connect)
             await asyncio.to_thread(self._log_in, client)
             await work(client)
-        except (LoginError, UnicodeError):
-            raise ChannelError(f"the IMAP server {self._settings.host} refused the password of {self._user}") from None
-        except (IMAPClientError, OSError) as error:
+        except LoginError as error:
+            cause = refusal(re.sub(r"""^b(['"])(.*)\1$""", r"\2", str(error)), self._settings)  # the repr of bytes
+            raise ChannelError(
+                f"the IMAP server {self._settings.host} refused the login of {self._user}: {cause}"
+            ) from None
+        except (IMAPClientError, OSError, UnicodeError) as error:
             cause = headline(str(error), 200) or type(error).__name__
             raise ChannelError(f"the IMAP server {self._settings.host} failed: {cause}") from None
         finally:
@@ -87,7 +92,12 @@ class Reader:
             client.starttls(ssl.create_default_context())
         password = self._settings.password.get_secret_value()
         # LOGIN carries only ASCII, and not every server has PLAIN.
-        (client.login if (self._user + password).isascii() else client.plain_login)(self._user, password)
+        try:
+            (client.login if (self._user + password).isascii() else client.plain_login)(self._user, password)
+        except IMAPClientError as error:
+            raise LoginError(str(error)) from None
+        except UnicodeError:  # whose message would show a piece of the password
+            raise LoginError("the user or the password is not valid text") from None
 
     async def _examine(self, client: IMAPClient) -> int:
         """Returns the folder's UIDVALIDITY."""

@@ -1,12 +1,11 @@
 """Raw MIME as a `Mail`: headers and text decoded, and attachments apart."""
 
-import codecs
 import mimetypes
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from email import message_from_bytes
-from email.headerregistry import HeaderRegistry
 from email.message import EmailMessage
 from email.policy import EmailPolicy
 from email.utils import getaddresses
@@ -16,9 +15,9 @@ from typing import Any, cast
 from unicodedata import normalize
 
 from nightdesk.router.channels.base import UnreadableError
+from nightdesk.router.channels.email_charsets import codecs_for, decode, words
 from nightdesk.router.channels.email_html import html_to_text
 from nightdesk.router.incoming import Attachment
-from nightdesk.shared.text import clean
 
 MAX_MAIL_BYTES = 50 * 2**20
 MAX_PARTS = 500
@@ -27,23 +26,21 @@ ADDRESS = re.compile(r'(?=.{3,254}\Z)(?!.*=\?)[^\x00-\x20\x7f-\xa0\s@<>()\[\],;:
 _MESSAGE_ID = re.compile(r"<[!-;=?-~]{1,900}>")
 _TEXTS = ("text/plain", "text/html")
 _SIGNATURES = ("application/pkcs7-signature", "application/x-pkcs7-signature", "application/pgp-signature")
-_UNSTRUCTURED = HeaderRegistry(use_default_map=False)
-# Mail programs name a charset and then use its superset. The last two are codecs, but no charsets.
-_WIDER = {
-    "iso8859-1": "cp1252",
-    "gb2312": "gb18030",
-    "euc_kr": "cp949",
-    "shift_jis": "cp932",
-    **dict.fromkeys(("ascii", "utf-8", "idna", "punycode"), "utf-8-sig"),
-}
 
 
 @dataclass(frozen=True)
 class Mail:
-    headers: Mapping[str, Sequence[str]]  # by lower-case name, topmost first; unfolded, but not decoded
+    lines: Sequence[tuple[str, str]]  # each header's lower-case name and value, topmost first; not decoded
     text: str = field(repr=False)
     files: Sequence[Attachment]
     notes: Sequence[str]  # what could not be read
+
+    @cached_property
+    def headers(self) -> Mapping[str, Sequence[str]]:
+        headers: dict[str, list[str]] = {}
+        for name, value in self.lines:
+            headers.setdefault(name, []).append(value)
+        return headers
 
     def header(self, name: str) -> str:
         return next(iter(self.headers.get(name, ())), "")
@@ -51,7 +48,7 @@ class Mail:
     def addresses(self, *names: str) -> list[tuple[str, str]]:
         """Display names and addresses."""
         values = [value for name in names for value in self.headers.get(name, ())[:5]]
-        return [(_words(name), address) for value in values for name, address in getaddresses([value]) if address]
+        return [(words(name), address) for value in values for name, address in getaddresses([value]) if address]
 
     def ids(self, name: str) -> list[str]:
         return _MESSAGE_ID.findall(self.header(name))
@@ -64,7 +61,7 @@ class Mail:
 
     @cached_property
     def subject(self) -> str:
-        return _words(self.header("subject"))
+        return words(self.header("subject"))
 
 
 class _PlainHeaders(EmailPolicy):
@@ -88,14 +85,12 @@ def read(raw: bytes, *, transcoded: bool = False) -> Mail:
 
     policy = _PlainHeaders().clone(message_factory=cast(Any, new_part))
     message = cast(EmailMessage, message_from_bytes(raw, policy=policy))
-    headers: dict[str, list[str]] = {}
-    for name, value in message.items():
-        headers.setdefault(name.lower(), []).append(value)
+    lines = [(name.lower(), value) for name, value in message.items()]
     body = _Body(transcoded)
     text = body.text_of(message)
-    if "\ufffd" in "".join(headers.get("subject", ())):
+    if "\ufffd" in message.get("subject", ""):
         body.notes.append("Some characters of the subject could not be read: it is neither encoded nor UTF-8")
-    return Mail(headers, text, body.files, list(dict.fromkeys(body.notes)))
+    return Mail(lines, text, body.files, list(dict.fromkeys(body.notes)))
 
 
 def too_large(size: int) -> UnreadableError:
@@ -144,10 +139,10 @@ class _Body:
         encoded = part.get("content-transfer-encoding", "").lower() in ("base64", "quoted-printable")
         if self._transcoded and not encoded and not content.isascii():
             label = "utf-8"
-        text = content.decode(_codec(label), errors="replace")
+        text = decode(content, label)
         if "\ufffd" in text:
             self.notes.append(f"Some characters could not be read as {label[:40]}")
-        elif _codec(label) == "cp1252" and not content.isascii() and "\ufffd" not in content.decode(errors="replace"):
+        elif codecs_for(label)[0] == "cp1252" and not content.isascii() and "\ufffd" not in decode(content, "utf-8"):
             self.notes.append(f"Some characters may be garbled: the mail says {label[:40]}, but looks like UTF-8")
         return normalize("NFC", text).replace("\xa0", " ")
 
@@ -158,11 +153,11 @@ class _Body:
         content = cast(bytes, part.get_payload(decode=True))
         damaged = any("Base64" in type(defect).__name__ for defect in part.defects)
         if damaged and not _is_base64(str(part.get_payload())):
-            self.notes.append(f"The encoding of {_words(part.get_filename() or 'a part')} is damaged")
+            self.notes.append(f"The encoding of {_file_name(part) or 'a part'} is damaged")
         return content
 
     def _name(self, part: EmailMessage) -> str:
-        given = re.split(r"[/\\]", _words(part.get_filename() or ""))[-1].strip()
+        given = re.split(r"[/\\]", _file_name(part))[-1].strip()
         return given or f"attachment-{len(self.files) + 1}{mimetypes.guess_extension(part.get_content_type()) or ''}"
 
 
@@ -172,12 +167,12 @@ def _is_base64(text: str) -> bool:
     return len(packed) % 4 == 0 and bool(re.fullmatch("[A-Za-z0-9+/]*={0,2}", packed))
 
 
-def _codec(label: str) -> str:
-    try:
-        name = codecs.lookup(label.partition("(")[0].strip()).name
-    except LookupError:  # such as `unknown-8bit`, which says as much as no label
-        name = "utf-8"
-    return _WIDER.get(name, name)
+def _file_name(part: EmailMessage) -> str:
+    given = part.get_param("filename", header="content-disposition") or part.get_param("name")
+    if isinstance(given, tuple) and given[0]:  # RFC 2231: its charset, its language, and a character for each byte
+        with suppress(LookupError, ValueError):
+            return words(decode(given[2].encode("latin-1"), given[0]))
+    return words(part.get_filename() or "")
 
 
 def _unflowed(text: str, *, delete_space: bool) -> str:
@@ -188,7 +183,3 @@ def _unflowed(text: str, *, delete_space: bool) -> str:
         unstuffed = line.removeprefix(" ")
         pieces.append((unstuffed[:-1] if delete_space else unstuffed) if flows else f"{unstuffed}\n")
     return "".join(pieces)
-
-
-def _words(value: str) -> str:
-    return " ".join(normalize("NFC", clean(str(_UNSTRUCTURED("text", value)))).split())

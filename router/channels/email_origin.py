@@ -1,8 +1,6 @@
-"""Who sent a mail: whether its `From` is proven, and whether a person wrote it."""
+"""Whether a person wrote a mail."""
 
 import re
-
-import authres
 
 from nightdesk.router.channels.email_mime import Mail
 
@@ -14,34 +12,12 @@ _ABSENCE = re.compile(
     r"|réponse automatique|respuesta automática) ?:",
     re.IGNORECASE,
 )
-_RESPONDER_HEADERS = ("x-autoreply", "x-autorespond", "x-autoresponder", "x-apple-action")
+_RESPONDER_HEADERS = ("x-autoreply", "x-autorespond", "x-autoresponder")
 _LIST_HEADERS = ("list-id", "list-post", "list-unsubscribe")
 
 
 def is_ours(message_id: str) -> bool:
     return bool(_OWN_ID.match(message_id))
-
-
-def is_proven(mail: Mail, address: str, authserv_id: str | None) -> bool:
-    """Whether the operator's server saw DMARC pass for this address's domain, or a DKIM signature of that domain.
-
-    Only the server's topmost header counts. It adds its own above whatever the sender wrote.
-    """
-    if not authserv_id or len(mail.headers.get("from", ())) != 1 or len(mail.addresses("from")) != 1:
-        return False
-    named = re.compile(rf"{re.escape(authserv_id)}[\s;(]", re.IGNORECASE)
-    header = next((value for value in mail.headers.get("authentication-results", ()) if named.match(value)), "")
-    try:
-        results = authres.AuthenticationResultsHeader.parse_value(header).results
-    except (authres.AuthResError, RecursionError):
-        return False
-    domain = address.rpartition("@")[2]
-    for result in results:
-        about = {each.name: each.value.lower() for each in result.properties if each.type == "header"}
-        vouched = {"dmarc": about.get("from"), "dkim": about.get("d") or about.get("i")}.get(result.method)
-        if result.result == "pass" and vouched and vouched.rpartition("@")[2] == domain:
-            return True
-    return False
 
 
 def automatic(mail: Mail, address: str) -> str | None:
@@ -57,6 +33,7 @@ def automatic(mail: Mail, address: str) -> str | None:
         not re.match(r"no\b|$", mail.header("auto-submitted").lower())
         or re.search(r"\b(all|oof|autoreply)\b", mail.header("x-auto-response-suppress").lower())
         or any(name in mail.headers for name in _RESPONDER_HEADERS)
+        or "vacation" in map(str.lower, mail.headers.get("x-apple-action", ()))  # iCloud files all mail by this header
         or precedence == "auto_reply"
         or _ABSENCE.match(mail.subject)
     ):

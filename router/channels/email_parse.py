@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from nightdesk.router.channels import email_mime, email_origin, email_quotes
+from nightdesk.router.channels import email_mime, email_origin, email_proof, email_quotes
 from nightdesk.router.channels.base import UnreadableError, private_space, public_space
 from nightdesk.router.channels.email_mime import ADDRESS, Mail
 from nightdesk.router.commands import COMMAND
@@ -27,6 +27,7 @@ class Mailbox:
 
     settings: Email
     person: Callable[[str], str | None]
+    sendgrid_dkim: str | None = None  # what SendGrid says of the one mail that it is handing over
 
     def is_own(self, address: str) -> bool:
         own = {each.lower() for each in (self.settings.address, *self.settings.aliases) if each}
@@ -36,7 +37,7 @@ class Mailbox:
         """The sender's name in Nightdesk, and whether they are a member."""
         # A signature stays valid when whoever got the mail sends it on, so the signed headers must name us.
         meant = any(self.is_own(recipient) for _, recipient in mail.addresses("to", "cc"))
-        if not (meant and email_origin.is_proven(mail, address, self.settings.authserv_id)):
+        if not (meant and email_proof.is_proven(mail, address, self.settings.authserv_id, self.sendgrid_dkim)):
             return f"unverified:{address}", False
         person = self.person(address)
         return person or f"{SOURCE}:{address}", person is not None

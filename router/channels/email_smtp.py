@@ -28,6 +28,13 @@ def message_id(sender: str, *parts: str) -> str:
     return f"<nightdesk.{digest}@{sender.rpartition('@')[2].encode('idna').decode()}>"
 
 
+def refusal(said: str, server: MailServer) -> str:
+    """A server's reason for refusing a login. Some repeat what they were sent."""
+    if server.password and (password := server.password.get_secret_value()):
+        said = said.replace(password, "[password]")
+    return headline(clean(said), 300) or "it gave no reason"
+
+
 class Writer:
     def __init__(self, settings: MailServer, sender: str) -> None:
         self._settings, self._sender = settings, sender
@@ -89,9 +96,8 @@ class Writer:
             with suppress(aiosmtplib.SMTPException, OSError):  # the server has the mail by now
                 await client.quit(timeout=5)
         except aiosmtplib.SMTPAuthenticationError as error:
-            raise ChannelError(
-                f"the SMTP server {settings.host} refused the password of {user} ({error.code})"
-            ) from None
+            cause = f"{error.code} {refusal(error.message, settings)}"
+            raise ChannelError(f"the SMTP server {settings.host} refused the login of {user}: {cause}") from None
         except (aiosmtplib.SMTPException, OSError) as error:
             raise ChannelError(f"the SMTP server {settings.host} failed: {headline(str(error), 200)}") from None
         finally:

@@ -26,6 +26,7 @@ from tests.programs import free_port, missing
 from tests.service import eventually
 
 AGENT, MEMBER, SERVER = "nightdesk@example.com", "member-1@example.com", "mx.example.com"
+BARRED = "barred@example.com"  # has the right password, and may not log in
 PASSWORD = "mail-password-for-tests"
 
 
@@ -70,6 +71,10 @@ default_internal_group = {group}
 first_valid_uid = 1
 mail_location = maildir:{folder}/%n
 passdb {{
+  driver = passwd-file
+  args = {folder}/barred
+}}
+passdb {{
   driver = static
   args = password={password}
 }}
@@ -110,6 +115,7 @@ class Dovecot:
         self.port, self.tls_port = free_port(), free_port()
         names = {"user": user.pw_name, "group": grp.getgrgid(user.pw_gid).gr_name, "password": PASSWORD, "pem": pem}
         (self.folder / "conf").write_text(_DOVECOT.format(**vars(self), **names))
+        (self.folder / "barred").write_text(f"{BARRED}:{{PLAIN}}{PASSWORD}::::::nologin=y reason=IMAP-is-turned-off\n")
         self.start()
 
     def start(self):

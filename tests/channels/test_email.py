@@ -20,7 +20,7 @@ from nightdesk.router.channels.email import open_channel
 from nightdesk.router.channels.hub import Hub
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
-from tests.channels.mail_servers import AGENT, MEMBER, PASSWORD, SERVER, Dovecot, Smtp, body, certificate, mail
+from tests.channels.mail_servers import AGENT, BARRED, MEMBER, PASSWORD, SERVER, Dovecot, Smtp, body, certificate, mail
 from tests.scripts import run_and_report, team
 from tests.service import Service, eventually, on_model
 
@@ -325,9 +325,14 @@ def test_check_logs_in_to_both_servers_and_says_what_is_wrong(office, monkeypatc
             check(imap)
     monkeypatch.setenv("SSL_CERT_FILE", str(office.pem))
     assert check() == AGENT
-    for side in ("imap", "smtp"):
-        with pytest.raises(ChannelError, match=f"{side.upper()} server 127.0.0.1 refused the password"):
-            check(**{side: {"password": "wröng"}})
+    for side, given, reason in [
+        ("imap", {"password": "wrong"}, r"\[AUTHENTICATIONFAILED\] Authentication failed.$"),
+        ("imap", {"password": "wröng"}, r"\[AUTHENTICATIONFAILED\]"),
+        ("imap", {"user": BARRED}, ".*IMAP-is-turned-off$"),
+        ("smtp", {"password": "wröng"}, "535 5.7.8 Authentication credentials invalid"),
+    ]:
+        with pytest.raises(ChannelError, match=rf"{side.upper()} server 127.0.0.1 refused the login of \S+: {reason}"):
+            check(**{side: given})
 
 
 def test_wrong_settings_are_named():
