@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, or_, select
+from sqlalchemy import select
 
+from nightdesk.router import earlier
 from nightdesk.router.tools import Dispatch
 from nightdesk.shared import mcp_grants, repositories, roles, spaces
 from nightdesk.shared.broker import Lane
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import grants, inbox, memories, owners, placement, sessions, skills
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Machine, Message, Session, Thread, Trigger
-from nightdesk.shared.text import Event, clip, headline, steer_event
+from nightdesk.shared.store.schema import Machine, Session, Thread, Trigger
+from nightdesk.shared.text import Event, headline, steer_event
 from nightdesk.shared.tools import ToolError
 
 MAX_ROUNDS = 5
-_EARLIER_MESSAGES = 20
-_EARLIER_CHARS = 12_000
 _ROUNDS_SPENT = "this work has gone round too often with no word from a person. Reply with where it stands."
 
 
@@ -52,8 +51,9 @@ def dispatch(
     tx.insert(session)
     owners.of_session(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
     known = [*skills.events(tx, session.space), *_memories(tx, session, triggers)]
-    for event in (*_setting(tx, session, settings), *known, *_earlier(tx, triggers, quoted)):
+    for event in (*_setting(tx, session, settings), *known):
         inbox.put(tx, session, "task", event)
+    earlier.give(tx, session, triggers, quoted)
     for trigger in triggers:
         inbox.link(session, trigger.thread, asked=trigger in asking).attached |= trigger.kind in ("alert", "ci")
         trigger.state, trigger.reason, trigger.session = "dispatched", None, session
@@ -75,11 +75,12 @@ def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, a
         session.rounds += 1
     threads = {trigger.thread for trigger in triggers}
     if other := next((t for t in triggers if t.addressed and t.sender != session.requester), None):
-        notice = f"{other.sender} added to {sessions.title(session)}: {headline(other.text, 200)}"
+        notice = f"{other.sender} added to {sessions.title(session)}: {headline(other.wording, 200)}"
         sessions.notify(tx, session, notice, skip=threads)
     if not session.live:
         sessions.reopen(tx, session)
     inbox.put(tx, session, "steer", steer_event("router", text))
+    earlier.give_files(tx, session, [trigger for trigger in triggers if not trigger.is_report])
     for trigger in triggers:
         if trigger.is_report and trigger.session is session:
             trigger.state, trigger.reason = "forwarded", f"the Router steered {session.ref} instead"
@@ -170,34 +171,3 @@ def _memories(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> list[Eve
     owner = session.machine.owner if session.machine else None
     chosen = memories.chosen(tx, session.space, triggers, memories.PROMPT_TOKENS, session.brief, only_from=owner)
     return [memories.event(memory) for memory in chosen]
-
-
-def _earlier(tx: Tx, triggers: Sequence[Trigger], quoted: Sequence[Trigger]) -> list[Event]:
-    """What was last said in these threads, or in their rooms if they are new, so that "fix that" works."""
-    threads = {trigger.thread for trigger in triggers}
-    rows = _said(tx, triggers, Thread.id.in_(thread.id for thread in threads))
-    if not rows and (rooms := {thread.room for thread in threads if thread.room}):
-        rows = _said(tx, triggers, (Thread.space == triggers[0].space) & Thread.room.in_(rooms))
-    events: list[Event] = []
-    room = _EARLIER_CHARS
-    for row in dict.fromkeys([*quoted, *sorted(rows, key=lambda row: (row.created_at, row.id), reverse=True)]):
-        text = clip(row.text, _EARLIER_CHARS // 3)
-        if len(events) == _EARLIER_MESSAGES or (room := room - len(text)) < 0:
-            break
-        event: dict[str, object] = {"kind": "earlier", "thread": row.thread.name, "sender": "nightdesk"}
-        if isinstance(row, Trigger):
-            event |= inbox.who(row)
-        events.append(event | {"text": text})
-    return events[::-1]
-
-
-def _said(tx: Tx, triggers: Sequence[Trigger], threads: ColumnElement[bool]) -> list[Trigger | Message]:
-    """Talk that was not for us is often the "that". Nothing else that a rule dropped may reach a prompt."""
-    shown = or_(Trigger.state != "dropped", Trigger.reason.in_(("bot_chatter", "not_mentioned", "history")))
-    heard = select(Trigger).join(Thread).where(threads, shown, Trigger.kind != "report")
-    heard = heard.where(Trigger.id < max(t.id for t in triggers), Trigger.id.not_in(t.id for t in triggers))
-    spoken = select(Message).join(Thread).where(threads, ~Message.quotes_outsider)
-    return [
-        *tx.scalars(heard.order_by(Trigger.id.desc()).limit(_EARLIER_MESSAGES)),
-        *tx.scalars(spoken.order_by(Message.id.desc()).limit(_EARLIER_MESSAGES)),
-    ]

@@ -35,11 +35,14 @@ class Incoming:
     name: str | None = None  # the sender's display name
     original: str | None = None  # the whole text, if `text` is trimmed for the prompt
     files: Sequence[Attachment] = ()
-    drop: str | None = None  # why its channel knows it for noise. `history` is kept as context for Workers
+    unfetched: Mapping[str, Any] | None = None  # in place of `files`: JSON by which its channel can fetch them later
+    # Why its channel knows it for noise. `history` is kept as context for Workers. `deleted` withholds `ref`'s text.
+    drop: str | None = None
+    relayed: bool = False  # another app posted it in its sender's name, so it can't approve or release
     policy: Policy = OPEN
     # Where an answer goes, in JSON that only its channel reads. None: it can't be answered, and reports go home.
     address: Mapping[str, Any] | None = None
-    ref: str | None = None  # the channel's id for it, unique in the source. An edit has its original's
+    ref: str | None = None  # the channel's id for it, unique in the source. An edit or deletion has its original's
     parents: Sequence[str] = ()  # the refs that it replies to, nearest first. A known one decides its thread
     # What to do if its sender is an outsider who is not heard: tell them how to join, or show it in the home thread.
     unheard: Literal["tell", "show"] | None = None

@@ -1,16 +1,17 @@
 """Stores a trigger and sends it on: dropped by a rule, answered by code, forwarded, or left for the Router."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Any, Literal
 
 from sqlalchemy import select
 
-from nightdesk.router import commands, mind_rules, rules, threads, unheard
+from nightdesk.router import commands, earlier, edits, mind_rules, rules, threads, unheard
 from nightdesk.router.idle import clock as idle_clock
 from nightdesk.router.incoming import MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import halt, inbox, owners, pulls, sessions
+from nightdesk.shared.store import halt, inbox, messages, owners, pulls, sessions
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import File, Session, Thread, Trigger
 from nightdesk.shared.text import clip, headline, short
@@ -28,11 +29,13 @@ def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | Non
     if known := _known(tx, incoming):
         return known, True
     thread, incoming = threads.find(tx, incoming)
-    reason = _drop_reason(tx, incoming, thread, settings)
+    before = edits.same_message(tx, incoming)
+    reason = edits.DELETED if edits.is_deleted(before) else _drop_reason(tx, incoming, thread, settings)
     if limit == "refuse" or (limit and not reason and incoming.role != "bot"):
         reason = _check_rate(tx, incoming, settings.router.sender_per_minute, limit) or reason
     trigger = _store(tx, incoming, thread or threads.create(tx, incoming), reason)
     threads.record(tx, trigger, incoming)
+    edits.apply(tx, trigger, incoming, before)
     if reason:
         unheard.tell(tx, trigger, incoming)
     elif not _settled_by_code(tx, trigger, incoming, settings):
@@ -46,6 +49,19 @@ def wanted(tx: Tx, incoming: Incoming, settings: Settings) -> bool:
     incoming = _bounded(incoming)
     thread, incoming = threads.find(tx, incoming)
     return not (_known(tx, incoming) or _drop_reason(tx, incoming, thread, settings))
+
+
+def unfetched(tx: Tx, incoming: Incoming) -> dict[int, dict[str, Any]]:
+    """The notes of earlier messages' files that this one may be about, by trigger, newest first."""
+    thread, incoming = threads.find(tx, _bounded(incoming))
+    found = earlier.unfetched(tx, thread, incoming.space, incoming.room)
+    return {trigger.id: trigger.unfetched for trigger in found if trigger.unfetched}
+
+
+def add_files(tx: Tx, number: int, files: Sequence[Attachment]) -> None:
+    """To a trigger that `unfetched` gave. A repeat changes nothing."""
+    if (trigger := tx.get_one(Trigger, number)).unfetched:
+        trigger.files, trigger.unfetched = [_store_file(tx, trigger.space, file) for file in files], None
 
 
 def _bounded(incoming: Incoming) -> Incoming:
@@ -94,7 +110,7 @@ def _check_rate(tx: Tx, incoming: Incoming, most: int, limit: Limit) -> str | No
 
 
 def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Trigger:
-    kept = incoming.files if reason in (None, "outsider") else ()  # an outsider's message may yet be released
+    keeps_files = reason in (None, "outsider", *earlier.NOT_FOR_US)  # it may yet be released, or be asked about
     trigger = Trigger(
         source=incoming.source,
         key=incoming.key,
@@ -106,7 +122,8 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
         role=incoming.role,
         text=incoming.text,
         original=incoming.original,
-        files=[_store_file(tx, incoming.space, file) for file in kept],
+        files=[_store_file(tx, incoming.space, file) for file in incoming.files if keeps_files],
+        unfetched=dict(incoming.unfetched) if incoming.unfetched and keeps_files else None,
         addressed=incoming.addressed and incoming.role != "bot",  # bots give context, never authority
         address=dict(incoming.address or {}),
         outcome=incoming.status,
@@ -129,7 +146,17 @@ def _settled_by_code(tx: Tx, trigger: Trigger, incoming: Incoming, settings: Set
         return sessions.pull_ended(tx, pull, trigger)
     if trigger.kind == "ci" and trigger.outcome != "failure" and session:
         return _quiet_ci(tx, trigger, session)
+    if incoming.relayed and _needs_own_hand(trigger):
+        trigger.state, trigger.reason = "answered", "command"
+        text = "Another app posted that in your name, so it can't approve, deny or release. Please type it yourself."
+        messages.say(tx, trigger.thread, text, [trigger])
+        return True
     return trigger.kind == "message" and commands.answer(tx, trigger, lambda released: accept(tx, released, settings))
+
+
+def _needs_own_hand(trigger: Trigger) -> bool:
+    command = commands.COMMAND.fullmatch(trigger.text)
+    return command is not None and command[1].lower() in ("approve", "deny", "release")
 
 
 def _quiet_ci(tx: Tx, trigger: Trigger, session: Session) -> bool:

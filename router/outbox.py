@@ -5,16 +5,18 @@ if we die, or time out, in mid-send.
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+
+from sqlalchemy import select
 
 from nightdesk.router import destinations, views
 from nightdesk.router.channels.api import ApiChannel
-from nightdesk.router.channels.base import Channel, ChannelError, Outgoing
+from nightdesk.router.channels.base import Channel, ChannelError, CredentialsError, NeedsApprovalError, Outgoing
 from nightdesk.router.destinations import Destination
 from nightdesk.router.incoming import Attachment
 from nightdesk.shared.broker import Queue
-from nightdesk.shared.store import approvals, owners
+from nightdesk.shared.store import approvals, listeners, owners
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API, HOME
 from nightdesk.shared.store.schema import Alias, File, Message, Owner, Thread
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 SLOTS = 20
 _RETRY_SECONDS = 24 * 3600
 _LONGEST_WAIT = 300
+_LEAST_TRIES = 10  # for a message that spent its day waiting for new credentials
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Parcel:
     files: list[Attachment]
     approval: str | None
     parts_sent: int
+    approved: bool
 
 
 class OutboxLoop:
@@ -49,11 +53,16 @@ class OutboxLoop:
         while parcel := await turn.write(_next, self._home):
             try:
                 await self._deliver(turn, parcel)
+            except NeedsApprovalError as readers:
+                await turn.write(_hold, str(readers))
+            except CredentialsError as error:
+                await turn.write(_refused, parcel.to.source, error)
+                return
             except ChannelError as error:
                 if await turn.write(_not_sent, error):
                     return
             else:
-                await turn.write(_sent)
+                await turn.write(_sent, parcel.to.source)
 
     async def _deliver(self, turn: Turn, parcel: Parcel) -> None:
         async def posted(ref: str | None) -> None:
@@ -63,7 +72,7 @@ class OutboxLoop:
             await self._api.deliver(parcel.view)
         elif channel := self._channels.get(parcel.to.source):
             details = parcel.text, parcel.files, parcel.approval, parcel.parts_sent
-            await channel.deliver(Outgoing(parcel.view.id, parcel.to.address, *details, posted))
+            await channel.deliver(Outgoing(parcel.view.id, parcel.to.address, *details, posted, parcel.approved))
         else:
             raise ChannelError(f"{parcel.to.source} is not set up")
 
@@ -87,9 +96,14 @@ def _next(tx: Tx, owner: Owner, home: Destination) -> Parcel | None:
     to = destinations.of(tx, message, home)
     files = [tx.get_one(File, number) for number in message.files if to.source != API]
     attached = [Attachment(file.name, file.content) for file in files]
-    return Parcel(
-        views.message(tx, message), to, destinations.text_of(message), attached, message.asks, message.parts_sent
-    )
+    details = attached, message.asks, message.parts_sent, message.draft == "approved"
+    return Parcel(views.message(tx, message), to, destinations.text_of(message), *details)
+
+
+def _hold(tx: Tx, owner: Owner, readers: str) -> None:
+    if message := _oldest(tx, owner):
+        approvals.hold(tx, message, readers)
+    owners.progressed(owner)
 
 
 def _part_sent(tx: Tx, owner: Owner, source: str, ref: str | None) -> None:
@@ -101,7 +115,28 @@ def _part_sent(tx: Tx, owner: Owner, source: str, ref: str | None) -> None:
             tx.merge(Alias(source=source, space=message.space, ref=short(ref, 400), thread_id=message.thread_id))
 
 
-def _sent(tx: Tx, owner: Owner) -> None:
+def try_again(tx: Tx, sources: Iterable[str]) -> None:
+    """Wake the outboxes that wait, if any of these channels was refusing us. It may have new credentials."""
+    if [source for source in sources if listeners.clear_refusal(tx, source)]:
+        for owner in tx.scalars(select(Owner).where(Owner.queue == "outbox", Owner.due_at > tx.now)).all():
+            if not owner.failures:  # the others wait as their service asked
+                owner.not_before = 0
+                owners.wake(tx, owner)
+
+
+def _refused(tx: Tx, owner: Owner, source: str, error: CredentialsError) -> None:
+    """It tries less often as the message ages, since a service may lock an account that keeps failing."""
+    age = 0.0
+    if message := _oldest(tx, owner):
+        log.warning("%s waits: %s", message.ref, error)
+        message.error, age = str(error), tx.now - message.created_at
+        listeners.refuse(tx, source, str(error))
+    owners.progressed(owner)
+    owners.back_off(tx, owner, max(error.retry_after, min(1 + age / 2, _LONGEST_WAIT)))
+
+
+def _sent(tx: Tx, owner: Owner, source: str | None = None) -> None:
+    try_again(tx, [source] if source else [])
     if message := _oldest(tx, owner):
         message.state, message.error = "sent", None
     owners.progressed(owner)
@@ -112,7 +147,8 @@ def _not_sent(tx: Tx, owner: Owner, error: ChannelError) -> bool:
     if message := _oldest(tx, owner):
         log.warning("%s was not delivered: %s", message.ref, error)
         message.error = str(error)
-        if not error.permanent and tx.now < message.created_at + _RETRY_SECONDS:
+        in_time = tx.now < message.created_at + _RETRY_SECONDS or owner.failures < _LEAST_TRIES
+        if in_time and not error.permanent:
             owner.failures, owner.recoveries = owner.failures + 1, 0
             owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, _LONGEST_WAIT)))
             return True

@@ -140,7 +140,7 @@ def _episode(tx: Tx, thread: Thread, count: int, heard: ColumnElement[bool], sai
         ts=datetime.fromtimestamp(first.created_at, UTC),
         triggers=count,
         sender=first.sender if first.role == "member" else f"{first.role} {first.sender}",
-        text=headline(first.text, _CHARS),
+        text=headline(first.wording, _CHARS),
         work=work,
         answer=answer and headline(answer, _CHARS),
     )

@@ -16,6 +16,8 @@ def as_request(tx: Tx, ref: str, member: str, thread: Thread | None) -> Incoming
     held = tx.scalars(select(Trigger).where(Trigger.id == Trigger.number_of(ref), Trigger.role == "outsider")).first()
     if held is None or (thread and held.space != thread.space and not spaces.is_public(held.space)):
         raise UserError(f"There is no outsider's message {headline(ref, 40)} here.")
+    if held.withheld:
+        raise UserError(f"{held.ref} has been {held.withheld}, so it can't be released.")
     if thread and spaces.is_public(thread.space):
         raise UserError("Release a message from the team or private thread that should get it.")
     place = thread or held.thread
@@ -28,6 +30,8 @@ def as_request(tx: Tx, ref: str, member: str, thread: Thread | None) -> Incoming
     )
     if spaces.is_public(held.space):
         text += f" To answer them, `share` to the thread {held.thread.name!r} in the space {held.space}."
+    if held.replaced_by:  # the member has read this version, and perhaps not that one
+        text += f" They have edited it since. That edit is {held.current.ref}, which I have not released."
     files = [Attachment(file.name, file.content) for file in (tx.get_one(File, number) for number in held.files)]
     key = f"release/{held.ref}/{space}"
     text += f"\n\n{held.text}"

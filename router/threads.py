@@ -108,10 +108,10 @@ def _episode(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
 
 def _edited(incoming: Incoming, original: Trigger) -> Incoming:
     """An edit makes a request only by adding a mention. Mending a typo must not start the work twice."""
-    if original.text == incoming.text and (original.addressed or not incoming.addressed):
+    if original.current.text == incoming.text and (original.addressed or not incoming.addressed):
         return replace(incoming, drop=incoming.drop or "unchanged")
     if original.addressed and original.state != "dropped":
-        return replace(incoming, addressed=original.state == "pending")
+        return replace(incoming, addressed=False)
     return incoming
 
 

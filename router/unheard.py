@@ -1,8 +1,10 @@
 """What is said, by code alone, about a trigger that no model will read."""
 
+from sqlalchemy import or_
+
 from nightdesk.router.incoming import Incoming
 from nightdesk.shared import spaces
-from nightdesk.shared.store import messages
+from nightdesk.shared.store import messages, withholding
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Message, Trigger
 from nightdesk.shared.text import headline, quoted
@@ -18,8 +20,17 @@ def tell(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
     elif trigger.reason == "outsider" and incoming.unheard == "tell" and trigger.addressed:
         text = f"I don't know you yet. To join, ask whoever runs me to add `{trigger.sender}` under `[people]`."
         messages.say_once(tx, trigger.thread, text, key=f"join:{trigger.sender}")
-    elif trigger.reason == "outsider" and incoming.unheard == "show" and incoming.kind in ("message", "review"):
+    elif trigger.reason == "outsider" and _is_news(tx, trigger, incoming):
         _show(tx, trigger, hour)
+
+
+def _is_news(tx: Tx, trigger: Trigger, incoming: Incoming) -> bool:
+    """So is an edit of what members were shown or have released, since they may be acting on the old text."""
+    if not trigger.edit_of:
+        return incoming.unheard == "show" and incoming.kind in ("message", "review")
+    copies = [Trigger.key.startswith(f"release/{each.ref}/") for each in withholding.versions(tx, trigger)]
+    with tx.everywhere():
+        return incoming.unheard == "show" or bool(tx.count(Trigger, Trigger.id > trigger.edit_of, or_(*copies)))
 
 
 def _show(tx: Tx, trigger: Trigger, hour: int) -> None:
@@ -28,6 +39,7 @@ def _show(tx: Tx, trigger: Trigger, hour: int) -> None:
         text = "More messages from outsiders are held than I show in an hour. `nightdesk held` lists them."
         messages.say_once(tx, home, text, key=f"held:{hour}:{home.space}")
         return
-    notice = f"An outsider wrote, and no model has read it. To pass it on to me: /release {trigger.ref}"
+    act = f"edited {Trigger.ref_of(trigger.edit_of)}" if trigger.edit_of else "wrote"
+    notice = f"An outsider {act}, and no model has read it. To pass it on to me: /release {trigger.ref}"
     words = f"From {headline(trigger.sender)}, in {headline(trigger.thread.name)}:\n{headline(trigger.text, 500)}"
     messages.say(tx, home, f"{notice}\n{quoted(words)}").quotes_outsider = True

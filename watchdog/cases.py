@@ -9,7 +9,7 @@ from sqlalchemy.orm import aliased
 
 from nightdesk.shared import metrics
 from nightdesk.shared.replies import calls_of
-from nightdesk.shared.store import inbox, jobs, owners, sessions, steps
+from nightdesk.shared.store import inbox, jobs, owners, sessions, steps, withholding
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import LIVE, InboxItem, Job, Session, Step
 from nightdesk.shared.text import Event, clip, headline, json_line, json_lines, steer_event, tokens
@@ -76,10 +76,13 @@ def open_case(tx: Tx, session: Session, period: float, budget: int) -> Case:
     said = select(InboxItem).where(InboxItem.session_id == session.id, InboxItem.trigger_id.is_not(None))
     for item in reversed(tx.scalars(said.order_by(InboxItem.id.desc()).limit(_REQUESTS)).all()):
         if item.trigger:
-            head.append({"kind": "said", "sender": item.trigger.sender, "text": clip(item.trigger.text, _STEP_CHARS)})
+            head.append(
+                {"kind": "said", "sender": item.trigger.sender, "text": clip(item.trigger.wording, _STEP_CHARS)}
+            )
+    quotes = withholding.quotes_in(tx, session)
     tail: list[Event] = [
         {"kind": "running", "job": job.ref, "seconds": round(tx.now - job.created_at)}
-        | {"command": headline(job.operation.get("command", ""), 200)}
+        | {"command": headline(quotes.remove(job.operation.get("command", "")), 200)}
         for job in jobs.running(tx, session)[:10]
     ]
     own = (Step.owner_id == session.ref, Step.type.in_(("events", "reply", "result")))

@@ -31,6 +31,7 @@ def run(scope: Scope) -> None:
     for stage in (*stages, _stream, trajectories.erase, _inbox, _jobs, _quotations, _files, _tell, _threads):
         stage(scope)
         access.feed(tx)
+    _formers(scope)
     _accounts(scope)
     _search(scope)
     trajectories.forget_deleted(scope)
@@ -81,6 +82,7 @@ def _triggers(scope: Scope) -> None:
         trigger.state = "ignored" if trigger.state == "pending" else trigger.state
         trigger.sender, trigger.name, trigger.reason, trigger.unnoted = NOBODY, None, NOBODY, False
         trigger.text, trigger.original, trigger.address, trigger.files = PURGED, None, {}, []
+        trigger.unfetched = trigger.replaced_by = None
     # Other people's names, and what others said first, are not theirs.
     for name in others:
         scope.quotes.find(name, 0)
@@ -251,6 +253,13 @@ def _threads(scope: Scope) -> None:
         if (thread.id in scope.threads and thread.id not in used) or scope.owns(thread.space):
             thread.name, thread.room, thread.address, thread.session = f"{NOBODY}-{thread.ref}", None, {}, None
             thread.via = thread.via if thread.via == messages.API else None
+
+
+def _formers(scope: Scope) -> None:
+    for former in scope.each(s.Former):
+        purged = former.trigger in scope.gone or former.origin in scope.gone or former.origin in scope.edited
+        if purged or scope.owns(former.space) or scope.quotes.remove(former.fields, scope.tx.now) != former.fields:
+            scope.tx.delete(former)
 
 
 def _accounts(scope: Scope) -> None:

@@ -1,10 +1,10 @@
 """Finds a person's words where nothing records that they are theirs: in a model's reply, a command, an answer."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from nightdesk.shared.quotes import objects
 from nightdesk.shared.text import Event, json_line
 
 PURGED = "[purged]"
@@ -64,17 +64,6 @@ class Quotes:
         if isinstance(value, list):
             return list(map(self._literally, value))
         return self._literal.sub(PURGED, value) if self._literal and isinstance(value, str) else value
-
-
-def objects(text: str) -> list[dict[str, Any]] | None:
-    """If it is one JSON object, or one on each line."""
-    for lines in (text.split("\n"), [text]) if text.startswith("{") else ():
-        try:
-            found = list(map(json.loads, lines))
-        except (ValueError, RecursionError):
-            continue
-        return found if all(isinstance(each, dict) for each in found) else None
-    return None
 
 
 def _marks(text: str) -> Iterator[tuple[int, int, int]]:

@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm.attributes import set_committed_value
 
-from nightdesk.cli.upkeep import quotes
 from nightdesk.cli.upkeep.quotes import PURGED
 from nightdesk.cli.upkeep.scope import Scope
+from nightdesk.shared.quotes import objects
 from nightdesk.shared.store import owners, sessions
 from nightdesk.shared.store.schema import Change, Owner, Session, Step, Summary
 from nightdesk.shared.text import Event, json_line
@@ -123,7 +123,7 @@ def _unquoted(scope: Scope, step: Step) -> tuple[str, dict[str, Any]]:
 
 
 def _events(step: Step) -> list[Event]:
-    return [event for line in step.content.split("\n") for event in quotes.objects(line) or []]
+    return [event for line in step.content.split("\n") for event in objects(line) or []]
 
 
 def _hears_them(scope: Scope, step: Step) -> bool:

@@ -5,7 +5,7 @@ import asyncio
 import httpx
 
 from nightdesk.router import views
-from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.shared.provider import retry_after
 from nightdesk.shared.settings import Outbox
 
@@ -34,6 +34,8 @@ class ApiChannel:
                 status = response.status_code
         except (httpx.HTTPError, TimeoutError) as error:
             raise ChannelError(f"the webhook did not answer ({type(error).__name__})") from None
+        if status == 401:
+            raise CredentialsError("the webhook answered 401. Check outbox.webhook_token")
         if not response.is_success:
             permanent = status < 500 and status not in (408, 429)
             raise ChannelError(

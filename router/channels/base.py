@@ -32,6 +32,14 @@ class ChannelError(Exception):
         self.permanent, self.retry_after = permanent, retry_after
 
 
+class NeedsApprovalError(ChannelError):
+    """Outsiders would read a message that was not written for them. The text says who, and a member is asked."""
+
+
+class CredentialsError(ChannelError):
+    """The service refuses our token or login. Answers wait, however long it takes to replace that."""
+
+
 @dataclass(frozen=True)
 class Hook:
     """One request to `/hooks/SOURCE`."""
@@ -49,6 +57,7 @@ class Outgoing:
     approval: str | None  # what it asks for. A button stands for the message `/approve ID` or `/deny ID`
     parts_sent: int  # by earlier tries, which this one skips
     posted: Callable[[str | None], Awaitable[None]]  # to call after each part, with its `ref` if it can be replied to
+    approved: bool = False  # a member has let outsiders read it
 
 
 class Channel:
@@ -125,13 +134,17 @@ class Forge(Channel, ABC):
     @abstractmethod
     async def remote(self, repository: str) -> Remote: ...
 
+    async def guests(self, repository: str) -> str | None:
+        """Which outsiders can read a private repository, if any can."""
+        raise NotImplementedError
+
     @abstractmethod
     async def open_pull_request(self, repository: str, branch: str, base: str, title: str, body: str) -> Opened:
         """If the branch has one open already, return that one: this is repeated after a crash."""
 
     @abstractmethod
-    async def ci_log(self, repository: str, run: str) -> str:
-        """The ends of the logs of a run's failed jobs. `run` is as a CI trigger's text gives it."""
+    async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
+        """The failed steps of a run, named as a CI trigger's text gives it. Or one job's log, from a line on."""
 
 
 def public_space(source: str, place: str) -> str:

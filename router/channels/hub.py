@@ -59,7 +59,7 @@ class Hub:
 
     async def report(self, problem: str | None) -> None:
         """Show what is wrong with the channel, or that nothing is. Cheap when that is not news."""
-        if await self._store.read(listeners.problem, self.source) != problem:
+        if await self._store.read(listeners.listening_problem, self.source) != problem:
             log.warning("%s: %s", self.source, problem or "it works again")
             await self._store.write(listeners.report, self.source, problem)
 

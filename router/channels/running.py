@@ -8,7 +8,7 @@ from functools import partial
 import httpx
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.router import destinations
+from nightdesk.router import destinations, outbox
 from nightdesk.router.channels import modules
 from nightdesk.router.channels.base import Channel, ChannelError, Forge
 from nightdesk.router.channels.hub import Hub
@@ -17,6 +17,7 @@ from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import listeners
 from nightdesk.shared.store.database import Store
+from nightdesk.shared.store.messages import API
 from nightdesk.shared.store.setbacks import backoff
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class Channels:
 
     async def run(self, holder: str) -> None:
         try:
+            with suppress(DBAPIError):  # the answers would only go out later
+                await self._store.write(outbox.try_again, [API, *self._hubs])
             async with asyncio.TaskGroup() as tasks:
                 for source in self.open:
                     tasks.create_task(self._listen_in_turn(source, holder))
@@ -101,7 +104,7 @@ class Channels:
                 log.exception("%s: listening failed", source)
                 problem = f"listening failed ({type(error).__name__})"
             with suppress(DBAPIError):
-                was_failing = await self._store.read(listeners.problem, source) is not None
+                was_failing = await self._store.read(listeners.listening_problem, source) is not None
                 await self._hubs[source].report(problem)
             failures = failures + 1 if was_failing else 1
             await asyncio.sleep(max(wait, backoff(failures, _LONGEST_WAIT)))

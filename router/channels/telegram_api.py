@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from telegram import Bot, error
 from telegram.request import HTTPXRequest
 
-from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.channels.telegram_updates import User
 from nightdesk.shared.text import headline
 
@@ -55,8 +55,8 @@ class Api:
             wait = limit.retry_after
             seconds = wait.total_seconds() if isinstance(wait, timedelta) else wait
             raise ChannelError(f"Telegram's rate limit: waiting {seconds:.0f} s", retry_after=seconds) from None
-        except error.InvalidToken:  # not permanent: what waits is sent once the token is put right
-            raise ChannelError("Telegram does not know this bot. Check telegram.token") from None
+        except error.InvalidToken:
+            raise CredentialsError("Telegram does not know this bot. Check telegram.token") from None
         except error.TelegramError as failure:
             cause = headline(failure.message.replace(self._token, "[token]"), 200)
             if isinstance(failure, error.Conflict):

@@ -16,8 +16,9 @@ from sqlalchemy.orm import undefer
 
 from nightdesk.router.recall import originals, passages
 from nightdesk.shared import terms
+from nightdesk.shared.store import withholding
 from nightdesk.shared.store.database import Store, Tx
-from nightdesk.shared.store.schema import IndexMark, Message, Passage, Step, Trigger
+from nightdesk.shared.store.schema import Former, IndexMark, Message, Passage, Step, Trigger
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class _Stretch:
     after: int
     last: int
     passages: list[tuple[Passage, list[str]]]
+    rewrites: int
 
 
 async def keep_up(store: Store) -> None:
@@ -79,16 +81,23 @@ def prepare(tx: Tx, table: Any, end: int) -> _Stretch | None:
     for row in tx.scalars(query.order_by(table.id).options(undefer("*"))).all():
         found += passages.of(row)
         if len(found) >= _AT_ONCE:
-            return _Stretch(table.__tablename__, after, row.id, found)
-    return _Stretch(table.__tablename__, after, last, found)
+            return _Stretch(table.__tablename__, after, row.id, found, _rewrites(tx))
+    return _Stretch(table.__tablename__, after, last, found, _rewrites(tx))
 
 
 def add(tx: Tx, stretch: _Stretch) -> None:
-    """Does nothing if another process has added it meanwhile."""
-    if _mark(tx, stretch.table) != stretch.after:
+    """Does nothing if another process has added it meanwhile, or if a message was edited or deleted."""
+    if _mark(tx, stretch.table) != stretch.after or _rewrites(tx) != stretch.rewrites:
         return
     tx.merge(IndexMark(name=stretch.table, last=stretch.last))
     _store(tx, stretch.passages)
+
+
+def refresh(tx: Tx, trigger: Trigger) -> None:
+    """For one that has been edited."""
+    withholding.hide_passages(tx, [trigger.ref])
+    if trigger.id <= _mark(tx, Trigger.__tablename__) and tx.count(Trigger, Trigger.id == trigger.id, originals.HEARD):
+        _store(tx, list(passages.of(trigger)))
 
 
 def add_again(tx: Tx, row: originals.Original) -> None:
@@ -142,6 +151,10 @@ def _behind(tx: Tx) -> list[tuple[Any, int]]:
 
 def _mark(tx: Tx, table: str) -> int:
     return mark.last if (mark := tx.get(IndexMark, table)) else 0
+
+
+def _rewrites(tx: Tx) -> int:
+    return tx.scalar(sa.select(sa.func.max(Former.id))) or 0
 
 
 def _is_sqlite(tx: Tx) -> bool:

@@ -23,7 +23,8 @@ _PAGE_STEPS = 30
 HEARD = ((Trigger.state != "dropped") | Trigger.reason.in_(("not_mentioned", "history"))) & (
     (Trigger.role != "outsider") | Trigger.space.like("public:%")
 )
-SAID = ~Message.quotes_outsider
+HEARD &= Trigger.withheld.is_(None)
+SAID = ~Message.quotes_outsider & ~Message.quotes_withheld
 DONE = (Step.type != "rebuild") & Step.owner_id.not_like("watchdog:%")  # both only repeat other steps
 _FOR_MODELS = DONE & (Step.type != "note")
 
@@ -32,7 +33,7 @@ def text_of(row: Original) -> str:
     if isinstance(row, Step):
         calls = calls_of(row.data) if row.type == "reply" else []
         return "\n".join(filter(None, (row.content, *(f"{call.name}({call.arguments})" for call in calls))))
-    return (row.original or row.text) if isinstance(row, Trigger) else row.text
+    return (row.current.original or row.current.text) if isinstance(row, Trigger) else row.text
 
 
 def place_of(row: Original) -> str:

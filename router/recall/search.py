@@ -13,6 +13,7 @@ from nightdesk.shared import terms
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Passage
+from nightdesk.shared.store.withholding import HIDDEN
 
 LONGEST_QUERY = 500
 _TERMS = 32
@@ -35,6 +36,7 @@ def find(tx: Tx, query: str, limit: int, *where: ColumnElement[bool]) -> list[Hi
     """Best first: those with all of the query's words, then those with its rarer ones."""
     if not (wanted := terms.of_query(query)[:_TERMS]):
         raise UserError("The query has no word or number to search for.")
+    where += (Passage.kind != HIDDEN,)
     counts = {term: _count(tx, term, where) for term in wanted}
     weights = {term: math.log(1 + _COMMON / count) for term, count in counts.items() if count}
     found = _candidates(tx, index.matching(tx, wanted), *where) if len(weights) == len(wanted) else []

@@ -19,11 +19,11 @@ _IMAGE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|heic|heif|avif|bmp|tiff?)$", re
 def trigger_event(trigger: Trigger) -> dict[str, object]:
     event: dict[str, object] = {"trigger": trigger.ref, "kind": trigger.kind, "thread": trigger.thread.name}
     if trigger.is_report:
-        return event | {"session": trigger.sender, "outcome": trigger.outcome, "text": trigger.text}
+        return event | {"session": trigger.sender, "outcome": trigger.outcome, "text": trigger.wording}
     event |= who(trigger)
     if trigger.outcome:
         event["status"] = trigger.outcome
-    return event | {"addressed": trigger.addressed, "text": trigger.text}
+    return event | {"addressed": trigger.addressed, "text": trigger.wording}
 
 
 def who(trigger: Trigger) -> dict[str, object]:
@@ -34,16 +34,22 @@ def who(trigger: Trigger) -> dict[str, object]:
 def attachments(tx: Tx, trigger: Trigger) -> dict[str, int]:
     """The files that a person sent, by where a Worker finds them."""
     paths: dict[str, int] = {}
-    for number in [] if trigger.is_report else trigger.files:
+    for number in [] if trigger.is_report or trigger.withheld else trigger.files:
         path = f"~/attachments/{trigger.ref}/{tx.get_one(File, number).name}"
         paths[path if path not in paths else f"{path}.{number}"] = number
     return paths
 
 
-def for_worker(tx: Tx, trigger: Trigger) -> Event:
+def files_of(tx: Tx, trigger: Trigger, *, images: bool = True) -> dict[str, object]:
+    """The fields of an event that name its files."""
     paths = attachments(tx, trigger)
-    images = {path: File.ref_of(file) for path, file in paths.items() if _IMAGE.search(tx.get_one(File, file).name)}
-    return trigger_event(trigger) | ({"files": list(paths)} if paths else {}) | ({"images": images} if images else {})
+    seen = {path: File.ref_of(file) for path, file in paths.items() if _IMAGE.search(tx.get_one(File, file).name)}
+    fields: dict[str, object] = {"files": list(paths)} if paths else {}
+    return fields | ({"images": seen} if seen and images else {})
+
+
+def for_worker(tx: Tx, trigger: Trigger) -> Event:
+    return trigger_event(trigger) | files_of(tx, trigger)
 
 
 def put(tx: Tx, session: Session, kind: Kind, event: Event, trigger: Trigger | None = None, delay: float = 0) -> None:
@@ -91,6 +97,9 @@ def link(session: Session, thread: Thread, *, asked: bool) -> Link:
 
 
 def return_to_router(tx: Tx, trigger: Trigger, reason: str) -> None:
+    if trigger.withheld:
+        trigger.state, trigger.reason = "ignored", trigger.withheld
+        return
     trigger.state, trigger.reason = "pending", reason
     trigger.corrected = trigger.unnoted = False
     owners.wake(tx, owners.of_router(tx, trigger.space))

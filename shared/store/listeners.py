@@ -24,7 +24,24 @@ def save(tx: Tx, source: str, changes: dict[str, Any]) -> None:
 
 
 def problem(tx: Tx, source: str) -> str | None:
+    """What is wrong with it, in sending or in listening."""
+    return listener.refusal or listener.problem if (listener := tx.get(Listener, source)) else None
+
+
+def listening_problem(tx: Tx, source: str) -> str | None:
     return listener.problem if (listener := tx.get(Listener, source)) else None
+
+
+def refuse(tx: Tx, source: str, cause: str) -> None:
+    _ensure(tx, source).refusal = f"Answers are waiting: {cause}"
+
+
+def clear_refusal(tx: Tx, source: str) -> bool:
+    """Returns whether there was one."""
+    if (listener := tx.get(Listener, source)) is None or listener.refusal is None:
+        return False
+    listener.refusal = None
+    return True
 
 
 def report(tx: Tx, source: str, problem: str | None) -> None:

@@ -57,8 +57,9 @@ def catch_up(tx: Tx) -> list[StreamStep]:
     if (mark := tx.get(StreamMark, 1)) is None:
         tx.add(mark := StreamMark(id=1, trigger=0, message=0))
     heard = select(Trigger).where(Trigger.id > mark.trigger, Trigger.space == spaces.TEAM)
-    heard = heard.where(Trigger.role != "outsider", Trigger.state != "dropped")
+    heard = heard.where(Trigger.role != "outsider", Trigger.state != "dropped", Trigger.withheld.is_(None))
     said = select(Message).where(Message.id > mark.message, Message.space == spaces.TEAM, ~Message.quotes_outsider)
+    said = said.where(~Message.quotes_withheld)
     most = None if tx.count(Thinker) else _BACKLOG
     steps = [_heard(row) for row in tx.scalars(heard.order_by(Trigger.id.desc()).limit(most)).all()[::-1]]
     steps += [_said(tx, row) for row in tx.scalars(said.order_by(Message.id.desc()).limit(most)).all()[::-1]]
@@ -87,6 +88,7 @@ def _said(tx: Tx, message: Message) -> StreamStep:
 
 
 def _copy(row: Trigger | Message, kind: str, source: str, fields: dict[str, object]) -> StreamStep:
-    step = StreamStep(space=spaces.TEAM, type=kind, source=source, content=row.text, fields=fields)
+    text = row.wording if isinstance(row, Trigger) else row.text
+    step = StreamStep(space=spaces.TEAM, type=kind, source=source, content=text, fields=fields)
     step.thread_id, step.created_at = row.thread_id, row.created_at
     return step

@@ -1,0 +1,248 @@
+"""Keeps a trigger's words out of all later prompts, and out of recall.
+
+The trigger stays as it is, with a flag. Its copies and quotations are rewritten, so that no reader of them has to
+know, and what they held is kept as `Former` rows until a purge. Only a trajectory that was shown the words is
+searched for quotations: anywhere else, the same words have another source.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from sqlalchemy import ColumnElement, delete, or_, select, update
+
+from nightdesk.shared import spaces, tiers
+from nightdesk.shared.quotes import Quotes, objects
+from nightdesk.shared.store import memories, owners, sessions, steps, summaries
+from nightdesk.shared.store import schema as s
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema.work import Withheld
+from nightdesk.shared.text import json_lines, tokens
+
+Row = TypeVar("Row", bound=s.Numbered)
+
+HIDDEN = "withheld"  # the kind of a passage that no search finds
+_NEIGHBOURS = 50
+_FILE_BYTES = 100_000
+_AT_ONCE = 200
+
+
+def withhold(tx: Tx, trigger: s.Trigger, why: Withheld, *, by: s.Owner | None = None) -> None:
+    """With its edits and released copies. A repeat changes nothing.
+
+    Turns that have read it begin again, except that of `by`, which is the caller's own.
+    """
+    with tx.everywhere():
+        own = versions(tx, trigger)
+        released = [s.Trigger.key.startswith(f"release/{each.ref}/") for each in own if each.role == "outsider"]
+        copies = tx.scalars(select(s.Trigger).where(s.Trigger.id > own[0].id, or_(*released))).all() if released else []
+        if not (gone := [each for each in (*own, *copies) if not each.withheld]):
+            return
+        scrub = Scrub(tx, own[0], _quotes(tx, own, f"[{why}]"), gone, by)
+        for each in gone:
+            scrub.rewrite(each, withheld=why)
+            if each.state == "pending":
+                each.state, each.reason = "ignored", why
+                scrub.shown.add(owners.of_router(tx, each.space).id)
+        scrub.run()
+
+
+def versions(tx: Tx, trigger: s.Trigger) -> list[s.Trigger]:
+    """The message as it first came, and its edits."""
+    first = tx.get_one(s.Trigger, trigger.edit_of) if trigger.edit_of else trigger
+    return [first, *tx.rows(s.Trigger, edit_of=first.id)]
+
+
+def quotes_in(tx: Tx, session: s.Session) -> Quotes:
+    """Of what was withheld after this session was given it, for its commands, which can't be rewritten."""
+    given = select(s.InboxItem.trigger_id).where(s.InboxItem.session_id == session.root.id)
+    gone = select(s.Trigger.text).where(s.Trigger.id.in_(given), s.Trigger.withheld.is_not(None))
+    return Quotes("[withheld]", tx.scalars(gone))
+
+
+def hide_passages(tx: Tx, origins: Collection[str]) -> None:
+    """They keep their ids, which the index's terms point to."""
+    tx.execute(update(s.Passage).where(s.Passage.origin.in_(origins)).values(kind=HIDDEN, text=""))
+
+
+def _quotes(tx: Tx, own: Sequence[s.Trigger], mark: str) -> Quotes:
+    """Less what is said in the messages around it: people often delete one, and post it again corrected."""
+    first = own[0]
+    files = [tx.get_one(s.File, number) for each in own for number in each.files]
+    readable = [file.content[:_FILE_BYTES] for file in files]
+    texts = [each.original or each.text for each in own]
+    texts += [content.decode(errors="replace") for content in readable if b"\0" not in content]
+    near = select(s.Trigger).where(s.Trigger.space == first.space, s.Trigger.sender == first.sender)
+    near = near.where(s.Trigger.withheld.is_(None), s.Trigger.id.not_in(each.id for each in own))
+    others = tx.scalars(near.order_by(s.Trigger.created_at.desc()).limit(_NEIGHBOURS))
+    return Quotes(mark, texts, [other.wording for other in others])
+
+
+class Scrub:
+    """Takes `quotes`, and the copies of the triggers that are `gone`, out of what was made since `first`."""
+
+    def __init__(
+        self, tx: Tx, first: s.Trigger, quotes: Quotes, gone: Sequence[s.Trigger] = (), by: s.Owner | None = None
+    ) -> None:
+        self._tx, self._first, self._quotes, self._by = tx, first, quotes, by
+        self._gone = {trigger.ref for trigger in gone}
+        self._spaces = {first.space, *(trigger.space for trigger in gone)}
+        self._changed: list[str] = []
+        self.shown: set[str] = set()  # the owners that have had the words
+
+    def run(self) -> None:
+        self._inboxes()
+        self._trajectories()
+        self._sessions()
+        self._talk()
+        self._passages()
+        for name in self.shown | ({owners.IDLE} if spaces.TEAM in self._spaces else set()):
+            owner = self._tx.get(s.Owner, name)
+            if owner and owner.lease_until is not None and owner is not self._by:
+                owners.park(self._tx, owner, self._tx.now)  # or it would store what it makes of the old rows
+
+    def rewrite(self, row: Any, **values: object) -> bool:
+        former = {name: getattr(row, name) for name, value in values.items() if getattr(row, name) != value}
+        if former:
+            space = row.session.space if isinstance(row, s.Job) else row.space
+            self._tx.insert(s.Former(space=space, trigger=self._first.ref, origin=row.ref, fields=former))
+            self._changed.append(row.ref)
+            for name in former:
+                setattr(row, name, values[name])
+        return bool(former)
+
+    def _unquote(self, row: Any, *columns: str) -> bool:
+        return self.rewrite(row, **{name: self._quotes.remove(getattr(row, name)) for name in columns})
+
+    def _events(self, text: str, *, quoted: bool = True) -> str:
+        """What other people said is theirs, and stays."""
+        if (events := objects(text)) is None:
+            return str(self._quotes.remove(text)) if quoted else text
+        kept = []
+        for event in events:
+            if any(str(event.get(key)) in self._gone for key in ("trigger", "id")):
+                event = {key: value for key, value in event.items() if key not in ("files", "images")}
+                event |= {key: self._quotes.mark for key in ("text", "content") if key in event}
+            elif quoted and not ("sender" in event and "trigger" in event):
+                event = self._quotes.remove(event)
+            kept.append(event)
+        return text if kept == events else json_lines(kept)
+
+    def _inboxes(self) -> None:
+        """A fork is made from its root's lines, so those that were read count too."""
+        ours = s.InboxItem.session_id.in_(select(s.Session.id).where(self._sees(s.Session)))
+        for item in self.since(s.InboxItem, s.InboxItem.due_at, ours):
+            session = s.Session.ref_of(item.session_id)
+            if (item.kind != "job" or session in self.shown) and (line := self._events(item.line)) != item.line:
+                item.line = line
+                self.shown.add(session)
+                if item.kind == "trigger" and item.trigger and item.trigger.withheld:
+                    item.unread = False
+
+    def _trajectories(self) -> None:
+        refs = self._gone | {self._first.ref}
+        hints = [s.Step.content.contains(hint) for hint in ('"recall', *(f'"{ref}"' for ref in refs))]
+        recent = self._sees(s.Step), s.Step.id > self._last_before(s.Step, s.Step.created_at)
+        names = set(self._tx.scalars(select(s.Step.owner_id).where(*recent, or_(*hints)).distinct()))
+        for name in sorted(names | self.shown):
+            owner = self._tx.get_one(s.Owner, name)
+            changed = [
+                step for step in self.since(s.Step, s.Step.created_at, s.Step.owner_id == name) if self._step(step)
+            ]
+            if changed:
+                self._begin_afresh(owner, changed)
+
+    def _step(self, step: s.Step) -> bool:
+        shown, data = step.owner_id in self.shown, step.data
+        if not (shown or step.type == "events" or step.source == "recall"):
+            return False
+        if step.type == "rebuild":
+            return self.rewrite(step, data=data | {"summaries": self._quotes.remove(data.get("summaries", ""))})
+        if step.type == "reply":
+            calls = [call | self._quotes.remove({k: call[k] for k in ("arguments", "error")}) for call in data["calls"]]
+            return self.rewrite(step, content=self._quotes.remove(step.content), data=data | {"calls": calls})
+        changed = self.rewrite(step, content=self._events(step.content))
+        if changed or f'"{self._first.ref}"' in step.content:
+            self.shown.add(step.owner_id)
+        return changed
+
+    def _begin_afresh(self, owner: s.Owner, changed: list[s.Step]) -> None:
+        """A rebuild, after which no earlier reasoning goes back to the model. That can't be searched or changed."""
+        tx = self._tx
+        for position in {step.position for step in changed if step.position is not None}:
+            covers = s.Summary.start <= position, s.Summary.start + s.Summary.size > position
+            tx.execute(delete(s.Summary).where(s.Summary.owner_id == owner.id, *covers))
+        if owner.queue not in ("router", "worker"):
+            return
+        session, last = tx.find(s.Session, owner.id), tx.first(s.Step, owner_id=owner.id, type="reply", newest=True)
+        if session and session.live and last in changed and owner is not self._by:
+            unbegun = "Not run: it quoted a message that has been withdrawn."
+            sessions.close_calls(tx, session, "A message that it quoted was withdrawn", unbegun)
+            owners.wake(tx, owner)
+        history = steps.history(tx, owner)
+        window = history.window
+        if window.summaries and changed[0].id < window.start:
+            room = tokens(window.summaries)
+            blocks = tiers.cover(summaries.omitted(tx, owner, window.start), room)
+            window = replace(window, summaries=tiers.render(summaries.lines(tx, owner, blocks), room))
+        new = [step for step in history.steps if step.type == "events" and step.id >= history.rebuilt_at]
+        images = [
+            file for step in new for event in objects(step.content) or () for file in event.get("images", {}).values()
+        ]
+        window = replace(window, clip=None, images=[*window.images, *images])
+        text = f"The context was rebuilt without words of {self._first.ref}."
+        owner.rebuild_id = steps.append(tx, owner, "rebuild", steps.SERVICE, text, **asdict(window)).id
+
+    def _sessions(self) -> None:
+        for session in filter(None, (self._tx.find(s.Session, name) for name in self.shown)):
+            self._unquote(session, "brief", "result", "question")
+            for job in self.since(s.Job, s.Job.created_at, s.Job.session_id == session.id):
+                self._unquote(job, "output")
+
+    def _talk(self) -> None:
+        """People still get our messages whole. A thinker may have read anything that the team said."""
+        for step in self.since(s.StreamStep, s.StreamStep.created_at, self._sees(s.StreamStep)):
+            if str(step.fields.get("trigger")) in self._gone:
+                self.rewrite(step, content=self._quotes.mark)
+            elif step.source != "chat" or "trigger" not in step.fields:
+                self._unquote(step, "content", "fields")
+        for message in self.since(s.Message, s.Message.created_at, self._sees(s.Message)):
+            failure = self._gone & set(map(s.Trigger.ref_of, message.triggers)) and not message.session_id
+            if failure or self._quotes.remove(message.text) != message.text:
+                message.quotes_withheld = True
+                hide_passages(self._tx, [message.ref])
+        ours = s.Trigger.kind.in_(("report", "idea", "reminder"))
+        for report in self.since(s.Trigger, s.Trigger.created_at, ours, self._sees(s.Trigger)):
+            if (report.sender in self.shown or not report.is_report) and self._unquote(report, "text"):
+                self.shown.add(owners.of_router(self._tx, report.space).id)
+        later = self._sees(s.Memory), s.Memory.updated_at >= self._first.created_at, ~s.Memory.forgotten
+        for memory in self._tx.scalars(select(s.Memory).where(*later)).all():
+            if memory.source in self._gone or self._quotes.remove(memory.text) != memory.text:
+                self.rewrite(memory, text="")
+                memories.forget(self._tx, memory)
+        secrets = Quotes(self._quotes.mark, [self._first.text] if self._gone else [], secrets=True)
+        for schedule in self._tx.scalars(select(s.Schedule).where(s.Schedule.thread_id == self._first.thread_id)).all():
+            self.rewrite(schedule, text=secrets.remove(schedule.text))
+
+    def _passages(self) -> None:
+        hide_passages(self._tx, self._gone)
+        for origin in self._changed:
+            for passage in self._tx.scalars(select(s.Passage).where(s.Passage.origin == origin)).all():
+                if self._quotes.remove(passage.text) != passage.text:
+                    passage.kind, passage.text = HIDDEN, ""
+
+    def _sees(self, table: Any) -> ColumnElement[bool]:
+        """The rows of the spaces whose prompts could hold the words."""
+        among: ColumnElement[bool] = table.space.in_(self._spaces)
+        return among | table.space.like("private:%") if spaces.TEAM in self._spaces else among
+
+    def _last_before(self, table: type[s.Numbered], time: Any) -> int:
+        """Ids follow time, so this looks at no older row."""
+        older = select(table.id).where(time < self._first.created_at).order_by(table.id.desc())
+        return self._tx.scalar(older.limit(1)) or 0
+
+    def since(self, table: type[Row], time: Any, *where: ColumnElement[bool]) -> Iterator[Row]:
+        query, after = select(table).where(*where).order_by(table.id).limit(_AT_ONCE), self._last_before(table, time)
+        while rows := self._tx.scalars(query.where(table.id > after)).all():
+            after = rows[-1].id
+            yield from rows
