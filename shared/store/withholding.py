@@ -86,6 +86,7 @@ class Scrub:
     ) -> None:
         self._tx, self._first, self._quotes, self._by = tx, first, quotes, by
         self._gone = {trigger.ref for trigger in gone}
+        self._own = {trigger.ref for trigger in versions(tx, first)}
         self._spaces = {first.space, *(trigger.space for trigger in gone)}
         self._changed: list[str] = []
         self.shown: set[str] = set()  # the owners that have had the words
@@ -114,16 +115,16 @@ class Scrub:
     def _unquote(self, row: Any, *columns: str) -> bool:
         return self.rewrite(row, **{name: self._quotes.remove(getattr(row, name)) for name in columns})
 
-    def _events(self, text: str, *, quoted: bool = True) -> str:
+    def _events(self, text: str) -> str:
         """What other people said is theirs, and stays."""
         if (events := objects(text)) is None:
-            return str(self._quotes.remove(text)) if quoted else text
+            return str(self._quotes.remove(text))
         kept = []
         for event in events:
             if any(str(event.get(key)) in self._gone for key in ("trigger", "id")):
                 event = {key: value for key, value in event.items() if key not in ("files", "images")}
                 event |= {key: self._quotes.mark for key in ("text", "content") if key in event}
-            elif quoted and not ("sender" in event and "trigger" in event):
+            elif not ("sender" in event and "trigger" in event) or str(event["trigger"]) in self._own:
                 event = self._quotes.remove(event)
             kept.append(event)
         return text if kept == events else json_lines(kept)
@@ -140,8 +141,7 @@ class Scrub:
                     item.unread = False
 
     def _trajectories(self) -> None:
-        refs = self._gone | {self._first.ref}
-        hints = [s.Step.content.contains(hint) for hint in ('"recall', *(f'"{ref}"' for ref in refs))]
+        hints = [s.Step.content.contains(hint) for hint in ('"recall', *(f'"{ref}"' for ref in self._gone | self._own))]
         recent = self._sees(s.Step), s.Step.id > self._last_before(s.Step, s.Step.created_at)
         names = set(self._tx.scalars(select(s.Step.owner_id).where(*recent, or_(*hints)).distinct()))
         for name in sorted(names | self.shown):

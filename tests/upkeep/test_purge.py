@@ -26,6 +26,7 @@ SENTENCE = "my landlord lives above the old bakery"
 PURGED_TABLES = {
     *("threads", "triggers", "sessions", "inbox", "jobs", "files", "messages", "approvals", "pulls", "schedules"),
     *("steps", "summaries", "memories", "passages", "stream", "thinker_log", "receipts", "usage", "tallies"),
+    "formers",
 }
 EXEMPT_TABLES = {
     "aliases": "a channel's ids, which keep a purged message from being fetched again as history",
@@ -67,6 +68,25 @@ def test_every_table_that_holds_text_is_purged_or_exempt():
 
     tables = {name for name, table in Base.metadata.tables.items() if any(map(holds_text, table.c))}
     assert not tables - {*PURGED_TABLES, *EXEMPT_TABLES}, "purge these in cli/upkeep/erase.py, or exempt them"
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_a_deleted_message_stays_stored_until_it_is_purged(story, command, postgres, kind):
+    env = {"NIGHTDESK_DATABASE_URL": postgres.new_database()} if kind == "postgresql" else {}
+    if env:
+        story.move_to(*env.values())
+        story.machine_connects("journal")
+    story.hears("member-1", "a file", addressed=False, drop="history", unfetched={"name": MARKER})
+    story.hears("member-1", f"Use {CODE}", addressed=False, ref="1")
+    story.hears("member-1", f"Use {CODE} today", addressed=False, ref="1", kind="edit")
+    story.routes()
+    session = story.starts("member-2", "Log in", "main")
+    story.works(session, ("start", {"command": "true", "note": CODE}))
+    story.catches_up()
+    story.hears("chat", "deleted", addressed=False, drop="deleted", ref="1")
+    assert story.holding(CODE) == {"triggers", "formers"}
+    command("purge", "--data", story.data, "--person", "member-1", "--yes", env=env)
+    assert not story.holding(CODE) | story.holding(MARKER)
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
