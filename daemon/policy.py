@@ -7,11 +7,12 @@ import json
 import os
 import re
 import shlex
-import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .protocol import Command, Edit, Fetch, Read, Write
+from .toml_file import TomlFile, unseen
 
 Request = Command | Read | Write | Edit | Fetch
 
@@ -118,42 +119,51 @@ def _paths_in(argument: str) -> set[str]:
 def load(path: Path, folders: list[Path], commands: list[str]) -> Policy:
     """Reads the policy. The given folders and commands start a new file; an existing one must have them."""
     if not path.exists():
-        _check(folders, commands)
+        if cause := next(filter(None, [*map(_folder_fault, map(str, folders)), *map(_command_fault, commands)]), None):
+            raise PolicyError(cause)
         lists = {"folders": [str(folder) for folder in folders], "commands": commands}
         path.write_text(_TEMPLATE.format(**{k: json.dumps(v, ensure_ascii=False) for k, v in lists.items()}), "utf-8")
     try:
-        policy = _parse(tomllib.loads(path.read_text("utf-8-sig")))
-    except (ValueError, PolicyError) as error:
-        raise PolicyError(f"{path}: {error}") from None
+        policy = _parse(TomlFile(path.read_bytes()))
+    except ValueError as error:
+        raise PolicyError(f"{path}, {error}") from None
     if not (set(folders) <= set(policy.folders) and set(commands) <= set(policy.commands)):
         raise PolicyError(f"--folder and --allow only start a new policy. To change this one, edit {path}.")
     return policy
 
 
-def _parse(values: dict[str, object]) -> Policy:
+def _parse(file: TomlFile) -> Policy:
+    values = file.values
     if unknown := values.keys() - {"folders", "commands", "otherwise", "trust_server"}:
-        raise PolicyError(f"there is no setting {min(unknown)}.")
+        raise file.fault(min(unknown), f"there is no setting {min(unknown)}.")
     if (otherwise := values.get("otherwise", "ask")) not in ("ask", "refuse"):
-        raise PolicyError('otherwise must be "ask" or "refuse".')
+        raise file.fault("otherwise", 'otherwise must be "ask" or "refuse".')
     if not isinstance(trusts := values.get("trust_server", False), bool):
-        raise PolicyError("trust_server must be true or false.")
-    folders, commands = [Path(name).expanduser() for name in _texts(values, "folders")], _texts(values, "commands")
-    _check(folders, commands)
-    return Policy(tuple(folder.resolve() for folder in folders), tuple(commands), otherwise == "ask", trusts)
+        raise file.fault("trust_server", "trust_server must be true or false.")
+    folders = [Path(os.path.expanduser(name)).resolve() for name in _texts(file, "folders", _folder_fault)]
+    return Policy(tuple(folders), tuple(_texts(file, "commands", _command_fault)), otherwise == "ask", trusts)
 
 
-def _texts(values: dict[str, object], key: str) -> list[str]:
-    texts = values.get(key, [])
+def _texts(file: TomlFile, key: str, fault: Callable[[str], str | None]) -> list[str]:
+    texts = file.values.get(key, [])
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
-        raise PolicyError(f"{key} must be a list of strings.")
+        raise file.fault(key, f"{key} must be a list of strings.")
+    for text in texts:
+        if cause := fault(text):
+            raise file.fault(key, cause, text)
     return texts
 
 
-def _check(folders: list[Path], commands: list[str]) -> None:
-    for folder in folders:
-        if not folder.is_absolute() or not folder.is_dir():
-            raise PolicyError(f"{folder} is not the full path of a folder.")
-    for command in commands:
-        simple = _SIMPLE.fullmatch(command.removesuffix(" *"))
-        if not simple or simple["folder"]:
-            raise PolicyError(f"{command!r} must be plain words, with no shell operator, and * only as the last word.")
+def _folder_fault(name: str) -> str | None:
+    if os.path.isabs(folder := os.path.expanduser(name)) and os.path.isdir(folder):
+        return None
+    return f"{name!r}: {cause}." if (cause := unseen(name)) else f"{name} is not the full path of a folder."
+
+
+def _command_fault(command: str) -> str | None:
+    simple = _SIMPLE.fullmatch(command.removesuffix(" *"))
+    if simple and not simple["folder"]:
+        return None
+    if cause := unseen(command) or (set(command) & set("\u2018\u2019\u201c\u201d") and "it has curly quotes"):
+        return f"{command!r}: {cause}."
+    return f"{command!r} must be plain words, with no shell operator, and * only as the last word."

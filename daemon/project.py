@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import tomllib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from .isolation import Folders, RefusedError
+from .toml_file import TomlFile, unseen
 
 NAME = ".nightdesk.toml"
 MAX_BYTES = 64 * 1024
@@ -29,20 +29,24 @@ class Project:
         try:
             if not file.is_file() or file.stat().st_size > MAX_BYTES:
                 raise ValueError(f"it must be a regular file of at most {MAX_BYTES // 1024} KiB")
-            return cls._parse(file.read_bytes().decode("utf-8-sig"))
+            return cls._parse(TomlFile(file.read_bytes()))
         except (OSError, ValueError, RecursionError) as error:
             raise RefusedError(f"The workspace's {NAME} can't be used: {error}.") from None
 
     @classmethod
-    def _parse(cls, text: str) -> "Project":
-        values = tomllib.loads(text)
+    def _parse(cls, file: TomlFile) -> "Project":
+        values = file.values
         for key, value in values.items():
             if key not in ("image", "setup"):
-                raise ValueError(f"{key[:80]!r} is not a setting; there are only image and setup")
+                raise file.fault(key, f"{key[:80]!r} is not a setting; there are only image and setup")
             if not isinstance(value, str) or not value.strip() or "\0" in value:
-                raise ValueError(f"{key} must be a string that is not empty and has no NUL")
+                raise file.fault(key, f"{key} must be a string that is not empty and has no NUL")
+            # Within the shell's own quotes, any character may be meant. A backspace never is: it was typed as \b.
+            bare = value if "\b" in value else re.sub(r""""[^"]*"|'[^']*'|#.*""", "", value)
+            if cause := unseen(bare):
+                raise file.fault(key, f"{key}: {cause}")
         if "image" in values and not IMAGE.fullmatch(values["image"]):
-            raise ValueError(f"{values['image'][:80]!r} is not the name of an image")
+            raise file.fault("image", f"{values['image'][:80]!r} is not the name of an image")
         return cls(**values)
 
     @classmethod

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.shared import spaces
+from nightdesk.router import mind_rules
+from nightdesk.shared import persona, spaces
 from nightdesk.shared.store import mind, skills
 from nightdesk.shared.store.database import Store
 
@@ -37,6 +38,8 @@ async def keep_copying(store: Store, data: Path) -> None:
                 for skill in await store.read(skills.every, spaces.TEAM):
                     if skill.state == "broken":
                         log.warning("The skill %s is broken: %s", skill.name, skill.faults[0])
+                for problem in await store.read(lambda tx: [*mind_rules.problems(tx), *persona.problems(tx)]):
+                    log.warning("%s", problem)
         await asyncio.sleep(_LOOK_SECONDS)
 
 

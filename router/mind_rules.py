@@ -1,16 +1,18 @@
 """The rules in the mind's rules/*.toml, which are tried after the settings' own."""
 
 import re
-import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from pydantic import ValidationError
 
-from nightdesk.shared.errors import UserError, describe_invalid
+from nightdesk.router import slow_rules
+from nightdesk.shared import patterns, written
+from nightdesk.shared.errors import UserError
 from nightdesk.shared.persona import Changes
+from nightdesk.shared.rule_settings import Rule
 from nightdesk.shared.section import Section
-from nightdesk.shared.settings import Rule
 from nightdesk.shared.store import mind
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import MindFile
@@ -25,54 +27,65 @@ class _File(Section):
 
 
 @dataclass(frozen=True)
-class _Parsed:
-    digest: str
-    rules: list[Rule]
-    fault: str | None = None
+class Parsed:
+    rules: Sequence[Rule]
+    faults: Sequence[str]
 
 
-_parsed: dict[str, _Parsed] = {}  # by path
+_parsed: dict[str, tuple[str, Parsed]] = {}  # by path, with the digest
 
 
 def is_rules(path: str) -> bool:
     return bool(_PATH.fullmatch(path))
 
 
-def parse(path: str, text: str) -> list[Rule]:
+def parse(path: str, text: str) -> Parsed:
     """Each rule's name gains its file's, so that none can pose as a built-in reason, which code acts on."""
     if len(text) > MAX_CHARS:
         raise UserError(f"{path} is longer than the limit of {MAX_CHARS:,} characters")
+    file = written.Toml(path, text)
     try:
-        rules = _File.model_validate(tomllib.loads(text.removeprefix("\ufeff"))).rules
+        rules = _File.model_validate(file.values).rules
     except ValidationError as error:
-        raise UserError(f"{path} is not valid: {describe_invalid(error.errors(), 'no such key')}") from None
-    except (ValueError, RecursionError, OverflowError) as error:
-        raise UserError(f"{path} is not valid: {error}") from None
-    return [rule.model_copy(update={"name": f"{path.removeprefix(FOLDER)}:{rule.name}"}) for rule in rules]
+        raise UserError(file.faults(error.errors(), "no such key")) from None
+    if sum(patterns.size(rule.text) for rule in rules if rule.text) > patterns.MAX_SIZE:
+        raise UserError(f"{path}: the counts of repeats in its patterns are too large")
+    doubts = (
+        file.fault(("rules", number, key), cause) for number, rule in enumerate(rules) for key, cause in rule.doubts()
+    )
+    named = [rule.model_copy(update={"name": f"{path.removeprefix(FOLDER)}:{rule.name}"}) for rule in rules]
+    return Parsed(named, list(islice(doubts, written.MOST_FAULTS)))
 
 
 def current(tx: Tx, changes: Changes | None = None) -> list[Rule]:
     """In the order of their files' names. A broken file has none."""
     by_path = {path: parsed.rules for path, parsed in _files(tx).items()}
-    by_path |= {path: parse(path, text or "") for path, text in (changes or {}).items() if is_rules(path)}
+    by_path |= {path: parse(path, text or "").rules for path, text in (changes or {}).items() if is_rules(path)}
     return [rule for path in sorted(by_path) for rule in by_path[path]]
 
 
 def problems(tx: Tx) -> list[str]:
-    return [f"{parsed.fault}. None of its rules apply." for parsed in _files(tx).values() if parsed.fault]
+    faults = [f"{fault}." for parsed in _files(tx).values() for fault in parsed.faults]
+    for entry in mind.files(tx, FOLDER):
+        if not is_rules(entry.path) and re.fullmatch(r"(?i)rules/[^.].*\.toml(\.txt)?", entry.path):
+            faults.append(f"{entry.path} is not read: a file of rules must be named rules/NAME.toml.")
+    return [*faults, *slow_rules.problems(current(tx))]
 
 
-def _files(tx: Tx) -> Mapping[str, _Parsed]:
+def _files(tx: Tx) -> Mapping[str, Parsed]:
     with tx.everywhere():  # no model reads a rule, so rules hold in public spaces too
         return {entry.path: _load(tx, entry) for entry in mind.files(tx, FOLDER) if is_rules(entry.path)}
 
 
-def _load(tx: Tx, entry: MindFile) -> _Parsed:
-    parsed = _parsed.get(entry.path)
-    if parsed is None or parsed.digest != entry.digest:
+def _load(tx: Tx, entry: MindFile) -> Parsed:
+    """In a file that is not UTF-8, the rules that are ASCII still apply."""
+    digest, parsed = _parsed.get(entry.path, (None, None))
+    if parsed is None or digest != entry.digest:
+        misread = mind.encoding_fault(tx, entry.path)
         try:
-            parsed = _Parsed(entry.digest, parse(entry.path, mind.text(tx, entry.path) or ""))
+            parsed = parse(entry.path, mind.text(tx, entry.path) or "")
+            parsed = Parsed(parsed.rules, [misread]) if misread else parsed
         except UserError as error:
-            parsed = _Parsed(entry.digest, [], str(error))
-        _parsed[entry.path] = parsed
+            parsed = Parsed([], [f"{misread or error}. None of its rules apply"])
+        _parsed[entry.path] = entry.digest, parsed
     return parsed

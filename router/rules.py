@@ -1,13 +1,15 @@
 """Rules decide, before any model and at no cost, which triggers are noise."""
 
 import re
+import time
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from nightdesk.router import slow_rules
 from nightdesk.router.commands import COMMAND
 from nightdesk.router.incoming import Incoming
 from nightdesk.shared import spaces
-from nightdesk.shared.settings import Rule
+from nightdesk.shared.rule_settings import Rule
 from nightdesk.shared.store.schema import Trigger
 from nightdesk.shared.store.schema.work import Standing
 
@@ -49,7 +51,8 @@ def in_force(trigger: Incoming | Trigger, own: Sequence[Rule], minds: Sequence[R
 
 
 def first_match(rules: Sequence[Rule], trigger: Incoming | Trigger) -> Rule | None:
-    return next((rule for rule in rules if _matches(rule, trigger)), None)
+    deadline = time.monotonic() + slow_rules.SECONDS
+    return next((rule for rule in rules if _matches(rule, trigger, deadline)), None)
 
 
 def _built_in(trigger: Incoming, *, owned: bool) -> str | None:
@@ -68,11 +71,11 @@ def _built_in(trigger: Incoming, *, owned: bool) -> str | None:
     return "not_mentioned" if trigger.policy.mode == "mention" else None
 
 
-def _matches(rule: Rule, trigger: Incoming | Trigger) -> bool:
+def _matches(rule: Rule, trigger: Incoming | Trigger, deadline: float) -> bool:
     globs = [(getattr(trigger, key), getattr(rule, key)) for key in ("source", "kind", "space", "sender")]
     globs.append((trigger.thread.name if isinstance(trigger, Trigger) else trigger.thread, rule.thread))
     return (
         all(glob is None or fnmatchcase(value, glob) for value, glob in globs)
         and rule.addressed in (None, trigger.addressed)
-        and (rule.text is None or rule.text.search(trigger.text) is not None)
+        and slow_rules.matches(rule, trigger.text, deadline)
     )

@@ -7,11 +7,10 @@ from zoneinfo import available_timezones
 from pydantic import Field, SecretStr, field_validator, model_validator
 
 from nightdesk.shared import spaces
-from nightdesk.shared.section import Seconds, Section
+from nightdesk.shared.section import Seconds, Section, Url, shaped
 
 Mode = Literal["mention", "observe", "proactive"]
-Url = Annotated[str, Field(pattern=r"^https?://")]
-InnerSpace = Annotated[str, Field(pattern=r"^(team|private:[^\s]{1,200})$")]
+InnerSpace = Annotated[str, shaped(r"team|private:\S{1,200}", "team or private:NAME")]
 
 
 class Policy(Section):
@@ -68,7 +67,7 @@ class GitLab(Forge):
 
 
 class MailServer(Section):
-    host: str = Field(pattern=r"^[\w.:-]+$")
+    host: Annotated[str, shaped(r"[\w.:-]+", "only a host's name, such as mail.example.com")]
     port: int | None = Field(None, ge=1, le=65535)  # unset: the usual one for `security`
     security: Literal["tls", "starttls", "none"] = "tls"
     user: str | None = None  # unset: the channel's address

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, HttpUrl, SecretStr, model_validator
 
 from nightdesk.shared import spaces
-from nightdesk.shared.section import Seconds, Section
+from nightdesk.shared.section import Seconds, Section, shaped
 
 EVERY_PRIVATE = "private:*"
 
@@ -25,7 +25,7 @@ def _may_be_granted(space: str) -> str:
     return space
 
 
-Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")]
+Name = Annotated[str, shaped("[a-z0-9][a-z0-9_-]{0,39}", "a name of up to 40 lower-case letters, digits, - and _")]
 HeaderValue = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
 
@@ -34,10 +34,10 @@ class McpServer(Section):
     spaces: list[Annotated[str, AfterValidator(_may_be_granted)]] = ["team"]
     read_only: list[str] = []  # the tools that speculation may call
     timeout_seconds: Seconds = 300
-    command: str | None = Field(None, pattern=r"^[^\x00]+$")
+    command: Annotated[str, shaped(r"[^\x00]+", "a command, and not empty")] | None = None
     url: HttpUrl | None = None
     token: HeaderValue | None = None
-    headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], HeaderValue] = {}
+    headers: dict[Annotated[str, shaped("[A-Za-z0-9_-]+", "a name of letters, digits, - and _")], HeaderValue] = {}
 
     @model_validator(mode="after")
     def _has_one_transport(self) -> "McpServer":

@@ -23,7 +23,8 @@ def added(tx: Tx, role: str, changes: Changes | None = None) -> str:
 
 
 def tidy(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
+    """Text with NULs was saved as UTF-16, and would be noise to a model."""
+    return "" if "\0" in text else text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
 
 
 def fault(path: str, text: str) -> str | None:
@@ -33,8 +34,16 @@ def fault(path: str, text: str) -> str | None:
 
 
 def problems(tx: Tx) -> list[str]:
-    faults = (fault(path, mind.text(tx, path) or "") for path in _HEADINGS)
-    return [f"{each}. The rest is left out." for each in faults if each]
+    faults = []
+    for path in (entry.path for entry in mind.files(tx, "prompts/")):
+        if path in _HEADINGS:
+            text = mind.text(tx, path) or ""
+            misread = mind.encoding_fault(tx, path) or ("\0" in text and f"{path} is not text; save it as UTF-8")
+            faults += [f"{misread}."] if misread else []
+            faults += [f"{long}. The rest is left out."] if (long := fault(path, text)) else []
+        elif (meant := path.lower().removesuffix(".txt").removesuffix(".md") + ".md") in _HEADINGS:
+            faults.append(f"{path} is not read: it must be named {meant}.")
+    return faults
 
 
 class Voice:

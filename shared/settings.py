@@ -3,8 +3,7 @@
 import logging
 import os
 import re
-import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
@@ -19,9 +18,10 @@ from pydantic_settings import (
 )
 
 from nightdesk.shared import channel_settings as channels
-from nightdesk.shared import mcp_settings
-from nightdesk.shared.errors import UserError, describe_invalid
-from nightdesk.shared.section import Seconds, Section
+from nightdesk.shared import mcp_settings, written
+from nightdesk.shared.errors import UserError
+from nightdesk.shared.rule_settings import Rule
+from nightdesk.shared.section import Seconds, Section, Url, shaped
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +31,19 @@ PERSON = r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"
 _COMMAND_VARIABLES = ("NIGHTDESK_DATA", "NIGHTDESK_URL")
 _ROLES = ("router", "worker", "watchdog", "summary")
 
-Identity = Annotated[str, Field(pattern=r"^(slack|telegram|github|gitlab|email):[^\s]+$")]
+_CHANNELS = "slack, telegram, github, gitlab or email, then a colon and"
+
+_PLACE = r"(slack|telegram|github|gitlab|email):\S+"
+Identity = Annotated[str, shaped(_PLACE, f"{_CHANNELS} an account, with no spaces, as in slack:U0123ABCD")]
+Place = Annotated[str, shaped(_PLACE, f"{_CHANNELS} a place, with no spaces, as in slack:C0123ABCD")]
+Person = Annotated[str, shaped(PERSON[:-1], "a name of up to 64 ASCII letters, digits and . _ @ -, as in member-1")]
+Name = Annotated[str, shaped(r"(?!\s)[^\x00-\x1f\x7f-\x9f]+(?<!\s)", "on one line, with no space at either end")]
 
 
 class Endpoint(Section):
     """Where a model is served. What a role leaves unset comes from `[models]`."""
 
-    api_base: str | None = Field(None, pattern=r"^https?://")
+    api_base: Url | None = None
     api_key: SecretStr | None = None
     context_tokens: int | None = Field(None, ge=1000)
     timeout_seconds: Seconds | None = None
@@ -63,28 +69,6 @@ class Models(Endpoint):
     choices: dict[str, Model] = {}
     attempts: int = Field(8, ge=1)
     summary_seconds: Seconds = 30
-
-
-class Rule(Section):
-    """Matches a trigger when every condition that it states holds. Plain conditions are globs."""
-
-    name: str = Field(min_length=1)
-    action: Literal["drop", "keep"] = "drop"
-    source: str | None = None
-    kind: str | None = None
-    space: str | None = None
-    thread: str | None = None
-    sender: str | None = None
-    text: re.Pattern[str] | None = None
-    addressed: bool | None = None
-
-    @model_validator(mode="after")
-    def _has_a_condition(self) -> "Rule":
-        if not self.model_fields_set - {"name", "action"}:
-            raise ValueError("a rule needs at least one condition")
-        if self.name in ("history", "not_mentioned", "bot_chatter"):  # talk dropped under these names reaches prompts
-            raise ValueError(f"{self.name} is the name of a built-in rule; choose another")
-        return self
 
 
 class Sandbox(Section):
@@ -166,7 +150,7 @@ class Settings(BaseSettings):
         env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
     )
 
-    name: str = Field("Nightdesk", max_length=40, pattern=r"^[^\s\p{Cc}]([^\p{Cc}]*[^\s\p{Cc}])?$")
+    name: Name = Field("Nightdesk", max_length=40)
     api_token: SecretStr | None = None
     public_url: HttpUrl | None = None
     database_url: SecretStr | None = None
@@ -185,8 +169,8 @@ class Settings(BaseSettings):
     outbox: Outbox = Outbox()
     daemon: Daemon = Daemon()
     zone: str = "UTC"
-    home: Identity | None = None
-    people: dict[Annotated[str, Field(pattern=PERSON)], list[Identity]] = {}
+    home: Place | None = None
+    people: dict[Person, list[Identity]] = {}
     slack: channels.Slack = channels.Slack()
     telegram: channels.Telegram = channels.Telegram()
     github: channels.GitHub = channels.GitHub()
@@ -200,7 +184,10 @@ class Settings(BaseSettings):
     @field_validator("zone")
     @classmethod
     def _is_a_zone(cls, zone: str) -> str:
-        TypeAdapter(ZoneInfo).validate_python(zone)
+        try:
+            TypeAdapter(ZoneInfo).validate_python(zone)
+        except ValidationError:
+            raise ValueError("must be the name of a time zone, such as Europe/Berlin") from None
         return zone
 
     @field_validator("people")
@@ -248,27 +235,66 @@ class Settings(BaseSettings):
 
 def load(data: Path, config: Path | None = None, *, warn: Callable[[str], None] = log.warning) -> Settings:
     path = config or data / FILE
-    values = _read(path) if config or os.path.lexists(path) else {}
+    file = _read(path) if config or os.path.lexists(path) else written.Toml(path, "")
+    values = dict(file.values)
+    # A bare name becomes a table, so that a variable can add to it, a key for instance.
+    if isinstance(models := values.get("models"), dict):
+        values["models"] = models | {
+            role: {"name": models[role]} for role in _ROLES if isinstance(models.get(role), str)
+        }
     # BaseSettings would take these as its own options.
     if option := next((key for key in values if key.startswith("_")), None):
-        raise UserError(f"Bad setting in {path}: {option}: no such setting")
+        raise UserError(f"Bad setting in {file.fault([option], 'no such setting')}")
     variables = sorted(name.upper() for name, value in os.environ.items() if value and name.upper().startswith(PREFIX))
     # Only a warning, since other programs may use the prefix: Kubernetes does for a service of this name.
     for name in variables:
         if not _is_read(name):
             warn(f"Warning: {name} is not a setting, and is ignored. [models] router is {PREFIX}MODELS__ROUTER.")
+
+    def fault(keys: written.Keys, cause: str) -> str:
+        variable = _variable_for(keys, variables)
+        return f"{variable}: {written.dotted(keys)}: {cause}" if variable else file.fault(keys, cause)
+
     try:
-        return Settings(**values)
+        settings = Settings(**values)
     except ValidationError as error:
-        origins = dict.fromkeys(_variable_for(fault["loc"], variables) or str(path) for fault in error.errors())
-        faults = describe_invalid(error.errors(), "no such setting")
-        raise UserError(f"Bad setting in {' and '.join(origins)}: {faults}") from None
+        errors = error.errors()[: written.MOST_FAULTS]
+        faults = (fault(each["loc"], written.cause_of(each, "no such setting")) for each in errors)
+        raise UserError(f"Bad setting in {'; '.join(faults)}") from None
     except SettingsError as error:
         # The library names only the section, and only in its message.
         suspects = [name for name in variables if f'"{_keys(name)[0]}"' in str(error)]
         raise UserError(
             f'Bad setting in {" or ".join(suspects)}: a list or a table must be JSON, such as ["/opt/tools"]'
         ) from None
+    for keys, cause in _doubts(settings, file.values):
+        warn(f"Warning: {fault(keys, cause)}.")
+    return settings
+
+
+def _doubts(settings: Settings, values: Mapping[str, Any]) -> Iterator[tuple[written.Keys, str]]:
+    """What is valid, but can't be what was meant. The rest of the service works, so it starts."""
+    for number, rule in enumerate(settings.rules):
+        yield from ((("rules", number, key), cause) for key, cause in rule.doubts())
+    for name, identities in settings.people.items():
+        for number, identity in enumerate(identities):
+            if re.match(r"\w+:[@<]|\w+:https?:|email:(mailto:|[^@]*$)", identity):
+                yield ("people", name, number), "this matches nobody: give the bare id, login or mail address"
+    if re.search(r"[\s=;]", settings.email.authserv_id or ""):
+        yield (
+            ("email", "authserv_id"),
+            'this is no server\'s name, so nobody is a member. For Microsoft, write "outlook"',
+        )
+    yield from _odd_values((), {key: value for key, value in values.items() if key != "rules"})
+
+
+def _odd_values(keys: written.Keys, value: object) -> Iterator[tuple[written.Keys, str]]:
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _odd_values((*keys, key), key)
+            yield from _odd_values((*keys, key), inner)
+    elif isinstance(value, str) and (cause := written.odd_value(value)):
+        yield keys, cause
 
 
 def _keys(variable: str) -> list[str]:
@@ -283,25 +309,18 @@ def _is_read(variable: str) -> bool:
     return variable in _COMMAND_VARIABLES
 
 
-def _variable_for(location: tuple[int | str, ...], variables: list[str]) -> str | None:
+def _variable_for(location: written.Keys, variables: list[str]) -> str | None:
     def overlaps(name: str) -> bool:
         return all(key == str(part) for key, part in zip(_keys(name), location, strict=False))
 
     return next(filter(overlaps, filter(_is_read, variables)), None)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> written.Toml:
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        content = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from None
-    # A bare name becomes a table, so that a variable can add to it, a key for instance.
-    if isinstance(models := values.get("models"), dict):
-        for role in _ROLES:
-            if isinstance(models.get(role), str):
-                models[role] = {"name": models[role]}
-    return values
+    if fault := written.encoding_fault(path, content):
+        raise UserError(fault)
+    return written.Toml(path, content.decode())

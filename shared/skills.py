@@ -9,18 +9,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
-import yaml
-
+from nightdesk.shared import front_matter, written
 from nightdesk.shared.text import clean, headline
 
 MAIN = "SKILL.md"
-MAX_MAIN_BYTES = 64 * 1024
+MAX_MAIN_BYTES = 256 * 1024
 MAX_BYTES = 15 * 2**20
 _MAX_FRONT_CHARS = 8000
 _MAX_NAME_CHARS = 64
 _MAX_DESCRIPTION_CHARS = 1024
 _LITTER = {".git", "__pycache__", "node_modules", ".venv", ".DS_Store"}
-_FRONT = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+_FRONT = re.compile(r"\s*---[ \t\xa0]*\n(.*?)^---[ \t\xa0]*$(.*)", re.DOTALL | re.MULTILINE)
 
 Source = Literal["team", "shipped"]
 
@@ -96,25 +95,14 @@ def shipped() -> list[Skill]:
 @lru_cache(maxsize=512)
 def _parse(content: bytes) -> tuple[str, str, str]:
     """Its name, description and instructions."""
-    try:
-        text = re.sub("\r\n?", "\n", content.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise BrokenError(f"{MAIN}, line {line}: this is not UTF-8; save the file as that") from None
+    if fault := written.encoding_fault(MAIN, content):
+        raise BrokenError(fault)
+    text = re.sub("\r\n?", "\n", content.decode("utf-8-sig"))
     if not (parts := _FRONT.match(text)):
         raise BrokenError(f"{MAIN} must start with its `name` and `description`, between two lines of ---")
     if len(parts[1]) > _MAX_FRONT_CHARS:
         raise BrokenError(f"the front matter of {MAIN} is over the limit of {_MAX_FRONT_CHARS} characters")
-    try:
-        front = yaml.load(parts[1], yaml.BaseLoader)  # which makes only strings, lists and dictionaries
-    except yaml.MarkedYAMLError as error:
-        line = text.count("\n", 0, parts.start(1)) + (error.problem_mark.line if error.problem_mark else 0) + 1
-        hint = "; put quotes around a value that has a colon" if "mapping values" in str(error.problem) else ""
-        hint = "; replace the no-break spaces with plain ones" if "\xa0" in parts[1] else hint
-        raise BrokenError(f"{MAIN}, line {line}: {headline(str(error.problem))}{hint}") from None
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
-        raise BrokenError(f"the front matter of {MAIN} is not YAML: {headline(str(error))}") from None
-    name, description = (front.get(key) if isinstance(front, dict) else None for key in ("name", "description"))
-    if not (isinstance(description, str) and description.strip()):
+    name, description = (front_matter.value(parts[1], key) for key in ("name", "description"))
+    if not description.strip():
         raise BrokenError(f"{MAIN} needs a `description`: a text that says what it does and when to use it")
-    return clean(name) if isinstance(name, str) else "", clean(description), clean(parts[2].strip())
+    return clean(name), clean(description), clean(parts[2].strip())

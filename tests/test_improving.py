@@ -231,7 +231,7 @@ def test_a_halt_or_a_spent_budget_stops_a_replay_before_any_call(desk, model):
 
 def test_bad_input_to_a_replay_is_named(desk):
     ask(desk, "a" * 60 + "?")
-    assert "x.toml:noise is too slow" in replay(desk, files={"rules/x.toml": rule("(a+)+$")})["error"]
+    assert "x.toml:noise is too slow" in replay(desk, files={"rules/x.toml": rule("(a|aa)+$")})["error"]
     for trial, cause in [
         ({"files": {"rules/x.toml": "[[rules]"}}, "rules/x.toml is not valid"),
         ({"files": {"prompts/router.md": "x" * 4001}}, "the limit is 4,000"),

@@ -44,17 +44,44 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one():
 
 
 @pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("Fixes issue #12, in C# too", None),
+        ("Use when: asked", None),
+        ("[Beta] Writes notes", None),
+        ("`notes` writes *notes*: {all}", None),
+        ("*Always* use it", None),
+        ('"Notes" are its job', None),
+        ("[" * 1000, None),
+        ("Writes notes\nargument-hint: [from] [to]", "Writes notes"),
+        ("Writes notes\n# a comment\nmetadata:\n  description: another", "Writes notes"),
+        ("\n  Use when: asked\n  about #12", "Use when: asked about #12"),
+        ("Writes\nnotes", "Writes notes"),
+        ("\xa0Writes notes", "Writes notes"),
+        ('"Says \\"hi\\": caf\\u00e9" # a comment\nargument-hint: [a] [b]', 'Says "hi": café'),
+        ("'It''s #1'", "It's #1"),
+        ('"Use on "notes" files"', 'Use on "notes" files'),
+        (">-\n  Use when: asked\n\n  # or not\nargument-hint: [a] [b]", "Use when: asked # or not"),
+    ],
+    ids=range(16),
+)
+def test_a_description_reads_as_its_writer_meant(written, meant):
+    skill = parsed(skill_md("notes", written))
+    assert (skill.name, skill.description, skill.faults) == ("notes", meant or written, [])
+
+
+def test_a_skill_as_long_as_published_ones_loads():
+    assert len(parsed(skill_md("notes", body="x" * 170_000)).instructions) == 170_000
+
+
+@pytest.mark.parametrize(
     ("content", "state", "fault"),
     [
         (b"# Notes\n", "broken", "between two lines of ---"),
-        (skill_md("notes").replace(b"n: ", "n:\xa0".encode()), "broken", "no-break spaces"),
         (b"---\nname: notes\n---\n", "broken", "needs a `description`"),
         (b"---\n- a list\n---\n", "broken", "needs a `description`"),
-        (skill_md("notes", "Use when: asked"), "broken", "line 3: mapping values are not allowed here; put quotes"),
-        (skill_md("notes", "[" * 3000), "broken", "not YAML"),
-        (skill_md("notes", "a\x00b"), "broken", "not YAML"),
         (skill_md("notes", "caf?").replace(b"?", b"\xe9"), "broken", "line 3: this is not UTF-8"),
-        (skill_md("notes", body="x" * 70_000), "broken", "limit of 64 KiB"),
+        (skill_md("notes", body="x" * 300_000), "broken", "limit of 256 KiB"),
         (skill_md("other"), "ready", "should be notes, like its folder"),
         (skill_md("notes", "x" * 2000), "ready", "limit of 1024"),
     ],

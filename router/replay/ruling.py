@@ -1,26 +1,16 @@
 """Recorded triggers under changed rules."""
 
-import asyncio
-import json
-import sys
+import time
 from collections.abc import Sequence
 
-from nightdesk.router import rules
+from nightdesk.router import rules, slow_rules
 from nightdesk.router.replay.report import DROPPED, Difference
+from nightdesk.shared import patterns
 from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import Rule
+from nightdesk.shared.rule_settings import Rule
 from nightdesk.shared.store.schema import Trigger
 
 _CPU_SECONDS = 2
-_TRY = f"""
-import json, re, signal, sys
-patterns, texts = json.load(sys.stdin)
-signal.setitimer(signal.ITIMER_VIRTUAL, {_CPU_SECONDS})
-for name, pattern in patterns:
-    print(json.dumps(name), flush=True)
-    for text in texts:
-        re.search(pattern, text)
-"""
 
 
 def dropped_by(trigger: Trigger, own: Sequence[Rule], minds: Sequence[Rule]) -> str | None:
@@ -41,17 +31,15 @@ def difference(trigger: Trigger, changed: str | None, present: str | None) -> Di
     return Difference.of(trigger, before, after, already=bool(present) == bool(changed))
 
 
-async def check_speed(untried: Sequence[Rule], triggers: Sequence[Trigger]) -> None:
-    """A search can't be interrupted and holds up this whole process, so another process goes first."""
-    if not (patterns := [(rule.name, rule.text.pattern) for rule in untried if rule.text]):
-        return
-    pipe = asyncio.subprocess.PIPE
-    child = await asyncio.create_subprocess_exec(sys.executable, "-IS", "-c", _TRY, stdin=pipe, stdout=pipe, env={})
-    try:
-        output, _ = await child.communicate(json.dumps([patterns, [trigger.text for trigger in triggers]]).encode())
-    finally:
-        if child.returncode is None:
-            child.kill()
-    if child.returncode:
-        name = json.loads(output.splitlines()[-1]) if output else patterns[0][0]
-        raise UserError(f"The pattern of the rule {name} is too slow: {_CPU_SECONDS} s did not suffice. Simplify it")
+def check_speed(untried: Sequence[Rule], triggers: Sequence[Trigger]) -> None:
+    """Refuses a pattern that would run out of time in earnest, or that is slow on the whole."""
+    deadline = time.thread_time() + _CPU_SECONDS
+    for rule in untried:
+        try:
+            for trigger in triggers:
+                if rule.text:
+                    patterns.found(rule.text, trigger.text, slow_rules.SECONDS)
+                if time.thread_time() > deadline:
+                    raise TimeoutError
+        except TimeoutError:
+            raise UserError(f"The pattern of the rule {rule.name} is too slow. Simplify it") from None

@@ -14,7 +14,8 @@ from nightdesk.shared.errors import UserError
 from nightdesk.shared.models import Models, Prompt
 from nightdesk.shared.persona import Changes, Voice
 from nightdesk.shared.provider import ModelError
-from nightdesk.shared.settings import Model, Rule, Settings
+from nightdesk.shared.rule_settings import Rule
+from nightdesk.shared.settings import Model, Settings
 from nightdesk.shared.spaces import Audience
 from nightdesk.shared.store import budgets, halt
 from nightdesk.shared.store.database import Store, Tx
@@ -30,8 +31,8 @@ def bears_on_router(path: str) -> bool:
 
 def check(changes: Changes) -> None:
     for path, text in changes.items():
-        if mind_rules.is_rules(path):
-            mind_rules.parse(path, text or "")
+        if mind_rules.is_rules(path) and (doubts := mind_rules.parse(path, text or "").faults):
+            raise UserError("; ".join(doubts))
         if fault := persona.fault(path, text or ""):
             raise UserError(fault)
 
@@ -62,7 +63,7 @@ class Replay:
         numbers = await self._store.read(_latest, trial)
         for start in range(0, len(numbers), _PAGE):
             page = await self._store.read(_load, numbers[start : start + _PAGE])
-            await ruling.check_speed([rule for rule in changed if rule not in present], page)
+            await asyncio.to_thread(ruling.check_speed, [rule for rule in changed if rule not in present], page)
             await asyncio.to_thread(self._rule_on, page, changed, present)
             self.report.triggers += len(page)
             yield Progress(stage="triggers", done=self.report.triggers, total=len(numbers))

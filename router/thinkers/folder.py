@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from sqlalchemy import func, select
 
+from nightdesk.shared import written
 from nightdesk.shared.errors import describe_invalid
 from nightdesk.shared.store import mind, stream
 from nightdesk.shared.store.database import Tx
@@ -16,6 +17,7 @@ from nightdesk.shared.store.schema import File, MindFile
 NAME = "[a-z0-9][a-z0-9-]{0,63}"
 MOST_BYTES = 10 * 2**20  # of a thinker's files with `_lib`, and again of the skills that come with them
 SELF_WATCHDOG_SECONDS = 300
+_OWN_TYPES = {"message", "observation", "thought", "action", "merge", "idle"}
 
 
 def trajectory(name: str) -> str:
@@ -33,6 +35,15 @@ class Subscription(BaseModel):
     traj_id: str = stream.ROOT
     trigger_self: bool = False
     watchdog_secs: float | None = Field(None, ge=0, le=10**9)
+
+    @field_validator("types")
+    @classmethod
+    def _can_match(cls, types: list[str] | None) -> list[str] | None:
+        """A thinker may make up any type, so only those that Nightdesk writes are taken in any case."""
+        for name in types or ():
+            if cause := written.odd_value(name) or (not re.fullmatch(r"\S{1,64}", name) and "a type is one word"):
+                raise ValueError(cause)
+        return types and [*types, *sorted({name.lower() for name in types} & _OWN_TYPES - set(types))]
 
     @field_validator("traj_id", mode="before")
     @classmethod
@@ -86,11 +97,17 @@ def _read(tx: Tx, folder: Folder, size: int) -> str | None:
         return f"its folder has no {' and no '.join(missing)}"
     if size > MOST_BYTES:
         return f"its files are over the limit of {MOST_BYTES // 2**20} MiB"
-    for number, line in enumerate((mind.text(tx, f"thinkers/{folder.name}/subscriptions.jsonl") or "").splitlines(), 1):
+    content = mind.content(tx, f"thinkers/{folder.name}/subscriptions.jsonl") or b""
+    if fault := written.encoding_fault("subscriptions.jsonl", content):
+        return fault
+    for number, line in enumerate(content.decode("utf-8-sig").splitlines(), 1):
         try:
             folder.subscriptions += [Subscription.model_validate_json(line)] if line.strip() else []
         except ValidationError as error:
-            return f"subscriptions.jsonl, line {number}: {describe_invalid(error.errors(), 'no such key')}"
+            cause = describe_invalid(error.errors(), "no such key")
+            if error.errors()[0]["type"] == "json_invalid":
+                cause = written.mistyped(line) or f"each line must be one whole JSON object ({cause})"
+            return f"subscriptions.jsonl, line {number}: {cause}"
     return None
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from sqlalchemy import ColumnElement, select
 
-from nightdesk.shared import spaces
+from nightdesk.shared import spaces, written
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import File, MindFile
 
@@ -22,11 +22,18 @@ def _under(prefix: str) -> ColumnElement[bool]:
     return MindFile.path.startswith(prefix, autoescape=True)
 
 
-def text(tx: Tx, path: str) -> str | None:
+def content(tx: Tx, path: str) -> bytes | None:
     """These belong to the team, so a public space's turn finds none."""
     entry = tx.get(MindFile, path)
-    content = tx.scalar(select(File.content).where(File.id == entry.file_id)) if entry else None
-    return None if content is None else content.decode("utf-8-sig", "replace")
+    return tx.scalar(select(File.content).where(File.id == entry.file_id)) if entry else None
+
+
+def text(tx: Tx, path: str) -> str | None:
+    return None if (found := content(tx, path)) is None else found.decode("utf-8-sig", "replace")
+
+
+def encoding_fault(tx: Tx, path: str) -> str | None:
+    return written.encoding_fault(path, content(tx, path) or b"")
 
 
 def replace(tx: Tx, contents: Mapping[str, tuple[bytes, bool]]) -> None:

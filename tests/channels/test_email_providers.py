@@ -51,7 +51,7 @@ RESULTS = {
         " dmarc={dmarc}(p=NONE,sp=NONE) header.from=example.com;"
     ],
     "ses": [
-        "amazonses.com;\r\n spf=pass (spfCheck: domain of example.org) client-ip=192.0.2.1; envelope-from=a@example.org;"
+        "amazonses.com;\r\n spf=pass (spfCheck: example.org) client-ip=192.0.2.1; envelope-from=a@example.org;"
         " helo=example.org;\r\n dkim={dkim} header.i=@example.com;\r\n dmarc={dmarc} header.from=example.com;"
     ],
 }

@@ -1,0 +1,43 @@
+"""Keeps rules' patterns from holding up the process, and remembers which ones tried."""
+
+import logging
+import time
+from collections.abc import Container
+
+from nightdesk.shared import patterns
+from nightdesk.shared.rule_settings import Rule
+
+log = logging.getLogger(__name__)
+
+SECONDS = 0.25  # for all the patterns that one trigger meets
+_LEAST_SECONDS = 0.005  # which suffices for an ordinary message, so one long text does not turn a rule off
+_REST_SECONDS = 600
+
+_slow: dict[Rule, float] = {}  # until when each gets only the least time
+
+
+def matches(rule: Rule, text: str, deadline: float) -> bool:
+    """Out of time, a `keep` rule matches and a `drop` rule does not, so that slowness loses no request."""
+    if rule.text is None:
+        return True
+    now = time.monotonic()
+    resting = now < _slow.get(rule, 0)
+    try:
+        return patterns.found(rule.text, text, _LEAST_SECONDS if resting else max(deadline - now, _LEAST_SECONDS))
+    except TimeoutError:
+        if not resting:
+            _slow[rule] = now + _REST_SECONDS
+            log.warning("%s", _problem(rule))
+        return rule.action == "keep"
+
+
+def problems(minds: Container[Rule]) -> list[str]:
+    """Of the settings' rules, and of those in the mind's files that have not been changed since."""
+    return [_problem(rule) for rule in list(_slow) if rule in minds or ".toml:" not in rule.name]
+
+
+def _problem(rule: Rule) -> str:
+    return (
+        f"The pattern of the rule {rule.name} is too slow, and drops nothing where it runs out of time. "
+        "Simplify it: look for a repeat inside a repeat, or at its start."
+    )

@@ -1,0 +1,94 @@
+"""One of `[[rules]]`, and the ways in which it can be valid and yet never match."""
+
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from nightdesk.shared import patterns, spaces, written
+from nightdesk.shared.section import Section
+
+SOURCES = ("api", "slack", "telegram", "github", "gitlab", "email", "alerts", "generic", "calendar", "home", "idle")
+KINDS = ("message", "edit", "review", "ci", "closed", "alert", "reminder")
+KINDS_OF_NOISE = ("join", "reaction", "link_preview", "auto_reply", "bounce", "echo", "other")
+GLOBS = ("source", "kind", "space", "thread", "sender")
+
+
+class Rule(Section):
+    """Matches a trigger when every condition that it states holds. Plain conditions are globs."""
+
+    name: str = Field(min_length=1)
+    action: Literal["drop", "keep"] = "drop"
+    source: str | None = None
+    kind: str | None = None
+    space: str | None = None
+    thread: str | None = None
+    sender: str | None = None
+    text: re.Pattern[str] | None = None
+    addressed: bool | None = None
+
+    @field_validator("action", "source", "kind", mode="before")
+    @classmethod
+    def _in_any_case(cls, word: object) -> object:
+        return word.strip().lower() if isinstance(word, str) else word
+
+    @field_validator("space", "sender")
+    @classmethod
+    def _prefix_in_any_case(cls, glob: str | None) -> str | None:
+        """What follows the colon is a name, which keeps its case."""
+        prefix = rf"(?i)^(private|public|unverified|{'|'.join(SOURCES)}):"
+        return glob and re.sub(prefix, lambda found: found[0].lower(), glob.strip())
+
+    @field_validator("space")
+    @classmethod
+    def _space_in_any_case(cls, glob: str | None) -> str | None:
+        return glob and re.sub(r"(?i)^(team|private|public)\*?$", lambda found: found[0].lower(), glob)
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _is_a_pattern(cls, text: object) -> object:
+        return patterns.parse(text) if isinstance(text, str) else text
+
+    @model_validator(mode="after")
+    def _has_a_condition(self) -> "Rule":
+        if not self.model_fields_set - {"name", "action"}:
+            raise ValueError("a rule needs at least one condition")
+        if self.name in ("history", "not_mentioned", "bot_chatter"):  # talk dropped under these names reaches prompts
+            raise ValueError(f"{self.name} is the name of a built-in rule; choose another")
+        return self
+
+    def doubts(self) -> Iterator[tuple[str, str]]:
+        """Each condition that will not match as its writer meant, and why."""
+        for key in GLOBS:
+            if (glob := getattr(self, key)) is not None and (cause := _doubt(key, glob)):
+                yield key, f"this can't match: {cause}"
+        if self.text and (cause := written.odd_value(self.text.pattern)):
+            yield "text", f"this won't match as it reads: {cause}"
+
+
+def _doubt(key: str, glob: str) -> str | None:
+    if cause := written.odd_value(glob):
+        return cause
+    if re.search("[\t\n\r]", glob):
+        return "it has a tab or a line break; to keep a backslash, use 'single quotes'"
+    if not glob:
+        return "it is empty; leave it out to match all"
+    known = {"source": SOURCES, "kind": (*KINDS, *KINDS_OF_NOISE)}.get(key)
+    if known and not any(fnmatchcase(name, glob) for name in known):
+        return f"a {key} is one of {', '.join(known)}"
+    if key == "space" and not _fits_a_space(glob):
+        return "a space is team, private:NAME or public:NAME"
+    if glob.startswith("^"):
+        return "it is a glob, such as deploy-*, and not a regular expression"
+    return None
+
+
+def _fits_a_space(glob: str) -> bool:
+    fixed = re.split(r"[*?\[]", glob)[0]
+    if fixed == glob:
+        return bool(re.fullmatch(spaces.PATTERN, glob))
+    return fnmatchcase(spaces.TEAM, glob) or any(
+        start.startswith(fixed) or fixed.startswith(start) for start in ("private:", "public:")
+    )
