@@ -96,7 +96,7 @@ def test_bad_settings_name_their_cause_and_are_read_again(idle, settings):
         (b"set_up = 'make'", "'set_up' is not a setting"),
         (b"setup = ['make']", "setup must be a string"),
         (b"image = '../ info'", "not the name of an image"),
-        (b"setup = '\xff'", "utf-8"),
+        (b"setup = '\xff'", "line 1: this is not UTF-8"),
         (b"#" * 2**17, "64 KiB"),
     ]:
         settings.write_bytes(content)
