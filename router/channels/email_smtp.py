@@ -13,7 +13,7 @@ from email.utils import formatdate
 
 import aiosmtplib
 
-from nightdesk.router.channels.base import ChannelError, Outgoing
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Outgoing
 from nightdesk.router.channels.email_mime import ADDRESS
 from nightdesk.router.channels.email_quotes import REPLY_PREFIX
 from nightdesk.shared.channel_settings import MailServer
@@ -21,6 +21,7 @@ from nightdesk.shared.text import clean, headline
 
 TIMEOUT_SECONDS = 120
 _TOO_LARGE = 552
+_LOG_IN_FIRST = (530, 534, 535)
 
 
 def message_id(sender: str, *parts: str) -> str:
@@ -73,8 +74,17 @@ class Writer:
     def _refusal(self, error: aiosmtplib.SMTPResponseException, message: Outgoing) -> Exception:
         if error.code == _TOO_LARGE and message.files:
             return _TooLargeError()
+        if error.code in _LOG_IN_FIRST:
+            return self._no_login(error)
         cause = f"the SMTP server {self._settings.host} refused the mail: {error.code} {headline(error.message, 200)}"
         return ChannelError(cause, permanent=error.code >= 500)
+
+    def _no_login(self, error: aiosmtplib.SMTPResponseException) -> CredentialsError:
+        settings = self._settings
+        return CredentialsError(
+            f"the SMTP server {settings.host} refused the login of {settings.user or self._sender}: "
+            f"{error.code} {refusal(error.message, settings)} (see email.smtp.user and .password)"
+        )
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[aiosmtplib.SMTP]:
@@ -96,8 +106,7 @@ class Writer:
             with suppress(aiosmtplib.SMTPException, OSError):  # the server has the mail by now
                 await client.quit(timeout=5)
         except aiosmtplib.SMTPAuthenticationError as error:
-            cause = f"{error.code} {refusal(error.message, settings)}"
-            raise ChannelError(f"the SMTP server {settings.host} refused the login of {user}: {cause}") from None
+            raise self._no_login(error) from None
         except (aiosmtplib.SMTPException, OSError) as error:
             raise ChannelError(f"the SMTP server {settings.host} failed: {headline(str(error), 200)}") from None
         finally:

@@ -8,6 +8,7 @@ import secrets
 import time
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -15,9 +16,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from nightdesk.bench.model import ScriptedModel, call
-from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.channels.email import open_channel
+from nightdesk.router.channels.email_smtp import Writer
 from nightdesk.router.channels.hub import Hub
+from nightdesk.shared.channel_settings import MailServer
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
 from tests.channels.mail_servers import AGENT, BARRED, MEMBER, PASSWORD, SERVER, Dovecot, Smtp, body, certificate, mail
@@ -333,6 +336,16 @@ def test_check_logs_in_to_both_servers_and_says_what_is_wrong(office, monkeypatc
     ]:
         with pytest.raises(ChannelError, match=rf"{side.upper()} server 127.0.0.1 refused the login of \S+: {reason}"):
             check(**{side: given})
+
+
+@pytest.mark.parametrize(("password", "reason"), [("wrong", "535 5.7.8"), (None, "530 5.7.0")])
+def test_an_answer_waits_for_a_login_that_works(office, monkeypatch, password, reason):
+    monkeypatch.setenv("SSL_CERT_FILE", str(office.pem))
+    server = MailServer(host="127.0.0.1", port=office.smtp.port, security="starttls", password=password)
+    address = {"to": MEMBER, "subject": "A request", "references": []}
+    message = SimpleNamespace(id="m1", address=address, text="Done", files=())
+    with pytest.raises(CredentialsError, match=f"{reason}.*email.smtp"):
+        asyncio.run(Writer(server, AGENT).send(message, "store"))
 
 
 def test_wrong_settings_are_named():
