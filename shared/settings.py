@@ -37,7 +37,9 @@ _PLACE = r"(slack|telegram|github|gitlab|email):\S+"
 Identity = Annotated[str, shaped(_PLACE, f"{_CHANNELS} an account, with no spaces, as in slack:U0123ABCD")]
 Place = Annotated[str, shaped(_PLACE, f"{_CHANNELS} a place, with no spaces, as in slack:C0123ABCD")]
 Person = Annotated[str, shaped(PERSON[:-1], "a name of up to 64 ASCII letters, digits and . _ @ -, as in member-1")]
-Name = Annotated[str, shaped(r"(?!\s)[^\x00-\x1f\x7f-\x9f]+(?<!\s)", "on one line, with no space at either end")]
+Name = Annotated[
+    str, shaped(r"(?!\s)[^\x00-\x1f\x7f-\x9f]+(?<!\s)", "some text on one line, with no space at either end")
+]
 
 
 class Endpoint(Section):

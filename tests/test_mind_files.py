@@ -130,3 +130,18 @@ def test_prompts_are_added_within_a_bound_and_kept_from_public_spaces(desk, mode
     outside = systems()
     assert router.startswith(outside[0])
     assert "Be dry." not in "".join(outside)
+
+
+def test_a_slow_rule_leaves_the_service_answering_and_shows_in_its_status(desk):
+    (folder := desk.data / "rules").mkdir(exist_ok=True)
+    (file := folder / "slow.toml").write_text(
+        '[[rules]]\nname = "x"\ntext = "(a|aa)+$"\n[[rules]]\nname = "y"\nkind = "z"'
+    )
+    try:
+        eventually(lambda: "rules.1.kind" in desk.run("status").stdout)
+        desk.say("echo " + "a" * 80 + "-")
+        desk.hears()
+        assert "slow.toml:x is too slow" in desk.run("status").stdout
+    finally:
+        file.unlink()
+        eventually(lambda: not desk.get("/v1/status")["mind_problems"])
