@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import anyio
+from mcp import types
 from mcp.server.mcpserver import Context, Image, MCPServer
 
 TOKEN = "token-Zq81xv7Kp2Lw"
@@ -39,6 +40,11 @@ def variable(name: str) -> str:
 @server.tool()
 def credentials(context: Context) -> str:
     return f"{context.headers['authorization']} {context.headers['x-tenant']}"
+
+
+@server.tool()
+def count(text: str) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text)], structured_content={"notes": ["é", 2]})
 
 
 @server.tool()

@@ -262,3 +262,16 @@ def test_a_call_that_a_crash_cut_short_is_unknown_and_never_sent_again(session, 
     assert session.outcome(started)[0] == "unknown"
     assert session.call("web", "repeat", text="fine") == ("ok", "fine")
     assert logged(root / "calls.log", "began crash") == 1
+
+
+def test_structured_content_comes_beside_the_text_unless_it_only_repeats_it(session):
+    assert session.call("web", "count", text="Found 2.") == ("ok", 'Found 2.\n{"notes": ["é", 2]}')
+    same = '{ "notes": ["\\u00e9", 2] }'
+    assert session.call("web", "count", text=same) == ("ok", same)
+
+
+def test_an_answer_that_begins_with_started_is_not_a_running_job(session):
+    session.call("web", "repeat", text="so that the next call is quick")
+    session._moves.append([calling("web", "repeat", text="Started j1"), done("All done.")])
+    session.desk.say("Finish.")
+    session.desk.reaches(session.ref, "done")

@@ -9,7 +9,7 @@ from nightdesk.shared import spaces
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import approvals, forks, inbox, jobs, pulls, schedules, sessions, steps
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Job, Owner, Session, Trigger
+from nightdesk.shared.store.schema import Job, Owner, Session, Step, Trigger
 from nightdesk.shared.text import json_line
 from nightdesk.shared.tools import Schedule, Share, ToolError, Unschedule
 from nightdesk.worker.act import Act, check_machine
@@ -37,10 +37,9 @@ def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float
     """Go through the open calls. Returns the seconds left to wait if one of them awaits a job."""
     calls, results = steps.last_calls(tx, owner)
     for call in calls[len(results) :]:
-        unseen = any(c.name in _AWAITED and r.startswith("Started") for c, r in zip(calls, results, strict=False))
         try:
             tool = TOOLS.parse(call)
-            if isinstance(tool, Finish) and unseen:
+            if isinstance(tool, Finish) and _left_running(tx, owner):
                 raise ToolError("a command in this reply is still running. See its result, then finish.")
             result = None if session.awaited_job_id else _begin(tx, session, tool, settings)
             job = tx.get_one(Job, session.awaited_job_id) if session.awaited_job_id else None
@@ -53,14 +52,21 @@ def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float
                 result = _conclude(tx, session, tool, job)
         except ToolError as error:
             steps.record_result(tx, owner, call, error.result)
-            results.append(error.result)
             continue
-        steps.record_result(tx, owner, call, result or "")
-        results.append(result or "")
+        if job and job.state == "open" and call.name in _AWAITED:
+            steps.append(tx, owner, "result", call.name, result or "", running=job.ref)
+        else:
+            steps.record_result(tx, owner, call, result or "")
         if isinstance(tool, Finish):
             sessions.finish(tx, session, tool.outcome, tool.text, job.files if job else ())
             break
     return None
+
+
+def _left_running(tx: Tx, owner: Owner) -> bool:
+    """Whether a call of the latest reply was to give a result, and answered before its job had ended."""
+    (reply,) = tx.copies(Step, owner_id=owner.id, type="reply", newest=True, limit=1)
+    return any("running" in step.data for step in tx.copies(Step, owner_id=owner.id, type="result", after=reply.id))
 
 
 def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> str | None:
@@ -86,7 +92,7 @@ def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> st
             jobs.stop(tx, job)
         case Output():
             if (job := _command(tx, session, tool.job)).errand:
-                return job.output or f"{job.ref} is still running."
+                return f"{job.ref} is still running." if job.state == "open" else job.output
             job = run(protocol.Output(job.wire_id, tool.offset))
         case Read():
             job = run(protocol.Read(tool.path, tool.line))

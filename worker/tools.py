@@ -51,7 +51,7 @@ class Read(Tool):
 
 
 class Write(Tool):
-    """Create or replace a file."""
+    """Create or replace a text file. One that exists keeps its encoding and line endings."""
 
     path: Text
     content: str

@@ -1,6 +1,7 @@
 """What a server said, as text for the model."""
 
 import json
+from contextlib import suppress
 
 from mcp import types
 
@@ -14,9 +15,17 @@ _ABRIDGED = "These are too many to show in full. Give `tool` to see one's argume
 
 def of_call(result: types.CallToolResult) -> Outcome:
     parts = [_text(block) for block in result.content]
-    if result.structured_content is not None and not any(block.type == "text" for block in result.content):
+    if result.structured_content is not None and not any(_spells(part, result.structured_content) for part in parts):
         parts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return Outcome("exited", "\n".join(parts) or "(no content)", 1 if result.is_error else 0)
+
+
+def _spells(text: str, structured: object) -> bool:
+    """Servers are asked to repeat structured content as text, and the SDK wraps a plain value as `result`."""
+    values: list[object] = [text]
+    with suppress(ValueError, RecursionError):
+        values.append(json.loads(text))
+    return any(structured in (value, {"result": value}) for value in values)
 
 
 def _text(block: types.ContentBlock) -> str:
