@@ -11,6 +11,7 @@ from pathlib import Path
 
 from . import processes, proxy_socket
 from .isolation import Exposure, Folders, RefusedError, environment, supervisor_command
+from .system import remove_tree
 
 NAMESPACES = [
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
@@ -76,7 +77,7 @@ class Bubblewrap:
         outside, inside = Folders.under(root), self.inside(root)
         # Mounts may lie under /tmp, so each sandbox gets a new one that no job has touched.
         for stale in root.glob("tmp-*"):
-            shutil.rmtree(stale, ignore_errors=True)
+            remove_tree(stale)
         (tmp := root / f"tmp-{prefix}").mkdir()
         arguments = [*NAMESPACES, *self._system(), *_identity(outside.control, inside.home)]
         arguments += ["--bind", str(tmp), "/tmp", "--symlink", "/tmp", "/var/tmp"]

@@ -2,27 +2,25 @@
 
 import asyncio
 import base64
+import codecs
 import re
 import secrets
 import shlex
 import time
 from dataclasses import dataclass
 
-from .isolation import Folders
+from .isolation import Folders, OperationError
 from .output import PAGE_BYTES, Log, text
 from .protocol import MAX_FILES_BYTES, PATCH, Diff, Edit, Fetch, Id, Output, Read, Restore, Result, Write
 from .session import Session
-from .system import discard, read_untrusted
+from .system import discard, in_thread, read_untrusted
+from .text_files import OLDER_ENCODING, TextFile, refuse_binary
 
 TIME_LIMIT_SECONDS = 60
 DIFF_TIME_LIMIT_SECONDS = 300
 MAX_PATH_BYTES = 4096
 MAX_FETCHED_FILES = 200
 LIMIT = f"{MAX_FILES_BYTES // 2**20} MiB"
-
-
-class OperationError(Exception):
-    """A file operation failed and changed nothing."""
 
 
 def utf8(value: str, what: str) -> bytes:
@@ -34,15 +32,15 @@ def utf8(value: str, what: str) -> bytes:
         raise OperationError(f"The {what} contains a lone surrogate, which is not valid Unicode.") from None
 
 
-def output(session: Session, job: Id, operation: Output) -> Result:
+async def output(session: Session, job: Id, operation: Output) -> Result:
     control = session.folders.control
     if not Id.PATTERN.fullmatch(operation.job) or not (control / f"{operation.job}.sh").exists():
         raise OperationError(f"This session has run no command {operation.job[:80]!a}.")
     if (operation.offset or 0) < 0:
         raise OperationError("The offset can't be negative.")
-    log = Log.read(session.folders.spool, operation.job)
+    log = await Log.read(session.folders.spool, operation.job).shown()
     page, more = log.page(operation.offset, running=(control / f"{operation.job}.alive").exists())
-    return Result(job, "exited", 0, output=page, truncated=more)
+    return Result(job, "exited", 0, output=page, truncated=more, spliced=log.spliced)
 
 
 @dataclass(frozen=True)
@@ -57,19 +55,30 @@ class Files:
         path, line = operation.path, operation.line
         if not 1 <= line < 2**53:
             raise OperationError("Lines are numbered from 1.")
-        data = await self._copy_out(path, PAGE_BYTES + 1, line)
-        if b"\0" in data:
-            raise OperationError(f"{path} is a binary file.")
+        _check(path)
+        limit = MAX_FILES_BYTES + 1
+        said, data = await self._call("read_out", (path, line, PAGE_BYTES + 1, limit), limit, TIME_LIMIT_SECONDS)
+        if said.endswith("wide\n"):
+            if len(data) > MAX_FILES_BYTES:
+                raise OperationError(f"{path} is UTF-16 or UTF-32, and over the limit of {LIMIT} for that.")
+            data = b"".join(TextFile.of(path, data).text.encode().split(b"\n", line - 1)[line - 1 :])
+        refuse_binary(path, data)
         if not data and line > 1:
             raise OperationError(f"{path} has fewer than {line} lines.")
-        if len(data) <= PAGE_BYTES:
-            return Result(self.job, "exited", 0, output=text(data))
-        if whole := data[: data.rfind(b"\n", 0, PAGE_BYTES) + 1]:
-            page, line = text(whole), line + whole.count(b"\n")
-        else:
-            page = f"{text(data[:PAGE_BYTES])}\n[Line {line} is cut short. A command can print all of it.]\n"
-            line += 1
-        return Result(self.job, "exited", 0, output=f"{page}[To go on, read from line {line}.]", truncated=True)
+        more, data = len(data) > PAGE_BYTES, data[:PAGE_BYTES]
+        notes = []
+        if more and b"\n" in data:
+            data = data[: data.rfind(b"\n") + 1]
+        elif more:
+            notes.append(f"[Line {line} is cut short. A command can print all of it.]")
+        if TextFile.of(path, codecs.BOM_UTF8 + data, whole=not more).encoding == "ascii":
+            notes.append(f"[This file {OLDER_ENCODING}. Each \ufffd stands for bytes that UTF-8 does not have.]")
+        if more:
+            following = line + (data.count(b"\n") or 1)
+            notes.append(f"[To go on, read from line {following}.]")
+        page = text(data.removeprefix(codecs.BOM_UTF8) if line == 1 else data)
+        page += "\n" if notes and not page.endswith("\n") else ""
+        return Result(self.job, "exited", 0, output=page + "\n".join(notes), truncated=more)
 
     async def fetch(self, operation: Fetch) -> Result:
         if len(operation.paths) > MAX_FETCHED_FILES:
@@ -101,20 +110,30 @@ class Files:
             self.session.put(f"{self.job}.new", base64.b64decode(operation.patch))
             return self._script("restore", self.inside.control / f"{self.job}.new")
         _check(operation.path)
-        expected = ""
-        if isinstance(operation, Write):
-            content = base64.b64decode(operation.content) if operation.base64 else utf8(operation.content, "content")
-        else:
+        expected = note = ""
+        if isinstance(operation, Edit):
             original = await self._copy_out(operation.path, MAX_FILES_BYTES + 1)
-            content = _edited(original, operation)
+            content = await in_thread(lambda: _edited(original, operation))
             self.session.put(f"{self.job}.old", original)
             expected = str(self.inside.control / f"{self.job}.old")
+        elif operation.base64:
+            content = base64.b64decode(operation.content)
+        else:
+            content, note = await self._in_its_form(operation)
         self.session.put(f"{self.job}.new", content)
-        return self._script("copy_in", self.inside.control / f"{self.job}.new", operation.path, expected)
+        return self._script("copy_in", self.inside.control / f"{self.job}.new", operation.path, expected, note)
 
-    async def _copy_out(self, path: str, limit: int, line: int = 1) -> bytes:
+    async def _in_its_form(self, write: Write) -> tuple[bytes, str]:
+        """The bytes to write, and a note if they are not simply the content in UTF-8."""
+        given, limit = utf8(write.content, "content"), MAX_FILES_BYTES
+        _, old = await self._call("copy_out_if_any", (write.path, limit), limit, TIME_LIMIT_SECONDS)
+        file = await in_thread(lambda: TextFile.of(write.path, old, whole=len(old) < limit))
+        content = await in_thread(lambda: file.rewritten(write.content))
+        return content, "" if content == given else f" It is still {file.form()}. To change that, delete it first."
+
+    async def _copy_out(self, path: str, limit: int) -> bytes:
         _check(path)
-        return (await self._call("copy_out", (path, line, limit), limit, TIME_LIMIT_SECONDS))[1]
+        return (await self._call("copy_out", (path, 1, limit), limit, TIME_LIMIT_SECONDS))[1]
 
     async def _call(self, function: str, arguments: tuple[object, ...], limit: int, seconds: int) -> tuple[str, bytes]:
         """Runs a step that is safe to repeat. Returns what it printed, and the file that it made."""
@@ -144,18 +163,8 @@ def _check(path: str) -> None:
 
 
 def _edited(original: bytes, edit: Edit) -> bytes:
-    old, new = utf8(edit.old, "old text"), utf8(edit.new, "new text")
-    if not old:
-        raise OperationError("The old text is empty. To replace the whole file, write it.")
+    utf8(edit.old, "old text")
+    utf8(edit.new, "new text")
     if len(original) > MAX_FILES_BYTES:
         raise OperationError(f"{edit.path} is over the limit of {LIMIT} for an edit.")
-    # Models write LF whatever the file uses.
-    crlf_only = 0 < original.count(b"\r\n") == original.count(b"\n")
-    if b"\r" not in old and (crlf_only or old not in original):
-        old, new = (re.sub(rb"\r?\n", b"\r\n", part) for part in (old, new))
-    start = original.find(old)
-    if start < 0:
-        raise OperationError(f"The old text does not occur in {edit.path}. It must match exactly.")
-    if original.find(old, start + 1) >= 0:
-        raise OperationError(f"The old text occurs more than once in {edit.path}. Include more of its context.")
-    return original[:start] + new + original[start + len(old) :]
+    return TextFile.of(edit.path, original).edited(edit.old, edit.new)

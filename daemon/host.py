@@ -25,7 +25,10 @@ class Host:
 
     def start(self, root: Path, prefix: str) -> str:
         inside = self.inside(root)
-        return str(processes.launch(supervisor_command(inside, prefix), environment(inside, self._exposure)))
+        # Not in the data folder, where the path of a socket would be too long. The supervisor removes it.
+        (tmp := Path(f"/tmp/nightdesk-{prefix}")).mkdir(mode=0o700)
+        variables = environment(inside, self._exposure) | {"TMPDIR": str(tmp)}
+        return str(processes.launch(supervisor_command(inside, prefix), variables))
 
     def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
         return None

@@ -11,6 +11,10 @@ class RefusedError(Exception):
     """A job can't be started. The message gives the cause and, where there is one, the remedy."""
 
 
+class OperationError(Exception):
+    """A file operation failed and changed nothing."""
+
+
 @dataclass(frozen=True)
 class Folders:
     """A session's folders, at their paths either on the machine or in its sandbox."""

@@ -10,11 +10,11 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from . import files, project_setup
-from .files import Files, OperationError
+from . import disk, files, project_setup
+from .files import Files
 from .gate import Gate
 from .hatch import Hatches
-from .isolation import Exposure, RefusedError, Sandbox
+from .isolation import Exposure, OperationError, RefusedError, Sandbox
 from .journal import Journal, Start
 from .protocol import (
     MAX_OUTPUT_CHARS,
@@ -30,6 +30,7 @@ from .protocol import (
     Result,
     Run,
     Stop,
+    Welcome,
 )
 from .sandbox import collect_orphans
 from .session import Process, Session
@@ -96,6 +97,26 @@ class Jobs:
             if job.cancelled:
                 self._background(self._finish(job, Result(job.id, "stopped")))
 
+    def at_work(self) -> dict[Id, list[Id]]:
+        """The sessions that have a sandbox or an unfinished job, each with the jobs that may have processes."""
+        names = [Id(record.parent.name) for record in self._folder.glob("*/sandbox.json")]
+        found = {name: self._session(name).commands() for name in names}
+        for job in self._active.values():
+            if job.id not in (listed := found.setdefault(Id(job.session.root.name), [])):
+                listed.append(job.id)
+        return found
+
+    def end_strays(self, welcome: Welcome) -> None:
+        """Ends what the service does not know of. Workspaces stay, as they may hold the only copy of some work."""
+        strays = set(welcome.stop)
+        for name, jobs in self.at_work().items():
+            if name in welcome.release:
+                log.warning("Ending the sandbox of %s, which the service does not know to be running", name)
+                self._background(self._release_stray(self._session(name)))
+            for job in jobs:
+                if job in strays and (job in self._active or name not in welcome.release):
+                    self.stop(Stop(job, name))
+
     async def end_all(self) -> None:
         """Stops every job and ends every sandbox."""
         active = list(self._active.values())
@@ -130,7 +151,7 @@ class Jobs:
             await in_thread(lambda: self.journal.shrink(operation.jobs))
             return released
         if isinstance(operation, Output):
-            return files.output(job.session, job.id, operation)
+            return await files.output(job.session, job.id, operation)
         await job.session.open(sandbox, self._exposure, public=frame.public)
         if frame.hatch:
             self.hatches.open(frame.session)
@@ -181,14 +202,21 @@ class Jobs:
 
     async def _release(self, job: Job) -> Result:
         job.begun = True
-        running = [other for other in self._active.values() if other.session is job.session and other.spawned]
+        await self._end_sandbox(job.session)
+        return Result(job.id, "exited", 0)
+
+    async def _release_stray(self, session: Session) -> None:
+        async with session.turn:
+            await self._end_sandbox(session)
+
+    async def _end_sandbox(self, session: Session) -> None:
+        running = [other for other in self._active.values() if other.session is session and other.spawned]
         for other in running:
             other.stop.set()
         for other in running:
             await other.ended.wait()
-        await job.session.release()
-        self.hatches.close(Id(job.session.root.name))
-        return Result(job.id, "exited", 0)
+        await session.release()
+        self.hatches.close(Id(session.root.name))
 
     async def _end_leftovers(self, frame: Stop) -> None:
         await self._session(frame.session).end_leftovers(frame.job)
@@ -208,7 +236,7 @@ class Jobs:
                 result = replace(result, state="exited", exit_code=REFUSED)
         if result and not job.cancelled:
             job.begun = True
-            await self._finish(job, result)
+            await self._finish(job, disk.explained(result, self._folder.parent))
 
     async def _finish(self, job: Job, result: Result) -> None:
         discard(job.session.folders.control / f"{job.id}.env")

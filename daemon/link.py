@@ -95,7 +95,7 @@ async def stay_connected(dial: Dial, hello: Hello, jobs: Jobs, instructions: Cal
                 compression=None,
                 close_timeout=1,
             ) as socket:
-                hello = replace(hello, instructions=instructions())
+                hello = replace(hello, instructions=instructions(), sessions=jobs.at_work())
                 await socket.send(protocol.encode(hello))
                 watcher = asyncio.create_task(_watch(socket, hello, instructions))
                 try:
@@ -132,6 +132,7 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
             match frame:
                 case Welcome():
                     welcomed.set()
+                    jobs.end_strays(frame)
                     jobs.on_result = results.put_nowait
                     jobs.hatches.connect(results.put_nowait)
                     for job in jobs.journal.unacknowledged():

@@ -29,7 +29,22 @@ copy_out() {
     fi
 }
 
-# copy_in SOURCE PATH [EXPECTED]. Writing in place keeps the file's mode and links.
+# copy_out_if_any TARGET PATH MAX_BYTES
+copy_out_if_any() {
+    locate "$2"
+    if [ -e "$file" ]; then copy_out "$1" "$2" 1 "$3"; else : >"$1"; fi
+}
+
+# read_out TARGET PATH FIRST_LINE PAGE_BYTES MAX_BYTES. Only the daemon can count the lines of UTF-16 and UTF-32.
+read_out() {
+    locate "$2"
+    case $(od -An -tx1 -N4 "$file" 2>/dev/null | tr -d ' ') in
+        fffe* | feff* | 0000feff) copy_out "$1" "$2" 1 "$5" && echo wide ;;
+        *) copy_out "$1" "$2" "$3" "$4" ;;
+    esac
+}
+
+# copy_in SOURCE PATH EXPECTED NOTE. Writing in place keeps the file's mode and links.
 copy_in() {
     locate "$2"
     case $file in */) fail "$2 names a folder, not a file." ;; esac
@@ -46,7 +61,7 @@ copy_in() {
         fail "$2 can't be written. $cause"
     fi
     [ "${size:-0}" = 0 ] || cause=$(cat "$1" 2>&1 >"$file") || fail "$2 can't be written. $cause"
-    printf 'Wrote %s.\n' "$2"
+    printf 'Wrote %s.%s\n' "$2" "$4"
 }
 
 # restore PATCH

@@ -1,4 +1,4 @@
-"""Reads the logs that the supervisor records, and cuts them to fit a result."""
+"""Reads the logs that the supervisor records, as a terminal would show them, and cuts them to fit a result."""
 
 import asyncio
 import re
@@ -6,13 +6,15 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from . import terminal
 from .protocol import MAX_OUTPUT_CHARS
-from .system import read_untrusted
+from .system import in_thread, read_untrusted
 
 PAGE_BYTES = MAX_OUTPUT_CHARS - 500  # leaves room for the notes
 HEAD_BYTES = 6_000
 SEGMENT_BYTES = 2 * 2**20  # the most that the supervisor puts in one file
 CATCH_UP_SECONDS = 5
+QUICK_BYTES = 2**13  # more than this is drawn on a thread
 LOST = "\n[Some output was not recorded. The machine's disk may be full.]"
 
 
@@ -25,6 +27,8 @@ class Log:
     tail: bytes
     complete: bool  # whether it reaches as far as the exit of the job's shell
     lost: bool = False  # whether recording is known to have broken off
+    unsettled: int = 0  # these two as in `terminal.Shown`
+    spliced: bool = False
 
     @property
     def size(self) -> int:
@@ -64,10 +68,20 @@ class Log:
             log, pause = cls.read(spool, job), min(pause * 1.5, 0.1)
         return replace(log, lost=not log.complete and log.size - first.size < SEGMENT_BYTES)
 
+    async def shown(self) -> "Log":
+        """As a terminal would show it. Offsets then count what is shown."""
+        return self._shown() if self.size <= QUICK_BYTES else await in_thread(self._shown)
+
+    def _shown(self) -> "Log":
+        tail = terminal.show(self.tail)
+        head = terminal.show(self.head) if self.tail_offset else tail
+        offset = self.tail_offset and max(self.tail_offset, len(head.data) + 1)
+        return Log(head.data, offset, tail.data, self.complete, self.lost, tail.unsettled, head.spliced or tail.spliced)
+
     def summary(self) -> tuple[str, bool]:
         """The head and tail, and whether anything is left out."""
         warning = LOST if self.lost else ""
-        if self.size + len(warning) <= MAX_OUTPUT_CHARS:
+        if not self.tail_offset and self.size + len(warning) <= MAX_OUTPUT_CHARS:
             return text(self.head) + warning, False
         head = self.head[: _boundary(self.head, HEAD_BYTES)]
         tail = self.tail[_boundary(self.tail, max(0, len(self.tail) - PAGE_BYTES + HEAD_BYTES)) :]
@@ -92,7 +106,7 @@ class Log:
         if end < self.size:
             after = f"\n[{self.size - end} more bytes. To read on, call `output` with offset {end}.]"
         elif running:
-            after = f"\n[Still running. New output will start at offset {end}.]"
+            after = f"\n[Still running. New output will start at offset {end - self.unsettled}.]"
         return before + text(shown) + after, bool(before) or end < self.size
 
 

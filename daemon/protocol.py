@@ -137,6 +137,7 @@ class Hello:
     instance: str = ""  # random for each daemon process
     trusts_server: bool = False  # its policy takes an `Answer` as the owner's own
     instructions: str = ""  # the start of the workspace's `AGENTS_FILE`
+    sessions: dict[Id, list[Id]] = field(default_factory=dict)  # those at work, with the jobs that may have processes
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,11 @@ class Instructions:
 
 @dataclass(frozen=True)
 class Welcome:
+    """Says which of `Hello.sessions` and their jobs must end, because the service does not know that they run."""
+
     machine: str
+    stop: list[Id] = field(default_factory=list)
+    release: list[Id] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -195,6 +200,7 @@ class Result:
     output: str = ""  # at most MAX_OUTPUT_CHARS: the head and tail of anything longer
     truncated: bool = False
     files: dict[str, str] = field(default_factory=dict)  # base64
+    spliced: bool = False  # a line of the output was drawn over in part, so a piece of a secret may stand anywhere
 
 
 @dataclass(frozen=True)
@@ -285,7 +291,7 @@ def _parse(value: object, kind: Any, where: str) -> Any:
     if origin is list and isinstance(value, list):
         return [_parse(item, options[0], where) for item in value]
     if origin is dict and isinstance(value, dict):
-        return {key: _parse(item, options[1], where) for key, item in value.items()}
+        return {_parse(key, options[0], where): _parse(item, options[1], where) for key, item in value.items()}
     if origin is Literal and value in options:
         return value
     if kind is Id and isinstance(value, str) and Id.PATTERN.fullmatch(value):

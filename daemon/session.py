@@ -1,11 +1,12 @@
 """A session on this machine: its folders, its sandbox, and the scripts that run there."""
 
 import asyncio
+import contextlib
 import os
 import re
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import workspace
@@ -68,6 +69,14 @@ class Session:
             await self._supervisor.quit()
             self._supervisor = None
 
+    def commands(self) -> list[Id]:
+        """Those that ran in its present sandbox, and so may have left processes there."""
+        with contextlib.suppress(OSError):
+            began = (self.folders.control / "supervisor.sh").stat().st_mtime_ns
+            scripts = (path for path in self.folders.control.glob("j*.sh") if Id.PATTERN.fullmatch(path.stem))
+            return [Id(path.stem) for path in scripts if path.stat().st_mtime_ns >= began]
+        return []
+
     async def end_leftovers(self, job: Id) -> None:
         if self._supervisor:
             await self._supervisor.halt(job, "stopped")
@@ -121,12 +130,11 @@ class Session:
         if not ending:
             if process.supervisor and not halted:
                 await process.supervisor.halt(job, "stopped")
-            output, truncated = Log.read(self.folders.spool, job).summary()
-            return Result(job, halted or "unknown", output=output, truncated=truncated)
+            return await _with_output(Result(job, halted or "unknown"), Log.read(self.folders.spool, job))
         state, status = STATES[ending[1]], int(ending[2])
-        output, truncated = (await Log.read_to_exit(self.folders.spool, job)).summary()
         killer = status - 128 if 128 < status < 128 + signal.NSIG else None
-        return Result(job, state, status if state == "exited" else None, killer, output, truncated)
+        result = Result(job, state, status if state == "exited" else None, killer)
+        return await _with_output(result, await Log.read_to_exit(self.folders.spool, job))
 
     def _share(self, path: Path) -> None:
         if os.geteuid() == 0:  # a container's user is never root
@@ -141,6 +149,12 @@ class Session:
         except FileNotFoundError:
             alive = None
         return Process(name, self._supervisor, alive, deadline)
+
+
+async def _with_output(result: Result, log: Log) -> Result:
+    log = await log.shown()
+    output, truncated = log.summary()
+    return replace(result, output=output, truncated=truncated, spliced=log.spliced)
 
 
 async def _watch(process: Process, alive: int, stop: asyncio.Event) -> tuple[bytes, JobState | None]:

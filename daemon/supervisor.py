@@ -16,7 +16,7 @@ from .isolation import PROXY_PORT, Exposure, Folders, Network, Sandbox
 from .protocol import JobState
 from .proxy import Proxy
 from .sandbox import KINDS
-from .system import discard, in_thread, script, write_durably
+from .system import discard, in_thread, remove_tree, script, write_durably
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ class Supervisor:
         await self.end()
 
     async def end(self) -> None:
-        """Kills the sandbox. A repeat waits for the first call."""
+        """Kills the sandbox, and frees its /tmp. A repeat waits for the first call."""
         self._ending = self._ending or asyncio.create_task(self._end())
         await asyncio.shield(self._ending)
 
@@ -130,6 +130,7 @@ class Supervisor:
         self._disconnect()
         sandbox = KINDS[self.kind](Exposure())
         await in_thread(lambda: sandbox.end(self._record.handle, self._record.prefix))
+        await in_thread(lambda: remove_tree(self._root / f"tmp-{self._record.prefix}"))
         discard(self._root / "sandbox.json")
 
     async def _ask(self, request: str) -> bool:

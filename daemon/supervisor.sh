@@ -216,4 +216,6 @@ status=$?
 [ $$ = 1 ] && exit
 exec >/dev/null 2>&1
 [ $status = $swept ] || sweep "$any_mark"
+tmp=/tmp/nightdesk-$prefix # TMPDIR, where there is no sandbox
+[ -h "$tmp" ] || rm -rf "$tmp" || { chmod -R u+rwx "$tmp"; rm -rf "$tmp"; }
 [ "$1" = sweep ] || kill -KILL 0

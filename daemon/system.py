@@ -75,9 +75,14 @@ def discard(*paths: Path) -> None:
 
 def remove_tree(root: Path) -> None:
     """Follows no link. Tools such as Go leave read-only folders, which have to be opened up first."""
+
+    def open_up(folder: Path) -> None:
+        with contextlib.suppress(OSError):
+            if not folder.is_symlink():
+                folder.chmod(0o700)
+
+    open_up(root)
     for folder, names, _ in os.walk(root):
-        for path in (Path(folder, name) for name in names):
-            if not path.is_symlink():
-                with contextlib.suppress(OSError):
-                    path.chmod(0o700)
+        for name in names:
+            open_up(Path(folder, name))
     shutil.rmtree(root, ignore_errors=True)

@@ -135,7 +135,7 @@ def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
     job.output, job.truncated = clip(result.output, protocol.MAX_OUTPUT_CHARS), result.truncated
     files = {path: _decode(content) for path, content in result.files.items()}
     if hidden := vault.to_mask(tx, job.session.space):
-        job.output = masking.mask(job.output, hidden)
+        job.output = masking.mask(job.output, hidden, spliced=result.spliced)
         if leaked := next(filter(None, (masking.found_in(content, hidden) for content in files.values())), None):
             job.exit_code, job.output, files = 1, f"A file holds the secret {leaked}. Take it out first.", {}
     job.files = [_store_file(tx, job.session, path, content) for path, content in files.items()]

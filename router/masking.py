@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus
 SHORTEST = 8
 _PIECE = 12  # any run of this many characters of a secret is hidden, wherever it stands
 _EDGE = 4  # and any shorter end of one, down to this, where the output has been cut
-_CUT = re.compile(r"\n?\[[^\[\]\n]*(?:left out|offset|cut short)[^\[\]\n]*\]\n?")
+_CUT = re.compile(r"\n?\[[^\[\]\n]*(?:left out|offset|cut short|not kept)[^\[\]\n]*\]\n?")
 
 
 def spellings(value: str) -> set[str]:
@@ -31,8 +31,11 @@ def found_in(content: bytes, secrets: list[tuple[str, str]]) -> str | None:
     return next((name for name, value in secrets if any(s.encode() in content for s in spellings(value))), None)
 
 
-def mask(text: str, secrets: list[tuple[str, str]]) -> str:
-    """Line breaks don't count, so a secret is found also when it is wrapped, as `base64` wraps."""
+def mask(text: str, secrets: list[tuple[str, str]], *, spliced: bool = False) -> str:
+    """Line breaks don't count, so a secret is found also when it is wrapped, as `base64` wraps.
+
+    A text is `spliced` if a line of it was drawn over in part, which can cut a secret anywhere.
+    """
     places = [index for index, char in enumerate(text) if char not in "\r\n"]
     flat = "".join(text[index] for index in places)
     cuts = [(0, 0), *(match.span() for match in _CUT.finditer(text)), (len(text), len(text))]
@@ -43,6 +46,8 @@ def mask(text: str, secrets: list[tuple[str, str]]) -> str:
                 hidden |= dict.fromkeys(range(places[start], places[end - 1] + 1), name)
             for start, end in _ends(text, spelling, cuts):
                 hidden |= dict.fromkeys(range(start, end), name)
+        for start, end in _remains(text, value) if spliced else ():
+            hidden |= dict.fromkeys(range(start, end), name)
     return _replace(text, hidden) if hidden else text
 
 
@@ -62,6 +67,13 @@ def _ends(text: str, spelling: str, cuts: list[tuple[int, int]]) -> Iterator[tup
                 yield before - size, before
             if text.startswith(spelling[-size:], after):
                 yield after, after + size
+
+
+def _remains(text: str, value: str) -> Iterator[tuple[int, int]]:
+    for size in range(_EDGE, min(_PIECE, len(value))):
+        yield from (
+            found.span() for end in (value[:size], value[-size:]) for found in re.finditer(re.escape(end), text)
+        )
 
 
 def _replace(text: str, hidden: Mapping[int, str]) -> str:

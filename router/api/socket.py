@@ -10,8 +10,8 @@ from fastapi.websockets import WebSocketState
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.daemon import protocol
-from nightdesk.daemon.protocol import Ack, Asking, Call, Hello, Instructions, ProtocolError, Refused, Result, Welcome
-from nightdesk.router import machines, pairing
+from nightdesk.daemon.protocol import Ack, Asking, Call, Hello, Instructions, ProtocolError, Refused, Result
+from nightdesk.router import machines, pairing, strays
 from nightdesk.router.api.deps import Service, bearer, has_token
 from nightdesk.router.machines import RefusalError
 from nightdesk.shared.errors import UserError
@@ -53,9 +53,10 @@ async def _serve(socket: WebSocket, service: Service) -> None:
     personal = None
     if not has_token(socket, service.pool_token):
         personal = await store.write(pairing.identify, bearer(socket), socket.headers.get(protocol.CODE_HEADER))
-    name, connection = await store.write(machines.connect, await _hello(socket), personal, lease_seconds)
+    hello = await _hello(socket)
+    name, connection = await store.write(machines.connect, hello, personal, lease_seconds)
     try:
-        await _send(socket, Welcome(name))
+        await _send(socket, await store.read(strays.welcome, name, hello))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(_send_jobs(socket, service, name, connection))
             tasks.create_task(_take_results(socket, service, name, tasks))

@@ -55,9 +55,9 @@ def test_failures_name_their_cause(machine):
 
 @every_kind
 def test_edit_keeps_other_bytes_line_endings_mode_and_links(machine):
-    machine.ok(r"printf '\377one\r\ntwo\r\nthree' > real; chmod 751 real; ln -s real link")
+    machine.ok(r"printf '\351 one\r\ntwo\r\nthree' > real; chmod 751 real; ln -s real link")
     machine.ok(Edit("link", "one\ntwo", "1\n2"))
     machine.ok(Edit("link", "three", "3\n4"))
     real = machine.workspace() / "real"
-    assert real.read_bytes() == b"\xff1\r\n2\r\n3\r\n4"
+    assert real.read_bytes() == b"\xe9 1\r\n2\r\n3\r\n4"
     assert real.stat().st_mode & 0o777 == 0o751

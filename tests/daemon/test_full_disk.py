@@ -75,3 +75,29 @@ def test_a_write_that_does_not_fit_leaves_the_file_as_it_was(idle, disk):
         assert "No space left" in idle.fails(Write(path, "x" * 2**20))
         disk.free()
         assert idle.ok("ls; head -c 20 file") == "file\nkept\n"
+
+
+def test_every_failure_for_want_of_space_names_the_disk(idle, disk):
+    named = f"The disk that holds {idle.data}"
+    assert named in idle.fails("head -c 8000000 /dev/zero > big")
+    assert named in idle.fails("true", REFUSED)
+    assert named in idle.fails("true", REFUSED, session="s2")
+    (disk.root / "sessions/s1/copy/workspace/big").unlink()
+    assert named in idle.fails("said=$(head -c 8000000 /dev/zero 2>&1 > big); rm big; echo $said; exit 1")
+    assert idle.fails("echo plain; exit 1") == "plain\n"
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap"])
+def test_what_a_session_left_in_tmp_is_freed_when_it_ends(idle, disk):
+    for session in ("s1", "s2"):  # the disk holds only one of them
+        idle.ok("mkdir /tmp/cache; head -c 3000000 /dev/zero > /tmp/cache/big && chmod 500 /tmp/cache /tmp", session)
+        idle.ok(Release(), session)
+    assert shutil.disk_usage(disk.root).used < 2**20
+
+
+@pytest.mark.parametrize("kind", ["host"])
+def test_without_a_sandbox_temporary_files_are_freed_too(machine):
+    made = Path(machine.ok("mktemp").strip())
+    assert made.exists()
+    machine.ok(Release())
+    assert not made.exists()
