@@ -16,6 +16,7 @@ from nightdesk.shared.text import headline
 from nightdesk.shared.tools import ToolError
 
 COMMAND = re.compile(r"\s*/(status|halt|stop|resume|approve|deny|release|cancel)(?:\s+(\S+))?\s*", re.IGNORECASE)
+WITH_ID = r"(?:(?:approve|deny) a|release t|cancel r|(?:stop|resume) s)[0-9]+"  # these need no slash to be plain
 _LISTED = 20
 _EXAMPLES = {"release": "t41", "cancel": "r3"}
 
@@ -34,7 +35,9 @@ def answer(tx: Tx, trigger: Trigger, accept: Accept) -> bool:
         text = _run(tx, trigger, name, ref, accept)
     except (UserError, ToolError) as error:
         text = str(error)
-    messages.say(tx, trigger.thread, text, [trigger])
+    message = messages.say(tx, trigger.thread, text, [trigger])
+    if name in ("approve", "deny") and not spaces.is_public(trigger.space):
+        message.draft = "approved"  # it quotes nothing, and where guests read, each approval would ask for another
     return True
 
 

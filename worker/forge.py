@@ -58,9 +58,11 @@ class OpenPullRequest(InRepository):
 
 
 class CiLog(InRepository):
-    """Read the ends of the logs of a CI run's failed jobs."""
+    """Read the steps of a CI run that failed. With `job` and `line`, read a page of that job's whole log."""
 
     run: str = Field(max_length=100, coerce_numbers_to_str=True, description="As the CI trigger gives it.")
+    job: str | None = Field(None, max_length=300, coerce_numbers_to_str=True, description="A failed job's id or name.")
+    line: int | None = Field(None, ge=1, lt=2**31, description="The page's first line.")
 
     def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
         return jobs.errand(tx, session, self.operation("ci_log", session, settings))

@@ -13,47 +13,38 @@ from typing import ClassVar
 
 from cachetools import LRUCache, TTLCache
 
-from nightdesk.router.channels import forge_text
+from nightdesk.router.channels import forge_closing, forge_text
 from nightdesk.router.channels.base import (
     Address,
     ChannelError,
     Forge,
+    NeedsApprovalError,
     Opened,
     Outgoing,
+    Remote,
     UnreadableError,
     public_space,
 )
 from nightdesk.router.channels.forge_events import Account, Event, Json, Place, digest, reading, trigger
+from nightdesk.router.channels.forge_http import RefusedError
 from nightdesk.router.channels.hub import Hub
+from nightdesk.router.errands import git
+from nightdesk.router.errands.errand import ErrandError
 from nightdesk.router.incoming import MAX_TEXT_CHARS, Incoming
 from nightdesk.shared import channel_settings, spaces
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.store.schema import SenderRole
-from nightdesk.shared.text import clean, clip
+from nightdesk.shared.text import clean, clip, headline
 
 log = logging.getLogger(__name__)
 
-TIMEOUT = 20
 _HOOK_SECONDS = 5  # a forge waits ten for our answer
 _HISTORY_SECONDS = 3
 _HISTORY = 30
 _MEMBER_SECONDS = 300
+_NAMES_SECONDS = 60
 _OVERLAP = 300  # covers clocks that differ, and lists that lag
 _KEEP_SECONDS = 86400
-
-
-class RefusedError(ChannelError):
-    """The forge answered with an error status."""
-
-    def __init__(self, service: str, status: int, what: str, message: object, wait: float | None = None) -> None:
-        cause = f"{service} answered {status} to {what}: {clip(str(message), 300)}"
-        passing = wait is not None or status >= 500 or status == 408
-        super().__init__(cause, permanent=not passing, retry_after=wait or 0)
-        self.status = status
-
-    def is_(self, *statuses: int) -> bool:
-        """A rate limit may come as a 403, and says nothing of what was asked for."""
-        return self.permanent and self.status in statuses
 
 
 @dataclass(frozen=True)
@@ -83,6 +74,8 @@ class HostedForge(Forge):
     def __init__(self, hub: Hub, settings: channel_settings.Forge) -> None:
         self._hub, self._settings = hub, settings
         self._names = {name.lower(): name for name in settings.repositories}
+        self._aliases: dict[str | int, str] = {}  # the settings' names, by their repositories' ids and present names
+        self._aliases_due = 0.0
         self._me: Account | None = None
         self._writers = TTLCache[tuple[str, str], bool](10_000, _MEMBER_SECONDS)
         self._seen = LRUCache[tuple[str, str], bool](50_000)  # spares the store; it is the keys that deduplicate
@@ -99,6 +92,18 @@ class HostedForge(Forge):
 
     @abstractmethod
     async def _can_write(self, repository: str, account: Account) -> bool: ...
+
+    @abstractmethod
+    async def _locate(self, repository: str) -> Place:
+        """Its id and present name."""
+
+    @abstractmethod
+    async def _outside_readers(self, repository: str) -> list[str]:
+        """The accounts outside its organisation that can read a private repository, and not write to it."""
+
+    async def _is_mailed(self, place: Place) -> bool:
+        """Whether its comments are mailed to people who have no account."""
+        return False
 
     @abstractmethod
     async def _complete(self, event: Event) -> Event:
@@ -129,22 +134,46 @@ class HostedForge(Forge):
     async def _receive(self, events: Sequence[Event]) -> None:
         """A forge never sends a webhook again, so one that can't be judged now is stored for `listen` to finish."""
         for index, event in enumerate(events):
-            name = self._names.get(event.place.repository.lower())
-            if name is None:
-                unknown = event.but(key=f"unknown/{event.key}", drop="unknown_repository", ref=None)
-                await self._hub.accept(self._unjudged(unknown.but(text="", title=None, line=None, run=None)))
-                continue
-            event = event.but(place=event.place.but(repository=name), text=clean(clip(event.text, MAX_TEXT_CHARS)))
+            event = event.but(text=clean(clip(event.text, MAX_TEXT_CHARS)))
             try:
                 async with asyncio.timeout(_HOOK_SECONDS):
+                    event = await self._named(event)
                     incoming = await self._judge(event)
             except (ChannelError, TimeoutError) as error:
                 log.warning("%s: an event is kept for later: %s", self._hub.source, str(error) or "no answer in time")
                 kept = {"at": time.time(), "event": event.model_dump()}
-                await self._hub.accept(cursors={f"later/{digest([name, event.key])}": kept})
+                await self._hub.accept(cursors={f"later/{digest([event.place.repository, event.key])}": kept})
             else:
                 if not (index and incoming.drop):  # one record of a webhook is enough
                     await self._hub.accept(*await self._history(event, incoming), incoming)
+
+    async def _named(self, event: Event) -> Event:
+        """Under its repository's name in the settings, which threads keep after that is renamed or moved."""
+        place = event.place
+
+        def known() -> str | None:
+            name = place.repository.lower()
+            return self._names.get(name) or self._aliases.get(place.id or name) or self._aliases.get(name)
+
+        if not known() and time.monotonic() >= self._aliases_due:
+            await self._learn_names()
+        if name := known():
+            return event.but(place=place.but(repository=name))
+        unknown = event.but(key=f"unknown/{event.key}", drop="unknown_repository", ref=None)
+        return unknown.but(text="", title=None, line=None, run=None)
+
+    async def _learn_names(self) -> None:
+        aliases: dict[str | int, str] = {}
+        for name in self._settings.repositories:
+            try:
+                with self._answers():
+                    place = await self._locate(name)
+            except RefusedError as error:
+                if not error.is_(403, 404):
+                    raise
+            else:
+                aliases |= {place.repository.lower(): name, place.id or name: name}
+        self._aliases, self._aliases_due = aliases, time.monotonic() + _NAMES_SECONDS
 
     def _unjudged(self, event: Event) -> Incoming:
         """Of an event that is dropped whoever sent it."""
@@ -153,11 +182,15 @@ class HostedForge(Forge):
 
     async def _judge(self, event: Event) -> Incoming:
         with self._answers():
+            if event.drop == "unknown_repository":
+                return self._unjudged(event)
             if event.drop:
                 return await self._placed(event, self._unjudged(event))
             await self._greet()
             if event.run:
                 event = await self._complete(event)
+            elif event.place.mailed is None:
+                event = event.but(place=event.place.but(mailed=await self._is_mailed(event.place)))
             role = "bot" if event.kind in ("ci", "closed") else await self._role(event.place.repository, event.author)
             return await self._placed(event, trigger(self._hub.source, event, self._me, role, self._hub.sender))
 
@@ -246,9 +279,10 @@ class HostedForge(Forge):
 
     async def _finish(self, key: str, kept: Json) -> None:
         event = Event.model_validate(kept["event"])
-        if event.place.repository not in self._settings.repositories or time.time() > kept["at"] + _KEEP_SECONDS:
+        if time.time() > kept["at"] + _KEEP_SECONDS:
             incoming = self._unjudged(event.but(key=key, drop="forge_unreachable", text="", title=None, ref=None))
         else:
+            event = await self._named(event)
             incoming = await self._judge(event)
         await self._hub.accept(*await self._history(event, incoming), incoming, cursors={key: None})
 
@@ -276,10 +310,47 @@ class HostedForge(Forge):
         repository = message.address["repository"]
         if not message.address["public"] and (await self.remote(repository)).public:
             raise ChannelError(f"outsiders can read {repository}, and this was not written for them", permanent=True)
-        for part in (await self._parts(forge_text.with_files(message.text, message.files)))[message.parts_sent :]:
+        if not message.approved and (readers := await self._strangers(message.address)):
+            raise NeedsApprovalError(readers)
+        if self.quick_actions:
+            await self._greet()
+        text = await asyncio.to_thread(self._worded, message)
+        for part in (await self._parts(text))[message.parts_sent :]:
             with self._answers():
                 ref = await self._comment(message.address, part)
             await message.posted(f"{repository.lower()}/{ref}")
+
+    async def _strangers(self, address: Address) -> str | None:
+        """Who would read a comment there, as things are now, without a member or the settings having allowed it."""
+        name = address["repository"]
+        if address.get("mailed") and (policy := self._settings.repositories.get(name)) and policy.auto_reply:
+            return None
+        place = Place(**{field: address[field] for field in ("repository", "public", "number", "pull")})
+        with self._answers():
+            if not address.get("internal") and await self._is_mailed(place):
+                return "it is mailed to people outside the team"
+        return None if place.public else await self.guests(name)
+
+    async def guests(self, repository: str) -> str | None:
+        try:
+            return await self._guests(repository)
+        except RefusedError as error:
+            if not error.is_(403, 404):
+                raise
+            return f"the readers of {repository} can't be listed, and may include outsiders"
+
+    async def _guests(self, repository: str) -> str | None:
+        with self._answers():
+            logins = [login for login in await self._outside_readers(repository) if not self._hub.person(login)]
+        return f"outsiders can read {repository} ({headline(', '.join(logins), 100)})" if logins else None
+
+    def _worded(self, message: Outgoing) -> str:
+        name, text = message.address["repository"], message.text
+        own = () if message.address["pull"] else (f"{name}#{message.address['number']}".lower(),)
+        text = forge_text.outside_code(text, lambda prose: forge_closing.inert(prose, name, own))
+        if self.quick_actions and self._me:
+            text = forge_text.respelled(text, self._me.login)
+        return forge_text.with_files(text, message.files)
 
     async def _parts(self, text: str) -> list[str]:
         return await asyncio.to_thread(forge_text.parts, text, self.max_comment_bytes, quick_actions=self.quick_actions)
@@ -298,8 +369,30 @@ class HostedForge(Forge):
         with self._answers():
             me = await self._identify()
         for repository in self._settings.repositories:
-            await self.remote(repository)
+            remote = await self.remote(repository)
+            await self._check_push(repository, remote)
+            if not remote.public:
+                await self._check_readers(repository)
         return me.login
+
+    async def _check_push(self, repository: str, remote: Remote) -> None:
+        """By asking git's server, since the API tells of the account's rights and not of the token's."""
+        try:
+            async with git.scratch(remote) as scratch:
+                await scratch.try_push()
+        except (ChannelError, ErrandError) as error:
+            cause = f"the token can read {repository}, but not push to it, so no pull request can be opened: {error}"
+            raise ChannelError(cause, permanent=True) from None
+
+    async def _check_readers(self, repository: str) -> None:
+        try:
+            guests = await self._guests(repository)
+        except RefusedError as error:
+            cause = f"the token can't list who reads {repository}, so all that is posted there needs approval: {error}"
+            raise ChannelError(cause, permanent=True) from None
+        home = re.escape(f"{self._hub.source}:{repository}")
+        if guests and re.match(f"(?i){home}[#!]", self._hub.settings.home or ""):
+            raise ChannelError(f"{guests}, so the home thread can't be there", permanent=True)
 
     @classmethod
     @contextmanager
@@ -310,19 +403,3 @@ class HostedForge(Forge):
                 yield
         except UnreadableError as error:
             raise ChannelError(f"an answer could not be read, as {error}") from None
-
-
-async def logs(jobs: Sequence[Json], tail: Callable[[Json], Awaitable[bytes]]) -> str:
-    """The ends of these failed jobs' logs."""
-    sections = []
-    for job in jobs[: forge_text.MAX_LOGS]:
-        try:
-            text = forge_text.log_tail(await tail(job))
-        except RefusedError as error:
-            if not error.is_(404, 410):
-                raise
-            text = "Its log is gone, or not there yet."
-        sections.append(f"== {job['name']} ==\n{text}")
-    if rest := jobs[forge_text.MAX_LOGS :]:
-        sections.append("These failed too: " + ", ".join(job["name"] for job in rest))
-    return "\n\n".join(sections) or "No job of this run has failed."

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from nightdesk.router import commands
 from nightdesk.router.channels import forge_text
 from nightdesk.router.channels.base import Address, UnreadableError, public_space
+from nightdesk.router.channels.forge_closing import BREAK
 from nightdesk.router.incoming import Incoming
 from nightdesk.shared import spaces
 from nightdesk.shared.store.schema import SenderRole
@@ -46,9 +47,11 @@ class Place(_Frozen):
 
     repository: str
     public: bool  # of the repository
+    id: int | None = None  # the repository's, which a new name doesn't change
     number: int | None = None
     pull: bool = False
     confided_by: Account | None = None  # the author of a confidential issue, who can read it whoever they are
+    mailed: bool | None = None  # its comments are mailed to people with no account. None: that has to be asked
 
     @property
     def noun(self) -> str:
@@ -154,9 +157,12 @@ def trigger(source: str, event: Event, me: Account | None, role: SenderRole, sen
     extras = {name: value for name in ("reply_to", "internal") if (value := getattr(event, name))}
     prefix = place.repository.lower()
     public = place.public and place.number and not event.internal and not place.confided_by
+    space = public_space(source, place.repository) if public else spaces.TEAM
+    if place.mailed and not event.internal:
+        space, extras = public_space(source, thread), extras | {"mailed": True}
     return Incoming(
         source=source,
-        space=public_space(source, place.repository) if public else spaces.TEAM,
+        space=space,
         thread=thread,
         room=room,
         sender=sender(event.author.login),
@@ -202,6 +208,8 @@ def _words(event: Event, me: Account | None) -> tuple[str, bool]:
     text, addressed = event.text.replace("\r\n", "\n").strip(), False
     if me:
         handle = rf"@{re.escape(me.login.removesuffix('[bot]'))}(?:\[bot\])?(?![\w/-]|\.\w)"
+        if typed := re.fullmatch(rf"(?i)`?{handle}[\s,:]+/?({commands.WITH_ID})`?", text.replace(BREAK, "")):
+            text = f"@{me.login} /{typed[1]}"
         addressed = any(forge_text.mentions(words, handle) for words in (event.title or "", text))
         text = re.sub(rf"(?i)\A{handle}[\s,:]*(?=[^\s,:])", "", text)
     if event.title is not None:

@@ -1,27 +1,30 @@
 """Markdown on a forge: finding a mention of us, and posting text that does nothing but say something."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from markdown_it import MarkdownIt
 
+from nightdesk.router.channels.forge_closing import BREAK
 from nightdesk.router.channels.splitting import split
+from nightdesk.router.commands import WITH_ID
 from nightdesk.router.incoming import MAX_TEXT_CHARS, Attachment
 from nightdesk.shared.text import clip, headline
 
 MAX_INLINE_BYTES = 20_000
-LOG_TAIL_BYTES = 12_000  # of one job
-MAX_LOGS = 5
 
 _MARKDOWN = MarkdownIt("commonmark").enable("table")
-_BREAK = "\u200b"  # a space of no width
 _AT = r"(?<![A-Za-z0-9])(?:@|&\#0*64;|&\#[xX]0*40;|&commat;)(?=[\w&\\.])"
-_URL = r"(?<![^\s(<])https?://[A-Za-z0-9][A-Za-z0-9.:-]*/[^\s<>]*"
-_AT_UNLESS_CODE = re.compile(rf"(?<!`)(`+)(?!`).{{1,500}}?(?<!`)\1(?!`)|{_URL}|(?P<at>{_AT})")
+_IMAGE = r"!(?=\[)"
+_MEDIA = r"<(?=(?i:im(?:g|age)|picture|source|video|audio|svg|input|object|embed|iframe)\b)"
+_LIVE = f"{_AT}|{_IMAGE}|{_MEDIA}"  # each does nothing once a break follows it
+_URL = r"(?<![^\s(<])https?://[A-Za-z0-9][A-Za-z0-9.:-]*/[^\s<>!]*"
+_LIVE_UNLESS_CODE = re.compile(rf"(?<!`)(`+)(?!`).{{1,500}}?(?<!`)\1(?!`)|{_URL}|(?P<live>{_LIVE})")
+_OWN_SYNTAX = re.compile(r"(?m)^ *>>>+ *$|^ *\[\^.*\]:")  # GitLab's quotes and both forges' footnotes
 _QUICK_ACTION = re.compile(r"/\w+(\s|$)")
-_LOG_NOISE = re.compile(
-    r"\x1b\[[0-9;]*[A-Za-z]|section_(?:start|end):\d+:\S+?\r|^\ufeff?\d{4}-\d\d-\d\dT[\d:.]+Z |\r(?=\n)", re.MULTILINE
-)
+_COMMAND = re.compile(rf"(?<![\w/.`-])(`?)/({WITH_ID})\b\1")
 
 
 def mentions(markdown: str, handle: str) -> bool:
@@ -29,56 +32,86 @@ def mentions(markdown: str, handle: str) -> bool:
     pattern = re.compile(rf"(?i)(?<![\w/]){handle}")
     if not pattern.search(markdown):
         return False
-    said = _prose(clip(markdown, MAX_TEXT_CHARS), everything=False)
+    said = _prose(clip(markdown, MAX_TEXT_CHARS))
     return any(pattern.search(words) for words in said)
 
 
-def _prose(markdown: str, *, everything: bool) -> Iterator[str]:
-    """What is not code. Only `everything` includes quotations and HTML."""
+def _prose(markdown: str) -> Iterator[str]:
+    """What is not code, a quotation or HTML."""
     quoted = 0
     for block in _MARKDOWN.parse(markdown):
         if block.tag == "blockquote":
             quoted += block.nesting
-        for token in block.children or [block]:
-            if (token.type == "text" and not quoted) or (everything and token.type.startswith(("text", "html"))):
-                yield token.content
+        yield from (token.content for token in block.children or () if token.type == "text" and not quoted)
 
 
-def inert(markdown: str, *, quick_actions: bool) -> str:
-    """The same to a reader, but it mentions nobody and runs no quick action. Code stays fit to be copied.
-
-    No mention is spared: on GitLab a group's looks like a person's, and a list of people is a mass mention too.
-    """
+def _lines(markdown: str) -> list[tuple[bool, str]]:
+    """Each line, after whether it is in a code block."""
     markdown = re.sub(r"\r\n?", "\n", markdown)
     blocks = [block.map for block in _MARKDOWN.parse(markdown) if block.type in ("fence", "code_block") and block.map]
     code = {number for start, end in blocks for number in range(start, end)}
+    return [(number in code, line) for number, line in enumerate(markdown.split("\n"))]
+
+
+def outside_code(markdown: str, change: Callable[[str], str]) -> str:
+    runs = ((code, "\n".join(line for _, line in run)) for code, run in groupby(_lines(markdown), itemgetter(0)))
+    return "\n".join(text if code else change(text) for code, text in runs)
+
+
+def respelled(markdown: str, login: str) -> str:
+    """Our commands as they are typed on GitLab, which takes a line that starts with a slash for one of its own."""
+    return outside_code(markdown, lambda prose: _COMMAND.sub(lambda found: f"`@{login} {found[2]}`", prose))
+
+
+def inert(markdown: str, *, quick_actions: bool) -> str:
+    """It mentions nobody, shows no image and runs no quick action. Code stays fit to be copied.
+
+    No mention is spared: on GitLab a group's looks like a person's, and a list of people is a mass mention too.
+    An image is fetched as soon as it is shown, which would hand whatever is in its address to any server.
+    """
     lines = []
-    for number, line in enumerate(markdown.split("\n")):
+    for code, line in _lines(markdown):
         if quick_actions and _QUICK_ACTION.match(line):  # also in code, which GitLab's versions delimit differently
-            line = (" " if number in code else _BREAK) + line
-        if number not in code:
-            line = _AT_UNLESS_CODE.sub(lambda found: found[0] + _BREAK if found["at"] else found[0], line)
+            line = (" " if code else BREAK) + line
+        if not code:
+            line = _LIVE_UNLESS_CODE.sub(lambda found: found[0] + BREAK if found["live"] else found[0], line)
         lines.append(line)
     result = "\n".join(lines)
-    # The pattern only guesses at code spans, so the parser has the last word. It doesn't know GitLab's `>>>` quotes.
-    missed = any(re.search(_AT, re.sub(_URL, "", words)) for words in _prose(result, everything=True))
-    return _unmentioned(result) if missed or re.search(r"(?m)^ *>>>+ *$", result) else result
+    if quick_actions and _QUICK_ACTION.match(result.lstrip()):  # in case its start is trimmed
+        result = result.replace("/", f"{BREAK}/", 1)
+    # The pattern only guesses at code spans, so the parser has the last word, where it knows the syntax.
+    return _broken(result) if _is_live(result) or _OWN_SYNTAX.search(result) else result
 
 
-def _unmentioned(text: str) -> str:
-    return re.sub(_AT, rf"\g<0>{_BREAK}", text)
+def _is_live(markdown: str) -> bool:
+    tokens = [token for block in _MARKDOWN.parse(markdown) for token in block.children or [block]]
+    return any(
+        token.type == "image"
+        or (token.type.startswith("html") and re.search(f"{_IMAGE}|{_MEDIA}", token.content))
+        or (token.type.startswith(("text", "html")) and re.search(_AT, re.sub(_URL, "", token.content)))
+        for token in tokens
+    )
+
+
+def _broken(text: str) -> str:
+    return re.sub(_LIVE, rf"\g<0>{BREAK}", text)
 
 
 def inert_title(title: str) -> str:
-    line = _unmentioned(headline(title, 200))
-    return (_BREAK + line if line.startswith("/") else line)[:255]
+    line = _broken(headline(title, 240))
+    return (BREAK + line if line.startswith("/") else line)[:255]
+
+
+def inert_commit(message: str) -> str:
+    """A forge shows it as text, but may copy it into a pull request's description."""
+    return re.sub(rf"!(?=\[[^\]\n]{{0,500}}\]\()|{_MEDIA}(?=[^>]{{0,500}}=)", rf"\g<0>{BREAK}", message)
 
 
 def parts(markdown: str, limit: int, *, quick_actions: bool) -> list[str]:
     """Inert comments of at most `limit` bytes, which is within the limit however a forge counts characters."""
 
     def fits(part: str) -> bool:
-        return len(part.encode()) + len(_BREAK.encode()) * sum(map(part.count, "@&/")) <= limit
+        return len(part.encode()) + len(BREAK.encode()) * sum(map(part.count, "@&/!<")) <= limit
 
     return [inert(part, quick_actions=quick_actions) for part in split(markdown, fits)]
 
@@ -95,10 +128,3 @@ def _shown(file: Attachment) -> str:
         return f"{name} ({len(file.content):,} bytes) can't be attached here."
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return f"{name}:\n\n{fence}\n{text.rstrip()}\n{fence}"
-
-
-def log_tail(end: bytes) -> str:
-    """The last whole lines of a job's log, without colours and timestamps."""
-    if len(end) > LOG_TAIL_BYTES:
-        end = b"[...]\n" + end[-LOG_TAIL_BYTES:].split(b"\n", 1)[-1]
-    return _LOG_NOISE.sub("", end.decode(errors="replace")).strip()

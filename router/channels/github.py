@@ -7,10 +7,11 @@ from urllib.parse import parse_qs, quote
 
 from gidgethub import ValidationFailure, sansio
 
-from nightdesk.router.channels import forge_text, github_parse
+from nightdesk.router.channels import forge_logs, github_parse
 from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnreadableError, UnverifiedError
-from nightdesk.router.channels.forge import HostedForge, RefusedError, Window, logs
+from nightdesk.router.channels.forge import HostedForge, Window
 from nightdesk.router.channels.forge_events import Account, Event, Json, Place, assignment, load, offline, reading
+from nightdesk.router.channels.forge_http import RefusedError
 from nightdesk.router.channels.github_api import Api
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.incoming import Incoming
@@ -75,6 +76,14 @@ class GitHub(HostedForge):
             await self._api.get(repository)  # a repository that we can't see gives 404 too, and that is a fault
             return False
         return found["permission"] in ("admin", "write")  # the role `maintain` is given as `write`
+
+    async def _locate(self, repository: str) -> Place:
+        data = await self._api.get(repository)
+        return github_parse.repository(data["full_name"], data)
+
+    async def _outside_readers(self, repository: str) -> list[str]:
+        outside = self._api.each(repository, "/collaborators", affiliation="outside")
+        return [user["login"] async for user in outside if not (user.get("permissions") or {}).get("push")]
 
     async def _complete(self, event: Event) -> Event:
         assert event.run
@@ -200,22 +209,26 @@ class GitHub(HostedForge):
             return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], public)
 
     async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
-        known = await self._api.get(repository, "/pulls", state="open", head=f"{repository.split('/')[0]}:{branch}")
+        owner = (await self._locate(repository)).repository.partition("/")[0]
+        known = await self._api.get(repository, "/pulls", state="open", head=f"{owner}:{branch}")
         pull = next((pull for pull in known if _branch(pull) == branch), None)
         pull = pull or await self._api.create(repository, "/pulls", head=branch, base=base, title=title, body=body)
         return pull["number"], pull["html_url"]
 
-    async def ci_log(self, repository: str, run: str) -> str:
+    async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
         if not (found := re.fullmatch(r"(check-)?([0-9]{1,20})", run)):
             raise ChannelError("a run is named as after `run:` in a CI trigger, such as 123", permanent=True)
         with self._answers():
             if found[1]:  # another CI keeps its log to itself, but may have left a report
                 output = (await self._api.get(repository, f"/check-runs/{found[2]}"))["output"]
                 report = "\n\n".join(filter(None, map(output.get, ("title", "summary", "text"))))
-                return clip(report, forge_text.LOG_TAIL_BYTES) or "This check left no report on GitHub."
+                return clip(report, forge_logs.MOST_CHARS) or "This check left no report on GitHub."
             jobs = self._api.each(repository, f"/actions/runs/{run}/jobs", "jobs")
-            failed = [job async for job in jobs if job["conclusion"] in ("failure", "timed_out")]
-            return await logs(failed, lambda job: self._api.tail(repository, f"/actions/jobs/{job['id']}/logs"))
+            return await forge_logs.Logs(
+                [each async for each in jobs if each["conclusion"] in ("failure", "timed_out")],
+                lambda each: self._api.download(repository, f"/actions/jobs/{each['id']}/logs"),
+                forge_logs.of_actions,
+            ).read(job, line)
 
 
 def _branch(pull: Json) -> str | None:

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 import httpx
 from cachetools import LRUCache, TTLCache
@@ -13,10 +13,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from gidgethub import abc, apps
 
-from nightdesk.router.channels import forge_text
-from nightdesk.router.channels.base import ChannelError
-from nightdesk.router.channels.forge import TIMEOUT, RefusedError
 from nightdesk.router.channels.forge_events import Account, Json
+from nightdesk.router.channels.forge_http import Client, RefusedError
 from nightdesk.shared.channel_settings import GitHub
 from nightdesk.shared.errors import UserError
 
@@ -29,7 +27,7 @@ class Api(abc.GitHubAPI):
 
     def __init__(self, http: httpx.AsyncClient, settings: GitHub) -> None:
         super().__init__("nightdesk", base_url=settings.api_url, cache=LRUCache(500))
-        self._http, self._settings = http, settings
+        self._client, self._settings = Client("GitHub", http, _refusal), settings
         self._key = None if settings.token else _private_key(settings)
         self._tokens = TTLCache[str, str](10_000, _TOKEN_SECONDS)
 
@@ -37,15 +35,11 @@ class Api(abc.GitHubAPI):
         self, method: str, url: str, headers: Mapping[str, str], body: bytes = b""
     ) -> tuple[int, Mapping[str, str], bytes]:
         try:
-            response = await self._http.request(
-                method, url, headers=headers, content=body, timeout=TIMEOUT, follow_redirects=method == "GET"
-            )
-        except httpx.HTTPError as error:
-            raise ChannelError(f"GitHub can't be reached ({type(error).__name__})") from None
-        if response.status_code == 401:
-            self._tokens.clear()
-        if not response.is_success and response.status_code != 304:
-            raise _refusal(response, f"{method} {urlsplit(url).path}")
+            response = await self._client.send(method, url, headers, content=body)
+        except RefusedError as error:
+            if error.status == 401:
+                self._tokens.clear()
+            raise
         return response.status_code, response.headers, response.content
 
     async def sleep(self, seconds: float) -> None:
@@ -59,11 +53,24 @@ class Api(abc.GitHubAPI):
         if self._settings.token:
             return self._settings.token.get_secret_value()
         if (token := self._tokens.get(repository)) is None:
-            installation = await self.getitem(f"/repos/{repository}/installation", jwt=self._jwt())
-            only = {"repositories": [repository.partition("/")[2]]}
-            made = await self.post(f"/app/installations/{installation['id']}/access_tokens", data=only, jwt=self._jwt())
-            token = self._tokens[repository] = str(made["token"])
+            token = self._tokens[repository] = await self._new_token(repository)
         return token
+
+    async def _new_token(self, repository: str) -> str:
+        """For that repository alone. Its old name is refused here, so a renamed one is asked for by its id."""
+        installation = await self.getitem(f"/repos/{repository}/installation", jwt=self._jwt())
+
+        async def make(**only: object) -> str:
+            url = f"/app/installations/{installation['id']}/access_tokens"
+            return str((await self.post(url, data=only, jwt=self._jwt()))["token"])
+
+        try:
+            return await make(repositories=[repository.partition("/")[2]])
+        except RefusedError as error:
+            if not error.is_(422):
+                raise
+        about = await self.getitem(f"/repos/{repository}", oauth_token=await make(permissions={"metadata": "read"}))
+        return await make(repository_ids=[about["id"]])
 
     async def identity(self) -> Account:
         if self._key:
@@ -90,20 +97,9 @@ class Api(abc.GitHubAPI):
     async def create(self, repository: str, path: str, **data: object) -> Any:
         return await self.post(f"/repos/{repository}{path}", data=data, oauth_token=await self.token(repository))
 
-    async def tail(self, repository: str, path: str) -> bytes:
-        """The end of a download of any size. httpx keeps the token from the other host that GitHub redirects to."""
+    async def download(self, repository: str, path: str) -> bytes:
         url = f"{self.base_url.rstrip('/')}/repos/{repository}{path}"
-        headers, end = {"authorization": f"token {await self.token(repository)}"}, b""
-        try:
-            async with self._http.stream("GET", url, headers=headers, timeout=TIMEOUT, follow_redirects=True) as answer:
-                if not answer.is_success:
-                    await answer.aread()
-                    raise _refusal(answer, f"GET {urlsplit(url).path}")
-                async for chunk in answer.aiter_bytes():
-                    end = (end + chunk)[-2 * forge_text.LOG_TAIL_BYTES :]
-        except httpx.HTTPError as error:
-            raise ChannelError(f"GitHub can't be reached ({type(error).__name__})") from None
-        return end
+        return await self._client.download(url, {"authorization": f"token {await self.token(repository)}"})
 
 
 def _refusal(response: httpx.Response, what: str) -> RefusedError:

@@ -35,7 +35,8 @@ def account(user: Json | None) -> Account:
 
 def repository(name: str, data: Json) -> Place:
     """An `internal` repository counts as private to GitHub, yet a whole enterprise reads it."""
-    return Place(repository=name, public=not data["private"] or data.get("visibility") == "internal")
+    public = not data["private"] or data.get("visibility") == "internal"
+    return Place(repository=name, public=public, id=data.get("id"))
 
 
 def thread(where: Place, issue: Json) -> Place:

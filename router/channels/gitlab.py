@@ -3,13 +3,14 @@
 import base64
 import hmac
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping
 
 from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookVerificationError
 
-from nightdesk.router.channels import gitlab_parse
+from nightdesk.router.channels import forge_logs, gitlab_parse
 from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnverifiedError
-from nightdesk.router.channels.forge import HostedForge, RefusedError, Window, logs
+from nightdesk.router.channels.forge import HostedForge, Window
 from nightdesk.router.channels.forge_events import (
     Account,
     Event,
@@ -21,10 +22,13 @@ from nightdesk.router.channels.forge_events import (
     offline,
     reading,
 )
+from nightdesk.router.channels.forge_http import RefusedError
 from nightdesk.router.channels.gitlab_api import Api
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.incoming import Incoming
 from nightdesk.shared.errors import UserError
+
+Notes = list[tuple[Json, Event]]
 
 _DEVELOPER = 30  # the lowest access level that can push
 
@@ -58,7 +62,7 @@ class GitLab(HostedForge):
 
     def __init__(self, hub: Hub, token: str) -> None:
         super().__init__(hub, hub.settings.gitlab)
-        self._api, self._token = Api(hub.settings.gitlab.url, token), token
+        self._api, self._token = Api(hub.http, hub.settings.gitlab.url, token), token
         self._secret = secret.get_secret_value() if (secret := self._settings.webhook_secret) else ""
         try:
             self._signer = Webhook(self._secret) if self._secret.startswith("whsec_") else None
@@ -81,9 +85,6 @@ class GitLab(HostedForge):
                 raise UnverifiedError("the signature is wrong, or its timestamp is stale") from None
         await self._receive(_events(hook.body))
 
-    async def close(self) -> None:
-        self._api.close()
-
     async def _identify(self) -> Account:
         return gitlab_parse.account(await self._api.user())
 
@@ -98,6 +99,40 @@ class GitLab(HostedForge):
             await self._api.get(repository)  # a project that we can't see gives 404 too, and that is a fault
             return False
         return bool(member["access_level"] >= _DEVELOPER and member.get("membership_state", "active") == "active")
+
+    async def _locate(self, repository: str) -> Place:
+        data = await self._api.get(repository)
+        return gitlab_parse.project(data.get("path_with_namespace", repository), data)
+
+    async def _outside_readers(self, repository: str) -> list[str]:
+        """The organisation is the project's group and those above it."""
+        members = await self._api.all(repository, "/members/all")
+        accounts = (gitlab_parse.account(member) for member in members if member["access_level"] < _DEVELOPER)
+        if not (readers := [account for account in accounts if not account.bot]):
+            return []
+        about = await self._api.get(repository)
+        group = about.get("path_with_namespace", repository).rpartition("/")[0]
+        try:
+            inside = {member["id"] for member in await self._api.members_of_group(group)}
+        except RefusedError as error:
+            if not error.is_(403, 404):
+                raise
+            # A project's own token may not see its group. Whoever the project did not invite comes from there.
+            direct = {member["id"] for member in await self._api.all(repository, "/members")}
+            inside = set() if about.get("shared_with_groups") else {member["id"] for member in members} - direct
+        return [account.login for account in readers if account.id not in inside]
+
+    async def _is_mailed(self, place: Place) -> bool:
+        if place.pull or not place.number:
+            return False
+        try:
+            issue = await self._api.get(place.repository, _path(place.number, pull=False))
+            opening, notes = await self._read(place, issue)
+            return bool((notes[-1][1] if notes else opening).place.mailed)
+        except RefusedError as error:
+            if not error.is_(404):  # if it was deleted, nothing more is mailed
+                raise
+            return False
 
     async def _complete(self, event: Event) -> Event:
         assert event.run
@@ -124,20 +159,25 @@ class GitLab(HostedForge):
         failed = [job for job in jobs if not job["allow_failure"]]
         return sorted(failed, key=lambda job: (job["finished_at"] or "", job["id"]))
 
-    async def _notes(self, place: Place) -> list[tuple[Json, Event]]:
-        found = [
-            (data, gitlab_parse.note(place, data, gitlab_parse.account(data["author"]), discussion["id"]))
-            for discussion in await self._api.all(
-                place.repository, f"{_path(place.number, pull=place.pull)}/discussions"
-            )
-            for data in discussion["notes"]
-        ]
-        return sorted(found, key=lambda each: each[0]["id"])
+    async def _read(self, place: Place, data: Json) -> tuple[Event, Notes]:
+        """An issue's or merge request's opening words and its notes, each placed by who could read it when written."""
+        discussions = await self._api.all(place.repository, f"{_path(place.number, pull=place.pull)}/discussions")
+        found = sorted(((note, each["id"]) for each in discussions for note in each["notes"]), key=lambda n: n[0]["id"])
+        ticket = not place.pull and gitlab_parse.is_ticket(data)
+        opening = gitlab_parse.opening(place.but(mailed=ticket), data, gitlab_parse.account(data["author"]))
+        notes, participants = Notes(), Counter[str]()
+        for note, discussion in found:
+            author = gitlab_parse.account(note["author"])
+            if note["system"] and not place.pull:
+                participants = gitlab_parse.participants_after(note["body"], participants)
+            then = place.but(mailed=ticket or bool(participants))
+            notes.append((note, gitlab_parse.note(then, note, author, discussion)))
+        return opening, notes
 
     async def _conversation(self, place: Place) -> list[Event]:
         data = await self._api.get(place.repository, _path(place.number, pull=place.pull))
-        opening = gitlab_parse.opening(place, data, gitlab_parse.account(data["author"]))
-        return [opening, *(event for note, event in await self._notes(place) if not note["system"])]
+        opening, notes = await self._read(place, data)
+        return [opening, *(event for note, event in notes if not note["system"])]
 
     async def _poll(self, repository: str, window: Window) -> AsyncIterator[Event]:
         about = await self._api.get(repository)
@@ -151,20 +191,19 @@ class GitLab(HostedForge):
         for path in ("/issues", "/merge_requests"):
             for data in await changed(path, path[1:]):
                 place = gitlab_parse.thread(where, data, pull=path == "/merge_requests")
-                opening = gitlab_parse.opening(place, data, gitlab_parse.account(data["author"]))
+                opening, notes = await self._read(place, data)
                 for event in window.written(data["created_at"], data["updated_at"], opening):
                     yield event
-                async for event in self._said(place, data, window, assignments=True):
+                for event in self._said(place, data, notes, window, assignments=True):
                     yield event
         for data in await changed("/pipelines", "jobs", order_by="updated_at"):
             yield self._polled(where, data)
 
-    async def _said(self, place: Place, data: Json, window: Window, *, assignments: bool) -> AsyncIterator[Event]:
+    def _said(self, place: Place, data: Json, notes: Notes, window: Window, *, assignments: bool) -> Iterator[Event]:
         """Notes, and then the end of a merge request. The API tells of approvals and assignments in system notes."""
-        for note, event in await self._notes(place):
+        for note, event in notes:
             if not note["system"]:
-                for each in window.written(note["created_at"], note["updated_at"], event):
-                    yield each
+                yield from window.written(note["created_at"], note["updated_at"], event)
             elif window.has(note["created_at"]) and event.text == "approved this merge request":
                 yield gitlab_parse.approval(place, event.author)
             elif window.has(note["created_at"]) and event.text == "requested changes":
@@ -173,7 +212,7 @@ class GitLab(HostedForge):
                 added = event.text.partition("unassigned @")[0]
                 if added.startswith("assigned to ") and self._me.login in re.findall(r"@([\w.-]+)", added):
                     when = gitlab_parse.moment(note["created_at"])
-                    yield assignment(place, event.author, self._me, when, data["web_url"])
+                    yield assignment(event.place, event.author, self._me, when, data["web_url"])
         merged = data["state"] == "merged"
         ended = data.get("merged_at" if merged else "closed_at") or data["updated_at"]
         if place.pull and data["state"] in ("merged", "closed") and window.has(ended):
@@ -183,7 +222,9 @@ class GitLab(HostedForge):
     async def _reconcile(self, repository: str, number: int, window: Window) -> AsyncIterator[Event]:
         where = gitlab_parse.project(repository, await self._api.get(repository))
         pull = await self._api.get(repository, _path(number, pull=True))
-        async for event in self._said(gitlab_parse.thread(where, pull, pull=True), pull, window, assignments=False):
+        place = gitlab_parse.thread(where, pull, pull=True)
+        _, notes = await self._read(place, pull)
+        for event in self._said(place, pull, notes, window, assignments=False):
             yield event
         if pull["state"] == "opened" and (head := pull.get("head_pipeline")) and window.has(head["updated_at"]):
             yield gitlab_parse.on_pull(self._polled(where, head), pull)
@@ -218,9 +259,12 @@ class GitLab(HostedForge):
         )
         return pull["iid"], pull["web_url"]
 
-    async def ci_log(self, repository: str, run: str) -> str:
+    async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
         if not re.fullmatch("[0-9]{1,20}", run):
             raise ChannelError("a run is named as after `run:` in a CI trigger, such as 123", permanent=True)
         with self._answers():
-            failed = await self._failed_jobs(repository, run)
-            return await logs(failed, lambda job: self._api.tail(repository, f"/jobs/{job['id']}/trace"))
+            return await forge_logs.Logs(
+                await self._failed_jobs(repository, run),
+                lambda each: self._api.download(repository, f"/jobs/{each['id']}/trace"),
+                forge_logs.of_runner,
+            ).read(job, line)

@@ -1,85 +1,70 @@
-"""Requests to GitLab. Its library blocks, so they run on threads of their own."""
+"""Requests to GitLab."""
 
-import asyncio
+import itertools
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import quote, urlsplit
+from typing import Any
+from urllib.parse import quote, urlencode
 
-import gitlab
+import httpx
 
-from nightdesk.router.channels import forge_text
-from nightdesk.router.channels.base import ChannelError
-from nightdesk.router.channels.forge import TIMEOUT, RefusedError
 from nightdesk.router.channels.forge_events import Json
-
-if TYPE_CHECKING:
-    from requests import Response
-
-T = TypeVar("T")
+from nightdesk.router.channels.forge_http import Client, RefusedError
 
 
 class Api:
     """A `path` is below the project's own."""
 
-    def __init__(self, url: str, token: str) -> None:
-        self._client = gitlab.Gitlab(url, private_token=token, timeout=TIMEOUT, keep_base_url=True)
-        self._client.session.hooks["response"].append(_raise_refusal)
-        self._threads = ThreadPoolExecutor(8, "gitlab")
+    def __init__(self, http: httpx.AsyncClient, url: str, token: str) -> None:
+        self._client = Client("GitLab", http, _refusal)
+        self._url, self._headers = f"{url.rstrip('/')}/api/v4", {"private-token": token}
 
-    async def _run(self, request: Callable[[], T]) -> T:
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, request)
-        except (OSError, gitlab.GitlabError) as error:
-            raise ChannelError(f"GitLab can't be reached ({type(error).__name__})") from None
+    def _at(self, project: object, path: str) -> str:
+        return f"{self._url}/projects/{quote(str(project), safe='')}{path}"
 
     async def user(self) -> Any:
-        return await self._run(lambda: self._client.http_get("/user"))
+        return (await self._client.send("GET", f"{self._url}/user", self._headers)).json()
 
     async def get(self, project: str, path: str = "") -> Any:
-        return await self._run(lambda: self._client.http_get(_at(project, path)))
+        return (await self._client.send("GET", self._at(project, path), self._headers)).json()
 
     async def all(self, project: str, path: str, **query: object) -> list[Json]:
-        url, query = _at(project, path), query | {"per_page": 100}
-        return await self._run(lambda: list(self._client.http_list(url, query, iterator=True)))
+        return await self._pages(self._at(project, path), query)
+
+    async def members_of_group(self, group: str) -> list[Json]:
+        return await self._pages(f"{self._url}/groups/{quote(group, safe='')}/members/all", {})
+
+    async def _pages(self, url: str, query: dict[str, object]) -> list[Json]:
+        """By number, because the link to the next page names the server as it knows itself, which may be wrong."""
+        items: list[Json] = []
+        for page in itertools.count(1):
+            paged = urlencode(query | {"per_page": 100, "page": page})
+            response = await self._client.send("GET", f"{url}?{paged}", self._headers)
+            items += response.json()
+            if "next" not in response.links:
+                break
+        return items
 
     async def create(self, project: str, path: str, **data: object) -> Any:
-        return await self._run(lambda: self._client.http_post(_at(project, path), post_data=data))
+        try:
+            return (await self._client.send("POST", self._at(project, path), self._headers, json=data)).json()
+        except RefusedError as error:
+            if not error.is_(405):
+                raise
+        moved = self._at((await self.get(project))["id"], path)  # only a GET is redirected from a project's old path
+        return (await self._client.send("POST", moved, self._headers, json=data)).json()
 
-    async def tail(self, project: str, path: str) -> bytes:
-        """The end of a download of any size."""
-
-        def download() -> bytes:
-            end = b""
-            with self._client.http_request("get", _at(project, path), streamed=True) as response:
-                for chunk in response.iter_content(2**16):
-                    end = (end + chunk)[-2 * forge_text.LOG_TAIL_BYTES :]
-            return end
-
-        return await self._run(download)
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._client.session.close()
+    async def download(self, project: str, path: str) -> bytes:
+        return await self._client.download(self._at(project, path), self._headers)
 
 
-def _at(project: str, path: str) -> str:
-    return f"/projects/{quote(project, safe='')}{path}"
-
-
-def _raise_refusal(response: "Response", **_: object) -> None:
-    """Raised before the library sees the status: it would sleep through a 429, and send the token after a redirect."""
-    if response.status_code < 300:
-        return
+def _refusal(response: httpx.Response, what: str) -> RefusedError:
     try:
         data = response.json()
-        message = data.get("message") or data["error"]
+        message = data.get("message") or data.get("error_description") or data["error"]
     except (AttributeError, KeyError, ValueError):
-        message = response.reason
+        message = response.reason_phrase
     headers, wait = response.headers, None
     if response.status_code == 429:
         after, reset = headers.get("Retry-After", ""), headers.get("RateLimit-Reset", "")
         wait = float(after) if after.isdecimal() else max(1, int(reset) - time.time()) if reset.isdecimal() else 60
-    what = f"{response.request.method} {urlsplit(response.url).path}"
-    raise RefusedError("GitLab", response.status_code, what, message, wait)
+    return RefusedError("GitLab", response.status_code, what, message, wait)

@@ -1,6 +1,7 @@
 """GitLab's objects as events. A webhook and the REST API shape them differently, but give the same keys."""
 
 import re
+from collections import Counter
 from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
@@ -20,18 +21,36 @@ _OUTCOMES = {"success": "success", "failed": "failure", "canceled": "cancelled",
 # A green pipeline of another origin runs other jobs, so it says nothing of a red one.
 _WORKFLOWS = {"schedule": "scheduled-pipeline", "parent_pipeline": "child-pipeline"}
 _TOKEN_USER = re.compile(r"(project|group)_\d+_bot|service_account_")
+_SUPPORT = re.compile(r"support-bot([-_0-9].*)?")  # posts what people mail to the Service Desk
+_ADDRESS = re.compile(r"(?<![^\s,])[^\s,@]+@[^\s,@]+\.[^\s,@]+")  # most of it may be hidden by stars
 
 
 def account(user: Json | None) -> Account:
     if not user or not (login := user.get("username")):
         return NOBODY
-    bot = bool(user.get("bot") or _TOKEN_USER.match(login))
+    bot = bool(user.get("bot") or _TOKEN_USER.match(login)) and not _SUPPORT.fullmatch(login)
     return Account(login=login, id=user.get("id"), name=user.get("name"), bot=bot)
 
 
 def project(name: str, data: Json) -> Place:
     """Whoever can sign in reads an `internal` project."""
-    return Place(repository=name, public=data.get("visibility_level", data.get("visibility")) not in (0, "private"))
+    public = data.get("visibility_level", data.get("visibility")) not in (0, "private")
+    return Place(repository=name, public=public, id=data.get("id"))
+
+
+def is_ticket(issue: Json) -> bool:
+    """Whether it is the Service Desk's, so that its comments are mailed to a customer."""
+    return bool(issue.get("service_desk_reply_to") or _SUPPORT.fullmatch(account(issue["author"]).login))
+
+
+def participants_after(system_note: str, before: Counter[str]) -> Counter[str]:
+    """An issue's external participants, of whom only such notes tell. Two hidden addresses may look the same.
+
+    A note is in its author's language, so any few words about an address add it, unless they say `removed`.
+    """
+    named = Counter(_ADDRESS.findall(system_note.lower()))
+    words = [word for word in _ADDRESS.sub("", system_note).split() if word not in (",", "and")]
+    return before - named if words == ["removed"] else before + named if len(words) <= 3 else before
 
 
 def thread(where: Place, data: Json, *, pull: bool) -> Place:
@@ -52,6 +71,8 @@ def webhook(payload: Json) -> list[Event]:
         place = project(urlsplit(about["homepage"]).path.strip("/"), about)
     else:
         place = Place(repository="gitlab", public=False)
+    if _SUPPORT.fullmatch(sender.login):
+        place = place.but(mailed=True)
     found: list[Event] | str = "unknown_event"
     if kind in ("issue", "work_item", "merge_request") and about:
         place = thread(place, data, pull=kind == "merge_request")

@@ -6,11 +6,14 @@ import re
 import signal
 import tarfile
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+import httpx
+
 from nightdesk.router.channels.base import ChannelError, Remote
+from nightdesk.router.channels.forge_http import Client
 from nightdesk.router.errands.errand import ErrandError
 from nightdesk.shared.text import headline
 
@@ -18,22 +21,26 @@ _SECONDS = 600
 _MOST_OUTPUT_BYTES = 100 * 2**20
 _MOST_PREREQUISITES = 100
 _INHERITED = re.compile(r"PATH|(https?|all|no)_proxy|GIT_SSL_CA(INFO|PATH)|SSL_CERT_(FILE|DIR)", re.IGNORECASE)
+_REDIRECTED = re.compile(r"returned error: 30[12378]")
 _PASSING = re.compile(r"unable to access(?!.*error: 40[134])|early EOF|RPC failed(?!.*HTTP 4)|timed out")
 
 
 class Scratch:
     def __init__(self, root: Path, remote: Remote) -> None:
-        self._root, self._remote = root, remote
+        self._root, self._remote, self._url = root, remote, remote.url
         config = {"http.extraHeader": f"Authorization: {remote.authorization}", "http.followRedirects": "false"}
         config |= {"gc.auto": "0", "maintenance.auto": "false", "fetch.unpackLimit": "1"}
         self._environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+        for usual, own in (("SSL_CERT_FILE", "GIT_SSL_CAINFO"), ("SSL_CERT_DIR", "GIT_SSL_CAPATH")):
+            if os.environ.get(usual):  # which git's TLS library may not read
+                self._environment.setdefault(own, os.environ[usual])
         self._environment |= {"HOME": str(root), "GIT_DIR": str(root / "git"), "GIT_TERMINAL_PROMPT": "0"}
         self._environment |= {"LC_ALL": "C", "GIT_CONFIG_COUNT": str(len(config))}
         for index, (key, value) in enumerate(config.items()):  # not as arguments, which any user can list
             self._environment |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
 
     async def fetch(self, refspecs: list[str], depth: int) -> None:
-        await self.run("fetch", "-q", "--no-tags", f"--depth={depth}", "--", self._remote.url, *refspecs)
+        await self._on_forge(["fetch", "-q", "--no-tags", f"--depth={depth}"], refspecs)
 
     async def commit_of(self, ref: str) -> str:
         return (await self.run("rev-parse", "--verify", f"{ref}^{{commit}}")).decode().strip()
@@ -57,7 +64,35 @@ class Scratch:
     async def push(self, commit: str, branch: str, expected: str) -> None:
         """Only if the branch is where we last saw it, so that nobody else's commits are lost. A repeat is harmless."""
         ref = f"refs/heads/{branch}"
-        await self.run("push", "-q", f"--force-with-lease={ref}:{expected}", "--", self._remote.url, f"{commit}:{ref}")
+        await self._on_forge(["push", "-q", f"--force-with-lease={ref}:{expected}"], [f"{commit}:{ref}"])
+
+    async def try_push(self) -> None:
+        """Fails as a push would if the token may not make one, and changes nothing."""
+        await self._on_forge(["push", "-q", "--dry-run"], [":refs/heads/nightdesk/check"])
+
+    async def reword(self, head: str, bases: list[str], change: Callable[[str], str]) -> str:
+        """The head of the same commits with changed messages. The same commits always give the same result."""
+        messages = (await self.run("log", "-z", "--format=%B", head, "--not", *bases)).decode(errors="replace")
+        if change(messages) == messages:
+            return head
+        made: dict[str, str] = {}
+        for commit in (await self.run("rev-list", "--reverse", "--topo-order", head, "--not", *bases)).decode().split():
+            old = (await self.run("cat-file", "commit", commit)).decode(errors="surrogateescape")
+            header, _, message = old.partition("\n\n")
+            header = re.sub(r"(?m)(?<=^parent )\w+$", lambda parent: made.get(parent[0], parent[0]), header)
+            (self._root / "commit").write_bytes(f"{header}\n\n{change(message)}".encode(errors="surrogateescape"))
+            made[commit] = (await self.run("hash-object", "-w", "-t", "commit", "commit")).decode().strip()
+        return made[head]
+
+    async def _on_forge(self, command: list[str], refspecs: list[str]) -> None:
+        """git would take the token along to wherever a redirect points, so we follow that ourselves."""
+        try:
+            await self.run(*command, "--", self._url, *refspecs)
+        except ChannelError as error:
+            if not _REDIRECTED.search(str(error)):
+                raise
+            self._url = await _moved_to(self._url, self._remote.authorization)
+            await self.run(*command, "--", self._url, *refspecs)
 
     async def run(self, *arguments: str) -> bytes:
         with tempfile.TemporaryFile() as errors:
@@ -80,6 +115,16 @@ class Scratch:
         if process.returncode:
             raise ChannelError(f"git {arguments[0]}: {said}", permanent=not _PASSING.search(said))
         return output
+
+
+async def _moved_to(url: str, authorization: str) -> str:
+    def refusal(response: httpx.Response, what: str) -> ChannelError:
+        return ChannelError(f"git's server answered {response.status_code}", permanent=response.is_client_error)
+
+    async with httpx.AsyncClient() as http:
+        start = f"{url}/info/refs?service=git-upload-pack"
+        response = await Client("git's server", http, refusal).send("GET", start, {"authorization": authorization})
+    return str(response.url).partition("/info/refs")[0]
 
 
 async def _output(process: asyncio.subprocess.Process) -> bytes:

@@ -23,8 +23,9 @@ _ATTEMPTS = 8
 
 
 async def _ci_log(errand: Errand) -> str:
-    operation = errand.job.operation
-    return await errand.forge(operation["source"]).ci_log(operation["repository"], operation["run"])
+    asked = errand.job.operation
+    forge = errand.forge(asked["source"])
+    return await forge.ci_log(asked["repository"], asked["run"], asked.get("job"), asked.get("line"))
 
 
 # Each returns its result, or None if it has ended or waits for a step.

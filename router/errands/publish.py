@@ -3,8 +3,9 @@
 from sqlalchemy import select
 
 from nightdesk.router import masking
+from nightdesk.router.channels import forge_closing, forge_text
 from nightdesk.router.channels.base import ChannelError, Opened
-from nightdesk.router.errands import git
+from nightdesk.router.errands import git, task
 from nightdesk.router.errands.errand import SPOOL, Errand, ErrandError, folder, job_of, script, take_steps
 from nightdesk.shared.store import approvals, inbox, jobs, pulls, sessions
 from nightdesk.shared.store.database import Tx
@@ -52,6 +53,12 @@ async def _send(errand: Errand, pull: Pull, *, closing: bool) -> str:
     bundle, secrets = await turn.write(
         lambda tx, owner: (tx.get_one(File, pull.bundle_id).content, errand.vault.to_mask(tx, owner.space))
     )
+    issues = await turn.write(lambda tx, owner: task.issues_of(tx, pull))
+    guests = None if remote.public or pull.state in ("open", "approved") else await forge.guests(pull.repository)
+
+    def inert(text: str) -> str:
+        return forge_closing.inert(text, pull.repository, issues)
+
     async with git.scratch(remote) as repository:
         head, bases = await repository.unbundle(bundle)
         new = head, "--not", *bases
@@ -60,8 +67,9 @@ async def _send(errand: Errand, pull: Pull, *, closing: bool) -> str:
             if leaked := masking.found_in(written + f"{pull.title} {pull.body}".encode(), secrets):
                 raise ErrandError(f"Nothing was pushed: this holds the secret {leaked}. Take it out of every commit.")
         changes = (await repository.run("log", "--stat=80", "--format=%h %s", *new)).decode(errors="replace")
-        if held := await turn.write(_hold, pull, remote.public, closing, clip(changes, 3000)):
+        if held := await turn.write(_hold, pull, remote.public, closing, clip(changes, 3000), guests):
             return held
+        head = await repository.reword(head, bases, lambda message: forge_text.inert_commit(inert(message)))
         try:
             await repository.push(head, pull.branch, pull.head)
         except ChannelError as error:
@@ -73,7 +81,7 @@ async def _send(errand: Errand, pull: Pull, *, closing: bool) -> str:
     await turn.write(_pushed, pull.id, head)
     if pull.state == "open":
         return f"Pushed {head[:10]} to {pull.url}"
-    opened = await forge.open_pull_request(pull.repository, pull.branch, pull.base, pull.title, pull.body)
+    opened = await forge.open_pull_request(pull.repository, pull.branch, pull.base, inert(pull.title), inert(pull.body))
     await turn.write(_opened, pull.id, opened)
     return f"Opened {opened.url}"
 
@@ -97,7 +105,9 @@ def _waiting(tx: Tx, owner: Owner, closing: bool) -> list[Pull]:
     return [pull for pull in waiting if closing or pull.id == job.operation["approved"]]
 
 
-def _hold(tx: Tx, owner: Owner, read: Pull, public: bool, closing: bool, changes: str) -> str | None:
+def _hold(
+    tx: Tx, owner: Owner, read: Pull, public: bool, closing: bool, changes: str, guests: str | None = None
+) -> str | None:
     """Why it may not go out yet. `read` is the pull request as it was when its commits were read."""
     pull = tx.get_one(Pull, read.id)
     if pull.bundle_id != read.bundle_id:
@@ -107,9 +117,12 @@ def _hold(tx: Tx, owner: Owner, read: Pull, public: bool, closing: bool, changes
     if pull.session.silent and not closing:
         pull.state = "held"
         return "Held. Nobody asked for this, so it is opened only when you finish as done; its link is then added."
-    if public and pull.state != "asked":
-        approvals.ask_to_open(tx, pull, changes)
-    return "The repository is public, so a member has been asked to approve it." if public else None
+    if not (public or guests):
+        return None
+    if pull.state != "asked":
+        approvals.ask_to_open(tx, pull, changes, guests)
+    cause = "The repository is public" if public else "Outsiders may read the repository"
+    return f"{cause}, so a member has been asked to approve it."
 
 
 def _pushed(tx: Tx, owner: Owner, number: int, head: str) -> None:

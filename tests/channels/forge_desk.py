@@ -8,7 +8,8 @@ from tests.channels.gitlab_server import GitLabServer
 from tests.scripts import done, team
 from tests.service import Service, eventually, on_model
 
-COMMIT = "cd ~/repos/{} && date +%N > fix.txt && git add . && git commit -qm Fix && echo COMMITTED"
+COMMIT = "cd ~/repos/{} && date +%N > fix.txt && git add . && git commit -qm '{}' && echo COMMITTED"
+CHANGE = {"message": "Fix", "title": "Fix for @all", "body": "/merge\ncc @acme/all"}  # a test may patch it
 
 
 def router(request):
@@ -28,6 +29,8 @@ def router(request):
 
 def worker(request):
     """Opens a pull request. Then it reads the log of a failed run, and answers a comment."""
+    if request.role == "summary":
+        return "Earlier requests were answered."
     repository = request.brief
     results = [result for result in request.results if not result.startswith("Started ")]
     results += [event["output"] for event in request.fresh if event["kind"] == "job"]
@@ -41,9 +44,9 @@ def worker(request):
     if not results:
         return "Waiting."
     if results[-1].startswith("Checked out"):
-        return call("bash", command=COMMIT.format(repository))
+        return call("bash", command=COMMIT.format(repository, CHANGE["message"]))
     if "COMMITTED" in results[-1]:
-        return call("open_pull_request", repository=repository, title="Fix for @all", body="/merge\ncc @acme/all")
+        return call("open_pull_request", repository=repository, title=CHANGE["title"], body=CHANGE["body"])
     return done(results[-1])
 
 
@@ -76,6 +79,14 @@ class Desk:
 
     def messages(self, **fields):
         return self._items("/v1/messages", **fields)
+
+    def approval(self, words):
+        """The pending one whose text has these words."""
+        return eventually(lambda: [a for a in self._items("/v1/approvals", state="pending") if words in a["text"]])[0]
+
+    def decide(self, approval, decision="approve", by=None):
+        sender = by or f"{self.source}:member-1"
+        return self.service.http.post(f"/v1/approvals/{approval['id']}/{decision}", params={"sender": sender})
 
     def answers(self, place, count=1):
         return eventually(lambda: len(found := self.server.comments(place)) >= count and found)

@@ -65,8 +65,10 @@ class ForgeServer:
 
     token, secret, git_user = "forge-token-for-tests", "hook-secret-for-tests", None
 
-    def __init__(self, folder, repository, files):
+    def __init__(self, folder, repository, files, tls=None):
+        """`tls` is a file with a key and its certificate."""
         self.repository, self.hook_url = repository, None
+        self.name, self.can_push = repository, True  # set `name` to rename or move it
         self.requests, self.faults, self.tokens = [], [], {self.token}
         self.ids, self.lock = itertools.count(1001), threading.RLock()
         self.root = Path(folder)
@@ -78,7 +80,11 @@ class ForgeServer:
         self.commit("main", files or {"README.md": "A project.\n"})
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.forge = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self._server.server_port}"
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls)
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
 
     def __enter__(self):
@@ -134,10 +140,14 @@ class ForgeServer:
                 if fault[0] == request.method and re.search(fault[1], request.path) and fault[2] > 0:
                     fault[2] -= 1
                     raise fault[3]
-            if request.path.startswith(f"/{self.repository}.git/"):
+            if request.path.startswith(f"/{self.name}.git/"):
                 return self._serve_git(request)
+            if request.path.startswith(f"/{self.repository}.git/"):
+                return self.redirect(301, request, f"/{self.repository}.git", f"/{self.name}.git")
             with self.lock:
                 self.authenticate(request)
+                if self.name != self.repository and (answer := self.moved(request)):
+                    return answer
                 for method, pattern, function in self.routes():
                     if method == request.method and (found := re.fullmatch(pattern, request.path)):
                         result = function(request, *(int(g) if _is_id(g) else g for g in found.groups()))
@@ -146,16 +156,22 @@ class ForgeServer:
         except RefusalError as refusal:
             return refusal.answer
 
+    def redirect(self, status, request, old, new):
+        query = f"?{urlencode(request.query)}" if request.query else ""
+        return status, {"message": "Moved Permanently"}, {"Location": self.url + request.path.replace(old, new) + query}
+
     def _serve_git(self, request):
         logins = [base64.b64encode(f"{self.git_user}:{token}".encode()).decode() for token in self.tokens]
         if request.headers.get("authorization") not in [f"Basic {login}" for login in logins]:
             raise RefusalError(401, "Bad credentials", {"WWW-Authenticate": 'Basic realm="git"'})
+        if not self.can_push and "git-receive-pack" in (request.query.get("service"), request.path.split("/")[-1]):
+            return 403, b"You are not allowed to push code to this project.", {"Content-Type": "text/plain"}
         env = GIT | {
             "GIT_PROJECT_ROOT": str(self.root),
             "GIT_HTTP_EXPORT_ALL": "1",
             "GIT_PROTOCOL": request.headers.get("git-protocol", ""),
             "REQUEST_METHOD": request.method,
-            "PATH_INFO": request.path,
+            "PATH_INFO": request.path.replace(self.name, self.repository),
             "QUERY_STRING": urlencode(request.query),
             "CONTENT_TYPE": request.headers.get("content-type", ""),
             "CONTENT_LENGTH": str(len(request.body)),

@@ -10,6 +10,7 @@ with GitHubServer(tmp_path / "github", files={"app.py": "..."}) as github:
 import hashlib
 import hmac
 import json
+import re
 import time
 import uuid
 import zlib
@@ -30,14 +31,15 @@ def user(login):
 class GitHubServer(ForgeServer):
     git_user = "x-access-token"
 
-    def __init__(self, folder, repository="acme/shop", *, files=None, private=True, app_key=None):
+    def __init__(self, folder, repository="acme/shop", *, files=None, private=True, app_key=None, tls=None):
         """`app_key` is an App's public key, and makes us that App."""
         self.private, self.app_key, self.me = private, app_key, f"{ME}[bot]" if app_key else ME
         self.permissions = {"member-1": "admin", "member-2": "write", "reviewer": "write"}
         self.issues, self.runs, self.jobs, self.checks, self.statuses, self.logs = [], [], [], [], [], {}
         self._talk, self._inline, self._reviews, self._events = (defaultdict(list) for _ in range(4))
         self._pulls, self._posts = {}, []
-        super().__init__(folder, repository, files)
+        self.outside = set()  # the collaborators who are not in the organisation
+        super().__init__(folder, repository, files, tls)
 
     def settings(self, *, hooks=True, poll_seconds=0.3, **policy):
         """The part of nightdesk.toml for this server. `policy` is the repository's."""
@@ -61,6 +63,14 @@ class GitHubServer(ForgeServer):
         """Ours, unless `by` says whose, oldest first. An inline one has `path`, and a reply `in_reply_to_id`."""
         both = sorted(self._talk[number] + self._inline[number], key=lambda comment: comment["id"])
         return [comment for comment in both if comment["user"]["login"] == (by or self.me)]
+
+    def closed_by(self, text):
+        """What a description or a commit message closes once it is merged.
+
+        https://github.com/github/docs/blob/main/content/issues/tracking-your-work-with-issues/using-issues/linking-a-pull-request-to-an-issue.md
+        """
+        issue = r"(?:[\w.-]+/[\w.-]+)?#\d+|GH-\d+|https?://\S+/(?:issues|pull)/\d+"
+        return re.findall(rf"(?i)\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?):?\s+({issue})", text)
 
     # What people and CI do
 
@@ -131,7 +141,7 @@ class GitHubServer(ForgeServer):
     def ci_success(self, on, **options):
         return self.ci(on, "success", "All passed\n", **options)
 
-    def ci(self, on, conclusion, log, *, workflow="build", rerun=None, hook=True):
+    def ci(self, on, conclusion, log, *, workflow="build", rerun=None, hook=True, steps=()):
         """All four events of an Actions run on the head of a branch or a pull request's number. Returns its id."""
         head = self.pull(on)["head"] if isinstance(on, int) else {"ref": on, "sha": self.head(on), "repo": self._repo()}
         pulls = [pull for pull in self.pulls() if pull["head"] == head and pull["state"] == "open"]
@@ -142,12 +152,13 @@ class GitHubServer(ForgeServer):
         ended = {"status": "completed", "conclusion": conclusion, "head_sha": head["sha"], "html_url": link}
         ended |= {"head_branch": head["ref"], "run_attempt": attempt, "completed_at": now(), "updated_at": now()}
         job = ended | {"id": job_id, "run_id": run_id, "name": "tests", "workflow_name": workflow.title()}
+        job["steps"] = list(steps)
         suite = ended | {"id": next(self.ids), "app": {"slug": "github-actions"}, "pull_requests": pulls}
         check = suite | {"id": job_id, "name": "tests", "check_suite": suite}
         run = ended | {"id": run_id, "name": workflow.title(), "path": f".github/workflows/{workflow}.yml"}
         run |= {"pull_requests": pulls, "repository": self._repo(), "head_repository": head["repo"]}
         with self.lock:
-            self.logs[job_id] = "".join(f"2030-01-01T00:00:00.0000000Z {line}\n" for line in log.splitlines())
+            self.logs[job_id] = re.sub(r"(?m)^(?!2030-|\Z)", "2030-01-01T00:00:00.0000000Z ", log)
             self.jobs = [each for each in self.jobs if each["run_id"] != run_id] + [job]
             self.runs = [run] + [each for each in self.runs if each["id"] != run_id]
             self.checks.append(check)
@@ -190,8 +201,8 @@ class GitHubServer(ForgeServer):
         return issue
 
     def _repo(self):
-        fields = {"id": 1, "full_name": self.repository, "private": self.private, "default_branch": "main"}
-        return fields | {"clone_url": f"{self.url}/{self.repository}.git"}
+        fields = {"id": 1, "full_name": self.name, "private": self.private, "default_branch": "main"}
+        return fields | {"clone_url": f"{self.url}/{self.name}.git"}
 
     # The API
 
@@ -214,8 +225,15 @@ class GitHubServer(ForgeServer):
         tag = f'"{zlib.crc32(json.dumps(body).encode())}"'
         return (304, b"", {}) if request.headers.get("if-none-match") == tag else (200, body, headers | {"ETag": tag})
 
+    def moved(self, request):
+        """https://github.com/github/docs/blob/main/content/rest/using-the-rest-api/best-practices-for-using-the-rest-api.md"""
+        if re.match(rf"/api/v3/repos/{self.repository}(/|$)", request.path):
+            status = 301 if request.method == "GET" else 307
+            return self.redirect(status, request, f"/repos/{self.repository}", "/repositories/1")
+        return None
+
     def routes(self):
-        at, page = f"/api/v3/repos/(?i:{self.repository})", self.page
+        at, page = f"/api/v3/(?:repos/(?i:{self.name})|repositories/1)", self.page
 
         def of(items, ref, field):
             return [item for item in items if item[field] == (self.head(ref) or ref)]
@@ -226,6 +244,7 @@ class GitHubServer(ForgeServer):
             ("POST", "/api/v3/app/installations/5/access_tokens", self._new_token),
             ("GET", f"{at}/installation", lambda r: {"id": 5}),
             ("GET", at, lambda r: self._repo()),
+            ("GET", f"{at}/collaborators", self._list_collaborators),
             (
                 "GET",
                 f"{at}/collaborators/(.+)/permission",
@@ -256,12 +275,22 @@ class GitHubServer(ForgeServer):
             ),
         ]
 
+    def _list_collaborators(self, request):
+        """https://docs.github.com/en/enterprise-server@3.16/rest/collaborators/collaborators"""
+        names = self.outside if request.query.get("affiliation") == "outside" else {*self.outside, *self.permissions}
+        rights = {name: {"pull": True, "push": self.permissions.get(name) in ("write", "admin")} for name in names}
+        return self.page(request, [user(name) | {"permissions": rights[name]} for name in sorted(names)])
+
     def _new_token(self, request):
+        if set(request.json.get("repositories", ())) - {self.name.partition("/")[2]}:
+            raise RefusalError(422, "There is at least one repository that does not exist or is not accessible")
         self.tokens.add(token := f"installation-token-{next(self.ids)}")
         return {"token": token}
 
     def _list_pulls(self, request):
-        branch = request.query.get("head", "").partition(":")[2]
+        owner, _, branch = request.query.get("head", "").partition(":")
+        if owner not in ("", self.name.partition("/")[0]):
+            return []
         found = [pull for pull in self.pulls() if pull["state"] == "open" and branch in ("", pull["head"]["ref"])]
         return self.page(request, found)
 

@@ -13,8 +13,10 @@ from urllib.parse import quote
 
 from tests.channels.forge_server import ForgeServer, RefusalError, now, one, toml
 
-ME = "nightdesk"
+ME, SUPPORT = "nightdesk", "support-bot"
 _KINDS = {"issues": "#", "merge_requests": "!"}
+# https://github.com/gitlabhq/gitlabhq/blob/master/lib/gitlab/quick_actions/extractor.rb
+_QUICK_ACTION = re.compile(r"(?mi)^/(?:close|merge|approve|assign|status)(?: .*)?$")
 
 
 def user(name):
@@ -24,11 +26,13 @@ def user(name):
 class GitLabServer(ForgeServer):
     git_user, me, issues_enabled = "oauth2", ME, True
 
-    def __init__(self, folder, repository="acme/tools/shop", *, files=None, private=True):
+    def __init__(self, folder, repository="acme/tools/shop", *, files=None, private=True, tls=None):
         self.private, self.levels = private, {"member-1": 40, "member-2": 30, "reviewer": 30, "reader": 20}
         self.places, self.pipelines, self.jobs, self.quick_actions = {}, [], [], []
         self._notes, self._posts = defaultdict(list), []
-        super().__init__(folder, repository, files)
+        self.outside = set()  # the project's own members, who are not in its group
+        self.participants, self.mailed = defaultdict(set), []
+        super().__init__(folder, repository, files, tls)
 
     def settings(self, *, hooks=True, poll_seconds=0.3, **policy):
         section = {"url": self.url, "token": self.token, "poll_seconds": poll_seconds}
@@ -42,11 +46,43 @@ class GitLabServer(ForgeServer):
         """Ours."""
         return [note for note in self._notes[place] if note["author"]["username"] == ME]
 
+    def closed_by(self, text):
+        """What a description or a commit message closes once it is merged. Code is not spared.
+
+        https://github.com/gitlabhq/gitlabhq/blob/master/lib/gitlab/closing_issue_extractor.rb
+        """
+        issue = r"[\w./-]*#\d+|https?://[^\s,]+|[A-Z][A-Z0-9_]+-\d+"
+        verb = "(?i:clos(?:e[sd]?|ing)|fix(?:e[sd]|ing)?|resolv(?:e[sd]?|ing)|implement(?:s|ed|ing)?)"
+        statements = re.findall(rf"\b{verb}:? +((?:(?:issues? +)?(?:{issue}) *,? *(?:and +)?)+)", text)
+        return re.findall(issue, " ".join(statements))
+
     # What people and CI do
+
+    def open_ticket(self, title, body="", *, hook=True):
+        """A customer's mail. Only the API, and not the webhook, gives its address.
+
+        https://github.com/gitlabhq/gitlabhq/blob/master/lib/gitlab/email/handler/service_desk_handler.rb
+        """
+        fields = {"title": title, "description": body, "confidential": True}
+        place = self._open("#", fields | {"service_desk_reply_to": "customer@example.com"}, SUPPORT, hook)
+        self.participants[place].add("customer@example.com")
+        return place
+
+    def add_email(self, place, address):
+        """Nothing but a system note tells of it.
+
+        https://github.com/gitlabhq/gitlabhq/blob/master/doc/user/project/service_desk/external_participants.md
+        """
+        self.participants[place].add(address)
+        self._note(place, f"added {address}", "member-1", system=True)
+
+    def remove_email(self, place, address):
+        self.participants[place].remove(address)
+        self._note(place, f"removed {address}", "member-1", system=True)
 
     def send(self, kind, payload, hook=True, by="member-1"):
         if hook and self.hook_url:
-            about = {"path_with_namespace": self.repository, "web_url": f"{self.url}/{self.repository}"}
+            about = {"id": 1, "path_with_namespace": self.name, "web_url": f"{self.url}/{self.repository}"}
             about["visibility_level"] = 0 if self.private else 20
             body = json.dumps({"object_kind": kind, "user": user(by), "project": about} | payload)
             response = self.post_hook(body, {"X-Gitlab-Token": self.secret, "Content-Type": "application/json"})
@@ -73,6 +109,9 @@ class GitLabServer(ForgeServer):
         self.send(kind, {"object_attributes": self._hooked(place) | {"action": action}} | more, hook, by)
 
     def comment(self, place, body, *, by="member-1", hook=True, at=None, **fields):
+        self.quick_actions += _QUICK_ACTION.findall(body)
+        if not (body := _QUICK_ACTION.sub("", body)).strip():
+            return None
         note = self._note(place, body, by, at, **fields)
         self._send_note(place, note, "create", hook)
         return note
@@ -159,6 +198,7 @@ class GitLabServer(ForgeServer):
         """As webhooks show it."""
         data = dict(self._shown(place))
         data.pop("head_pipeline", None)
+        data.pop("service_desk_reply_to", None)
         data["updated_at"] = data["updated_at"].replace("T", " ").replace("Z", " UTC")
         own = {"author_id": data.pop("author")["id"], "url": data.pop("web_url")}
         return data | own | {"last_commit": {"id": data.pop("sha", None)}}
@@ -169,13 +209,26 @@ class GitLabServer(ForgeServer):
         if request.headers.get("private-token") not in self.tokens:
             raise RefusalError(401, "401 Unauthorized")
 
+    def moved(self, request):
+        """https://gitlab.com/gitlab-org/gitlab/-/merge_requests/259297"""
+        old = f"/projects/{quote(self.repository, safe='')}"
+        if not re.match(rf"/api/v4{old}(/|$)", request.path):
+            return None
+        if request.method != "GET":
+            raise RefusalError(405, "Non GET methods are not allowed for moved projects")
+        return self.redirect(301, request, old, "/projects/1")
+
     def routes(self):
-        at = f"/api/v4/projects/{quote(self.repository, safe='')}"
+        at = f"/api/v4/projects/(?:{quote(self.name, safe='')}|1)"
+        group = f"/api/v4/groups/{quote(self.name.rpartition('/')[0], safe='')}"
         place = rf"{at}/(issues|merge_requests)/(\d+)"
         return [
             ("GET", "/api/v4/user", lambda r: user(ME)),
             ("GET", at, self._project),
-            ("GET", rf"{at}/members/all/(\d+)", self._member),
+            ("GET", rf"{at}/members/all/(\d+)", lambda r, n: one(self._members(self.levels), id=n)),
+            ("GET", f"{at}/members/all", lambda r: self.page(r, self._members(self.levels))),
+            ("GET", f"{at}/members", lambda r: self.page(r, self._members(self.outside))),
+            ("GET", f"{group}/members/all", lambda r: self.page(r, self._members(set(self.levels) - self.outside))),
             ("GET", f"{at}/(issues|merge_requests)", self._list),
             ("POST", f"{at}/merge_requests", self._post_pull),
             ("GET", place, lambda r, kind, n: self._shown(f"{_KINDS[kind]}{n}")),
@@ -190,10 +243,11 @@ class GitLabServer(ForgeServer):
 
     def _project(self, request):
         fields = {"id": 1, "visibility": "private" if self.private else "public", "default_branch": "main"}
-        return fields | {"http_url_to_repo": f"{self.url}/{self.repository}.git", "issues_enabled": self.issues_enabled}
+        fields |= {"path_with_namespace": self.name, "shared_with_groups": []}
+        return fields | {"http_url_to_repo": f"{self.url}/{self.name}.git", "issues_enabled": self.issues_enabled}
 
-    def _member(self, request, number):
-        return one([user(name) | {"access_level": level} for name, level in self.levels.items()], id=number)
+    def _members(self, names):
+        return [user(name) | {"access_level": self.levels[name]} for name in sorted(names)]
 
     def _list(self, request, kind):
         if kind == "issues" and not self.issues_enabled:
@@ -218,7 +272,7 @@ class GitLabServer(ForgeServer):
             raise RefusalError(429, "Retry later", {"RateLimit-Reset": int(time.time()) + 60})
         if len(text) > 1_000_000:
             raise RefusalError(400, "Note is too long")
-        self.quick_actions += re.findall(r"(?mi)^/(?:close|merge|approve|assign)\b", text.replace("\r", "").strip())
+        self.quick_actions += _QUICK_ACTION.findall(text.replace("\r", "").strip())
         return text
 
     def _post_note(self, request, kind, number, discussion=None):
@@ -227,6 +281,8 @@ class GitLabServer(ForgeServer):
         if discussion:
             root = one(self._notes[place], discussion_id=discussion)
             fields = {field: root.get(field) for field in ("discussion_id", "type", "position")}
+        if self.participants[place] and not fields.get("internal"):
+            self.mailed.append(request.json["body"])
         return self._note(place, self._content(request.json["body"]), ME, **fields)
 
     def _post_pull(self, request):

@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import subprocess
 import tomllib
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import httpx
@@ -12,11 +14,14 @@ from standardwebhooks import Webhook
 from nightdesk.router.channels import modules
 from nightdesk.router.channels.base import ChannelError, Hook, Outgoing, UnreadableError, UnverifiedError
 from nightdesk.router.channels.hub import Hub
+from nightdesk.router.errands import git
 from nightdesk.router.incoming import Attachment
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
 from tests.channels.github_server import GitHubServer
 from tests.channels.gitlab_server import GitLabServer
+from tests.channels.mail_servers import certificate
+from tests.service import NIGHTDESK, environment
 
 
 def using(toml, work=lambda channel: asyncio.sleep(0)):
@@ -71,7 +76,83 @@ def test_a_check_names_our_account_or_the_fault(server):
         check(server.settings().replace("shop", "absent"))
 
 
-def test_opening_a_pull_request_again_finds_ours_and_not_a_forks(server):
+def doctor(server, folder, **env):
+    """What the real command says of this forge."""
+    (folder / "nightdesk.toml").write_text(server.settings())
+    inherited = {name: value for name, value in environment().items() if "SSL" not in name and "_CA_" not in name}
+    command = [NIGHTDESK, "doctor", "--data", folder]
+    said = subprocess.run(command, env=inherited | env, cwd=folder, capture_output=True, text=True, timeout=120).stdout
+    return " ".join(said.split())
+
+
+@pytest.mark.parametrize("kind", [GitHubServer, GitLabServer])
+def test_the_doctor_trusts_ssl_cert_file_and_names_a_token_that_cannot_push(kind, tmp_path):
+    trusted = certificate(tmp_path)
+    with kind(tmp_path / "forge", tls=trusted) as server:
+        assert "set SSL_CERT_FILE" in doctor(server, tmp_path)
+        assert not server.requests
+        assert "Set up as nightdesk" in doctor(server, tmp_path, SSL_CERT_FILE=str(trusted))
+        assert server.asked("GET", r"\.git/info/refs")
+        server.can_push = False
+        assert f"can read {server.repository}, but not push" in doctor(server, tmp_path, SSL_CERT_FILE=str(trusted))
+        assert server.branches() == ["main"]
+
+
+def say(server, text="Hello"):
+    async def posted(ref):
+        pass
+
+    place = f"{server.repository}#1"
+    using(server.settings(), lambda c: c.deliver(Outgoing("m1", c.address_of(place), text, [], None, 0, posted)))
+
+
+@pytest.mark.parametrize("status", [301, 302, 307, 308])
+def test_a_redirected_comment_is_posted_once_and_never_to_another_server(server, status, tmp_path):
+    issue = server.open_issue("Moved")
+    path = "/api/v3/repositories/1/issues/1/comments" if issue == 1 else "/api/v4/projects/1/issues/1/notes"
+    server.fail("POST", "/(comments|notes)$", status, headers={"Location": server.url + path})
+    say(server)
+    assert [comment["body"] for comment in server.comments(issue)] == ["Hello"]
+    with type(server)(tmp_path / "other") as other:
+        server.fail("POST", "/(comments|notes)$", status, headers={"Location": other.url + path})
+        with pytest.raises(ChannelError, match="another server"):
+            say(server)
+        assert not other.requests
+    server.fail("POST", "/(comments|notes)$", status, headers={"Location": path}, times=100)
+    with pytest.raises(ChannelError, match="too many redirects"):
+        say(server)
+
+
+def test_git_follows_a_move_within_its_server_only(server, tmp_path):
+    async def fetch(channel):
+        old = replace(await channel.remote(server.repository), url=f"{server.url}/{server.repository}.git")
+        async with git.scratch(old) as repository:
+            await repository.fetch(["refs/heads/main:refs/heads/main"], 1)
+            await repository.push(head := await repository.commit_of("main"), "copy", "")
+            return head
+
+    server.name = "moved/store"
+    assert using(server.settings(), fetch) == server.head("copy")
+    with type(server)(tmp_path / "other") as other:
+        there = f"{other.url}/{other.name}.git/info/refs?service=git-upload-pack"
+        server.fail("GET", "/info/refs$", 301, headers={"Location": there}, times=100)
+        with pytest.raises(ChannelError, match="another server"):
+            using(server.settings(), fetch)
+        assert not other.requests
+
+
+def test_a_log_is_fetched_from_another_server_without_the_token(server, tmp_path):
+    run = server.ci_failure("main")
+    with GitHubServer(tmp_path / "storage") as storage:
+        storage.logs[1] = "Stored elsewhere"
+        server.fail("GET", "/(logs|trace)$", 302, headers={"Location": f"{storage.url}/downloads/1"})
+        assert "Stored elsewhere" in using(server.settings(), lambda channel: channel.ci_log(server.repository, run))
+        assert server.token not in str(storage.requests)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_opening_a_pull_request_again_finds_ours_and_not_a_forks(server, moved):
+    server.name = "moved/store" if moved else server.name
     server.commit("fix", {"a": "1"})
 
     async def twice(channel):

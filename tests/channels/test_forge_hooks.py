@@ -1,11 +1,12 @@
 """GitHub and GitLab by webhook, through the real service and client libraries."""
 
 import json
+import re
 import time
 
 import pytest
 
-from tests.channels.forge_desk import forge_service
+from tests.channels.forge_desk import CHANGE, forge_service
 from tests.service import eventually
 
 pytestmark = pytest.mark.xdist_group("forge_hooks")
@@ -28,9 +29,12 @@ def desks(tmp_path_factory, sandbox_kind):
 
 @pytest.fixture(params=["github", "gitlab"])
 def forge(request, desks):
+    server = desks[request.param].server
     yield desks[request.param]
-    desks[request.param].server.private = True
-    desks[request.param].server.faults.clear()
+    server.private, server.name = True, server.repository
+    server.faults.clear()
+    while server.outside:
+        getattr(server, "levels", {}).pop(server.outside.pop(), None)
 
 
 only_github = pytest.mark.parametrize("forge", ["github"], indirect=True)
@@ -77,7 +81,7 @@ def test_only_writers_and_people_are_members_and_the_api_is_asked_once(forge):
     assert [trigger["role"] for trigger in rest] == ["outsider", "outsider", "member", "member", "member"]
     assert (opened["reason"], rest[-1]["sender"]) == ("outsider", "member-3")
     assert len([m for m in forge.messages() if f"in {forge.thread(issue)}:" in m["text"]]) == 1
-    lookups = [request.path for request in forge.server.asked("GET", "/permission$|/members/")]
+    lookups = [request.path for request in forge.server.asked("GET", "/permission$|/members/all/")]
     assert len(lookups) == len(set(lookups))
 
 
@@ -139,6 +143,128 @@ def test_confidential_issues_and_internal_notes_stay_out_of_the_public_space(for
     forge.server.comment(issue, "@nightdesk between us", internal=True, type="DiscussionNote")
     assert forge.on(issue)[-1]["space"] == "team"
     assert forge.answers(issue)[0]["internal"]
+
+
+def invite(forge, name, *, writes=False):
+    """Someone from outside the organisation."""
+    forge.server.outside.add(name)
+    getattr(forge.server, "permissions", {})[name] = "write" if writes else "read"
+    getattr(forge.server, "levels", {})[name] = 30 if writes else 20
+
+
+def test_an_answer_that_an_outside_reader_would_see_waits_for_the_member_who_asked(forge):
+    invite(forge, "contractor", writes=True)
+    invite(forge, "guest")
+    issue = forge.server.open_issue("Readers", "@nightdesk say: for the team")
+    forge.answers(issue)
+    invite(forge, "auditor")
+    forge.server.comment(issue, "@nightdesk say: a confidence")
+    approval = forge.approval("a confidence")
+    assert "auditor" in approval["summary"]
+    assert {trigger["space"] for trigger in forge.on(issue)} == {"team"}
+    assert forge.decide(approval, by="member-3").status_code == 403
+    forge.decide(approval, "deny").raise_for_status()
+    forge.server.comment(issue, "@nightdesk say: fit to be read")
+    ref = forge.approval("fit to be read")["id"]
+    forge.server.comment(issue, f"@nightdesk approve {ref}")
+    posted = [answer["body"] for answer in forge.answers(issue, 3)]
+    assert posted == ["for the team", "fit to be read", f"{ref} is approved."]
+
+
+def test_readers_who_cannot_be_listed_are_taken_for_outsiders(forge):
+    forge.server.fail("GET", "/collaborators$|/members/all$", 403, times=1000)
+    issue = forge.server.open_issue("Unknown readers", "@nightdesk say: to whom?")
+    assert "can't be listed" in forge.approval("to whom?")["summary"]
+    assert not forge.server.comments(issue)
+
+
+def test_a_pull_request_that_an_outside_reader_would_see_is_approved_before_anything_is_pushed(forge):
+    invite(forge, "auditor")
+    branches, pulls = forge.server.branches(), len(forge.server.pulls())
+    forge.service.say(f"work: {forge.server.repository}", f"{forge.source}-guests")
+    approval = forge.approval("Fix for @all")
+    assert "auditor" in approval["summary"]
+    assert forge.server.branches() == branches
+    forge.decide(approval, by="member-1").raise_for_status()
+    eventually(lambda: len(forge.server.pulls()) > pulls)
+
+
+@only_gitlab
+def test_a_service_desk_issue_is_an_outsiders_thread(forge):
+    ticket = forge.server.open_ticket("My order", "@nightdesk where is it?")
+    forge.server.comment(ticket, "Any news?", by="support-bot")
+    forge.server.comment(ticket, "@nightdesk say: between us", internal=True)
+    assert forge.answers(ticket)[0]["internal"]
+    forge.server.comment(ticket, "@nightdesk say: It has shipped")
+    approval, own = forge.approval("It has shipped"), f"public:gitlab/{forge.thread(ticket)}"
+    assert [(t["role"], t["space"]) for t in forge.on(ticket)] == [
+        ("outsider", own),
+        ("outsider", own),
+        ("member", "team"),
+        ("member", own),
+    ]
+    assert "It has shipped" not in forge.server.mailed
+    forge.decide(approval, by="member-2").raise_for_status()
+    eventually(lambda: "It has shipped" in forge.server.mailed)
+
+
+@only_gitlab
+def test_an_issue_is_an_outsiders_thread_while_it_has_an_external_participant(forge):
+    issue = forge.server.open_issue("Ours for now")
+    forge.server.fail("POST", POSTS, 502, times=1000)
+    forge.server.comment(issue, "@nightdesk say: written for the team")
+    eventually(lambda: any(message["error"] for message in forge.messages(thread=forge.thread(issue))))
+    forge.server.add_email(issue, "cu*****@e*****.c**")
+    forge.server.faults.clear()
+    forge.decide(forge.approval("written for the team"), "deny").raise_for_status()
+    forge.server.comment(issue, "They read this")
+    forge.server.remove_email(issue, "cu*****@e*****.c**")
+    forge.server.comment(issue, "@nightdesk say: alone again")
+    assert [answer["body"] for answer in forge.answers(issue)] == ["alone again"]
+    assert [t["space"].partition(":")[0] for t in forge.on(issue)] == ["team", "team", "public", "team"]
+
+
+@only_gitlab
+def test_a_command_that_we_ask_for_is_no_quick_action(forge):
+    forge.server.commit("commands", {"a": "1"})
+    pull = forge.server.open_pull("commands")
+    forge.server.comment(pull, "@nightdesk /approve")
+    (asked,) = re.findall("`(.+)`", forge.answers(pull)[0]["body"])
+    for typed in (asked, f"`{asked}`", "@nightdesk /approve a3"):
+        forge.server.comment(pull, typed.replace("a3", "a999"))
+    assert [answer["body"] for answer in forge.answers(pull, 4)[1:]] == ["There is no request a999 here."] * 3
+    assert not forge.server.quick_actions
+
+
+def test_a_renamed_repository_is_still_heard_answered_and_pushed_to(forge):
+    forge.server.name = "moved/store"
+    issue = forge.server.open_issue("Renamed", "@nightdesk say: still here")
+    assert [trigger["addressed"] for trigger in forge.heard(issue)] == [True]
+    assert forge.answers(issue)[0]["body"] == "still here"
+    session, pull, _ = forge.follow()
+    forge.server.merge(pull)
+    forge.service.reaches(session, "done")
+
+
+def test_a_change_closes_only_the_issue_that_it_was_asked_for_in(forge, monkeypatch):
+    server, before = forge.server, len(forge.server.pulls())
+    issue = server.open_issue("Ours to close")
+    own = "#" + str(issue).lstrip("#")
+    words = f"Closes {own}, #900. Fixes other/place#901 and resolves: {server.url}/{server.repository}/issues/902"
+    for field in CHANGE:
+        monkeypatch.setitem(CHANGE, field, f"{words} ![](http://example.com/a)")
+    server.comment(issue, f"@nightdesk work: {server.repository}")
+    (pull,) = eventually(lambda: server.pulls()[before:])
+    branch = pull.get("source_branch") or pull["head"]["ref"]
+    for text in (
+        pull["title"],
+        pull.get("body") or pull["description"],
+        server.git("log", "-1", "--format=%B", branch),
+    ):
+        assert server.closed_by(text) == [own]
+        assert "![" not in text
+        assert text.replace("\u200b", "") == CHANGE["body"]
+    assert server.git("diff", "--name-only", "main", branch) == "fix.txt"
 
 
 def test_one_failure_is_one_trigger_and_a_failed_rerun_is_another(forge):

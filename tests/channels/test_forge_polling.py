@@ -82,6 +82,23 @@ def test_a_gitlab_project_may_have_no_issues(desks):
         forge.server.issues_enabled = True
 
 
+def test_a_moved_repository_is_still_polled_and_an_apps_token_is_renewed(forge):
+    forge.server.name = "moved/store"
+    forge.server.tokens = {forge.server.token}
+    try:
+        assert forge.answers(forge.server.open_issue("Moved", "@nightdesk say: here"))[0]["body"] == "here"
+    finally:
+        forge.server.name = forge.server.repository
+
+
+def test_a_service_desk_issue_is_polled_into_a_space_of_its_own(desks):
+    forge = desks["gitlab"]
+    ticket = forge.server.open_ticket("My order")
+    forge.server.comment(ticket, "We are on it")
+    eventually(lambda: len(forge.on(ticket)) == 2)
+    assert {trigger["space"] for trigger in forge.on(ticket)} == {f"public:gitlab/{forge.thread(ticket)}"}
+
+
 def test_an_outsiders_issue_is_shown_in_the_home_thread(desks):
     desks["gitlab"].server.open_issue("From outside", "/close @all", by="stranger")
     home = desks["github"].server

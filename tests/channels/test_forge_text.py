@@ -7,8 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from nightdesk.router.channels import forge_closing as closing
 from nightdesk.router.channels import forge_text
 from nightdesk.router.incoming import Attachment
+from tests.channels.github_server import GitHubServer
+from tests.channels.gitlab_server import GitLabServer
 
 
 def inert(text):
@@ -44,7 +47,7 @@ def test_nobody_is_mentioned(text):
 def test_no_mixture_of_markup_lets_a_mention_or_a_quick_action_through(pieces):
     result = inert("".join(pieces))
     assert not live_mentions(result)
-    assert not re.search(r"(?m)^/close(\s|$)", result.replace("\r", ""))
+    assert not re.search(r"(?m)^/close(\s|$)", result.replace("\r", "").strip())
 
 
 @pytest.mark.parametrize(
@@ -52,6 +55,7 @@ def test_no_mixture_of_markup_lets_a_mention_or_a_quick_action_through(pieces):
     [
         "Use `@property` here, and write to member-1@example.com.",
         "```python\n@pytest.fixture\ndef f(): ...\n```",
+        "`vec![1]` and `<img>`:\n```\n![a](b)\n```",
         "See https://example.com/@scope/package",
         "/usr/bin/env is missing\n```\n/tmp/run.sh\n```",
     ],
@@ -87,9 +91,90 @@ def test_small_text_files_are_shown_and_the_others_named():
     ]
 
 
-def test_a_log_is_cut_to_its_last_whole_lines():
-    log = "".join(f"2030-01-01T00:00:00.1234567Z \x1b[31mline {n} é\x1b[0m\r\n" for n in range(2000)).encode()
-    first, *lines = forge_text.log_tail(log).split("\n")
-    assert first == "[...]"
-    assert lines == [f"line {n} é" for n in range(2000 - len(lines), 2000)]
-    assert len(lines) > 100
+def shows_media(markdown):
+    return re.search(r"(?i)<(img|image|video|audio|source|input|svg)\b", MarkdownIt().enable("table").render(markdown))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "![a](http://example.com/a)",
+        "[![a][b]](http://example.com) ![b][] ![b]\n\n[b]: http://example.com/a",
+        "![a\nb](<http://example.com/a b>)",
+        'Look: <IMG\nsrc="http://example.com/a">',
+        '<picture><source srcset="http://example.com/a"></picture>',
+        '<video poster="http://example.com/a">',
+        "<div>\n`<img/src=http://example.com/a>`\n</div>",
+        "http://example.com/![a](http://example.com/a)",
+        "a | b\n-|-\n`x | ![a](http://example.com/a)`",
+    ],
+)
+def test_no_image_is_fetched(text):
+    assert shows_media(text)
+    assert not shows_media(inert(text))
+    assert inert(text).replace("\u200b", "") == text
+
+
+def test_a_footnotes_second_paragraph_is_not_taken_for_code():
+    assert "![" not in inert("See[^1]\n\n[^1]: A note here\n\n    ![a](http://example.com/a)")
+
+
+@given(st.lists(st.sampled_from(["!", "[a]", "(b)", "<", "img", ">", "`", "```", "\n", " ", "    ", "\\", "> ", "|"])))
+def test_no_mixture_of_markup_lets_an_image_through(pieces):
+    assert not shows_media(inert("".join(pieces)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "closes #12",
+        "FIXED: #12",
+        "Resolve other/place#7",
+        "Implementing issues group/sub/place#12, #13 and #14",
+        "fixes GH-12",
+        "Fixing place#12",
+        "Closes https://example.com/acme/other/-/work_items/7",
+        "Closes https://example.com/acme/shop/issues/70",
+        "Fix UTF-8, #12",
+        "Closes SHOP-12",
+        "```\nfixes #12\n```",
+        "Closes #7, #12 and #13",
+        "Closes #7 #12, fixes #13",
+    ],
+)
+def test_only_the_tasks_issue_is_closed(text):
+    def closed(words):
+        found = {*GitHubServer.closed_by(None, words), *GitLabServer.closed_by(None, words)}
+        return found - {"UTF-8"}
+
+    result = closing.inert(text, "acme/shop", {"acme/shop#7"})
+    assert closed(result) == closed(text) & {"#7"} != closed(text)
+    assert result.replace("\u200b", "") == text
+
+
+@pytest.mark.parametrize(
+    "text", ["**Fixes** #12", "Fixes [the bug](https://example.com/a/b/issues/12)", "Fixes&nbsp;&#35;12", "fixes \\#12"]
+)
+def test_markup_hides_no_closing_keyword(text):
+    assert "ixes" in closing.inert(text, "acme/shop", ()).split("\u200b")[1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Fixes #7",
+        "Closes Acme/Shop#7 and https://example.com/acme/shop/-/issues/7#note_1.",
+        "Fix UTF-8 names, as in #12",
+        "The prefixes #1 and #2 are closed. Fix issue templates",
+    ],
+)
+def test_other_words_are_left_alone(text):
+    assert closing.inert(text, "acme/shop", {"acme/shop#7"}) == text
+
+
+def test_commands_are_respelled_and_quoted_words_are_not():
+    text = "Reply /approve a3 or `/deny a3`.\n/release t41\nGET /status, or /v1/resume s7\n```\n/approve a3\n```"
+    assert forge_text.respelled(text, "bot") == (
+        "Reply `@bot approve a3` or `@bot deny a3`.\n`@bot release t41`\nGET /status, or /v1/resume s7\n"
+        "```\n/approve a3\n```"
+    )

@@ -1,0 +1,23 @@
+"""Which issues a session's task was, and so which ones its pull request may close."""
+
+from sqlalchemy import select
+
+from nightdesk.router.channels import forge_closing
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Pull, Trigger
+
+
+def issues_of(tx: Tx, pull: Pull) -> set[str]:
+    """Those in which the work was asked for, or else the one that its request names. A model's brief has no say."""
+    own = select(Trigger).where(Trigger.session_id == pull.session_id, Trigger.kind != "report")
+    given = tx.scalars(own.where(Trigger.addressed | (Trigger.state == "dispatched"))).all()
+    places, named = set[str](), set[str]()
+    for trigger in given:
+        if (trigger.key or "").startswith("release/"):  # its words are an outsider's, and name nothing
+            trigger = tx.find(Trigger, (trigger.key or "").split("/")[1]) or trigger
+        elif trigger.role == "member":
+            named |= forge_closing.named_in(trigger.text, pull.repository)
+        address = trigger.thread.address
+        if trigger.thread.via == pull.source and address.get("number") and not address.get("pull"):
+            places.add(f"{address['repository']}#{address['number']}".lower())
+    return places or (named if len(named) == 1 else set())
