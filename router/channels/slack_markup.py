@@ -1,123 +1,126 @@
 """Markdown to Slack's mrkdwn.
 
 Every mention in mrkdwn starts with `<`. All text is escaped, and the only `<` written here opens a web or mail link.
+mrkdwn has no way to escape its markers, and heeds them only at the edge of a word and within one line.
 """
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 
-from markdown_it import MarkdownIt
-from markdown_it.token import Token
-
-from nightdesk.router.channels.splitting import split
+from nightdesk.router.channels import markup
+from nightdesk.router.channels.markup import Span
 
 MAX_PART = 3000  # what a section block holds, so that any part can carry buttons
 
-_MARKDOWN = MarkdownIt("js-default")  # tables and strikethrough; HTML is text
-_LINK = re.compile(r"(https?://|mailto:)[^\s<>|]+", re.IGNORECASE)
+_CHAT = markup.Chat(re.compile(r"(https?://|mailto:)[^\s<>|]+$", re.IGNORECASE), indent="    ", links_images=True)
 _MARKS = {"strong": "*", "em": "_", "s": "~"}
+_EDGE = "\0"  # stands outside each marker, until its neighbour is known
+_WORD = re.compile(r"https?://[^\s<>|]+|[!-~]+")
+_OPENS = re.compile(r"(?<![A-Za-z0-9/\\*_~])[*_~](?=\S)")
+_CLOSES = re.compile(r"(?<=\S)[*_~](?![A-Za-z0-9])")
 
 
 def parts(markdown: str) -> list[str]:
     """The messages that say it. Slack doesn't name its unit of length, so this counts in the strictest."""
-    pieces = split(markdown, lambda piece: len(mrkdwn(piece).encode("utf-16-le")) <= 2 * MAX_PART)
-    return [mrkdwn(piece) for piece in pieces]
+    pieces = markup.cut(markup.read(markdown, _CHAT), lambda p: len(_written(p).encode("utf-16-le")) <= 2 * MAX_PART)
+    return list(map(_written, pieces))
 
 
 def mrkdwn(markdown: str) -> str:
-    # Slack refuses an empty message, which is what a lone link definition would be.
-    return "\n\n".join(_blocks(iter(_MARKDOWN.parse(markdown)))).strip() or escape(markdown)
+    return _written(markup.read(markdown, _CHAT))
 
 
 def escape(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def _blocks(tokens: Iterator[Token]) -> Iterator[str]:
-    """Reads up to the token that closes the block that we are in."""
-    for token in tokens:
-        match token.type:
-            case "inline":
-                yield _inline(token.children or [])
-            case "fence" | "code_block":
-                yield _code(token.content)
-            case "hr":
-                yield "———"
-            case "heading_open":
-                title = _inline(next(tokens).children or [], bold=True)
-                next(tokens)
-                yield title and f"*{title}*"
-            case "blockquote_open":
-                yield "\n".join(f"> {line}" for line in "\n\n".join(_blocks(tokens)).split("\n"))
-            case "bullet_list_open" | "ordered_list_open":
-                yield "\n".join(_items(tokens, token))
-            case "table_open":
-                yield _code(_table(tokens))
-            case "paragraph_open":
-                yield from _blocks(tokens)
-            case _:
-                return
-
-
-def _items(tokens: Iterator[Token], opening: Token) -> Iterator[str]:
-    number = int(opening.attrs.get("start", 1))
-    while next(tokens).type == "list_item_open":
-        mark = f"{number}." if opening.type == "ordered_list_open" else "•"
-        number += 1
-        pieces = "\n".join(_blocks(tokens)).split("```")
-        pieces[::2] = [prose.replace("\n", "\n    ") for prose in pieces[::2]]  # code keeps its own indentation
-        yield f"{mark} {'```'.join(pieces)}"
-
-
-def _table(tokens: Iterator[Token]) -> str:
-    """mrkdwn has no tables, so columns are lined up in a code block."""
-    rows: list[list[str]] = []
-    while (token := next(tokens)).type != "table_close":
-        if token.type == "tr_open":
-            rows.append([])
-        elif token.type == "inline":
-            rows[-1].append("".join(_plain(token.children or [])))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(" | ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _plain(children: Sequence[Token]) -> Iterator[str]:
-    url = None
-    for token in children:
-        url = token.attrs.get("href", url)
-        yield f" ({url})" if token.type == "link_close" and token.info != "auto" else token.content
-
-
-def _code(text: str) -> str:
-    # mrkdwn has one length of fence, so one inside the code is broken up with a zero-width space.
-    return "```\n" + re.sub(r"``(?=`)", "``\u200b", escape(text.rstrip("\n"))) + "\n```"
-
-
-def _inline(children: Sequence[Token], *, bold: bool = False) -> str:
+def _written(spans: Sequence[Span]) -> str:
     written = []
-    tokens = iter(children)
-    for token in tokens:
-        if token.type == "link_open":
-            label = []
-            while (inner := next(tokens)).type != "link_close":
-                label.append(" " if inner.tag == "br" else inner.content)
-            written.append(_link(str(token.attrs["href"]), "".join(label)))
-        elif token.type == "image":
-            written.append(_link(str(token.attrs["src"]), token.content))
-        elif token.type == "code_inline":
-            written.append(f"`{escape(token.content)}`")
-        elif token.tag == "br":
-            written.append("\n")
-        elif token.markup == "__":  # far more often a name, as in __init__.py, than bold
-            written.append("__")
-        elif token.tag in _MARKS:
-            written.append("" if bold and token.tag == "strong" else _MARKS[token.tag])
-        else:
-            written.append(escape(token.content))
+    for (quoted, is_block), group in groupby(spans, lambda span: (span.quoted, span.block is not None)):
+        if is_block:
+            written.append(_block("".join(span.text for span in group)))
+            continue
+        lines = [_line(line) for line in _lines(group)]
+        if quoted:
+            begun = bool(written) and not written[-1].endswith("\n")
+            lines = [line if (at == 0 and begun) else f"> {line}" for at, line in enumerate(lines)]
+        written.append("\n".join(lines))
     return "".join(written)
 
 
-def _link(url: str, label: str) -> str:
-    if not _LINK.fullmatch(url):
-        return escape(f"{label} ({url})" if label and url and label != url else label or url)
-    return f"<{escape(url)}|{escape(label)}>" if label and label != url else f"<{escape(url)}>"
+def _lines(spans: Iterator[Span]) -> list[list[Span]]:
+    lines: list[list[Span]] = [[]]
+    for span in spans:
+        first, *rest = span.text.split("\n")
+        lines[-1].append(replace(span, text=first) if rest else span)
+        lines += [[replace(span, text=text)] for text in rest]
+    return lines
+
+
+def _line(spans: list[Span]) -> str:
+    """A zero-width space gives a marker the edge that it needs inside a word, or in a script without spaces."""
+    text = _styled(list(_guarded(spans)), list(_MARKS))
+
+    def edge(found: re.Match[str]) -> str:
+        around = text[found.start() - 1 : found.start()] + text[found.end() : found.end() + 1]
+        touches = any(each.isalnum() or each == "/" or not (each.isascii() or each.isspace()) for each in around)
+        return "\u200b" if touches or len(found[0]) > 1 else ""
+
+    return re.sub(f"{_EDGE}+", edge, text)
+
+
+def _styled(spans: list[Span], styles: list[str]) -> str:
+    if not (styles and any(span.styles for span in spans)):
+        return "".join(map(_span, spans))
+    written, mark = [], _MARKS[styles[0]]
+    for has_it, group in groupby(spans, lambda span: styles[0] in span.styles):
+        text = _styled(list(group), styles[1:])
+        inner = text.strip()
+        written.append(text.replace(inner, f"{_EDGE}{mark}{inner}{mark}{_EDGE}", 1) if has_it and inner else text)
+    return "".join(written)
+
+
+def _guarded(spans: list[Span]) -> Iterator[Span]:
+    """A word whose own markers Slack would pair becomes code, or if it is an address, a link."""
+    line = "".join(" " * len(span.text) if span.code or span.link else span.text for span in spans)
+    last = {found[0]: found.start() for found in _CLOSES.finditer(line)}
+    last |= {_MARKS[style]: len(line) for span in spans for style in span.styles}
+    offset = 0
+    for span in spans:
+        done, own = 0, {_MARKS[style] for style in span.styles}
+        for word in () if span.code or span.link else _WORD.finditer(span.text):
+            start, end = _core(word)
+            text = span.text[start:end]
+            opens = any(last.get(found[0], 0) > offset + start + found.end() for found in _OPENS.finditer(text))
+            if _CHAT.link.match(text):
+                guard = Span(text, span.styles, link=text) if text.isascii() and (own or {*"*_~()"} & {*text}) else None
+            else:
+                guard = Span(text, span.styles, code=True) if opens or own & {*_CLOSES.findall(text)} else None
+            if guard:
+                yield from (replace(span, text=span.text[done:start]), guard)
+                done = end
+        yield replace(span, text=span.text[done:]) if done else span
+        offset += len(span.text)
+
+
+def _core(word: re.Match[str]) -> tuple[int, int]:
+    """Where it lies, without the sentence's punctuation."""
+    text = word[0].lstrip("(\"'")
+    start, text = word.end() - len(text), text.rstrip(".,:;!?\"'")
+    surplus = min(text.count(")") - text.count("("), len(text) - len(text.rstrip(")")))
+    return start, start + len(text) - max(0, surplus)
+
+
+def _span(span: Span) -> str:
+    if span.link and span.text:
+        return f"<{escape(span.link)}>" if span.text == span.link else f"<{escape(span.link)}|{escape(span.text)}>"
+    if span.code and "`" in span.text:
+        return _block(span.text)
+    return f"{_EDGE}`{escape(span.text)}`{_EDGE}" if span.code and span.text.strip() else escape(span.text)
+
+
+def _block(text: str) -> str:
+    # mrkdwn has one length of fence, so one inside the code is broken up with a zero-width space.
+    return "```\n" + re.sub(r"``(?=`)", "``\u200b", escape(text)) + "\n```"

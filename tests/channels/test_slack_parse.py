@@ -181,7 +181,7 @@ def test_what_is_not_from_slack_is_refused_with_its_cause(body, cause):
 @pytest.mark.parametrize(
     ("markdown", "expected"),
     [
-        ("# A **title**\n\n**b** *i* ~~s~~ `a<b` __init__.py", "*A title*\n\n*b* _i_ ~s~ `a&lt;b` __init__.py"),
+        ("# A **title**\n\n**b** *i* ~~s~~ `a<b` __init__.py", "*A title*\n\n*b* _i_ ~s~ `a&lt;b` `__init__.py`"),
         ("[log](https://example.com/?a=1&b=|)", "<https://example.com/?a=1&amp;b=%7C|log>"),
         ("[all](!channel) [you](@U1) <!here> &lt;!here&gt;", "all (!channel) you (@U1) &lt;!here&gt; &lt;!here&gt;"),
         ("- a\n  - b\n\n3. c\n4. d\n\n> e", "• a\n    • b\n\n3. c\n4. d\n\n> e"),
