@@ -25,7 +25,8 @@ def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence
     threads = {trigger.thread for trigger in triggers}
     where = _in_threads(threads)
     if not (rows := _latest(tx, talk, where)):
-        rows = _latest(tx, talk, where := _in_rooms(threads))
+        rows = _latest(tx, talk, _in_rooms(threads))
+        where = _lately(tx, talk, _in_rooms(threads))
     chosen: list[Trigger | Message] = []
     room, versions = _CHARS, {trigger.current for trigger in triggers}
     for row in dict.fromkeys([*(each for each in quoted if not each.withheld), *rows]):
@@ -48,7 +49,7 @@ def give_files(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
     threads = {trigger.thread for trigger in triggers}
     where = _in_threads(threads)
     if not _newest(tx, _talk(triggers), where, 1):
-        where = _in_rooms(threads) & (Trigger.created_at >= session.created_at)
+        where = _lately(tx, _talk(triggers), _in_rooms(threads)) & (Trigger.created_at >= session.created_at)
     _put(tx, session, _newest(tx, missed, where, _WITH_FILES), "steer")
 
 
@@ -57,7 +58,7 @@ def unfetched(tx: Tx, thread: Thread | None, space: str, room: str | None) -> li
     talk = _talk([])
     where = _in_threads({thread} if thread else set())
     if room and not _newest(tx, talk, where, 1):
-        where = (Thread.space == space) & (Thread.room == room)
+        where = _lately(tx, talk, (Thread.space == space) & (Thread.room == room))
     posted = _newest(tx, talk.where(_HAS_FILES | _UNFETCHED), where, _WITH_FILES)
     return [trigger for trigger in posted if trigger.unfetched]
 
@@ -65,6 +66,7 @@ def unfetched(tx: Tx, thread: Thread | None, space: str, room: str | None) -> li
 def _talk(triggers: Sequence[Trigger]) -> Select[Trigger]:
     """Nothing else that a rule dropped may reach a prompt."""
     shown = or_(Trigger.state != "dropped", Trigger.reason.in_(NOT_FOR_US))
+    shown |= (Trigger.reason == "edit") & Trigger.edit_of.is_(None)  # it is all that we have of its message
     query = select(Trigger).join(Thread).where(shown, Trigger.kind != "report", Trigger.withheld.is_(None))
     ids = [trigger.id for trigger in triggers]
     return query.where(Trigger.id < max(ids), Trigger.id.not_in(ids)) if ids else query
@@ -77,6 +79,11 @@ def _in_threads(threads: set[Thread]) -> ColumnElement[bool]:
 def _in_rooms(threads: set[Thread]) -> ColumnElement[bool]:
     rooms = [thread.room for thread in threads if thread.room]
     return Thread.space.in_([thread.space for thread in threads]) & Thread.room.in_(rooms)
+
+
+def _lately(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool]) -> ColumnElement[bool]:
+    """A thread is one subject from its start, and a room is not."""
+    return Trigger.id.in_([trigger.id for trigger in _newest(tx, talk, where, _MESSAGES)])
 
 
 def _newest(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool], most: int) -> Sequence[Trigger]:
@@ -102,6 +109,8 @@ def _put(tx: Tx, session: Session, rows: Sequence[Trigger | Message], kind: inbo
         event["text"] = _text(row)
         if post:
             event |= inbox.files_of(tx, post, images=post is posts[-1])
+        elif isinstance(row, Trigger) and row.unfetched:
+            event["note"] = "Its files could not be fetched."
         inbox.put(tx, session, kind, event, post)
 
 

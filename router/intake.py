@@ -110,7 +110,7 @@ def _check_rate(tx: Tx, incoming: Incoming, most: int, limit: Limit) -> str | No
 
 
 def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Trigger:
-    keeps_files = reason in (None, "outsider", *earlier.NOT_FOR_US)  # it may yet be released, or be asked about
+    keeps_files = reason in (None, "outsider", "edit", *earlier.NOT_FOR_US)  # it may yet be released, or be asked about
     trigger = Trigger(
         source=incoming.source,
         key=incoming.key,

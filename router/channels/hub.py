@@ -1,14 +1,17 @@
 """What the service offers a channel."""
 
+import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import httpx
 
 from nightdesk.router import intake
 from nightdesk.router.channels.base import Followed
-from nightdesk.router.incoming import Incoming
+from nightdesk.router.commands import COMMAND
+from nightdesk.router.incoming import MAX_FILES_BYTES, Attachment, Incoming
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import listeners, pulls
 from nightdesk.shared.store.database import Store, Tx
@@ -17,6 +20,9 @@ from nightdesk.shared.store.schema import Pull
 log = logging.getLogger(__name__)
 
 _TAKEN = ("pending", "forwarded")
+_EARLIER_SECONDS = 15
+
+Fetch = Callable[[Mapping[str, Any]], Awaitable[Sequence[Attachment]]]
 
 
 class Hub:
@@ -37,6 +43,22 @@ class Hub:
     async def wants(self, incoming: Incoming) -> bool:
         """Whether it is new and a model will read it, so that its files and history are worth fetching."""
         return await self._store.read(intake.wanted, incoming, self.settings)
+
+    async def fetch_earlier(self, incoming: Incoming, fetch: Fetch) -> None:
+        """Store the files of the earlier messages that this one may be about. `fetch` is given their `unfetched`.
+
+        The newest go first. What there is no time or room for, or fails, is tried again for the next request.
+        """
+        if COMMAND.fullmatch(incoming.text):
+            return
+        room, deadline = 2 * MAX_FILES_BYTES, asyncio.get_running_loop().time() + _EARLIER_SECONDS
+        with suppress(TimeoutError):
+            for number, note in (await self._store.read(intake.unfetched, incoming)).items():
+                async with asyncio.timeout_at(deadline):
+                    files = await fetch(note) if room > 0 else ()
+                if files:
+                    await self._store.write(intake.add_files, number, files)
+                    room -= sum(len(file.content) for file in files)
 
     async def accept(self, *triggers: Incoming, cursors: dict[str, Any] | None = None) -> None:
         """Store these in order, and with them any `cursors` (JSON; None removes one), in one transaction."""

@@ -12,6 +12,7 @@ from nightdesk.router.channels.base import Address, Channel, ChannelError, Hook,
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.slack_api import Api, answer
 from nightdesk.router.channels.slack_catch_up import CatchUp
+from nightdesk.router.channels.slack_commands import Commands
 from nightdesk.router.channels.slack_directory import SOURCE, Directory
 from nightdesk.router.channels.slack_events import BUTTONS, Payload, Us
 from nightdesk.router.channels.slack_intake import Intake, room_key
@@ -23,7 +24,6 @@ from nightdesk.shared.errors import UserError
 __all__ = ["open_channel", "parse"]
 
 _AUDIENCE_SECONDS = 5  # how old our knowledge of a room's readers may be when we speak there
-_INVITE_ME = "I'm not in this conversation. Invite me to it, or send me a direct message."
 
 
 def open_channel(hub: Hub) -> Channel | None:
@@ -50,6 +50,7 @@ class Slack(Channel):
         self._hub, self._api, self._app_token, self._verifier = hub, api, app_token, verifier
         self._directory = Directory(api, hub)
         self._intake = Intake(hub, api, self._directory)
+        self._commands = Commands(hub, api, self._intake)
         self._catch_up = CatchUp(hub, api, self._directory, self._intake)
 
     @property
@@ -70,18 +71,17 @@ class Slack(Channel):
         if payload.get("type") == "url_verification":
             await self._intake.take(slack_events.read(payload, Us()))
             return {"challenge": payload.get("challenge")}
+        if payload.get("type") != "event_callback" and not (event := slack_events.read(payload, Us())).noise:
+            return await self._commands.take(payload, event)
         try:
-            event = slack_events.read(payload, await self._directory.us())
-            incoming = await self._intake.take(event)
+            await self._intake.take(slack_events.read(payload, await self._directory.us()))
         except ChannelError:
             self._catch_up.soon()
             raise
-        if not event.command:
-            return None
-        # `in_channel` shows the command to those who will see its answer.
-        return {"response_type": "ephemeral", "text": _INVITE_ME} if incoming.drop else {"response_type": "in_channel"}
+        return None
 
     async def listen(self) -> None:
+        await self._commands.resume()
         await self._directory.us()
         if not self._app_token:
             await self._catch_up.run()
@@ -108,7 +108,7 @@ class Slack(Channel):
 
     async def deliver(self, message: Outgoing) -> None:
         await self._check_audience(message.address)
-        texts = slack_markup.parts(message.text)
+        texts = await asyncio.to_thread(slack_markup.parts, message.text)
         parts: list[str | Attachment] = [*texts, *message.files]
         for number, part in list(enumerate(parts, 1))[message.parts_sent :]:
             if isinstance(part, str):
@@ -162,6 +162,7 @@ class Slack(Channel):
         return f"@{identity['user']} in {identity['team']}"
 
     async def close(self) -> None:
+        self._commands.close()
         await self._api.close()
 
 

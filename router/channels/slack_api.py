@@ -1,23 +1,29 @@
-"""Slack's Web API, with a time-out, no retries, and every failure as a `ChannelError`."""
+"""Slack's Web API, with a time-out, and every failure as a `ChannelError`. Only rate limits are waited out here."""
 
+import asyncio
 from collections.abc import Awaitable
 from functools import cached_property
 from typing import Any
 
 import aiohttp
+import httpx
 from slack_sdk.errors import SlackApiError, SlackRequestError
 from slack_sdk.web.async_client import AsyncWebClient
 from slack_sdk.web.async_slack_response import AsyncSlackResponse
 
-from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.base import ChannelError, CredentialsError
 
 TIMEOUT = 30
 PAGE = 200
 
 _PASSING = ("ratelimited", "rate_limited", "internal_error", "fatal_error", "service_unavailable", "request_timeout")
+_WAITS = 10  # for one call
+_BAD_TOKENS = {
+    **dict.fromkeys(("invalid_auth", "not_authed"), "check the tokens in [slack]"),
+    **dict.fromkeys(("token_revoked", "account_inactive"), "install the app again, and set its new token"),
+    "token_expired": "set a new token in [slack]",
+}
 _REMEDIES = {
-    "invalid_auth": "check the tokens in [slack]",
-    "token_revoked": "install the app again, and set its new token",
     "not_in_channel": "invite the app to the channel",
     "channel_not_found": "check the channel's id, and invite the app to it",
 }
@@ -46,9 +52,20 @@ class Api:
     async def ask(self, method: str, **params: Any) -> dict[str, Any]:
         return await answer(self.client.api_call(method, http_verb="GET", params=params))
 
+    async def ask_patiently(self, method: str, **params: Any) -> dict[str, Any]:
+        """For one of many calls that belong together, where giving up would mean starting over."""
+        for _ in range(_WAITS):
+            try:
+                return await self.ask(method, **params)
+            except ChannelError as error:
+                if not error.retry_after:
+                    raise
+                await asyncio.sleep(error.retry_after)
+        return await self.ask(method, **params)
+
     async def page(self, method: str, field: str, cursor: str | None, **params: Any) -> tuple[list[Any], str | None]:
         """Its items, and the next one's cursor."""
-        page = await self.ask(method, limit=PAGE, cursor=cursor, **params)
+        page = await self.ask_patiently(method, limit=PAGE, cursor=cursor, **params)
         return page[field], page.get("response_metadata", {}).get("next_cursor")
 
     async def all(self, method: str, field: str, **params: Any) -> list[Any]:
@@ -57,6 +74,11 @@ class Api:
             more, cursor = await self.page(method, field, cursor, **params)
             items += more
         return items
+
+    def owns(self, url: httpx.URL) -> bool:
+        """Whether it is on the API's own host or one below it, such as files.slack.com."""
+        api = httpx.URL(self._url)
+        return (url.scheme, url.port) == (api.scheme, api.port) and f".{url.host}".endswith(f".{api.host}")
 
     async def close(self) -> None:
         if "client" in vars(self) and self.client.session:
@@ -83,7 +105,9 @@ def _failure(response: object) -> ChannelError:
     data = response.data if isinstance(response.data, dict) else {}
     if response.status_code == 429:
         wait = response.headers.get("Retry-After", "")
-        return ChannelError("Slack's rate limit was reached", retry_after=int(wait) if wait.isdecimal() else 30)
+        return ChannelError("Slack's rate limit was reached", retry_after=max(1, int(wait)) if wait.isdecimal() else 30)
+    if (code := "invalid_auth" if response.status_code == 401 else str(data.get("error"))) in _BAD_TOKENS:
+        return CredentialsError(f"Slack refused: {code}; {_BAD_TOKENS[code]}")
     if response.status_code != 200 or data.get("error") in (None, *_PASSING):
         return ChannelError(f"Slack failed: {data.get('error') or f'HTTP {response.status_code}'}")
     return RefusedError(data["error"], data.get("needed"))

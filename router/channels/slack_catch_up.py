@@ -86,11 +86,15 @@ class CatchUp:
                 replies = await self._read("conversations.replies", channel=room, ts=top.ts)
                 messages |= {reply.ts: reply for reply in replies}
         for message in sorted(messages.values(), key=lambda message: float(message.ts)):
-            events = [slack_events.said(room, message, us)] if float(message.ts) > since else []
+            events = (
+                [slack_events.said(room, message, us)]
+                if float(message.ts) > since or message.subtype == "tombstone"
+                else []
+            )
             if message.edited and float(message.edited.ts) >= int(since):  # it counts whole seconds
                 events.append(slack_events.edited(room, message, us))
             for event in events:
-                if not event.noise:
+                if not event.noise or event.drop == "deleted":
                     await self._intake.take(event)
 
     async def _read(self, method: str, *, until: float = 0, **params: Any) -> list[Message]:
@@ -100,13 +104,10 @@ class CatchUp:
         while True:
             try:
                 page, cursor = await self._api.page(method, "messages", cursor, **params)
-            except ChannelError as error:
-                if isinstance(error, RefusedError) and error.code in _GONE:
+            except RefusedError as error:
+                if error.code in _GONE:
                     return messages
-                if not error.retry_after:
-                    raise
-                await asyncio.sleep(error.retry_after)  # with many rooms, the rate limit is no fault
-                continue
+                raise
             for found in page:
                 try:
                     messages.append(Message.model_validate(found))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from nightdesk.router.channels.base import private_space, public_space
+from nightdesk.router.channels.base import ChannelError, private_space, public_space
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.slack_api import Api, RefusedError
 from nightdesk.router.channels.slack_events import SLACK_ITSELF, Us
@@ -17,6 +17,7 @@ SOURCE = "slack"
 
 _USER_SECONDS = 300
 _ROOM_SECONDS = 60
+_QUICK_SECONDS = 1  # a check of a room that takes longer asks again who is in it
 _FEW = 20  # for more accounts than this, listing the workspace takes fewer calls
 
 
@@ -26,6 +27,7 @@ class User:
     role: SenderRole
     name: str | None = None
     gone: bool = False  # deactivated, so no longer a reader
+    person: bool = False  # Slack knows the account, and it is no bot's
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Directory:
         self._identity: dict[str, Any] = {}
         self._users: dict[str, tuple[float, User]] = {}
         self._rooms: dict[str, tuple[float, Room]] = {}
+        self._listed: list[dict[str, Any]] = []  # the pages so far of a listing that is under way, or broke off
+        self._cursor: str | None = None
+        self._listed_at = 0.0
         self._looking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def identity(self) -> dict[str, Any]:
@@ -72,7 +77,7 @@ class Directory:
     async def user(self, account: str) -> User:
         if not self._knows(account):
             try:
-                found = (await self._api.ask("users.info", user=account))["user"]
+                found = (await self._api.ask_patiently("users.info", user=account))["user"]
             except RefusedError as error:
                 if error.code not in ("user_not_found", "user_not_visible"):
                     raise
@@ -101,15 +106,46 @@ class Directory:
         return Room(room, info.get("name", ""), private, outside, joined=info.get("is_member", True))
 
     async def _has_outsider(self, room: str) -> bool:
-        accounts = await self._api.all("conversations.members", "members", channel=room)
-        async with self._looking["users.list"]:
-            if sum(not self._knows(account) for account in accounts) > _FEW:
-                for found in await self._api.all("users.list", "members"):
-                    await self._note(found)
-        for account in accounts:
-            if (user := await self.user(account)).role == "outsider" and not user.gone:
-                return True
-        return False
+        """False only when every reader has been checked, even those who joined while the checking went on."""
+        checked: set[str] = set()
+        while True:
+            started = time.monotonic()
+            accounts = [
+                a for a in await self._api.all("conversations.members", "members", channel=room) if a not in checked
+            ]
+            if self._are_many(accounts):
+                async with self._looking["users.list"]:
+                    if self._are_many(accounts):
+                        await self._list_users()
+            for account in sorted(accounts, key=self._knows, reverse=True):
+                if (user := await self.user(account)).role == "outsider" and not user.gone:
+                    return True
+            checked.update(accounts)
+            if not accounts or time.monotonic() < started + _QUICK_SECONDS:
+                return False
+
+    def _are_many(self, accounts: list[str]) -> bool:
+        return sum(not self._knows(account) for account in accounts) > _FEW
+
+    async def _list_users(self) -> None:
+        """It goes on from the page that failed. Accounts are noted at the end, or the first would be stale by then."""
+        if not self._cursor or time.monotonic() > self._listed_at + _USER_SECONDS:
+            self._listed, self._cursor = [], None
+        while True:
+            try:
+                page, self._cursor = await self._api.page("users.list", "members", self._cursor)
+            except RefusedError as error:
+                if error.code != "invalid_cursor":
+                    raise
+                self._cursor = None
+                raise ChannelError("Slack's list of accounts has to be read again") from None
+            self._listed += page
+            self._listed_at = time.monotonic()
+            if not self._cursor:
+                break
+        listed, self._listed = self._listed, []
+        for found in listed:
+            await self._note(found)
 
     def _knows(self, account: str) -> bool:
         return account in self._users and time.monotonic() < self._users[account][0] + _USER_SECONDS
@@ -123,4 +159,6 @@ class Directory:
         if account in SLACK_ITSELF or (full and found.get("is_bot")):
             role = "bot"
         name = profile.get("display_name") or profile.get("real_name") or found.get("name")
-        self._users[account] = time.monotonic(), User(self._hub.sender(account), role, name, bool(found.get("deleted")))
+        person = bool(name) and not found.get("is_bot") and role != "bot"
+        user = User(self._hub.sender(account), role, name, bool(found.get("deleted")), person)
+        self._users[account] = time.monotonic(), user

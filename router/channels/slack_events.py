@@ -79,6 +79,11 @@ class _Change(BaseModel):
     previous_message: dict[str, Any] | None = None
 
 
+class _Deletion(BaseModel):
+    deleted_ts: Ts | None = None
+    previous_message: Message | None = None
+
+
 class _Command(BaseModel):
     channel_id: Id
     user_id: Id
@@ -97,6 +102,7 @@ class Event:
     shared: bool = False  # the event says that another organisation is in the room
     account: str | None = None
     bot: bool = False
+    relayed: str | None = None  # the account in whose name an app posted it, which may be that app's own bot
     name: str | None = None  # of a bot
     ts: str | None = None  # of the message that it is, or is about
     root: str | None = None  # of the Slack thread, if that message is a reply
@@ -158,6 +164,8 @@ def read(payload: Payload, us: Us) -> Event:
 
 def said(room: str, message: Message, us: Us) -> Event:
     """A message, whether it came as an event or from a room's history. Its key is the same either way."""
+    if message.subtype == "tombstone":  # a thread's first message was deleted
+        return _deleted(room, message.ts, None)
     text = slack_text.whole(message.text or "", message.blocks or (), message.attachments or ())
     ours = message.user == us.user or any(a and a == b for a, b in [(message.bot_id, us.bot), (message.app_id, us.app)])
     kind = "echo" if ours else "join" if message.subtype in _JOINS else "message"
@@ -169,6 +177,7 @@ def said(room: str, message: Message, us: Us) -> Event:
         room=room,
         account=message.bot_id or message.user,
         bot=bool(message.bot_id) or message.user in (None, *SLACK_ITSELF),
+        relayed=message.user if (message.bot_id or message.app_id) and message.subtype != "bot_message" else None,
         name=message.username or (message.bot_profile.name if message.bot_profile else None),
         ts=message.ts,
         root=message.thread_ts if message.thread_ts != message.ts else None,
@@ -181,6 +190,8 @@ def said(room: str, message: Message, us: Us) -> Event:
 def edited(room: str, message: Message, us: Us) -> Event:
     """An edit's time counts whole seconds, so its key also has the text."""
     event = said(room, message, us)
+    if event.drop == "deleted":
+        return event
     key = f"{event.key}/edit/{message.edited.ts if message.edited else ''}/{_digest(message.text)}"
     return replace(event, key=key, kind="edit" if event.kind == "message" else event.kind)
 
@@ -190,9 +201,12 @@ def _message_event(inner: Payload, us: Us) -> Event:
     room, at = where.channel, f"{where.channel}/{inner.get('ts')}"
     if inner.get("subtype") == "message_changed":
         event = _changed(room, _Change.model_validate(inner), us, at)
-    elif inner.get("hidden") or inner.get("subtype") == "message_deleted":
-        drop = "deleted" if inner.get("subtype") == "message_deleted" else "unknown_event"
-        event = Event(f"{at}/{drop}", str(inner.get("subtype")), kind="other", drop=drop, room=room)
+    elif inner.get("subtype") == "message_deleted":
+        deletion = _Deletion.model_validate(inner)
+        was = deletion.previous_message
+        event = _deleted(room, deletion.deleted_ts or (was.ts if was else None), was.thread_ts if was else None)
+    elif inner.get("hidden"):
+        event = Event(f"{at}/unknown_event", str(inner.get("subtype")), kind="other", drop="unknown_event", room=room)
     else:
         message = Message.model_validate(inner)
         # A mention that an edit adds comes as `app_mention` too, with the original's `ts`.
@@ -204,12 +218,15 @@ def _message_event(inner: Payload, us: Us) -> Event:
 def _changed(room: str, change: _Change, us: Us, at: str) -> Event:
     message, before = change.message, change.previous_message or {}
     event = edited(room, message, us)
-    if message.subtype == "tombstone":  # a thread's first message was deleted
-        return replace(event, key=f"{at}/deleted", drop="deleted", spoken=False)
     if event.kind != "edit" or (message.edited and message.text != before.get("text")):
         return event
     event = replace(event, key=f"{at}/changed", spoken=False)
     return replace(event, kind="link_preview") if message.attachments else replace(event, drop="unchanged")
+
+
+def _deleted(room: str, ts: str | None, thread_ts: str | None) -> Event:
+    root = thread_ts if thread_ts != ts else None
+    return Event(f"{room}/{ts}/deleted", "message_deleted", kind="other", drop="deleted", room=room, ts=ts, root=root)
 
 
 def _other_event(inner: Payload, key: str) -> Event:

@@ -43,9 +43,10 @@ def trigger(event: Event, user: User, room: Room | None, policy: Policy, names: 
         key=event.key,
         room=event.room,
         drop=event.drop,
+        relayed=event.relayed is not None,
         policy=policy,
         address=_address(event, room) if room and not event.noise else None,
-        ref=f"{event.room}/{event.ts}" if event.spoken else None,
+        ref=f"{event.room}/{event.ts}" if event.spoken or (event.ts and event.drop == "deleted") else None,
         parents=[f"{event.room}/{ts}" for ts in parents if ts],
         unheard="tell",
     )

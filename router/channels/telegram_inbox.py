@@ -92,24 +92,35 @@ class Inbox:
         history, files = reader.history(items[0], trigger), reader.files(items)
         if COMMAND.fullmatch(trigger.text):  # a note about a file would make it no command
             files = []
-        if not (history or files) or not await self._hub.wants(trigger):
-            return [trigger]
-        return [*history, await self._fetched(trigger, files)]
+        if not await self._hub.wants(trigger):
+            return [_with_note(trigger, [file for item in items if (file := item.file)])]
+        await self._hub.fetch_earlier(trigger, self._noted_files)
+        fetched, notes = await self._fetch(files)
+        return [*history, replace(trigger, text="\n".join([trigger.text, *notes]), files=fetched)]
 
-    async def _fetched(self, trigger: Incoming, files: Sequence[File]) -> Incoming:
-        fetched: list[Attachment] = []
-        text, room, deadline = trigger.text, MAX_FILES_BYTES, time.monotonic() + _FILES_SECONDS
+    async def _noted_files(self, note: Mapping[str, Any]) -> list[Attachment]:
+        return (await self._fetch([File.model_validate(file) for file in note["files"]]))[0]
+
+    async def _fetch(self, files: Sequence[File]) -> tuple[list[Attachment], list[str]]:
+        """One message's files, and a note of each that was left out."""
+        fetched, notes = [], []
+        room, deadline = MAX_FILES_BYTES, time.monotonic() + _FILES_SECONDS
         for file in files:
             try:
                 _check_size(file.file_size, room)
                 content = await self._api.download(file.file_id, max(1, deadline - time.monotonic()))
                 _check_size(len(content), room)
             except ChannelError as error:
-                text += f"\n[{file.file_name} was left out. {error}]"
+                notes.append(f"[{file.file_name} was left out. {error}]")
             else:
                 fetched.append(Attachment(file.file_name, content))
                 room -= len(content)
-        return replace(trigger, text=text, files=fetched)
+        return fetched, notes
+
+
+def _with_note(trigger: Incoming, files: Sequence[File]) -> Incoming:
+    """They are fetched only if a later request may be about them."""
+    return replace(trigger, unfetched={"files": [file.model_dump() for file in files]} if files else None)
 
 
 def _check_size(size: int, room: int) -> None:

@@ -100,6 +100,7 @@ class Reader:
             addressed=called and kind == "message" and not drop,
             key=f"{own}/{message.date}",  # another bot counts its messages from 1 again
             ref=own,
+            relayed=message.via_bot is not None,
         )
 
     def album(self, items: Sequence[Message]) -> list[Incoming]:

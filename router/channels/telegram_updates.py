@@ -92,6 +92,7 @@ class Message(BaseModel):
     user: User | None = Field(None, alias="from")
     sender_chat: Chat | None = None  # then `user` is a dummy
     edit_date: int = 0
+    via_bot: User | None = None
     message_thread_id: int | None = None
     is_topic_message: bool = False
     is_automatic_forward: bool = False

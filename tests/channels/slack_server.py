@@ -38,6 +38,9 @@ class SlackServer:
         self.posts, self.uploads, self.reactions, self.calls = [], [], [], []
         self.crowds_pinged, self.limited = [], 0
         self.faults = {}  # by method: an error code or HTTP status for every call, or a list with one for each
+        self.token, self.expired = BOT_TOKEN, set()
+        self.allowance = {}  # by method: the calls that it takes in a row, before a 429
+        self.responses, self.tokens_seen = [], []  # to a response_url; and the header of each download
         self.acknowledged = {}  # by envelope
         self.connections, self.refuses_sockets = 0, False
         self.hook = None  # the service's address. If set, events go there and not over the socket
@@ -56,6 +59,10 @@ class SlackServer:
         app.router.add_route("*", "/api/{method}", self._call)
         app.router.add_get("/socket", self._connect)
         app.router.add_get("/files/{id}", self._download)
+        app.router.add_get("/moved", self._redirect)
+        app.router.add_get("/signed/{id}", self._signed)
+        app.router.add_get("/signin", self._sign_in)
+        app.router.add_post("/respond", self._respond)
         app.router.add_post("/files/{id}", self._upload)
         self._loop, self._runner = asyncio.new_event_loop(), web.AppRunner(app, shutdown_timeout=0.1)
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -116,6 +123,17 @@ class SlackServer:
         if heard:
             self.event(self.message_event(room, change | {"ts": self._ts()}))
 
+    def delete(self, ts, room=GENERAL):
+        """One that has replies leaves a tombstone."""
+        before = dict(message := self.message(room, ts))
+        change = {"subtype": "message_deleted", "deleted_ts": ts}
+        if "latest_reply" in message:
+            message |= {"subtype": "tombstone", "user": "USLACKBOT", "text": "This message was deleted.", "files": []}
+            change = {"subtype": "message_changed", "message": message}
+        else:
+            self.messages[room].remove(message)
+        self.event(self.message_event(room, change | {"hidden": True, "previous_message": before, "ts": self._ts()}))
+
     def press(self, post, label, user=MEMBER):
         (button,) = [each for each in post["blocks"][-1]["elements"] if each["text"]["text"] == label]
         payload = {"type": "block_actions", "user": {"id": user}, "channel": {"id": post["channel"]}}
@@ -124,7 +142,7 @@ class SlackServer:
 
     def command(self, text, room=GENERAL, user=MEMBER):
         fields = {"command": "/nightdesk", "text": text, "channel_id": room, "user_id": user}
-        return self.send("slash_commands", fields | {"trigger_id": self._ts()})
+        return self.send("slash_commands", fields | {"trigger_id": self._ts(), "response_url": f"{self.url}/respond"})
 
     # What the service did
 
@@ -222,6 +240,24 @@ class SlackServer:
             self._socket = None
         return socket
 
+    async def _redirect(self, request):
+        """Slack's hosts want the token at each hop, and its content network has signed addresses:
+        https://github.com/nextlevelbuilder/goclaw/pull/233"""
+        self.tokens_seen.append(request.headers.get("Authorization"))
+        raise web.HTTPFound(request.query.get("to", str(request.url)))
+
+    async def _signed(self, request):
+        self.tokens_seen.append(request.headers.get("Authorization"))
+        return web.Response(body=self.files[request.match_info["id"]][1])
+
+    async def _sign_in(self, request):
+        """With status 200: https://github.com/slackapi/bolt-js/issues/2585"""
+        return web.Response(text="<html>Sign in</html>", content_type="text/html")
+
+    async def _respond(self, request):
+        self.responses.append((await request.json())["text"])
+        return web.Response(text="ok")
+
     async def _download(self, request):
         if request.headers.get("Authorization") != f"Bearer {BOT_TOKEN}" or request.match_info["id"] not in self.files:
             raise web.HTTPFound("/signin")
@@ -240,8 +276,13 @@ class SlackServer:
         fault = self.faults.get(method)
         if isinstance(fault, list):
             fault = fault.pop(0) if fault else None
+        # Each page counts against its method's limit: https://github.com/slackapi/python-slack-sdk/issues/1041
+        if method in self.allowance and self.calls.count(method) % (self.allowance[method] + 1) == 0:
+            fault = 429
+        if request.headers.get("Authorization", "").removeprefix("Bearer ") in self.expired:
+            fault = "token_expired"
         try:
-            token = APP_TOKEN if method == "apps.connections.open" else BOT_TOKEN
+            token = APP_TOKEN if method == "apps.connections.open" else self.token
             if fault or request.headers.get("Authorization") != f"Bearer {token}":
                 raise RefusedError(fault or "invalid_auth")
             result = await getattr(self, "_" + method.replace(".", "_").lower())({**request.query, **body})

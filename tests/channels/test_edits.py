@@ -68,7 +68,7 @@ def test_an_edit_before_the_router_has_decided_is_one_request_with_the_current_t
     hear(EDIT, text="deploy to production")
     forget_lost_turns(world)
     shown = decide(world, ("dispatch", {"triggers": [asked.ref], "brief": "Deploy"}))
-    assert shown.count("deploy to") == 1
+    assert shown.count("deploy to") == shown.count("deploy to production") == 1
     assert prompt(world, "s1").count("deploy to") == prompt(world, "s1").count("deploy to production") == 1
     assert hear(EDIT, text="deploy to staging").reason != "unchanged"
 
@@ -215,7 +215,7 @@ def test_quotations_are_found(said, quoted, left):
 @pytest.mark.parametrize("how", [{}, {"drop": "history"}, {"thread": "room/0"}, {"policy": Policy(mode="proactive")}])
 def test_a_file_that_was_posted_earlier_reaches_the_worker(world, hear, how):
     post = hear(room="room", files=[Attachment("trace.png", b"x")], **how)
-    for _ in range(25):
+    for _ in range(5 if "thread" in how else 25):
         hear(room="room", thread=post.thread.name, drop="history")
     hear(room="room", thread=post.thread.name, role="outsider", sender="x", files=[Attachment("bad.sh", b"x")])
     dispatch(world, hear(room="room", addressed=True, text="look at that"))

@@ -2,6 +2,8 @@
 
 import json
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -18,7 +20,7 @@ from tests.channels.slack_server import (
     STRANGER,
     SlackServer,
 )
-from tests.scripts import Gate, done, play, requests_of, team
+from tests.scripts import Gate, done, finish_with_output, play, requests_of, route, team
 from tests.service import Service, eventually, on_model
 
 pytestmark = pytest.mark.xdist_group("slack")
@@ -82,6 +84,7 @@ def desk(running):
     yield service
     slack.hook = None
     slack.faults.clear()
+    slack.allowance.clear()
     service.stop_sessions()
     service.quiet()
     assert not slack.crowds_pinged
@@ -164,6 +167,35 @@ def test_one_guest_is_found_in_a_crowd_without_asking_about_everyone(desk, slack
     slack.say("hello", room)
     assert heard(desk, room)[0]["space"] == f"public:slack/{room}"
     assert slack.calls.count("users.info") - asked <= 1
+
+
+@pytest.mark.parametrize(("guest", "fault"), [(True, None), (False, 500)])
+def test_a_list_of_accounts_is_read_to_its_end_through_rate_limits_and_faults(desk, slack, guest, fault):
+    crowd = [slack.add_user(f"UMANY{guest}{n}", "member", is_restricted=guest and n == 399) for n in range(400)]
+    room, before = slack.add_room(members=[MEMBER, *crowd]), slack.calls.count("users.list")
+    slack.allowance["users.list"], slack.faults["users.list"] = 3, [None, fault, fault]
+    ts = slack.say(f"{MENTION} hello", room, heard=False)
+    slack.offer("events_api", slack.callback(slack.message_event(room, slack.message(room, ts))))
+    assert eventually(lambda: heard(desk, room), 40)[0]["space"] == (f"public:slack/{room}" if guest else "team")
+    pages = len(slack.users) // 100 + 1
+    assert slack.calls.count("users.list") - before <= (pages + 2) * 4 // 3 + 1
+    slack.hears(ts, room)
+
+
+def test_a_members_post_through_another_app_is_heard_and_decides_nothing(desk, slack, model):
+    """It has the member's account and the app's bot: https://github.com/anneschuth/claude-threads/issues/526"""
+    room, app = slack.add_room(is_private=True), {"bot_id": "BOTHER", "app_id": "AOTHER"}
+    slack.say(f"{MENTION} beep", room, slack.add_user("UOTHERAPP", "app", is_bot=True), **app)
+    assert heard(desk, room)[0]["reason"] == "bot_chatter"
+    model.script = team(shares("news", "the news"))
+    ts = slack.say(f"{MENTION} tell the team", room, **app)
+    assert heard(desk, room)[1]["sender"] == f"slack:{MEMBER}"
+    approval = re.search(r"/approve (a\d+)", slack.hears(ts, room)[0])[1]
+    for count, command in enumerate((f"/approve {approval}", "/release t1"), 2):
+        slack.say(f"{MENTION} {command}", room, thread=ts, **app)
+        assert "type it yourself" in slack.hears(ts, room, count)[-1]
+    slack.say(f"{MENTION} /deny {approval}", room, thread=ts)
+    eventually(lambda: slack.hears(ts, room)[-1] == "denied")
 
 
 def test_outsiders_are_told_once_how_to_join_unless_listed_or_in_a_public_room(desk, slack):
@@ -272,6 +304,58 @@ def test_nothing_is_fetched_for_chatter_and_a_failed_fetch_loses_no_request(desk
     assert slack.hears(root, room) == ["re: and you?"]
 
 
+def prints_attachments(request):
+    if not request.step:
+        return call("bash", command="cat ~/attachments/*/* || true")
+    return finish_with_output(request)
+
+
+def test_a_file_is_followed_through_redirects_and_the_token_stays_with_slack(desk, slack, model):
+    room, model.script = slack.add_room(), team(prints_attachments)
+    with SlackServer() as network:
+        own, far = slack.add_file("a.txt", b"own "), network.add_file("b.txt", b"far")
+        back = f"{network.url}/moved?to={own['url_private_download']}"
+        ends = {"a": own["url_private_download"], "b": f"{network.url}/signed/{far['id']}", "back": back}
+        files = [
+            slack.add_file(name, b"", url_private_download=f"{slack.url}/moved?to={to}") for name, to in ends.items()
+        ]
+        files.append(slack.add_file("loop", b"", url_private_download=f"{slack.url}/moved"))
+        ts = slack.say(f"{MENTION} look", room, files=files)
+        assert network.tokens_seen == [None, None]
+    assert slack.hears(ts, room) == ["own far"]
+    assert re.findall(r"\[(\S+) was left out", heard(desk, room)[0]["text"]) == ["back", "loop"]
+
+
+@pytest.mark.parametrize("where", ["thread", "history", "room"])
+def test_a_file_that_was_posted_earlier_is_in_the_workers_attachments(desk, slack, model, where):
+    room, model.script = slack.add_room(), team(prints_attachments)
+    old = {"heard": False, "ts": "1700000000.000100"} if where == "history" else {}
+    root = slack.say("", room, OTHER_MEMBER, subtype="file_share", files=[slack.add_file("a.log", b"trace")], **old)
+    ts = slack.say(f"{MENTION} look at that", room, thread=None if where == "room" else root)
+    assert slack.hears(ts if where == "room" else root, room) == ["trace"]
+
+
+def test_a_worker_reads_the_current_text_and_nothing_that_was_deleted(desk, slack, model):
+    room, gate = slack.add_room(), Gate()
+    model.script = team(play(done("done")), gate.holding(route))
+    root = slack.say("root password: first-secret-1", room, files=[slack.add_file("key.pem", b"key")])
+    reply = slack.say("and second-secret-2", room, thread=root)
+    talk = slack.say("it fails on Mondays", room, thread=root)
+    ts = slack.say(f"{MENTION} fix the import", room, thread=root)
+    gate.wait()
+    slack.delete(root, room)
+    slack.delete(reply, room)
+    slack.edit(talk, "it fails on Fridays", room)
+    slack.edit(ts, f"{MENTION} fix the export", room)
+    gate.open()
+    assert slack.hears(root, room) == ["done"]
+    (request,) = requests_of(model, "worker")
+    assert not re.search("-secret-|key.pem|Mondays|the import", request.text)
+    assert re.search("Fridays.*the export", request.text, re.DOTALL)
+    assert desk.get("/v1/search", q="secret")["items"] == []
+    assert "first-secret-1" in heard(desk, room)[0]["text"]
+
+
 def test_an_edit_asks_only_by_adding_a_mention(desk, slack):
     room = slack.add_room()
     ts = slack.say("what time is it", room)
@@ -330,6 +414,16 @@ def test_a_slash_command_is_answered_where_we_can_speak(desk, slack):
     for place in (without_us, "DOTHERS"):
         assert "Invite me" in slack.command("hello", place)["text"]
         assert heard(desk, place)[0]["reason"] == "not_in_room"
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_slash_command_is_acknowledged_while_the_store_is_busy_and_taken_later(desk, slack):
+    room, without_us, told = slack.add_room(), slack.add_room(is_member=False), len(slack.responses)
+    with closing(sqlite3.connect(desk.data / "nightdesk.db", timeout=30)) as busy:
+        busy.execute("BEGIN IMMEDIATE")
+        assert ["slow" in slack.command("hello", place)["text"] for place in (room, without_us)] == [True, True]
+    assert slack.hears(None, room) == ["re: hello"]
+    assert "Invite me" in eventually(lambda: slack.responses[told:])[0]
 
 
 def test_home_is_the_top_of_a_channel_and_a_reply_there_joins_the_posts_thread(desk, slack, model):

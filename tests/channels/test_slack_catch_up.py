@@ -2,6 +2,7 @@
 
 from tests.channels.slack_server import MEMBER, MENTION, SlackServer
 from tests.channels.test_slack import problem, repeats
+from tests.scripts import Gate
 from tests.service import eventually
 
 
@@ -42,3 +43,22 @@ def test_a_stall_is_shown_and_what_was_said_meanwhile_or_while_down_is_answered_
             assert slack.hears(None, dm) == ["re: while down"]
             desk.quiet()
             assert len(slack.posts) == 5
+
+
+def test_answers_and_commands_wait_for_an_expired_token_to_be_replaced(new_service, own_model):
+    gate = Gate()
+    own_model.script = gate.holding(repeats)
+    with SlackServer() as slack, new_service(**slack.settings()) as desk:
+        ts = slack.say(f"{MENTION} hello")
+        gate.wait()
+        slack.expired.add(slack.token)
+        gate.open()
+        eventually(lambda: "Answers are waiting: Slack refused: token_expired" in str(problem(desk)), 20)
+        assert desk.get("/v1/status")["failed_messages"] == 0
+        room = slack.add_room()
+        assert "slow" in slack.command("meanwhile", room)["text"]
+        desk.kill()
+        slack.token = desk.settings["slack__bot_token"] = "xoxb-replaced"
+        desk.start()
+        assert (slack.hears(ts), slack.hears(None, room)) == (["re: hello"], ["re: meanwhile"])
+        eventually(lambda: not problem(desk))

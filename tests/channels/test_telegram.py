@@ -16,7 +16,7 @@ from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
 from tests.channels.samples import samples
 from tests.channels.telegram_server import TOKEN, RefusalError, TelegramServer, message, user
-from tests.scripts import done, play, requests_of, run_and_report, team
+from tests.scripts import done, finish_with_output, play, requests_of, run_and_report, team
 from tests.service import Service, eventually, on_model
 
 pytestmark = pytest.mark.xdist_group("telegram")
@@ -162,6 +162,22 @@ def test_an_edit_that_adds_a_mention_is_a_request_and_an_unchanged_one_is_not(de
     sent(telegram, group)
     telegram.push(edited_message=edited | {"edit_date": 2})
     assert outcomes(desk, 3) == ["not_mentioned", "help", "unchanged"]
+
+
+def test_a_worker_gets_a_file_that_was_posted_before_and_the_caption_as_edited(model, telegram, group):
+    model.script = team(lambda r: finish_with_output(r) if r.step else call("bash", command="cat ~/attachments/*/*"))
+    log = telegram.file("crash.log", b"boom")
+    said = telegram.say(group, COLLEAGUE, "from Monday", document=log)
+    edited = message(said["message_id"], group, COLLEAGUE, "from Friday", document=log, date=said["date"])
+    telegram.push(edited_message=edited | {"edit_date": 1})
+    telegram.say(group, MEMBER, "@desk_bot look at that")
+    assert sent(telegram, group)[0]["text"] == "boom"
+    assert [e["text"] for e in requests_of(model, "worker")[0].events if e["kind"] == "earlier"] == ["from Friday"]
+
+
+def test_what_an_inline_bot_wrote_for_a_member_approves_nothing(telegram, group):
+    telegram.say(group, MEMBER, "/approve a1", via_bot=user(7, is_bot=True))
+    assert "type it yourself" in sent(telegram, group)[0]["text"]
 
 
 def test_an_album_is_one_request_and_files_travel_both_ways(desk, model, telegram, group):

@@ -7,11 +7,12 @@ import pytest
 
 from nightdesk.router import destinations, intake, outbox
 from nightdesk.router import state as router
+from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.destinations import Destination
 from nightdesk.router.incoming import Attachment, Incoming
 from nightdesk.shared.channel_settings import Policy
-from nightdesk.shared.store import messages, owners
-from nightdesk.shared.store.schema import Approval, Job, Message, Session, Thread, Trigger
+from nightdesk.shared.store import listeners, messages, owners
+from nightdesk.shared.store.schema import Approval, Job, Message, Owner, Session, Thread, Trigger
 from tests.test_state_machine import SETTINGS
 
 HOME = Destination("slack", {"room": "home"})
@@ -186,3 +187,16 @@ def test_a_flood_is_stored_as_dropped_and_its_sender_told_once(world):
         world.write(lambda tx: intake.accept(tx, replace(CHAT, addressed=True), SETTINGS, limit="drop"))
     assert len(world.rows(Trigger, Trigger.reason == "too_fast")) == 5
     assert len(world.rows(Message)) == 1
+
+
+def test_an_answer_outlasts_days_of_refused_credentials_and_goes_out_at_the_next_start(world, hear):
+    thread = hear(addressed=True).thread
+    world.write(lambda tx: messages.say(tx, tx.get(Thread, thread.id), "Hello"))
+    world.now += 5 * 86400
+    world.write(lambda tx: outbox._refused(tx, tx.get(Owner, thread.ref), "slack", CredentialsError("it has expired")))
+    world.write(listeners.report, "slack", None)
+    assert world.write(listeners.problem, "slack") == "Answers are waiting: it has expired"
+    world.write(outbox.try_again, ["slack"])
+    assert world.write(lambda tx: tx.get(Owner, thread.ref).due_at) == world.now
+    assert world.write(lambda tx: outbox._not_sent(tx, tx.get(Owner, thread.ref), ChannelError("it is down")))
+    assert ([parcel.text for parcel in deliver(world)], world.write(listeners.problem, "slack")) == (["Hello"], None)
