@@ -134,9 +134,9 @@ class Forge(Channel, ABC):
     @abstractmethod
     async def remote(self, repository: str) -> Remote: ...
 
+    @abstractmethod
     async def guests(self, repository: str) -> str | None:
         """Which outsiders can read a private repository, if any can."""
-        raise NotImplementedError
 
     @abstractmethod
     async def open_pull_request(self, repository: str, branch: str, base: str, title: str, body: str) -> Opened:

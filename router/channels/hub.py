@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 
@@ -18,6 +18,8 @@ from nightdesk.shared.store.database import Store, Tx
 from nightdesk.shared.store.schema import Pull
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _TAKEN = ("pending", "forwarded")
 _EARLIER_SECONDS = 15
@@ -75,6 +77,10 @@ class Hub:
 
         for request in await self._store.write(store):
             self.on_request(request)
+
+    async def read(self, query: Callable[..., T], *arguments: Any) -> T:
+        """For a channel's own look at what it has stored."""
+        return await self._store.read(query, self.source, *arguments)
 
     async def cursors(self) -> dict[str, Any]:
         return await self._store.read(listeners.cursors, self.source)

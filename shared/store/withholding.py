@@ -22,9 +22,11 @@ from nightdesk.shared.text import json_lines, tokens
 Row = TypeVar("Row", bound=s.Numbered)
 
 HIDDEN = "withheld"  # the kind of a passage that no search finds
-_NEIGHBOURS = 50
+_NEIGHBOURS = 100
+_NEIGHBOUR_CHARS = 10_000
 _FILE_BYTES = 100_000
 _AT_ONCE = 200
+_SETTING = ("conventions", "skills", "workspace")  # lines that are made from files
 
 
 def withhold(tx: Tx, trigger: s.Trigger, why: Withheld, *, by: s.Owner | None = None) -> None:
@@ -72,10 +74,17 @@ def _quotes(tx: Tx, own: Sequence[s.Trigger], mark: str) -> Quotes:
     readable = [file.content[:_FILE_BYTES] for file in files]
     texts = [each.original or each.text for each in own]
     texts += [content.decode(errors="replace") for content in readable if b"\0" not in content]
-    near = select(s.Trigger).where(s.Trigger.space == first.space, s.Trigger.sender == first.sender)
-    near = near.where(s.Trigger.withheld.is_(None), s.Trigger.id.not_in(each.id for each in own))
-    others = tx.scalars(near.order_by(s.Trigger.created_at.desc()).limit(_NEIGHBOURS))
-    return Quotes(mark, texts, [other.wording for other in others])
+    near = select(s.Trigger).where(
+        s.Trigger.space == first.space, s.Trigger.role != "bot", s.Trigger.withheld.is_(None)
+    )
+    near = near.where((s.Trigger.state != "dropped") | (s.Trigger.reason == "not_mentioned"))
+    found = tx.scalars(near.order_by(s.Trigger.id.desc()).limit(_NEIGHBOURS))
+    others = [each for each in found if each not in own and each.kind != "reminder" and not _is_release(each)]
+    return Quotes(mark, texts, [other.wording[:_NEIGHBOUR_CHARS] for other in others])
+
+
+def _is_release(trigger: s.Trigger) -> bool:
+    return trigger.role == "member" and not trigger.is_members_own
 
 
 class Scrub:
@@ -92,8 +101,12 @@ class Scrub:
         self.shown: set[str] = set()  # the owners that have had the words
 
     def run(self) -> None:
+        hints = [s.Step.content.contains(hint) for hint in ('"recall', *(f'"{r}"' for r in self._gone | self._own))]
+        recent = self._sees(s.Step), s.Step.id > self._last_before(s.Step, s.Step.created_at)
+        suspects = set(self._tx.scalars(select(s.Step.owner_id).where(*recent, or_(*hints)).distinct()))
+        self._trajectories({name for name in suspects if not s.Session.number_of(name)})
         self._inboxes()
-        self._trajectories()
+        self._trajectories({name for name in suspects | self.shown if s.Session.number_of(name)})
         self._sessions()
         self._talk()
         self._passages()
@@ -116,7 +129,6 @@ class Scrub:
         return self.rewrite(row, **{name: self._quotes.remove(getattr(row, name)) for name in columns})
 
     def _events(self, text: str) -> str:
-        """What other people said is theirs, and stays."""
         if (events := objects(text)) is None:
             return str(self._quotes.remove(text))
         kept = []
@@ -124,27 +136,33 @@ class Scrub:
             if any(str(event.get(key)) in self._gone for key in ("trigger", "id")):
                 event = {key: value for key, value in event.items() if key not in ("files", "images")}
                 event |= {key: self._quotes.mark for key in ("text", "content") if key in event}
-            elif not ("sender" in event and "trigger" in event) or str(event["trigger"]) in self._own:
+            elif self._may_quote(event):
                 event = self._quotes.remove(event)
             kept.append(event)
         return text if kept == events else json_lines(kept)
+
+    def _may_quote(self, event: dict[str, Any]) -> bool:
+        """What other people said is theirs, and stays."""
+        if "sender" in event and "trigger" in event:
+            return str(event["trigger"]) in self._own
+        return event.get("kind") not in _SETTING
 
     def _inboxes(self) -> None:
         """A fork is made from its root's lines, so those that were read count too."""
         ours = s.InboxItem.session_id.in_(select(s.Session.id).where(self._sees(s.Session)))
         for item in self.since(s.InboxItem, s.InboxItem.due_at, ours):
-            session = s.Session.ref_of(item.session_id)
-            if (item.kind != "job" or session in self.shown) and (line := self._events(item.line)) != item.line:
+            session = self._tx.get_one(s.Session, item.session_id)
+            teller = session.parent.ref if session.parent else f"router:{session.space}"
+            named = any(f'"{ref}"' in item.line for ref in self._gone | self._own)
+            told = session.ref in self.shown or (item.kind != "job" and teller in self.shown)
+            if (named or told) and (line := self._events(item.line)) != item.line:
                 item.line = line
-                self.shown.add(session)
+                self.shown.add(session.ref)
                 if item.kind == "trigger" and item.trigger and item.trigger.withheld:
                     item.unread = False
 
-    def _trajectories(self) -> None:
-        hints = [s.Step.content.contains(hint) for hint in ('"recall', *(f'"{ref}"' for ref in self._gone | self._own))]
-        recent = self._sees(s.Step), s.Step.id > self._last_before(s.Step, s.Step.created_at)
-        names = set(self._tx.scalars(select(s.Step.owner_id).where(*recent, or_(*hints)).distinct()))
-        for name in sorted(names | self.shown):
+    def _trajectories(self, names: set[str]) -> None:
+        for name in sorted(names):
             owner = self._tx.get_one(s.Owner, name)
             changed = [
                 step for step in self.since(s.Step, s.Step.created_at, s.Step.owner_id == name) if self._step(step)
@@ -208,7 +226,7 @@ class Scrub:
                 self._unquote(step, "content", "fields")
         for message in self.since(s.Message, s.Message.created_at, self._sees(s.Message)):
             failure = self._gone & set(map(s.Trigger.ref_of, message.triggers)) and not message.session_id
-            if failure or self._quotes.remove(message.text) != message.text:
+            if failure or (self.shown and self._quotes.remove(message.text) != message.text):
                 message.quotes_withheld = True
                 hide_passages(self._tx, [message.ref])
         ours = s.Trigger.kind.in_(("report", "idea", "reminder"))
@@ -217,9 +235,11 @@ class Scrub:
                 self.shown.add(owners.of_router(self._tx, report.space).id)
         later = self._sees(s.Memory), s.Memory.updated_at >= self._first.created_at, ~s.Memory.forgotten
         for memory in self._tx.scalars(select(s.Memory).where(*later)).all():
-            if memory.source in self._gone or self._quotes.remove(memory.text) != memory.text:
+            if memory.source in self._gone:
                 self.rewrite(memory, text="")
                 memories.forget(self._tx, memory)
+            elif self.shown:
+                self._unquote(memory, "text")
         secrets = Quotes(self._quotes.mark, [self._first.text] if self._gone else [], secrets=True)
         for schedule in self._tx.scalars(select(s.Schedule).where(s.Schedule.thread_id == self._first.thread_id)).all():
             self.rewrite(schedule, text=secrets.remove(schedule.text))

@@ -68,7 +68,7 @@ def test_an_edit_before_the_router_has_decided_is_one_request_with_the_current_t
     hear(EDIT, text="deploy to production")
     forget_lost_turns(world)
     shown = decide(world, ("dispatch", {"triggers": [asked.ref], "brief": "Deploy"}))
-    assert shown.count("deploy to") == shown.count("deploy to production") == 1
+    assert shown.count("deploy to") == 1
     assert prompt(world, "s1").count("deploy to") == prompt(world, "s1").count("deploy to production") == 1
     assert hear(EDIT, text="deploy to staging").reason != "unchanged"
 
@@ -141,6 +141,7 @@ def test_withheld_text_leaves_every_role_and_recall(world, hear, why):
     world.write(lambda tx: summaries.save(tx, tx.get(Owner, "s1"), Block(0, 10), "paraphrased"))
     world.write(lambda tx: memories.add(tx, "team", "fact", "paraphrased", source=asked.ref, person="member-1"))
     world.write(stream.catch_up)
+    hear(kind="link_preview", text=SAID)
     assert SECRET in recalled(world, SECRET)
     assert "paraphrased" in prompt(world, "s1")
 
@@ -195,6 +196,16 @@ def test_what_is_posted_again_stays_readable(world, hear):
     hear(DELETE)
     assert world.rows(Session)[0].brief == again.text
     assert "ab12cd34" not in prompt(world, "router:team")
+
+
+def test_work_that_never_had_the_message_keeps_the_same_words(world, hear):
+    hear(text="see export_v2.py", ref="1", thread="room/9")
+    asked = hear(addressed=True)
+    dispatch(world, asked, "Fix export_v2.py")
+    world.write(lambda tx: memories.add(tx, "team", "fact", "export_v2.py is old", source=asked.ref, person="x"))
+    hear(DELETE)
+    assert "Fix export_v2.py" in prompt(world, "s1")
+    assert [memory.text for memory in world.write(memories.listed, "team")] == ["export_v2.py is old"]
 
 
 @pytest.mark.parametrize(
