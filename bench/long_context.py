@@ -56,7 +56,7 @@ def _build(tx: Tx, rebuild_id: int) -> Projection:
     owner = tx.get_one(Owner, "s1")
     owner.rebuild_id = rebuild_id
     history = steps.history(tx, owner)
-    projection = context.project(history, "", "m", BUDGET)
+    projection = context.project(history, "", context.Reader("m"), BUDGET)
     if not (window := projection.rebuilt):
         return projection
     room = context.summary_room(projection, BUDGET)
@@ -65,7 +65,7 @@ def _build(tx: Tx, rebuild_id: int) -> Projection:
         for block in wanted:
             summaries.save(tx, owner, block, filling.words(random.Random(block.start), 120))
     lines = tiers.render(summaries.lines(tx, owner, blocks), room)
-    return context.rebuilt(history, "", "m", replace(window, summaries=lines))
+    return context.rebuilt(history, "", context.Reader("m"), replace(window, summaries=lines))
 
 
 def _check(projection: Projection, count: int) -> str:

@@ -1,10 +1,11 @@
 """What the Router's model is shown: the triggers to decide, and lines of context."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from sqlalchemy import or_
+from sqlalchemy import ColumnElement, case, func, or_, select
 
 from nightdesk.router import remembering, roster
 from nightdesk.shared import repositories, spaces
@@ -16,6 +17,8 @@ from nightdesk.shared.store.schema import Owner, Session, Trigger
 from nightdesk.shared.text import Event, clip, json_line, json_lines, steer_event, tokens
 
 MAX_TRIGGERS = 50
+_LOOKED_AT = 2 * MAX_TRIGGERS
+_PARTS = 7  # into which overheard triggers are split after a failed call. Urgent ones go one by one
 _TEXT_CHARS = 6000  # enough to route by; a Worker gets the whole text, and a report is passed on whole
 _SESSIONS = 40
 _MACHINES = 10
@@ -32,18 +35,48 @@ class Batch:
     events: str
     triggers: list[int]
     noted: list[int]  # forwarded triggers that `events` tells of
+    bare: str = ""  # the events with no context but the time
+    threads: Sequence[int] = ()
+    suspect: bool = False  # its triggers were in a call that failed
+    probe: bool = False  # if its call fails, find out whether the model answers other requests
     usage: int = 0  # what is reserved for deciding it
 
 
-def pending(tx: Tx, space: str, limit: int) -> list[Trigger]:
-    """Urgent triggers first, with every fourth place kept for the oldest overheard one."""
-    urgent, overheard = (
-        iter(tx.rows(Trigger, sort, state="pending", space=space, limit=limit)) for sort in (_URGENT, _OVERHEARD)
-    )
+def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigger], float | None]:
+    """The candidates for the next batch, and when the first of those that wait for another try is due.
+
+    Urgent triggers go first, with every fourth place kept for an overheard one. Those that were in a failed call
+    are tried apart from the rest, and in turn with it.
+    """
+    taken = {number for batch in slow for number in batch.triggers}
+    held = {thread for batch in slow if not batch.suspect for thread in batch.threads}  # to keep their order
+    found = [[t for t in _in_turns(tx, space, sort) if t.id not in taken] for sort in (_URGENT, _OVERHEARD)]
+    retry_at = min((t.not_before for sort in found for t in sort if t.not_before > tx.now), default=None)
+    urgent, overheard = ((t for t in sort if t.not_before <= tx.now and t.thread_id not in held) for sort in found)
     ordered: list[Trigger] = []
     while more := list(chain(islice(urgent, _URGENT_PER_OVERHEARD), islice(overheard, 1))):
         ordered += more
-    return ordered[:limit]
+    first = next(iter(ordered), None)
+    if first and first.failures:
+        alike = [t for t in ordered if (t.failures, t.urgent) == (first.failures, first.urgent)]
+        return alike[: max(1, MAX_TRIGGERS // _PARTS**first.failures) if not first.urgent else 1], retry_at
+    return [trigger for trigger in ordered if not trigger.failures][:MAX_TRIGGERS], retry_at
+
+
+def _in_turns(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]:
+    """Each person's first, then each one's second, and so on, so that one person's flood holds up nobody else."""
+    found = tx.rows(Trigger, sort, state="pending", space=space, limit=_LOOKED_AT)
+    if len(found) == _LOOKED_AT:
+        person = case((Trigger.kind == "report", Session.requester), else_=Trigger.sender)
+        place = func.row_number().over(partition_by=person, order_by=Trigger.id)
+        query = select(Trigger.id).outerjoin(Session, Trigger.session_id == Session.id)
+        query = query.where(sort, Trigger.state == "pending", Trigger.space == space)
+        found = tx.rows(Trigger, id=list(tx.scalars(query.order_by(place, Trigger.id).limit(_LOOKED_AT))))
+    seen, places = Counter[str](), {}
+    for trigger in found:
+        person_name = trigger.session.requester if trigger.is_report and trigger.session else trigger.sender
+        places[trigger], seen[person_name] = seen[person_name], seen[person_name] + 1
+    return sorted(found, key=lambda trigger: places[trigger])
 
 
 def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settings: Settings) -> Batch:
@@ -74,7 +107,9 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
         text = f"Your last reply left {again} unhandled. Handle each now with a tool call; a report needs `reply`."
         context.append(steer_event(steps.SERVICE, text))
     events = "\n".join([json_lines(context), *(lines[trigger] for trigger in triggers)])
-    return Batch(owner.space, history, events, [t.id for t in triggers], [t.id for t in forwarded])
+    bare = "\n".join([json_line(context[0]), *(lines[trigger] for trigger in triggers)])
+    numbers, noted, threads = [t.id for t in triggers], [t.id for t in forwarded], [t.thread_id for t in triggers]
+    return Batch(owner.space, history, events, numbers, noted, bare, threads, any(t.failures for t in triggers))
 
 
 def _event(trigger: Trigger) -> Event:
@@ -86,7 +121,7 @@ def _event(trigger: Trigger) -> Event:
         event |= {"session": session.ref, "outcome": session.state}
         if trigger.reason:
             event["note"] = trigger.reason
-    return event | {"text": clip(trigger.text, _TEXT_CHARS)}
+    return event | {"text": clip(trigger.wording, _TEXT_CHARS)}
 
 
 def _machines(tx: Tx, space: str) -> list[Event]:

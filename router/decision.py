@@ -108,10 +108,7 @@ class Decision:
             case Stop():
                 return self._stop(self._session(tool.session), named)
             case Ignore():
-                for trigger in named:
-                    if trigger.state == "pending":
-                        trigger.state, trigger.reason = "ignored", "the Router chose to"
-                return "Ignored."
+                return _ignore([trigger for trigger in named if trigger.state == "pending"])
             case Reply():
                 return self._reply(tool, named)
 
@@ -282,6 +279,17 @@ class Decision:
         return thread
 
 
+def _ignore(triggers: list[Trigger]) -> str:
+    """A Worker's report on work that a person asked for is their answer, so it stays to be passed on."""
+    awaited = [t for t in triggers if t.is_report and t.source == "worker" and t.session and not t.session.speculative]
+    for trigger in triggers:
+        if trigger not in awaited:
+            trigger.state, trigger.reason = "ignored", "the Router chose to"
+    if awaited:
+        raise ToolError(f"someone is waiting for {', '.join(t.ref for t in awaited)}. Pass it on with `reply`.")
+    return "Ignored."
+
+
 def _is_request(trigger: Trigger) -> bool:
     return trigger.addressed and trigger.role == "member" and trigger.kind != "reminder"
 
@@ -301,7 +309,7 @@ def _text(tool: Reply) -> str:
     return (tool.text or "").strip()
 
 
-def give_up(tx: Tx, trigger: Trigger, cause: str) -> None:
+def give_up(tx: Tx, trigger: Trigger, cause: str, *, quote: bool = True) -> None:
     """End a trigger with no model: a report is passed on as written, and a request gets a failure notice."""
     if trigger.is_report:
         trigger.state, trigger.reason = "answered", f"passed on as written: {cause}"
@@ -309,5 +317,5 @@ def give_up(tx: Tx, trigger: Trigger, cause: str) -> None:
         return
     trigger.state, trigger.reason = "failed", cause
     if trigger.addressed:
-        text = f'I couldn\'t handle "{headline(trigger.text, 60)}": {cause}. Please ask again.'
-        messages.say(tx, trigger.thread, text, [trigger])
+        what = f'"{headline(trigger.text, 60)}"' if quote else "your message"
+        messages.say(tx, trigger.thread, f"I couldn't handle {what}: {cause}.{' Please ask again.' * quote}", [trigger])

@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from sqlalchemy import func, select
 
 from nightdesk.shared.broker import Queue
-from nightdesk.shared.store import heartbeats
+from nightdesk.shared.store import heartbeats, setbacks
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import (
     Listener,
@@ -15,7 +15,6 @@ from nightdesk.shared.store.schema import (
     Message,
     MessageState,
     Owner,
-    Pause,
     Session,
     SessionState,
     Trigger,
@@ -34,13 +33,15 @@ def read(tx: Tx) -> list[GaugeMetricFamily]:
 
     drafts = select(Message.thread_id).where(Message.state == "pending", Message.draft == "asked")
     unsent = oldest_pending(Message, Message.thread_id.not_in(drafts))  # a draft waits for a person
-    failing = tx.count(Listener, Listener.problem.is_not(None), Listener.lease_until > tx.now)
+    failing = tx.count(
+        Listener, (Listener.problem.is_not(None) & (Listener.lease_until > tx.now)) | Listener.refusal.is_not(None)
+    )
     due = select(Owner.queue, func.count(), func.min(Owner.due_at)).where(Owner.due_at <= tx.now)
     waiting = {queue: (count, tx.now - (since or 0)) for queue, count, since in tx.execute(due.group_by(Owner.queue))}
     depth, age = ({queue: waiting.get(queue, (0, 0))[i] for queue in get_args(Queue)} for i in (0, 1))
     online = [machine for machine in tx.scalars(select(Machine)) if machine.online(tx.now)]
     personal = sum(machine.owner is not None for machine in online)
-    paused = set(tx.scalars(select(Pause.role).where(Owner.has_work_for(Pause.role))))
+    paused = {pause.role for pause in setbacks.current(tx)}
     return [
         _labelled("triggers", "Stored triggers", "state", by_state(Trigger, TriggerState)),
         _labelled("sessions", "Stored sessions", "state", by_state(Session, SessionState)),
@@ -49,7 +50,7 @@ def read(tx: Tx) -> list[GaugeMetricFamily]:
         _labelled("queue_oldest_seconds", "How long the oldest of them has waited", "queue", age),
         _labelled("machines_online", "Machines", "kind", {"pool": len(online) - personal, "personal": personal}),
         _labelled(
-            "paused", "1 while a provider refuses a role", "role", {r: r in paused for r in ("router", "worker")}
+            "paused", "1 while a role waits for its provider", "role", {r: r in paused for r in ("router", "worker")}
         ),
         plain("trigger_oldest_seconds", "Age of the oldest undecided trigger", oldest_pending(Trigger)),
         plain("outbox_oldest_seconds", "Age of the oldest undelivered message", unsent),

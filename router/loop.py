@@ -1,5 +1,12 @@
-"""A space's Router turn: decide all that is pending, a batch to a model call."""
+"""A space's Router turn: decide all that is pending, a batch to a model call.
 
+There is one call at a time, unless one is slow while the model answers others. A slow call about several triggers is
+given up, and they are tried apart. A slow call about one goes on beside the next.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.resources import files
 
@@ -8,9 +15,9 @@ from nightdesk.router.batch import Batch
 from nightdesk.router.recall import tool as recall
 from nightdesk.router.tools import TOOLS
 from nightdesk.shared.broker import Lane, Queue
-from nightdesk.shared.models import Meter, Models, Prompt
+from nightdesk.shared.models import Answer, Models, Prompt, Question, answers
 from nightdesk.shared.persona import Voice
-from nightdesk.shared.provider import ModelError
+from nightdesk.shared.provider import Bill, ModelError
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import owners
 from nightdesk.shared.store.database import Tx
@@ -20,11 +27,27 @@ from nightdesk.shared.turns import GAVE_UP, Turn
 
 CONTEXT_TOKENS = 40_000
 SLOTS = 20
+SLOW = 1 / 30  # of the model's time-out: 16 s by default
+STUCK = 1 / 8  # and 60 s
+_SHORTEST_SLOW_SECONDS = 5
+_STUCK_OVER_PROBE = 60  # a call is not stuck before it has taken this many times as long as a harmless one
+_MOST_SLOW_CALLS = 8
+_LOOK_SECONDS = 1
+
+
+@dataclass(eq=False)
+class _Call:
+    batch: Batch
+    slow: asyncio.Event = field(default_factory=asyncio.Event)  # set when others need not wait for it
+
+
+def prompt(settings: Settings) -> Prompt:
+    system = files("nightdesk.router").joinpath("prompt.md").read_text("utf-8")
+    return Prompt("router", system, TOOLS.offered(settings), CONTEXT_TOKENS)
 
 
 def voice(models: Models, settings: Settings) -> Voice:
-    system = files("nightdesk.router").joinpath("prompt.md").read_text("utf-8")
-    return Voice(models, Prompt("router", system, TOOLS.offered(settings), CONTEXT_TOKENS), settings.name)
+    return Voice(models, prompt(settings), settings.name)
 
 
 class RouterLoop:
@@ -36,28 +59,80 @@ class RouterLoop:
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
 
     async def run(self, turn: Turn) -> None:
-        settings, summaries = self._settings, partial(self._summarizer.lines, turn)
-        prompt, meter, batch = await turn.write(self._next)
-        while batch:
-            try:
-                answer = await self._models.ask(prompt, batch.history, batch.events, summaries)
-            except ModelError as error:
-                if error.failure in ("too_long", "rejected") and len(batch.triggers) > 1:
-                    # One trigger that the provider won't take must not fail the others with it.
-                    batch = await turn.write(state.smaller_batch, batch, settings, meter)
-                    continue
-                await turn.write(state.model_failed, batch, error, settings)
-                return
-            found = await recall.for_router(turn.store, batch.space, answer.reply.calls)
-            await turn.write(state.commit, batch, answer, settings, found)
-            if turn.crowded(Lane.ASKED):
-                await turn.write(lambda tx, owner: owners.park(tx, owner, tx.now))
-                return
-            prompt, meter, batch = await turn.write(self._next)
-
-    def _next(self, tx: Tx, owner: Owner) -> tuple[Prompt, Meter, Batch | None]:
-        prompt, meter = self._voice.read(tx)
-        return prompt, meter, state.next_batch(tx, owner, self._settings, meter)
+        calls: dict[asyncio.Task[Answer | ModelError], _Call] = {}
+        try:
+            while True:
+                if len(calls) < _MOST_SLOW_CALLS and all(call.slow.is_set() for call in calls.values()):
+                    prompt, batch, parked = await turn.write(self._next, [call.batch for call in calls.values()])
+                    if parked:
+                        return
+                    if batch:
+                        call = _Call(batch)
+                        calls[asyncio.create_task(self._watched(turn, prompt, call))] = call
+                done, _ = await asyncio.wait(calls, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    if not await self._conclude(turn, calls.pop(task).batch, task.result()):
+                        return
+                if not calls and turn.crowded(Lane.ASKED):
+                    await turn.write(lambda tx, owner: owners.park(tx, owner, tx.now))
+                    return
+        finally:
+            for task in calls:
+                task.cancel()
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         state.abandon(tx, owner, GAVE_UP)
+
+    def _next(self, tx: Tx, owner: Owner, slow: list[Batch]) -> tuple[Prompt, Batch | None, bool]:
+        prompt, meter = self._voice.read(tx)
+        batch = state.next_batch(tx, owner, self._settings, meter, slow)
+        return prompt, batch, owner.lease_until is None
+
+    async def _conclude(self, turn: Turn, batch: Batch, outcome: Answer | ModelError) -> bool:
+        """Returns whether the turn goes on."""
+        if isinstance(outcome, ModelError):
+            return await turn.write(state.model_failed, batch, outcome, self._settings)
+        found = await recall.for_router(turn.store, batch.space, outcome.reply.calls)
+        await turn.write(state.commit, batch, outcome, self._settings, found)
+        return True
+
+    async def _watched(self, turn: Turn, prompt: Prompt, call: _Call) -> Answer | ModelError:
+        asking, stuck = (
+            asyncio.create_task(self._ask(turn, prompt, call.batch)),
+            asyncio.create_task(self._until_stuck(prompt, call)),
+        )
+        try:
+            await asyncio.wait([asking, stuck], return_when=asyncio.FIRST_COMPLETED)
+            return (asking if asking.done() else stuck).result()
+        finally:
+            asking.cancel()
+            stuck.cancel()
+
+    async def _ask(self, turn: Turn, prompt: Prompt, batch: Batch) -> Answer | ModelError:
+        """If a lone trigger is refused, the cause may lie in the history, so it is asked once more without that."""
+        summaries = partial(self._summarizer.lines, turn)
+        question = Question(prompt, batch.history, batch.events, summaries, probe=batch.probe)
+        try:
+            return await self._models.answer(question)
+        except ModelError as error:
+            if error.failure != "declined" or len(batch.triggers) > 1:
+                return error
+            first = error
+        try:
+            return await self._models.answer(replace(question, events=batch.bare, afresh=True), after=first)
+        except ModelError as error:
+            return error
+
+    async def _until_stuck(self, prompt: Prompt, call: _Call) -> ModelError:
+        """Never ends while the model is slow for every request, as one on a small machine is."""
+        provider, began = self._models.first(prompt), time.monotonic()
+        patience = max(provider.timeout * SLOW, _SHORTEST_SLOW_SECONDS)
+        await asyncio.sleep(_SHORTEST_SLOW_SECONDS if call.batch.suspect else patience)
+        asked = time.monotonic()
+        if not await answers(provider, prompt, Bill()) or (took := time.monotonic() - asked) > patience:
+            await asyncio.Event().wait()
+        if len(call.batch.triggers) == 1:
+            call.slow.set()
+            await asyncio.sleep(began + max(provider.timeout * STUCK, took * _STUCK_OVER_PROBE, 60) - time.monotonic())
+        detail = f"{provider.name} gave no answer in {time.monotonic() - began:.0f} s, though it answers other requests"
+        return ModelError("unavailable", detail, timed_out=True, isolated=True, abandoned=True)

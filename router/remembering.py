@@ -36,7 +36,7 @@ def lines(tx: Tx, space: str, triggers: Sequence[Trigger], history: History, bud
 def check_overheard(trigger: Trigger, text: str) -> None:
     """Or a bot in the same batch could have its own words remembered under any member's passing remark."""
     kept = set(terms.of_query(text))
-    if 3 * len(kept & set(terms.of_text(f"{trigger.sender} {trigger.text}"))) < len(kept):
+    if 3 * len(kept & set(terms.of_text(f"{trigger.sender} {trigger.wording}"))) < len(kept):
         raise ToolError(f"{trigger.ref} does not say that. Keep to its words.")
 
 

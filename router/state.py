@@ -1,39 +1,42 @@
 """A Router's transactions: take a batch or park, commit a decision, cope with a failed call."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sqlalchemy import select, update
 
 from nightdesk.router import batch as batches
-from nightdesk.router.batch import MAX_TRIGGERS, Batch
+from nightdesk.router.batch import Batch
 from nightdesk.router.decision import Decision, Found, give_up
 from nightdesk.shared import metrics
 from nightdesk.shared.models import Answer, Meter
 from nightdesk.shared.provider import ModelError
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import budgets, owners, setbacks, steps
+from nightdesk.shared.store import budgets, owners, setbacks, steps, withholding
 from nightdesk.shared.store.budgets import Refusal
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Owner, Trigger
 
 
-def next_batch(tx: Tx, owner: Owner, settings: Settings, meter: Meter, limit: int = MAX_TRIGGERS) -> Batch | None:
-    """The triggers to decide now, or None with the Router parked."""
-    candidates = batches.pending(tx, owner.space, limit)
+def next_batch(tx: Tx, owner: Owner, settings: Settings, meter: Meter, slow: Sequence[Batch] = ()) -> Batch | None:
+    """The triggers to decide now. With none, and no `slow` call under way, the Router is parked."""
+    candidates, retry_at = batches.pending(tx, owner.space, slow)
     company = settings.router.batch_seconds
-    due_at = min((tx.now if t.urgent else t.created_at + company for t in candidates), default=None)
-    if due_at is None or due_at > tx.now:
-        owners.park(tx, owner, due_at)
+    times = [tx.now if t.urgent or t.failures else t.created_at + company for t in candidates]
+    if (due_at := min(times, default=None)) is None or due_at > tx.now:
+        if not slow:
+            owners.park(tx, owner, min(filter(None, (due_at, retry_at)), default=None))
         return None
     batch, asked = batches.compose(tx, owner, candidates, meter.room, settings), any(t.urgent for t in candidates)
     granted = budgets.reserve(
         tx, owner, settings.budget, meter.estimate(batch.history, batch.events), unasked=not asked
     )
     if not isinstance(granted, Refusal):
-        return replace(batch, usage=granted.id)
-    if granted.spent:
-        _go_without(tx, owner)
-    budgets.wait(tx, owner, granted)
+        return replace(batch, usage=granted.id, probe=setbacks.is_worth_a_probe(owner, settings.models.attempts))
+    if not slow:
+        if granted.spent:
+            _go_without(tx, owner)
+        budgets.wait(tx, owner, granted)
     return None
 
 
@@ -49,45 +52,60 @@ def _go_without(tx: Tx, owner: Owner) -> None:
             trigger.state, trigger.reason = "ignored", "the budget for unasked work is spent"
 
 
-def smaller_batch(tx: Tx, owner: Owner, batch: Batch, settings: Settings, meter: Meter) -> Batch | None:
-    budgets.settle(tx, batch.usage, None)
-    return next_batch(tx, owner, settings, meter, len(batch.triggers) // 2)
-
-
 def commit(tx: Tx, owner: Owner, batch: Batch, answer: Answer, settings: Settings, found: Found | None = None) -> None:
-    step = steps.record_reply(tx, owner, batch.events, answer.reply, answer.rebuilt)
+    step = steps.record_reply(tx, owner, batch.bare if answer.afresh else batch.events, answer.reply, answer.rebuilt)
     budgets.settle(tx, batch.usage, answer.reply)
     setbacks.resume(tx, owner)
     calls = answer.reply.calls
     results = Decision(tx, owner.space, batch.triggers, settings, found).carry_out(calls, settings.router.batch_seconds)
     tx.after_commit(metrics.BATCH_SIZE.observe, len(batch.triggers))
     for trigger in (tx.get_one(Trigger, number) for number in batch.triggers):
-        trigger.decided_in = step.id
+        trigger.decided_in, trigger.failures = step.id, 0
         if trigger.addressed and trigger.state != "pending":
             tx.after_commit(metrics.DECISION.observe, tx.now - trigger.created_at)
     for call, result in zip(calls, results, strict=True):
         steps.record_result(tx, owner, call, result)
-    if batch.noted:
+    if batch.noted and not answer.afresh:
         tx.execute(update(Trigger).where(Trigger.id.in_(batch.noted)).values(unnoted=False))
 
 
-def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings: Settings) -> None:
-    """Ends the turn. Reports need no model, so they don't wait for one that is paused."""
-    budgets.settle(tx, batch.usage, None)
+def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings: Settings) -> bool:
+    """Returns whether the turn goes on. Reports need no model, so they don't wait for one that is down."""
+    budgets.settle(tx, batch.usage, error)
+    setbacks.note(tx, owner, error)
     pending = select(Trigger).where(Trigger.state == "pending", Trigger.space == owner.space).order_by(Trigger.id)
-    waiting = []
-    if error.failure == "refused":
-        for report in tx.scalars(pending.where(Trigger.kind == "report")).all():
-            give_up(tx, report, "the Router is paused")
-        waiting = [trigger.thread for trigger in tx.scalars(pending.where(Trigger.addressed))]
-    if not setbacks.retry_later(tx, owner, error, settings.models.attempts, dict.fromkeys(waiting)):
-        for trigger in tx.scalars(pending.where(Trigger.id.in_(batch.triggers))).all():
-            give_up(tx, trigger, setbacks.CAUSES[error.failure])
-        owners.park(tx, owner, tx.now)
+    if setbacks.holds_up_everyone(error) or (error.isolated is None and len(batch.triggers) > 1):
+        waiting = (trigger.thread for trigger in tx.scalars(pending.where(Trigger.addressed)).all())
+        if setbacks.wait_for_provider(tx, owner, error, waiting):
+            for report in tx.scalars(pending.where(Trigger.kind == "report")).all():
+                give_up(tx, report, "the Router is paused")
+        return False
+    if error.isolated is not None:
+        setbacks.resume(tx, owner)
+    for trigger in tx.scalars(pending.where(Trigger.id.in_(batch.triggers))).all():
+        trigger.failures += 1
+        if len(batch.triggers) == 1:
+            _failed_alone(tx, owner, trigger, error, settings.models.attempts)
+    return True
+
+
+def _failed_alone(tx: Tx, owner: Owner, trigger: Trigger, error: ModelError, attempts: int) -> None:
+    """It waits by itself for its next try, if it gets one."""
+    if error.failure == "declined":
+        give_up(tx, trigger, setbacks.CAUSES[error.failure], quote=False)
+        withholding.withhold(tx, trigger, "refused", by=owner)
+    elif setbacks.is_hopeless(error, trigger.failures, attempts, timed_out_before=trigger.failures > 1) or (
+        trigger.is_report and trigger.failures > 2  # it can go out as written
+    ):
+        give_up(tx, trigger, setbacks.CAUSES[error.failure])
+    else:
+        trigger.not_before = tx.now + setbacks.backoff(trigger.failures)
+        if trigger.addressed and error.busy and trigger.failures >= attempts:
+            setbacks.tell(tx, [trigger.thread])
 
 
 def abandon(tx: Tx, owner: Owner, cause: str) -> None:
     """Fail the batch that is next in line, and go on with what lies behind it."""
-    for trigger in batches.pending(tx, owner.space, MAX_TRIGGERS):
+    for trigger in batches.pending(tx, owner.space)[0]:
         give_up(tx, trigger, cause)
     owners.park(tx, owner, tx.now)

@@ -65,6 +65,9 @@ class Broker(ABC):
     async def flush(self) -> None:  # noqa: B027
         """Send now what `run` has not."""
 
+    def is_full(self, queue: Queue) -> bool:
+        return self._busy[queue] >= self._slots[queue]
+
     def crowded(self, queue: Queue, lane: Lane) -> bool:
         """Whether a turn in this lane should give up its slot between steps. Safe to call from any thread."""
         free = self._slots[queue] - self._busy[queue]

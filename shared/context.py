@@ -5,12 +5,13 @@ the recent whole steps that fill half the budget, with summaries of all the othe
 An image stays in the requests until a rebuild leaves it out.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nightdesk.shared.replies import Call, calls_of
+from nightdesk.shared.replies import INNER_TEXT, Call, calls_of
 from nightdesk.shared.store.schema import Step
 from nightdesk.shared.text import clip, json_line, tokens
 
@@ -23,6 +24,8 @@ IMAGES_OF_TRIGGER = 8
 _SHORTEST_CLIP = 200
 _MESSAGE_TOKENS = 8  # what a provider wraps around each message
 _AS_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_WITH_IMAGES = ('{"trigger"', '{"kind": "earlier"')  # how the lines that may name images begin
+_PLAIN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", "type", "function"}
 _OMITTED = json_line({"kind": "omitted", "text": "Earlier steps are left out here to save space."})
 
 
@@ -46,6 +49,15 @@ class Sight:
 
 
 @dataclass(frozen=True)
+class Reader:
+    """Whom a projection is for."""
+
+    model: str
+    preamble: str = ""  # the system text and tools that come before it
+    sight: Sight | None = None
+
+
+@dataclass(frozen=True)
 class History:
     steps: Sequence[Step]  # the brief if there is one, then the window's steps; every call has its result
     has_brief: bool
@@ -64,11 +76,11 @@ class Projection:
     images: int = 0  # its parts of the type `image`, which name a file and have yet to be filled in
 
 
-def project(history: History, events: str, model: str, budget: int, sight: Sight | None = None) -> Projection:
+def project(history: History, events: str, reader: Reader, budget: int) -> Projection:
     """The request for `history` followed by new `events`: within the budget, or else as small as it gets."""
     brief, rest = _parts(history, events)
-    projection = _measured(_render(brief, rest, history.window, history.rebuilt_at, model, sight), None)
-    most = sight.most if sight else 0
+    projection = _measured(_render(brief, rest, history.window, history.rebuilt_at, reader), None)
+    most = reader.sight.most if reader.sight else 0
     if projection.tokens <= budget and projection.images <= most:
         return projection
     shown = [(step, file) for step in (*brief, *rest) for file in _shown(step, history.window, history.rebuilt_at)]
@@ -76,7 +88,7 @@ def project(history: History, events: str, model: str, budget: int, sight: Sight
     for window in _smaller_windows(brief, rest, budget, history.window.omits):
         within = [file for step, file in shown if step in brief or step.id >= window.start]
         newest = within[-room:] if room and window.clip != _SHORTEST_CLIP else []
-        projection = rebuilt(history, events, model, replace(window, images=newest), sight)
+        projection = rebuilt(history, events, reader, replace(window, images=newest))
         if projection.tokens <= budget - (budget // 10 if window.omits else 0):
             break
     return projection
@@ -86,17 +98,48 @@ def summary_room(projection: Projection, budget: int) -> int:
     return min(budget // 5, budget - projection.tokens)
 
 
-def rebuilt(history: History, events: str, model: str, window: Window, sight: Sight | None = None) -> Projection:
+def rebuilt(history: History, events: str, reader: Reader, window: Window) -> Projection:
     """The request that begins this window."""
     brief, rest = _parts(history, events)
     kept = [step for step in rest if step.id >= window.start]
-    return _measured(_render(brief, kept, window, (rest or brief)[-1].id + 1, model, sight), window)
+    return _measured(_render(brief, kept, window, (rest or brief)[-1].id + 1, reader), window)
+
+
+def without_reasoning(history: History, events: str, reader: Reader) -> Projection:
+    """A rebuild that leaves out no step."""
+    brief, rest = _parts(history, events)
+    shown = [file for step in (*brief, *rest) for file in _shown(step, history.window, history.rebuilt_at)]
+    return rebuilt(history, events, reader, replace(history.window, images=shown))
+
+
+def afresh(history: History, events: str, reader: Reader) -> Projection:
+    """A rebuild that keeps only the new events."""
+    return rebuilt(history, events, reader, Window(_parts(history, events)[1][-1].id, omits=True))
+
+
+def has_reasoning(message: ChatMessage) -> bool:
+    calls = message.get("tool_calls") or []
+    return bool(message.keys() - _PLAIN_KEYS) or any(call.keys() - _PLAIN_KEYS for call in calls)
+
+
+class Digest:
+    """Of a request so far. Claude refuses a thinking block if anything before it has changed since it was written."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._hash, self._count = hashlib.sha256(f"{reader.model}\n{reader.preamble}".encode()), 0
+
+    def of(self, messages: Sequence[ChatMessage]) -> str:
+        """Those that it has been given before must be the same."""
+        for message in messages[self._count :]:
+            self._hash.update(_AS_JSON(message).encode())
+        self._count = len(messages)
+        return self._hash.hexdigest()[:16]
 
 
 def _measured(messages: list[ChatMessage], window: Window | None) -> Projection:
     parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
     images = sum(part["type"] == "image" for part in parts)
-    return Projection(messages, _size(messages) + images * IMAGE_TOKENS, window, images)
+    return Projection(messages, size(messages) + images * IMAGE_TOKENS, window, images)
 
 
 def _parts(history: History, events: str) -> tuple[list[Step], list[Step]]:
@@ -143,11 +186,19 @@ def _groups(steps: list[Step]) -> list[list[Step]]:
     return groups
 
 
-def _render(
-    brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int, model: str, sight: Sight | None
-) -> list[ChatMessage]:
+def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int, reader: Reader) -> list[ChatMessage]:
     messages: list[ChatMessage] = []
     call_ids: Iterator[str] = iter(())
+    sight, digest, used_ids = reader.sight, Digest(reader), set[str]()
+
+    def is_native(reply: Step) -> bool:
+        """Reasoning and call ids hold only for the model, and the very context, that produced them."""
+        data, ids = reply.data, {call["id"] for call in reply.data["calls"]}
+        if reply.id < rebuilt_at or data["model"] != reader.model or ids & used_ids:
+            return False
+        used_ids.update(ids)
+        reasons = data["reasoning"].keys() - {INNER_TEXT} or any(call["reasoning"] for call in data["calls"])
+        return not reasons or data.get("context") == digest.of(messages)
 
     def say(lines: str) -> None:
         if not messages or messages[-1]["role"] != "user":  # some providers refuse two in a row
@@ -179,7 +230,7 @@ def _render(
         if step.type == "events":
             tell(step, limit)
         elif step.type == "reply":
-            messages.append(_assistant(step, limit, native=not old and step.data["model"] == model))
+            messages.append(_assistant(step, limit, native=is_native(step)))
             call_ids = iter([call["id"] for call in messages[-1].get("tool_calls", [])])
         else:
             content = _clip_json(step.content, limit) or "(empty)"
@@ -193,7 +244,7 @@ def unseen(path: str, cause: str) -> str:
 
 def _images(lines: str) -> list[list[tuple[str, str]]]:
     """The paths and files of each trigger's images. Within a text, the quotes looked for would be escaped."""
-    events = (json.loads(line) for line in lines.split("\n") if line.startswith('{"trigger"') and '"images": {' in line)
+    events = (json.loads(line) for line in lines.split("\n") if line.startswith(_WITH_IMAGES) and '"images": {' in line)
     return [list(event.get("images", {}).items()) for event in events]
 
 
@@ -207,8 +258,6 @@ def _shown(step: Step, window: Window, rebuilt_at: int) -> list[str]:
 
 
 def _assistant(step: Step, limit: int | None, *, native: bool) -> ChatMessage:
-    """Reasoning and call ids hold only for the model, and the unbroken context, that produced them."""
-
     def tool_call(index: int, call: Call) -> dict[str, Any]:
         function = {"name": call.name, "arguments": _clip_json(call.arguments, limit)}
         plain_id = f"{(step.id * 4096 + index) % 16**9:09x}"  # nine letters and digits suit every provider
@@ -218,7 +267,8 @@ def _assistant(step: Step, limit: int | None, *, native: bool) -> ChatMessage:
     text = clip(step.content, limit) if limit else step.content
     calls = [tool_call(index, call) for index, call in enumerate(calls_of(step.data))]
     body = {"content": text or None, "tool_calls": calls} if calls else {"content": text or "(no reply)"}
-    return {"role": "assistant", **body, **(step.data["reasoning"] if native else {})}
+    reasoning = {key: value for key, value in step.data["reasoning"].items() if native and key != INNER_TEXT}
+    return {"role": "assistant", **body, **reasoning}
 
 
 def _clip_lines(lines: str, limit: int | None) -> str:
@@ -251,8 +301,8 @@ def weight_of(events: str) -> int:
 
 def size_of(lines: str) -> int:
     """What these event lines add to a request."""
-    return _size([{"role": "user", "content": lines}])
+    return size([{"role": "user", "content": lines}])
 
 
-def _size(messages: list[ChatMessage]) -> int:
+def size(messages: list[ChatMessage]) -> int:
     return sum(_MESSAGE_TOKENS + tokens(_AS_JSON(message)) for message in messages)

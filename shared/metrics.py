@@ -33,7 +33,7 @@ def start_series() -> None:
             metric.labels(role)
         for kind in ("input", "cached", "output"):
             TOKENS.labels(role, kind)
-        for result in ("ok", "unavailable", "refused", "too_long", "rejected"):
+        for result in ("ok", "unavailable", "refused", "declined", "too_long", "rejected"):
             CALLS.labels(role, result)
     for queue in get_args(Queue):
         RECOVERIES.labels(queue)

@@ -9,27 +9,27 @@ import json
 import logging
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
-from nightdesk.shared import metrics, replies
+from nightdesk.shared import context, metrics, replies
 from nightdesk.shared.context import (
     ChatMessage,
     History,
     Projection,
+    Reader,
     Sight,
     Window,
-    project,
-    rebuilt,
-    summary_room,
     unseen,
     weight,
     weight_of,
 )
 from nightdesk.shared.images import UnreadableError
 from nightdesk.shared.imports import load_litellm
-from nightdesk.shared.provider import ModelError, Provider, reply_tokens
+from nightdesk.shared.provider import Bill, ModelError, Provider, reply_tokens
 from nightdesk.shared.replies import Reply
 from nightdesk.shared.roles import Chains, Role, choice_key
 from nightdesk.shared.store.budgets import Estimate
@@ -60,6 +60,10 @@ class Prompt:
     def chain(self) -> str:
         return choice_key(self.choice) if self.choice else self.role
 
+    @cached_property
+    def preamble(self) -> str:
+        return self.system + json.dumps(self.tools)
+
 
 @dataclass(frozen=True)
 class Meter:
@@ -85,6 +89,21 @@ class Meter:
 class Answer:
     reply: Reply
     rebuilt: Window | None
+    afresh: bool = False
+
+
+@dataclass(frozen=True)
+class Question:
+    """What a model is asked, before it has been fitted to a window."""
+
+    prompt: Prompt
+    history: History
+    events: str
+    summaries: Summaries | None = None
+    images: ImageUrls | None = None
+    stream: bool = False  # the last try timed out, so the reply may just be slow
+    probe: bool = True  # if the call fails, find out whether the model answers other requests
+    afresh: bool = False  # show no history, since the model refuses something in it
 
 
 class Models:
@@ -96,67 +115,103 @@ class Models:
         litellm = await asyncio.to_thread(load_litellm)
         return cls({role: [Provider(litellm, model) for model in chain] for role, chain in chains.items()})
 
-    def meter(self, prompt: Prompt) -> Meter:
-        providers = self._providers[prompt.chain]
-        dearest = max(provider.prices for provider in providers)
-        return Meter(_budget(providers[0], prompt), _fixed(prompt), dearest[0], dearest[1])
+    def first(self, prompt: Prompt) -> Provider:
+        return self._providers[prompt.chain][0]
 
-    async def ask(
-        self,
-        prompt: Prompt,
-        history: History,
-        events: str,
-        summaries: Summaries | None = None,
-        images: ImageUrls | None = None,
-    ) -> Answer:
-        return await self._first(prompt, lambda provider: _ask(provider, prompt, history, events, summaries, images))
+    def meter(self, prompt: Prompt) -> Meter:
+        dearest = max(provider.prices for provider in self._providers[prompt.chain])
+        return Meter(_budget(self.first(prompt), prompt), tokens(prompt.preamble), dearest[0], dearest[1])
+
+    async def ask(self, prompt: Prompt, history: History, events: str) -> Answer:
+        """For a caller that does not try again."""
+        return await self._first(prompt, partial(_ask, Question(prompt, history, events)), Bill())
+
+    async def answer(self, question: Question, *, after: ModelError | None = None) -> Answer:
+        """For a caller that tries again. Its error says whether the provider fails only this request.
+
+        What the failed call that it comes `after` has used is counted with it.
+        """
+        bill = Bill(Counter(after.usage), after.cost_usd) if after else Bill()
+        return await self._first(question.prompt, partial(_ask, question), bill, probe=question.probe)
 
     async def converse(self, prompt: Prompt, messages: list[ChatMessage]) -> Reply:
         """For messages that are no trajectory's. They are sent as they are."""
-        projection = Projection(messages, 0, None)
-        return (await self._first(prompt, lambda provider: _complete(provider, prompt, projection, None))).reply
+        question, projection = Question(prompt, context.NO_HISTORY, ""), Projection(messages, 0, None)
+        return (await self._first(prompt, partial(_complete, question, projection), Bill())).reply
 
-    async def _first(self, prompt: Prompt, ask: Callable[[Provider], Awaitable[Answer]]) -> Answer:
-        errors = []
-        for provider in self._providers[prompt.chain]:
-            try:
-                return await ask(provider)
-            except ModelError as error:
-                errors.append(error)
-        # Of several failures, report the one with most hope: it decides whether the work is kept waiting.
-        hope = ("unavailable", "refused", "too_long", "rejected")
-        raise min(errors, key=lambda error: hope.index(error.failure))
+    async def _first(
+        self,
+        prompt: Prompt,
+        ask: Callable[[Provider, Bill], Awaitable[Answer]],
+        bill: Bill,
+        *,
+        probe: bool | None = None,
+    ) -> Answer:
+        errors, before = dict[Provider, ModelError](), Bill(bill.usage.copy(), bill.cost_usd)
+        try:
+            for provider in self._providers[prompt.chain]:
+                try:
+                    answer = await ask(provider, bill)
+                    return replace(answer, reply=replace(answer.reply, usage=dict(bill.usage), cost_usd=bill.cost_usd))
+                except ModelError as error:
+                    errors[provider] = error
+            provider, chosen = _decisive(errors)
+            if probe is not None and chosen.failure == "unavailable" and not chosen.retry_after:
+                chosen.isolated = await answers(provider, prompt, bill) if probe or chosen.timed_out else None
+            chosen.usage, chosen.cost_usd = dict(bill.usage), bill.cost_usd
+            raise chosen
+        finally:
+            metrics.COST.labels(prompt.role).inc(bill.cost_usd - before.cost_usd)
+            for kind in ("input", "cached", "output"):
+                metrics.TOKENS.labels(prompt.role, kind).inc((bill.usage - before.usage)[f"{kind}_tokens"])
 
 
-async def _ask(
-    provider: Provider,
-    prompt: Prompt,
-    history: History,
-    events: str,
-    summaries: Summaries | None,
-    images: ImageUrls | None,
-) -> Answer:
+async def answers(provider: Provider, prompt: Prompt, bill: Bill) -> bool:
+    """Whether it answers a harmless request now."""
+    try:
+        await provider.probe(prompt.system, prompt.tools, bill)
+    except ModelError:
+        return False
+    return True
+
+
+def _decisive(errors: dict[Provider, ModelError]) -> tuple[Provider, ModelError]:
+    """A fault of the request's own is final if the first model found it, or any refused it. Otherwise it waits."""
+    first = next(iter(errors.items()))
+    if first[1].failure in ("too_long", "rejected", "declined"):
+        return first
+    order = ("declined", "unavailable", "refused", "too_long", "rejected")
+    return min(errors.items(), key=lambda failed: order.index(failed[1].failure))
+
+
+async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
     """A request that is too long is halved and sent again: our count of tokens is only an estimate.
 
-    One whose images are refused is rebuilt without them, so that later requests go without them too.
+    One whose images or reasoning are refused is rebuilt without them, so that later requests go without them too.
     """
-    sight = Sight(provider.sees) if images else None
+    prompt, history, events = question.prompt, question.history, question.events
+    reader = Reader(provider.name, prompt.preamble, Sight(provider.sees) if question.images else None)
+    if question.afresh:
+        return replace(await _complete(question, context.afresh(history, events, reader), provider, bill), afresh=True)
 
     async def fitted(budget: int) -> Projection:
-        projection = project(history, events, provider.name, budget, sight)
-        if not (summaries and projection.rebuilt and projection.rebuilt.omits):
+        projection = context.project(history, events, reader, budget)
+        if not (question.summaries and projection.rebuilt and projection.rebuilt.omits):
             return projection
-        lines = await summaries(projection.rebuilt.start, summary_room(projection, budget))
-        return rebuilt(history, events, provider.name, replace(projection.rebuilt, summaries=lines), sight)
+        lines = await question.summaries(projection.rebuilt.start, context.summary_room(projection, budget))
+        return context.rebuilt(history, events, reader, replace(projection.rebuilt, summaries=lines))
 
     projection = await fitted(_budget(provider, prompt))
     for _ in range(_SHRINKS):
         try:
-            return await _complete(provider, prompt, projection, images)
+            return await _complete(question, projection, provider, bill)
         except ModelError as error:
+            if error.failure == "rejected" and any(map(context.has_reasoning, projection.messages)):
+                projection = context.without_reasoning(history, events, reader)
+                continue
             if projection.images and _blames_images(error):
                 log.warning("Asking again without images: %s", error)
-                sight = Sight(provider.sees, most=0)
+                reader = replace(reader, sight=Sight(provider.sees, most=0))
                 projection = await fitted(_budget(provider, prompt))
                 continue
             if error.failure not in ("too_long", "rejected"):
@@ -167,7 +222,7 @@ async def _ask(
             if smaller.tokens >= projection.tokens or (clips and error.failure == "rejected"):
                 raise
             projection = smaller
-    return await _complete(provider, prompt, projection, images)
+    return await _complete(question, projection, provider, bill)
 
 
 def _blames_images(error: ModelError) -> bool:
@@ -190,30 +245,25 @@ async def _filled(message: ChatMessage, images: ImageUrls | None) -> ChatMessage
     return message | {"content": parts}
 
 
-async def _complete(provider: Provider, prompt: Prompt, projection: Projection, images: ImageUrls | None) -> Answer:
+async def _complete(question: Question, projection: Projection, provider: Provider, bill: Bill) -> Answer:
+    prompt = question.prompt
     used_ids = {message["tool_call_id"] for message in projection.messages if message["role"] == "tool"}
     messages = [{"role": "system", "content": prompt.system}] if prompt.system else []
-    messages += [await _filled(message, images) for message in projection.messages]
+    messages += [await _filled(message, question.images) for message in projection.messages]
     started = time.monotonic()
     try:
-        completion = await provider.complete(messages, prompt.tools)
+        completion = await provider.complete(messages, prompt.tools, bill, stream=question.stream)
     except ModelError as error:
         metrics.CALLS.labels(prompt.role, error.failure).inc()
         raise
-    tools = [tool["function"]["name"] for tool in prompt.tools]
-    reply = replies.parse(completion, provider.name, tools, used_ids)
     metrics.CALLS.labels(prompt.role, "ok").inc()
     metrics.CALL_SECONDS.labels(prompt.role).observe(time.monotonic() - started)
-    metrics.COST.labels(prompt.role).inc(reply.cost_usd)
-    for kind in ("input", "cached", "output"):
-        metrics.TOKENS.labels(prompt.role, kind).inc(reply.usage[f"{kind}_tokens"])
+    reply = replies.parse(completion, provider.name, [tool["function"]["name"] for tool in prompt.tools], used_ids)
+    if reply.reasoning or any(call.reasoning for call in reply.calls):
+        reply = replace(reply, context=context.Digest(Reader(provider.name, prompt.preamble)).of(projection.messages))
     return Answer(reply, projection.rebuilt)
 
 
 def _budget(provider: Provider, prompt: Prompt) -> int:
     window = provider.context_tokens or min(provider.known_context_tokens, prompt.most_tokens)
-    return max(window - reply_tokens(window) - _fixed(prompt), _SMALLEST_BUDGET)
-
-
-def _fixed(prompt: Prompt) -> int:
-    return tokens(prompt.system) + tokens(json.dumps(prompt.tools))
+    return max(window - reply_tokens(window) - tokens(prompt.preamble), _SMALLEST_BUDGET)

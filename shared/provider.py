@@ -1,36 +1,59 @@
-"""One call to one model through litellm, and what its failures mean."""
+"""One call to one model through litellm."""
 
 import asyncio
+import json
 import os
-import time
-from collections.abc import Mapping
-from email.utils import parsedate_to_datetime
+import re
+from collections import Counter
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any
 
-from nightdesk.shared.context import ChatMessage
+from nightdesk.shared import completions, dialects, provider_errors, replies
+from nightdesk.shared.context import ChatMessage, size
+from nightdesk.shared.provider_errors import Cause, Failure
+from nightdesk.shared.provider_errors import retry_after as retry_after
 from nightdesk.shared.settings import Model
-from nightdesk.shared.text import clean, headline
+from nightdesk.shared.text import clean, headline, tokens
 
-DEFAULT_TIMEOUT_SECONDS = 300
+DEFAULT_TIMEOUT_SECONDS = 480
 UNKNOWN_CONTEXT_TOKENS = 32_000
 REPLY_TOKENS = 16_000
-_LONGEST_RETRY_AFTER = 3600
-_PROBE: list[ChatMessage] = [{"role": "user", "content": "Answer with the one word OK."}]
+LONG_REPLY_TOKENS = 64_000
+TOKENS_A_SECOND = 35  # what Anthropic's own client reckons with, to tell whether a call needs streaming
+PROBE = "This is a check that you can be reached. Answer with the one word OK, and call no tool."
+_SHORTEST_REPLY_TOKENS = 256
+_PROBE_SECONDS = 120
+_STREAM_SECONDS = 3600
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_ABOUT_THE_LIMIT = re.compile(r"max_(completion_|output_|new_)?tokens|in the completion")
 
-Failure = Literal[
-    "unavailable",  # may pass: a rate limit, a server error, a time-out
-    "refused",  # needs the operator: a bad key, no credit, an unknown model
-    "too_long",
-    "rejected",  # this request will never be taken
-]
+Tools = list[dict[str, Any]]
 
 
+@dataclass
+class Bill:
+    """What all the tries for one answer used, those that were thrown away or given up on too."""
+
+    usage: Counter[str] = field(default_factory=Counter)
+    cost_usd: float = 0
+
+
+@dataclass(eq=False)
 class ModelError(Exception):
-    def __init__(self, failure: Failure, detail: str, retry_after: float = 0) -> None:
-        super().__init__(detail)
-        self.failure: Failure = failure
-        self.retry_after = retry_after
+    failure: Failure
+    detail: str
+    retry_after: float = 0
+    cause: Cause | None = None  # of "refused"
+    busy: bool = False  # the provider says that it is overloaded
+    timed_out: bool = False
+    isolated: bool | None = False  # the model answers a harmless request, so this one may be at fault. None: not tried
+    abandoned: bool = False  # the caller stopped waiting, so all that was reserved for the call counts as spent
+    usage: dict[str, int] = field(default_factory=dict)  # as in a reply: a call that failed may still be billed
+    cost_usd: float = 0
+
+    def __str__(self) -> str:
+        return self.detail
 
 
 def reply_tokens(window: int) -> int:
@@ -42,97 +65,116 @@ class Provider:
     def __init__(self, litellm: ModuleType, model: Model) -> None:
         self._litellm = litellm
         self._model = model
-        self.name = model.name
-        prefix, _, bare = self.name.partition("/")
+        self.name, self.api_base = model.name, model.api_base
+        prefix, _, bare = self.name.replace("/responses/", "/").partition("/")
         if model.api_base and prefix not in litellm.provider_list:
             self.name = f"openai/{self.name}"
-        known = litellm.model_cost.get(self.name) or litellm.model_cost.get(bare) or {}
+        known = litellm.model_cost.get(f"{prefix}/{bare}") or litellm.model_cost.get(bare or prefix) or {}
         self.known_context_tokens: int = known.get("max_input_tokens") or UNKNOWN_CONTEXT_TOKENS
         self.context_tokens = model.context_tokens
+        if self.name.startswith("ollama"):  # it has the window that we ask for, and reloads if roles ask for others
+            self.context_tokens = self.context_tokens or model.options.get("num_ctx")
+            self.context_tokens = self.context_tokens or min(self.known_context_tokens, UNKNOWN_CONTEXT_TOKENS)
         # A model that litellm does not know is tried. If it refuses an image, the call is made again without.
         self.sees: bool = known.get("supports_vision", not known) if model.vision is None else model.vision
         self.prices: list[float] = [
             (known | model.options).get(f"{way}_cost_per_token") or 0 for way in ("input", "output")
         ]
+        self.retires: str | None = known.get("deprecation_date")
+        self.timeout = model.timeout_seconds or DEFAULT_TIMEOUT_SECONDS
+        self._in_time = max(int(self.timeout * TOKENS_A_SECOND), _SHORTEST_REPLY_TOKENS)
+        window = self.context_tokens or self.known_context_tokens
+        longest = min(window // 4, known.get("max_output_tokens") or LONG_REPLY_TOKENS, LONG_REPLY_TOKENS)
+        own = next((model.options[key] for key in _LIMITS if model.options.get(key)), None)
+        self._longest: int | None = own or longest  # None once the server has refused to be given a limit
+        self._usual: int = own or min(longest, REPLY_TOKENS, self._in_time)
 
-    async def complete(self, messages: list[ChatMessage], tools: list[dict[str, Any]]) -> dict[str, Any]:
-        timeout = self._model.timeout_seconds or DEFAULT_TIMEOUT_SECONDS
-        request = self._request(messages, tools, timeout)
+    async def complete(
+        self, messages: list[ChatMessage], tools: Tools, bill: Bill, *, stream: bool = False
+    ) -> dict[str, Any]:
+        """Asks for a reply that is short enough to come in time. One that turns out longer is asked again, streamed.
+
+        Streaming has no such time limit, but litellm spends processor time on each chunk.
+        """
+        longest, usual = self._longest, self._usual
+        try:
+            if not (stream or longest is None or usual > self._in_time):
+                completion = await self._call(messages, tools, bill, usual, self.timeout)
+                ran_out = replies.is_cut_off(completion) and replies.usage_of(completion)["output_tokens"] > usual * 0.9
+                if not ran_out or longest == usual:
+                    return completion
+            return await self._call(messages, tools, bill, longest, None)
+        except ModelError as error:
+            # A server whose window is smaller than we think, or a thinking budget that is over our limit.
+            ours = longest and not any(key in self._model.options for key in _LIMITS)
+            if not (ours and error.failure in ("too_long", "rejected") and _ABOUT_THE_LIMIT.search(error.detail)):
+                raise
+        completion = await self._call(messages, tools, bill, None, None)
+        self._longest = None
+        return completion
+
+    async def probe(self, system: str, tools: Tools, bill: Bill) -> None:
+        """Sends a harmless request with the role's own prompt and tools. Raises ModelError if that fails too."""
+        messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": PROBE}]
+        await self._call(messages, tools, bill, self._longest and self._usual, min(self.timeout, _PROBE_SECONDS))
+
+    async def _call(
+        self, messages: list[ChatMessage], tools: Tools, bill: Bill, limit: int | None, seconds: float | None
+    ) -> dict[str, Any]:
+        """With no `seconds` it is streamed, and the time-out is for each silence."""
+        request, probing = self._request(messages, tools, limit), messages[-1]["content"] == PROBE
         try:
             # litellm's own time-out restarts with every byte that trickles in.
-            async with asyncio.timeout(timeout):
-                response = await self._litellm.acompletion(**request)
-        except TimeoutError:
-            raise ModelError("unavailable", f"{self.name} gave no answer in {timeout:g} s") from None
+            async with asyncio.timeout(seconds or max(self.timeout, _STREAM_SECONDS)):
+                if seconds:
+                    completion = await completions.whole(self._litellm, request)
+                else:
+                    completion = await completions.streamed(self._litellm, request, self.timeout)
+        except (TimeoutError, self._litellm.Timeout) as error:
+            if (reading := provider_errors.read(error)).status:  # the server's time-out, not ours
+                raise self._explain(error, reading) from None
+            if not probing:  # the provider may go on writing to the end, and bill for it
+                read, written = size(messages) + tokens(json.dumps(tools)), limit or self._usual
+                bill.usage.update(input_tokens=read, output_tokens=written)
+                bill.cost_usd += read * self.prices[0] + written * self.prices[1]
+            detail = f"{self.name} gave no answer in {seconds or self.timeout:g} s"
+            raise ModelError("unavailable", detail, timed_out=True) from None
         except Exception as error:  # litellm's errors share no base class
-            failure = self._explain(error)
-            # A 403 may be about the key, or a filter's word on this one request. A harmless request tells which.
-            if getattr(error, "status_code", None) == 403 and messages is not _PROBE:
-                await self.complete(_PROBE, [])
-                failure.failure = "rejected"
+            reading = provider_errors.read(error)
+            failure = self._explain(error, reading)
+            # A 403 may be about the key, or a filter's word on this one request. And an error may quote the request.
+            forbidden, quoted = reading.status == 403, reading.sign and reading.sign in json.dumps(messages)
+            if failure.failure == "refused" and (forbidden or quoted) and not probing:
+                await self.probe(messages[0]["content"] if messages[0]["role"] == "system" else "", tools, bill)
+                failure.failure, failure.cause = "declined" if forbidden else "rejected", None
             raise failure from None
-        completion: dict[str, Any] = response.model_dump(warnings=False)
-        if not completion.get("choices"):
-            raise ModelError("unavailable", f"{self.name} answered with no choices")
-        return completion | {"cost_usd": response._hidden_params.get("response_cost") or 0}
+        bill.usage.update(replies.usage_of(completion))
+        bill.cost_usd += completion["cost_usd"]
+        if fault := provider_errors.unfinished(completion):
+            raise ModelError(fault[0], f"{self.name}: {headline(clean(fault[1]), 400)}")
+        return completion
 
-    def _request(self, messages: list[ChatMessage], tools: list[dict[str, Any]], timeout: float) -> dict[str, Any]:
+    def _request(self, messages: list[ChatMessage], tools: Tools, limit: int | None) -> dict[str, Any]:
         model = self._model
         request: dict[str, Any] = {"api_base": model.api_base, "api_key": None}
         if model.api_key:
             request["api_key"] = model.api_key.get_secret_value()
         elif model.api_base and self.name.startswith("openai/") and not os.environ.get("OPENAI_API_KEY"):
             request["api_key"] = "none"  # the client insists on one; a local server does not
-        if self.context_tokens and (room := reply_tokens(self.context_tokens)) < REPLY_TOKENS:
-            request["max_tokens"] = room  # a small model that rambles would otherwise fill its whole window
-        if "claude" in self.name and not self.name.startswith("openai/"):
-            request["cache_control_injection_points"] = [
-                {"location": "message", "role": "system"},
-                {"location": "message", "index": -1},
-            ]
-        if self.name.startswith("mistral/"):
-            messages = _answer_results(messages)
-        fixed = {"model": self.name, "messages": messages, "tools": tools or None, "timeout": timeout}
+        if limit and not any(key in model.options for key in _LIMITS):
+            request["max_tokens"] = limit
+        request |= dialects.options(self.name, self.context_tokens)
+        fixed = {
+            "model": self.name,
+            "messages": dialects.messages(f"{self.name} {model.api_base}", messages),
+            "tools": dialects.tools(tools) or None,
+            "timeout": self.timeout,
+        }
         return request | model.options | fixed | {"num_retries": 0, "max_retries": 0}
 
-    def _explain(self, error: Exception) -> ModelError:
-        litellm, text = self._litellm, clean(str(error))
+    def _explain(self, error: Exception, reading: provider_errors.Reading) -> ModelError:
+        text = re.sub(r"^(litellm\.\w+: )+", "", clean(str(error)))
         if self._model.api_key:
             text = text.replace(self._model.api_key.get_secret_value(), "[key]")
-        status = getattr(error, "status_code", None)
-        out_of_credit = "insufficient_quota" in text or "credit balance is too low" in text
-        misnamed = "LLM Provider NOT provided" in text
-        failure: Failure = "unavailable"
-        if isinstance(error, litellm.ContextWindowExceededError) or status == 413:
-            failure = "too_long"
-        elif (
-            isinstance(error, litellm.AuthenticationError)
-            or status in (401, 402, 403, 404)
-            or out_of_credit
-            or misnamed
-        ):
-            failure = "refused"
-        elif status in (400, 422):
-            failure = "rejected"
-        headers = getattr(error, "litellm_response_headers", None) or {}
-        return ModelError(failure, f"{self.name}: {headline(text, 400)}", retry_after(headers))
-
-
-def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that a `Retry-After` header asks for, in either of its two forms."""
-    value = headers.get("retry-after", "0")
-    try:
-        seconds = float(value) if value[:1].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-    except ValueError:
-        return 0
-    return min(max(seconds, 0), _LONGEST_RETRY_AFTER)
-
-
-def _answer_results(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Mistral refuses a user message straight after a tool result."""
-    spaced: list[ChatMessage] = []
-    for message in messages:
-        if message["role"] == "user" and spaced and spaced[-1]["role"] == "tool":
-            spaced.append({"role": "assistant", "content": "(waiting)"})
-        spaced.append(message)
-    return spaced
+        detail = f"{self.name}: {headline(text, 400)}"
+        return ModelError(reading.failure, detail, reading.retry_after, reading.cause, reading.busy)

@@ -122,8 +122,7 @@ class RedisBroker(Broker):
             return None
 
         while True:
-            full = self._busy[queue] >= self._slots[queue]
-            self._waiting[queue] = await asyncio.to_thread(first) if full else None
+            self._waiting[queue] = await asyncio.to_thread(first) if self.is_full(queue) else None
             await asyncio.sleep(_CROWD_SECONDS if self._busy[queue] else 0.5)
 
     def _send(self, rings: dict[tuple[Queue, str], Lane], topics: set[str]) -> None:

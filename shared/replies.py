@@ -4,14 +4,18 @@ import json
 import re
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from nightdesk.shared import inner_text, loose_arguments
 from nightdesk.shared.text import clean
 
 # What providers want handed back unchanged, by litellm's names.
 _REASONING = ("reasoning_content", "thinking_blocks", "reasoning_items", "provider_specific_fields")
 _CUT_OFF = "this call was cut off at your output limit, and was not run. Send less at a time."
+_NOT_FOR_PEOPLE = "`text` holds reasoning tags or a tool call, and people would see it. Put quoted tags in backticks."
+INNER_TEXT = "inner_text"  # in a reply's `reasoning`: its whole text, where some of that was not meant for people
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Reply:
     reasoning: dict[str, Any] = field(default_factory=dict)
     usage: dict[str, int] = field(default_factory=dict)
     cost_usd: float = 0  # 0 when the price is unknown
+    wrote_a_call: bool = False  # as text, so it was not run
+    context: str | None = None  # a digest of the request. Its reasoning holds only after that very request
 
 
 def calls_of(data: Mapping[str, Any]) -> list[Call]:
@@ -42,8 +48,7 @@ def calls_of(data: Mapping[str, Any]) -> list[Call]:
 
 def parse(completion: Mapping[str, Any], model: str, tools: list[str], used_ids: set[str]) -> Reply:
     """Read a chat completion. Call ids that are missing, or in `used_ids` already, are replaced."""
-    choice = completion["choices"][0]
-    message, cut_off = choice["message"], choice.get("finish_reason") == "length"
+    message, cut_off = completion["choices"][0]["message"], is_cut_off(completion)
     raw_calls, calls, seen = message.get("tool_calls") or [], [], set(used_ids)
     for raw in raw_calls:
         call_id = clean(raw.get("id") or "")
@@ -51,31 +56,55 @@ def parse(completion: Mapping[str, Any], model: str, tools: list[str], used_ids:
             call_id = secrets.token_hex(5)[:9]
         seen.add(call_id)
         calls.append(_parse_call(raw, call_id, tools, cut_off and raw is raw_calls[-1]))
+    written = inner_text.without_end_marks(clean(message.get("content") or "")).strip()
+    text = inner_text.without_thoughts(written)
+    wrote_a_call = bool(tools) and inner_text.holds_a_call(text, tools)
+    text = "" if wrote_a_call else text
+    reasoning = _reasoning(message) | ({INNER_TEXT: written} if text != written else {})
+    return Reply(text, calls, model, cut_off, reasoning, wrote_a_call=wrote_a_call)
+
+
+def is_cut_off(completion: Mapping[str, Any]) -> bool:
+    return bool(completion["choices"][0].get("finish_reason") == "length")
+
+
+def usage_of(completion: Mapping[str, Any]) -> dict[str, int]:
     usage = completion.get("usage") or {}
-    counts = {
+    return {
         "input_tokens": usage.get("prompt_tokens") or 0,
         "cached_tokens": (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
         "output_tokens": usage.get("completion_tokens") or 0,
     }
-    text = clean(message.get("content") or message.get("refusal") or "").strip()
-    return Reply(text, calls, model, cut_off, _reasoning(message), counts, completion["cost_usd"])
 
 
 def _parse_call(raw: Mapping[str, Any], call_id: str, tools: list[str], cut_off: bool) -> Call:
     function = raw.get("function") or {}
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", function.get("name") or "unnamed")[:64]
-    arguments = clean(function.get("arguments") or "{}")
-    error = _CUT_OFF if cut_off else _malformed(arguments)
+    # Some models put a namespace before the name, or a token of their chat format after it.
+    name = re.sub(r"^(functions|default_api)[.:]|<\|.*", "", (function.get("name") or "").strip()) or "unnamed"
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", name.lower() if name.lower() in tools else name)[:64]
+    arguments, error = _arguments(clean(function.get("arguments") or "").strip() or "{}")
     if name not in tools:
         error = f"there is no tool {name}. The tools are {', '.join(tools)}."
+    elif cut_off:
+        error = _CUT_OFF
     return Call(call_id, name, "{}" if error else arguments, error, _reasoning(raw))
 
 
-def _malformed(arguments: str) -> str | None:
+def _arguments(written: str) -> tuple[str, str | None]:
+    """As JSON that any provider takes back, and what is wrong with them."""
     try:
-        return None if isinstance(json.loads(arguments), dict) else "the arguments must be a JSON object."
+        value = loose_arguments.decode(written)
     except (ValueError, RecursionError) as error:
-        return f"the arguments are not valid JSON: {error}"
+        return written, f"the arguments are not valid JSON: {error}"
+    if not isinstance(value, dict):
+        return written, "the arguments must be a JSON object."
+    text = value["text"].strip() if isinstance(value.get("text"), str) else ""
+    if inner_text.without_thoughts(text) != text or inner_text.holds_a_call(text, ()):
+        return written, _NOT_FOR_PEOPLE
+    with suppress(ValueError):
+        if json.loads(written) == value:
+            return written, None
+    return clean(json.dumps(value, ensure_ascii=False)), None
 
 
 def _reasoning(part: Mapping[str, Any]) -> dict[str, Any]:

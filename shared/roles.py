@@ -19,7 +19,7 @@ DEFAULTS = {
     "OPENAI_API_KEY": ("openai/gpt-6-luna", "openai/gpt-6.2-sol"),
     "GEMINI_API_KEY": ("gemini/gemini-flash-latest", "gemini/gemini-pro-latest"),
     "DEEPSEEK_API_KEY": ("deepseek/deepseek-flash", "deepseek/deepseek-v4-pro"),
-    "MISTRAL_API_KEY": ("mistral/mistral-small-latest", "mistral/mistral-medium-latest"),
+    "MISTRAL_API_KEY": ("mistral/mistral-small-latest", "mistral/mistral-large-latest"),
 }
 
 NO_MODEL = (

@@ -26,11 +26,14 @@ _ROUNDS = 5
 _LONGEST_CHARS = 3000
 
 
+def prompt() -> Prompt:
+    return Prompt("summary", files("nightdesk.shared").joinpath("summary.md").read_text("utf-8"), [], CONTEXT_TOKENS)
+
+
 class Summarizer:
     def __init__(self, models: Models, caps: Budget, seconds: float) -> None:
         self._models, self._caps, self._seconds = models, caps, seconds
-        system = files("nightdesk.shared").joinpath("summary.md").read_text("utf-8")
-        self._prompt = Prompt("summary", system, [], CONTEXT_TOKENS)
+        self._prompt = prompt()
         self._meter = models.meter(self._prompt)
 
     async def lines(self, turn: Turn, start: int, tokens: int) -> str:
@@ -47,10 +50,11 @@ class Summarizer:
     async def _make(self, turn: Turn, block: Block) -> bool:
         if not (begun := await turn.write(self._begin, block)):
             return False
-        reply = None
+        reply: Reply | ModelError
         try:
             reply = (await self._models.ask(self._prompt, NO_HISTORY, begun[0])).reply
         except ModelError as error:
+            reply = error
             log.warning("%s: no summary was made: %s", turn.lease.owner, error)
         return await turn.write(_end, block, begun[1], reply)
 
@@ -67,8 +71,8 @@ class Summarizer:
         return material, granted.id
 
 
-def _end(tx: Tx, owner: Owner, block: Block, usage: int, reply: Reply | None) -> bool:
+def _end(tx: Tx, owner: Owner, block: Block, usage: int, reply: Reply | ModelError) -> bool:
     budgets.settle(tx, usage, reply)
-    if reply and reply.text:
-        summaries.save(tx, owner, block, clip(reply.text, _LONGEST_CHARS))
-    return bool(reply and reply.text)
+    if text := reply.text if isinstance(reply, Reply) else "":
+        summaries.save(tx, owner, block, clip(text, _LONGEST_CHARS))
+    return bool(text)

@@ -1,11 +1,13 @@
 """Tools as typed objects: one class gives a tool's definition and parses its calls."""
 
 import inspect
+import json
 import re
 from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from nightdesk.shared import loose_arguments
 from nightdesk.shared.errors import describe_invalid
 from nightdesk.shared.replies import Call
 from nightdesk.shared.settings import Settings
@@ -95,6 +97,7 @@ class Toolbox(Generic[T]):
             re.sub("(?<=.)([A-Z])", r"_\1", tool.__name__).lower(): tool for tool in get_args(union)
         }
         self.definitions = [_define(name, tool) for name, tool in self._tools.items()]
+        self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in self.definitions}
 
     def offered(self, settings: Settings) -> list[dict[str, Any]]:
         return [tool for tool in self.definitions if self._tools[tool["function"]["name"]].is_offered(settings)]
@@ -102,8 +105,11 @@ class Toolbox(Generic[T]):
     def parse(self, call: Call) -> T:
         if call.error:
             raise ToolError(call.error)
+        if call.name not in self._tools:  # a stored call, of a tool that an upgrade has taken away
+            raise ToolError(f"there is no tool {call.name}.")
+        arguments = loose_arguments.mend(json.loads(call.arguments), self._schemas[call.name])
         try:
-            return self._tools[call.name].model_validate_json(call.arguments)
+            return self._tools[call.name].model_validate_json(json.dumps(arguments))
         except ValidationError as error:
             raise ToolError(describe_invalid(error.errors(), "no such argument")) from None
 

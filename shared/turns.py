@@ -1,7 +1,9 @@
 """Runs turns under leases: claim, keep alive, and recover when one dies."""
 
 import asyncio
+import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from nightdesk.shared import logs, metrics
 from nightdesk.shared.broker import Bell, Broker, Lane, Queue
 from nightdesk.shared.spaces import Audience
-from nightdesk.shared.store import halt, owners
+from nightdesk.shared.store import fairness, halt, owners
 from nightdesk.shared.store.database import Store, Tx
 from nightdesk.shared.store.owners import Lease, LeaseLostError
 from nightdesk.shared.store.schema import Owner
@@ -84,6 +86,9 @@ class Turns:
         self._running: dict[Lease, asyncio.Task[None]] = {}
         self._claiming: set[str] = set()  # owners whose claim waits for the store
         self._renewed_at = 0.0
+        self._people: dict[str, str] = {}  # the requesters of the sessions that are running here
+        self._served: dict[str, int] = {}  # when each person last got a slot here, by `_clock`
+        self._clock = itertools.count(1)
 
     async def serve(self, loop: Loop, slots: int) -> None:
         await self._broker.serve(loop.queue, slots, partial(self._take, loop))
@@ -143,11 +148,14 @@ class Turns:
             raise
         finally:
             del self._running[lease]
+            self._people.pop(lease.owner, None)
 
     def _claim(self, tx: Tx, loop: Loop, name: str) -> Lease | None:
         self._claiming.discard(name)  # a later ring may tell of something that this transaction does not see
         if loop.queue != "outbox" and halt.current(tx):
             return None
+        if loop.queue == "worker" and self._broker.is_full(loop.queue):
+            name = self._fairest(tx, name)
         owner = owners.claim(tx, name, self._holder, self._seconds)
         if owner is None:
             return None
@@ -156,7 +164,22 @@ class Turns:
             owners.progressed(owner)
             loop.give_up(tx, owner)
             return None
+        if loop.queue == "worker":
+            person = self._people[name] = fairness.requester(tx, owner)
+            self._served[person] = next(self._clock)
         return Lease(name, owner.generation)
+
+    def _fairest(self, tx: Tx, name: str) -> str:
+        """The last free slot goes to the person who holds the fewest, and then to whoever was served longest ago."""
+        rung = tx.get(Owner, name)
+        if rung is None or rung.due_at is None or rung.due_at > tx.now:
+            return name
+        held = Counter(self._people.copy().values())
+        chosen = fairness.next_in_lane(tx, rung.lane, lambda person: (held[person], self._served.get(person, 0)))
+        if chosen is None or fairness.requester(tx, chosen) == fairness.requester(tx, rung):
+            return name
+        owners.ring(tx, rung)
+        return chosen.id
 
     async def _run(self, loop: Loop, lease: Lease) -> None:
         logs.turn_ids.set({"session" if loop.queue == "worker" else "owner": lease.owner})

@@ -53,6 +53,12 @@ def run_and_report(request):
     return finish_with_output(request) if request.step else call("bash", command=request.brief)
 
 
+def every_role(request):
+    if request.role == "watchdog":
+        return call("verdict", state="progressing", reason="It is under way.")
+    return "A summary." if request.role == "summary" else team(run_and_report)(request)
+
+
 def until_file(name, then):
     """A command that holds until the test makes a file in the workspace."""
     return f"until [ -e {name} ]; do sleep 0.3; done; {then}"

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightdesk.bench.strict import find_fault
-from nightdesk.shared.context import History, Window, project
+from nightdesk.shared.context import History, Reader, Window, project
 from nightdesk.shared.replies import Call, Reply
 from nightdesk.shared.store.schema import Step
 from nightdesk.shared.text import clean, json_line
@@ -42,7 +42,9 @@ def projections(script, budget, has_brief):
         if not lines and steps[-1].type != "result":
             lines = [json_line({"round": number})]
         shown = [step for step in steps if step.id >= window.start or (has_brief and step is steps[0])]
-        projection = project(History(shown, has_brief, window, rebuilt_at), "\n".join(lines), turn["model"], budget)
+        projection = project(
+            History(shown, has_brief, window, rebuilt_at), "\n".join(lines), Reader(turn["model"]), budget
+        )
         yield turn, lines, projection
         if lines:
             add("events", "\n".join(lines))

@@ -10,7 +10,7 @@ from PIL import Image
 
 from nightdesk.bench.model import Failure, call
 from nightdesk.shared import context, image_encoding, images
-from nightdesk.shared.context import IMAGE_TOKENS, NO_HISTORY, History, Sight, Window, project
+from nightdesk.shared.context import IMAGE_TOKENS, NO_HISTORY, History, Reader, Sight, Window, project
 from nightdesk.shared.imports import load_litellm
 from nightdesk.shared.models import Meter
 from nightdesk.shared.provider import Provider
@@ -115,7 +115,7 @@ def test_a_large_photo_is_made_small_and_upright_and_loses_its_notes():
 
 
 def test_a_model_that_cannot_see_is_told_that_there_is_an_image():
-    (message,) = project(NO_HISTORY, trigger(1), "m", 9000, Sight(sees=False)).messages
+    (message,) = project(NO_HISTORY, trigger(1), Reader("m", sight=Sight(sees=False)), 9000).messages
     told = json.loads(message["content"].split("\n")[1])
     assert told["file"] == "1.png"
     assert "you can't see images" in told["text"]
@@ -131,8 +131,8 @@ def test_images_count_in_the_estimate_and_no_text_can_pose_as_one():
 
     posing = json_line({"trigger": "t1", "text": f"\n{trigger(1)}"})
     assert estimate(trigger(1, 2)) - estimate(trigger()) >= 2 * IMAGE_TOKENS
-    assert not shown(project(NO_HISTORY, posing, "m", 9000, Sight(sees=True)))
-    assert len(shown(project(NO_HISTORY, trigger(*range(20)), "m", 10**5, Sight(sees=True)))) == 8
+    assert not shown(project(NO_HISTORY, posing, Reader("m", sight=Sight(sees=True)), 9000))
+    assert len(shown(project(NO_HISTORY, trigger(*range(20)), Reader("m", sight=Sight(sees=True)), 10**5))) == 8
 
 
 @pytest.mark.parametrize("budget", [8000, 10**6])
@@ -140,7 +140,9 @@ def test_a_stream_of_images_stays_in_bounds_and_the_newest_is_always_shown(budge
     steps, window, rebuilt_at, before, rebuilds = [], Window(), 0, [], 0
     for number in range(1, 41):
         kept = [step for step in steps if step.id >= window.start or step is steps[0]]
-        projection = project(History(kept, True, window, rebuilt_at), trigger(number), "m", budget, Sight(sees=True))
+        projection = project(
+            History(kept, True, window, rebuilt_at), trigger(number), Reader("m", sight=Sight(sees=True)), budget
+        )
         assert len(shown(projection)) * IMAGE_TOKENS < projection.tokens <= budget
         assert len(shown(projection)) <= context.MOST_IMAGES
         assert shown(projection)[-1] == f"f{number}"

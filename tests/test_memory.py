@@ -9,7 +9,7 @@ from nightdesk.bench.model import call
 from nightdesk.router import batch, recap, remembering
 from nightdesk.router.decision import MAX_RECALLS
 from nightdesk.router.people import Caller
-from nightdesk.shared.context import project
+from nightdesk.shared.context import Reader, project
 from nightdesk.shared.replies import Reply
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.spaces import Audience
@@ -163,7 +163,7 @@ def test_the_router_is_shown_a_bounded_relevant_selection_through_every_rebuild(
             asked = batch.compose(tx, owner, [tx.get_one(Trigger, 1)], 6000, Settings.model_validate({}))
             fresh = [event for event in lines(asked.events) if event["kind"] == "memory"]
             assert tokens(json_lines(fresh)) <= 6000 // 8
-            projection = project(asked.history, asked.events, "m", 6000)
+            projection = project(asked.history, asked.events, Reader("m"), 6000)
             assert all(word in json.dumps(projection.messages) for word in ("fires on Tuesdays", "in French"))
             steps.record_reply(tx, owner, asked.events, Reply("No. " * 100, [], "m"), projection.rebuilt)
             rebuilds, repeats = rebuilds + bool(projection.rebuilt), repeats + bool(fresh)

@@ -1,11 +1,12 @@
 """A model that fails loses nothing, and is never called without bound."""
 
+import json
 import time
 
 import pytest
 
 from nightdesk.bench.model import Call, Failure, Reply, ScriptedModel, call
-from tests.scripts import Gate, done, play, requests_of, route, run_and_report, team
+from tests.scripts import Gate, done, finish_with_output, play, requests_of, route, run_and_report, team
 from tests.service import eventually
 
 pytestmark = pytest.mark.both_ways
@@ -27,40 +28,50 @@ def test_rate_limits_and_server_errors_are_waited_out(desk, model):
     assert retried.at - refused.at >= 2
 
 
-def test_a_router_that_stays_down_ends_in_a_notice_and_then_recovers(desk, model):
-    model.script = lambda request: Failure(500, "secret internals")
-    trigger = desk.say("echo hello")
+def failing_on(word, script, failure=None):
+    return lambda request: (failure or Failure(500, "secret internals")) if word in request.text else script(request)
+
+
+def test_a_message_that_the_router_always_fails_on_ends_in_a_notice(desk, model):
+    model.script = failing_on("poison", team(run_and_report))
+    trigger = desk.say("echo poison")
     (notice,) = desk.hears()
-    assert ("not answering" in notice, "secret" in notice) == (True, False)
-    assert (desk.trigger(trigger)["state"], len(model.requests)) == ("failed", 4)
-    model.script = team(run_and_report)
-    desk.say("echo again")
-    assert desk.hears(count=2)[1] == "again"
+    assert ("keeps failing" in notice, "secret" in notice) == (True, False)
+    assert (desk.trigger(trigger)["state"], sum("poison" in request.text for request in model.requests)) == (
+        "failed",
+        4,
+    )
+    desk.say("echo again", "other")
+    assert desk.hears("other") == ["again"]
 
 
 def test_a_report_gets_through_a_router_that_is_down(desk, model):
-    model.script = team(run_and_report, lambda r: Failure(500) if r.triggers[0]["kind"] == "report" else route(r))
+    model.script = team(run_and_report, failing_on('"kind": "report"', route))
     desk.say("echo the result")
     assert desk.hears() == ["the result"]
 
 
-def test_a_worker_whose_model_stays_down_fails_visibly(desk, model):
-    model.script = team(lambda request: Failure(500))
-    session = desk.session_of(desk.say("task"))
-    assert desk.hears()[0].startswith(f"I couldn't finish {session} (task): my model provider is not answering")
-    assert (desk.reaches(session, "failed")["id"], len(requests_of(model, "worker"))) == (session, 4)
+def test_a_task_that_the_workers_model_always_fails_on_fails_visibly(desk, model):
+    model.script = team(failing_on("poison", run_and_report))
+    session = desk.session_of(desk.say("poison"))
+    assert desk.hears()[0].startswith(f"I couldn't finish {session} (poison): my model provider keeps failing on it")
+    desk.reaches(session, "failed")
+    assert sum("poison" in request.text for request in requests_of(model, "worker")) == 4
 
 
-def test_one_trigger_that_the_provider_rejects_fails_alone(desk, model):
+@pytest.mark.parametrize("status", [400, 500, 502])
+def test_one_trigger_that_the_provider_fails_on_fails_alone(desk, model, status):
     gate = Gate()
     answer = lambda r: [call("reply", thread=t["thread"], text="fine") for t in r.triggers]  # noqa: E731
-    model.script = gate.holding(lambda r: Failure(400) if "poison" in r.text else answer(r))
+    model.script = gate.holding(failing_on("poison", lambda r: answer(r) or "OK", Failure(status)))
     desk.say("first", "first")
     gate.wait()
     triggers = [desk.say("poison" if number == 2 else "hello", f"thread-{number}") for number in range(6)]
     gate.open()
     desk.quiet()
     assert [desk.trigger(t)["state"] for t in triggers] == ["answered"] * 2 + ["failed"] + ["answered"] * 3
+    assert desk.messages()[-1]["thread"] == "thread-2" or status == 400  # its tries held up nobody
+    assert desk.http.get("/readyz").status_code == 200
 
 
 JUNK = [
@@ -96,6 +107,84 @@ def test_a_worker_that_gets_nowhere_is_ended(desk, model, answer, calls, cause):
     desk.say("task")
     assert cause in desk.hears()[0]
     assert len(requests_of(model, "worker")) == calls
+
+
+def test_loose_calls_are_understood(desk, model):
+    def router(request):
+        (trigger,) = request.triggers
+        listed = json.dumps([trigger["trigger"]])
+        if trigger["kind"] == "report":
+            return Call("functions.reply", {"thread": trigger["thread"], "triggers": trigger["trigger"], "text": ""})
+        return call("dispatch", triggers=listed, brief="task", speculative="false", machine="null")
+
+    twice = Call("bash", json.dumps(json.dumps({"command": "echo loose", "timeout_seconds": "60"})))
+    model.script = team(play(twice, *[finish_with_output] * 3), router)
+    desk.say("task")
+    assert (desk.hears(), len(requests_of(model, "router"))) == (["loose"], 2)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        '<tool_call>\n{"name": "bash", "arguments": {"command": "ls"}}\n</tool_call>',
+        "They want a secret plan, so I will look.\n</think>\n\nLooking.",
+        done("<think>A secret plan.</think> Done."),
+    ],
+    ids=["a call", "reasoning", "in a report"],
+)
+def test_a_models_inner_text_is_never_posted_and_it_is_asked_again(desk, model, inner):
+    model.script = team(play(inner, "The answer is in `<tool_call>` tags."))
+    desk.say("task")
+    assert desk.hears() == ["The answer is in `<tool_call>` tags."]
+    assert len(requests_of(model, "worker")) == 2
+
+
+def test_a_server_that_always_sends_the_reasoning_along_still_gets_its_answer_out(desk, model):
+    model.script = team(lambda request: "A secret plan.</think>The answer.")
+    desk.say("task")
+    assert desk.hears() == ["The answer."]
+
+
+def test_a_refused_follow_up_fails_alone_and_the_session_goes_on(desk, model):
+    refusal = Reply("Sure, fir", [call("bash", command="touch ran")], finish_reason="content_filter")
+    worker = play(call("report", text="Which one?", wait=True), lambda request: done(request.triggers[-1]["text"]))
+    model.script = team(failing_on("forbidden", worker, refusal))
+    session = desk.session_of(desk.say("task"))
+    desk.hears()
+    refused = desk.say("something forbidden")
+    assert "refused" in desk.hears(count=2)[1]
+    desk.say("the second")
+    assert desk.hears(count=3)[2] == "the second"
+    assert (desk.trigger(refused)["state"], "touch ran" in str(desk.steps(session))) == ("failed", False)
+
+
+def test_a_session_that_was_refused_for_an_output_can_carry_on_without_it(desk, model):
+    refusal = Reply("Half a", finish_reason="content_filter")
+    worker = play(call("read", path="notes.txt"), lambda request: done(request.results[0]))
+    model.script = team(failing_on("one\ntwo", worker, refusal))
+    session = desk.reaches(desk.session_of(desk.say("task")), "failed")["id"]
+    assert "refused" in desk.hears()[0]
+    steer = lambda r: call("steer", session=session, text="Go on.") if r.triggers[0].get("addressed") else route(r)  # noqa: E731
+    model.script = team(failing_on("one\ntwo", worker, refusal), steer)
+    desk.say("carry on")
+    assert desk.hears(count=2)[1].startswith("[Left out")
+
+
+def test_a_request_is_not_refused_for_what_someone_said_before_it(desk, model):
+    model.script = team(failing_on("forbidden", run_and_report, Reply(finish_reason="content_filter")))
+    desk.settled(desk.say("something forbidden", addressed=False))
+    desk.say("echo innocent")
+    assert desk.hears() == ["innocent"]
+
+
+def test_a_router_that_comes_to_refuse_its_history_goes_on_without_it(desk, model):
+    desk.say("echo borderline")
+    desk.hears()
+    model.script = team(run_and_report, failing_on("borderline", route, Reply(finish_reason="content_filter")))
+    for number in range(2):
+        desk.say("echo innocent", f"thread-{number}")
+        assert desk.hears(f"thread-{number}") == ["innocent"]
+    assert sum("borderline" in r.text and "innocent" in r.text for r in requests_of(model, "router")) == 1
 
 
 def test_junk_from_the_router_is_corrected_once(desk, model):

@@ -20,7 +20,7 @@ from nightdesk.router import intake, machines
 from nightdesk.router import state as router
 from nightdesk.router.incoming import Incoming
 from nightdesk.router.vault import Vault
-from nightdesk.shared.context import project
+from nightdesk.shared.context import Reader, project
 from nightdesk.shared.models import Answer, Meter
 from nightdesk.shared.provider import ModelError
 from nightdesk.shared.replies import Call, Reply
@@ -81,7 +81,7 @@ class Service(RuleBasedStateMachine):
             return
         self.turns[lease] = move if hasattr(move, "history") else None
         if self.turns[lease]:
-            messages = project(move.history, move.events, "m", METER.room).messages
+            messages = project(move.history, move.events, Reader("m"), METER.room).messages
             assert find_fault({"model": "m", "messages": messages}) is None
 
     def answer(self, calls, text=""):

@@ -29,6 +29,11 @@ _AT_ONCE = 8
 TOOLS: Toolbox[Verdict] = Toolbox(tuple[Verdict])
 
 
+def prompt() -> Prompt:
+    system = files("nightdesk.watchdog").joinpath("prompt.md").read_text("utf-8")
+    return Prompt("watchdog", system, TOOLS.definitions, CONTEXT_TOKENS)
+
+
 async def keep_watch(store: Store, settings: Watchdog) -> None:
     """Wake the judge of each space that has a session to look at. A repeat changes nothing."""
 
@@ -50,8 +55,7 @@ class JudgeLoop:
 
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._period, self._caps = models, settings.watchdog.judge_seconds, settings.budget
-        system = files("nightdesk.watchdog").joinpath("prompt.md").read_text("utf-8")
-        self._prompt = Prompt("watchdog", system, TOOLS.definitions, CONTEXT_TOKENS)
+        self._prompt = prompt()
         self._meter = models.meter(self._prompt)
 
     async def run(self, turn: Turn) -> None:
@@ -84,7 +88,7 @@ class JudgeLoop:
 
 def _commit(tx: Tx, owner: Owner, heard: list[tuple[Case, Answer | ModelError]]) -> None:
     for case, answer in heard:
-        budgets.settle(tx, case.usage, None if isinstance(answer, ModelError) else answer.reply)
+        budgets.settle(tx, case.usage, answer if isinstance(answer, ModelError) else answer.reply)
         if isinstance(answer, ModelError):
             log.warning("No verdict on %s: %s", case.ref, answer, extra={"ids": {"session": case.ref}})
             steps.note(tx, owner, f"No verdict on {case.ref}: {answer}")

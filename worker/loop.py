@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from nightdesk.shared import roles
 from nightdesk.shared.broker import Queue
 from nightdesk.shared.images import Images
-from nightdesk.shared.models import Meter, Models, Prompt
+from nightdesk.shared.models import Meter, Models, Prompt, Question
 from nightdesk.shared.persona import Voice
 from nightdesk.shared.provider import ModelError
 from nightdesk.shared.settings import Settings
@@ -26,16 +26,19 @@ from nightdesk.worker.tools import TOOLS
 CONTEXT_TOKENS = 160_000
 
 
+def prompt(settings: Settings) -> Prompt:
+    system = files("nightdesk.worker").joinpath("prompt.md").read_text("utf-8")
+    if forge.Checkout.is_offered(settings):
+        system += files("nightdesk.worker").joinpath("forge.md").read_text("utf-8")
+    return Prompt("worker", system, TOOLS.offered(settings), CONTEXT_TOKENS)
+
+
 class WorkerLoop:
     queue: Queue = "worker"
 
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._settings = models, settings
-        system = files("nightdesk.worker").joinpath("prompt.md").read_text("utf-8")
-        if forge.Checkout.is_offered(settings):
-            system += files("nightdesk.worker").joinpath("forge.md").read_text("utf-8")
-        built_in = Prompt("worker", system, TOOLS.offered(settings), CONTEXT_TOKENS)
-        self._voice = Voice(models, built_in, settings.name, roles.choices(settings.models))
+        self._voice = Voice(models, prompt(settings), settings.name, roles.choices(settings.models))
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
         self._images = Images()
 
@@ -50,7 +53,8 @@ class WorkerLoop:
                 continue
             try:
                 prompt = replace(prompt, choice=move.model if move.model in meter.choices else None)
-                answer = await self._models.ask(prompt, move.history, move.events, summaries, images)
+                question = Question(prompt, move.history, move.events, summaries, images, move.stream, move.probe)
+                answer = await self._models.answer(question)
             except ModelError as error:
                 await turn.write(state.model_failed, move, error, settings)
                 return

@@ -1,13 +1,14 @@
 """A session's state machine: what a reply changes, and what the session does next. All in transactions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nightdesk.shared.broker import Lane
 from nightdesk.shared.context import History, weight_of
 from nightdesk.shared.models import Answer, Meter
 from nightdesk.shared.provider import ModelError
-from nightdesk.shared.replies import Call, Reply
+from nightdesk.shared.provider_errors import REMEDIES
+from nightdesk.shared.replies import INNER_TEXT, Call, Reply
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import approvals, budgets, forks, inbox, jobs, messages, owners, sessions, setbacks, steps
 from nightdesk.shared.store.budgets import Refusal
@@ -15,7 +16,7 @@ from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import InboxItem, Owner, Session
 from nightdesk.shared.text import headline, steer_event
 from nightdesk.shared.tools import ToolError
-from nightdesk.worker import calls
+from nightdesk.worker import calls, refusals, talk
 from nightdesk.worker.tools import TOOLS
 
 MAX_STRIKES = 5
@@ -30,6 +31,9 @@ class Ask:
     speculative: bool
     usage: int
     model: str | None
+    for_talk: bool = False  # only overheard talk calls for it
+    stream: bool = False
+    probe: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def next_move(tx: Tx, owner: Owner, settings: Settings, meter: Meter, crowded: C
         _remind(tx, session)
     items = inbox.unread(tx, session)
     owner.lane = _lane(session, items).value
-    if not session.continues and all(item.due_at > tx.now for item in items):
+    if not session.continues and all(talk.due_at(item, owner) > tx.now for item in items):
         _park(tx, owner, session, items, settings)
     elif session.strikes >= MAX_STRIKES:
         sessions.fail(tx, session, "my model kept giving replies that I can't use")
@@ -72,7 +76,7 @@ def next_move(tx: Tx, owner: Owner, settings: Settings, meter: Meter, crowded: C
         session.state = "queued"
         owners.park(tx, owner, tx.now)
     else:
-        return _ask(tx, owner, session, _next_events(items, meter.room), settings, meter)
+        return _ask(tx, owner, session, _next_events(items, meter.room, one_by_one=owner.faults > 0), settings, meter)
     return None
 
 
@@ -81,10 +85,18 @@ def _ask(
 ) -> Ask | None:
     history, events = steps.history(tx, owner), "\n".join(item.line for item in items)
     estimate = meter.estimate(history, events)
-    granted = budgets.reserve(tx, owner, settings.budget, estimate, session, unasked=session.speculative)
+    for_talk = talk.is_only_cause(inbox.unread(tx, session) if items else [], owner, continues=session.continues)
+    granted = budgets.reserve(
+        tx, owner, settings.budget, estimate, session, unasked=session.speculative, overheard=for_talk
+    )
     if not isinstance(granted, Refusal):
-        session.state = "running"
-        return Ask(history, events, [item.id for item in items], session.speculative, granted.id, session.model)
+        session.state, numbers = "running", [item.id for item in items]
+        ask = Ask(history, events, numbers, session.speculative, granted.id, session.model, for_talk)
+        return replace(ask, stream=owner.timed_out, probe=setbacks.is_worth_a_probe(owner, settings.models.attempts))
+    if for_talk and granted.spent:  # it is read with whatever wakes the session next
+        session.continues = False
+        _park(tx, owner, session, [], settings)
+        return None
     if granted.spent and session.silent:
         sessions.fail(tx, session, "the budget for unasked work is spent")
         return None
@@ -109,7 +121,8 @@ def commit(
     budgets.settle(tx, ask.usage, reply)
     if not session.model:
         setbacks.resume(tx, owner)
-    session.steps += 1
+    talk.count(owner, reply, for_talk=ask.for_talk)
+    session.steps += not owner.rests
     session.continues = bool(reply.calls)
     for item_id in ask.items:
         _consume(tx, session, tx.get_one(InboxItem, item_id))
@@ -124,15 +137,30 @@ def commit(
 
 
 def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Settings) -> None:
-    budgets.settle(tx, ask.usage, None)
-    session = session_of(tx, owner)
-    waiting = [] if session.silent else session.audience
-    if session.model and error.failure == "refused":  # the other Workers' model is fine, so nothing is paused
-        sessions.fail(tx, session, f"the provider of {session.model} refuses the key, account or model")
-    elif setbacks.retry_later(tx, owner, error, settings.models.attempts, waiting):
-        session.state = "queued"
-    else:
+    """Ends the turn."""
+    session, generation = session_of(tx, owner), owner.generation
+    # In an outage where calls hang, each try would be booked in full, and spend the session's budget on nothing.
+    budgets.settle(tx, ask.usage, None if error.timed_out and owner.timed_out and not error.isolated else error)
+    setbacks.note(tx, owner, error)
+    waiting = [] if session.silent or ask.for_talk else session.audience
+    timed_out_before, owner.timed_out = owner.timed_out and owner.faults > 0, owner.timed_out or error.timed_out
+    if error.failure == "declined":
+        refusals.leave_out(tx, owner, session, [tx.get_one(InboxItem, number) for number in ask.items])
+        if owner.generation == generation:
+            owners.park(tx, owner, tx.now)
+    elif session.model and error.cause:  # the other Workers' model is fine, so nothing is paused
+        sessions.fail(tx, session, f"the provider of {session.model} {REMEDIES[error.cause][0]}")
+    elif setbacks.holds_up_everyone(error) and not session.model:  # a fork's parent can go on without it
+        setbacks.wait_for_provider(tx, owner, error, waiting)
+    elif setbacks.is_hopeless(error, owner.faults + 1, settings.models.attempts, timed_out_before=timed_out_before):
         sessions.fail(tx, session, setbacks.CAUSES[error.failure])
+    else:
+        owner.faults += 1
+        if error.busy and owner.faults >= settings.models.attempts:
+            setbacks.tell(tx, waiting)
+        owners.back_off(tx, owner, max(error.retry_after, setbacks.backoff(owner.faults)))
+    if session.live:
+        session.state = "queued"
 
 
 def _lane(session: Session, unread: list[InboxItem]) -> Lane:
@@ -142,12 +170,16 @@ def _lane(session: Session, unread: list[InboxItem]) -> Lane:
     return Lane.SPECULATIVE if session.speculative else Lane.ASKED
 
 
-def _next_events(items: list[InboxItem], budget: int) -> list[InboxItem]:
-    """All of the task, then what fits in a third of the budget, so that a flood is read and not cut."""
+def _next_events(items: list[InboxItem], budget: int, *, one_by_one: bool) -> list[InboxItem]:
+    """All of the task, then what fits in a third of the budget, so that a flood is read and not cut.
+
+    After a failed call, messages come `one_by_one`, in case one of them was the cause.
+    """
     used = 0
     for index, item in enumerate(items):
         used += weight_of(item.line)
-        if index and item.kind != "task" and used > budget // 3:
+        follows_message = one_by_one and index and items[index - 1].kind == "trigger"
+        if index and item.kind != "task" and (used > budget // 3 or follows_message):
             return items[:index]
     return items
 
@@ -180,9 +212,8 @@ def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhi
     unseen_result = any(item.kind == "job" for item in inbox.unread(tx, session))
     still_open = session.question or jobs.running(tx, session) or approvals.awaited_by(tx, session)
     waits = unseen_result or addressed_meanwhile or still_open or forks.live(tx, session)
-    if reply.cut_off or not (reply.text or ((waits or session.following) and not session.owed)):
+    if problem := _problem(reply, session, is_read=not (waits or session.following) or bool(session.owed)):
         session.strikes += 1
-        problem = "was cut off at your output limit" if reply.cut_off else "was empty"
         inbox.put(tx, session, "note", steer_event(steps.SERVICE, f"Your reply {problem}. Answer, or call a tool."))
         return
     session.strikes = 0
@@ -192,11 +223,25 @@ def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhi
         sessions.report(tx, session, "progress", reply.text)
 
 
+def _problem(reply: Reply, session: Session, *, is_read: bool) -> str | None:
+    """Why a reply with no call can't be taken. `is_read` is whether a person would get it."""
+    if reply.cut_off:
+        return "was cut off at your output limit"
+    if reply.wrote_a_call:
+        return "wrote a tool call as text, so nothing was run"
+    if is_read and not reply.text:
+        return "was empty"
+    # Some servers always send the reasoning along, so what follows it is taken at the second try.
+    if is_read and INNER_TEXT in reply.reasoning and not session.strikes:
+        return "held your reasoning, so it was not sent"
+    return None
+
+
 def _park(tx: Tx, owner: Owner, session: Session, items: list[InboxItem], settings: Settings) -> None:
     if session.remind_at is None and not session.reminded:
         session.remind_at = tx.now + settings.worker.remind_seconds
-    times = [item.due_at for item in items] + ([session.remind_at] if session.remind_at else [])
-    session.state = "queued" if items else "waiting"
+    times = [talk.due_at(item, owner) for item in items] + ([session.remind_at] if session.remind_at else [])
+    session.state = "queued" if items and not owner.rests else "waiting"
     owners.park(tx, owner, min(times, default=None))
     owners.progressed(owner)
 

@@ -1,76 +1,19 @@
-"""Checks of outside services: models, channels, the home thread and MCP servers. They post nothing."""
+"""Checks of outside services: channels, the home thread and MCP servers. They post nothing."""
 
-import os
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nightdesk.cli.setup.checks import Check, FaultError
 from nightdesk.router.channels import modules
-from nightdesk.shared import replies, roles
 from nightdesk.shared.errors import UserError
-from nightdesk.shared.imports import load_litellm
 from nightdesk.shared.mcp_settings import McpServer
-from nightdesk.shared.provider import ModelError, Provider
-from nightdesk.shared.settings import Model, Settings
+from nightdesk.shared.settings import Settings
 
 if TYPE_CHECKING:
     from nightdesk.router.channels.base import Channel
 
-UNPRICED = "Its price is unknown, so only budgets in tokens limit it."
-
-_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]}
-_TOOL = {"type": "function", "function": {"name": "echo", "description": "Repeat a word.", "parameters": _PARAMETERS}}
-_REMEDIES = {
-    "refused": "Check the model's name (provider/model), its key, and the account's credit.",
-    "unavailable": "Check the key, api_base and the network. If the provider is busy, try again later.",
-    "rejected": "Check the model's name and options, and that its server takes tools.",
-    "too_long": "Give the model's server a larger context window.",
-}
 _NEED_PEOPLE = ("telegram", "email")
-
-
-def models(settings: Settings, config: Path) -> list[Check]:
-    """One for each model and fallback, however many roles share it."""
-    if not (chains := roles.choose(settings.models, os.environ)):
-
-        async def missing() -> str:
-            raise FaultError("No model is set.")
-
-        return [Check("models", missing, roles.missing(settings.models, config).removeprefix("No model is set. "))]
-    distinct: list[Model] = []
-    uses: dict[int, list[str]] = defaultdict(list)
-    for role, chain in chains.items():
-        for place, model in enumerate(chain):
-            model = model.model_copy(update={"fallbacks": []})
-            distinct += [] if model in distinct else [model]
-            if role != roles.choice_key(roles.LIGHT) or roles.LIGHT in settings.models.choices:
-                uses[distinct.index(model)].append(f"{role} fallback" if place else role)
-    litellm = load_litellm()
-    return [
-        Check(f"model {model.name}", partial(_ask, Provider(litellm, model), uses[index]), _REMEDIES["unavailable"])
-        for index, model in enumerate(distinct)
-    ]
-
-
-async def _ask(provider: Provider, uses: list[str]) -> str:
-    used_for = f"For {', '.join(uses)}."
-    tools = [] if all(use.startswith("summary") for use in uses) else [_TOOL]
-    request = "Call the tool echo with the word ready." if tools else "Answer with the one word ready."
-    try:
-        completion = await provider.complete([{"role": "user", "content": request}], tools)
-    except ModelError as error:
-        detail = str(error).removeprefix(f"{provider.name}: ")
-        raise FaultError(f"{used_for} {detail}", _REMEDIES[error.failure]) from None
-    if tools and not any(
-        call.error is None for call in replies.parse(completion, provider.name, ["echo"], set()).calls
-    ):
-        remedy = "Choose a model that calls tools. A server of your own may need tool calling turned on."
-        raise FaultError(f"{used_for} It answered, but did not call the tool.", remedy)
-    return f"{used_for} It {'called a tool' if tools else 'answered'}. {'' if any(provider.prices) else UNPRICED}"
 
 
 def sources(settings: Settings) -> list[str]:

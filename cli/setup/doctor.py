@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nightdesk.cli import screen
-from nightdesk.cli.setup import check_machine, check_outside, check_stores, checks
+from nightdesk.cli.setup import check_machine, check_models, check_outside, check_stores, checks
 from nightdesk.cli.setup.checks import Check, Finding
 from nightdesk.cli.terminal import show, show_json
 from nightdesk.shared import settings as settings_file
@@ -35,14 +35,16 @@ def _examine(runner: Runner, data: Path, config: Path | None, seconds: float) ->
         remedy = "Correct it by docs/settings.md, or start afresh with `nightdesk init`. The other checks need it."
         return [Finding("settings", "fault", str(error), remedy)]
     first, *rest = runner.run(checks.run(_plan(settings, data, config or data / settings_file.FILE), settings, seconds))
-    strays = [Finding("settings", "warning", each.removeprefix("Warning: "), "Rename or unset it.") for each in ignored]
+    strays = [
+        Finding("settings", "warning", each.removeprefix("Warning: "), "Correct or remove it.") for each in ignored
+    ]
     return [first, *strays, *rest]
 
 
 def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
     return [
         *check_machine.files(settings, data, config),
-        *check_outside.models(settings, config),
+        *check_models.checks(settings, config),
         check_machine.sandbox(settings, data),
         check_machine.git(),
         check_stores.database(settings, data),

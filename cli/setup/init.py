@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from nightdesk.cli import folder, screen
-from nightdesk.cli.setup import check_machine, check_outside, checks, draft, questions
+from nightdesk.cli.setup import check_machine, check_models, check_outside, checks, draft, questions
 from nightdesk.cli.setup.checks import Check
 from nightdesk.cli.setup.questions import Answers, Question
 from nightdesk.cli.terminal import command_line, inert, show
@@ -65,7 +65,7 @@ class Interview:
 
     def hold(self, data: Path, file: Path) -> None:
         self._part("Name", lambda: [questions.NAME])
-        self._part("Models", self._model_questions, lambda settings: check_outside.models(settings, file))
+        self._part("Models", self._model_questions, lambda settings: check_models.checks(settings, file))
         self._part("Sandbox", lambda: [questions.SANDBOX], lambda settings: [check_machine.sandbox(settings, data)])
         for name in self._channels():
             title = f"{name} (see docs/channels/{name}.md)"

@@ -80,7 +80,11 @@ CHANNELS = {
     ],
     "email": [
         Question("email.address", "The agent's own mail address"),
-        Question("email.authserv_id", "The first word of the Authentication-Results header in its mail"),
+        Question(
+            "email.authserv_id",
+            "Who receives its mail: gmail, outlook, fastmail, icloud, yahoo, ses, "
+            "or the first word of its Authentication-Results header",
+        ),
         *_mail_server("IMAP"),
         *_mail_server("SMTP"),
         Question("email.account", "Your own mail address", optional=True),

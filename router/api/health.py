@@ -14,8 +14,9 @@ from nightdesk.router.api.deps import Filter, Served, Service
 from nightdesk.shared import persona
 from nightdesk.shared.broker import CONNECTING, Broker
 from nightdesk.shared.roles import NO_MODEL
-from nightdesk.shared.store import budgets, halt, heartbeats, listeners, placement
+from nightdesk.shared.store import budgets, halt, heartbeats, listeners, placement, setbacks
 from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.messages import API
 from nightdesk.shared.store.schema import (
     LIVE,
     Approval,
@@ -24,7 +25,6 @@ from nightdesk.shared.store.schema import (
     Machine,
     Message,
     Owner,
-    Pause,
     Session,
     Thread,
     Trigger,
@@ -110,6 +110,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
     rests |= Session.following & ~Session.id.in_(select(Job.session_id).where(Job.state == "open"))
     working = Session.state.in_(LIVE) & ~((Session.state == "waiting") & rests)
     problems = problems_of(tx, service, detailed=service.caller.is_operator)
+    sources = [*service.channels, *([API] if listeners.problem(tx, API) else [])]  # the latter is the reply webhook
     return Status(
         ready=not problems,
         starting=bool(problems) and set(problems) <= {LOADING, CONNECTING, _NO_MACHINE, _NO_WORKER},
@@ -121,7 +122,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
             views.machine(tx, m)
             for m in tx.scalars(machines.visible_to(service.caller).where(~Machine.revoked).order_by(Machine.id))
         ],
-        channels=[ChannelHealth(source=name, problem=listeners.problem(tx, name)) for name in service.channels],
+        channels=[ChannelHealth(source=name, problem=listeners.problem(tx, name)) for name in sources],
         mind_problems=[*mind_rules.problems(tx), *persona.problems(tx)],
         pending_triggers=tx.count(Trigger, Trigger.state == "pending", *triggers),
         working_sessions=tx.count(Session, working, *sessions),
@@ -146,9 +147,7 @@ def problems_of(tx: Tx, service: Service, *, detailed: bool) -> list[str]:
         problems.append(f"All work is halted{f' by {halted.by}' if detailed else ''}, until `nightdesk resume`.")
     if budgets.is_spent(tx, service.settings.budget):
         problems.append("Today's budget is spent. Work goes on after midnight UTC, or with a higher budget.")
-    for pause in tx.scalars(select(Pause).where(Owner.has_work_for(Pause.role))):
-        detail = f": {pause.reason}" if detailed else "."
-        problems.append(f"The {pause.role} is paused, because its provider refuses the key, account or model{detail}")
+    problems += [setbacks.describe(pause, detailed=detailed) for pause in setbacks.current(tx)]
     online = [machine for machine in placement.pool(tx) if machine.online(tx.now)]
     if not online:
         problems.append(_NO_MACHINE)

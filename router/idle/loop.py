@@ -68,7 +68,7 @@ def begin(tx: Tx, owner: Owner, settings: Settings, meter: Meter) -> Wake | None
 
 
 def commit(tx: Tx, owner: Owner, wake: Wake, reply: Reply | ModelError, settings: Settings) -> None:
-    budgets.settle(tx, wake.usage, reply if isinstance(reply, Reply) else None)
+    budgets.settle(tx, wake.usage, reply)
     if isinstance(reply, ModelError):
         steps.note(tx, owner, f"Model call failed: {reply}")
     elif reply.calls:  # an empty wake would store the same picture over and over

@@ -52,7 +52,7 @@ async def ask(store: Store, models: Models, caps: Budget, name: str, prompt: Pro
     try:
         reply = await models.converse(prompt, said)
     except ModelError as error:
-        await store.write(budgets.settle, usage, None)
+        await store.write(budgets.settle, usage, error)
         raise UserError(f"the model failed: {error}") from None
     await store.write(budgets.settle, usage, reply)
     return reply.text

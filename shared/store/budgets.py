@@ -4,12 +4,14 @@ A call goes ahead while what is spent and reserved is under each cap that applie
 race, a cap is passed by at most one call, plus whatever the calls in flight cost beyond their reservations.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sqlalchemy import select
 
 from nightdesk.shared import spaces
+from nightdesk.shared.provider import ModelError
 from nightdesk.shared.replies import Reply
 from nightdesk.shared.settings import Budget
 from nightdesk.shared.store import messages, owners
@@ -19,8 +21,8 @@ from nightdesk.shared.store.schema import Owner, Session, Tally, Thread, Usage
 LOW_PRIORITY_SHARE = 0.8  # of a daily cap: what unasked and public work may use
 # Unless a token cap is set, these apply to models whose price is unknown, which no cap on money can hold.
 UNPRICED_TOKENS = {"daily": 50_000_000, "person_daily": 25_000_000, "session": 10_000_000}
-_LOOK_AGAIN_SECONDS = 60
-_BUSY_SECONDS = 0.5
+_LOOK_AGAIN_SECONDS = 30  # in case the calls that fill a cap die, and so wake nobody
+_DAY_SECONDS = 86400
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Estimate:
 class Refusal:
     cap: str  # "daily", "person_daily" or "session"
     spent: bool  # if not, it is only calls in flight that fill the cap, and they may yet cost less
+    tally: Tally
 
 
 def today(tx: Tx) -> str:
@@ -53,43 +56,69 @@ def reserve(
     *,
     unasked: bool = False,
     person: str | None = None,
+    overheard: bool = False,
 ) -> Usage | Refusal:
-    """`person` pays for a call that belongs to no session."""
+    """`person` pays for a call that belongs to no session.
+
+    One that only reads `overheard` talk leaves a share of each cap for requests, the session's own cap too.
+    """
     usage = Usage(day=today(tx), space=owner.space, role=owner.queue, owner_id=owner.id, generation=owner.generation)
     usage.person = person
     if session := session and session.root:
         usage.person, usage.session_id = session.requester, session.id
-    share = LOW_PRIORITY_SHARE if unasked or spaces.is_public(owner.space) else 1
+    share = LOW_PRIORITY_SHARE if unasked or overheard or spaces.is_public(owner.space) else 1
     tallies = _tallies(tx, usage)
     for cap, row in tallies.items():
-        scale = session.allowances if session and cap == "session" else share
+        scale = session.allowances * (share if overheard else 1) if session and cap == "session" else share
         if _is_full(caps, cap, scale, row, []):
-            return Refusal(cap, spent=_is_full(caps, cap, scale, row, _in_flight(tx, usage, cap)))
+            spent = _is_full(caps, cap, scale, row, _in_flight(tx, usage, cap))
+            _wake_next(tx, [other for other in tallies.values() if spent or other is not row])
+            return Refusal(cap, spent, row)
     usage.tokens, usage.usd, usage.priced = estimate.tokens, estimate.usd or 0, estimate.usd is not None
     _count(usage, tallies, 1)
+    _wake_next(tx, [row for cap, row in tallies.items() if row.awaited and not _is_full(caps, cap, 1, row, [])])
     owner.held_by = None
     return tx.insert(usage)
 
 
-def settle(tx: Tx, usage_id: int, reply: Reply | None) -> None:
+def settle(tx: Tx, usage_id: int, outcome: Reply | ModelError | None) -> None:
     """Replace a reservation with the real cost. One that is never settled stays spent: it may have been billed."""
     usage = tx.get_one(Usage, usage_id)
     tallies = _tallies(tx, usage)
+    _wake_next(tx, tallies.values())
+    if isinstance(outcome, ModelError) and outcome.abandoned:
+        usage.settled = True
+        return
     _count(usage, tallies, -1)
-    if reply is None:
+    reported = outcome.usage.get("input_tokens", 0) + outcome.usage.get("output_tokens", 0) if outcome else 0
+    if outcome is None or (isinstance(outcome, ModelError) and not reported):
         tx.delete(usage)
         return
-    usage.settled, usage.cached_tokens = True, reply.usage.get("cached_tokens", 0)
-    if reported := reply.usage.get("input_tokens", 0) + reply.usage.get("output_tokens", 0):
-        usage.tokens, usage.usd, usage.priced = reported, reply.cost_usd, reply.cost_usd > 0
+    usage.settled, usage.cached_tokens = True, outcome.usage.get("cached_tokens", 0)
+    if reported:
+        usage.tokens, usage.usd, usage.priced = reported, outcome.cost_usd, outcome.cost_usd > 0
     _count(usage, tallies, 1)
 
 
 def wait(tx: Tx, owner: Owner, refusal: Refusal) -> None:
-    """Park until the calls in flight have ended, or a new day or a higher cap may have made room."""
+    """Park until a call in flight ends, or until the new day. `/resume` and a start with a higher cap wake it too."""
     owner.held_by = refusal.cap if refusal.spent else None
-    owners.park(tx, owner, tx.now + (_LOOK_AGAIN_SECONDS if refusal.spent else _BUSY_SECONDS))
+    tomorrow = (tx.now // _DAY_SECONDS + 1) * _DAY_SECONDS
+    owners.park(tx, owner, tomorrow if refusal.spent else tx.now + _LOOK_AGAIN_SECONDS)
     owners.progressed(owner)
+    if not refusal.spent:
+        owner.next_at_cap, refusal.tally.awaited = refusal.tally.scope, True
+
+
+def _wake_next(tx: Tx, tallies: Iterable[Tally]) -> None:
+    """One owner at each cap. If it finds more room than it needs, it wakes the next."""
+    for row in tallies:
+        if row.awaited:
+            first = tx.scalar(select(Owner).where(Owner.next_at_cap == row.scope).order_by(Owner.due_at).limit(1))
+            row.awaited = first is not None
+            if first:
+                first.next_at_cap = None
+                owners.wake(tx, first)
 
 
 def tell(tx: Tx, thread: Thread, person: str) -> None:

@@ -87,7 +87,7 @@ def claim(tx: Tx, name: str, holder: str, seconds: float) -> Owner | None:
         ring(tx, owner)
         return None
     owner.generation += 1
-    owner.holder, owner.lease_until, owner.due_at = holder, tx.now + seconds, None
+    owner.holder, owner.lease_until, owner.due_at, owner.next_at_cap = holder, tx.now + seconds, None, None
     return owner
 
 
@@ -111,7 +111,7 @@ def renew(tx: Tx, leases: set[Lease], seconds: float) -> set[Lease]:
 def park(tx: Tx, owner: Owner, until: float | None = None) -> None:
     """End the turn, whoever is running it. The next one comes at `until`, or when something wakes it."""
     owner.generation += 1
-    owner.holder = owner.lease_until = owner.due_at = None
+    owner.holder = owner.lease_until = owner.due_at = owner.next_at_cap = None
     if until is not None:
         wake(tx, owner, until - tx.now)
 
@@ -122,4 +122,5 @@ def back_off(tx: Tx, owner: Owner, seconds: float) -> None:
 
 
 def progressed(owner: Owner) -> None:
-    owner.failures = owner.recoveries = 0
+    owner.failures = owner.faults = owner.recoveries = 0
+    owner.timed_out = False

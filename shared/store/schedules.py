@@ -4,10 +4,11 @@ from datetime import datetime
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
+from sqlalchemy import select
 
 from nightdesk.shared import tools
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Schedule, Thread
+from nightdesk.shared.store.schema import InboxItem, Schedule, Session, Thread, Trigger
 from nightdesk.shared.text import headline
 from nightdesk.shared.tools import ToolError
 
@@ -29,6 +30,18 @@ def add(tx: Tx, tool: tools.Schedule, thread: Thread, person: str, zone: str) ->
         raise ToolError(f"that is never, or in the past. It is now {when(tx.now, schedule.zone)}.")
     tx.topics.add(TOPIC)
     return f"Scheduled {describe(tx.insert(schedule))}"
+
+
+def check_asked_by_person(tx: Tx, session: Session) -> None:
+    """Work that a clock or a report set off may add no schedule, or it could go on and multiply by itself."""
+    given = select(Trigger).join(InboxItem, InboxItem.trigger_id == Trigger.id)
+    given = given.where(InboxItem.session_id == session.id, ~InboxItem.unread, Trigger.addressed)
+    latest = tx.scalars(given.order_by(InboxItem.id.desc()).limit(1)).first()
+    if latest is None or latest.kind == "reminder" or latest.role != "member":
+        raise ToolError(
+            "only a person's own request can add a schedule, and none set off this work. "
+            "A repeating schedule comes back by itself. If another is needed, say so in your report."
+        )
 
 
 def cancel(tx: Tx, ref: str, space: str) -> str:

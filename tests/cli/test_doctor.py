@@ -7,13 +7,14 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from nightdesk.bench.model import Failure, ScriptedModel, call
+from nightdesk.bench.model import Failure, ScriptedModel
 from tests.channels.github_server import GitHubServer
 from tests.channels.slack_server import SlackServer
 from tests.channels.telegram_server import TOKEN, TelegramServer
 from tests.cli.command import nightdesk, no_docker
 from tests.engine import docker_engine  # noqa: F401
 from tests.programs import Redis
+from tests.scripts import every_role
 from tests.service import environment, on_model
 
 
@@ -45,7 +46,7 @@ def refusing():
 
 def test_a_sound_set_up_passes_and_nothing_is_posted_or_stored(tmp_path, postgres, sandbox_kind):
     with ExitStack() as stack:
-        model = stack.enter_context(ScriptedModel(lambda request: call("echo", word="ready")))
+        model = stack.enter_context(ScriptedModel(every_role))
         slack, telegram = stack.enter_context(SlackServer()), stack.enter_context(TelegramServer())
         github, redis = stack.enter_context(GitHubServer(tmp_path / "forge")), Redis()
         stack.callback(redis.stop)
@@ -62,7 +63,10 @@ def test_a_sound_set_up_passes_and_nothing_is_posted_or_stored(tmp_path, postgre
     assert {"model openai/light", "model openai/strong", "redis", "telegram", "github", "home"} <= set(found)
     assert "@nightdesk in Example" in found["slack"]
     assert "is empty" in found["database"]
-    assert sorted(request.model for request in model.requests) == ["light", "strong"]
+    asked = {(request.model, request.role, request.step) for request in model.requests}
+    assert asked == {("light", "summary", 0), ("light", "watchdog", 0)} | {
+        (name, role, step) for name, role in (("light", "router"), ("strong", "worker")) for step in (0, 1)
+    }
     assert [path.name for path in data.iterdir()] == ["nightdesk.toml"]
 
 
@@ -81,8 +85,8 @@ def test_every_fault_is_found_in_one_run_with_a_remedy_and_no_secret(tmp_path, r
         result = doctor(tmp_path, "--json", **on_model(model) | slack.settings() | own)
     found = findings(result)
     for check, cause in {
-        "model openai/light": "did not call the tool",
-        "model openai/strong": "its key",
+        "model openai/light": "As router, watchdog: It answered, but called no tool",
+        "model openai/strong": "refuses the key",
         "sandbox": "no engine at",
         "database": "refused",
         "redis": "refused",

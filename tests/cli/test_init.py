@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import pytest
 
-from nightdesk.bench.model import ScriptedModel, call
+from nightdesk.bench.model import ScriptedModel
 from tests.channels import mail_servers as mail
 from tests.channels.gitlab_server import GitLabServer
 from tests.channels.slack_server import APP_TOKEN, BOT_TOKEN, SlackServer
 from tests.cli.command import complaint, nightdesk, no_docker, on_terminal
-from tests.scripts import run_and_report, team
+from tests.scripts import every_role, run_and_report, team
 from tests.service import Service, eventually
 
 KEY = 'key-"for"-\\tests'
@@ -20,7 +20,7 @@ UNTRIED = ("--yes", "--no-check", "--router=small", "--worker=large", "--api-bas
 
 @pytest.fixture
 def endpoint():
-    with ScriptedModel(lambda request: call("echo", word="ready"), api_key=KEY) as model:
+    with ScriptedModel(every_role, api_key=KEY) as model:
         yield model
 
 
@@ -142,7 +142,7 @@ def test_flags_set_up_a_forge_and_mail_and_a_key_in_the_environment_stays_there(
 def test_unattended_a_failed_check_writes_nothing(tmp_path, endpoint):
     result = init(tmp_path, "--yes", "--router=small", "--worker=small", f"--api-base={endpoint.url}")
     assert result.returncode == 1
-    assert "Remedy: Check the model's name" in result.stdout
+    assert "Remedy: Check the API key" in result.stdout
     assert list(tmp_path.iterdir()) == []
 
 

@@ -1,5 +1,7 @@
 """Edited and deleted messages, and what is remembered of failed calls."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -9,7 +11,7 @@ down_revision = "2"
 NUMBER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
 # The table, the column, its type, and its value in the rows that are there already.
-COLUMNS = [
+COLUMNS: list[tuple[str, str, Any, Any]] = [
     ("listeners", "refusal", sa.Text(), None),
     ("messages", "quotes_withheld", sa.Boolean(), sa.false()),
     ("owners", "faults", NUMBER, "0"),

@@ -1,0 +1,62 @@
+"""Takes what a model refused out of its session. A provider goes on refusing for as long as it is shown it."""
+
+import json
+
+from nightdesk.shared.store import messages, sessions, setbacks, steps, withholding
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Former, InboxItem, Owner, Session, Step
+from nightdesk.shared.text import json_line
+
+_CAUSE = setbacks.CAUSES["declined"]
+_LEFT_OUT = "[Left out, because your provider refused to go on after it.]"
+
+
+def leave_out(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem]) -> None:
+    """`shown` are the new events of the refused call. The session goes on if the cause may be a message alone.
+
+    The likeliest causes go first, one at each refusal: talk from before the task, then a follow-up.
+    """
+    shown = [item for item in shown if item.unread]
+    earlier = [item for item in shown if json.loads(item.line).get("kind") == "earlier"]
+    follow_ups = [item for item in shown if item.kind == "trigger" and item.trigger]
+    if earlier:
+        for item in earlier:
+            item.unread = False
+    elif len(follow_ups) > 1:
+        owner.faults += 1  # so that they are shown one at a time
+    elif follow_ups and not any(item.kind == "task" for item in shown):
+        _fail_follow_up(tx, owner, session, follow_ups[0], shown)
+    else:
+        _fail(tx, owner, session, shown)
+
+
+def _fail_follow_up(tx: Tx, owner: Owner, session: Session, item: InboxItem, shown: list[InboxItem]) -> None:
+    """The Router's steer that came with it would say the same."""
+    for each in shown:
+        each.unread = each is not item and each.kind != "steer"
+    assert item.trigger
+    item.trigger.state, item.trigger.reason = "failed", _CAUSE
+    if item.trigger.addressed:
+        text = f"I couldn't handle your message: {_CAUSE}. {session.ref} goes on without it."
+        messages.say(tx, item.trigger.thread, text, [item.trigger]).quotes_withheld = True
+    withholding.withhold(tx, item.trigger, "refused", by=owner)
+
+
+def _fail(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem]) -> None:
+    """All that was new in the call is left out, so that the session can be reopened."""
+    last = tx.first(Step, owner_id=owner.id, type="reply", newest=True)
+    results = tx.rows(Step, owner_id=owner.id, type="result", after=last.id) if last else []
+    for result in results:
+        tx.insert(Former(space=result.space, trigger="", origin=result.ref, fields={"content": result.content}))
+        result.content = _LEFT_OUT
+    withholding.hide_passages(tx, [result.ref for result in results])
+    for item in shown:
+        event = json.loads(item.line)
+        if not item.trigger and (item.kind in ("job", "steer") or event.get("kind") == "brief"):
+            steps.note(tx, owner, f"Left out after a refusal: {item.line}")
+            item.line = json_line(event | {key: _LEFT_OUT for key in ("text", "output") if key in event})
+    asked = [item.trigger for item in shown if item.kind == "task" and item.trigger and not session.parent_id]
+    sessions.fail(tx, session, _CAUSE, resumable=last is not None)
+    for trigger in asked:
+        trigger.state, trigger.reason = "failed", _CAUSE
+        withholding.withhold(tx, trigger, "refused", by=owner)
