@@ -1,6 +1,7 @@
 """`nightdesk apply`: brings a session's changes back, all of them or none."""
 
 import os
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -35,7 +36,7 @@ def run(client: Client, session: str, target: Path | None, *, yes: bool, dry_run
         )
     if not yes and not _confirmed(target):
         raise UserError("Nothing was changed. Answer yes, or pass --yes, to apply the changes")
-    if problem := _git_apply(target, patch):
+    if problem := change(target, patch):
         raise UserError(f"git could not apply the changes: {problem}")
     aside(f"Applied to {target}. Nothing is staged or committed.")
     client.post(path("sessions", session, "applied"), {"state": diff["state"]})
@@ -61,15 +62,38 @@ def _confirmed(target: Path) -> bool:
         return False
 
 
+def change(target: Path, patch: bytes) -> str | None:
+    """Applies the patch, or returns git's complaint. git makes each file anew, so their permissions are put back."""
+    listing = _git(target, patch, "--numstat", "-z").stdout
+    paths = [target / os.fsdecode(entry.split(b"\t", 2)[-1]) for entry in listing.split(b"\0") if entry]
+    before = {file: file.stat().st_mode for file in paths if _is_plain(file)}
+    if problem := _git_apply(target, patch):
+        return problem
+    for file, mode in before.items():
+        if _is_plain(file):
+            if (file.stat().st_mode ^ mode) & stat.S_IXUSR:
+                mode = mode & ~0o111 if mode & stat.S_IXUSR else mode | (mode & 0o444) >> 2
+            file.chmod(stat.S_IMODE(mode))
+    return None
+
+
+def _is_plain(file: Path) -> bool:
+    return os.path.isfile(file) and not os.path.islink(file)
+
+
 def _git_apply(target: Path, patch: bytes, *flags: str) -> str | None:
     """git's complaint, if it has one. It refuses paths that leave the folder, enter `.git` or cross a link."""
+    done = _git(target, patch, *flags)
+    return headline(done.stderr.decode(errors="replace"), 300) if done.returncode else None
+
+
+def _git(target: Path, patch: bytes, *flags: str) -> subprocess.CompletedProcess[bytes]:
     # The patch holds the files' own bytes, with paths from the target, so git must see no repository and no
     # settings: it would convert line ends, run filters, and in a subfolder skip our paths without a word.
     alone = {"GIT_DIR": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
     environment = {"PATH": os.environ.get("PATH", os.defpath)} | alone
     command = ["git", "apply", "--whitespace=nowarn", *flags]
     try:
-        done = subprocess.run(command, input=patch, cwd=target, env=environment, capture_output=True)
+        return subprocess.run(command, input=patch, cwd=target, env=environment, capture_output=True)
     except OSError as error:
         raise UserError(f"Cannot run git in {target}: {error.strerror}") from None
-    return headline(done.stderr.decode(errors="replace"), 300) if done.returncode else None

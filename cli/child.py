@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from nightdesk.daemon.git import OWNERS_VARIABLES
 from nightdesk.daemon.options import TOKEN_VARIABLE
 from nightdesk.shared.settings import Sandbox
 
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 NAME = "local"
 _DOCKER = ("DOCKER_HOST", "DOCKER_CONFIG", "DOCKER_CONTEXT")
-_INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "TZ", "USER", "PYTHONPATH", *_DOCKER)
+_INHERITED = ("PATH", "LANG", "LC_ALL", "TMPDIR", "TZ", "USER", "PYTHONPATH", *_DOCKER, *OWNERS_VARIABLES)
 
 
 @dataclass(frozen=True)

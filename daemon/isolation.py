@@ -90,6 +90,12 @@ def supervisor_command(inside: Folders, prefix: str) -> list[str]:
 
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+GIT_IDENTITY = {
+    "GIT_AUTHOR_NAME": "Nightdesk",
+    "GIT_AUTHOR_EMAIL": "nightdesk@localhost",
+    "GIT_COMMITTER_NAME": "Nightdesk",
+    "GIT_COMMITTER_EMAIL": "nightdesk@localhost",
+}
 PROXY_PORT = 61777  # above the ports that Linux hands out, and far from those that development servers pick
 
 
@@ -105,10 +111,7 @@ def environment(inside: Folders, exposure: Exposure) -> dict[str, str]:
         "GIT_PAGER": "cat",
         "GIT_EDITOR": "true",
         "GIT_TERMINAL_PROMPT": "0",
-        "GIT_AUTHOR_NAME": "Nightdesk",
-        "GIT_AUTHOR_EMAIL": "nightdesk@localhost",
-        "GIT_COMMITTER_NAME": "Nightdesk",
-        "GIT_COMMITTER_EMAIL": "nightdesk@localhost",
+        **GIT_IDENTITY,
         # The data folder may lie inside someone's repository, which git must not find from a workspace.
         "GIT_CEILING_DIRECTORIES": str(inside.workspace.parent),
     }

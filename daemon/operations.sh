@@ -68,7 +68,8 @@ copy_in() {
 restore() {
     echo "This session's workspace had been cleaned up, so it is a fresh copy. Commits and installed packages are gone."
     [ -s "$1" ] || return 0
-    git apply --whitespace=nowarn "$1" && echo "Your changes to its files have been put back." && return
+    # The patch holds the files' own bytes, so git must see no repository, whose filters would convert them.
+    GIT_DIR=/dev/null git apply --whitespace=nowarn "$1" && echo "Your changes to its files have been put back." && return
     cp "$1" "$HOME/saved.patch"
     fail "Your changes no longer fit it. They are in ~/saved.patch."
 }
@@ -102,6 +103,45 @@ record_base() {
     git update-index --add -z --stdin && snapshot >"$1/tree"
 }
 
+# Prints the paths in the repository at $folder that git has left in a form which only the owner's filter can read.
+unreadable() {
+    list=./$folder.git/nightdesk/unreadable
+    [ -f "$list" ] || return 0
+    git diff-index --cached -z --no-renames "$first" | tr '\0' '\n' | while read -r _ _ _ id _ && IFS= read -r path; do
+        grep -qxF -e "$id ${path#"$folder"}" "$list" && printf '%s\n' "$path"
+    done
+}
+
+# The owner's uncommitted changes are a commit in the copy, which a change of branch leaves behind. Merges them
+# into the index, and prints the paths that have only gone back to how they were without them.
+left_behind() {
+    read -r commit || return 0
+    (unset GIT_OBJECT_DIRECTORY; git --git-dir="./$folder.git" merge-base --is-ancestor "$commit" HEAD 2>/dev/null)
+    [ $? = 1 ] || return 0
+    while IFS= read -r path; do
+        was=$notes/committed/$path path=$folder$path
+        if { [ ! -e "$was" ] && [ ! -e "./$path" ]; } || cmp -s "$was" "./$path"; then
+            printf '%s\n' "$path"
+        elif git cat-file blob "$first:$path" >"$scratch/theirs" &&
+            git merge-file -q -p "./$path" "$was" "$scratch/theirs" >"$scratch/merged"; then
+            mode=$(git ls-files --stage -- "$path")
+            git update-index --cacheinfo "${mode%% *}" "$(git hash-object -w "$scratch/merged")" "$path"
+        fi 2>/dev/null
+    done
+}
+
+# without_gits_changes BASE: takes out of the index what git did to the files, as opposed to the Worker.
+without_gits_changes() (
+    export GIT_LITERAL_PATHSPECS=1
+    read -r first <"$1/tree"
+    for notes in "$1"/repositories/*; do
+        [ -e "$notes" ] && IFS= read -r folder <"$notes/folder" || continue
+        [ ! -e "$notes/uncommitted" ] || left_behind <"$notes/uncommitted"
+        unreadable
+    done | tr '\n' '\0' >"$scratch/undone"
+    [ ! -s "$scratch/undone" ] || git reset -q "$first" --pathspec-file-nul --pathspec-from-file="$scratch/undone"
+)
+
 # changes TARGET OBJECTS BASE EXCLUDES MAX_BYTES SINCE: writes the patch and prints the present tree.
 changes() {
     scratch=$1.git
@@ -118,6 +158,9 @@ changes() {
     git read-tree "$old" 2>/dev/null || fail "$old is not a known state of this workspace."
     git update-index -q --refresh >/dev/null # or `add` would store every unchanged file again
     new=$(snapshot) || exit
+    if [ -d "$3/repositories" ]; then
+        without_gits_changes "$3" >&2 && new=$(git write-tree) || exit
+    fi
     { git diff-tree -p --binary --no-renames "$old" "$new" || true >"$scratch/failed"; } | head -c "$5" >"$1" || exit
     [ -e "$scratch/failed" ] && [ $(($(wc -c <"$1"))) -lt "$5" ] && exit 1
     echo "$new"

@@ -1,9 +1,7 @@
-"""Makes a session's own copy of the workspace, and records it as the base for diffs.
-
-git runs unsandboxed here only on the original, and on a copy that no job has been able to reach yet.
-"""
+"""Makes a session's own copy of the workspace, and records it as the base for diffs."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import stat
@@ -11,11 +9,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from . import repository
+from .git import Git, append
 from .isolation import Exposure, Folders, RefusedError
 from .project import Project
 from .system import script
 
-TIME_LIMIT_SECONDS = 1800
 # New files that are left out of a diff even if no .gitignore names them.
 LITTER = """\
 __pycache__/
@@ -68,29 +67,34 @@ def give(root: Path, uid: int, gid: int) -> None:
 
 
 def _fill(folders: Folders, source: Path, hidden: tuple[Path, ...]) -> None:
-    copier = _Copier({path for path in hidden if source in path.parents})
+    copier = _Copier(folders, {path for path in hidden if source in path.parents})
     top = next(filter(_is_repository, (source, *source.parents)), None)
-    if top and top != source and not _git(source, "check-ignore", ".", check=False):
+    if top and top != source and not Git(source, as_owner=True)("check-ignore", ".", check=False):
         # The rest of the repository was not offered, and its history would give it away.
         copier.listed_files(source, folders.workspace)
     else:
         copier.folder(source, folders.workspace)
-    listed = b"".join(bytes(path.relative_to(folders.workspace)) + b"\0" for path in copier.listed)
+    listed = [str(path.relative_to(folders.workspace)) for path in copier.listed]
     excludes = LITTER + (_outside_excludes(source, top) if top and copier.listed else "")
     program = script("operations.sh") + '\nrecord_base "$@"'
-    _run(["/bin/sh", "-c", program, "sh", str(folders.base), excludes], folders.workspace, listed)
+    Git(folders.workspace).run(["/bin/sh", "-c", program, "sh", str(folders.base), excludes], listed)
 
 
 class _Copier:
-    def __init__(self, hidden: set[Path]) -> None:
-        self._hidden = hidden
+    def __init__(self, folders: Folders, hidden: set[Path]) -> None:
+        self._folders, self._hidden = folders, hidden
+        self._numbers = itertools.count()
         self.listed: list[Path] = []  # copies of files that git knows of, even if a pattern ignores them
 
     def folder(self, source: Path, target: Path) -> None:
         if _is_repository(source):
-            _clone(source, target)
+            repository.clone(source, target)
             self.listed_files(source, target)
-            _git(target, "update-index", "-q", "--refresh", check=False)
+            notes = self._folders.base / "repositories" / str(next(self._numbers))
+            append(
+                notes / "folder", ["".join(f"{part}/" for part in target.relative_to(self._folders.workspace).parts)]
+            )
+            repository.settle(source, target, notes)
             return
         for name in os.listdir(source):
             if name != ".git":
@@ -98,8 +102,8 @@ class _Copier:
 
     def listed_files(self, source: Path, target: Path) -> None:
         """Copies files as they stand, which brings uncommitted changes along and runs no filter."""
-        names = _git(source, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
-        paths = {Path(name) for name in names if name}
+        names = Git(source, as_owner=True).entries("ls-files", "--cached", "--others", "--exclude-standard")
+        paths = {Path(name) for name in names}
         # A tracked file's folder may since have been replaced by a symlink or a file.
         folders = {
             folder
@@ -137,43 +141,12 @@ def _is_repository(folder: Path) -> bool:
     return os.path.isfile(folder / ".git") or os.path.isfile(folder / ".git" / "HEAD")
 
 
-def _clone(source: Path, target: Path) -> None:
-    """A bare clone has every local branch. Going through git's transport leaves stashes behind."""
-    partial = _git(source, "config", "--get-regexp", r"^remote\..*\.promisor$", check=False)
-    method = "--no-hardlinks" if partial else "--no-local"  # a partial clone lacks objects to send
-    _git(target, "clone", "-q", "--bare", "--template=", "--origin=origin", method, str(source), ".git")
-    _git(target, "config", "core.bare", "false")
-    _git(target, "config", "--remove-section", "remote.origin")
-    commit = _git(source, "rev-parse", "-q", "--verify", "HEAD", check=False).strip()
-    if branch := _git(source, "symbolic-ref", "-q", "HEAD", check=False).strip():
-        _git(target, "symbolic-ref", "HEAD", branch)
-    else:
-        _git(target, "update-ref", "--no-deref", "HEAD", commit)
-    if commit:
-        _git(target, "read-tree", "HEAD")
-
-
 def _outside_excludes(source: Path, top: Path) -> str:
     """The patterns from ignore files that are not copied, as far as they apply at any depth."""
-    files = [source / _git(source, "rev-parse", "--git-path", "info/exclude").rstrip("\n")]
+    files = [Git(source, as_owner=True).own_file("info/exclude")]
     files += [folder / ".gitignore" for folder in reversed(source.parents) if folder.is_relative_to(top)]
     lines = []
     for file in files:
         with contextlib.suppress(FileNotFoundError):
             lines += file.read_text(errors="replace").splitlines()
     return "\n".join(line for line in lines if source == top or "/" not in line.removeprefix("**/").rstrip("/"))
-
-
-def _git(folder: Path, *arguments: str, check: bool = True) -> str:
-    return _run(["git", "-c", "core.fsmonitor=false", *arguments], folder, check=check)
-
-
-def _run(command: list[str], folder: Path, stdin: bytes = b"", *, check: bool = True) -> str:
-    # HOME brings the owner's own ignore patterns and safe.directory entries.
-    inherited = {name: os.environ[name] for name in ("PATH", "HOME", "XDG_CONFIG_HOME") if name in os.environ}
-    done = subprocess.run(
-        command, cwd=folder, env=inherited, input=stdin, capture_output=True, timeout=TIME_LIMIT_SECONDS
-    )
-    if check and done.returncode:
-        raise OSError((done.stderr or done.stdout).decode(errors="replace").strip()[-2000:])
-    return os.fsdecode(done.stdout)

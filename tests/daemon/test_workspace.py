@@ -46,7 +46,8 @@ def test_a_repository_is_cloned_with_its_uncommitted_changes(idle, source):
     shell(source, "git remote add origin https://member-1:hunter2@forge.invalid/r; echo hunter2 > debug.log")
     shell(source, "echo more >> edited; rm deleted; echo new > untracked")
     assert idle.start("--workspace", source).workspace == str(source)
-    assert idle.ok("git status --short --branch") == "## topic\n D deleted\n M edited\n?? untracked\n"
+    assert idle.ok("git status --short --branch") == "## topic\n"
+    assert idle.ok("git show --format= --name-status") == "D\tdeleted\nM\tedited\nA\tuntracked\n"
     assert idle.ok("git remote; git log --format=%s trunk") == "first\n"
     assert idle.ok("grep -r hunter2 .; find . -type f -links +1") == ""
     assert idle.patch() == b""
