@@ -44,7 +44,8 @@ class Filters:
 
     def install(self, drivers: Iterable[str]) -> None:
         """Call with every driver that an attribute names, as new files may come under it."""
-        if not (found := {driver: [] for driver in drivers} | self._tracked):
+        found: dict[str, list[str]] = {driver: [] for driver in drivers} | self._tracked
+        if not found:
             return
         (self._folder / "files").mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._folder) as stored:
