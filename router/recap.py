@@ -81,7 +81,7 @@ async def make(store: Store, models: Models | None, settings: Settings, caller: 
     except TimeoutError:  # it may have been billed, so its reservation stays spent
         return recap.model_copy(update={"problem": f"the model did not answer in {_SECONDS} s"})
     except ModelError as error:
-        await store.write(budgets.settle, usage, None)
+        await store.write(budgets.settle, usage, error)
         return recap.model_copy(update={"problem": setbacks.CAUSES.get(error.failure, "the provider refused the key")})
     await store.write(budgets.settle, usage, reply)
     return recap.model_copy(update={"text": reply.text} if reply.text else {"problem": "the model's reply was empty"})

@@ -6,7 +6,7 @@ import httpx
 
 from nightdesk.router import views
 from nightdesk.router.channels.base import ChannelError, CredentialsError
-from nightdesk.shared.provider import retry_after
+from nightdesk.shared.provider_errors import retry_after
 from nightdesk.shared.settings import Outbox
 
 _TIMEOUT_SECONDS = 15

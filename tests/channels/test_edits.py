@@ -10,7 +10,7 @@ from nightdesk.router import recap
 from nightdesk.router.incoming import Attachment
 from nightdesk.router.recall import index, originals, search
 from nightdesk.shared.channel_settings import Policy
-from nightdesk.shared.context import project
+from nightdesk.shared.context import Digest, Reader, Sight, project
 from nightdesk.shared.models import Answer
 from nightdesk.shared.quotes import Quotes
 from nightdesk.shared.replies import Call, Reply
@@ -42,7 +42,7 @@ def prompt(world, owner):
     world.turns_start_or_go_on()
     lease = max(world.asked(owner), key=lambda lease: lease.generation, default=None)
     history = world.write(lambda tx: steps.history(tx, tx.get(Owner, owner)))
-    return json.dumps(project(history, world.turns[lease].events if lease else "", "m", 10**6).messages)
+    return json.dumps(project(history, world.turns[lease].events if lease else "", Reader("m"), 10**6).messages)
 
 
 def recalled(world, query):
@@ -68,7 +68,7 @@ def test_an_edit_before_the_router_has_decided_is_one_request_with_the_current_t
     hear(EDIT, text="deploy to production")
     forget_lost_turns(world)
     shown = decide(world, ("dispatch", {"triggers": [asked.ref], "brief": "Deploy"}))
-    assert shown.count("deploy to") == 1
+    assert shown.count("deploy to") == shown.count("deploy to production") == 1
     assert prompt(world, "s1").count("deploy to") == prompt(world, "s1").count("deploy to production") == 1
     assert hear(EDIT, text="deploy to staging").reason != "unchanged"
 
@@ -134,7 +134,9 @@ def test_withheld_text_leaves_every_role_and_recall(world, hear, why):
     dispatch(world, asked, f"Use {SECRET} on staging")
     (lease,) = world.asked("s")
     call = Call("c", "start", json.dumps({"command": f"login -p {SECRET} zq81-filed"}))
-    answer = Answer(Reply(f"Trying {SECRET}", [call], "m", reasoning={"reasoning_content": "paraphrased"}), None)
+    request = Digest(Reader("m")).of(json.loads(prompt(world, "s1")))
+    thought = {"reasoning_content": "paraphrased"}
+    answer = Answer(Reply(f"Trying {SECRET}", [call], "m", reasoning=thought, context=request), None)
     world.in_turn(lease, worker.commit, world.turns[lease], answer, SETTINGS, METER)
     other = hear(addressed=True, thread="room/2", sender="member-2", text="look at the queue, please")
     decide(world, ("reply", {"thread": "room/2", "text": f"They said {SECRET}", "triggers": [other.ref]}))
@@ -233,7 +235,9 @@ def test_a_file_that_was_posted_earlier_reaches_the_worker(world, hear, how):
     world.work(world.asked("s")[0], ["bash"], "")
     path = f"~/attachments/{post.ref}/trace.png"
     assert {job.operation.get("path") for job in world.rows(Job)} == {path, None}
+    history = world.write(lambda tx: steps.history(tx, tx.get(Owner, "s1")))
     assert path in prompt(world, "s1")
+    assert project(history, "", Reader("m", sight=Sight(sees=True)), 10**6).images
 
 
 def test_a_session_that_is_reopened_gets_the_file_that_was_posted_meanwhile(world, hear):

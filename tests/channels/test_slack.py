@@ -350,7 +350,7 @@ def test_a_worker_reads_the_current_text_and_nothing_that_was_deleted(desk, slac
     gate.open()
     assert slack.hears(root, room) == ["done"]
     (request,) = requests_of(model, "worker")
-    assert not re.search("-secret-|key.pem|Mondays", request.text)
+    assert not re.search("-secret-|key.pem|Mondays|the import", request.text)
     assert re.search("Fridays.*the export", request.text, re.DOTALL)
     assert desk.get("/v1/search", q="secret")["items"] == []
     assert "first-secret-1" in heard(desk, room)[0]["text"]

@@ -12,7 +12,7 @@ from nightdesk.cli.upkeep.quotes import Quotes
 from nightdesk.cli.upkeep.scope import Scope
 from nightdesk.router.api import events
 from nightdesk.router.incoming import Attachment
-from nightdesk.shared.context import project
+from nightdesk.shared.context import Reader, project
 from nightdesk.shared.store import jobs, memories, owners, steps, stream, summaries
 from nightdesk.shared.store.schema import Base, Memory, Message, Owner, Session, Step, Summary, Trigger
 from nightdesk.shared.tiers import Block
@@ -55,7 +55,7 @@ def remember(story, text, source, person):
 
 
 def prompt_of(request):
-    return str(project(request.history, request.events, "m", 10_000).messages)
+    return str(project(request.history, request.events, Reader("m"), 10_000).messages)
 
 
 def in_bytes(story, text):
