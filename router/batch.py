@@ -8,10 +8,10 @@ from itertools import chain, islice
 from sqlalchemy import ColumnElement, case, func, or_, select
 
 from nightdesk.router import remembering, roster
-from nightdesk.shared import repositories, spaces
+from nightdesk.shared import repositories
 from nightdesk.shared.context import History
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import inbox, placement, schedules, steps
+from nightdesk.shared.store import inbox, lists, schedules, steps
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Owner, Session, Trigger
 from nightdesk.shared.text import Event, clip, json_line, json_lines, steer_event, tokens
@@ -22,6 +22,7 @@ _PARTS = 7  # into which overheard triggers are split after a failed call. Urgen
 _TEXT_CHARS = 6000  # enough to route by; a Worker gets the whole text, and a report is passed on whole
 _SESSIONS = 40
 _MACHINES = 10
+_SCHEDULES = 20
 _FORWARDS = 500
 _URGENT_PER_OVERHEARD = 3
 _URGENT = or_(Trigger.addressed, Trigger.kind == "report")
@@ -93,14 +94,14 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     context: list[Event] = [{"kind": "clock", "now": schedules.when(tx.now, settings.zone)}]
     if names := list(repositories.granted(settings, owner.space)):
         context.append({"kind": "repositories", "workers_can_check_out": names[:_SESSIONS]})
+        context += lists.unlisted("repositories", len(names) - _SESSIONS)
     if any(trigger.addressed for trigger in triggers):
-        planned = schedules.active(tx, owner.space)[:_MACHINES]
-        context += [{"kind": "schedule", "text": schedules.describe(schedule)} for schedule in planned]
-    context += _machines(tx, owner.space)
+        context += _first("schedules", lists.of_schedules(tx, owner.space), _SCHEDULES)
+    context += _first("machines", lists.of_machines(tx, owner.space), _MACHINES)
     context += roster.events(tx, owner.space, triggers, min(_SESSIONS, max(3, budget // 300)))
     if forwarded:
         counts = Counter(Session.ref_of(trigger.session_id) for trigger in forwarded if trigger.session_id)
-        context.append({"kind": "forwarded", "messages_by_session": dict(counts.most_common(_SESSIONS))})
+        context.append({"kind": "forwarded", "messages_by_session": dict(counts)})
     history, used = steps.history(tx, owner), budget // 2 - room + tokens(json_lines(context))
     context += remembering.lines(tx, owner.space, triggers, history, budget, used)
     if again := ", ".join(trigger.ref for trigger in triggers if trigger.corrected):
@@ -124,14 +125,5 @@ def _event(trigger: Trigger) -> Event:
     return event | {"text": clip(trigger.wording, _TEXT_CHARS)}
 
 
-def _machines(tx: Tx, space: str) -> list[Event]:
-    """Without these the Router can't know that "our project" is something that a Worker can look at."""
-    events: list[Event] = []
-    for machine in [] if spaces.is_public(space) else [*placement.personal(tx, space), *placement.pool(tx)][:_MACHINES]:
-        event: dict[str, object] = {"kind": "machine", "machine": machine.id, "online": machine.online(tx.now)}
-        if machine.owner:
-            event |= {"personal_machine_of": machine.owner, "folders": machine.folders[:5]}
-        elif machine.workspace:
-            event["workers_have_a_copy_of"] = machine.workspace
-        events.append(event)
-    return events
+def _first(name: str, entries: list[Event], most: int) -> list[Event]:
+    return [*entries[:most], *lists.unlisted(name, len(entries) - most)]

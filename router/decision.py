@@ -9,7 +9,7 @@ from nightdesk.router import dispatch, remembering
 from nightdesk.router.tools import TOOLS, Attach, Dispatch, Forget, Ignore, Remember, Reply, RouterTool, Steer, Stop
 from nightdesk.shared.replies import Call
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import approvals, budgets, memories, messages, pulls, schedules, sessions
+from nightdesk.shared.store import approvals, budgets, lists, memories, messages, pulls, schedules, sessions
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Pull, Session, Thread, Trigger
 from nightdesk.shared.text import headline
@@ -174,7 +174,7 @@ class Decision:
     def _recall(self, tool: Recall) -> str:
         if not self._recalling or tool not in self._found:
             raise ToolError("you have looked up enough. Decide with what you have.")
-        return self._found[tool]
+        return lists.page(self._tx, self._space, tool, self._settings) or self._found[tool]
 
     def _change_memory(self, tool: Remember | Forget) -> str:
         """Only a member's own words in this batch do. Talk that was overheard can add, but not remove."""

@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from nightdesk.shared import terms
 from nightdesk.shared.context import History, weight
-from nightdesk.shared.store import memories
+from nightdesk.shared.store import lists, memories
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Memory, Step, Trigger
 from nightdesk.shared.text import Event, json_line
@@ -30,7 +30,8 @@ def lines(tx: Tx, space: str, triggers: Sequence[Trigger], history: History, bud
     chosen = memories.chosen(tx, space, triggers, room)
     recent = _shown(_newest(history.steps, budget // 2 - used - room)) if shown and chosen else {}
     wanted = [memory for memory in chosen if recent.get(memory.id) != json_line(memories.event(memory))]
-    return [memories.event(memory) for memory in dict.fromkeys([*stale, *wanted])]
+    left_out = len(memories.listed(tx, space)) - len(chosen) if chosen else 0
+    return [*map(memories.event, dict.fromkeys([*stale, *wanted])), *lists.unlisted("memories", left_out)]
 
 
 def check_overheard(trigger: Trigger, text: str) -> None:

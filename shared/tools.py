@@ -71,7 +71,9 @@ class Recall(Tool):
     """Search all past talk and steps, or open some word for word."""
 
     query: str | None = Field(None, max_length=500, description="Keywords.")
-    open: str | None = Field(None, max_length=60, description="Or an id: st41, st41-st60, t7, s2.")
+    open: str | None = Field(
+        None, max_length=60, description="Or an id (st41, st41-st60, t7, s2), or a list: schedules."
+    )
     offset: int | None = Field(None, ge=0)
 
 

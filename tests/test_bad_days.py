@@ -162,7 +162,9 @@ def test_talk_never_spends_what_is_kept_for_requests(world, monkeypatch, cap):
 
 def test_sessions_that_wait_for_budget_rest_until_there_may_be_some(world, monkeypatch):
     leases = [start_session(world, thread) for thread in "abc"]
-    monkeypatch.setattr(test_state_machine, "SETTINGS", Settings.model_validate({"budget": {"person_daily_tokens": 12_000}}))
+    monkeypatch.setattr(
+        test_state_machine, "SETTINGS", Settings.model_validate({"budget": {"person_daily_tokens": 12_000}})
+    )
 
     def waits():
         return [owner.due_at and owner.due_at - world.now for owner in world.rows(Owner, Owner.queue == "worker")]

@@ -4,7 +4,7 @@ from sqlalchemy import select
 
 from nightdesk.shared import spaces, tools
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import jobs, memories
+from nightdesk.shared.store import jobs, lists, memories
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Job, Session, Trigger
 from nightdesk.shared.tools import ToolError
@@ -14,8 +14,10 @@ from nightdesk.worker.act import Act
 class Recall(tools.Recall, Act):
     __doc__ = tools.Recall.__doc__
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        """An errand, so that no search holds the store's write lock."""
+    def begin(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
+        """A search is an errand, so that it does not hold the store's write lock."""
+        if page := lists.page(tx, session.space, self, settings):
+            return page
         return jobs.errand(tx, session, {"type": "recall", "space": session.space, "arguments": self.model_dump()})
 
 

@@ -40,8 +40,8 @@ def names(ready: list[Skill]) -> str:
     text = ", ".join(skill.name for skill in ready)
     if len(text) <= MAX_LIST_CHARS:
         return text
-    shown = text[: MAX_LIST_CHARS - 20].split(", ")[:-1]
-    return f"{', '.join(shown)} and {len(ready) - len(shown)} more"
+    shown = text[: MAX_LIST_CHARS - 60].split(", ")[:-1]
+    return f"{', '.join(shown)} and {len(ready) - len(shown)} more (`recall` opens `skills`)"
 
 
 def _of_team(tx: Tx) -> list[Skill]:

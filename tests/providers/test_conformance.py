@@ -58,7 +58,7 @@ def as_worker(worker):
 
 
 def test_a_long_task_goes_on_through_rebuilds_and_a_new_persona(desk, providers):
-    moves = [call("bash", command=f"seq {number}000 {number}900") for number in range(1, 7)]
+    moves = [call("bash", command=f"seq {number}000 {number}900") for number in range(1, 11)]
     moves += [call("report", text="Go on?", wait=True), call("bash", command="echo the end")]
 
     def worker(request):

@@ -1,0 +1,71 @@
+"""The lists of which a prompt may hold only a part. It then says so, and `recall` opens the whole, a page at a time."""
+
+from collections.abc import Callable
+
+from sqlalchemy import select
+
+from nightdesk.shared import repositories, spaces
+from nightdesk.shared.settings import Settings
+from nightdesk.shared.store import memories, placement, schedules, skills
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Machine, Session
+from nightdesk.shared.text import Event, headline, json_lines
+from nightdesk.shared.tools import Recall
+
+PAGE = 50
+
+
+def unlisted(name: str, count: int) -> list[Event]:
+    """The line that follows a list from which `count` entries were left out."""
+    return [{"kind": f"unlisted_{name}", "count": count, "recall": {"open": name}}] if count > 0 else []
+
+
+def page(tx: Tx, space: str, tool: Recall, settings: Settings) -> str | None:
+    """None unless the call opens a list. Its `offset` counts entries."""
+    name, start = (tool.open or "").strip().lower(), tool.offset or 0
+    if name not in _LISTS:
+        return None
+    entries = _LISTS[name](tx, space, settings)
+    more = [{"more": {"open": name, "offset": start + PAGE}}] if len(entries) > start + PAGE else []
+    return json_lines([{"recall": name, "count": len(entries)}, *entries[start : start + PAGE], *more])
+
+
+def of_schedules(tx: Tx, space: str) -> list[Event]:
+    return [{"kind": "schedule", "text": schedules.describe(each)} for each in schedules.active(tx, space)]
+
+
+def of_machines(tx: Tx, space: str) -> list[Event]:
+    """Without these the Router can't know that "our project" is something that a Worker can look at."""
+    machines = [] if spaces.is_public(space) else [*placement.personal(tx, space), *placement.pool(tx)]
+    return [_machine(machine, tx.now) for machine in machines]
+
+
+def _machine(machine: Machine, now: float) -> Event:
+    event: dict[str, object] = {"kind": "machine", "machine": machine.id, "online": machine.online(now)}
+    if machine.owner:
+        return event | {"personal_machine_of": machine.owner, "folders": machine.folders}
+    return event | ({"workers_have_a_copy_of": machine.workspace} if machine.workspace else {})
+
+
+def _sessions(tx: Tx, space: str) -> list[Event]:
+    live = select(Session.id, Session.state, Session.requester, Session.brief).order_by(Session.id)
+    live = live.where(Session.space == space, Session.ended_at.is_(None), Session.parent_id.is_(None))
+    return [
+        {"session": Session.ref_of(number), "state": state, "requester": requester, "brief": headline(brief)}
+        for number, state, requester, brief in tx.execute(live)
+    ]
+
+
+def _skills(tx: Tx, space: str) -> list[Event]:
+    ready = [skill for skill in skills.every(tx, space) if skill.state == "ready"]
+    return [{"skill": skill.name, "text": headline(skill.description, 200)} for skill in ready]
+
+
+_LISTS: dict[str, Callable[[Tx, str, Settings], list[Event]]] = {
+    "machines": lambda tx, space, _: of_machines(tx, space),
+    "memories": lambda tx, space, _: [memories.event(memory) for memory in memories.listed(tx, space)],
+    "repositories": lambda _, space, settings: [{"repository": name} for name in repositories.granted(settings, space)],
+    "schedules": lambda tx, space, _: of_schedules(tx, space),
+    "sessions": lambda tx, space, _: _sessions(tx, space),
+    "skills": lambda tx, space, _: _skills(tx, space),
+}
