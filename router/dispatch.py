@@ -9,7 +9,7 @@ from nightdesk.router.tools import Dispatch
 from nightdesk.shared import mcp_grants, repositories, roles, spaces
 from nightdesk.shared.broker import Lane
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import grants, inbox, memories, owners, placement, sessions, skills
+from nightdesk.shared.store import grants, inbox, lists, memories, owners, placement, sessions, skills
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Machine, Session, Thread, Trigger
 from nightdesk.shared.text import Event, headline, steer_event
@@ -24,7 +24,8 @@ def dispatch(
 ) -> Session:
     """`triggers` are in the batch; `quoted` are older ones that the Router named as well."""
     reporters = [trigger.session for trigger in triggers if trigger.is_report and trigger.session]
-    rounds = max(reporter.rounds for reporter in reporters) + 1 if len(reporters) == len(triggers) else 0
+    from_person = any(trigger.role == "member" and trigger.kind != "reminder" for trigger in triggers)
+    rounds = max(reporter.rounds for reporter in reporters) + 1 if reporters and not from_person else 0
     if rounds > MAX_ROUNDS:
         raise ToolError(_ROUNDS_SPENT)
     asking = [trigger for trigger in triggers if _asks(trigger)]
@@ -170,4 +171,5 @@ def _memories(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> list[Eve
     """Work on someone's own computer listens to them alone, so it gets nobody else's."""
     owner = session.machine.owner if session.machine else None
     chosen = memories.chosen(tx, session.space, triggers, memories.PROMPT_TOKENS, session.brief, only_from=owner)
-    return [memories.event(memory) for memory in chosen]
+    left_out = len(memories.listed(tx, session.space)) - len(chosen) if chosen and not owner else 0
+    return [*map(memories.event, chosen), *lists.unlisted("memories", left_out)]

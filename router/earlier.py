@@ -35,6 +35,7 @@ def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence
                 continue
             versions.add(row.current)
         if len(chosen) == _MESSAGES or (room := room - len(_text(row))) < 0:
+            inbox.put(tx, session, "task", {"kind": "unlisted_earlier", "recall": {"open": row.thread.ref}})
             break
         chosen.append(row)
     _put(tx, session, [*chosen, *_newest(tx, talk.where(_HAS_FILES), where, _WITH_FILES)], "task")
@@ -92,8 +93,8 @@ def _newest(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool], most: int
 
 def _latest(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool]) -> list[Trigger | Message]:
     ours = select(Message).join(Thread).where(where, ~Message.quotes_outsider, ~Message.quotes_withheld)
-    rows: list[Trigger | Message] = [*_newest(tx, talk, where, _MESSAGES)]
-    rows += tx.scalars(ours.order_by(Message.id.desc()).limit(_MESSAGES))
+    rows: list[Trigger | Message] = [*_newest(tx, talk, where, _MESSAGES + 1)]  # one more shows that there are more
+    rows += tx.scalars(ours.order_by(Message.id.desc()).limit(_MESSAGES + 1))
     return sorted(rows, key=_age, reverse=True)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import bindparam, func, select, union
 
+from nightdesk.shared.store import lists
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Link, Session, Thread, Trigger
 from nightdesk.shared.text import Event, headline
@@ -44,6 +45,8 @@ def events(tx: Tx, space: str, triggers: Sequence[Trigger], most: int) -> list[E
     for session in listed:
         event = {"kind": "session", "session": Session.ref_of(session.id), "state": session.state}
         event |= {"requester": session.requester, "threads": threads[session.id][:_THREADS]}
+        if len(threads[session.id]) > _THREADS:
+            event["more_threads"] = len(threads[session.id]) - _THREADS
         if session.speculative:
             event["speculative"] = True
         if session.following:
@@ -51,4 +54,4 @@ def events(tx: Tx, space: str, triggers: Sequence[Trigger], most: int) -> list[E
         if session.question:
             event["asks"] = headline(session.question)
         found.append(event | {"brief": headline(session.brief, 160)})
-    return [*found, {"kind": "unlisted_sessions", "count": others}] if others else found
+    return [*found, *lists.unlisted("sessions", others)]

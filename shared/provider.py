@@ -12,7 +12,6 @@ from typing import Any
 from nightdesk.shared import completions, dialects, provider_errors, replies
 from nightdesk.shared.context import ChatMessage, size
 from nightdesk.shared.provider_errors import Cause, Failure
-from nightdesk.shared.provider_errors import retry_after as retry_after
 from nightdesk.shared.settings import Model
 from nightdesk.shared.text import clean, headline, tokens
 

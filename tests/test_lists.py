@@ -1,13 +1,17 @@
 """A list that a prompt holds only part of says so, and can be opened."""
 
 import json
+import re
 
 import pytest
 
+from nightdesk.bench.model import call
 from nightdesk.router import state as router
+from nightdesk.router.recall import originals
 from nightdesk.shared import tools
 from nightdesk.shared.store import lists, memories, schedules
-from nightdesk.shared.store.schema import Step, Thread
+from nightdesk.shared.store.schema import Step, Thread, Trigger
+from tests.scripts import done, requests_of, team
 from tests.test_bad_days import SPACE, hear, start_session, worker_calls
 from tests.test_state_machine import SETTINGS
 
@@ -63,3 +67,31 @@ def test_a_worker_pages_through_a_list(world):
     *first, more = last_result(world)
     worker_calls(world, lease, ("recall", more["more"]))
     assert len({line["memory"] for line in (*first, *last_result(world)) if "memory" in line}) == lists.PAGE + 5
+
+
+def test_a_long_thread_says_that_it_goes_further_back_and_can_be_opened(world):
+    for number in range(40):
+        hear(world, f"line {number}", addressed=False)
+    world.write(lambda tx: [setattr(trigger, "state", "ignored") for trigger in tx.rows(Trigger)])
+    shown = lines(world.turns[start_session(world)].events)
+    (sign,) = [line for line in shown if line["kind"] == "unlisted_earlier"]
+    *first, more = world.write(originals.page, sign["recall"]["open"], 0)
+    rest = world.write(originals.page, more["more"]["open"], more["more"]["offset"])
+    assert [line["text"] for line in (*first, *rest)] == [*(f"line {number}" for number in range(40)), "hi"]
+
+
+def test_a_search_with_more_hits_than_it_shows_says_how_to_go_on(desk, model):
+    for word in ["red", "green", "blue", "pink", "grey", "black", "white", "brown", "cyan", "gold", "teal"]:
+        desk.settled(desk.say(f"the walrus is {word}", addressed=False))
+
+    def worker(request):
+        if not request.step:
+            return call("recall", query="walrus")
+        more = lines(request.results[0])[0].get("more")
+        return call("recall", **more) if more else done("Seen all.")
+
+    model.script = team(worker)
+    desk.say("task", "other")
+    desk.hears("other")
+    results = [message["content"] for message in requests_of(model, "worker")[-1].messages if message["role"] == "tool"]
+    assert (len(results), len(set(re.findall(r"walrus is (\w+)", str(results))))) == (2, 11)

@@ -10,14 +10,15 @@ from sqlalchemy import select
 from nightdesk.shared.replies import calls_of
 from nightdesk.shared.store import inbox
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Message, Session, Step, Trigger
-from nightdesk.shared.text import Event, headline, json_line
+from nightdesk.shared.store.schema import Message, Session, Step, Thread, Trigger
+from nightdesk.shared.text import Event, clip, headline, json_line
 from nightdesk.shared.tools import ToolError
 
 Original = Step | Trigger | Message
 
 PAGE_CHARS = 5000
 _PAGE_STEPS = 30
+_LINE_CHARS = 400  # of a message in a list of them
 
 # Of what rules drop, only talk that was merely not for us. An outsider is heard in a public space alone.
 HEARD = ((Trigger.state != "dropped") | Trigger.reason.in_(("not_mentioned", "history"))) & (
@@ -64,6 +65,8 @@ def offset_of(tx: Tx, ref: str, passage: str) -> int:
 
 def page(tx: Tx, what: str, offset: int) -> list[Event]:
     """From `offset` characters into the first row. A last line says how to go on."""
+    if Thread.number_of(what.strip()):
+        return _thread_page(tx, what.strip(), offset)
     rows, last = _rows(tx, what.strip())
     if offset and offset >= len(text_of(rows[0])):
         raise ToolError(f"{rows[0].ref} has only {len(text_of(rows[0]))} characters.")
@@ -82,6 +85,21 @@ def page(tx: Tx, what: str, offset: int) -> list[Event]:
         more = {"open": f"{row.ref}-{last}" if last else row.ref} | ({"offset": offset} if offset else {})
         return [*lines, {"more": more}]
     return lines
+
+
+def _thread_page(tx: Tx, ref: str, offset: int) -> list[Event]:
+    """What was said in a thread, oldest first. `offset` counts messages."""
+    number, end = Thread.number_of(ref), offset + _PAGE_STEPS + 1
+    heard = select(Trigger).where(Trigger.thread_id == number, HEARD, Trigger.kind != "report")
+    said = select(Message).where(Message.thread_id == number, SAID)
+    rows: list[Trigger | Message] = [*tx.scalars(heard.order_by(Trigger.id).limit(end))]
+    rows += tx.scalars(said.order_by(Message.id).limit(end))
+    rows = sorted(rows, key=lambda row: row.created_at)[offset:end]
+    lines: list[Event] = [
+        {"id": row.ref, "by": author_of(row), "at": when(row.created_at), "text": clip(text_of(row), _LINE_CHARS)}
+        for row in rows[:_PAGE_STEPS]
+    ]
+    return [*lines, {"more": {"open": ref, "offset": end - 1}}] if len(rows) > _PAGE_STEPS else lines
 
 
 def _rows(tx: Tx, what: str) -> tuple[Sequence[Original], str | None]:

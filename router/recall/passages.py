@@ -17,7 +17,7 @@ RESULT_START = '{"recall": '  # how recall's own results begin, wherever they tu
 _CHARS = 500
 _OVERLAP = 50
 # Lines that code repeats in batch after batch, or copies from what is indexed in its own right.
-_CONTEXT = {"clock", "session", "unlisted_sessions", "forwarded", "machine", "repositories", "schedule"}
+_CONTEXT = {"clock", "session", "forwarded", "machine", "repositories", "schedule"}
 _CONTEXT |= {"workspace", "earlier", "memory", "skills", "conventions"}
 _MEMORY_TOOLS = ("recall", "remember", "forget")
 _IDS = ("kind", "trigger", "triggers", "thread", "sender", "role", "job", "state", "session", "outcome")
@@ -46,7 +46,12 @@ def _texts(row: Original) -> Iterator[tuple[str, str]]:
     elif row.type == "events":
         for line in row.content.split("\n"):
             event = _object(line)
-            if event.get("kind") not in _CONTEXT and not str(event.get("output")).startswith(RESULT_START):
+            kind = str(event.get("kind"))
+            if (
+                kind not in _CONTEXT
+                and not kind.startswith("unlisted_")
+                and not str(event.get("output")).startswith(RESULT_START)
+            ):
                 yield originals.speaker(event) if "sender" in event else str(event.get("kind", by)), _plain(line)
     elif row.type == "reply":
         yield by, row.content

@@ -28,10 +28,11 @@ async def answer(store: Store, space: str, tool: Recall) -> str:
         return json_lines([{"recall": tool.open}, *await store.read(originals.page, tool.open, tool.offset or 0)])
     behind = {} if await index.catch_up(store) else {"note": "The newest steps are not searchable yet."}
     try:
-        lines = await store.read(_found, space, tool.query or "")
+        lines, more = await store.read(_found, space, tool.query or "", tool.offset or 0)
     except UserError as error:
         raise ToolError(str(error)) from None
-    return json_lines([{"recall": tool.query, "found": len(lines)} | behind, *lines])
+    rest = {"more": {"query": tool.query, "offset": (tool.offset or 0) + _HITS}} if more else {}
+    return json_lines([{"recall": tool.query, "found": len(lines)} | behind | rest, *lines])
 
 
 async def errand(errand: Errand) -> str:
@@ -55,15 +56,17 @@ async def for_router(store: Store, space: str, calls: Sequence[Call]) -> dict[Re
     return found
 
 
-def _found(tx: Tx, space: str, query: str) -> list[Event]:
-    lines = [memories.event(memory) for memory in memories.search(tx, space, query, _MEMORIES)]
-    for hit in search.find(tx, query, _HITS, Passage.kind != "note"):
+def _found(tx: Tx, space: str, query: str, offset: int) -> tuple[list[Event], bool]:
+    """The hits from the `offset`th on, and whether there are more."""
+    lines = [] if offset else [memories.event(memory) for memory in memories.search(tx, space, query, _MEMORIES)]
+    hits = search.find(tx, query, offset + _HITS + 1, Passage.kind != "note")[offset:]
+    for hit in hits[:_HITS]:
         line = _line(tx, hit.passage) | ({"partial": True} if hit.partial else {})
         if hit.count > 1:
             same = hit.latest.text == hit.passage.text
             line |= {"times": hit.count, "latest": hit.latest.origin if same else _line(tx, hit.latest)}
         lines.append(line)
-    return lines
+    return lines, len(hits) > _HITS
 
 
 def _line(tx: Tx, passage: Passage) -> dict[str, object]:

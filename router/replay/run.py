@@ -95,7 +95,7 @@ class Replay:
             try:
                 reply = (await models.ask(prompt, request.history, request.events)).reply
             except ModelError as error:
-                await own.write(budgets.settle, usage, None)
+                await own.write(budgets.settle, usage, error)
                 report.stopped = f"the model failed: {headline(str(error), 300)}"
                 return
             await own.write(budgets.settle, usage, reply)
