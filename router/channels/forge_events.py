@@ -13,11 +13,14 @@ from nightdesk.router import commands
 from nightdesk.router.channels import forge_text
 from nightdesk.router.channels.base import Address, UnreadableError, public_space
 from nightdesk.router.channels.forge_closing import BREAK
+from nightdesk.router.edits import DELETED
 from nightdesk.router.incoming import Incoming
 from nightdesk.shared import spaces
 from nightdesk.shared.store.schema import SenderRole
 
 Json = dict[str, Any]
+
+BY_OTHER = "edited_by_other"
 
 _OUTCOMES = {"failure": "failed", "success": "passed", "cancelled": "was cancelled", "skipped": "was skipped"}
 
@@ -53,6 +56,10 @@ class Place(_Frozen):
     confided_by: Account | None = None  # the author of a confidential issue, who can read it whoever they are
     mailed: bool | None = None  # its comments are mailed to people with no account. None: that has to be asked
 
+    @classmethod
+    def at(cls, address: Address) -> Self:
+        return cls(**{field: address[field] for field in ("repository", "public", "number", "pull")})
+
     @property
     def noun(self) -> str:
         return "pull request" if self.pull else "issue"
@@ -80,6 +87,7 @@ class Event(_Frozen):
     key: str  # unique in the repository
     kind: str = "message"
     author: Account = NOBODY
+    editors: tuple[Account, ...] = ()  # whose words it may hold too, as far as the forge tells
     text: str = ""
     status: str | None = None
     drop: str | None = None
@@ -93,9 +101,14 @@ class Event(_Frozen):
     run: Run | None = None
     version: str = ""  # makes a poll look again at an event whose key is not final
 
-    def edited(self) -> "Event":
-        """The key comes from the words, which a webhook and a poll agree on, as they don't on the time."""
-        return self.but(kind="edit", key=f"{self.key}/edit/{digest([self.title, self.text])}", status=None)
+    def edited(self, when: object, by: Account | None = None) -> "Event":
+        """`when` tells it from an earlier edit to the same words. Another's edit counts only once it is judged."""
+        key = f"{self.key}/edit/{digest([self.title, self.text, when])}"
+        event = self.but(kind="edit", key=key, status=None)
+        return event.but(editors=(by,), drop=BY_OTHER) if by and not by.same(self.author) else event
+
+    def deleted(self) -> "Event":
+        return Event(place=self.place, key=f"{self.ref}/deleted", ref=self.ref, drop=DELETED)
 
 
 def digest(value: object) -> str:

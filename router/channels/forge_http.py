@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.shared.text import clip
 
 _TIMEOUT = 20
@@ -33,6 +33,7 @@ class RefusedError(ChannelError):
 @dataclass(frozen=True)
 class Client:
     service: str
+    credential: str  # the setting that a 401 is about
     http: httpx.AsyncClient
     refusal: Callable[[httpx.Response, str], ChannelError]  # of an error status, and what was asked
 
@@ -66,7 +67,10 @@ class Client:
                         return
                     await response.aread()
                 if not response.has_redirect_location:
-                    raise self.refusal(response, f"{method} {httpx.URL(url).path}")
+                    refused = self.refusal(response, f"{method} {httpx.URL(url).path}")
+                    if response.status_code == 401 and headers:
+                        raise CredentialsError(f"{refused}. To go on, set a new {self.credential}")
+                    raise refused
                 there = at.join(response.headers["location"])
                 if not _same_server(at, there):
                     if not anywhere:

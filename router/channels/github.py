@@ -9,9 +9,10 @@ from gidgethub import ValidationFailure, sansio
 
 from nightdesk.router.channels import forge_logs, github_parse
 from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnreadableError, UnverifiedError
-from nightdesk.router.channels.forge import HostedForge, Window
+from nightdesk.router.channels.forge import HostedForge
 from nightdesk.router.channels.forge_events import Account, Event, Json, Place, assignment, load, offline, reading
 from nightdesk.router.channels.forge_http import RefusedError
+from nightdesk.router.channels.forge_listening import Window
 from nightdesk.router.channels.github_api import Api
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.incoming import Incoming
@@ -19,6 +20,7 @@ from nightdesk.shared.errors import UserError
 from nightdesk.shared.text import clip
 
 _SIGNATURE = "x-hub-signature-256"
+_FOLDERS = {"issue": "/issues", "comment": "/issues/comments", "inline": "/pulls/comments"}
 _STAMP = "%Y-%m-%dT%H:%M:%SZ"
 
 
@@ -45,6 +47,7 @@ def _event(body: bytes, name: str | None) -> Event:
 class GitHub(HostedForge):
     service = "GitHub"
     max_comment_bytes = 65_536
+    tells_of_deletions = True
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub, hub.settings.github)
@@ -84,6 +87,11 @@ class GitHub(HostedForge):
     async def _outside_readers(self, repository: str) -> list[str]:
         outside = self._api.each(repository, "/collaborators", affiliation="outside")
         return [user["login"] async for user in outside if not (user.get("permissions") or {}).get("push")]
+
+    async def _ask_for(self, place: Place, ref: str) -> None:
+        kind, _, number = ref.partition("/")
+        if folder := _FOLDERS.get(kind):  # a review can't be deleted
+            await self._api.get(place.repository, f"{folder}/{number}")
 
     async def _complete(self, event: Event) -> Event:
         assert event.run

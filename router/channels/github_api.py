@@ -13,6 +13,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from gidgethub import abc, apps
 
+from nightdesk.router.channels.base import CredentialsError
 from nightdesk.router.channels.forge_events import Account, Json
 from nightdesk.router.channels.forge_http import Client, RefusedError
 from nightdesk.shared.channel_settings import GitHub
@@ -27,7 +28,8 @@ class Api(abc.GitHubAPI):
 
     def __init__(self, http: httpx.AsyncClient, settings: GitHub) -> None:
         super().__init__("nightdesk", base_url=settings.api_url, cache=LRUCache(500))
-        self._client, self._settings = Client("GitHub", http, _refusal), settings
+        credential = "github.token" if settings.token else "github.private_key_file"
+        self._client, self._settings = Client("GitHub", credential, http, _refusal), settings
         self._key = None if settings.token else _private_key(settings)
         self._tokens = TTLCache[str, str](10_000, _TOKEN_SECONDS)
 
@@ -36,9 +38,8 @@ class Api(abc.GitHubAPI):
     ) -> tuple[int, Mapping[str, str], bytes]:
         try:
             response = await self._client.send(method, url, headers, content=body)
-        except RefusedError as error:
-            if error.status == 401:
-                self._tokens.clear()
+        except CredentialsError:
+            self._tokens.clear()
             raise
         return response.status_code, response.headers, response.content
 

@@ -1,6 +1,7 @@
 """GitHub's objects as events. A webhook and the REST API give the same objects, and so the same keys."""
 
 from nightdesk.router.channels.forge_events import (
+    BY_OTHER,
     NOBODY,
     Account,
     Event,
@@ -11,6 +12,7 @@ from nightdesk.router.channels.forge_events import (
     ending,
     ignored,
 )
+from nightdesk.router.edits import DELETED
 from nightdesk.shared.text import clip
 
 _CONCLUSIONS = {
@@ -49,7 +51,7 @@ def webhook(name: str, payload: Json) -> Event:
     if issue := payload.get("issue") or payload.get("pull_request"):
         place = thread(place, issue)
     found = (_ci(name, place, payload) if name in _CI else _talk(name, place, payload, sender)) if data else None
-    if isinstance(found, Event) and not found.drop:
+    if isinstance(found, Event) and found.drop in (None, BY_OTHER, DELETED):
         return found.but(author=sender) if name in _CI else found
     reason = found.drop if isinstance(found, Event) else found
     reason = reason or ("deleted" if action == "deleted" else "unknown_event")
@@ -69,6 +71,10 @@ def _talk(name: str, place: Place, payload: Json, sender: Account) -> Event | st
         case "issues" | "pull_request", "assigned":
             issue = payload.get("issue") or payload["pull_request"]
             return assignment(place, sender, account(payload.get("assignee")), issue["updated_at"], issue["html_url"])
+        case "issues", "deleted":
+            return opening(place, payload["issue"]).deleted()
+        case "issue_comment" | "pull_request_review_comment", "deleted":
+            return comment(place, payload["comment"]).deleted()
         case "pull_request", "closed":
             return closed(place, payload["pull_request"]).but(author=sender)
         case "issue_comment" | "pull_request_review_comment", "created" | "edited":
@@ -81,8 +87,8 @@ def _talk(name: str, place: Place, payload: Json, sender: Account) -> Event | st
             return None
     if action != "edited":
         return event
-    # Neither the author nor the editor wrote all of such a text.
-    return event.edited() if sender.same(event.author) else "edited_by_other"
+    changed = payload.get("comment") or payload.get("issue") or payload["pull_request"]
+    return event.edited([changed.get("updated_at"), payload.get("changes")], sender)
 
 
 def opening(place: Place, issue: Json) -> Event:

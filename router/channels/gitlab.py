@@ -10,7 +10,7 @@ from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookV
 
 from nightdesk.router.channels import forge_logs, gitlab_parse
 from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnverifiedError
-from nightdesk.router.channels.forge import HostedForge, Window
+from nightdesk.router.channels.forge import HostedForge
 from nightdesk.router.channels.forge_events import (
     Account,
     Event,
@@ -23,6 +23,7 @@ from nightdesk.router.channels.forge_events import (
     reading,
 )
 from nightdesk.router.channels.forge_http import RefusedError
+from nightdesk.router.channels.forge_listening import Window
 from nightdesk.router.channels.gitlab_api import Api
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.incoming import Incoming
@@ -53,6 +54,10 @@ def _events(body: bytes) -> list[Event]:
 
 def _path(number: int | None, *, pull: bool) -> str:
     return f"/{'merge_requests' if pull else 'issues'}/{number}"
+
+
+def _mailed_now(opening: Event, notes: Notes) -> bool:
+    return bool((notes[-1][1] if notes else opening).place.mailed)
 
 
 class GitLab(HostedForge):
@@ -123,16 +128,32 @@ class GitLab(HostedForge):
         return [account.login for account in readers if account.id not in inside]
 
     async def _is_mailed(self, place: Place) -> bool:
-        if place.pull or not place.number:
-            return False
+        opening, notes = (None, []) if place.pull else await self._fetch(place)
+        return bool(opening and _mailed_now(opening, notes))
+
+    async def _inquire(self, event: Event) -> Event:
+        """A webhook tells neither who gets an issue by mail, nor who wrote and changed an edited description."""
+        described = event.kind == "edit" and event.title is not None
+        if event.place.mailed is not None or not event.place.number or (event.place.pull and not described):
+            return event
+        opening, notes = await self._fetch(event.place)
+        if opening and described:
+            event = event.but(author=opening.author, editors=(*opening.editors, *event.editors))
+        return event.but(place=event.place.but(mailed=bool(opening and _mailed_now(opening, notes))))
+
+    async def _fetch(self, place: Place) -> tuple[Event | None, Notes]:
+        """Nothing, if it was deleted."""
         try:
-            issue = await self._api.get(place.repository, _path(place.number, pull=False))
-            opening, notes = await self._read(place, issue)
-            return bool((notes[-1][1] if notes else opening).place.mailed)
+            return await self._read(place, await self._api.get(place.repository, _path(place.number, pull=place.pull)))
         except RefusedError as error:
-            if not error.is_(404):  # if it was deleted, nothing more is mailed
+            if not error.is_(404):
                 raise
-            return False
+            return None, []
+
+    async def _ask_for(self, place: Place, ref: str) -> None:
+        kind, _, number = ref.partition("/")
+        note = f"/notes/{number}" if kind == "note" else ""
+        await self._api.get(place.repository, _path(place.number, pull=place.pull) + note)
 
     async def _complete(self, event: Event) -> Event:
         assert event.run
@@ -172,7 +193,7 @@ class GitLab(HostedForge):
                 participants = gitlab_parse.participants_after(note["body"], participants)
             then = place.but(mailed=ticket or bool(participants))
             notes.append((note, gitlab_parse.note(then, note, author, discussion)))
-        return opening, notes
+        return opening.but(editors=gitlab_parse.editors([note for note, _ in found])), notes
 
     async def _conversation(self, place: Place) -> list[Event]:
         data = await self._api.get(place.repository, _path(place.number, pull=place.pull))

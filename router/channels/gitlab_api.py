@@ -15,7 +15,7 @@ class Api:
     """A `path` is below the project's own."""
 
     def __init__(self, http: httpx.AsyncClient, url: str, token: str) -> None:
-        self._client = Client("GitLab", http, _refusal)
+        self._client = Client("GitLab", "gitlab.token", http, _refusal)
         self._url, self._headers = f"{url.rstrip('/')}/api/v4", {"private-token": token}
 
     def _at(self, project: object, path: str) -> str:

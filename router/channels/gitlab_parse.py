@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
@@ -22,6 +23,7 @@ _OUTCOMES = {"success": "success", "failed": "failure", "canceled": "cancelled",
 _WORKFLOWS = {"schedule": "scheduled-pipeline", "parent_pipeline": "child-pipeline"}
 _TOKEN_USER = re.compile(r"(project|group)_\d+_bot|service_account_")
 _SUPPORT = re.compile(r"support-bot([-_0-9].*)?")  # posts what people mail to the Service Desk
+_CHANGE = re.compile(r"(?:<\w+>)?changed (title|the description)")
 _ADDRESS = re.compile(r"(?<![^\s,])[^\s,@]+@[^\s,@]+\.[^\s,@]+")  # most of it may be hidden by stars
 
 
@@ -105,8 +107,8 @@ def _issue(place: Place, data: Json, payload: Json, sender: Account) -> list[Eve
         before = {user["username"] for user in change.get("previous") or ()}
         added = [user for user in change.get("current") or () if user["username"] not in before]
         if {"title", "description"} & set(changes):
-            event = opening(place, data, sender).edited()
-            events.append(event if sender.id == data["author_id"] else event.but(drop="edited_by_other"))
+            author = sender if sender.id == data["author_id"] else Account(login="", id=data["author_id"])
+            events.append(opening(place, data, author).edited([data["updated_at"], changes], sender))
     else:
         return "unknown_event"
     events += [assignment(place, sender, account(user), moment(data["updated_at"]), data["url"]) for user in added]
@@ -121,7 +123,8 @@ def _note(place: Place, data: Json, payload: Json, sender: Account) -> list[Even
     event = note(place, body, sender, data.get("discussion_id"))
     if data.get("action") != "update":
         return [event]
-    return [event.edited()] if data.get("updated_by_id") in (None, data["author_id"]) else "edited_by_other"
+    other = data.get("updated_by_id") not in (None, data["author_id"])
+    return [event.edited(data.get("updated_at"), Account(login="", id=data["updated_by_id"]) if other else None)]
 
 
 def moment(stamp: str) -> str:
@@ -131,6 +134,12 @@ def moment(stamp: str) -> str:
 def opening(place: Place, data: Json, author: Account) -> Event:
     ref = f"{'pull' if place.pull else 'issue'}/{place.number}"
     return Event(place=place, key=ref, ref=ref, author=author, title=data["title"], text=data.get("description") or "")
+
+
+def editors(notes: Sequence[Json]) -> tuple[Account, ...]:
+    """Who last changed the title, and the description. A Reporter may change anyone's."""
+    changes = ((_CHANGE.match(note["body"]), note["author"]) for note in notes if note["system"])
+    return tuple({change[1]: account(author) for change, author in changes if change}.values())
 
 
 def approval(place: Place, author: Account) -> Event:

@@ -123,7 +123,9 @@ async def _moved_to(url: str, authorization: str) -> str:
 
     async with httpx.AsyncClient() as http:
         start = f"{url}/info/refs?service=git-upload-pack"
-        response = await Client("git's server", http, refusal).send("GET", start, {"authorization": authorization})
+        response = await Client("git's server", "token", http, refusal).send(
+            "GET", start, {"authorization": authorization}
+        )
     return str(response.url).partition("/info/refs")[0]
 
 

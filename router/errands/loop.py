@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from nightdesk.daemon.protocol import MAX_OUTPUT_CHARS
 from nightdesk.router import masking
-from nightdesk.router.channels.base import ChannelError, Forge
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
 from nightdesk.router.errands import checkout, page, publish
 from nightdesk.router.errands.errand import Errand, ErrandError, job_of
 from nightdesk.router.recall import tool as recall
@@ -71,7 +71,14 @@ class ErrandLoop:
 
     def _failed(self, tx: Tx, owner: Owner, error: ChannelError) -> None:
         owner.failures += 1
-        if error.permanent or owner.failures >= _ATTEMPTS:
+        job, refused = job_of(tx, owner), isinstance(error, CredentialsError)
+        if refused and job.operation["type"] == "publish":  # no model is left to ask again
+            if not job.operation.get("told"):
+                cause = "." if spaces.is_public(owner.space) else f": {error}"
+                sessions.notify(tx, job.session, f"The pull request waits for the forge to accept my token{cause}")
+                job.operation = job.operation | {"told": True}
+            owners.back_off(tx, owner, backoff(min(owner.failures, _ATTEMPTS), 60))
+        elif error.permanent or owner.failures >= (2 if refused else _ATTEMPTS):  # an App gets a new token by itself
             self._end(tx, owner, f"The forge failed: {error}", 1)
         else:
             owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, 60)))

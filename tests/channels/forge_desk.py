@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from nightdesk.bench.model import ScriptedModel, call
 from tests.channels.github_server import GitHubServer
 from tests.channels.gitlab_server import GitLabServer
-from tests.scripts import done, team
+from tests.scripts import done, requests_of, team
 from tests.service import Service, eventually, on_model
 
 COMMIT = "cd ~/repos/{} && date +%N > fix.txt && git add . && git commit -qm '{}' && echo COMMITTED"
@@ -32,6 +32,8 @@ def worker(request):
     if request.role == "summary":
         return "Earlier requests were answered."
     repository = request.brief
+    if repository.startswith("look"):
+        return done("Looked.")
     results = [result for result in request.results if not result.startswith("Started ")]
     results += [event["output"] for event in request.fresh if event["kind"] == "job"]
     if not request.step:
@@ -79,6 +81,13 @@ class Desk:
 
     def messages(self, **fields):
         return self._items("/v1/messages", **fields)
+
+    def prompt(self, place, text):
+        """What a Worker that is asked for there reads first."""
+        self.server.comment(place, f"@nightdesk work: look {text}")
+        asked = eventually(lambda: [r for r in requests_of(self.model, "worker") if r.brief == f"look {text}"])
+        self.service.quiet()
+        return asked[0].text
 
     def approval(self, words):
         """The pending one whose text has these words."""

@@ -15,10 +15,11 @@ import time
 import uuid
 import zlib
 from collections import defaultdict
+from itertools import chain
 
 import jwt
 
-from tests.channels.forge_server import ForgeServer, RefusalError, now, one, toml
+from tests.channels.forge_server import ForgeServer, RefusalError, later, now, one, toml
 
 ME = "nightdesk"
 APP_ID = 7
@@ -109,9 +110,26 @@ class GitHubServer(ForgeServer):
 
     def edit(self, number, comment, body, *, by="member-1", hook=True):
         changes = {"body": {"from": comment["body"]}}
-        comment |= {"body": body, "updated_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 1))}
+        comment |= {"body": body, "updated_at": later(comment["updated_at"])}
         payload = {"action": "edited", "issue": self._touch(number), "comment": comment, "changes": changes}
         self.send("issue_comment", payload, hook, by)
+
+    def edit_issue(self, number, body, *, by="member-1", hook=True):
+        issue = one(self.issues, number=number)
+        changes = {"body": {"from": issue["body"]}}
+        issue |= {"body": body, "updated_at": later(issue["updated_at"])}
+        self.send("issues", {"action": "edited", "issue": issue, "changes": changes}, hook, by)
+
+    def delete(self, number, comment=None, *, hook=True):
+        """A comment, or else the whole issue. Nothing that a poll lists is touched."""
+        issue = one(self.issues, number=number)
+        if comment:
+            self._talk[number].remove(comment)
+            self.send("issue_comment", {"action": "deleted", "issue": issue, "comment": comment}, hook)
+        else:
+            self.issues[number - 1] = {"number": None, "updated_at": ""}
+            self._talk.pop(number, None)
+            self.send("issues", {"action": "deleted", "issue": issue}, hook)
 
     def assign(self, number, to=ME, *, by="member-1", hook=True):
         event = {"event": "assigned", "actor": user(to), "assignee": user(to), "assigner": user(by)}
@@ -253,6 +271,8 @@ class GitHubServer(ForgeServer):
             ("GET", f"{at}/issues", lambda r: page(r, [i for i in self.issues if i["updated_at"] >= r.query["since"]])),
             ("GET", rf"{at}/issues/(\d+)", lambda r, n: one(self.issues, number=n)),
             ("GET", rf"{at}/issues/(\d+)/comments", lambda r, n: page(r, self._talk[n])),
+            ("GET", rf"{at}/issues/comments/(\d+)", lambda r, n: one(chain(*self._talk.values()), id=n)),
+            ("GET", rf"{at}/pulls/comments/(\d+)", lambda r, n: one(chain(*self._inline.values()), id=n)),
             ("GET", rf"{at}/issues/(\d+)/events", lambda r, n: page(r, self._events[n])),
             ("POST", rf"{at}/issues/(\d+)/comments", self._post_comment),
             ("GET", f"{at}/pulls", self._list_pulls),

@@ -11,7 +11,7 @@ from collections import defaultdict
 from datetime import datetime
 from urllib.parse import quote
 
-from tests.channels.forge_server import ForgeServer, RefusalError, now, one, toml
+from tests.channels.forge_server import ForgeServer, RefusalError, later, now, one, toml
 
 ME, SUPPORT = "nightdesk", "support-bot"
 _KINDS = {"issues": "#", "merge_requests": "!"}
@@ -117,10 +117,26 @@ class GitLabServer(ForgeServer):
         return note
 
     def edit(self, place, note, body, *, by="member-1", hook=True):
-        later = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 1))
-        note |= {"body": body, "updated_at": later, "updated_by_id": user(by)["id"]}
+        note |= {"body": body, "updated_at": later(note["updated_at"]), "updated_by_id": user(by)["id"]}
         self.places[place]["updated_at"] = now()
         self._send_note(place, note, "update", hook)
+
+    def edit_issue(self, place, body, *, by="member-1", hook=True):
+        with self.lock:
+            data = self.places[place]
+            changes, stamp = {"description": {"previous": data["description"], "current": body}}, data["updated_at"]
+            self._note(place, "changed the description", by, system=True)
+            data |= {"description": body, "updated_at": later(stamp)}
+        self._changed(place, "update", hook, by, changes=changes)
+
+    def delete(self, place, note=None):
+        """A note, or else the whole issue. No webhook tells of either."""
+        with self.lock:
+            if note:
+                self._notes[place].remove(note)
+            else:
+                self.places[place] = None
+                self._notes.pop(place, None)
 
     def _send_note(self, place, note, action, hook):
         name, kind = ("issue", "Issue") if place[0] == "#" else ("merge_request", "MergeRequest")
@@ -233,6 +249,7 @@ class GitLabServer(ForgeServer):
             ("POST", f"{at}/merge_requests", self._post_pull),
             ("GET", place, lambda r, kind, n: self._shown(f"{_KINDS[kind]}{n}")),
             ("GET", f"{place}/discussions", self._discussions),
+            ("GET", rf"{place}/notes/(\d+)", lambda r, kind, n, note: one(self._notes[f"{_KINDS[kind]}{n}"], id=note)),
             ("POST", f"{place}/notes", self._post_note),
             ("POST", rf"{place}/discussions/(\w+)/notes", self._post_note),
             ("GET", f"{at}/pipelines", lambda r: self.page(r, [p for p in self.pipelines if _matches(r, p)])),
@@ -252,7 +269,7 @@ class GitLabServer(ForgeServer):
     def _list(self, request, kind):
         if kind == "issues" and not self.issues_enabled:
             raise RefusalError(403, "403 Forbidden")
-        found = [self._shown(place) for place in list(self.places) if place[0] == _KINDS[kind]]
+        found = [self._shown(place) for place in list(self.places) if place[0] == _KINDS[kind] and self.places[place]]
         return self.page(request, [data for data in found if _matches(request, data)])
 
     def _list_jobs(self, request, number):
@@ -290,7 +307,7 @@ class GitLabServer(ForgeServer):
         if not self.head(branch) or not 0 < len(data["title"]) <= 255:
             raise RefusalError(400, "Validation failed")
         same = {"source_branch": branch, "state": "opened", "source_project_id": 1}
-        if any(same.items() <= pull.items() for pull in self.places.values()):
+        if any(same.items() <= pull.items() for pull in self.places.values() if pull):
             raise RefusalError(409, ["Another open merge request already exists for this source branch"])
         body = self._content(data["description"])
         return self._shown(self.open_pull(branch, data["title"], body, base=data["target_branch"], by=ME, hook=False))

@@ -12,7 +12,14 @@ import pytest
 from standardwebhooks import Webhook
 
 from nightdesk.router.channels import modules
-from nightdesk.router.channels.base import ChannelError, Hook, Outgoing, UnreadableError, UnverifiedError
+from nightdesk.router.channels.base import (
+    ChannelError,
+    CredentialsError,
+    Hook,
+    Outgoing,
+    UnreadableError,
+    UnverifiedError,
+)
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.errands import git
 from nightdesk.router.incoming import Attachment
@@ -68,9 +75,8 @@ def test_a_check_names_our_account_or_the_fault(server):
         return using(toml, lambda channel: channel.check())
 
     assert check(server.settings()) == "nightdesk"
-    with pytest.raises(ChannelError, match="answered 401") as refused:
+    with pytest.raises(CredentialsError, match=r"answered 401.*set a new git(hub|lab).token") as refused:
         check(server.settings().replace(server.token, "revoked-token"))
-    assert refused.value.permanent
     assert "revoked-token" not in str(refused.value)
     with pytest.raises(ChannelError, match=r"answered 404 .*absent"):
         check(server.settings().replace("shop", "absent"))

@@ -189,6 +189,17 @@ def test_a_pull_request_that_an_outside_reader_would_see_is_approved_before_anyt
     eventually(lambda: len(forge.server.pulls()) > pulls)
 
 
+def test_an_approved_pull_request_waits_while_the_token_is_refused(forge):
+    invite(forge, "auditor")
+    pulls, thread = len(forge.server.pulls()), f"{forge.source}-expired"
+    forge.service.say(f"work: {forge.server.repository}", thread)
+    approval = forge.approval("Fix for @all")
+    forge.server.fail("POST", "/(pulls|merge_requests)$", 401, "Bad credentials")
+    forge.decide(approval, by="member-1").raise_for_status()
+    eventually(lambda: any("The pull request waits" in message["text"] for message in forge.messages(thread=thread)))
+    eventually(lambda: len(forge.server.pulls()) > pulls)
+
+
 @only_gitlab
 def test_a_service_desk_issue_is_an_outsiders_thread(forge):
     ticket = forge.server.open_ticket("My order", "@nightdesk where is it?")
