@@ -30,7 +30,7 @@ from .protocol import (
     Result,
     Run,
     Stop,
-    Welcome,
+    Strays,
 )
 from .sandbox import collect_orphans
 from .session import Process, Session
@@ -106,15 +106,15 @@ class Jobs:
                 listed.append(job.id)
         return found
 
-    def end_strays(self, welcome: Welcome) -> None:
+    def end_strays(self, strays: Strays) -> None:
         """Ends what the service does not know of. Workspaces stay, as they may hold the only copy of some work."""
-        strays = set(welcome.stop)
+        unknown = set(strays.jobs)
         for name, jobs in self.at_work().items():
-            if name in welcome.release:
+            if name in strays.sandboxes:
                 log.warning("Ending the sandbox of %s, which the service does not know to be running", name)
                 self._background(self._release_stray(self._session(name)))
             for job in jobs:
-                if job in strays and (job in self._active or name not in welcome.release):
+                if job in unknown and (job in self._active or name not in strays.sandboxes):
                     self.stop(Stop(job, name))
 
     async def end_all(self) -> None:

@@ -30,6 +30,7 @@ from .protocol import (
     Return,
     Run,
     Stop,
+    Strays,
     Welcome,
 )
 
@@ -132,7 +133,6 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
             match frame:
                 case Welcome():
                     welcomed.set()
-                    jobs.end_strays(frame)
                     jobs.on_result = results.put_nowait
                     jobs.hatches.connect(results.put_nowait)
                     for job in jobs.journal.unacknowledged():
@@ -147,6 +147,8 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
                 case Refused():
                     refusal = RevokedError if frame.revoked else FatalError
                     raise refusal(f"The service refused this machine: {visible(frame.reason[:500])}")
+                case Strays():
+                    jobs.end_strays(frame)
                 case Run():
                     jobs.run(frame)
                 case Stop():

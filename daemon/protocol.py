@@ -149,11 +149,15 @@ class Instructions:
 
 @dataclass(frozen=True)
 class Welcome:
-    """Says which of `Hello.sessions` and their jobs must end, because the service does not know that they run."""
-
     machine: str
-    stop: list[Id] = field(default_factory=list)
-    release: list[Id] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Strays:
+    """Follows `Welcome` if some of `Hello.sessions` or their jobs must end, as the service does not know of them."""
+
+    jobs: list[Id]
+    sandboxes: list[Id]
 
 
 @dataclass(frozen=True)
@@ -242,7 +246,7 @@ class Return:
 
 
 FromMachine = Hello | Instructions | Result | Asking | Call
-FromService = Welcome | Refused | Run | Stop | Answer | Ack | Return
+FromService = Welcome | Strays | Refused | Run | Stop | Answer | Ack | Return
 
 
 def encode(frame: FromMachine | FromService) -> str:

@@ -2,14 +2,14 @@
 
 from sqlalchemy import select
 
-from nightdesk.daemon.protocol import Hello, Id, Welcome
+from nightdesk.daemon.protocol import Hello, Id, Strays
 from nightdesk.shared.store import halt
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Job, Session
 
 
-def welcome(tx: Tx, name: str, hello: Hello) -> Welcome:
-    """Names the jobs and sandboxes that nothing else would ever end."""
+def find(tx: Tx, name: str, hello: Hello) -> Strays | None:
+    """The jobs and sandboxes that nothing else would ever end, if there are any."""
     stop: list[Id] = []
     release: list[Id] = []
     halted = halt.current(tx) is not None
@@ -26,4 +26,4 @@ def welcome(tx: Tx, name: str, hello: Hello) -> Welcome:
         expected = session.ended_at is None and session.machine_id == name and session.workspace == "present"
         if (halted or not expected) and all(row.state != "open" for row in rows):
             release.append(wire_id)
-    return Welcome(name, stop, release)
+    return Strays(stop, release) if stop or release else None

@@ -10,7 +10,7 @@ from fastapi.websockets import WebSocketState
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.daemon import protocol
-from nightdesk.daemon.protocol import Ack, Asking, Call, Hello, Instructions, ProtocolError, Refused, Result
+from nightdesk.daemon.protocol import Ack, Asking, Call, Hello, Instructions, ProtocolError, Refused, Result, Welcome
 from nightdesk.router import machines, pairing, strays
 from nightdesk.router.api.deps import Service, bearer, has_token
 from nightdesk.router.machines import RefusalError
@@ -56,7 +56,9 @@ async def _serve(socket: WebSocket, service: Service) -> None:
     hello = await _hello(socket)
     name, connection = await store.write(machines.connect, hello, personal, lease_seconds)
     try:
-        await _send(socket, await store.read(strays.welcome, name, hello))
+        await _send(socket, Welcome(name))
+        if hello.sessions and (found := await store.read(strays.find, name, hello)):
+            await _send(socket, found)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(_send_jobs(socket, service, name, connection))
             tasks.create_task(_take_results(socket, service, name, tasks))
