@@ -117,6 +117,7 @@ def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> st
         case Schedule() | Unschedule() if spaces.is_public(session.space) or session.speculative:
             raise ToolError("only work that a member asked for, away from outsiders, can change schedules.")
         case Schedule():
+            schedules.check_asked_by_person(tx, session)
             return schedules.add(tx, tool, session.audience[0], session.requester, settings.zone)
         case Unschedule():
             return schedules.cancel(tx, tool.schedule, session.space)
