@@ -59,7 +59,7 @@ services:
     networks: [service, store, pool]
     healthcheck:
       <<: *probe
-      # A router's /readyz speaks for the whole service: it also fails during a halt, or while no machine is connected.
+      # A load balancer needs /healthz too. A router's /readyz also fails during a halt, or while no machine is connected.
       test: [CMD, curl, -fsS, --noproxy, "*", "http://127.0.0.1:7420/healthz"]
 
   worker:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.api import health
 from nightdesk.shared.broker import Broker
@@ -19,10 +18,8 @@ def create_app(store: Store, broker: Broker, model_problem: Callable[[], str | N
     @app.get("/readyz")
     async def readyz() -> Response:
         problems = health.own_problems(broker, model_problem)
-        try:
-            await store.read(lambda tx: tx.now)
-        except DBAPIError:
-            problems.append("The database is not answering.")
+        if await health.probe(store, lambda tx: tx.now) is None:
+            problems.append(health.NO_DATABASE)
         return JSONResponse({"ready": not problems, "problems": problems}, 503 if problems else 200)
 
     @app.get("/metrics")

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 import uvicorn
 from fastapi import FastAPI
 
+from nightdesk.cli import connections
 from nightdesk.daemon import protocol
 
 
@@ -16,6 +17,9 @@ class Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
         config = uvicorn.Config(
             app,
+            http=connections.Http,
+            ws=connections.Socket,
+            backlog=16,  # how many asyncio accepts at once, before any of them can be counted
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -25,6 +29,11 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=3,
         )
         super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(2048)  # asyncio has given the kernel's queue that small number too
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """uvicorn's own handler raises the signal again, which would end the process before its turns park."""

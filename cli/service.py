@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import configure_mappers
 
-from nightdesk.cli import child, folder, probes
+from nightdesk.cli import child, connections, folder, probes
 from nightdesk.cli.server import Server, local_url
 from nightdesk.cli.terminal import local_user
 from nightdesk.router import loop as router
@@ -36,6 +36,7 @@ from nightdesk.router.thinkers.calls import Calls
 from nightdesk.router.thinkers.loop import keep_thinking
 from nightdesk.router.vault import Vault
 from nightdesk.shared import metrics, roles
+from nightdesk.shared.background import keep_going
 from nightdesk.shared.broker import Broker, LocalBroker
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.models import Models
@@ -43,7 +44,7 @@ from nightdesk.shared.settings import Settings
 from nightdesk.shared.store.database import Store, create_engine
 from nightdesk.shared.store.migrate import migrate
 from nightdesk.shared.text import headline
-from nightdesk.shared.turns import Turns
+from nightdesk.shared.turns import Loop, Turns
 from nightdesk.watchdog import judge, sweep
 from nightdesk.worker import loop as worker
 
@@ -56,6 +57,7 @@ class Process:
         """With a `local` machine this is `nightdesk up`, which holds the data folder's lock."""
         self._settings, self._data, self._parts, self._local = settings, data, parts, local
         self._first_page = ""
+        connections.raise_file_limit()
         self._chains, self._loaded = roles.choose(settings.models, os.environ), False
         self._models: Models | None = None
         self._pool_token = settings.daemon.pool_token.get_secret_value() if settings.daemon.pool_token else None
@@ -71,8 +73,9 @@ class Process:
         # SQLite doesn't wait for its lock while a new file is being switched to WAL.
         with nullcontext() if settings.database_url else folder.in_turn(data):
             migrate(engine)
+        engine.dispose()
         configure_mappers()  # or the first query would, in a transaction that has a time limit
-        self._store = Store(engine, self._broker)
+        self._store = Store(create_engine(address, settings.watchdog.lease_seconds, serving=True), self._broker)
         self._thinkers = Calls(self._store, settings, self._chains)
         # The lock makes `up` the only process of its name, so it can take its predecessor's leases at once.
         self._holder = f"{socket.gethostname()}:{data if local else secrets.token_hex(4)}"
@@ -111,7 +114,7 @@ class Process:
 
     async def _router(self, client: httpx.AsyncClient) -> tuple[FastAPI, list[Work]]:
         """All that a router does with no model."""
-        settings, store, serve = self._settings, self._store, self._turns.serve
+        settings, store, serve = self._settings, self._store, self._serve
         token = folder.secret(self._data, folder.TOKEN, settings.api_token, keep=True)  # local clients read it there
         vault = Vault(folder.secret(self._data, folder.SECRET_KEY, settings.secret_key, keep=False))
         await store.read(vault.check)
@@ -131,32 +134,38 @@ class Process:
             self._thinkers,
             lambda: self._models,
         )
-        return create_app(service), [
+        return create_app(service, connections.most()), [
             serve(outbox.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home), outbox.SLOTS),
             serve(errands.ErrandLoop(channels.forges, vault, Proposals(self._data, settings).kinds), errands.SLOTS),
             serve(mcp, mcp.slots),
-            channels.run(self._holder),
-            mind_folder.keep_copying(store, self._data),
-            keep_thinking(store, self._broker, settings),
-            index.keep_up(store),
-            reminders.keep_time(store, self._broker, settings),
+            keep_going(channels.run, self._holder),
+            keep_going(mind_folder.keep_copying, store, self._data),
+            keep_going(keep_thinking, store, self._broker, settings),
+            keep_going(index.keep_up, store),
+            keep_going(reminders.keep_time, store, self._broker, settings),
         ]
+
+    def _serve(self, loop: Loop, slots: int) -> Work:
+        return keep_going(self._turns.serve, loop, slots)
 
     def _model_problem(self) -> str | None:
         return None if self._loaded else LOADING if self._chains else roles.NO_MODEL
 
     def _work(self, url: str) -> list[Work]:
-        settings, work = self._settings, [self._broker.run(), self._turns.keep_leases()]
+        settings = self._settings
+        work: list[Work] = [keep_going(self._broker.run), keep_going(self._turns.keep_leases)]
         if self._chains:  # with no model there are no turns to take, and triggers stay pending
             work.append(self._think())
         if "router" in self._parts or "watchdog" in self._parts:
-            work.append(sweep.sweep(self._store, self._broker, settings))
+            work.append(keep_going(sweep.sweep, self._store, self._broker, settings))
         if self._local and self._pool_token:
-            work.append(child.keep_running(url, self._pool_token, self._data, self._local, settings.sandbox))
+            work.append(
+                keep_going(child.keep_running, url, self._pool_token, self._data, self._local, settings.sandbox)
+            )
         return work
 
     async def _think(self) -> None:
-        settings, serve = self._settings, self._turns.serve
+        settings, serve = self._settings, self._serve
         models = self._models = await Models.load(self._chains)
         self._thinkers.use(models)
         async with asyncio.TaskGroup() as tasks:
@@ -166,8 +175,8 @@ class Process:
                     tasks.create_task(serve(IdleLoop(models, settings), 1))
             if "worker" in self._parts:
                 tasks.create_task(serve(worker.WorkerLoop(models, settings), settings.worker.slots))
-                tasks.create_task(worker.keep_beating(self._store, settings.watchdog.lease_seconds))
+                tasks.create_task(keep_going(worker.keep_beating, self._store, settings.watchdog.lease_seconds))
             if "watchdog" in self._parts:
                 tasks.create_task(serve(judge.JudgeLoop(models, settings), judge.SLOTS))
-                tasks.create_task(judge.keep_watch(self._store, settings.watchdog))
+                tasks.create_task(keep_going(judge.keep_watch, self._store, settings.watchdog))
             self._loaded = True

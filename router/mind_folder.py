@@ -7,8 +7,6 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from sqlalchemy.exc import DBAPIError
-
 from nightdesk.router import mind_rules
 from nightdesk.shared import persona, spaces
 from nightdesk.shared.store import mind, skills
@@ -32,14 +30,13 @@ async def keep_copying(store: Store, data: Path) -> None:
     while True:
         listing = await asyncio.to_thread(_list, data)
         if listing != copied and (copied or any((data / name).is_dir() for name in FOLDERS)):
-            with suppress(DBAPIError):
-                await store.write(mind.replace, await asyncio.to_thread(_read, data, listing))
-                copied = listing
-                for skill in await store.read(skills.every, spaces.TEAM):
-                    if skill.state == "broken":
-                        log.warning("The skill %s is broken: %s", skill.name, skill.faults[0])
-                for problem in await store.read(lambda tx: [*mind_rules.problems(tx), *persona.problems(tx)]):
-                    log.warning("%s", problem)
+            await store.write(mind.replace, await asyncio.to_thread(_read, data, listing))
+            copied = listing
+            for skill in await store.read(skills.every, spaces.TEAM):
+                if skill.state == "broken":
+                    log.warning("The skill %s is broken: %s", skill.name, skill.faults[0])
+            for problem in await store.read(lambda tx: [*mind_rules.problems(tx), *persona.problems(tx)]):
+                log.warning("%s", problem)
         await asyncio.sleep(_LOOK_SECONDS)
 
 

@@ -1,12 +1,13 @@
 """Turns schedules into triggers. Firing one and moving it on are one transaction, so any router may."""
 
-from contextlib import suppress
+from collections.abc import Sequence
+from math import inf
 
-from sqlalchemy import func, select
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import ColumnElement, func, select
 
 from nightdesk.router import intake
 from nightdesk.router.incoming import Incoming
+from nightdesk.shared.background import surviving
 from nightdesk.shared.broker import Broker
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import schedules
@@ -20,17 +21,18 @@ _RECORDED = 20  # missed times of one schedule that are recorded one by one
 async def keep_time(store: Store, broker: Broker, settings: Settings) -> None:
     with broker.subscribe(schedules.TOPIC) as bell:
         while True:
-            wait = settings.watchdog.lease_seconds  # also how soon a jump of the clock is noticed
-            with suppress(DBAPIError):
-                left = await store.read(_seconds_left)
-                if left is not None and left <= 0:
-                    await store.write(fire, settings)
-                wait = wait if left is None else min(wait, max(left, 0))
-            await bell.next(wait)
+            due, left = await store.read(_due)
+            for number in due:
+                with surviving(f"The schedule {Schedule.ref_of(number)}"):  # one that fails holds up no other
+                    await store.write(fire, settings, Schedule.id == number)
+            # A lease is how soon a jump of the clock is noticed. One that has just fired may be the next.
+            await bell.next(min(left, settings.watchdog.lease_seconds, 1 if due else inf))
 
 
-def fire(tx: Tx, settings: Settings) -> None:
-    for schedule in tx.scalars(select(Schedule).where(Schedule.next_at <= tx.now).order_by(Schedule.next_at)).all():
+def fire(tx: Tx, settings: Settings, *only: ColumnElement[bool]) -> None:
+    for schedule in tx.scalars(
+        select(Schedule).where(Schedule.next_at <= tx.now, *only).order_by(Schedule.next_at)
+    ).all():
         count = 0
         while (due := schedule.next_at) is not None and due <= tx.now:
             count += 1
@@ -41,9 +43,11 @@ def fire(tx: Tx, settings: Settings) -> None:
             intake.accept(tx, _reminder(schedule, due, times, missed=bool(missed)), settings)
 
 
-def _seconds_left(tx: Tx) -> float | None:
-    first = tx.scalar(select(func.min(Schedule.next_at)))
-    return None if first is None else first - tx.now
+def _due(tx: Tx) -> tuple[Sequence[int], float]:
+    """The schedules to fire now, and the seconds until the first of the others."""
+    due = tx.scalars(select(Schedule.id).where(Schedule.next_at <= tx.now).order_by(Schedule.next_at)).all()
+    first = tx.scalar(select(func.min(Schedule.next_at)).where(Schedule.next_at > tx.now))
+    return due, inf if first is None else first - tx.now
 
 
 def _reminder(schedule: Schedule, due: float, times: str, *, missed: bool) -> Incoming:

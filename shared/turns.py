@@ -13,10 +13,12 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 from sqlalchemy.exc import DBAPIError, OperationalError
 
 from nightdesk.shared import logs, metrics
+from nightdesk.shared.background import surviving
 from nightdesk.shared.broker import Bell, Broker, Lane, Queue
 from nightdesk.shared.spaces import Audience
 from nightdesk.shared.store import fairness, halt, owners
 from nightdesk.shared.store.database import Store, Tx
+from nightdesk.shared.store.outage import OutageError
 from nightdesk.shared.store.owners import Lease, LeaseLostError
 from nightdesk.shared.store.schema import Owner
 from nightdesk.shared.store.setbacks import backoff
@@ -61,9 +63,9 @@ class Turn:
             except DBAPIError as error:
                 if begun or not _is_outage(error):
                     raise
-                if not warned:
+                if not isinstance(error, OutageError) and not warned:
                     log.warning("%s: waiting for the database: %s", self.lease.owner, error.orig)
-                warned = True
+                    warned = True
             await asyncio.sleep(_RETRY_SECONDS)
 
 
@@ -109,13 +111,9 @@ class Turns:
                 await halted.next(self._seconds / 3)
             if not self._running:
                 continue
-            try:
-                lost = await self._store.write(self._renew)
-            except DBAPIError as error:
-                log.warning("Could not renew leases: %s", error.orig)
-                continue
-            for lease in lost & self._running.keys():
-                self._running[lease].cancel()
+            with surviving("Renewing leases"):
+                for lease in await self._store.write(self._renew) & self._running.keys():
+                    self._running[lease].cancel()
 
     def _renew(self, tx: Tx) -> set[Lease]:
         tx.after_commit(setattr, self, "_renewed_at", tx.now)
@@ -203,7 +201,9 @@ def _is_outage(error: DBAPIError) -> bool:
 
 
 def _tell(what: str, error: Exception) -> None:
-    if isinstance(error, DBAPIError) and _is_outage(error):
+    if isinstance(error, OutageError):  # which the store has logged
+        log.debug("%s: %s", what, error.orig)
+    elif isinstance(error, DBAPIError) and _is_outage(error):
         log.warning("%s: %s", what, error.orig)
     else:
         log.error("%s", what, exc_info=error)

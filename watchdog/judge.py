@@ -5,8 +5,6 @@ import logging
 from dataclasses import replace
 from importlib.resources import files
 
-from sqlalchemy.exc import DBAPIError
-
 from nightdesk.shared.broker import Queue
 from nightdesk.shared.context import NO_HISTORY
 from nightdesk.shared.models import Answer, Models, Prompt
@@ -43,10 +41,7 @@ async def keep_watch(store: Store, settings: Watchdog) -> None:
             owners.wake(tx, owners.of_watchdog(tx, space))
 
     while True:
-        try:
-            await store.write(wake, await store.read(cases.due, settings.judge_seconds))
-        except DBAPIError as error:
-            log.warning("The Watchdog could not reach the store: %s", error.orig)
+        await store.write(wake, await store.read(cases.due, settings.judge_seconds))
         await asyncio.sleep(min(settings.judge_seconds / 4, 15))
 
 

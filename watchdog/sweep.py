@@ -1,12 +1,11 @@
 """The liveness sweep. It needs no model, and any number of processes may run it."""
 
 import asyncio
-import logging
 import time
 
 from sqlalchemy import delete, or_, select, update
-from sqlalchemy.exc import DBAPIError
 
+from nightdesk.shared.background import surviving
 from nightdesk.shared.broker import Broker, Lane, Queue
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import approvals, halt
@@ -14,29 +13,27 @@ from nightdesk.shared.store.database import Store, Tx
 from nightdesk.shared.store.schema import Owner, Pause
 from nightdesk.watchdog import absence, cleanup
 
-log = logging.getLogger(__name__)
-
 
 async def sweep(store: Store, broker: Broker, settings: Settings) -> None:
     """Ring for every expired lease and every turn that is due. Recovery is then an ordinary turn."""
-    started = time.monotonic()
+    started = time.monotonic()  # an outage starts this loop again, and machines can't connect during one either
     while True:
-        try:
-            if unclaimed := await store.read(_unclaimed):
-                queued = await broker.queued()
-                for queue, owner, lane in unclaimed:
-                    if owner not in queued:
-                        broker.ring(queue, owner, lane)
+        if unclaimed := await store.read(_unclaimed):
+            queued = await broker.queued()
+            for queue, owner, lane in unclaimed:
+                if owner not in queued:
+                    broker.ring(queue, owner, lane)
+        await store.check()
+        with surviving("Expiring approvals"):
             if await store.read(approvals.overdue):
                 await store.write(approvals.expire)
+        with surviving("Looking for absent machines"):
             uptime = time.monotonic() - started
             if await store.read(absence.due, settings.daemon, uptime):
                 await store.write(absence.act, settings.daemon, uptime)
+        with surviving("Removing old workspaces"):
             if await store.read(cleanup.due, settings.daemon):
                 await store.write(cleanup.act, settings.daemon)
-        except DBAPIError as error:
-            log.warning("The sweep could not reach the store: %s", error.orig)
-            started = time.monotonic()  # machines can't connect without it either
         await asyncio.sleep(settings.watchdog.lease_seconds / 3)
 
 

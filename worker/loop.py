@@ -1,12 +1,9 @@
 """A session's turn: read the inbox, call the model, commit, wait for quick jobs, repeat or park."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files
-
-from sqlalchemy.exc import DBAPIError
 
 from nightdesk.shared import roles
 from nightdesk.shared.broker import Queue
@@ -76,6 +73,5 @@ def _content(tx: Tx, owner: Owner, ref: str) -> bytes:
 async def keep_beating(store: Store, lease_seconds: float) -> None:
     """Lets routers know that there is a worker to run a task."""
     while True:
-        with suppress(DBAPIError):
-            await store.write(heartbeats.beat, "worker")
+        await store.write(heartbeats.beat, "worker")
         await asyncio.sleep(lease_seconds / 3)

@@ -2,12 +2,11 @@
 
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from sqlalchemy.exc import DBAPIError
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nightdesk.router.api import (
     approvals,
@@ -28,16 +27,17 @@ from nightdesk.router.api import (
     thinkers,
     triggers,
 )
-from nightdesk.router.api.deps import Service, identify
+from nightdesk.router.api.deps import Service
+from nightdesk.router.api.guard import Guard, store_down
+from nightdesk.router.api.shares import Shares
 from nightdesk.router.dashboard import app as dashboard
 from nightdesk.router.dashboard import door
 from nightdesk.shared.errors import UserError, describe_invalid
-from nightdesk.shared.text import clean, headline
-
-MAX_BODY_BYTES = 2**20
+from nightdesk.shared.text import clean
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, connections: int) -> FastAPI:
+    """`connections` is how many the process holds at most."""
     # FastAPI's own documentation pages load scripts from a CDN; /openapi.json does not.
     app = FastAPI(title="Nightdesk", version=version("nightdesk"), docs_url=None, redoc_url=None)
     app.state.service = service
@@ -66,46 +66,11 @@ def create_app(service: Service) -> FastAPI:
     dashboard.mount(app)
     app.include_router(machines.open_routes)
     app.include_router(socket.routes)
-    app.add_middleware(Guard, service=service)
+    app.add_middleware(Guard, service=service, shares=Shares(connections))
     app.exception_handler(RequestValidationError)(_invalid)
     app.exception_handler(DBAPIError)(_store_down)
     app.exception_handler(UserError)(_conflict)
     return app
-
-
-class Guard:
-    """Checks the token and the size of a request before its body is read."""
-
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service = app, service
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        request, received = Request(scope), 0
-        try:
-            guarded = scope["path"].startswith("/v1")
-            scope["caller"] = await identify(self._service, request) if guarded else None
-        except DBAPIError:
-            return await JSONResponse({"detail": "The database failed; try again"}, 503)(scope, receive, send)
-        if guarded and not scope["caller"]:
-            detail = "The bearer token is missing, wrong or revoked. The operator's is in api_token in the data folder"
-            return await JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
-
-        channel = self._service.channels.get(scope["path"].removeprefix(hooks.PREFIX).removesuffix("/mime"))
-        usual = triggers.MAX_BODY_BYTES if scope["path"] == "/v1/triggers" else MAX_BODY_BYTES
-        limit = channel.max_hook_bytes if channel else usual
-
-        async def limited() -> Message:
-            nonlocal received
-            if int(request.headers.get("content-length", 0)) <= limit:
-                message = await receive()
-                received += len(message.get("body", b""))
-                if received <= limit:
-                    return message
-            raise HTTPException(413, f"The body is larger than the limit of {limit} bytes")
-
-        return await self._app(scope, limited, send)
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> JSONResponse:
@@ -122,6 +87,5 @@ async def _conflict(request: Request, error: UserError) -> JSONResponse:
     return JSONResponse({"detail": clean(str(error))}, 409)
 
 
-async def _store_down(request: Request, error: DBAPIError) -> JSONResponse:
-    detail = f"The database failed; try again: {headline(str(error.orig), 200)}"
-    return JSONResponse({"detail": detail if request.url.path.startswith("/v1") else "The database failed"}, 503)
+async def _store_down(request: Request, error: DBAPIError) -> Response:
+    return store_down(request, error)

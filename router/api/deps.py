@@ -27,6 +27,9 @@ from nightdesk.shared.text import clean, headline
 
 View = TypeVar("View", bound=BaseModel)
 
+_ROWS_AT_ONCE = 101
+_PAGE_CHARS = 8 * 2**20  # a page ends early after so many
+
 
 @dataclass(frozen=True)
 class Service:
@@ -120,8 +123,17 @@ def page(
     after = table.number_of(paging.after) if paging.after else 0
     if after is None:
         raise HTTPException(422, f"after: must be an id such as {table.ref_of(41)}")
-    rows = tx.scalars(select(table).where(table.id > after, *where).order_by(table.id).limit(paging.limit + 1)).all()
-    return Page(items=[view(tx, row) for row in rows[: paging.limit]], more=len(rows) > paging.limit)
+    items, size = list[View](), 0
+    while True:
+        wanted = min(_ROWS_AT_ONCE, paging.limit + 1 - len(items))
+        rows = tx.scalars(select(table).where(table.id > after, *where).order_by(table.id).limit(wanted)).all()
+        for row in rows:
+            if len(items) == paging.limit or size > _PAGE_CHARS:
+                return Page(items=items, more=True)
+            items.append(item := view(tx, row))
+            after, size = row.id, size + len(item.model_dump_json())
+        if len(rows) < wanted:
+            return Page(items=items, more=False)
 
 
 def page_by_name(

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Request
 from pydantic import BaseModel
 from sqlalchemy import func, select
+from sqlalchemy.exc import DBAPIError
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from nightdesk.router import views
@@ -16,6 +17,7 @@ from nightdesk.shared.store.writer import CHANGES
 from nightdesk.shared.text import json_line
 
 _PAGE = 200
+_PAGE_CHARS = 2**18  # a stream holds its page until the client has read it
 _KINDS: dict[str, tuple[type[Numbered], Callable[[Tx, Any], BaseModel]]] = {
     "trigger": (Trigger, views.trigger),
     "message": (Message, views.message),
@@ -46,22 +48,27 @@ def latest(tx: Tx) -> int:
 async def _follow(request: Request, service: Service, cursor: int) -> AsyncIterator[ServerSentEvent]:
     with service.broker.subscribe(CHANGES) as bell:
         while True:
-            cursor, events = await service.store.read(_after, cursor)
-            if await identify(service, request) != service.caller:  # the token has been revoked or replaced
+            try:
+                cursor, events, more = await service.store.read(_after, cursor)
+                if await identify(service, request) != service.caller:  # the token has been revoked or replaced
+                    return
+            except DBAPIError:  # the client comes back with its last id, and is told
                 return
             for event in events:
                 yield event
-            if len(events) < _PAGE:
+            if not more:
                 await bell.next(5)
 
 
-def _after(tx: Tx, cursor: int) -> tuple[int, list[ServerSentEvent]]:
-    events = []
+def _after(tx: Tx, cursor: int) -> tuple[int, list[ServerSentEvent], bool]:
+    events, size = [], 0
     for change in tx.scalars(select(Change).where(Change.id > cursor).order_by(Change.id).limit(_PAGE)).all():
         table, view = _KINDS[change.kind]
         data = view(tx, tx.get_one(table, change.row_id)).model_dump(mode="json")
         if change.state:
             data["state"] = change.state  # as it was then: the row may have moved on
-        events.append(ServerSentEvent(json_line(data), event=change.kind, id=str(change.id)))
-        cursor = change.id
-    return cursor, events
+        events.append(ServerSentEvent(line := json_line(data), event=change.kind, id=str(change.id)))
+        cursor, size = change.id, size + len(line)
+        if size > _PAGE_CHARS:
+            return cursor, events, True
+    return cursor, events, len(events) == _PAGE

@@ -1,6 +1,9 @@
 """Whether the service is alive, whether it can run a task, and what it is doing."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -15,7 +18,7 @@ from nightdesk.shared import persona
 from nightdesk.shared.broker import CONNECTING, Broker
 from nightdesk.shared.roles import NO_MODEL
 from nightdesk.shared.store import budgets, halt, heartbeats, listeners, placement, setbacks
-from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.database import Store, Tx
 from nightdesk.shared.store.messages import API
 from nightdesk.shared.store.schema import (
     LIVE,
@@ -29,6 +32,10 @@ from nightdesk.shared.store.schema import (
     Thread,
     Trigger,
 )
+
+T = TypeVar("T")
+
+_PROBE_SECONDS = 4.5  # checks commonly give up after 5
 
 routes = APIRouter(tags=["health"])
 status_routes = APIRouter(tags=["health"])
@@ -59,6 +66,7 @@ class Status(Readiness):
     last_event: int = Field(description="As Last-Event-ID, gives all that happens after this status")
 
 
+NO_DATABASE = "The database is not answering, or is locked, so work waits."
 LOADING = "The model client is still loading."
 _NO_WORKER = "No worker is running yet, so tasks wait."
 _NO_MACHINE = "No machine is connected yet, so commands wait."
@@ -72,7 +80,9 @@ async def healthz() -> dict[str, bool]:
 @routes.get("/readyz", responses={503: {"model": Readiness}})
 async def readyz(service: Served, response: Response) -> Readiness:
     """Needs no token, so it leaves out what a provider said; `/v1/status` has that."""
-    problems = await service.store.read(problems_of, service, detailed=False)
+    problems = await probe(service.store, lambda tx: problems_of(tx, service, detailed=False))
+    if problems is None:
+        problems = [NO_DATABASE]
     response.status_code = 503 if problems else 200
     return Readiness(ready=not problems, problems=problems)
 
@@ -80,11 +90,8 @@ async def readyz(service: Served, response: Response) -> Readiness:
 @routes.get("/metrics", response_class=Response)
 async def prometheus_metrics(service: Served) -> Response:
     """This process's counters, and the whole service's gauges."""
-    try:
-        families = await service.store.read(gauges.read)
-    except DBAPIError:
-        families = []
-    families.append(gauges.plain("store_up", "1 if this router can read the database", bool(families)))
+    families = await probe(service.store, gauges.read) or []
+    families.append(gauges.plain("store_up", "1 if this router can use the database", bool(families)))
     families.append(
         gauges.plain("broker_up", "1 if this router reaches Redis, or needs none", not service.broker.problem)
     )
@@ -95,6 +102,15 @@ async def prometheus_metrics(service: Served) -> Response:
 async def status(service: Served, thread: Filter = None) -> Status:
     """The counts come from one snapshot: when all are zero, nothing more is coming. `thread` narrows them."""
     return await service.store.read(status_of, service, thread)
+
+
+async def probe(store: Store, read: Callable[[Tx], T]) -> T | None:
+    """None if the database can't be used, or is too slow for whoever checks on us."""
+    with suppress(DBAPIError, TimeoutError):
+        async with asyncio.timeout(_PROBE_SECONDS):
+            await store.check()
+            return await store.read(read)
+    return None
 
 
 def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
@@ -140,7 +156,8 @@ def own_problems(broker: Broker, model_problem: Callable[[], str | None]) -> lis
 
 
 def problems_of(tx: Tx, service: Service, *, detailed: bool) -> list[str]:
-    problems = own_problems(service.broker, service.model_problem)
+    problems = [NO_DATABASE] if service.store.stuck else []
+    problems += own_problems(service.broker, service.model_problem)
     if NO_MODEL not in problems and tx.now - heartbeats.last(tx, "worker") > service.settings.watchdog.lease_seconds:
         problems.append(_NO_WORKER)
     if halted := halt.current(tx):

@@ -8,7 +8,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from nightdesk.router.api.deps import Service, visitor_of
+from nightdesk.router.api.deps import Service
 from nightdesk.router.api.health import problems_of
 from nightdesk.router.dashboard import door, home, overview, session_page, trigger_page
 from nightdesk.router.dashboard.render import HEADERS, html
@@ -51,7 +51,7 @@ def _endpoint(template: str, load: Page) -> Callable[[Request], Awaitable[Respon
 
     async def endpoint(request: Request) -> Response:
         service: Service = request.app.state.service
-        if not (visitor := await visitor_of(service, request)):
+        if not (visitor := request.scope.get("visitor")):
             return RedirectResponse(door.PATH, 303, HEADERS)
         service = replace(service, store=service.store.seen_by(visitor.caller.audience), caller=visitor.caller)
         asked = {name: clean(value) for name, value in {**request.query_params, **request.path_params}.items()}

@@ -1,9 +1,6 @@
 """Moves thinkers on whenever something they wait for may have happened."""
 
 import asyncio
-import logging
-
-from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.thinkers import state
 from nightdesk.shared.broker import Bell, Broker
@@ -11,8 +8,6 @@ from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import halt, mind, stream
 from nightdesk.shared.store.database import Store
 from nightdesk.shared.store.writer import CHANGES
-
-log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 2  # nothing rings when a machine comes online
 _CHANGES_SECONDS = 0.25  # a busy service has many, and most are no news to a thinker
@@ -42,16 +37,12 @@ async def keep_thinking(store: Store, broker: Broker, settings: Settings) -> Non
             tasks.create_task(relay(topic, pause))
         while True:
             wait = settings.watchdog.lease_seconds
-            try:
-                left = await store.read(state.seconds_left, settings.thinkers)
-                if left is None:
-                    wanted.clear()
-                else:
-                    wanted.set()
-                    wait = min(max(left, 0), _LOOK_SECONDS)
-                    if left <= 0:
-                        await store.write(state.advance, settings.thinkers)
-            except DBAPIError as error:
-                log.warning("Thinkers could not reach the store: %s", error.orig)
-                wait = _LOOK_SECONDS
+            left = await store.read(state.seconds_left, settings.thinkers)
+            if left is None:
+                wanted.clear()
+            else:
+                wanted.set()
+                wait = min(max(left, 0), _LOOK_SECONDS)
+                if left <= 0:
+                    await store.write(state.advance, settings.thinkers)
             await bell.next(wait)

@@ -8,8 +8,11 @@ serializable and makes ids follow commit order, on PostgreSQL as on SQLite.
 import asyncio
 import copy
 import sqlite3
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -18,8 +21,8 @@ import sqlalchemy as sa
 from nightdesk.shared.broker import Broker
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.spaces import Audience
+from nightdesk.shared.store.outage import LOCK_SECONDS, Outages
 from nightdesk.shared.store.tx import Tx as Tx
-from nightdesk.shared.store.tx import begin
 from nightdesk.shared.store.writer import Writer
 
 P = ParamSpec("P")
@@ -28,12 +31,16 @@ T = TypeVar("T")
 _READERS = 4
 _LONGEST_TIMER = 60  # the sweep rings for anything later
 
+# Reads wait at this first, so that those of one HTTP caller can't take every thread, or fill the queue for them.
+read_share: ContextVar[asyncio.Semaphore | None] = ContextVar("read_share", default=None)
+
 
 class Store:
     def __init__(self, engine: sa.Engine, broker: Broker) -> None:
         self._engine = engine
         self._broker = broker
-        self._writer = Writer(engine, self._announce)
+        self._outages = Outages(engine)
+        self._writer = Writer(self._outages, self._announce)
         self._readers = ThreadPoolExecutor(_READERS, "store-read")
         self._audience: Audience | None = None
 
@@ -41,6 +48,11 @@ class Store:
     def busy(self) -> bool:
         """Whether any of this process's writes wait their turn."""
         return self._writer.busy
+
+    @property
+    def stuck(self) -> bool:
+        """Whether the last write found the database away or locked."""
+        return self._outages.stop_writes
 
     def seen_by(self, audience: Audience | None) -> "Store":
         """The same store, with every query filtered."""
@@ -50,20 +62,27 @@ class Store:
 
     async def read(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` on one snapshot of the store."""
+        asked_at = time.monotonic()
 
         def run() -> T:
             with (
-                self._engine.connect() as connection,
-                Tx(connection, begin(connection, write=False), self._audience) as tx,
+                self._outages.transaction(asked_at, write=False) as (connection, now),
+                Tx(connection, now, self._audience) as tx,
             ):
                 return _call(work, tx, *args, **kwargs)
 
-        return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+        async with read_share.get() or nullcontext():
+            return await asyncio.get_running_loop().run_in_executor(self._readers, run)
 
     async def write(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` and commit, or change nothing if it raises."""
         result: T = await self._writer.submit(lambda tx: _call(work, tx, *args, **kwargs), self._audience)
         return result
+
+    async def check(self) -> None:
+        """Raises `OutageError` if writes have been failing, and still do. A read would not show that."""
+        if self.stuck:
+            await self.write(lambda tx: None)
 
     def close(self) -> None:
         self._writer.close()
@@ -87,7 +106,8 @@ def _call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         raise RuntimeError("a transaction raised StopIteration") from error
 
 
-def create_engine(address: str | Path, lease_seconds: float) -> sa.Engine:
+def create_engine(address: str | Path, lease_seconds: float, *, serving: bool = False) -> sa.Engine:
+    """One that is `serving` gives up soon, since callers wait. A migration, backup or purge takes its time."""
     try:
         url = sa.URL.create("sqlite", database=str(address)) if isinstance(address, Path) else sa.make_url(address)
     except (sa.exc.ArgumentError, ValueError):
@@ -96,12 +116,21 @@ def create_engine(address: str | Path, lease_seconds: float) -> sa.Engine:
     if url.get_backend_name() in ("postgresql", "postgres"):
         # The server ends the transaction of a frozen process, which would otherwise hold the write lock.
         limit = f"-c idle_in_transaction_session_timeout={max(500, round(lease_seconds * 1000 / 3))}"
-        arguments = {"options": limit, "connect_timeout": 10}
+        arguments = {"options": limit, "connect_timeout": url.query.get("connect_timeout", 10)}
         url = url.set(drivername="postgresql+psycopg")
-        return sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
+        if not serving:
+            return sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
+        from nightdesk.shared.store import postgres  # its driver is slow to import
+
+        limit += f" -c lock_timeout={LOCK_SECONDS}s -c statement_timeout={postgres.STATEMENT_SECONDS}s"
+        arguments = {"options": limit, "connect_timeout": url.query.get("connect_timeout", postgres.CONNECT_SECONDS)}
+        engine = sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
+        sa.event.listen(engine, "do_connect", postgres.Connector().connect)
+        return engine
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise UserError("database_url must name a PostgreSQL database or a SQLite file")
-    engine = sa.create_engine(url.set(drivername="sqlite"), connect_args={"timeout": 30}, **options)
+    arguments = {"timeout": LOCK_SECONDS if serving else 30}
+    engine = sa.create_engine(url.set(drivername="sqlite"), connect_args=arguments, **options)
     sa.event.listen(engine, "connect", _tune_sqlite)
     return engine
 

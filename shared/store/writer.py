@@ -18,8 +18,9 @@ import sqlalchemy as sa
 
 from nightdesk.shared.spaces import Audience
 from nightdesk.shared.store import direct
+from nightdesk.shared.store.outage import Outages
 from nightdesk.shared.store.schema import Change
-from nightdesk.shared.store.tx import Tx, begin
+from nightdesk.shared.store.tx import Tx
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class _Write:
     audience: Audience | None
     future: asyncio.Future[Any]
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    asked_at: float = field(default_factory=time.monotonic)
     tx: Tx | None = None  # once its work is done
     result: Any = None
     error: BaseException | None = None
@@ -50,9 +52,9 @@ class _Write:
 
 
 class Writer:
-    def __init__(self, engine: sa.Engine, announce: Callable[[Tx], None]) -> None:
+    def __init__(self, outages: Outages, announce: Callable[[Tx], None]) -> None:
         """`announce` is called in the event loop, with each transaction that has committed."""
-        self._engine, self._announce = engine, announce
+        self._outages, self._announce = outages, announce
         self._thread = ThreadPoolExecutor(1, "store-write")
         self._waiting: deque[_Write] = deque()
 
@@ -83,8 +85,8 @@ class Writer:
 
     def _commit(self, group: list[_Write]) -> None:
         """The group comes with one write, and takes in others."""
-        with self._engine.connect() as connection:
-            now, started = begin(connection, write=True), time.monotonic()
+        with self._outages.transaction(group[0].asked_at, write=True) as (connection, now):
+            started = time.monotonic()
             group[0].run(connection, now)
             if self._waiting:
                 self._add_others(connection, group, now, started)

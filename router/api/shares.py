@@ -1,0 +1,69 @@
+"""What one caller may have of a router at once."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Hashable
+from contextlib import ExitStack
+from weakref import WeakValueDictionary
+
+from fastapi import HTTPException
+
+MIB = 2**20
+
+_WAIT_SECONDS = 5
+_LONGEST_WAIT = 30
+_AGAIN = {"Retry-After": "5"}
+
+
+class Room:
+    """An amount of which each caller may hold so much, and all of them together so much."""
+
+    def __init__(self, what: str, each: int, total: float = float("inf"), *, seconds: float = 0) -> None:
+        """A caller who finds no room waits `seconds` for some, and longer while their own queue moves."""
+        self._what, self._each, self._total, self._seconds = what, each, total, seconds
+        self._held: Counter[Hashable] = Counter()
+        self._taken_at: dict[Hashable, float] = {}
+        self._freed = asyncio.Event()
+
+    async def take(self, until: ExitStack, who: Hashable, amount: int = 1) -> None:
+        """Or refuse the request. What is larger than a caller's share takes the whole of it."""
+        amount, clock = min(amount, self._each), asyncio.get_running_loop().time
+        asked_at = clock()
+        try:
+            while self._held[who] + amount > self._each or self._held.total() + amount > self._total:
+                moved_at = max(asked_at, self._taken_at.get(who, 0))
+                async with asyncio.timeout_at(min(moved_at + self._seconds, asked_at + _LONGEST_WAIT)):
+                    await self._freed.wait()
+        except TimeoutError:
+            if self._held[who] + amount <= self._each:
+                raise HTTPException(503, f"The service is full of {self._what}; try again", _AGAIN) from None
+            limit = f"{self._each // MIB} MiB of" if self._each >= MIB else self._each
+            raise HTTPException(429, f"One caller may have {limit} {self._what} at once; try again", _AGAIN) from None
+        self._held[who] += amount
+        self._taken_at[who] = clock()
+        until.callback(self._give_back, who, amount)
+
+    def _give_back(self, who: Hashable, amount: int) -> None:
+        self._held[who] -= amount
+        if not self._held[who]:
+            del self._held[who], self._taken_at[who]
+        self._freed.set()
+        self._freed.clear()
+
+
+class Shares:
+    def __init__(self, connections: int) -> None:
+        """`connections` is how many the process holds at most."""
+        self.requests = Room("requests", min(256, connections // 2))
+        self.streams = Room("event streams", min(32, connections // 4), connections // 2)
+        self.sockets = Room("connections", 4)
+        self.slow = Room("slow requests", 4, seconds=_WAIT_SECONDS)
+        self.answers = Room("unread answers", 64 * MIB, 256 * MIB)
+        # Two rooms, since a webhook's signature is known to be wrong only once its body is read.
+        self.uploads = Room("uploads", 32 * MIB, 64 * MIB, seconds=_WAIT_SECONDS)
+        self.hook_bodies = Room("webhook bodies", 32 * MIB, 64 * MIB, seconds=_WAIT_SECONDS)
+        self._reads: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+
+    def reads(self, who: Hashable) -> asyncio.Semaphore:
+        """Half of the store's reading threads."""
+        return self._reads.setdefault(who, asyncio.Semaphore(2))
