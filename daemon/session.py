@@ -14,7 +14,7 @@ from .isolation import Exposure, Folders, RefusedError, Sandbox
 from .output import Log
 from .protocol import Id, JobState, Result
 from .supervisor import Supervisor, last_words
-from .system import discard, in_thread, read_untrusted
+from .system import discard, in_thread, read_untrusted, script
 
 STATES: dict[bytes, JobState] = {b"exited": "exited", b"stopped": "stopped", b"timed_out": "timed_out"}
 HALT_SECONDS = 5  # from the supervisor's sweep to the runner's report
@@ -47,6 +47,9 @@ class Session:
         if self._supervisor and self._supervisor.kind != sandbox.kind:
             await self.release()
         if self._supervisor and await self._supervisor.ping():
+            if (library := self.folders.control / "operations.sh").read_text() != script(library.name):
+                self.put("operations.new", script(library.name).encode())  # a sandbox outlives an upgrade
+                library.with_suffix(".new").replace(library)
             await self._supervisor.serve_network(sandbox, exposure.network, public=public)
             return self._supervisor
         if not self.folders.base.exists():
@@ -81,11 +84,11 @@ class Session:
         if self._supervisor:
             await self._supervisor.halt(job, "stopped")
 
-    def stage(self, name: str, script: bytes) -> None:
+    def stage(self, name: str, body: bytes) -> None:
         """Does all that could fail before a script starts."""
         if not self._supervisor:
             raise RefusedError("The session has no sandbox.")
-        self.put(f"{name}.sh", script)
+        self.put(f"{name}.sh", body)
         discard(self._fifo(name))
         os.mkfifo(self._fifo(name), 0o600)
         self._share(self._fifo(name))

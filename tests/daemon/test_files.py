@@ -61,3 +61,12 @@ def test_edit_keeps_other_bytes_line_endings_mode_and_links(machine):
     real = machine.workspace() / "real"
     assert real.read_bytes() == b"\xe9 1\r\n2\r\n3\r\n4"
     assert real.stat().st_mode & 0o777 == 0o751
+
+
+@every_kind
+def test_a_sandbox_that_an_older_daemon_started_gets_this_ones_file_operations(machine):
+    machine.ok("echo one > file; sleep 100 >/dev/null 2>&1 &")
+    machine.kill()
+    (machine.data / "sessions/s1/control/operations.sh").write_text("# knows none of them\n")
+    machine.start()
+    assert machine.ok(Read("file")) == "one\n"
