@@ -100,8 +100,8 @@ def _status(tx: Tx, trigger: Trigger) -> str:
     lines = ["I've been halted."] if halt.current(tx) else []
     lines += [f"{session.ref} is {_state(tx, session)}: {headline(session.brief)}" for session in live[:_LISTED]]
     if len(live) > _LISTED:
-        lines.append(f"... and {len(live) - _LISTED} more.")
-    planned = [f"Scheduled {schedules.describe(each)}" for each in schedules.active(tx, trigger.space)[:_LISTED]]
+        lines.append(f"... and {len(live) - _LISTED} more, which `nightdesk status` lists.")
+    planned = [f"Scheduled {schedules.describe(each)}" for each in schedules.active(tx, trigger.space)]
     return "\n".join([*(lines or ["Nothing is running."]), *planned])
 
 

@@ -12,14 +12,14 @@ BREAK = "\u200b"  # a space of no width
 _KEYWORD = re.compile(
     r"(?i)(?<![a-z0-9])(?:clos(?:e[sd]?|ing)|fix(?:e[sd]|ing)?|resolv(?:e[sd]?|ing)|implement(?:s|ed|ing)?)(?![a-z0-9])"
 )
-_GAP = r"(?:[\s:*_~`\\\[(<]|&nbsp;|</?[a-z]{1,10}>|issues? ){0,200}"
+_GAP = r"(?:\s++|[:*_~`\\\[(<]|&nbsp;|</?[a-z]{1,10}>|issues? ){0,20}"
 _ISSUE = (
     r"(?:\[[^\]\n]{0,200}\]\()?(?P<url>https?://[^\s,<>()]{1,2000})"
     r"|(?:(?P<repository>[\w./-]{0,255})(?:#|&#0*35;|&#x0*23;|&num;)|g[hl]-)(?P<number>[0-9]+)"
     r"|(?P<key>(?-i:[A-Z][A-Z0-9_]{1,50})-[0-9]+|\[(?:issue|work_item):[\w./-]{1,255}\])"
 )
 _FIRST = re.compile(rf"(?i){_GAP}?(?P<issue>{_ISSUE})")
-_NEXT = re.compile(rf"(?i) {{0,200}},? {{0,200}}(?:and +)?(?:issues? +)?(?P<issue>{_ISSUE})")
+_NEXT = re.compile(rf"(?i) *+,? *+(?:and ++)?(?:issues? ++)?(?P<issue>{_ISSUE})")
 _ANYWHERE = re.compile(rf"(?i)(?<![\w./-])(?:{_ISSUE})")
 _LINK = re.compile(r"https?://[^/]+/(.+?)(?:/-)?/(?:issues|work_items)/([0-9]+)")
 _STANDARD = re.compile(r"(utf|sha|iso|rfc|cve|pep|aes)-[0-9]+")  # these look like a tracker's keys

@@ -60,7 +60,7 @@ class Client:
         at = httpx.URL(url)
         try:
             for _ in range(_MOST_REDIRECTS + 1):
-                options = {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": False}
+                options: dict[str, Any] = {"headers": headers, "timeout": _TIMEOUT, "follow_redirects": False}
                 async with self.http.stream(method, at, **options, **body) as response:
                     if response.is_success or response.status_code == 304:
                         yield response
@@ -93,6 +93,6 @@ def _cause(error: BaseException) -> str:
     inner: BaseException | None = error
     while inner and not isinstance(inner, ssl.SSLCertVerificationError):
         inner = inner.__cause__ or inner.__context__
-    if inner:
+    if isinstance(inner, ssl.SSLCertVerificationError):
         return f"its certificate is refused: {inner.verify_message}. For a private authority, set SSL_CERT_FILE"
     return type(error).__name__

@@ -176,7 +176,7 @@ class ListeningForge(Forge):
                 return await self._placed(event, self._unjudged(event))
             await self._greet()
             event = await (self._complete(event) if event.run else self._inquire(event))
-            event, role = (event, "bot") if event.kind in ("ci", "closed") else await self._credited(event)
+            event, role = await self._credited(event)
             incoming = trigger(self._hub.source, event, self._me, role, self._hub.sender)
             if not all(editor.login for editor in event.editors):  # nobody makes a request in another's name
                 incoming = replace(incoming, addressed=False)
@@ -184,6 +184,8 @@ class ListeningForge(Forge):
 
     async def _credited(self, event: Event) -> tuple[Event, SenderRole]:
         """A text is a member's only if members wrote all of it. Their edit is then the editor's own."""
+        if event.kind in ("ci", "closed"):
+            return event, "bot"
         name, author = event.place.repository, event.author
         role = await self._role(name, author)
         others = {await self._role(name, editor): editor for editor in event.editors if not editor.same(author)}

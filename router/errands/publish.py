@@ -5,7 +5,7 @@ from sqlalchemy import select
 from nightdesk.router import masking
 from nightdesk.router.channels import forge_closing, forge_text
 from nightdesk.router.channels.base import ChannelError, Opened
-from nightdesk.router.errands import git, task
+from nightdesk.router.errands import filtered, git, task
 from nightdesk.router.errands.errand import SPOOL, Errand, ErrandError, folder, job_of, script, take_steps
 from nightdesk.shared.store import approvals, inbox, jobs, pulls, sessions
 from nightdesk.shared.store.database import Tx
@@ -61,6 +61,7 @@ async def _send(errand: Errand, pull: Pull, *, closing: bool) -> str:
 
     async with git.scratch(remote) as repository:
         head, bases = await repository.unbundle(bundle)
+        await filtered.refuse(repository, head, bases)
         new = head, "--not", *bases
         if secrets:
             written = await repository.run("log", "--text", "--patch", "-m", "--format=%an %ae %B", *new)

@@ -15,9 +15,9 @@ def issues_of(tx: Tx, pull: Pull) -> set[str]:
     for trigger in given:
         if (trigger.key or "").startswith("release/"):  # its words are an outsider's, and name nothing
             trigger = tx.find(Trigger, (trigger.key or "").split("/")[1]) or trigger
-        elif trigger.role == "member":
+        elif trigger.role == "member" and trigger.state == "dispatched":
             named |= forge_closing.named_in(trigger.text, pull.repository)
         address = trigger.thread.address
-        if trigger.thread.via == pull.source and address.get("number") and not address.get("pull"):
+        if trigger.thread.via == pull.source and address.get("pull") is False:
             places.add(f"{address['repository']}#{address['number']}".lower())
     return places or (named if len(named) == 1 else set())

@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from nightdesk.router import intake, release
 from nightdesk.router.channels.base import Opened
-from nightdesk.router.errands import publish
+from nightdesk.router.errands import publish, task
 from nightdesk.router.errands.loop import ErrandLoop
 from nightdesk.shared.store import approvals, jobs, owners, sessions
 from nightdesk.shared.store.schema import Approval, File, Job, Message, Pull, Session, Thread, Trigger
@@ -114,6 +114,28 @@ def test_the_router_can_only_pass_on_an_answer_to_comments(world, tool):
         decide(world, call)
     assert posted(world) == ["Renamed"]
     assert world.rows(Thread, Thread.name == NAME)[0].session_id == 1
+
+
+@pytest.mark.parametrize(
+    ("asked", "issues"),
+    [
+        ({"text": "Fix #12"}, {"acme/shop#12"}),
+        ({"text": "Fix https://example.com/Acme/Site/issues/3, in UTF-8"}, {"acme/site#3"}),
+        ({"text": "Fix #12, which is like #13"}, set()),
+        (
+            {
+                "source": "github",
+                "text": "Like #13",
+                "address": {"repository": "acme/shop", "number": 5, "pull": False},
+            },
+            {"acme/shop#5"},
+        ),
+    ],
+)
+def test_the_tasks_issue_comes_from_the_request_alone(world, asked, issues):
+    follow(world, replace(DM, **asked))
+    hear(world, COMMENT, text="See #14")
+    assert world.write(lambda tx: task.issues_of(tx, tx.get(Pull, 1))) == issues
 
 
 def test_a_pull_request_is_not_shared_to_as_if_only_the_team_read_it(world):

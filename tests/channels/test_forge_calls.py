@@ -104,6 +104,20 @@ def test_the_doctor_trusts_ssl_cert_file_and_names_a_token_that_cannot_push(kind
         assert server.branches() == ["main"]
 
 
+@pytest.mark.parametrize("server", [GitLabServer], indirect=True)
+def test_a_token_that_cannot_see_its_group_still_tells_the_groups_readers_from_guests(server):
+    server.fail("GET", "/groups/", 404, times=100)
+    assert using(server.settings(), lambda channel: channel.guests(server.repository)) is None
+    server.outside.add("reader")
+    assert "(reader)" in using(server.settings(), lambda channel: channel.guests(server.repository))
+
+
+def test_a_check_names_a_token_that_cannot_list_readers(server):
+    server.fail("GET", "/collaborators$|/members/all$", 403)
+    with pytest.raises(ChannelError, match="can't list who reads"):
+        using(server.settings(), lambda channel: channel.check())
+
+
 def say(server, text="Hello"):
     async def posted(ref):
         pass

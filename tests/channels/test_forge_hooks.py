@@ -181,11 +181,13 @@ def test_readers_who_cannot_be_listed_are_taken_for_outsiders(forge):
 def test_a_pull_request_that_an_outside_reader_would_see_is_approved_before_anything_is_pushed(forge):
     invite(forge, "auditor")
     branches, pulls = forge.server.branches(), len(forge.server.pulls())
-    forge.service.say(f"work: {forge.server.repository}", f"{forge.source}-guests")
+    issue = forge.server.open_issue("Guests")
+    forge.server.comment(issue, f"@nightdesk work: {forge.server.repository}")
     approval = forge.approval("Fix for @all")
     assert "auditor" in approval["summary"]
-    assert forge.server.branches() == branches
-    forge.decide(approval, by="member-1").raise_for_status()
+    eventually(lambda: [m for m in forge.messages(thread="home") if f"/approve {approval['id']} " in m["text"]])
+    assert (forge.server.branches(), forge.server.comments(issue)) == (branches, [])
+    forge.decide(approval).raise_for_status()
     eventually(lambda: len(forge.server.pulls()) > pulls)
 
 

@@ -132,6 +132,7 @@ def test_no_mixture_of_markup_lets_an_image_through(pieces):
         "Resolve other/place#7",
         "Implementing issues group/sub/place#12, #13 and #14",
         "fixes GH-12",
+        f"Closes{' ' * 300}#12",
         "Fixing place#12",
         "Closes https://example.com/acme/other/-/work_items/7",
         "Closes https://example.com/acme/shop/issues/70",

@@ -22,7 +22,9 @@ PUSH = call("open_pull_request", repository=SHOP)
 
 
 def commit(command):
-    return call("bash", command=f"{IN_SHOP} {command} && git add -A && git commit -qm 'A change' && sh test.sh")
+    return call(
+        "bash", command=f"{IN_SHOP} {command} && git add -A && git commit -qm 'A change that fixes #99' && sh test.sh"
+    )
 
 
 def speculate(request):
@@ -79,6 +81,8 @@ def test_an_overheard_bug_is_fixed_in_silence_and_followed_to_its_merge(at):
         _, request = yield done("Totals were subtracted. I fixed the sign.")
         (failure,) = request.triggers
         seen["log"], _ = yield call("ci_log", repository=SHOP, run=re.search(r"runs/(\d+)", failure["text"])[1])
+        paged = {"repository": SHOP, "run": re.search(r"runs/(\d+)", failure["text"])[1], "job": "tests", "line": 2}
+        seen["page"], _ = yield call("ci_log", **paged)
         yield commit("echo 'Adds two numbers.' > README.md")
         yield PUSH
         _, request = yield done("CI should pass now.")
@@ -104,7 +108,7 @@ def test_an_overheard_bug_is_fixed_in_silence_and_followed_to_its_merge(at):
     assert (seen["before"].split()[0], seen["after"]) == ("failed", "passed\n")
     session = rests(service)
 
-    github.ci_failure(pull["number"], "README.md is missing\n")
+    github.ci_failure(pull["number"], "README.md is missing\nThe end\n")
     eventually(lambda: github.pull(pull["number"])["head"]["sha"] != pull["head"]["sha"], 120)
     rests(service)
     calls = len(requests_of(at.model, "worker"))
@@ -115,6 +119,7 @@ def test_an_overheard_bug_is_fixed_in_silence_and_followed_to_its_merge(at):
     (answer,) = eventually(lambda: github.comments(pull["number"]), 120)
     assert (answer["body"], answer["in_reply_to_id"]) == ("Added the comment.", comment["id"])
     assert "README.md is missing" in seen["log"]
+    assert seen["page"] == "== tests ==\nThe end\n[End.]"
     assert [trigger["kind"] for trigger in seen["comment"]] == ["review"]
     assert router_heard(at.model) == ["message", "report", "report"]
 
@@ -219,6 +224,8 @@ def test_mistakes_are_explained_and_a_secret_or_a_colleagues_commit_is_never_pus
     (pull,) = github.pulls()[count:]
     assert {"one", "two", "theirs"} <= set(github.git("ls-tree", "--name-only", pull["head"]["sha"]).split())
     assert secret["value"] not in github.git("log", "--all", "--patch")
+    messages = github.git("log", "--format=%B", f"main..{pull['head']['sha']}")
+    assert (messages.count("#99"), github.closed_by(messages)) == (2, [])
     session = rests(at.service)
     github.close(pull["number"], hook=False)  # as if its webhook had come while the service was down
     assert "was closed" in at.service.reaches(session["id"], "done")["result"]
