@@ -19,7 +19,7 @@ _answers: ContextVar[list[object]] = ContextVar("answers")  # of the call under 
 
 async def whole(litellm: ModuleType, request: Json) -> Json:
     _listen(litellm)
-    _answers.set(answers := [])
+    _answers.set(answers := list[object]())
     completion = _plain(await litellm.acompletion(**request))
     if answers and isinstance(text := answers[-1], str) and '"refusal"' in text:
         with suppress(ValueError):

@@ -64,7 +64,7 @@ def test_a_child_that_fails_tells_its_parent_and_nobody_else(desk, model):
 
     model.script = by_brief(parent, lambda request: Failure(401))
     desk.say("parent")
-    assert desk.hears() == ["Failed: the provider of light refuses the key, account or model."]
+    assert desk.hears() == ["Failed: the provider of light refuses the key."]
     assert "name one of: light" in requests_of(model, "worker")[-1].text
     assert desk.get("/v1/status")["ready"]
 
