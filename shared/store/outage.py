@@ -47,6 +47,10 @@ class Outages:
                 now, begun = _begin(connection, write=write), True
                 yield connection, now
         except sa.exc.DBAPIError as error:
+            if getattr(error.orig, "sqlite_errorname", None) == "SQLITE_FULL":
+                full = OSError(f"the disk that holds {self._engine.url.database} is full")
+                self._note(write, full)
+                raise OutageError(full) from None
             # One connection may be lost alone. Then the next transaction finds out whether there is more to it.
             waited = error.connection_invalidated and time.monotonic() - started > 1
             if error.orig is None or (begun and not waited and not _is_locked(error)):
