@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import StreamingResponse
+from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.api.deps import Served, found
 from nightdesk.router.replay.report import Trial
@@ -45,3 +46,5 @@ async def _lines(run: Replay) -> AsyncIterator[str]:
         yield json_line({"report": run.report.model_dump()}) + "\n"
     except UserError as error:
         yield json_line({"error": str(error)}) + "\n"
+    except DBAPIError:
+        yield json_line({"error": "The database failed; try again"}) + "\n"
