@@ -72,7 +72,7 @@ groups:
         expr: max by (role) (nightdesk_paused) == 1
         for: 1m
         labels: {severity: critical}
-        annotations: {summary: "The {{ $labels.role }} is paused: its provider refuses the key, account or model."}
+        annotations: {summary: "The {{ $labels.role }} waits for its model provider, which is down or refuses the key, account or model."}
       - alert: ModelCallsFailing
         expr: >-
           sum by (role) (rate(nightdesk_model_calls_total{result!="ok"}[5m]))
