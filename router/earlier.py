@@ -66,8 +66,9 @@ def unfetched(tx: Tx, thread: Thread | None, space: str, room: str | None) -> li
 
 def _talk(triggers: Sequence[Trigger]) -> Select[Trigger]:
     """Nothing else that a rule dropped may reach a prompt."""
-    shown = or_(Trigger.state != "dropped", Trigger.reason.in_(NOT_FOR_US))
-    shown |= (Trigger.reason == "edit") & Trigger.edit_of.is_(None)  # it is all that we have of its message
+    # A dropped edit is read through its message, unless it is all that we have of that.
+    overheard = Trigger.reason.in_(("edit", *NOT_FOR_US)) & ((Trigger.kind != "edit") | Trigger.edit_of.is_(None))
+    shown = or_(Trigger.state != "dropped", overheard)
     query = select(Trigger).join(Thread).where(shown, Trigger.kind != "report", Trigger.withheld.is_(None))
     ids = [trigger.id for trigger in triggers]
     return query.where(Trigger.id < max(ids), Trigger.id.not_in(ids)) if ids else query

@@ -60,10 +60,14 @@ def _replace(tx: Tx, edit: Trigger) -> None:
     texts, refs = [each.text for each in older], {each.ref for each in older if not each.withheld}
     # An edit is the only way to take back a password where deletions are not reported. Other history stays true.
     secrets = Quotes(_MARK, texts if edit.reason != "outsider" else [], [edit.text], secrets=True)
+    if secrets:
+        secrets = Quotes(_MARK, texts, [edit.text, *withholding.said_by_others(tx, [*older, edit])], secrets=True)
     scrub = withholding.Scrub(tx, older[0], secrets)
     for each in older:
-        scrub.rewrite(each, replaced_by=edit.id)
-        index.refresh(tx, each)
+        # Nothing reads a dropped edit once it is replaced, and some bots make hundreds.
+        if each is older[0] or (each.kind, each.state) != ("edit", "dropped") or not each.replaced_by:
+            scrub.rewrite(each, replaced_by=edit.id)
+            index.refresh(tx, each)
     if edit.reason == "outsider":  # what a member released stays as they read it
         return
     _refresh_unread(tx, older, edit)
@@ -90,7 +94,9 @@ def _refresh_unread(tx: Tx, older: list[Trigger], edit: Trigger) -> None:
             text = edit.text if "trigger" in event else clip(edit.text, TEXT_CHARS)
             item.line = json_line(event | {"text": text})
             given.add(item.session_id)
-    gone = Quotes(_MARK, texts, [edit.text])
+    if not given:
+        return
+    gone = Quotes(_MARK, texts, [edit.text, *withholding.said_by_others(tx, [*older, edit])])
     for item in unread:
         event = json.loads(item.line)
         if item.session_id in given and event.get("kind") in ("brief", "steer"):

@@ -23,9 +23,11 @@ Row = TypeVar("Row", bound=s.Numbered)
 
 HIDDEN = "withheld"  # the kind of a passage that no search finds
 _NEIGHBOURS = 100
+_NEIGHBOURS_HEARD = 2000
 _NEIGHBOUR_CHARS = 10_000
 _FILE_BYTES = 100_000
 _AT_ONCE = 200
+_RECALLED = ('{"recall": ', r'{\"recall\": ')  # how a result of recall begins
 _SETTING = ("conventions", "skills", "workspace")  # lines that are made from files
 
 
@@ -68,23 +70,34 @@ def hide_passages(tx: Tx, origins: Collection[str]) -> None:
 
 
 def _quotes(tx: Tx, own: Sequence[s.Trigger], mark: str) -> Quotes:
-    """Less what is said in the messages around it: people often delete one, and post it again corrected."""
-    first = own[0]
     files = [tx.get_one(s.File, number) for each in own for number in each.files]
     readable = [file.content[:_FILE_BYTES] for file in files]
     texts = [each.original or each.text for each in own]
     texts += [content.decode(errors="replace") for content in readable if b"\0" not in content]
-    near = select(s.Trigger).where(
-        s.Trigger.space == first.space, s.Trigger.role != "bot", s.Trigger.withheld.is_(None)
+    return Quotes(mark, texts, said_by_others(tx, own))
+
+
+def said_by_others(tx: Tx, own: Sequence[s.Trigger]) -> list[str]:
+    """Words that stay when these versions of a message go: work may rest on them, or they are its correction."""
+    first = own[0]
+    ours = s.Trigger.kind.in_(("report", "idea")) | (
+        (s.Trigger.kind == "reminder") & (s.Trigger.thread_id == first.thread_id)
     )
-    near = near.where((s.Trigger.state != "dropped") | (s.Trigger.reason == "not_mentioned"))
-    found = tx.scalars(near.order_by(s.Trigger.id.desc()).limit(_NEIGHBOURS))
-    others = [each for each in found if each not in own and each.kind != "reminder" and not _is_release(each)]
-    return Quotes(mark, texts, [other.wording[:_NEIGHBOUR_CHARS] for other in others])
+    near = select(s.Trigger).where(s.Trigger.space == first.space, ~ours, s.Trigger.withheld.is_(None))
+    near, heard = near.order_by(s.Trigger.id.desc()), s.Trigger.state != "dropped"
+    found = {
+        *tx.scalars(near.where(heard | (s.Trigger.reason == "not_mentioned")).limit(_NEIGHBOURS)),
+        *tx.scalars(near.where(heard, s.Trigger.id > first.id).limit(_NEIGHBOURS_HEARD)),
+    }
+    return [other.wording[:_NEIGHBOUR_CHARS] for other in found.difference(own) if not _is_release(other)]
 
 
 def _is_release(trigger: s.Trigger) -> bool:
     return trigger.role == "member" and not trigger.is_members_own
+
+
+def _holds(column: Any, texts: Sequence[str]) -> ColumnElement[bool]:
+    return or_(*(column.contains(text, autoescape=True) for text in texts))
 
 
 class Scrub:
@@ -95,25 +108,47 @@ class Scrub:
     ) -> None:
         self._tx, self._first, self._quotes, self._by = tx, first, quotes, by
         self._gone = {trigger.ref for trigger in gone}
-        self._own = {trigger.ref for trigger in versions(tx, first)}
+        own = versions(tx, first)
+        self._own = {trigger.ref for trigger in own}
+        self._heard = any(trigger.state != "dropped" for trigger in (*own, *gone))
+        # As an event names them, and as one does in the output of another.
+        self._names = [f'"{ref}{end}"' for ref in self._gone | self._own for end in ("", "\\")]
         self._spaces = {first.space, *(trigger.space for trigger in gone)}
         self._changed: list[str] = []
         self.shown: set[str] = set()  # the owners that have had the words
 
     def run(self) -> None:
-        hints = [s.Step.content.contains(hint) for hint in ('"recall', *(f'"{r}"' for r in self._gone | self._own))]
-        recent = self._sees(s.Step), s.Step.id > self._last_before(s.Step, s.Step.created_at)
-        suspects = set(self._tx.scalars(select(s.Step.owner_id).where(*recent, or_(*hints)).distinct()))
-        self._trajectories({name for name in suspects if not s.Session.number_of(name)})
-        self._inboxes()
-        self._trajectories({name for name in suspects | self.shown if s.Session.number_of(name)})
-        self._sessions()
-        self._talk()
+        if self._was_read():
+            recent = self._sees(s.Step), s.Step.id > self._last_before(s.Step, s.Step.created_at)
+            hinted = _holds(s.Step.content, [*self._names, *_RECALLED])
+            self._follow(set(self._tx.scalars(select(s.Step.owner_id).where(*recent, hinted).distinct())))
+            self._talk()
         self._passages()
         for name in self.shown | ({owners.IDLE} if spaces.TEAM in self._spaces else set()):
             owner = self._tx.get(s.Owner, name)
             if owner and owner.lease_until is not None and owner is not self._by:
                 owners.park(self._tx, owner, self._tx.now)  # or it would store what it makes of the old rows
+
+    def _was_read(self) -> bool:
+        """Most talk reaches no model, and an outsider's must not change what anyone else wrote."""
+        places = (s.Step, s.Step.created_at, s.Step.content), (s.InboxItem, s.InboxItem.due_at, s.InboxItem.line)
+        return self._heard or any(
+            self._tx.scalar(
+                select(table.id).where(table.id > self._last_before(table, time), _holds(text, self._names)).limit(1)
+            )
+            for table, time, text in places
+        )
+
+    def _follow(self, suspects: set[str]) -> None:
+        """From Routers to their sessions, and by those sessions' reports to Routers that had yet to see the words."""
+        while True:
+            self._trajectories({name for name in suspects if not s.Session.number_of(name)})
+            self._inboxes()
+            self._trajectories({name for name in suspects | self.shown if s.Session.number_of(name)})
+            self._sessions()
+            if not (suspects := self._reports() - self.shown):
+                return
+            self.shown |= suspects
 
     def rewrite(self, row: Any, **values: object) -> bool:
         former = {name: getattr(row, name) for name, value in values.items() if getattr(row, name) != value}
@@ -143,8 +178,8 @@ class Scrub:
 
     def _may_quote(self, event: dict[str, Any]) -> bool:
         """What other people said is theirs, and stays."""
-        if "sender" in event and "trigger" in event:
-            return str(event["trigger"]) in self._own
+        if "sender" in event and (ref := event.get("trigger") or event.get("id")):
+            return str(ref) in self._own
         return event.get("kind") not in _SETTING
 
     def _inboxes(self) -> None:
@@ -153,7 +188,7 @@ class Scrub:
         for item in self.since(s.InboxItem, s.InboxItem.due_at, ours):
             session = self._tx.get_one(s.Session, item.session_id)
             teller = session.parent.ref if session.parent else f"router:{session.space}"
-            named = any(f'"{ref}"' in item.line for ref in self._gone | self._own)
+            named = any(name in item.line for name in self._names)
             told = session.ref in self.shown or (item.kind != "job" and teller in self.shown)
             if (named or told) and (line := self._events(item.line)) != item.line:
                 item.line = line
@@ -172,7 +207,8 @@ class Scrub:
 
     def _step(self, step: s.Step) -> bool:
         shown, data = step.owner_id in self.shown, step.data
-        if not (shown or step.type == "events" or step.source == "recall"):
+        hinted = step.type == "events" and any(hint in step.content for hint in (*self._names, *_RECALLED))
+        if not (shown or hinted or step.source == "recall"):
             return False
         if step.type == "rebuild":
             return self.rewrite(step, data=data | {"summaries": self._quotes.remove(data.get("summaries", ""))})
@@ -217,23 +253,29 @@ class Scrub:
             for job in self.since(s.Job, s.Job.created_at, s.Job.session_id == session.id):
                 self._unquote(job, "output")
 
+    def _reports(self) -> set[str]:
+        """Returns the Routers whose reports or ideas had the words."""
+        routers = set[str]()
+        ours = s.Trigger.kind.in_(("report", "idea"))
+        for report in self.since(s.Trigger, s.Trigger.created_at, ours, self._sees(s.Trigger)):
+            if (report.sender in self.shown or not report.is_report) and self._unquote(report, "text"):
+                routers.add(owners.of_router(self._tx, report.space).id)
+        return routers
+
     def _talk(self) -> None:
         """People still get our messages whole. A thinker may have read anything that the team said."""
+        reached = self._spaces | {owner.space for name in self.shown if (owner := self._tx.get(s.Owner, name))}
         for step in self.since(s.StreamStep, s.StreamStep.created_at, self._sees(s.StreamStep)):
             if str(step.fields.get("trigger")) in self._gone:
                 self.rewrite(step, content=self._quotes.mark)
             elif step.source != "chat" or "trigger" not in step.fields:
                 self._unquote(step, "content", "fields")
-        for message in self.since(s.Message, s.Message.created_at, self._sees(s.Message)):
+        for message in self.since(s.Message, s.Message.created_at, s.Message.space.in_(reached)):
             failure = self._gone & set(map(s.Trigger.ref_of, message.triggers)) and not message.session_id
             if failure or (self.shown and self._quotes.remove(message.text) != message.text):
                 message.quotes_withheld = True
                 hide_passages(self._tx, [message.ref])
-        ours = s.Trigger.kind.in_(("report", "idea", "reminder"))
-        for report in self.since(s.Trigger, s.Trigger.created_at, ours, self._sees(s.Trigger)):
-            if (report.sender in self.shown or not report.is_report) and self._unquote(report, "text"):
-                self.shown.add(owners.of_router(self._tx, report.space).id)
-        later = self._sees(s.Memory), s.Memory.updated_at >= self._first.created_at, ~s.Memory.forgotten
+        later = s.Memory.space.in_(reached), s.Memory.updated_at >= self._first.created_at, ~s.Memory.forgotten
         for memory in self._tx.scalars(select(s.Memory).where(*later)).all():
             if memory.source in self._gone:
                 self.rewrite(memory, text="")
@@ -243,6 +285,8 @@ class Scrub:
         secrets = Quotes(self._quotes.mark, [self._first.text] if self._gone else [], secrets=True)
         for schedule in self._tx.scalars(select(s.Schedule).where(s.Schedule.thread_id == self._first.thread_id)).all():
             self.rewrite(schedule, text=secrets.remove(schedule.text))
+        for reminder in self._tx.rows(s.Trigger, thread_id=self._first.thread_id, kind="reminder"):
+            self.rewrite(reminder, text=secrets.remove(reminder.text))
 
     def _passages(self) -> None:
         hide_passages(self._tx, self._gone)

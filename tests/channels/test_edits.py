@@ -1,6 +1,7 @@
 """Edited, deleted and refused messages, and earlier files. The real transactions, with no process around them."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -15,12 +16,12 @@ from nightdesk.shared.models import Answer
 from nightdesk.shared.quotes import Quotes
 from nightdesk.shared.replies import Call, Reply
 from nightdesk.shared.store import memories, owners, steps, stream, summaries, withholding
-from nightdesk.shared.store.schema import Former, Job, Message, Owner, Session, Step, Summary, Trigger
+from nightdesk.shared.store.schema import Former, InboxItem, Job, Memory, Message, Owner, Session, Step, Summary, Trigger
 from nightdesk.shared.tiers import Block
 from nightdesk.shared.tools import ToolError
 from nightdesk.watchdog import cases
 from nightdesk.worker import state as worker
-from tests.channels.test_threads import CHAT, MAIL, decide, deliver, hear  # noqa: F401
+from tests.channels.test_threads import ALERT, CHAT, MAIL, decide, deliver, hear  # noqa: F401
 from tests.test_state_machine import METER, SETTINGS
 
 # ruff: noqa: F811
@@ -249,3 +250,66 @@ def test_a_session_that_is_reopened_gets_the_file_that_was_posted_meanwhile(worl
     decide(world, ("steer", {"session": "s1", "text": "Go on", "triggers": [asked.ref]}))
     world.work(world.asked("s")[0], ["bash"], "")
     assert [job.operation["path"][-7:] for job in world.rows(Job) if "path" in job.operation] == ["one.txt", "two.txt"]
+
+
+@pytest.mark.parametrize("other", [ALERT, replace(CHAT, addressed=True, sender="member-2", thread="room/2")])
+def test_work_keeps_the_words_that_it_has_from_someone_else(world, hear, other):
+    hear(ASK, text="db-prod-01 again?")
+    decide(world, ("reply", {"thread": "room/1", "text": "Yes"}))
+    dispatch(world, hear(other, text="db-prod-01 is full"), "Free space on db-prod-01")
+    for number in range(101):
+        hear(thread="room/3", sender=f"member-{number}")
+    hear(DELETE)
+    assert "Free space on db-prod-01" in prompt(world, "s1")
+
+
+def test_a_deletion_leaves_other_peoples_memories_and_reminders(world, hear):
+    hear(ASK, text="list the slow parts of export_v2.py")
+    decide(world, ("reply", {"thread": "room/1", "text": "No"}))
+    world.write(lambda tx: memories.add(tx, "private:member-2", "fact", "I own export_v2.py", source="cli", person="x"))
+    hear(kind="reminder", addressed=True, space="private:member-2", thread="dm", text="Test export_v2.py")
+    hear(DELETE)
+    assert [memory.text for memory in world.rows(Memory)] == ["I own export_v2.py"]
+    assert world.rows(Trigger)[1].text == "Test export_v2.py"
+
+
+@pytest.mark.parametrize("role", ["outsider", "member"])
+def test_deleting_what_no_model_has_read_changes_nothing_else(world, hear, role):
+    post = hear(text="see export_v2.py", ref="1", thread="room/9", role=role)
+    dispatch(world, hear(addressed=True), "Fix export_v2.py")
+    found = json.dumps({"recall": "export"}) + "\n" + json.dumps({"id": "st1", "text": "export_v2.py"})
+    world.write(lambda tx: steps.append(tx, owners.of_router(tx, "team"), "events", "recall", found))
+    world.write(stream.append, "thought", "thinker", "export_v2.py is slow")
+    hear(DELETE)
+    assert [former.origin for former in world.rows(Former)] == [post.ref]
+
+
+def test_a_quotation_is_followed_from_a_report_to_the_router(world, hear):
+    hear(text=SAID, ref="1")
+    dispatch(world, hear(addressed=True, text="do that"))
+    (lease,) = world.asked("s")
+    answer = world.answer([("finish", {"outcome": "done", "text": f"I used {SECRET}"})])
+    world.in_turn(lease, worker.commit, world.turns[lease], answer, SETTINGS, METER)
+    assert SECRET in decide(world, ("reply", {"thread": "room/1", "text": f"It used {SECRET}"}))
+    hear(DELETE)
+    assert SECRET not in prompt(world, "router:team")
+
+
+def test_an_edit_leaves_what_someone_else_has_said_too(world, hear):
+    commit = "9fceb02d0ae598e95dc970b74767f19372d61af8"
+    hear(text=f"{commit} broke export_v2.py", ref="1")
+    asked = hear(addressed=True, sender="member-2", text=f"Revert {commit} in export_v2.py")
+    decide(world, ("dispatch", {"triggers": [asked.ref], "brief": asked.text}))
+    world.write(lambda tx: [setattr(item, "unread", True) for item in tx.rows(InboxItem)])
+    hear(kind="edit", text="never mind", ref="1")
+    assert world.rows(Session)[0].brief == asked.text
+
+
+def test_a_bot_that_keeps_editing_its_message_adds_little_and_hides_no_talk(world, hear):
+    hear(text="the export is broken")
+    for done in range(25):
+        hear(kind="edit" if done else "message", text=f"{done} done", ref="1", role="bot", sender="ci")
+    assert len(world.rows(Former)) < 50
+    dispatch(world, hear(addressed=True))
+    assert "the export is broken" in prompt(world, "s1")
+    assert re.findall(r"\d+ done", prompt(world, "s1")) == ["24 done"]
