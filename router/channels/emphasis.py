@@ -12,7 +12,7 @@ ATOM = "\0"  # stands for what is not searched, such as code or an escaped chara
 
 _RUN = re.compile(r"\*+|_+|~+")
 _ADDRESS = re.compile(r"https?://[!-~]+")
-_DUNDER = re.compile(r"(?<![A-Za-z0-9_])__[a-z0-9]+(?:_[a-z0-9]+)*__(?![A-Za-z0-9_])")
+_DUNDER = re.compile(r"(?<![A-Za-z0-9_])__(?:[a-z0-9]+(?:_[a-z0-9]+)*|[A-Z0-9]+(?:_[A-Z0-9]+)*)__(?![A-Za-z0-9_])")
 _GOES_ON = re.compile(r"[./\\_-]*[A-Za-z0-9]|[./\\]\*|/")  # what follows is more of a name or path
 _BEGINS_PATTERN = re.compile(r"[/\\]|[._-][A-Za-z0-9*{]")
 _NAME_CHARACTER = re.compile(r"[A-Za-z0-9_./\\-]")
@@ -47,7 +47,8 @@ def marks(text: str) -> list[Mark]:
         if _can_close(text, start, end) and not (start in addresses and _GOES_ON.match(text, end)):
             start = _close(text, start, end, waiting[sign], found)
         if start < end and start not in addresses and _can_open(text, start, end):
-            waiting[sign].append(_Opener(start, end, bool(_BEGINS_PATTERN.match(text, end))))
+            doubtful = bool(_BEGINS_PATTERN.match(text, end)) and not text.startswith("**_", start)
+            waiting[sign].append(_Opener(start, end, doubtful))
     found += [Mark(each.start, each.end) for each in waiting["*"] if _is_stray(text, each)]
     return sorted(found, key=lambda mark: mark.start)
 

@@ -25,8 +25,9 @@ _MAX_BRACKETS = 200  # that are not closed at once
 _WHOLE_LINK = re.compile(r"\[[^][]*\](?!\()|\[[^][]*\]\([^][()\s]*\)")
 _MAX_ADDRESS = 1500  # a longer one might not fit a message, so it is text
 _STRIDE = 32  # characters. A part may be this much shorter than it could be, which saves measuring
+_BAR = re.compile(r"(?<!\\)\|")
 _WORD = re.compile(r"\S+")
-_KEEPS_BACKSLASHES = re.compile(r"\\[A-Za-z0-9]|\b[A-Za-z]:\\")  # a Windows path, or a regular expression
+_KEEPS_BACKSLASHES = re.compile(r"\\[A-Za-z0-9]|\\\.\S|\b[A-Za-z]:\\")  # a Windows path, or a regular expression
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Chat:
 def read(markdown: str, chat: Chat) -> list[Span]:
     """Never empty for a text with anything in it, since chats refuse an empty message."""
     parser = _PARSER if _WHOLE_LINK.sub("", markdown).count("[") < _MAX_BRACKETS else _LINKLESS
-    spans = _trimmed(list(_blocks(iter(parser.parse(markdown)), chat)))
+    spans = _trimmed(list(_blocks(iter(parser.parse(markdown)), re.split(r"\r\n?|\n", markdown), chat)))
     return spans or _trimmed([Span(markdown)])
 
 
@@ -102,7 +103,7 @@ def _trimmed(spans: list[Span]) -> list[Span]:
     return [span for span in spans if span.text]
 
 
-def _blocks(tokens: Iterator[Token], chat: Chat) -> Iterator[Span]:
+def _blocks(tokens: Iterator[Token], source: Sequence[str], chat: Chat) -> Iterator[Span]:
     gap, lists, quotes = "", 0, 0  # `gap` is owed before the next text
     heading = was_quoted = False
     for token in tokens:
@@ -114,7 +115,8 @@ def _blocks(tokens: Iterator[Token], chat: Chat) -> Iterator[Span]:
                 language = re.match(r"[\w+#-]{0,30}", token.info.strip())
                 spans = [Span(token.content.rstrip("\n"), block=language[0] if language else "")]
             case "table_open":
-                spans = [Span(_table(list(takewhile(lambda each: each.type != "table_close", tokens)), chat), block="")]
+                inner = list(takewhile(lambda each: each.type != "table_close", tokens))
+                spans = [Span(_table(inner, source[slice(*token.map or (0,))], chat), block="")]
             case "hr":
                 spans = [Span("———")]
             case "heading_open" | "heading_close":
@@ -197,7 +199,7 @@ def _plain(tokens: Sequence[Token], chat: Chat) -> str:
     return "".join(span.text + (f" ({span.link})" if span.link not in ("", span.text) else "") for span in spans)
 
 
-def _table(tokens: Sequence[Token], chat: Chat) -> str:
+def _table(tokens: Sequence[Token], lines: Sequence[str], chat: Chat) -> str:
     """Chats have no tables, so columns are lined up as code."""
     rows: list[list[str]] = []
     for token in tokens:
@@ -205,5 +207,7 @@ def _table(tokens: Sequence[Token], chat: Chat) -> str:
             rows.append([])
         elif token.type == "inline":
             rows[-1].append(_plain(token.children or [], chat))
+    if any(len(_BAR.findall(line.strip(" >").strip("|"))) >= len(rows[0]) for line in lines):
+        return "\n".join(lines)  # a bar in a cell made one cell too many, and the parser has dropped the last
     widths = [min(30, max(map(len, column))) for column in zip(*rows, strict=True)]
     return "\n".join(" | ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -61,6 +61,9 @@ def _lines(spans: Iterator[Span]) -> list[list[Span]]:
 
 def _line(spans: list[Span]) -> str:
     """A zero-width space gives a marker the edge that it needs inside a word, or in a script without spaces."""
+    plain = "".join(span.text for span in spans)
+    if {*"*_~()"}.isdisjoint(plain) and not any(span.styles or span.code or span.link for span in spans):
+        return escape(plain)
     text = _styled(list(_guarded(spans)), list(_MARKS))
 
     def edge(found: re.Match[str]) -> str:

@@ -27,7 +27,7 @@ _NEIGHBOURS_HEARD = 2000
 _NEIGHBOUR_CHARS = 10_000
 _FILE_BYTES = 100_000
 _AT_ONCE = 200
-_RECALLED = ('{"recall": ', r'{\"recall\": ')  # how a result of recall begins
+_RECALLED = ('{"recall": ', r"{\"recall\": ")  # how a result of recall begins
 _SETTING = ("conventions", "skills", "workspace")  # lines that are made from files
 
 

@@ -16,7 +16,18 @@ from nightdesk.shared.models import Answer
 from nightdesk.shared.quotes import Quotes
 from nightdesk.shared.replies import Call, Reply
 from nightdesk.shared.store import memories, owners, steps, stream, summaries, withholding
-from nightdesk.shared.store.schema import Former, InboxItem, Job, Memory, Message, Owner, Session, Step, Summary, Trigger
+from nightdesk.shared.store.schema import (
+    Former,
+    InboxItem,
+    Job,
+    Memory,
+    Message,
+    Owner,
+    Session,
+    Step,
+    Summary,
+    Trigger,
+)
 from nightdesk.shared.tiers import Block
 from nightdesk.shared.tools import ToolError
 from nightdesk.watchdog import cases

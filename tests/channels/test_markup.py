@@ -35,6 +35,8 @@ AS_WRITTEN = [
     "https://example.com/_a_/b__c__d?e=*f*",
     "(https://example.com/wiki/Rust_(language))",
     "имя_файла_тут",
+    "__FILE__ and __VA_ARGS__",
+    r"s/\./_/g",
 ]
 
 
@@ -63,6 +65,7 @@ def test_code_and_paths_arrive_as_written(text):
         ("**src/*.py** or *Done.*", "<b>src/*.py</b> or <i>Done.</i>", "*`src/*.py`* or _Done._"),
         ("__very bold__ _so_", "<b>very bold</b> <i>so</i>", "*very bold* _so_"),
         ("***a*** ***b** c*", "<i><b>a</b></i> <b><i>b</i></b><i> c</i>", "*_a_* *_b_* _c_"),
+        ("**_a_**", "<i><b>a</b></i>", "*_a_*"),
         ("**a *b***", "<b>a </b><i><b>b</b></i>", "*a _b_*"),
         ("**one\ntwo**", "<b>one\ntwo</b>", "*one*\n*two*"),
         ("**Never closed", "Never closed", "Never closed"),
@@ -77,6 +80,11 @@ def test_no_stray_marker_shows(markdown, telegram, slack):
     https://github.com/seratch/ChatGPT-in-Slack/issues/61"""
     assert telegram_markup.render(markdown) == telegram
     assert slack_markup.mrkdwn(markdown) == slack.replace("|", "\u200b")
+
+
+def test_a_table_loses_no_cell_to_a_bar_in_code():
+    table = "| Type | Note |\n|-|-|\n| `str | None` | optional |"
+    assert telegram_markup.render(f"Types:\r\n\r\n{table}") == f"Types:\n\n<pre>{table}</pre>"
 
 
 def test_a_links_address_keeps_its_brackets_and_underscores():
