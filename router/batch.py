@@ -73,11 +73,11 @@ def _in_turns(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]:
         query = select(Trigger.id).outerjoin(Session, Trigger.session_id == Session.id)
         query = query.where(sort, Trigger.state == "pending", Trigger.space == space)
         found = tx.rows(Trigger, id=list(tx.scalars(query.order_by(place, Trigger.id).limit(_LOOKED_AT))))
+    people = {t: t.session.requester if t.is_report and t.session else t.sender for t in found}
     seen, places = Counter[str](), {}
-    for trigger in found:
-        person_name = trigger.session.requester if trigger.is_report and trigger.session else trigger.sender
-        places[trigger], seen[person_name] = seen[person_name], seen[person_name] + 1
-    return sorted(found, key=lambda trigger: places[trigger])
+    for trigger, name in people.items():
+        places[trigger], seen[name] = seen[name], seen[name] + 1
+    return sorted(found, key=lambda trigger: (places[trigger], seen[people[trigger]]))  # the fewer, the sooner
 
 
 def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settings: Settings) -> Batch:

@@ -33,6 +33,7 @@ class Decision:
         self._held: set[Thread] = set()  # where an act failed, so a reply could be a false promise
         self._spoken: set[Thread] = set()
         self._implied: Trigger | None = None
+        self._to_ignore: set[str] = set()
         self._stopped: list[tuple[Session, str, list[Trigger]]] = []
         self._confirmed: list[tuple[Trigger, str]] = []
         self._found = found or {}
@@ -47,6 +48,7 @@ class Decision:
                 tools[index] = TOOLS.parse(call)
             except ToolError as error:
                 results[index] = self._failed(call, error)
+        self._to_ignore = {ref for tool in tools.values() if isinstance(tool, Ignore) for ref in tool.triggers}
         self._implied = self._sole_unnamed(tools.values()) if not results else None
         for index in sorted(range(len(calls)), key=lambda index: _rank(tools.get(index))):
             try:
@@ -129,6 +131,8 @@ class Decision:
         text = "" if any(map(_answers_comments, here)) else _text(tool)
         if not text:
             about = [trigger for trigger in about if trigger.is_report]
+        elif not tool.triggers:  # a report that could not be ignored is not what this text is about
+            about = [trigger for trigger in about if trigger.ref not in self._to_ignore]
         if thread in self._held and not (about and all(trigger.is_report for trigger in about)):
             raise ToolError("not sent, because another call about this thread failed.")
         if self._recalling and not (about and all(trigger.is_report for trigger in about)):

@@ -28,6 +28,8 @@ def dispatch(
     rounds = max(reporter.rounds for reporter in reporters) + 1 if reporters and not from_person else 0
     if rounds > MAX_ROUNDS:
         raise ToolError(_ROUNDS_SPENT)
+    for reporter in reporters:  # so that one session's many reports can't each start a chain of full length
+        reporter.rounds = max(reporter.rounds, rounds)
     asking = [trigger for trigger in triggers if _asks(trigger)]
     # Work that someone asked for must end visibly. Unasked work is silent unless a member's words prompt it.
     vouched = tool.speculative is False and any(trigger.role == "member" for trigger in triggers)

@@ -15,7 +15,7 @@ from nightdesk.router.batch import Batch
 from nightdesk.router.recall import tool as recall
 from nightdesk.router.tools import TOOLS
 from nightdesk.shared.broker import Lane, Queue
-from nightdesk.shared.models import Answer, Models, Prompt, Question, answers
+from nightdesk.shared.models import Answer, Models, Prompt, Question
 from nightdesk.shared.persona import Voice
 from nightdesk.shared.provider import Bill, ModelError
 from nightdesk.shared.settings import Settings
@@ -27,10 +27,9 @@ from nightdesk.shared.turns import GAVE_UP, Turn
 
 CONTEXT_TOKENS = 40_000
 SLOTS = 20
-SLOW = 1 / 30  # of the model's time-out: 16 s by default
-STUCK = 1 / 8  # and 60 s
+SLOW = 1 / 20  # of the model's time-out: 15 s by default
+_ORDER_SECONDS = 60  # for which a slow call keeps later triggers of its thread waiting
 _SHORTEST_SLOW_SECONDS = 5
-_STUCK_OVER_PROBE = 60  # a call is not stuck before it has taken this many times as long as a harmless one
 _MOST_SLOW_CALLS = 8
 _LOOK_SECONDS = 1
 
@@ -38,6 +37,7 @@ _LOOK_SECONDS = 1
 @dataclass(eq=False)
 class _Call:
     batch: Batch
+    bill: Bill = field(default_factory=Bill)
     slow: asyncio.Event = field(default_factory=asyncio.Event)  # set when others need not wait for it
 
 
@@ -98,8 +98,8 @@ class RouterLoop:
 
     async def _watched(self, turn: Turn, prompt: Prompt, call: _Call) -> Answer | ModelError:
         asking, stuck = (
-            asyncio.create_task(self._ask(turn, prompt, call.batch)),
-            asyncio.create_task(self._until_stuck(prompt, call)),
+            asyncio.create_task(self._ask(turn, prompt, call.batch, call.bill)),
+            asyncio.create_task(self._until_stuck(turn, prompt, call)),
         )
         try:
             await asyncio.wait([asking, stuck], return_when=asyncio.FIRST_COMPLETED)
@@ -108,31 +108,39 @@ class RouterLoop:
             asking.cancel()
             stuck.cancel()
 
-    async def _ask(self, turn: Turn, prompt: Prompt, batch: Batch) -> Answer | ModelError:
+    async def _ask(self, turn: Turn, prompt: Prompt, batch: Batch, bill: Bill) -> Answer | ModelError:
         """If a lone trigger is refused, the cause may lie in the history, so it is asked once more without that."""
         summaries = partial(self._summarizer.lines, turn)
         question = Question(prompt, batch.history, batch.events, summaries, probe=batch.probe)
         try:
-            return await self._models.answer(question)
+            return await self._models.answer(question, bill)
         except ModelError as error:
             if error.failure != "declined" or len(batch.triggers) > 1:
                 return error
-            first = error
         try:
-            return await self._models.answer(replace(question, events=batch.bare, afresh=True), after=first)
+            return await self._models.answer(replace(question, events=batch.bare, afresh=True), bill)
         except ModelError as error:
             return error
 
-    async def _until_stuck(self, prompt: Prompt, call: _Call) -> ModelError:
-        """Never ends while the model is slow for every request, as one on a small machine is."""
-        provider, began = self._models.first(prompt), time.monotonic()
+    async def _until_stuck(self, turn: Turn, prompt: Prompt, call: _Call) -> ModelError:
+        """Ends only for a call about several triggers. A model that is slow for every request is waited for."""
+        provider = self._models.first(prompt)
         patience = max(provider.timeout * SLOW, _SHORTEST_SLOW_SECONDS)
-        await asyncio.sleep(_SHORTEST_SLOW_SECONDS if call.batch.suspect else patience)
-        asked = time.monotonic()
-        if not await answers(provider, prompt, Bill()) or (took := time.monotonic() - asked) > patience:
-            await asyncio.Event().wait()
+        while True:
+            await asyncio.sleep(_SHORTEST_SLOW_SECONDS if call.batch.suspect else patience)
+            asked = time.monotonic()
+            try:
+                await provider.probe(prompt.system, prompt.tools, call.bill)
+            except ModelError as error:
+                if error.timed_out:
+                    await turn.write(state.model_is_silent, error)
+                continue
+            if time.monotonic() - asked <= patience:
+                break
         if len(call.batch.triggers) == 1:
             call.slow.set()
-            await asyncio.sleep(began + max(provider.timeout * STUCK, took * _STUCK_OVER_PROBE, 60) - time.monotonic())
-        detail = f"{provider.name} gave no answer in {time.monotonic() - began:.0f} s, though it answers other requests"
+            await asyncio.sleep(_ORDER_SECONDS)
+            call.batch = replace(call.batch, threads=())
+            await asyncio.Event().wait()
+        detail = f"{provider.name} is slow to answer this batch, though it answers other requests"
         return ModelError("unavailable", detail, timed_out=True, isolated=True, abandoned=True)

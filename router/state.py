@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sqlalchemy import select, update
+from sqlalchemy import Select, select, update
 
 from nightdesk.router import batch as batches
 from nightdesk.router.batch import Batch
@@ -33,6 +33,10 @@ def next_batch(tx: Tx, owner: Owner, settings: Settings, meter: Meter, slow: Seq
     )
     if not isinstance(granted, Refusal):
         return replace(batch, usage=granted.id, probe=setbacks.is_worth_a_probe(owner, settings.models.attempts))
+    if granted.spent and not asked:  # requests that wait for another try still have their share
+        for trigger in tx.scalars(_pending(owner).where(~Trigger.addressed, Trigger.kind != "report")).all():
+            _pass_over(trigger)
+        return next_batch(tx, owner, settings, meter, slow)
     if not slow:
         if granted.spent:
             _go_without(tx, owner)
@@ -40,16 +44,23 @@ def next_batch(tx: Tx, owner: Owner, settings: Settings, meter: Meter, slow: Seq
     return None
 
 
+def _pending(owner: Owner) -> Select[Trigger]:
+    return select(Trigger).where(Trigger.state == "pending", Trigger.space == owner.space).order_by(Trigger.id)
+
+
+def _pass_over(trigger: Trigger) -> None:
+    trigger.state, trigger.reason = "ignored", "the budget for unasked work is spent"
+
+
 def _go_without(tx: Tx, owner: Owner) -> None:
     """With no budget, reports go out as written, talk is passed over, and requests wait."""
-    pending = select(Trigger).where(Trigger.state == "pending", Trigger.space == owner.space).order_by(Trigger.id)
-    for trigger in tx.scalars(pending).all():
+    for trigger in tx.scalars(_pending(owner)).all():
         if trigger.is_report:
             give_up(tx, trigger, "the budget is spent")
         elif trigger.addressed:
             budgets.tell(tx, trigger.thread, trigger.sender)
         else:
-            trigger.state, trigger.reason = "ignored", "the budget for unasked work is spent"
+            _pass_over(trigger)
 
 
 def commit(tx: Tx, owner: Owner, batch: Batch, answer: Answer, settings: Settings, found: Found | None = None) -> None:
@@ -70,36 +81,43 @@ def commit(tx: Tx, owner: Owner, batch: Batch, answer: Answer, settings: Setting
 
 
 def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings: Settings) -> bool:
-    """Returns whether the turn goes on. Reports need no model, so they don't wait for one that is down."""
+    """Returns whether the turn goes on."""
     budgets.settle(tx, batch.usage, error)
     setbacks.note(tx, owner, error)
-    pending = select(Trigger).where(Trigger.state == "pending", Trigger.space == owner.space).order_by(Trigger.id)
     if setbacks.holds_up_everyone(error) or (error.isolated is None and len(batch.triggers) > 1):
-        waiting = (trigger.thread for trigger in tx.scalars(pending.where(Trigger.addressed)).all())
-        if setbacks.wait_for_provider(tx, owner, error, waiting):
-            for report in tx.scalars(pending.where(Trigger.kind == "report")).all():
-                give_up(tx, report, "the Router is paused")
+        owners.back_off(tx, owner, model_is_silent(tx, owner, error))
         return False
     if error.isolated is not None:
         setbacks.resume(tx, owner)
-    for trigger in tx.scalars(pending.where(Trigger.id.in_(batch.triggers))).all():
+    for trigger in tx.scalars(_pending(owner).where(Trigger.id.in_(batch.triggers))).all():
         trigger.failures += 1
         if len(batch.triggers) == 1:
             _failed_alone(tx, owner, trigger, error, settings.models.attempts)
     return True
 
 
+def model_is_silent(tx: Tx, owner: Owner, error: ModelError) -> float:
+    """Returns the seconds until another try. Reports need no model, so they don't wait for one that is down."""
+    pause = setbacks.pause(tx, owner, error)
+    if setbacks.lasts(pause, tx.now + error.retry_after):
+        for trigger in tx.scalars(_pending(owner).where(Trigger.addressed | (Trigger.kind == "report"))).all():
+            if trigger.is_report:
+                give_up(tx, trigger, "the Router is paused")
+            else:
+                setbacks.tell(tx, [trigger.thread], pause)
+    return pause.until - tx.now
+
+
 def _failed_alone(tx: Tx, owner: Owner, trigger: Trigger, error: ModelError, attempts: int) -> None:
     """It waits by itself for its next try, if it gets one."""
-    if error.failure == "declined":
-        give_up(tx, trigger, setbacks.CAUSES[error.failure], quote=False)
-        withholding.withhold(tx, trigger, "refused", by=owner)
-    elif setbacks.is_hopeless(error, trigger.failures, attempts, timed_out_before=trigger.failures > 1) or (
-        trigger.is_report and trigger.failures > 2  # it can go out as written
-    ):
-        give_up(tx, trigger, setbacks.CAUSES[error.failure])
+    hopeless = setbacks.is_hopeless(error, trigger.failures, attempts, timed_out_before=trigger.failures > 1)
+    if hopeless or (trigger.is_report and trigger.failures > 2):  # a report can go out as written
+        give_up(tx, trigger, setbacks.CAUSES[error.failure], quote=error.failure != "declined")
+        # Or it would fail the thread's next task too, as part of what was said earlier.
+        if error.failure == "declined" or not (trigger.is_report or error.failure == "too_long"):
+            withholding.withhold(tx, trigger, "refused", by=owner)
     else:
-        trigger.not_before = tx.now + setbacks.backoff(trigger.failures)
+        trigger.not_before = tx.now + max(error.retry_after, setbacks.backoff(trigger.failures))
         if trigger.addressed and error.busy and trigger.failures >= attempts:
             setbacks.tell(tx, [trigger.thread])
 

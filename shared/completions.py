@@ -1,6 +1,6 @@
 """Gets a completion from litellm, whole or streamed, and puts back what litellm drops from the provider's answer.
 
-That is a refusal from OpenAI's Responses API, Claude's reason for one, and a stream's own word for how it ended.
+That is a refusal in OpenAI's Responses API, Claude's reason for one, and the provider's own word for how a reply ended.
 """
 
 import asyncio
@@ -21,9 +21,11 @@ async def whole(litellm: ModuleType, request: Json) -> Json:
     _listen(litellm)
     _answers.set(answers := list[object]())
     completion = _plain(await litellm.acompletion(**request))
-    if answers and isinstance(text := answers[-1], str) and '"refusal"' in text:
+    if answers and isinstance(text := answers[-1], str) and ('"refusal"' in text or '"done"' in text):
         with suppress(ValueError):
-            _restore_refusal(completion, json.loads(text))
+            _restore_refusal(completion, answer := json.loads(text))
+            if answer.get("done") is False:  # Ollama's, when its model dies in mid-reply
+                completion["choices"][0]["provider_specific_fields"] = {"native_finish_reason": "aborted"}
     return completion
 
 

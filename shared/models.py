@@ -9,7 +9,6 @@ import json
 import logging
 import re
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -126,13 +125,12 @@ class Models:
         """For a caller that does not try again."""
         return await self._first(prompt, partial(_ask, Question(prompt, history, events)), Bill())
 
-    async def answer(self, question: Question, *, after: ModelError | None = None) -> Answer:
+    async def answer(self, question: Question, bill: Bill | None = None) -> Answer:
         """For a caller that tries again. Its error says whether the provider fails only this request.
 
-        What the failed call that it comes `after` has used is counted with it.
+        What is on `bill` already is counted with it.
         """
-        bill = Bill(Counter(after.usage), after.cost_usd) if after else Bill()
-        return await self._first(question.prompt, partial(_ask, question), bill, probe=question.probe)
+        return await self._first(question.prompt, partial(_ask, question), bill or Bill(), probe=question.probe)
 
     async def converse(self, prompt: Prompt, messages: list[ChatMessage]) -> Reply:
         """For messages that are no trajectory's. They are sent as they are."""
@@ -156,8 +154,8 @@ class Models:
                 except ModelError as error:
                     errors[provider] = error
             provider, chosen = _decisive(errors)
-            if probe is not None and chosen.failure == "unavailable" and not chosen.retry_after:
-                chosen.isolated = await answers(provider, prompt, bill) if probe or chosen.timed_out else None
+            if probe is not None and chosen.failure == "unavailable" and not (chosen.busy and chosen.retry_after):
+                chosen.isolated = await _answers(provider, prompt, bill) if probe or chosen.timed_out else None
             chosen.usage, chosen.cost_usd = dict(bill.usage), bill.cost_usd
             raise chosen
         finally:
@@ -166,7 +164,7 @@ class Models:
                 metrics.TOKENS.labels(prompt.role, kind).inc((bill.usage - before.usage)[f"{kind}_tokens"])
 
 
-async def answers(provider: Provider, prompt: Prompt, bill: Bill) -> bool:
+async def _answers(provider: Provider, prompt: Prompt, bill: Bill) -> bool:
     """Whether it answers a harmless request now."""
     try:
         await provider.probe(prompt.system, prompt.tools, bill)

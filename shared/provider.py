@@ -15,14 +15,14 @@ from nightdesk.shared.provider_errors import Cause, Failure
 from nightdesk.shared.settings import Model
 from nightdesk.shared.text import clean, headline, tokens
 
-DEFAULT_TIMEOUT_SECONDS = 480
+DEFAULT_TIMEOUT_SECONDS = 300
 UNKNOWN_CONTEXT_TOKENS = 32_000
 REPLY_TOKENS = 16_000
 LONG_REPLY_TOKENS = 64_000
 TOKENS_A_SECOND = 35  # what Anthropic's own client reckons with, to tell whether a call needs streaming
 PROBE = "This is a check that you can be reached. Answer with the one word OK, and call no tool."
 _SHORTEST_REPLY_TOKENS = 256
-_PROBE_SECONDS = 120
+_PROBE_SHARE = 0.4  # of the time-out
 _STREAM_SECONDS = 3600
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _ABOUT_THE_LIMIT = re.compile(r"max_(completion_|output_|new_)?tokens|in the completion")
@@ -44,7 +44,7 @@ class ModelError(Exception):
     detail: str
     retry_after: float = 0
     cause: Cause | None = None  # of "refused"
-    busy: bool = False  # the provider says that it is overloaded
+    busy: bool = False  # the provider says that it is overloaded, or limits our rate
     timed_out: bool = False
     isolated: bool | None = False  # the model answers a harmless request, so this one may be at fault. None: not tried
     abandoned: bool = False  # the caller stopped waiting, so all that was reserved for the call counts as spent
@@ -106,7 +106,8 @@ class Provider:
         except ModelError as error:
             # A server whose window is smaller than we think, or a thinking budget that is over our limit.
             ours = longest and not any(key in self._model.options for key in _LIMITS)
-            if not (ours and error.failure in ("too_long", "rejected") and _ABOUT_THE_LIMIT.search(error.detail)):
+            possible = error.failure in ("too_long", "rejected") or error.cause == "options"
+            if not (ours and possible and _ABOUT_THE_LIMIT.search(error.detail)):
                 raise
         completion = await self._call(messages, tools, bill, None, None)
         self._longest = None
@@ -115,7 +116,7 @@ class Provider:
     async def probe(self, system: str, tools: Tools, bill: Bill) -> None:
         """Sends a harmless request with the role's own prompt and tools. Raises ModelError if that fails too."""
         messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": PROBE}]
-        await self._call(messages, tools, bill, self._longest and self._usual, min(self.timeout, _PROBE_SECONDS))
+        await self._call(messages, tools, bill, self._longest and self._usual, self.timeout * _PROBE_SHARE)
 
     async def _call(
         self, messages: list[ChatMessage], tools: Tools, bill: Bill, limit: int | None, seconds: float | None

@@ -38,9 +38,10 @@ _SIGNS: list[tuple[Failure, Cause | None, str]] = [
     ("refused", "key", r"API_KEY_INVALID|API key (not valid|expired)|api_key client option|Missing credentials"),
     ("refused", "region", r"FAILED_PRECONDITION|unsupported_country|location is not supported"),
     ("refused", "model", r"LLM Provider NOT provided|model_not_found|(invalid|unknown)[_ ]model|Model Not Exist"),
-    ("refused", "model", r"not a valid model ID|supported API model names"),
+    ("refused", "model", r"not a valid model ID|supported API model names|unexpected model name format"),
     ("refused", "options", r"UnsupportedParamsError|unsupported_(parameter|value)|Invalid service_tier"),
     ("refused", "options", r"does not support tools|enable-auto-tool-choice|requires --jinja|must be verified"),
+    ("refused", "options", r"is deprecated for this model|Unsupported parameter|Unrecognized request argument"),
     ("too_long", None, r"ContextWindowExceeded|context_length_exceeded|maximum context length|prompt is too long"),
     ("too_long", None, r"request[_ ]too[_ ]large|exceeds? the available context|input token count .*exceeds"),
     ("declined", None, r"ContentPolicyViolation|content_policy_violation|invalid_prompt|(cyber|bio)_policy"),
@@ -57,12 +58,12 @@ _BY_STATUS: dict[int, tuple[Failure, Cause | None]] = {
     413: ("too_long", None),
     422: ("rejected", None),
 }
-_BUSY = (503, 529)
+_BUSY = (429, 503, 529)
 _WAIT_IN_TEXT = re.compile(r"(?:retryDelay\W+|(?:retry|try again) in )(?:(\d+)m(?=\d))?(\d+(?:\.\d+)?)(ms|s)\b", re.I)
 
 # litellm calls most of these `stop`, and keeps the provider's own word beside it.
 _BROKE_OFF = re.compile(
-    r"insufficient_system_resource|(network_)?error|abort(ed)?|cancell?ed|other|finish_reason_unspecified"
+    r"insufficient_system_resource|(network_)?error|abort(ed)?|cancell?ed|other|repetition|finish_reason_unspecified"
     r"|malformed_\w+|unexpected_tool_call|too_many_tool_calls|missing_thought_signature",
     re.IGNORECASE,
 )

@@ -99,7 +99,7 @@ def _arguments(written: str) -> tuple[str, str | None]:
     if not isinstance(value, dict):
         return written, "the arguments must be a JSON object."
     text = value["text"].strip() if isinstance(value.get("text"), str) else ""
-    if inner_text.without_thoughts(text) != text or inner_text.holds_a_call(text, ()):
+    if inner_text.without_thoughts(text) != text or inner_text.has_call_marks(text):
         return written, _NOT_FOR_PEOPLE
     with suppress(ValueError):
         if json.loads(written) == value:

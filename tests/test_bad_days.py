@@ -39,6 +39,11 @@ def worker_calls(world, lease, *calls, text=""):
     world.in_turn(lease, worker.commit, world.turns[lease], world.answer(calls, text), settings, METER)
 
 
+def router_calls(world, *calls):
+    lease = world.asked("router")[-1]
+    world.in_turn(lease, router.commit, world.turns[lease], world.answer(calls), SETTINGS)
+
+
 def fail_all(world, error):
     for lease in world.asked(""):
         failed = router.model_failed if lease.owner.startswith("router") else worker.model_failed
@@ -56,9 +61,11 @@ def test_work_waits_out_an_outage_of_hours_and_each_thread_is_told_once(world):
     began = world.now
     while world.now < began + 3 * 3600:
         fail_all(world, ModelError("unavailable", "503", busy=True))
+        if began + 600 < world.now < began + 700:
+            hear(world, "/status")
         assert world.now > began or not (texts(world) or world.write(setbacks.current))  # a blip is no news
         world.time_passes(60 if world.now > began + 60 else 4)
-    assert [(thread, "not answering" in text) for thread, text in sorted(texts(world))] == [("a", True), ("b", True)]
+    assert sorted(thread for thread, text in texts(world) if "not answering" in text) == ["a", "b"]
     assert {pause.role for pause in world.write(setbacks.current)} == {"router", "worker"}
     assert len(world.rows(Step)) < 50
     world.the_router_answers("reply")
@@ -126,8 +133,10 @@ def test_a_colleagues_task_does_not_wait_behind_all_of_one_persons(new_either, o
     assert [request.brief for request in requests_of(own_model, "worker")].index("one") <= 4
 
 
-def test_talk_beside_a_waiting_session_is_read_ever_less_often_and_a_request_at_once(world):
-    worker_calls(world, start_session(world), ("report", {"text": "Which one?", "wait": True}))
+@pytest.mark.parametrize("look", [None, ("recall", {"open": "schedules"}), ("stop", {"job": "j9"})])
+def test_talk_beside_a_waiting_session_is_read_ever_less_often_and_a_request_at_once(world, look):
+    worker_calls(world, lease := start_session(world), ("start", {"command": "make"}))
+    worker_calls(world, lease, text="Waiting.")
     calls = 0
     for _ in range(180):  # a line every ten seconds for half an hour
         hear(world, "chat", sender="member-2", addressed=False)
@@ -136,6 +145,8 @@ def test_talk_beside_a_waiting_session_is_read_ever_less_often_and_a_request_at_
             world.decide(lease, "reply")
         for lease in world.asked("s"):
             calls += 1
+            if look:
+                worker_calls(world, lease, look)
             worker_calls(world, lease, text="Still waiting.")
     assert 3 < calls <= 8
     hear(world, "the second")
@@ -180,7 +191,8 @@ def test_sessions_that_wait_for_budget_rest_until_there_may_be_some(world, monke
     world.write(lambda tx: owners.wake(tx, tx.get_one(Owner, "s1")))
 
 
-def test_work_that_a_schedule_started_adds_no_schedule(world):
+@pytest.mark.parametrize("steered", [False, True])
+def test_work_that_a_schedule_started_adds_no_schedule(world, steered):
     soon = {"text": "again", "at": "1970-01-01T00:17"}
     worker_calls(world, start_session(world), ("schedule", soon), ("finish", {"outcome": "done", "text": "Set."}))
     world.turns_start_or_go_on()
@@ -188,7 +200,14 @@ def test_work_that_a_schedule_started_adds_no_schedule(world):
     world.now += 60
     world.write(reminders.fire, SETTINGS)
     world.turns_start_or_go_on()
-    world.the_router_answers("dispatch")
+    if steered:  # without the reminder
+        router_calls(
+            world,
+            ("reply", {"thread": "a", "text": "Again.", "triggers": ["t3"]}),
+            ("steer", {"session": "s1", "text": "Go."}),
+        )
+    else:
+        world.the_router_answers("dispatch")
     world.turns_start_or_go_on()
     worker_calls(world, world.asked("s")[0], ("schedule", soon))
     assert "only a person's own request" in world.rows(Step, Step.type == "result")[-1].content
@@ -203,3 +222,64 @@ def test_the_router_cannot_ignore_a_report_that_someone_waits_for(desk, model):
     model.script = team(run_and_report, ignoring)
     desk.say("echo the answer")
     assert desk.hears() == ["the answer"]
+
+
+def test_an_ignored_report_is_not_settled_by_a_reply_about_something_else(world):
+    world.work(start_session(world), ["finish"], "")
+    hear(world, "what time is it?")
+    world.turns_start_or_go_on()
+    router_calls(world, ("reply", {"thread": "a", "text": "Noon."}), ("ignore", {"triggers": ["t2"]}))
+    world.turns_start_or_go_on()
+    router_calls(world, ("ignore", {"triggers": ["t2"]}))
+    assert texts(world) == [("a", "Noon."), ("a", "result")]
+
+
+def test_reports_that_each_start_work_come_to_an_end(world):
+    start_session(world)
+    for _ in range(12):
+        for lease in world.asked("s"):
+            worker_calls(
+                world, lease, *[("report", {"text": "more"})] * 2, ("finish", {"outcome": "done", "text": "x"})
+            )
+        world.turns_start_or_go_on()
+        for lease in world.asked("router"):
+            router_calls(
+                world, *(("dispatch", {"triggers": [f"t{n}"], "brief": "x"}) for n in world.turns[lease].triggers)
+            )
+        world.turns_start_or_go_on()
+    assert (len(world.rows(Session)) <= 32, world.asked("s")) == (True, [])
+
+
+def test_talk_that_finds_no_budget_does_not_hold_up_a_request_that_waits_for_another_try(world):
+    hear(world)
+    world.turns_start_or_go_on()
+    hear(world, "chat", "b", addressed=False)
+    world.now += 5
+    world.write(lambda tx: setattr(budgets.tally(tx, budgets.today(tx), ""), "usd", 17))
+    fail_all(world, ModelError("unavailable", "500", isolated=None))
+    world.turns_start_or_go_on()
+    world.time_passes(4)
+    world.the_router_answers("reply")
+    assert texts(world) == [("a", "answer")]
+
+
+def test_a_colleague_goes_first_when_a_batch_is_split(world):
+    for number in range(20):
+        hear(world, thread=f"flood-{number}")
+    hear(world, thread="b", sender="member-2")
+    world.turns_start_or_go_on()
+    fail_all(world, ModelError("unavailable", "500", isolated=True))
+    world.turns_start_or_go_on()
+    world.the_router_answers("reply")
+    assert texts(world) == [("b", "answer")]
+
+
+def test_a_model_that_hangs_for_everyone_shows_before_its_time_out(new_service, own_model):
+    gate = Gate()
+    own_model.script = gate.holding(team(run_and_report))
+    with new_service(models__timeout_seconds=15) as desk:
+        desk.say("echo kept")
+        assert "not answering" in desk.hears()[0]
+        assert (desk.http.get("/readyz").status_code, sum(bool(r.triggers) for r in own_model.requests)) == (503, 1)
+        gate.open()
+        assert desk.hears(count=2)[1] == "kept"

@@ -41,8 +41,8 @@ def test_a_message_that_the_router_always_fails_on_ends_in_a_notice(desk, model)
         "failed",
         4,
     )
-    desk.say("echo again", "other")
-    assert desk.hears("other") == ["again"]
+    desk.say("echo again")  # whose Worker would get the first as part of its thread
+    assert desk.hears(count=2)[1] == "again"
 
 
 def test_a_report_gets_through_a_router_that_is_down(desk, model):
@@ -59,11 +59,11 @@ def test_a_task_that_the_workers_model_always_fails_on_fails_visibly(desk, model
     assert sum("poison" in request.text for request in requests_of(model, "worker")) == 4
 
 
-@pytest.mark.parametrize("status", [400, 500, 502])
-def test_one_trigger_that_the_provider_fails_on_fails_alone(desk, model, status):
+@pytest.mark.parametrize(("status", "wait"), [(400, None), (500, None), (502, 1)])
+def test_one_trigger_that_the_provider_fails_on_fails_alone(desk, model, status, wait):
     gate = Gate()
     answer = lambda r: [call("reply", thread=t["thread"], text="fine") for t in r.triggers]  # noqa: E731
-    model.script = gate.holding(failing_on("poison", lambda r: answer(r) or "OK", Failure(status)))
+    model.script = gate.holding(failing_on("poison", lambda r: answer(r) or "OK", Failure(status, retry_after=wait)))
     desk.say("first", "first")
     gate.wait()
     triggers = [desk.say("poison" if number == 2 else "hello", f"thread-{number}") for number in range(6)]
@@ -145,14 +145,21 @@ def test_a_server_that_always_sends_the_reasoning_along_still_gets_its_answer_ou
     assert desk.hears() == ["The answer."]
 
 
-def test_a_refused_follow_up_fails_alone_and_the_session_goes_on(desk, model):
-    refusal = Reply("Sure, fir", [call("bash", command="touch ran")], finish_reason="content_filter")
+@pytest.mark.parametrize(
+    ("refusal", "cause"),
+    [
+        (Reply("Sure, fir", [call("bash", command="touch ran")], finish_reason="content_filter"), "refused"),
+        (Failure(500), "keeps failing"),
+    ],
+    ids=["refused", "500"],
+)
+def test_a_follow_up_that_gets_no_answer_fails_alone_and_the_session_goes_on(desk, model, refusal, cause):
     worker = play(call("report", text="Which one?", wait=True), lambda request: done(request.triggers[-1]["text"]))
     model.script = team(failing_on("forbidden", worker, refusal))
     session = desk.session_of(desk.say("task"))
     desk.hears()
     refused = desk.say("something forbidden")
-    assert "refused" in desk.hears(count=2)[1]
+    assert cause in desk.hears(count=2)[1]
     desk.say("the second")
     assert desk.hears(count=3)[2] == "the second"
     assert (desk.trigger(refused)["state"], "touch ran" in str(desk.steps(session))) == ("failed", False)

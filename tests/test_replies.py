@@ -26,7 +26,9 @@ def parsed(toolbox, name, arguments):
     return toolbox.parse(call).model_dump(exclude_defaults=True)
 
 
-@pytest.mark.parametrize("given", ['["t1", "t2"]', "['t1', 't2']", "t1, t2", "[t1, t2]", "t1 t2"])
+@pytest.mark.parametrize(
+    "given", ['["t1", "t2"]', "['t1', 't2']", "t1, t2", "[t1, t2]", "t1 t2", ["t1, t2"], ['["t1"]', '"t2"']]
+)
 def test_a_list_sent_as_a_string_is_a_list(given):
     assert parsed(ROUTER, "ignore", {"triggers": given}) == {"triggers": ["t1", "t2"]}
 
@@ -37,6 +39,8 @@ def test_a_list_sent_as_a_string_is_a_list(given):
         ("finish", {"outcome": "Done", "text": "x", "files": "a, b.txt"}, {"outcome": "done", "files": ["a, b.txt"]}),
         ("report", {"text": "x", "wait": "true", "files": "null"}, {"wait": True}),
         ("report", '{"text": "x", "files": ["a\nb"]}', {"files": ["a\nb"]}),
+        ("report", "```json\n{'text': 'x',}\n```", {}),
+        ("report", {"text": 42}, {"text": "42"}),
         ("report", {"arguments": {"text": "x"}}, {}),
         ("default_api.report", json.dumps('{"text": "x"}'), {}),
         ("Report<|channel|>commentary", {"text": "x", "wait": None}, {}),
@@ -44,6 +48,13 @@ def test_a_list_sent_as_a_string_is_a_list(given):
 )
 def test_other_loose_forms(name, arguments, meant):
     assert parsed(WORKER, name, arguments) == {"text": "x"} | meant
+
+
+def test_a_word_that_means_nothing_is_still_a_text():
+    assert parsed(ROUTER, "reply", {"thread": "a", "text": "None", "triggers": "None"}) == {
+        "thread": "a",
+        "text": "None",
+    }
 
 
 @pytest.mark.parametrize("content", ["", "null", '["a"]', "<think>kept</think>"])
@@ -66,6 +77,8 @@ def test_a_files_content_is_never_read_as_anything_else(content):
         f"```xml\n<tool_call>{LS}</tool_call>\n```",
         f"Let me look.\n{LS}",
         f"[{LS}]",
+        f"I will look.\n```json\n{LS}\n```",
+        "I will look.\n" + json.dumps(json.loads(LS), indent=2),
         '[bash(command="ls")]',
         f"I think so.</think><tool_call>{LS}",
     ],
@@ -80,6 +93,7 @@ def test_a_call_written_as_text_is_no_answer(text):
     [
         ("Inner.</think>\n\nOuter.", "Outer."),
         ("Inner ``` with an open fence.</think>Outer.", "Outer."),
+        ("Use a ``` block.\n</think>\nHere:\n```\nok\n```", "Here:\n```\nok\n```"),
         ("<thinking>Inner.</thinking>Outer.<|im_end|>", "Outer."),
         ("[THINK]Inner.[/THINK]Outer.", "Outer."),
         ("<|channel|>analysis<|message|>Inner.<|end|><|start|>assistant<|channel|>final<|message|>Outer.", "Outer."),
@@ -95,6 +109,8 @@ def test_reasoning_is_kept_out_of_the_text(text, shown):
     [
         "The parser drops `</think>` and `<tool_call>`.",
         f"The log shows:\n```\n<tool_call>{LS}</tool_call>\n```\nSo the parser is off.",
+        "It never strips the <think> and </think> tags. Do not deploy yet.",
+        "The log shows <function total at 0x7f3a>, so it was never called.",
         '{"name": "shop", "arguments": 3}',
         "I think a < b, and read(path) returns text.",
     ],

@@ -1,22 +1,33 @@
-"""Takes what a model refused out of its session. A provider goes on refusing for as long as it is shown it."""
+"""Takes what a provider won't answer out of its session. It would fail for as long as it is shown it."""
 
 import json
 
-from nightdesk.shared.store import messages, sessions, setbacks, steps, withholding
+from nightdesk.shared.provider_errors import Failure
+from nightdesk.shared.store import (
+    approvals,
+    forks,
+    inbox,
+    jobs,
+    messages,
+    owners,
+    sessions,
+    setbacks,
+    steps,
+    withholding,
+)
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Former, InboxItem, Owner, Session, Step
 from nightdesk.shared.text import json_line
 
-_CAUSE = setbacks.CAUSES["declined"]
 _LEFT_OUT = "[Left out, because your provider refused to go on after it.]"
 
 
-def leave_out(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem]) -> None:
-    """`shown` are the new events of the refused call. The session goes on if the cause may be a message alone.
+def leave_out(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem], failure: Failure) -> None:
+    """`shown` are the new events of the call that failed. The session goes on if the cause may be a message alone.
 
-    The likeliest causes go first, one at each refusal: talk from before the task, then a follow-up.
+    The likeliest causes go first, one at each failure: talk from before the task, then a follow-up.
     """
-    shown = [item for item in shown if item.unread]
+    shown, cause = [item for item in shown if item.unread], setbacks.CAUSES[failure]
     earlier = [item for item in shown if json.loads(item.line).get("kind") == "earlier"]
     follow_ups = [item for item in shown if item.kind == "trigger" and item.trigger]
     if earlier:
@@ -25,24 +36,37 @@ def leave_out(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem]) ->
     elif len(follow_ups) > 1:
         owner.faults += 1  # so that they are shown one at a time
     elif follow_ups and not any(item.kind == "task" for item in shown):
-        _fail_follow_up(tx, owner, session, follow_ups[0], shown)
+        _fail_follow_up(tx, owner, session, follow_ups[0], shown, cause)
+        owners.progressed(owner)
+        if not _has_work(tx, session):  # it was reopened for that message
+            sessions.stop(tx, session, "its model's provider")
+    elif failure == "declined":
+        _fail_refused(tx, owner, session, shown, cause)
     else:
-        _fail(tx, owner, session, shown)
+        sessions.fail(tx, session, cause)
 
 
-def _fail_follow_up(tx: Tx, owner: Owner, session: Session, item: InboxItem, shown: list[InboxItem]) -> None:
+def _has_work(tx: Tx, session: Session) -> bool:
+    awaits = jobs.running(tx, session) or approvals.awaited_by(tx, session) or forks.live(tx, session)
+    return bool(session.continues or session.question or session.following or awaits or inbox.unread(tx, session))
+
+
+def _fail_follow_up(
+    tx: Tx, owner: Owner, session: Session, item: InboxItem, shown: list[InboxItem], cause: str
+) -> None:
     """The Router's steer that came with it would say the same."""
     for each in shown:
         each.unread = each is not item and each.kind != "steer"
     assert item.trigger
-    item.trigger.state, item.trigger.reason = "failed", _CAUSE
+    item.trigger.state, item.trigger.reason = "failed", cause
     if item.trigger.addressed:
-        text = f"I couldn't handle your message: {_CAUSE}. {session.ref} goes on without it."
+        goes_on = f" {session.ref} goes on without it." if _has_work(tx, session) else ""
+        text = f"I couldn't handle your message: {cause}.{goes_on}"
         messages.say(tx, item.trigger.thread, text, [item.trigger]).quotes_withheld = True
     withholding.withhold(tx, item.trigger, "refused", by=owner)
 
 
-def _fail(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem]) -> None:
+def _fail_refused(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem], cause: str) -> None:
     """All that was new in the call is left out, so that the session can be reopened."""
     last = tx.first(Step, owner_id=owner.id, type="reply", newest=True)
     results = tx.rows(Step, owner_id=owner.id, type="result", after=last.id) if last else []
@@ -56,7 +80,7 @@ def _fail(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem]) -> Non
             steps.note(tx, owner, f"Left out after a refusal: {item.line}")
             item.line = json_line(event | {key: _LEFT_OUT for key in ("text", "output") if key in event})
     asked = [item.trigger for item in shown if item.kind == "task" and item.trigger and not session.parent_id]
-    sessions.fail(tx, session, _CAUSE, resumable=last is not None)
+    sessions.fail(tx, session, cause, resumable=last is not None)
     for trigger in asked:
-        trigger.state, trigger.reason = "failed", _CAUSE
+        trigger.state, trigger.reason = "failed", cause
         withholding.withhold(tx, trigger, "refused", by=owner)

@@ -85,7 +85,8 @@ def _ask(
 ) -> Ask | None:
     history, events = steps.history(tx, owner), "\n".join(item.line for item in items)
     estimate = meter.estimate(history, events)
-    for_talk = talk.is_only_cause(inbox.unread(tx, session) if items else [], owner, continues=session.continues)
+    unread = inbox.unread(tx, session) if items else []
+    for_talk = talk.is_only_cause(unread, owner, history, continues=session.continues)
     granted = budgets.reserve(
         tx, owner, settings.budget, estimate, session, unasked=session.speculative, overheard=for_talk
     )
@@ -121,11 +122,12 @@ def commit(
     budgets.settle(tx, ask.usage, reply)
     if not session.model:
         setbacks.resume(tx, owner)
-    talk.count(owner, reply, for_talk=ask.for_talk)
-    session.steps += not owner.rests
+    read = [tx.get_one(InboxItem, number) for number in ask.items]
+    talk.count(owner, read, reply, for_talk=ask.for_talk)
+    session.steps += bool(reply.calls) or not ask.for_talk
     session.continues = bool(reply.calls)
-    for item_id in ask.items:
-        _consume(tx, session, tx.get_one(InboxItem, item_id))
+    for item in read:
+        _consume(tx, session, item)
     if reply.calls:
         session.acted_at = tx.now
         session.strikes = 0 if any(map(_usable, reply.calls)) else session.strikes + 1
@@ -144,16 +146,16 @@ def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Se
     setbacks.note(tx, owner, error)
     waiting = [] if session.silent or ask.for_talk else session.audience
     timed_out_before, owner.timed_out = owner.timed_out and owner.faults > 0, owner.timed_out or error.timed_out
-    if error.failure == "declined":
-        refusals.leave_out(tx, owner, session, [tx.get_one(InboxItem, number) for number in ask.items])
-        if owner.generation == generation:
-            owners.park(tx, owner, tx.now)
-    elif session.model and error.cause:  # the other Workers' model is fine, so nothing is paused
+    if session.model and error.cause:  # the other Workers' model is fine, so nothing is paused
         sessions.fail(tx, session, f"the provider of {session.model} {REMEDIES[error.cause][0]}")
     elif setbacks.holds_up_everyone(error) and not session.model:  # a fork's parent can go on without it
-        setbacks.wait_for_provider(tx, owner, error, waiting)
+        if setbacks.lasts(pause := setbacks.pause(tx, owner, error), tx.now + error.retry_after):
+            setbacks.tell(tx, waiting, pause)
+        owners.back_off(tx, owner, pause.until - tx.now)
     elif setbacks.is_hopeless(error, owner.faults + 1, settings.models.attempts, timed_out_before=timed_out_before):
-        sessions.fail(tx, session, setbacks.CAUSES[error.failure])
+        refusals.leave_out(tx, owner, session, [tx.get_one(InboxItem, number) for number in ask.items], error.failure)
+        if owner.generation == generation:
+            owners.park(tx, owner, tx.now)
     else:
         owner.faults += 1
         if error.busy and owner.faults >= settings.models.attempts:
@@ -228,12 +230,12 @@ def _problem(reply: Reply, session: Session, *, is_read: bool) -> str | None:
     if reply.cut_off:
         return "was cut off at your output limit"
     if reply.wrote_a_call:
-        return "wrote a tool call as text, so nothing was run"
+        return "wrote a tool call as text, so nothing was run (to quote one, put it in backticks)"
     if is_read and not reply.text:
         return "was empty"
     # Some servers always send the reasoning along, so what follows it is taken at the second try.
     if is_read and INNER_TEXT in reply.reasoning and not session.strikes:
-        return "held your reasoning, so it was not sent"
+        return "held reasoning tags, so it was not sent (to quote them, put them in backticks)"
     return None
 
 

@@ -1,14 +1,15 @@
 """When a waiting session reads what people say to each other beside it.
 
-Each reading is a call to the strong model. So while readings lead to nothing, they come ever further apart.
+Each reading is a call to the strong model. So until there is news, or the session speaks, they come ever further apart.
 """
 
-from nightdesk.shared.replies import Reply
+from nightdesk.shared.context import History
+from nightdesk.shared.replies import Reply, calls_of
 from nightdesk.shared.store.schema import InboxItem, Owner
 
 _FIRST_SECONDS = 15
 _LONGEST_SECONDS = 900
-_NO_WORK = ("hand_back", "report")
+_NO_WORK = ("hand_back", "output", "read", "recall")
 
 
 def is_talk(item: InboxItem) -> bool:
@@ -23,11 +24,17 @@ def due_at(item: InboxItem, owner: Owner) -> float:
     return item.due_at + min(_FIRST_SECONDS * 2.0 ** min(owner.rests - 1, 20), _LONGEST_SECONDS)
 
 
-def is_only_cause(items: list[InboxItem], owner: Owner, *, continues: bool) -> bool:
-    """Whether nothing but talk calls for the model now."""
-    return all(map(is_talk, items)) and (owner.rests > 0 if continues else bool(items))
+def is_only_cause(unread: list[InboxItem], owner: Owner, history: History, *, continues: bool) -> bool:
+    """Whether nothing but talk calls for the model now. Work that talk has set off again is work."""
+    if continues:
+        last = next((step for step in reversed(history.steps) if step.type == "reply"), None)
+        if not (owner.rests and last and all(call.name in _NO_WORK for call in calls_of(last.data))):
+            return False
+    return all(map(is_talk, unread))
 
 
-def count(owner: Owner, reply: Reply, *, for_talk: bool) -> None:
-    at_work = any(call.name not in _NO_WORK for call in reply.calls)
-    owner.rests = owner.rests + 1 if for_talk and not at_work else 0
+def count(owner: Owner, read: list[InboxItem], reply: Reply, *, for_talk: bool) -> None:
+    if not all(map(is_talk, read)) or any(call.name == "report" for call in reply.calls):
+        owner.rests = 0
+    elif for_talk and read:
+        owner.rests += 1

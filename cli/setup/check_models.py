@@ -45,6 +45,7 @@ _REMEDIES = {
     "rejected": "Check the model's name and options, and that its server takes tools.",
     "too_long": "Give the model's server a larger context window.",
 }
+_LEAST_ROOM = 1000
 _OLLAMA_PORT = 11434
 
 
@@ -96,7 +97,11 @@ async def _check(provider: Provider, served: dict[str, Prompt]) -> str:
 
 async def _try(provider: Provider, prompt: Prompt) -> FaultError | None:
     """A Router and a Worker are also sent their reply back, since providers have rules for that too."""
-    ask, events = partial(Models({prompt.role: [provider]}).ask, prompt), json_lines(_TASKS[prompt.role])
+    models = Models({prompt.role: [provider]})
+    if models.meter(prompt).room < _LEAST_ROOM:
+        detail = f"The prompt and tools take {tokens(prompt.preamble):,} tokens, which leaves no room in its window."
+        return FaultError(detail, "Give the model a larger window, and set context_tokens to it.")
+    ask, events = partial(models.ask, prompt), json_lines(_TASKS[prompt.role])
     history = History([], prompt.role == "worker", Window(), 0)
     try:
         reply = (await ask(history, events)).reply

@@ -72,7 +72,7 @@ def reserve(
         scale = session.allowances * (share if overheard else 1) if session and cap == "session" else share
         if _is_full(caps, cap, scale, row, []):
             spent = _is_full(caps, cap, scale, row, _in_flight(tx, usage, cap))
-            _wake_next(tx, [other for other in tallies.values() if spent or other is not row])
+            _wake_next(tx, tallies.values() if spent else [])
             return Refusal(cap, spent, row)
     usage.tokens, usage.usd, usage.priced = estimate.tokens, estimate.usd or 0, estimate.usd is not None
     _count(usage, tallies, 1)

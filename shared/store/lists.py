@@ -30,8 +30,8 @@ def page(tx: Tx, space: str, tool: Recall, settings: Settings) -> str | None:
     return json_lines([{"recall": name, "count": len(entries)}, *entries[start : start + PAGE], *more])
 
 
-def of_schedules(tx: Tx, space: str) -> list[Event]:
-    return [{"kind": "schedule", "text": schedules.describe(each)} for each in schedules.active(tx, space)]
+def of_schedules(tx: Tx, space: str, length: int = 120) -> list[Event]:
+    return [{"kind": "schedule", "text": schedules.describe(each, length)} for each in schedules.active(tx, space)]
 
 
 def of_machines(tx: Tx, space: str) -> list[Event]:
@@ -65,7 +65,7 @@ _LISTS: dict[str, Callable[[Tx, str, Settings], list[Event]]] = {
     "machines": lambda tx, space, _: of_machines(tx, space),
     "memories": lambda tx, space, _: [memories.event(memory) for memory in memories.listed(tx, space)],
     "repositories": lambda _, space, settings: [{"repository": name} for name in repositories.granted(settings, space)],
-    "schedules": lambda tx, space, _: of_schedules(tx, space),
+    "schedules": lambda tx, space, _: of_schedules(tx, space, length=2000),
     "sessions": lambda tx, space, _: _sessions(tx, space),
     "skills": lambda tx, space, _: _skills(tx, space),
 }

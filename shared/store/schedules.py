@@ -33,11 +33,11 @@ def add(tx: Tx, tool: tools.Schedule, thread: Thread, person: str, zone: str) ->
 
 
 def check_asked_by_person(tx: Tx, session: Session) -> None:
-    """Work that a clock or a report set off may add no schedule, or it could go on and multiply by itself."""
-    given = select(Trigger).join(InboxItem, InboxItem.trigger_id == Trigger.id)
-    given = given.where(InboxItem.session_id == session.id, ~InboxItem.unread, Trigger.addressed)
-    latest = tx.scalars(given.order_by(InboxItem.id.desc()).limit(1)).first()
-    if latest is None or latest.kind == "reminder" or latest.role != "member":
+    """Work that a clock, a report or the Router set off adds no schedule, or it could multiply by itself."""
+    read = select(InboxItem).outerjoin(Trigger).where(InboxItem.session_id == session.id, ~InboxItem.unread)
+    last = tx.scalar(read.where(Trigger.addressed | (InboxItem.kind == "steer")).order_by(InboxItem.id.desc()).limit(1))
+    order = last and last.trigger
+    if not (order and order.addressed and order.role == "member" and order.kind != "reminder"):
         raise ToolError(
             "only a person's own request can add a schedule, and none set off this work. "
             "A repeating schedule comes back by itself. If another is needed, say so in your report."
@@ -56,9 +56,11 @@ def active(tx: Tx, space: str) -> list[Schedule]:
     return sorted(tx.rows(Schedule, _ACTIVE, space=space), key=lambda schedule: schedule.next_at or 0)
 
 
-def describe(schedule: Schedule) -> str:
+def describe(schedule: Schedule, length: int = 120) -> str:
     repeats = f", and then by `{schedule.cron}`" if schedule.cron else ""
-    return f"{schedule.ref} for {when(schedule.next_at or 0, schedule.zone)}{repeats}: {headline(schedule.text)}"
+    return (
+        f"{schedule.ref} for {when(schedule.next_at or 0, schedule.zone)}{repeats}: {headline(schedule.text, length)}"
+    )
 
 
 def when(moment: float, zone: str) -> str:

@@ -8,9 +8,9 @@ from sqlalchemy import select
 
 from nightdesk.shared.provider import ModelError
 from nightdesk.shared.provider_errors import REMEDIES
-from nightdesk.shared.store import messages, owners, steps
+from nightdesk.shared.store import messages, steps
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Message, Owner, Pause, Thread
+from nightdesk.shared.store.schema import Message, Owner, Pause, Thread, Trigger
 
 log = logging.getLogger(__name__)
 
@@ -59,60 +59,65 @@ def note(tx: Tx, owner: Owner, error: ModelError) -> None:
         steps.note(tx, owner, f"Model call failed: {error}")
 
 
-def wait_for_provider(tx: Tx, owner: Owner, error: ModelError, waiting: Iterable[Thread]) -> bool:
-    """Park the owner for another try, however long that goes on. Returns whether it is more than a blip."""
-    cause, pause = error.cause or OUTAGE, tx.get(Pause, owner.queue)
-    seconds = max(error.retry_after, backoff(owner.failures + (3 if error.cause else 0)))
-    if pause is None or pause.cause != cause or tx.now > pause.until + _STALE_SECONDS:
-        pause = pause or tx.insert(Pause(role=owner.queue, reason="", since=0))
-        pause.cause, pause.since = cause, tx.now - (BLIP_SECONDS if error.timed_out else 0)
+def pause(tx: Tx, owner: Owner, error: ModelError) -> Pause:
+    """Records that the owner's role waits for its provider, and until when. There is no last try."""
+    cause, row = error.cause or OUTAGE, tx.get(Pause, owner.queue)
+    if row is None or row.cause != cause or tx.now > row.until + _STALE_SECONDS:
+        row = row or tx.insert(Pause(role=owner.queue, reason="", since=0))
+        row.cause, row.since = cause, tx.now - (BLIP_SECONDS if error.timed_out else 0)
         if error.cause:
-            log.error("Paused the %s until its model accepts calls: %s", pause.role, error)
-    pause.reason, pause.until = str(error), tx.now + seconds
-    if lasts := _lasts(pause, tx.now + error.retry_after):
-        tell(tx, waiting, cause)
-    owners.back_off(tx, owner, seconds)
-    return lasts
+            log.error("Paused the %s until its model accepts calls: %s", row.role, error)
+    row.reason, row.until = str(error), tx.now + max(error.retry_after, backoff(owner.failures + 3 * bool(error.cause)))
+    return row
 
 
-def tell(tx: Tx, threads: Iterable[Thread], cause: str = OUTAGE) -> None:
-    """Says why their requests wait, unless that is the last thing that they were told."""
+def lasts(row: Pause, until: float) -> bool:
+    """Whether a pause that goes on until then is worth a word."""
+    return row.cause != OUTAGE or until - row.since >= BLIP_SECONDS
+
+
+def tell(tx: Tx, threads: Iterable[Thread], row: Pause | None = None) -> None:
+    """Says why their requests wait: once in a pause, and never twice in a row, since a restart begins a new pause."""
     text = "My model provider is not answering. Your request is kept, and I'll pick it up as soon as it does."
-    if cause != OUTAGE:
-        what, remedy = REMEDIES[cause]
+    if row and row.cause != OUTAGE:
+        what, remedy = REMEDIES[row.cause]
         text = (
             f"I'm paused: my model provider {what}. Whoever runs me needs to {remedy}. "
             "Your request is kept, and I'll pick it up then."
         )
     for thread in dict.fromkeys(threads):
-        last = tx.first(Message, thread_id=thread.id, newest=True)
-        if last is None or last.text != text or last.created_at < tx.now - _TOLD_SECONDS:
+        told = tx.first(Message, thread_id=thread.id, text=text, newest=True)
+        is_last = told is tx.first(Message, thread_id=thread.id, newest=True)
+        if not told or told.created_at < (tx.now - _TOLD_SECONDS if is_last else row.since if row else tx.now):
             messages.say(tx, thread, text)
+
+
+def tell_newcomer(tx: Tx, owner: Owner, trigger: Trigger) -> None:
+    """A request that comes during a pause would otherwise hear of it only at the next try, which may be an hour off."""
+    waits = trigger.addressed and owner.not_before > tx.now
+    if waits and (row := tx.get(Pause, owner.queue)) and lasts(row, owner.not_before):
+        tell(tx, [trigger.thread], row)
 
 
 def resume(tx: Tx, owner: Owner) -> None:
     """A call went through, so its role is not paused."""
-    if pause := tx.get(Pause, owner.queue):
-        if _lasts(pause, tx.now):
-            log.warning("The %s's model answers again", pause.role)
-        tx.delete(pause)
+    if row := tx.get(Pause, owner.queue):
+        if lasts(row, tx.now):
+            log.warning("The %s's model answers again", row.role)
+        tx.delete(row)
 
 
 def current(tx: Tx) -> list[Pause]:
     """The pauses that hold up work now."""
     found = tx.scalars(select(Pause).where(Owner.has_work_for(Pause.role), Pause.until > tx.now - _STALE_SECONDS))
-    return [pause for pause in found if _lasts(pause, pause.until)]
+    return [row for row in found if lasts(row, row.until)]
 
 
-def describe(pause: Pause, *, detailed: bool) -> str:
+def describe(row: Pause, *, detailed: bool) -> str:
     """Only the `detailed` form has the provider's words."""
-    if pause.cause == OUTAGE:
-        text = f"The {pause.role}'s model provider is not answering. Work waits, and goes on when it does."
+    if row.cause == OUTAGE:
+        text = f"The {row.role}'s model provider is not answering. Work waits, and goes on when it does."
     else:
-        what, remedy = REMEDIES[pause.cause]
-        text = f"The {pause.role} is paused, because its provider {what}. To go on, {remedy}."
-    return f"{text} It said: {pause.reason}" if detailed else text
-
-
-def _lasts(pause: Pause, until: float) -> bool:
-    return pause.cause != OUTAGE or until - pause.since >= BLIP_SECONDS
+        what, remedy = REMEDIES[row.cause]
+        text = f"The {row.role} is paused, because its provider {what}. To go on, {remedy}."
+    return f"{text} It said: {row.reason}" if detailed else text

@@ -46,6 +46,7 @@ ERRORS = {
         (anthropic(400, INVALID, "Your credit balance is too low to access the API."), "credit"),
         (anthropic(400, INVALID, "prompt is too long: 1000100 tokens > 1000000 maximum"), TOO_LONG),
         (anthropic(400, INVALID, "Output blocked by content filtering policy"), DECLINED),
+        (anthropic(400, INVALID, "`temperature` is deprecated for this model."), "options"),
         (anthropic(400, INVALID, "messages.0: something else is wrong"), REJECTED),
         (anthropic(401, "authentication_error", "invalid x-api-key"), "key"),
         (anthropic(402, "billing_error", "Check your payment details."), "credit"),
@@ -133,5 +134,6 @@ ERRORS = {
         (Error(404, {"error": "model 'large' not found"}), "model"),
         (Error(400, {"error": "large does not support tools"}), "options"),
         (Error(503, {"error": "server busy"}), BUSY),
+        (Error(200, {"model": "large", "message": {"role": "assistant", "content": "Half a"}, "done": False}), DOWN),
     ],
 }
