@@ -12,6 +12,7 @@ present() {
     dovecot-imapd) ls /usr/lib/dovecot/imap || ls /usr/libexec/dovecot/imap ;;
     iproute2) [ "$(uname)" != Linux ] || command -v ip ;;
     postgresql) command -v initdb || ls /usr/lib/postgresql/*/bin/initdb ;;
+    procps) command -v pgrep ;;
     prometheus) command -v prometheus && command -v promtool ;;
     prometheus-alertmanager) command -v prometheus-alertmanager || command -v alertmanager ;;
     python3-venv) python3 -c 'import ensurepip' ;;
