@@ -16,6 +16,7 @@ from nightdesk.router.api.deps import Service, bearer, has_token
 from nightdesk.router.machines import RefusalError
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.store import jobs
+from nightdesk.shared.store.outage import OutageError
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ async def machine_socket(socket: WebSocket) -> None:
             await _send(socket, Refused(str(error), *how))
     except* UserError as errors:
         log.error("Dropped a machine's connection: %s", errors.exceptions[0])
+    except* OutageError:
+        pass  # the store has logged it, and the machine dials again
     except* DBAPIError as errors:
         log.warning("Dropped a machine's connection, as the database failed: %s", errors.exceptions[0])
     except* (WebSocketDisconnect, TimeoutError):
