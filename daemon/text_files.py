@@ -20,6 +20,9 @@ _MARKS = {  # UTF-32's begins like UTF-16's
     codecs.BOM_UTF8: "utf-8",
 }
 _ENDINGS = {"\n": "LF", "\r\n": "CRLF", "\r": "CR"}
+_DECLARED = re.compile(  # as XML, HTML, Python and Ruby do
+    r"(?i)(?:\A<\?xml[^>]*\sencoding=|<meta\s[^>]*\bcharset=|\A(?:#.*\n)?#.*coding[:=] *)[\"']?([\w.-]+)"
+)
 OLDER_ENCODING = "is not UTF-8, but in an older encoding such as Latin-1 or Shift JIS"
 _USE_A_COMMAND = "Find out which, and change it with a command that writes that encoding."
 
@@ -114,4 +117,18 @@ class TextFile:
             )
 
     def _encoded(self, text: str) -> bytes:
+        if self.text and self.text.isascii() and not (self.mark or text.isascii()):
+            declared = _DECLARED.search(text[:1024])
+            if declared and _is_older(declared[1]):
+                raise OperationError(
+                    f"{self.path} declares the encoding {declared[1]}, so this tool takes only ASCII text for it. "
+                    "Change it with a command that writes that encoding."
+                )
         return self.mark + text.encode(self.encoding, "surrogateescape")
+
+
+def _is_older(name: str) -> bool:
+    try:
+        return not codecs.lookup(name).name.startswith("utf-8")
+    except LookupError:  # such as a word in a Markdown heading
+        return False

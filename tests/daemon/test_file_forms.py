@@ -97,3 +97,13 @@ def test_an_edit_changes_no_byte_outside_its_text(before, after):
     file = TextFile.of("file", f"{before}old{after}".encode())
     assert file.edited("old", "new") == f"{before}new{after}".encode()
     assert file.rewritten(file.text.replace("\r\n", "\n")) == file.text.encode()
+
+
+def test_a_file_that_is_ascii_so_far_keeps_the_encoding_that_it_declares(machine):
+    for start in ('<?xml version="1.0" encoding="{}"?>', "#!/bin/python\n# -*- coding: {} -*-", "<p><meta charset={}>"):
+        file = placed(machine, content := f"{start.format('ISO-8859-1')}\nouvert\n".encode())
+        assert "ISO-8859-1" in machine.fails(Edit("file", "ouvert", "fermé"))
+        assert "ISO-8859-1" in machine.fails(Write("file", f"{content.decode()}fermé"))
+        assert file.read_bytes() == content
+        machine.ok(Edit("file", "ouvert", "ferme"))
+        machine.ok(Write("file", f"{start.format('UTF-8')}\nfermé\n"))
