@@ -18,7 +18,12 @@ _LINE_CHARS = 1000  # a longer one is wrapped, so that it can be paged
 
 _CONTROL = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|\([B0])")
 _ACTIONS_STAMP = re.compile(r"\ufeff?(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)\.\d+Z ")
-_ACTIONS_CLEAN_UP = ("Post job cleanup.", "Cleaning up orphan processes")
+_ACTIONS_CLEAN_UP = (
+    "Post job cleanup.",
+    "Print service container logs: ",
+    "Stop and remove container: ",
+    "Cleaning up orphan processes",
+)
 _RUNNER_STAMP = re.compile(r"(?m)^\d{4}-\d\d-\d\dT[\d:.]+Z (?:[0-9a-f]{2}[OE] )?")
 _RUNNER_GOES_ON = re.compile(r"\n\d{4}-\d\d-\d\dT[\d:.]+Z [0-9a-f]{2}[OE]\+")
 _SECTION = re.compile(r"section_(start|end):\d+:([\w.-]+)(?:\[[^\]\r]*\])?\r")

@@ -23,6 +23,8 @@ _LIVE = f"{_AT}|{_IMAGE}|{_MEDIA}"  # each does nothing once a break follows it
 _URL = r"(?<![^\s(<])https?://[A-Za-z0-9][A-Za-z0-9.:-]*/[^\s<>!]*"
 _LIVE_UNLESS_CODE = re.compile(rf"(?<!`)(`+)(?!`).{{1,500}}?(?<!`)\1(?!`)|{_URL}|(?P<live>{_LIVE})")
 _OWN_SYNTAX = re.compile(r"(?m)^ *>>>+ *$|^ *\[\^.*\]:")  # GitLab's quotes and both forges' footnotes
+_DIAGRAM = re.compile(r"(?i)(?=mermaid|(?:c4)?plantuml)")
+_FETCHES = re.compile(r"(?i)//|https?:\S*/|<im|![a-z]|@\{")  # in a diagram
 _QUICK_ACTION = re.compile(r"/\w+(\s|$)")
 _COMMAND = re.compile(rf"(?<![\w/.`-])(`?)/({WITH_ID})\b\1")
 
@@ -70,7 +72,7 @@ def inert(markdown: str, *, quick_actions: bool) -> str:
     An image is fetched as soon as it is shown, which would hand whatever is in its address to any server.
     """
     lines = []
-    for code, line in _lines(markdown):
+    for code, line in _lines(_undrawn(markdown)):
         if quick_actions and _QUICK_ACTION.match(line):  # also in code, which GitLab's versions delimit differently
             line = (" " if code else BREAK) + line
         if not code:
@@ -81,6 +83,17 @@ def inert(markdown: str, *, quick_actions: bool) -> str:
         result = result.replace("/", f"{BREAK}/", 1)
     # The pattern only guesses at code spans, so the parser has the last word, where it knows the syntax.
     return _broken(result) if _is_live(result) or _OWN_SYNTAX.search(result) else result
+
+
+def _undrawn(markdown: str) -> str:
+    """A forge draws a diagram, and fetches what that names. With a break before its language, it stays code."""
+    if not _DIAGRAM.search(markdown):
+        return markdown
+    lines = re.split(r"\r\n?|\n", markdown)
+    for block in _MARKDOWN.parse(markdown):
+        if block.type == "fence" and block.map and _FETCHES.search(block.content):
+            lines[block.map[0]] = _DIAGRAM.sub(BREAK, lines[block.map[0]], count=1)
+    return "\n".join(lines)
 
 
 def _is_live(markdown: str) -> bool:

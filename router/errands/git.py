@@ -33,7 +33,7 @@ class Scratch:
         self._environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         for usual, own in (("SSL_CERT_FILE", "GIT_SSL_CAINFO"), ("SSL_CERT_DIR", "GIT_SSL_CAPATH")):
             if os.environ.get(usual):  # which git's TLS library may not read
-                self._environment.setdefault(own, os.environ[usual])
+                self._environment.setdefault(own, os.path.abspath(os.environ[usual]))
         self._environment |= {"HOME": str(root), "GIT_DIR": str(root / "git"), "GIT_TERMINAL_PROMPT": "0"}
         self._environment |= {"LC_ALL": "C", "GIT_CONFIG_COUNT": str(len(config))}
         for index, (key, value) in enumerate(config.items()):  # not as arguments, which any user can list

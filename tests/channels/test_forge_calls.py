@@ -97,7 +97,7 @@ def test_the_doctor_trusts_ssl_cert_file_and_names_a_token_that_cannot_push(kind
     with kind(tmp_path / "forge", tls=trusted) as server:
         assert "set SSL_CERT_FILE" in doctor(server, tmp_path)
         assert not server.requests
-        assert "Set up as nightdesk" in doctor(server, tmp_path, SSL_CERT_FILE=str(trusted))
+        assert "Set up as nightdesk" in doctor(server, tmp_path, SSL_CERT_FILE=trusted.name)  # git runs elsewhere
         assert server.asked("GET", r"\.git/info/refs")
         server.can_push = False
         assert f"can read {server.repository}, but not push" in doctor(server, tmp_path, SSL_CERT_FILE=str(trusted))

@@ -66,6 +66,17 @@ def test_the_failed_step_is_shown_without_what_came_before_or_after(server, opti
     assert isinstance(server, GitHubServer) or "ERROR: Job failed: exit code 1" in shown
 
 
+@pytest.mark.parametrize("opening", ["Print service container logs: 0a_db", "Stop and remove container: 0a_job"])
+def test_stopping_containers_is_clean_up_too(server, opening):  # noqa: F811
+    log, more = runner([FAILURE])
+    if isinstance(server, GitHubServer):  # with no action to clean up after, this comes straight after the last step
+        lines = ["##[group]Run make test", FAILURE, "##[error]Exit code 1.", opening, *noise("Removing")]
+        log = "".join(f"2030-01-01T00:00:01.1234567Z {line}\n" for line in lines)
+    run = server.ci_failure("main", log, **more)
+    shown = using(server.settings(), lambda channel: channel.ci_log(server.repository, run))
+    assert (FAILURE in shown, "Removing" in shown) == (True, False)
+
+
 def test_a_long_step_keeps_its_command_its_errors_and_its_end(server):  # noqa: F811
     shown = failed(server, [*noise("Passed"), FAILURE, *noise("Stopping"), "The last word"])()
     assert len(shown) <= MAX_OUTPUT_CHARS

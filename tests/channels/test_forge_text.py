@@ -179,3 +179,17 @@ def test_commands_are_respelled_and_quoted_words_are_not():
         "Reply `@bot approve a3` or `@bot deny a3`.\n`@bot release t41`\nGET /status, or /v1/resume s7\n"
         "```\n/approve a3\n```"
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "drawn"),
+    [
+        ("```mermaid\ngraph TD\nA --> B\n```", True),
+        ("```mermaid\ngraph TD\nA[\"<img src='https://example.com/a'>\"]\n```", False),
+        ("> ~~~ mermaid\n> graph TD\n> A@{ img: 'https://example.com/a' }", False),
+        ("```plantuml\n!include https://example.com/a\n```", False),
+    ],
+)
+def test_a_diagram_that_would_fetch_an_address_stays_code(text, drawn):
+    (fence,) = (token for token in MarkdownIt("commonmark").parse(inert(text)) if token.type == "fence")
+    assert (fence.info.strip() in ("mermaid", "plantuml"), inert(text).replace("\u200b", "")) == (drawn, text)
