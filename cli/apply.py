@@ -18,11 +18,14 @@ _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 def run(client: Client, session: str, target: Path | None, *, yes: bool, dry_run: bool, everything: bool) -> None:
     diff = client.post(path("sessions", session, "diff"), everything=everything)
-    if diff["patch"] is None:
+    patch = client.request("GET", diff["patch"]["url"]).content if diff["patch"] else b""
+    if patch:
+        _print(patch)
+    for note in diff.get("left_out", ()):
+        aside(note)
+    if not patch:
         aside(f"{session} has no changes to apply." + ("" if everything else " --all includes any applied before."))
         return
-    patch = client.request("GET", diff["patch"]["url"]).content
-    _print(patch)
     if dry_run:
         return
     if target is None and (client.remote or not diff["workspace"]):

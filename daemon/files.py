@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from .isolation import Folders, OperationError
 from .output import PAGE_BYTES, Log, text
-from .protocol import MAX_FILES_BYTES, PATCH, Diff, Edit, Fetch, Id, Output, Read, Restore, Result, Write
+from .protocol import LEFT_OUT, MAX_FILES_BYTES, PATCH, Diff, Edit, Fetch, Id, Output, Read, Restore, Result, Write
 from .session import Session
 from .system import discard, in_thread, read_untrusted
 from .text_files import OLDER_ENCODING, TextFile, refuse_binary
@@ -101,8 +101,11 @@ class Files:
         said, patch = await self._call("changes", arguments, limit, DIFF_TIME_LIMIT_SECONDS)
         if len(patch) > MAX_FILES_BYTES:
             raise OperationError(f"The changes are over the limit of {LIMIT}. Add large files to .gitignore.")
-        state = said.strip().rpartition("\n")[2]
-        return Result(self.job, "exited", 0, output=state, files={PATCH: base64.b64encode(patch).decode()})
+        *lines, state = said.strip().split("\n")
+        files = {PATCH: base64.b64encode(patch).decode()}
+        if notes := [line for line in lines if line.startswith("Left out ")]:
+            files[LEFT_OUT] = base64.b64encode("\n".join(notes).encode()).decode()
+        return Result(self.job, "exited", 0, output=state, files=files)
 
     async def writing_script(self, operation: Write | Edit | Restore) -> bytes:
         """Changes nothing yet. The script is the job, and so runs at most once."""

@@ -8,15 +8,18 @@
 #   files/ID                   contents, by their id as a blob
 #   drivers/N/WAY-ID           lines of "ID PATH": what that content becomes when it goes that way
 #   unreadable                 lines of "ID PATH": stored forms, which a diff must not bring back
-#   private                    commits and blobs that must not be pushed
+#   private                    blobs that must not be pushed
 
 set -e
 own=${0%/*} way=$1 kind=$2 driver=${0%/*}/drivers/$3 path=$4
 
 if [ "$way" = pre-push ]; then
-    [ -s "$own/private" ] || exit 0
     while read -r _ commit _; do
-        git rev-list --objects --ignore-missing "$commit" | grep -Ff "$own/private" >&2 || continue
+        # The author outlasts an amend, a rebase and a cherry-pick.
+        {
+            git rev-list --ignore-missing --author='<uncommitted@localhost>' "$commit"
+            [ ! -s "$own/private" ] || git rev-list --objects --ignore-missing "$commit" | grep -Ff "$own/private"
+        } | grep . >&2 || continue
         echo "Not pushed. The objects above are the owner's uncommitted changes, or files that need the owner's filter." >&2
         exit 1
     done

@@ -103,29 +103,75 @@ record_base() {
     git update-index --add -z --stdin && snapshot >"$1/tree"
 }
 
-# Prints the paths in the repository at $folder that git has left in a form which only the owner's filter can read.
-unreadable() {
-    list=./$folder.git/nightdesk/unreadable
-    [ -f "$list" ] || return 0
-    git diff-index --cached -z --no-renames "$first" | tr '\0' '\n' | while read -r _ _ _ id _ && IFS= read -r path; do
-        grep -qxF -e "$id ${path#"$folder"}" "$list" && printf '%s\n' "$path"
-    done
+# Runs git on the copy's own repository at $folder.
+in_copy() (
+    unset GIT_OBJECT_DIRECTORY
+    git --git-dir="./$folder.git" "$@" 2>/dev/null
+)
+
+# leave_out CAUSE: prints $path, and notes it for the owner.
+leave_out() {
+    printf '%s\n' "$path"
+    printf 'Left out %s: %s\n' "$path" "$1" >>"$scratch/notes"
 }
 
-# The owner's uncommitted changes are a commit in the copy, which a change of branch leaves behind. Merges them
-# into the index, and prints the paths that have only gone back to how they were without them.
+# stage FILE: makes it the content of $path in the index.
+stage() {
+    mode=$(git ls-files --stage -- "$path")
+    git update-index --cacheinfo "${mode%% *}" "$(git hash-object -w "$1")" "$path"
+}
+
+lines_apart() {
+    git diff --no-index --text -U0 -- "$1" "$2" | grep -ac '^[-+]'
+}
+
+# Sees to the files that git has left in their stored form. Prints the paths of those that can't be made readable.
+unreadable() {
+    own=./$folder.git/nightdesk
+    [ -d "$own/drivers" ] || return 0
+    read -r start <"$notes/start"
+    git diff-index --cached -z --no-renames "$first" -- "./$folder" | tr '\0' '\n' |
+        while read -r _ _ _ id change && IFS= read -r path; do
+            if [ "$change" = D ]; then
+                # Without the filter, nothing tells whether the file holds uncommitted changes.
+                cut -d' ' -f2- "$own/unreadable" | grep -qxF -e "${path#"$folder"}" || continue
+                in_copy merge-base --is-ancestor "$start" HEAD
+                [ $? != 1 ] || in_copy cat-file -e "HEAD:${path#"$folder"}" ||
+                    leave_out "it is under a filter, and missing on the branch that the Worker went to."
+            elif grep -qs "^$id" "$own/unreadable" "$own/private"; then
+                if [ "$change" = A ] && readable=$(cat "$own"/drivers/*/"smudge-$id"); then
+                    stage "$own/files/${readable%% *}" # it was moved from under its filter
+                else
+                    leave_out "the Worker has a version of it that only your git filter can read."
+                fi
+            fi
+        done 2>/dev/null
+}
+
+# The owner's uncommitted changes are a commit in the copy, which a change of branch leaves behind and a revert
+# undoes. Merges them into the index, and prints the paths that are to stay as the owner has them.
 left_behind() {
     read -r commit || return 0
-    (unset GIT_OBJECT_DIRECTORY; git --git-dir="./$folder.git" merge-base --is-ancestor "$commit" HEAD 2>/dev/null)
-    [ $? = 1 ] || return 0
+    since=$(in_copy log --format='%ae %s' HEAD --not "$commit^@") || return 0
+    case $since in
+        *' Revert "Uncommitted changes that'*) ;;
+        *uncommitted@localhost*) return 0 ;; # an amended or rebased commit keeps its author
+    esac
     while IFS= read -r path; do
-        was=$notes/committed/$path path=$folder$path
-        if { [ ! -e "$was" ] && [ ! -e "./$path" ]; } || cmp -s "$was" "./$path"; then
+        was=$notes/committed/$path path=$folder$path owners=$scratch/owners
+        if git diff-index --cached --quiet "$first" -- "$path"; then
+            continue
+        elif { [ ! -e "$was" ] && [ ! -e "./$path" ]; } || cmp -s "$was" "./$path"; then
             printf '%s\n' "$path"
-        elif git cat-file blob "$first:$path" >"$scratch/theirs" &&
-            git merge-file -q -p "./$path" "$was" "$scratch/theirs" >"$scratch/merged"; then
-            mode=$(git ls-files --stage -- "$path")
-            git update-index --cacheinfo "${mode%% *}" "$(git hash-object -w "$scratch/merged")" "$path"
+        elif git cat-file blob "$first:$path" >"$owners"; then
+            [ -e "$was" ] || was=/dev/null
+            if [ ! -h "./$path" ] && git merge-file -q -p "./$path" "$was" "$owners" >"$scratch/merged"; then
+                stage "$scratch/merged"
+            # After `git reset HEAD~` the owner's lines are still there, and the Worker may change them itself.
+            elif printf %s "$since" | grep -qv '^nightdesk@localhost ' ||
+                [ "$(lines_apart "$owners" "./$path")" -ge "$(lines_apart "$was" "./$path")" ]; then
+                leave_out "the Worker's version lacks your uncommitted changes, and conflicts with them."
+            fi
         fi 2>/dev/null
     done
 }
@@ -142,7 +188,7 @@ without_gits_changes() (
     [ ! -s "$scratch/undone" ] || git reset -q "$first" --pathspec-file-nul --pathspec-from-file="$scratch/undone"
 )
 
-# changes TARGET OBJECTS BASE EXCLUDES MAX_BYTES SINCE: writes the patch and prints the present tree.
+# changes TARGET OBJECTS BASE EXCLUDES MAX_BYTES SINCE: writes the patch, and prints what it leaves out and the tree.
 changes() {
     scratch=$1.git
     trap 'rm -rf "$scratch"' EXIT
@@ -163,6 +209,7 @@ changes() {
     fi
     { git diff-tree -p --binary --no-renames "$old" "$new" || true >"$scratch/failed"; } | head -c "$5" >"$1" || exit
     [ -e "$scratch/failed" ] && [ $(($(wc -c <"$1"))) -lt "$5" ] && exit 1
+    [ ! -e "$scratch/notes" ] || sed '31{s/.*/Left out more files./;q;}' "$scratch/notes"
     echo "$new"
 }
 

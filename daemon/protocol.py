@@ -26,6 +26,7 @@ MAX_INSTRUCTIONS_BYTES = 12_000  # of the file below
 AGENTS_FILE = "AGENTS.md"
 REFUSED = 126  # the exit code of a job that the machine would not or could not start
 PATCH = "changes.patch"  # the name of a `Diff` result's file
+LEFT_OUT = "left-out.txt"  # and of a second, if the patch leaves out changed files: a line for each, with the cause
 
 JobState = Literal["exited", "stopped", "timed_out", "unknown"]
 

@@ -12,6 +12,7 @@ from .filters import AS_FOUND, Filters, install_script
 from .git import Git, append, pattern, quoted
 
 UNCOMMITTED = "Uncommitted changes that were in the original when this copy was made"
+_AUTHOR = "uncommitted@localhost"  # the scripts know that commit by these two
 _OWN = ".git/nightdesk"
 _SETTINGS = ("core.autocrlf", "core.eol", "core.symlinks")
 _SPARSE = ("core.sparseCheckout", "core.sparseCheckoutCone")
@@ -37,6 +38,7 @@ def settle(source: Path, target: Path, notes: Path) -> None:
     """Call once the files are there. What a diff will need to know goes into the folder `notes`."""
     original, copy = Git(source, as_owner=True), Git(target)
     settings = {name: original.setting(name) for name in (*_SETTINGS, *_SPARSE)}
+    append(notes / "start", [copy("rev-parse", "-q", "--verify", "HEAD", check=False).strip()])
     _configure(copy, settings, _SETTINGS)
     _copy_patterns(original, copy)
     if original.setting("core.fileMode") == "false":
@@ -162,9 +164,10 @@ def _commit_the_rest(copy: Git, changed: list[str], notes: Path) -> None:
     tree = copy("write-tree", "--missing-ok").strip()
     if parent and tree == copy("rev-parse", "HEAD^{tree}").strip():
         return
-    commit = copy("commit-tree", tree, "-m", UNCOMMITTED, *(["-p", parent] if parent else [])).strip()
+    command = ["git", "commit-tree", tree, "-m", UNCOMMITTED, *(["-p", parent] if parent else [])]
+    commit = copy.run(["env", f"GIT_AUTHOR_EMAIL={_AUTHOR}", *command]).strip()
     copy("update-ref", "HEAD", commit)
-    append(copy.folder / _OWN / "private", [commit])
+    (copy.folder / _OWN).mkdir(exist_ok=True)
     install_script(copy)
     append(notes / "uncommitted", [commit, *(path for path in (*changed, *new) if "\n" not in path)])
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from nightdesk.cli.apply import change
-from nightdesk.daemon.protocol import Restore
+from nightdesk.daemon.protocol import LEFT_OUT, Diff, Restore
 from tests.daemon.test_workspace import changed, shell
 from tests.programs import missing
 
@@ -151,3 +151,53 @@ def test_what_the_owner_ignores_stays_out_of_a_commit(idle, original):
     ignores = "echo '*.a' > .git/info/exclude; echo '*.b' > ~/ignore; git config --global core.excludesFile '~/ignore'"
     original(f"{ignores}; mkdir lib; touch lib/kept {COMMIT}")
     assert idle.ok("cd lib; touch x.a x.b x.c; git status --short") == "?? x.c\n"
+
+
+TWO_BRANCHES = f"""seq 9 | tee file > gone {COMMIT} git switch -qc topic
+sed -i s/9/nine/ file; echo theirs | tee -a other > new; git rm -q gone {COMMIT} git switch -q trunk
+sed -i s/9/mine/ file; echo mine >> gone; seq 20 30 | tee -a file > new"""
+
+
+def left_out(idle, session="s1"):
+    said = base64.b64decode(idle.do(Diff(), session).files.get(LEFT_OUT, "")).decode()
+    return sorted(line.partition(": ")[0].removeprefix("Left out ") for line in said.splitlines())
+
+
+def test_uncommitted_changes_outlast_what_git_does_to_their_commit(idle, original):
+    original(TWO_BRANCHES)
+    for session, (command, kept, named) in enumerate(
+        [
+            ("git switch -q topic", ["other"], ["file", "gone", "new"]),
+            ("git reset -q --hard HEAD~; sed -i s/9/ours/ file", [], ["file"]),
+            ("git revert --no-edit HEAD", [], []),
+            # In these the Worker had the owner's lines before it, and changed them itself.
+            ("sed -i s/mine/ours/ file; rm new; git commit -qa --amend -m Fix", ["file", "new"], []),
+            ("git reset -q HEAD~; sed -i 's/mine/ours/; s/25/ours/' file new", ["file", "new"], []),
+        ],
+        1,
+    ):
+        idle.ok(command, f"s{session}")
+        assert (changed(idle.patch(session=f"s{session}")), left_out(idle, f"s{session}")) == (kept, named), command
+
+
+def test_uncommitted_changes_are_not_pushed_in_a_commit_that_was_made_of_theirs(idle, original):
+    original(TWO_BRANCHES)
+    idle.ok("git init -q --bare /tmp/forge; git commit -q --amend -m Fix")
+    assert "ncommitted" in idle.fails("git push /tmp/forge trunk")
+    idle.ok("git switch -q topic; git cherry-pick trunk || git commit -qa --no-edit")
+    assert "ncommitted" in idle.fails("git push /tmp/forge topic")
+    idle.ok("git reset -q --hard HEAD~; git commit -q --allow-empty -m Ours; git push /tmp/forge topic")
+
+
+def test_a_filtered_file_comes_back_readable_or_is_named_as_left_out(idle, original):
+    topic = "git switch -qc topic; git rm -q file; git commit -qm gone; git switch -q trunk"
+    source = original(f"{CRYPT} {topic}; echo two >> file; git commit -qam second; echo mine >> file")
+    for session, command in (("s2", "git switch -q topic"), ("s3", "git checkout HEAD~ -- file")):
+        idle.ok(command, session)
+        assert (idle.patch(session=session), left_out(idle, session)) == (b"", ["file"]), command
+    idle.ok("git rm -q file; git commit -qm ours", "s4")
+    assert changed(idle.patch(session="s4")) == ["file"]
+    idle.ok("echo ours > file2; git add file2; git mv file2 new; git mv file moved; git commit -qm moved")
+    idle.ok("git switch -qd HEAD~; git switch -q trunk")
+    assert change(source, idle.patch()) is None
+    assert [(source / name).read_bytes() for name in ("moved", "new")] == [b"one\nPLAIN\ntwo\nmine\n", b"ours\n"]
