@@ -160,9 +160,12 @@ def _setting(tx: Tx, session: Session, settings: Settings) -> list[Event]:
         policy = {"folders": machine.folders, "commands": machine.commands}
         return [brief, {"kind": "workspace", "system": machine.system, "text": text} | policy]
     copied = machine.workspace and not spaces.is_public(session.space)
-    holds = (
-        f"Your working directory is a copy of {machine.workspace}." if copied else "Your working directory is empty."
-    )
+    holds = "Your working directory is empty."
+    if copied:
+        holds = (
+            f"Your working directory is a copy of {machine.workspace}. If you change it, say that "
+            f"`nightdesk apply {session.ref}` brings the changes there."
+        )
     events: list[Event] = [brief, {"kind": "workspace", "system": machine.system, "text": holds}]
     if copied and machine.instructions:
         events.append({"kind": "conventions", "file": "AGENTS.md", "text": machine.instructions})
