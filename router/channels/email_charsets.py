@@ -27,8 +27,7 @@ _WIDER = {
     "shift_jis": ["cp932"],
     "big5": ["cp950", "big5hkscs"],
     "big5hkscs": ["big5hkscs", "cp950"],
-    "euc_jp": ["euc_jp", "euc_jis_2004"],
-    "iso2022_jp": ["iso2022_jp_ext", "iso2022_jp_2004"],
+    "iso2022_jp": ["iso2022_jp_ext"],
     **{name: ["utf-8-sig"] for name in ("ascii", "utf-8", "idna", "punycode")},
 }
 
@@ -47,6 +46,9 @@ def codecs_for(label: str) -> list[str]:
 
 def decode(content: bytes, label: str) -> str:
     names = codecs_for(label)
+    if names[0] in ("euc_jp", "iso2022_jp_ext"):
+        codecs.register_error("windows-jis", _windows_jis)
+        return content.decode(names[0], errors="windows-jis")
     for name in names:
         with suppress(UnicodeDecodeError):
             return _respelled(content, name).decode(name)
@@ -54,10 +56,22 @@ def decode(content: bytes, label: str) -> str:
 
 
 def _respelled(content: bytes, codec: str) -> bytes:
-    """Windows' characters that Python knows only by other bytes: the euro sign in Chinese, and ① in Japanese."""
+    """Windows has a byte for the euro sign in Chinese, which Python knows only by others."""
     if codec == "gb18030" and b"\x80" in content:
         return re.sub(rb"(?s)((?:[\x81-\xfe].)++)|\x80", lambda found: found[1] or b"\xa2\xe3", content)
-    return content.replace(b"\x1b$B", b"\x1b$(Q") if codec == "iso2022_jp_2004" else content
+    return content
+
+
+def _windows_jis(error: UnicodeError) -> tuple[str, int]:
+    """Windows' Japanese characters, such as ① and 髙, which Python knows only by their place in Shift JIS."""
+    assert isinstance(error, UnicodeDecodeError)
+    pair = error.object[error.start : error.start + 2]
+    if re.fullmatch(rb"[\xa1-\xfe]{2}" if error.encoding == "euc_jp" else rb"[!-~]{2}", pair):
+        row, cell = (byte & 0x7F for byte in pair)
+        lead = (row + 1) // 2 + (0x70 if row < 0x5F else 0xB0)
+        trail = cell + (0x1F + (cell >= 0x60) if row % 2 else 0x7E)
+        return bytes([lead, trail]).decode("cp932", errors="replace")[0], error.start + 2
+    return "\ufffd", error.end
 
 
 def words(value: str) -> str:

@@ -88,7 +88,8 @@ def _multipart(payload: bytes) -> dict[str, bytes]:
     if not ended:
         raise ValueError("it ends before its last boundary")
     # SendGrid's boundary is always the same, so a mail that holds it could add fields, or hide the true ones.
-    if "dkim" in fields and (len(names) > len(fields) or payload.count(b"\n" + first.strip() + b"--") > 1):
+    added = len(names) > len(fields) or "body-mime" in fields
+    if ("dkim" in fields and added) or payload.count(b"\n" + first.strip() + b"--") > 1:
         fields["dkim"] = b""
     return fields
 

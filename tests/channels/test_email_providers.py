@@ -154,6 +154,17 @@ def test_a_mail_cannot_speak_for_sendgrid(said):
     assert from_sendgrid([(b"email", added + b"\r\n--xYzZY--"), (b"dkim", said)]) == "outsider"
 
 
+def test_a_mail_cannot_hide_sendgrids_field_to_have_its_own_headers_read():
+    fields = [(b"email", mail() + b"\r\n--xYzZY--"), (b"dkim", b"none")]
+    assert from_sendgrid(fields, authserv_id=SERVER) == "outsider"
+
+
+def test_a_signed_mail_cannot_pass_its_signature_to_another_inside_it():
+    inner = b"\r\n--xYzZY\r\nContent-Disposition: form-data; name=body-mime\r\n\r\n" + mail()
+    outer = mail().replace(MEMBER.encode(), b"stranger@example.com") + inner
+    assert from_sendgrid([(b"dkim", b"{@example.com : pass}"), (b"email", outer)]) == "outsider"
+
+
 @pytest.mark.parametrize(
     ("action", "kind"), [("MOVE_TO_FOLDER/INBOX", "message"), ("WL/INBOX", "message"), ("VACATION", "auto_reply")]
 )
@@ -172,6 +183,8 @@ def test_only_a_vacation_notice_from_icloud_is_an_auto_reply(action, kind):
         ("x-sjis", "①髙橋", "cp932"),
         ("iso-2022-jp", "①あ", b'\x1b$B-!$"\x1b(B'),
         ("euc-jp", "①あ", b"\xad\xa1\xa4\xa2"),
+        ("iso-2022-jp", "髙﨑あ", b'\x1b$B|byu$"\x1b(B'),
+        ("euc-jp", "髙﨑あ", b"\xfc\xe2\xf9\xf5\xa4\xa2"),
         ("iso-8859-1", "“5 €” café", "cp1252"),
         ("iso-8859-9", "“ığ” €", "cp1254"),
         ("windows-874", "สวัสดี…", "cp874"),
