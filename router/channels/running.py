@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 from functools import partial
 
 import httpx
@@ -13,6 +12,7 @@ from nightdesk.router.channels import modules
 from nightdesk.router.channels.base import Channel, ChannelError, Forge
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.incoming import Incoming
+from nightdesk.shared.background import surviving
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import listeners
@@ -45,7 +45,7 @@ class Channels:
 
     async def run(self, holder: str) -> None:
         try:
-            with suppress(DBAPIError):  # the answers would only go out later
+            with surviving("Sending held answers"):  # the answers would only go out later
                 await self._store.write(outbox.try_again, [API, *self._hubs])
             async with asyncio.TaskGroup() as tasks:
                 for source in self.open:
@@ -78,7 +78,7 @@ class Channels:
         listening: asyncio.Task[None] | None = None
         try:
             while not (listening and listening.done()):
-                with suppress(DBAPIError):
+                with surviving(f"Listening to {source}"):
                     if await self._store.write(listeners.hold, source, holder, self._lease_seconds):
                         listening = listening or asyncio.create_task(self._listen(source))
                     elif listening:
@@ -103,7 +103,7 @@ class Channels:
             except Exception as error:
                 log.exception("%s: listening failed", source)
                 problem = f"listening failed ({type(error).__name__})"
-            with suppress(DBAPIError):
+            with surviving(f"Listening to {source}"):
                 was_failing = await self._store.read(listeners.listening_problem, source) is not None
                 await self._hubs[source].report(problem)
             failures = failures + 1 if was_failing else 1
