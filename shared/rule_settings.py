@@ -80,8 +80,10 @@ def _doubt(key: str, glob: str) -> str | None:
         return f"a {key} is one of {', '.join(known)}"
     if key == "space" and not _fits_a_space(glob):
         return "a space is team, private:NAME or public:NAME"
-    if glob.startswith("^"):
+    if glob.startswith(("^", ".*", ".+")) or glob.endswith("$"):
         return "it is a glob, such as deploy-*, and not a regular expression"
+    if key == "sender" and glob.startswith("@"):
+        return "a sender is a name in [people], or an account such as slack:U0123ABCD"
     return None
 
 

@@ -87,6 +87,10 @@ class Toml:
             cause = "a backslash in double quotes starts an escape; put the value in 'single quotes'"
         elif hint := mistyped(line[at : at + 1]) or mistyped(re.sub(r""""[^"]*"|'[^']*'|#.*""", "", line)):
             cause = hint
+        elif not (odd := line[at : at + 1]).isascii():
+            cause = f"it has the character U+{ord(odd):04X} ({odd}), which may stand only inside quotes"
+        elif odd == "#" and line.lstrip().startswith("["):
+            cause = 'a name with # needs quotes, as in [slack.rooms."#incidents"]'
         advice = ". Text needs quotes, and true and false are lower case" if cause == "Invalid value" else ""
         return f"{self.name} is not valid TOML: {cause} (at line {number}){advice}"
 
@@ -132,6 +136,6 @@ def cause_of(error: Mapping[str, Any], unknown: str) -> str:
         return f"{unknown}: {odd}" if (odd := mistyped(str(error["loc"][-1]))) else unknown
     if isinstance(given, str) and kind not in _PLAIN and (odd := odd_value(given)):
         return odd
-    if kind in ("list_type", "tuple_type") and isinstance(given, dict):
+    if kind in ("list_type", "tuple_type") and isinstance(given, dict) and len(error["loc"]) == 1:
         return f"each entry needs double brackets, as in [[{dotted(error['loc'])}]]"
     return _PLAIN.get(kind) or str(error["msg"]).removeprefix("Value error, ")
