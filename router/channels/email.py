@@ -74,6 +74,9 @@ class Email(Channel):
         if self._sendgrid and email_forms.SENDGRID_SIGNATURE in hook.headers:
             await asyncio.to_thread(email_forms.verify_sendgrid, hook, self._sendgrid)
             verified = from_sendgrid = True
+        if not verified:
+            key = self._mailgun.get_secret_value() if self._mailgun else None
+            await asyncio.to_thread(email_forms.screen_mailgun, hook.body, key)
         try:
             form = await asyncio.to_thread(email_forms.read, hook.body)
         except UnreadableError:

@@ -4,12 +4,14 @@ import base64
 import codecs
 import hashlib
 import hmac
+import itertools
 import json
 import re
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from urllib.parse import parse_qsl
+from urllib.parse import unquote_to_bytes
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
@@ -61,13 +63,21 @@ def read(payload: bytes) -> Form:
         if payload.startswith(b"--"):
             return Form(_multipart(payload))
         if re.match(rb"[\w%.+-]{1,200}=", payload):
-            pairs = parse_qsl(payload.decode("latin-1"), keep_blank_values=True, encoding="latin-1", max_num_fields=999)
-            return Form({name: value.encode("latin-1") for name, value in pairs})
+            if payload.count(b"&") >= 999:
+                raise ValueError("it has too many fields")
+            pairs = (pair.partition(b"=") for pair in payload.split(b"&") if pair)
+            return Form({_unquoted(name).decode("latin-1"): _unquoted(value) for name, _, value in pairs})
     except (ValueError, RecursionError) as error:
         raise UnreadableError(f"This form can't be read: {error}") from error
     if not re.match(rb"From |[!-9;-~]{1,200}:", payload):
         raise UnreadableError("This is not a mail: raw MIME starts with a header, such as From:, in ASCII or UTF-8")
     return Form({"email": payload})
+
+
+def _unquoted(text: bytes) -> bytes:
+    """In pieces that end before an escape, since urllib takes some 200 bytes of memory for each escape."""
+    pieces = re.finditer(rb"(?s).{1,65536}[^%]*", text.replace(b"+", b" "))
+    return b"".join(unquote_to_bytes(piece[0]) for piece in pieces)
 
 
 def _multipart(payload: bytes) -> dict[str, bytes]:
@@ -102,6 +112,24 @@ def has_secret(headers: Mapping[str, str], secret: str) -> bool:
     except ValueError:
         return False
     return scheme.lower() in ("basic", "bearer") and hmac.compare_digest(given, secret.encode())
+
+
+def screen_mailgun(payload: bytes, key: str | None) -> None:
+    """Looks for a good signature in a form that is still unparsed, since parsing takes many times its size."""
+
+    def values(name: bytes) -> list[bytes]:
+        """A few from each end, as the mail's own text may look like a field."""
+        found = (
+            match[1] for match in re.finditer(name + rb'(?:=|"\s+(?:Content-.{,99}\s+){,3})([\w-]{1,200})', payload)
+        )
+        return [*itertools.islice(found, 8), *deque(found, 8)]
+
+    timestamps, tokens, signatures = map(values, (b"timestamp", b"token", b"signature"))
+    for timestamp, token in itertools.product(timestamps, tokens) if key else ():
+        right = hmac.new((key or "").encode(), timestamp + token, hashlib.sha256).hexdigest().encode()
+        if any(hmac.compare_digest(right, signature) for signature in signatures):
+            return _check_fresh(timestamp)
+    raise UnverifiedError("the webhook's secret or signature is wrong or missing")
 
 
 def verify_mailgun(form: Form, key: str) -> None:

@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
+from urllib.parse import urlencode
 
 import httpx
 import pytest
@@ -16,7 +17,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from nightdesk.bench.model import ScriptedModel, call
-from nightdesk.router.channels.base import ChannelError, CredentialsError
+from nightdesk.router.channels import email as email_channel
+from nightdesk.router.channels import email_forms
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Hook, UnverifiedError
 from nightdesk.router.channels.email import open_channel
 from nightdesk.router.channels.email_smtp import Writer
 from nightdesk.router.channels.hub import Hub
@@ -264,6 +267,17 @@ def test_a_wrong_missing_or_stale_credential_stores_nothing(office):
     ]
     assert [office.hook(**request).status_code for request in requests] == [401] * len(requests)
     assert not office.triggers("never stored")
+
+
+def test_a_form_is_parsed_only_once_its_signature_is_found_good(office, monkeypatch):
+    request = mailgun(mail("in parts", Subject="token=a timestamp=1 signature=b"))
+    parts = {name: (None, value) for name, value in request["data"].items()}
+    assert office.hook(path=request["path"], files=parts).status_code == 200
+    monkeypatch.setattr(email_forms, "read", lambda payload: pytest.fail("a stranger's form was parsed"))
+    settings = Settings.model_validate({"email": {"address": AGENT, "mailgun_signing_key": MAILGUN}})
+    channel = email_channel.open_channel(Hub("email", settings, None, None))
+    with pytest.raises(UnverifiedError):
+        asyncio.run(channel.receive(Hook({}, urlencode(mailgun(b"x", key="wrong")["data"]).encode())))
 
 
 def test_a_form_without_raw_mime_names_the_option(office):
