@@ -11,7 +11,7 @@ from nightdesk.router import commands, earlier, edits, mind_rules, rules, thread
 from nightdesk.router.idle import clock as idle_clock
 from nightdesk.router.incoming import MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import halt, inbox, messages, owners, pulls, sessions
+from nightdesk.shared.store import halt, inbox, messages, owners, pulls, sessions, setbacks
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import File, Session, Thread, Trigger
 from nightdesk.shared.text import clip, headline, short
@@ -182,6 +182,7 @@ def _send_on(tx: Tx, trigger: Trigger, settings: Settings) -> None:
     idle_clock.reset(tx, trigger, settings.idle)
     if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
         inbox.forward(tx, session, trigger, delay=company)
-        trigger.unnoted = True
+        trigger.unnoted, reader = True, owners.of_session(tx, session)
     else:
-        owners.wake(tx, owners.of_router(tx, trigger.space), 0 if trigger.urgent else company)
+        owners.wake(tx, reader := owners.of_router(tx, trigger.space), 0 if trigger.urgent else company)
+    setbacks.tell_newcomer(tx, reader, trigger)

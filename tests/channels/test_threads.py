@@ -12,7 +12,7 @@ from nightdesk.router.destinations import Destination
 from nightdesk.router.incoming import Attachment, Incoming
 from nightdesk.shared.channel_settings import Policy
 from nightdesk.shared.store import listeners, messages, owners
-from nightdesk.shared.store.schema import Approval, Job, Message, Owner, Session, Thread, Trigger
+from nightdesk.shared.store.schema import Approval, Job, Message, Owner, Pause, Session, Thread, Trigger
 from tests.test_state_machine import SETTINGS
 
 HOME = Destination("slack", {"room": "home"})
@@ -200,3 +200,14 @@ def test_an_answer_outlasts_days_of_refused_credentials_and_goes_out_at_the_next
     assert world.write(lambda tx: tx.get(Owner, thread.ref).due_at) == world.now
     assert world.write(lambda tx: outbox._not_sent(tx, tx.get(Owner, thread.ref), ChannelError("it is down")))
     assert ([parcel.text for parcel in deliver(world)], world.write(listeners.problem, "slack")) == (["Hello"], None)
+
+
+def test_a_request_that_comes_during_a_pause_is_told_of_it_at_once(world, hear):
+    def pause(tx):
+        tx.insert(Pause(role="router", cause="key", reason="", since=tx.now, until=tx.now + 3600))
+        owners.of_router(tx, "team").not_before = tx.now + 3600
+
+    world.write(pause)
+    hear(addressed=True)
+    hear(addressed=True)
+    assert [message.text[:10] for message in world.rows(Message)] == ["I'm paused"]
