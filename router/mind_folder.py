@@ -45,7 +45,7 @@ def contents(data: Path) -> dict[str, tuple[bytes, bool]]:
 
 
 def _list(data: Path) -> Listing:
-    """A link to a folder is followed at the top only, where people keep a skill of another repository."""
+    """A link is followed at the top only, where people keep a skill or a rule of another repository."""
     listing: Listing = {}
     for top in (entry for name in FOLDERS for entry in sorted((data / name).glob("*"))):
         paths = [top]
@@ -54,7 +54,9 @@ def _list(data: Path) -> Listing:
             paths += [Path(folder, name) for name in sorted(names) if name not in LITTER]
         for path in paths:
             with suppress(OSError):
-                if stat.S_ISREG((status := path.lstat()).st_mode) and not path.name.startswith(STAGED):
+                status = path.stat() if path is top and path.exists() else path.lstat()
+                dangling = path is top and stat.S_ISLNK(status.st_mode)  # reading it says so
+                if (stat.S_ISREG(status.st_mode) or dangling) and not path.name.startswith(STAGED):
                     listing[path.relative_to(data).as_posix()] = status.st_size, status.st_ctime_ns, status.st_mode
     return listing
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from nightdesk.router import intake, mind_rules
+from nightdesk.router import intake, mind_folder, mind_rules
 from nightdesk.router.incoming import Incoming
 from nightdesk.shared import persona
 from nightdesk.shared.settings import Settings
@@ -49,6 +49,16 @@ def test_rules_hold_for_a_reader_who_cannot_see_the_team(world):
 def test_no_mind_rule_drops_a_command(world, command):
     put(world, a=DROP_ALL)
     assert hear(world, command).reason == "command"
+
+
+def test_a_rule_file_may_be_a_link(world, tmp_path, caplog):
+    (tmp_path / "rules").mkdir()
+    (tmp_path / "kept.toml").write_text(DROP_ALL)
+    (tmp_path / "rules/a.toml").symlink_to("../kept.toml")
+    (tmp_path / "rules/b.toml").symlink_to("../gone.toml")
+    world.write(mind.replace, mind_folder.contents(tmp_path))
+    assert hear(world, "hello").reason == "a.toml:all"
+    assert "Left out rules/b.toml: No such file" in caplog.text
 
 
 def test_a_rule_cannot_pose_as_a_built_in_reason(world):

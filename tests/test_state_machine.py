@@ -28,7 +28,7 @@ from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import approvals, halt, owners
 from nightdesk.shared.store.database import Tx, create_engine
 from nightdesk.shared.store.owners import Lease, LeaseLostError
-from nightdesk.shared.store.schema import Base, InboxItem, Job, Message, Owner, Session, Step, Trigger
+from nightdesk.shared.store.schema import Base, Former, InboxItem, Job, Message, Owner, Session, Step, Trigger
 from nightdesk.worker import state as worker
 
 SETTINGS = Settings.model_validate({"models": {"attempts": 2}})
@@ -185,7 +185,10 @@ class Service(RuleBasedStateMachine):
     @invariant()
     def steps_are_only_added(self):
         steps = [(step.id, step.content, step.data) for step in self.rows(Step)]
-        assert steps[: len(self.steps)] == self.steps
+        withheld = {Step.number_of(former.origin) for former in self.rows(Former)}
+        assert all(
+            new == old or old[0] in withheld for new, old in zip(steps[: len(self.steps)], self.steps, strict=True)
+        )
         self.steps = steps
 
     def teardown(self):

@@ -4,14 +4,12 @@ No step waits for it. Routers bring it up to date before a search, and in the ba
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import undefer
 
 from nightdesk.router.recall import originals, passages
@@ -19,8 +17,6 @@ from nightdesk.shared import terms
 from nightdesk.shared.store import withholding
 from nightdesk.shared.store.database import Store, Tx
 from nightdesk.shared.store.schema import Former, IndexMark, Message, Passage, Step, Trigger
-
-log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 5
 _BEFORE_A_SEARCH_SECONDS = 5
@@ -41,10 +37,7 @@ class _Stretch:
 async def keep_up(store: Store) -> None:
     while True:
         await asyncio.sleep(_EVERY_SECONDS)
-        try:
-            await catch_up(store, _EVERY_SECONDS / 2, giving_way=True)
-        except DBAPIError as error:
-            log.warning("Could not bring the search index up to date: %s", error.orig)
+        await catch_up(store, _EVERY_SECONDS / 2, giving_way=True)
 
 
 async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, giving_way: bool = False) -> bool:
