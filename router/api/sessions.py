@@ -13,7 +13,7 @@ from nightdesk.router.api.deps import Filter, Page, Paged, Served, found, page
 from nightdesk.shared.spaces import THINKERS
 from nightdesk.shared.store import jobs, sessions
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Job, Link, Machine, Session, SessionState, Step, Thread
+from nightdesk.shared.store.schema import File, Job, Link, Machine, Session, SessionState, Step, Thread
 
 _DIFF_SECONDS = 120
 
@@ -24,6 +24,7 @@ class Diff(BaseModel):
     patch: views.File | None = Field(description="In `git diff --binary` form; null if nothing changed")
     workspace: str | None = Field(description="The folder that the session has a copy of")
     state: str | None = Field(description="Send this to `applied` once the patch is applied")
+    left_out: list[str] = Field(default=[], description="Changed files that the patch leaves out, each with the cause")
 
 
 class Applied(BaseModel):
@@ -138,4 +139,6 @@ def _finished_diff(tx: Tx, number: int) -> Diff | None:
     if not job.succeeded or not job.files:
         raise HTTPException(502, f"The machine could not make the diff: {job.output or job.state}")
     patch, machine = views.file(tx, job.files[0]), tx.get_one(Machine, job.session.machine_id)
-    return Diff(patch=patch if patch.size else None, workspace=machine.workspace, state=job.output.strip())
+    notes = [line for file in job.files[1:] for line in tx.get_one(File, file).content.decode().splitlines()]
+    state = job.output.strip()
+    return Diff(patch=patch if patch.size else None, workspace=machine.workspace, state=state, left_out=notes)

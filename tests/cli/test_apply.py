@@ -112,3 +112,13 @@ def test_after_a_session_is_reopened_only_what_is_new_is_applied(desk, model, th
     assert desk.run(*apply).returncode == 0
     assert contents(copy) == {"notes.txt": b"one\ntwo\nthree\nfour\n"}
     assert "+three\n+four\n" in desk.run("apply", session, "--all", "--dry-run").stdout
+
+
+def test_a_file_that_would_lose_uncommitted_lines_is_left_out_and_named(new_service, copy):
+    commit_all(copy)
+    (copy / "notes.txt").write_text("one\nmine\n")
+    with new_service("--workspace", copy) as desk:
+        session = session_that_ran(desk, "git switch -qd HEAD~ && sed -i s/two/ours/ notes.txt", "main")
+        applied = desk.run("apply", session, "--yes")
+    assert (applied.returncode, contents(copy)) == (0, {"notes.txt": b"one\nmine\n"})
+    assert "Left out notes.txt" in applied.stderr
