@@ -82,7 +82,7 @@ async def make(store: Store, models: Models | None, settings: Settings, caller: 
         return recap.model_copy(update={"problem": f"the model did not answer in {_SECONDS} s"})
     except ModelError as error:
         await store.write(budgets.settle, usage, error)
-        return recap.model_copy(update={"problem": setbacks.CAUSES.get(error.failure, "the provider refused the key")})
+        return recap.model_copy(update={"problem": setbacks.cause_of(error)})
     await store.write(budgets.settle, usage, reply)
     return recap.model_copy(update={"text": reply.text} if reply.text else {"problem": "the model's reply was empty"})
 

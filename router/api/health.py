@@ -8,8 +8,9 @@ from typing import TypeVar
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
-from sqlalchemy import select
+from sqlalchemy import exists, select
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import aliased
 
 from nightdesk.router import gauges, mind_rules, views
 from nightdesk.router.api import events, machines
@@ -125,6 +126,10 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
     rests |= Session.id.in_([Session.number_of(owner) for owner in tx.scalars(held.where(Owner.queue == "worker"))])
     rests |= Session.following & ~Session.id.in_(select(Job.session_id).where(Job.state == "open"))
     working = Session.state.in_(LIVE) & ~((Session.state == "waiting") & rests)
+    draft = aliased(Message)  # it waits for a person, and so does all that follows it in its thread
+    behind_draft = exists().where(
+        draft.thread_id == Message.thread_id, draft.id <= Message.id, draft.state == "pending", draft.draft == "asked"
+    )
     problems = problems_of(tx, service, detailed=service.caller.is_operator)
     sources = [*service.channels, *([API] if listeners.problem(tx, API) else [])]  # the latter is the reply webhook
     return Status(
@@ -142,9 +147,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
         mind_problems=[*mind_rules.problems(tx), *persona.problems(tx)],
         pending_triggers=tx.count(Trigger, Trigger.state == "pending", *triggers),
         working_sessions=tx.count(Session, working, *sessions),
-        pending_messages=tx.count(
-            Message, Message.state == "pending", Message.draft.is_distinct_from("asked"), *messages
-        ),
+        pending_messages=tx.count(Message, Message.state == "pending", ~behind_draft, *messages),
         failed_messages=tx.count(Message, Message.state == "failed", *messages),
         last_event=events.latest(tx),
     )

@@ -35,6 +35,13 @@ def backoff(failures: int, longest: float = _LONGEST_BACKOFF) -> float:
     return min(0.5 * 2.0 ** min(failures - 1, 20), longest) * random.uniform(0.75, 1)
 
 
+def cause_of(error: ModelError) -> str:
+    """For a person, of a call that is not tried again."""
+    if holds_up_everyone(error):
+        return f"my model provider {REMEDIES[error.cause][0] if error.cause else 'is not answering'}"
+    return CAUSES[error.failure]
+
+
 def is_worth_a_probe(owner: Owner, attempts: int) -> bool:
     """Whether to look into the next failure. Most first ones pass by themselves."""
     return owner.failures + 1 >= min(_PROBED_FROM, attempts)
