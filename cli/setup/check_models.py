@@ -77,7 +77,9 @@ def checks(settings: Settings, config: Path) -> list[Check]:
 
 async def _check(provider: Provider, served: dict[str, Prompt]) -> str:
     by_role = {prompt.role: prompt for prompt in served.values()}
-    faults = await asyncio.gather(*(_try(provider, prompt) for prompt in by_role.values()))
+    tries = (_try(provider, prompt) for prompt in by_role.values())
+    # On a small server of one's own, calls that run together slow each other until they time out.
+    faults = [await each for each in tries] if provider.api_base else await asyncio.gather(*tries)
     if found := {role: fault for role, fault in zip(by_role, faults, strict=True) if fault}:
         first = next(iter(found.values()))
         alike = ", ".join(role for role, fault in found.items() if str(fault) == str(first))
@@ -117,7 +119,8 @@ async def _try(provider: Provider, prompt: Prompt) -> FaultError | None:
         if error.cause:
             what, remedy = REMEDIES[error.cause]
             return FaultError(f"The provider {what}. {detail}", f"{remedy[0].upper()}{remedy[1:]}.")
-        return FaultError(detail, _REMEDIES[error.failure])
+        slow = " If the model is only slow, raise models.timeout_seconds." if error.timed_out else ""
+        return FaultError(detail, _REMEDIES[error.failure] + slow)
     return None
 
 
