@@ -22,9 +22,9 @@ def value(front: str, key: str) -> str:
     further = rf"\n(?!{margin}(?:#|{_KEY.format(_ANY_KEY)})).*"
     entry = re.search(rf"(?m)^{margin}{_KEY.format(key)}(.*(?:{further})*)", front)
     written = entry[1].strip() if entry else ""
-    if isinstance(exact, str) and (
-        not entry or written.startswith(('"', "'", "|", ">", "&", "*", "!")) or key == "name"
-    ):
+    anchor = re.match(r"&(\S+)", written)  # one that nothing refers to is a word, as in "&more"
+    is_yaml = written.startswith(('"', "'", "|", ">", "*", "!!")) or (anchor and f"*{anchor[1]}" in front)
+    if isinstance(exact, str) and (not entry or is_yaml or key == "name"):
         return exact
     if written.startswith(('"', "'")) and isinstance(quoted := _yaml(written), str):
         return quoted

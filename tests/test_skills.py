@@ -51,6 +51,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one():
         ("[Beta] Writes notes", None),
         ("`notes` writes *notes*: {all}", None),
         ("*Always* use it", None),
+        ("!notes writes them", None),
+        ("&more writes notes", None),
         ('"Notes" are its job', None),
         ("[" * 1000, None),
         ("Writes notes\nargument-hint: [from] [to]", "Writes notes"),
@@ -63,7 +65,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one():
         ('"Use on "notes" files"', 'Use on "notes" files'),
         (">-\n  Use when: asked\n\n  # or not\nargument-hint: [a] [b]", "Use when: asked # or not"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_a_description_reads_as_its_writer_meant(written, meant):
     skill = parsed(skill_md("notes", written))

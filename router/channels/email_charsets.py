@@ -38,7 +38,7 @@ def codecs_for(label: str) -> list[str]:
     names = []
     with suppress(LookupError, ValueError):
         names.append(codecs.lookup(label).name)
-    web = webencodings.lookup(clean(label))
+    web = webencodings.lookup(clean(label)) or webencodings.lookup(clean(label).lower().removeprefix("x-"))
     if web and web.name not in _NOT_AS_ON_THE_WEB and not set(names) & set(_WIDER):
         names.insert(0, web.codec_info.name)
     return [wider for name in names or ["utf-8"] for wider in _WIDER.get(name, [name])]

@@ -191,6 +191,7 @@ def test_only_a_vacation_notice_from_icloud_is_an_auto_reply(action, kind):
         ("tis-620", "สวัสดี…", "cp874"),
         ("iso-8859-8-i", "שלום", "iso8859-8"),
         ("ks_c_5601-1987", "똠방", "cp949"),
+        ("x-windows-949", "똠방", "cp949"),
         ("big5", "碁€", "cp950"),
         ("x-mac-roman", "café", "mac-roman"),
         ("us-ascii", "café", "utf-8"),
