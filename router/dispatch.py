@@ -175,6 +175,7 @@ def _setting(tx: Tx, session: Session, settings: Settings) -> list[Event]:
 def _memories(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> list[Event]:
     """Work on someone's own computer listens to them alone, so it gets nobody else's."""
     owner = session.machine.owner if session.machine else None
-    chosen = memories.chosen(tx, session.space, triggers, memories.PROMPT_TOKENS, session.brief, only_from=owner)
-    left_out = len(memories.listed(tx, session.space)) - len(chosen) if chosen and not owner else 0
-    return [*map(memories.event, chosen), *lists.unlisted("memories", left_out)]
+    chosen, left_out = memories.chosen(
+        tx, session.space, triggers, memories.PROMPT_TOKENS, session.brief, only_from=owner
+    )
+    return [*map(memories.event, chosen), *lists.unlisted("memories", 0 if owner else left_out)]

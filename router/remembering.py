@@ -27,10 +27,9 @@ def lines(tx: Tx, space: str, triggers: Sequence[Trigger], history: History, bud
     shown, room = _shown(history.steps), budget // 8
     changed = tx.scalars(select(Memory).where(Memory.id.in_(shown)).order_by(Memory.id)).all() if shown else []
     stale = [memory for memory in changed if json.loads(shown[memory.id]) != memories.event(memory)][:_CORRECTIONS]
-    chosen = memories.chosen(tx, space, triggers, room)
+    chosen, left_out = memories.chosen(tx, space, triggers, room)
     recent = _shown(_newest(history.steps, budget // 2 - used - room)) if shown and chosen else {}
     wanted = [memory for memory in chosen if recent.get(memory.id) != json_line(memories.event(memory))]
-    left_out = len(memories.listed(tx, space)) - len(chosen) if chosen else 0
     return [*map(memories.event, dict.fromkeys([*stale, *wanted])), *lists.unlisted("memories", left_out)]
 
 

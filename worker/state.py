@@ -76,16 +76,16 @@ def next_move(tx: Tx, owner: Owner, settings: Settings, meter: Meter, crowded: C
         session.state = "queued"
         owners.park(tx, owner, tx.now)
     else:
-        return _ask(tx, owner, session, _next_events(items, meter.room, one_by_one=owner.faults > 0), settings, meter)
+        return _ask(tx, owner, session, items, settings, meter)
     return None
 
 
 def _ask(
-    tx: Tx, owner: Owner, session: Session, items: list[InboxItem], settings: Settings, meter: Meter
+    tx: Tx, owner: Owner, session: Session, unread: list[InboxItem], settings: Settings, meter: Meter
 ) -> Ask | None:
+    items = _next_events(unread, meter.room, one_by_one=owner.faults > 0)
     history, events = steps.history(tx, owner), "\n".join(item.line for item in items)
     estimate = meter.estimate(history, events)
-    unread = inbox.unread(tx, session) if items else []
     for_talk = talk.is_only_cause(unread, owner, history, continues=session.continues)
     granted = budgets.reserve(
         tx, owner, settings.budget, estimate, session, unasked=session.speculative, overheard=for_talk

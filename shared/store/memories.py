@@ -92,11 +92,14 @@ def own(tx: Tx, ref: str, space: str) -> Memory:
 
 def chosen(
     tx: Tx, space: str, triggers: Sequence[Trigger], room: int, brief: str = "", *, only_from: str | None = None
-) -> list[Memory]:
-    """What a prompt gets: by turns the most relevant, and standing preferences and goals; then the newest facts."""
+) -> tuple[list[Memory], int]:
+    """What a prompt gets, and how many that leaves out.
+
+    By turns the most relevant, and standing preferences and goals; then the newest facts.
+    """
     known = [memory for memory in listed(tx, space) if only_from in (None, memory.person)]
     if not known:
-        return []
+        return [], 0
     people = {trigger.sender for trigger in triggers}
     newest = sorted(known, key=lambda memory: (memory.person in people, memory.updated_at), reverse=True)
     standing = [memory for memory in newest if memory.kind != "fact"]
@@ -106,7 +109,7 @@ def chosen(
         if (room := room - tokens(line(memory))) < 0:
             break
         picked.append(memory)
-    return sorted(picked, key=lambda memory: memory.id)
+    return sorted(picked, key=lambda memory: memory.id), len(known) - len(picked) if picked else 0
 
 
 def event(memory: Memory) -> Event:
