@@ -117,16 +117,27 @@ def approvals(as_json: bool, data: Path) -> None:
         show("Nothing waits for approval.")
 
 
-def _decision(verb: str, summary: str) -> click.Command:
-    @click.command(verb, help=summary)
-    @click.argument("approval")
-    @data_option
-    def decide(approval: str, data: Path) -> None:
-        client = _client(data)
-        decided = client.post(_path("approvals", approval, verb), sender=client.person)
-        show(f"{decided['id']} is {decided['state']}.")
+@click.command()
+@click.argument("approval")
+@click.option("--always", is_flag=True, help="For a host or an MCP tool: don't ask again in that space.")
+@data_option
+def approve(approval: str, always: bool, data: Path) -> None:
+    """Let an action that waits for you go ahead."""
+    _decide(data, approval, "approve", always=always)
 
-    return decide
+
+@click.command()
+@click.argument("approval")
+@data_option
+def deny(approval: str, data: Path) -> None:
+    """Refuse an action that waits for you."""
+    _decide(data, approval, "deny")
+
+
+def _decide(data: Path, approval: str, verb: str, *, always: bool = False) -> None:
+    client = _client(data)
+    decided = client.post(_path("approvals", approval, verb), sender=client.person, always=always)
+    show(f"{decided['id']} is {decided['state']}{' from now on' if decided['always'] else ''}.")
 
 
 @click.command()
@@ -181,8 +192,4 @@ def resume(session: str | None, data: Path) -> None:
     show(f"Resumed {session}." if session else "Resumed.")
 
 
-COMMANDS = [
-    *(person, secret, approvals, release, usage, halt, resume),
-    _decision("approve", "Let an action that waits for you go ahead."),
-    _decision("deny", "Refuse an action that waits for you."),
-]
+COMMANDS = [person, secret, approvals, approve, deny, release, usage, halt, resume]

@@ -10,7 +10,7 @@ import json
 import re
 import types
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 VERSION = 1
 SOCKET_PATH = "/machines/socket"
@@ -29,6 +29,11 @@ PATCH = "changes.patch"  # the name of a `Diff` result's file
 LEFT_OUT = "left-out.txt"  # and of a second, if the patch leaves out changed files: a line for each, with the cause
 
 JobState = Literal["exited", "stopped", "timed_out", "unknown"]
+# What the machine itself knows in a host's favour: its own flags allow it, its package tools are set to it, or a
+# project's setup is running.
+Ground = Literal["machine", "index", "setup"]
+Access = Literal["open", "downloads", "pending", "refused"]
+Outcome = Literal["allowed", "refused"]
 
 
 class ProtocolError(ValueError):
@@ -246,8 +251,47 @@ class Return:
     error: str = ""
 
 
-FromMachine = Hello | Instructions | Result | Asking | Call
-FromService = Welcome | Strays | Refused | Run | Stop | Answer | Ack | Return
+@dataclass(frozen=True)
+class Knock:
+    """A process of the session wants to connect to this host. Its name has not been looked up."""
+
+    session: Id
+    host: str
+    ground: Ground | None = None
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """Answers the `Knock` with the same first three fields. One that lets it through holds until `Rethink`."""
+
+    session: Id
+    host: str
+    ground: Ground | None
+    access: Access
+    reason: str = ""  # for the Worker: why it can't connect, or can only download
+    named: bool = False  # the host is on a list, and does not owe its access to an open network
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # the real values, by placeholder
+    certificate: str = field(default="", repr=False)  # PEM, with its key, if the proxy is to open TLS
+
+
+@dataclass(frozen=True)
+class Rethink:
+    """What is allowed has changed, so every `Ruling` is void."""
+
+
+@dataclass(frozen=True)
+class Connections:
+    """How many connections a session has made to a host, or been refused, since the last such frame."""
+
+    session: Id
+    host: str
+    outcome: Outcome
+    count: int
+    setup: str | None = None  # the project whose setup made them, if the host is public. "" is the workspace
+
+
+FromMachine = Hello | Instructions | Result | Asking | Call | Knock | Connections
+FromService = Welcome | Strays | Refused | Run | Stop | Answer | Ack | Return | Ruling | Rethink
 
 
 def encode(frame: FromMachine | FromService) -> str:
@@ -289,7 +333,7 @@ def _decode(message: str | bytes, kind: object) -> Any:
 
 def _parse(value: object, kind: Any, where: str) -> Any:
     origin, options = get_origin(kind), get_args(kind)
-    if origin is types.UnionType and types.NoneType in options:
+    if origin in (types.UnionType, Union) and types.NoneType in options:
         return None if value is None else _parse(value, options[0], where)
     if origin is types.UnionType and isinstance(value, dict):
         return _parse_tagged(value, options, where)

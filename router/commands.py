@@ -15,8 +15,12 @@ from nightdesk.shared.store.schema import LIVE, Approval, Link, Session, Thread,
 from nightdesk.shared.text import headline
 from nightdesk.shared.tools import ToolError
 
-COMMAND = re.compile(r"\s*/(status|halt|stop|resume|approve|deny|release|cancel)(?:\s+(\S+))?\s*", re.IGNORECASE)
-WITH_ID = r"(?:(?:approve|deny) a|release t|cancel r|(?:stop|resume) s)[0-9]+"  # these need no slash to be plain
+COMMAND = re.compile(
+    r"\s*/(status|halt|stop|resume|approve|deny|release|cancel)(?:\s+(a[0-9]+\s+(?:once|always)|\S+))?\s*",
+    re.IGNORECASE,
+)
+# These need no slash to be plain.
+WITH_ID = r"(?:approve a[0-9]+(?: always)?|(?:deny a|release t|cancel r|(?:stop|resume) s)[0-9]+)"
 _LISTED = 20
 _EXAMPLES = {"release": "t41", "cancel": "r3"}
 
@@ -83,14 +87,15 @@ def _state(tx: Tx, session: Session) -> str:
     return f"waiting for {awaited}" if awaited else session.state
 
 
-def _decide(tx: Tx, trigger: Trigger, ref: str, *, approve: bool) -> str:
+def _decide(tx: Tx, trigger: Trigger, words: str, *, approve: bool) -> str:
+    ref, always = words.split()[0], approve and words.split()[1:] == ["always"]
     approval = tx.find(Approval, ref)
     if approval is None or not approvals.is_asked_in(approval, trigger.space):
         return f"There is no request {headline(ref, 40)} here."
-    if refusal := approvals.refusal(tx, approval, trigger.sender):
+    if refusal := approvals.refusal(tx, approval, trigger.sender, always=always):
         return refusal
-    approvals.decide(tx, approval, "approved" if approve else "denied")
-    return f"{approval.ref} is {approval.state}."
+    approvals.decide(tx, approval, "approved" if approve else "denied", by=trigger.sender, always=always)
+    return f"{approval.ref} is {approval.state}{' from now on' if always else ''}."
 
 
 def _status(tx: Tx, trigger: Trigger) -> str:

@@ -66,7 +66,7 @@ def _built_in(trigger: Incoming, *, owned: bool) -> str | None:
         return None
     if trigger.kind in ("edit", "closed"):
         return trigger.kind
-    if re.match(r"\s*/(approve|deny|release) [at][0-9]+\s*$", trigger.text):  # as our own notices spell them
+    if re.match(r"\s*/(approve|deny|release) [at][0-9]+( always)?\s*$", trigger.text):  # as our own notices spell them
         return None
     return "not_mentioned" if trigger.policy.mode == "mention" else None
 

@@ -92,6 +92,7 @@ class Approval(BaseModel):
     thread: str
     session: str | None
     approver: str
+    always: bool
     summary: str
     text: str = Field(description="Exactly what would be posted or run")
     state: schema.ApprovalState
@@ -105,6 +106,7 @@ def approval(tx: Tx, row: schema.Approval) -> Approval:
         thread=row.thread.name,
         session=_session_ref(row.session_id),
         approver=row.approver,
+        always=row.always,
         summary=row.summary,
         text=row.text,
         state=row.state,

@@ -18,7 +18,7 @@ from pydantic_settings import (
 )
 
 from nightdesk.shared import channel_settings as channels
-from nightdesk.shared import mcp_settings, written
+from nightdesk.shared import mcp_settings, spaces, written
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.rule_settings import Rule
 from nightdesk.shared.section import Seconds, Section, Url, shaped
@@ -37,6 +37,8 @@ _PLACE = r"(slack|telegram|github|gitlab|email):\S+"
 Identity = Annotated[str, shaped(_PLACE, f"{_CHANNELS} an account, with no spaces, as in slack:U0123ABCD")]
 Place = Annotated[str, shaped(_PLACE, f"{_CHANNELS} a place, with no spaces, as in slack:C0123ABCD")]
 Person = Annotated[str, shaped(PERSON[:-1], "a name of up to 64 ASCII letters, digits and . _ @ -, as in member-1")]
+Variable = Annotated[str, shaped(r"[A-Za-z_][A-Za-z0-9_]{0,63}", "letters, digits and underscores, as in NODE_ENV")]
+Space = Annotated[str, shaped(spaces.PATTERN[:-1], "team, or private: or public: and a name")]
 Name = Annotated[
     str, shaped(r"(?!\s)[^\x00-\x1f\x7f-\x9f]+(?<!\s)", "some text on one line, with no space at either end")
 ]
@@ -76,14 +78,16 @@ class Models(Endpoint):
 class Sandbox(Section):
     kind: Literal["auto", "docker", "bubblewrap", "host"] = "auto"
     mounts: list[Path] = []
-    network: Literal["internet", "none"] = "internet"
+    network: Literal["ask", "internet", "none"] = "internet"
     allow_hosts: list[str] = []
     allow_private: list[str] = []
-    # For Docker. What is unset is left to the daemon.
+    variables: dict[Variable, str] = {}  # for jobs; no secrets, so nothing is masked
+    # What is unset is left to the daemon.
     image: str | None = None
     memory_mb: int | None = Field(None, gt=0)
     cpus: float | None = Field(None, gt=0)
     processes: int | None = Field(None, gt=0)
+    disk_mb: int | None = Field(None, gt=0)
 
 
 class Router(Section):
@@ -138,6 +142,7 @@ class Log(Section):
 class Outbox(Section):
     webhook_url: HttpUrl | None = None
     webhook_token: SecretStr | None = None
+    webhook_spaces: list[Space] = [spaces.TEAM]
 
 
 class Daemon(Section):

@@ -26,14 +26,17 @@ async def get_approval(id: str, service: Served) -> views.Approval:
 
 
 @routes.post("/approvals/{id}/{decision}")
-async def decide(id: str, decision: Literal["approve", "deny"], service: Served, person: Acting) -> views.Approval:
-    """Only the approval's `approver` may, and only once."""
+async def decide(
+    id: str, decision: Literal["approve", "deny"], service: Served, person: Acting, always: bool = False
+) -> views.Approval:
+    """Only the approval's `approver` may, and only once. `always` approves a host or a tool for its space."""
+    always = always and decision == "approve"
 
     def settle(tx: Tx) -> views.Approval:
         approval = found(tx, Approval, id)
-        if refusal := approvals.refusal(tx, approval, person):
+        if refusal := approvals.refusal(tx, approval, person, always=always):
             raise HTTPException(409 if approval.approver in (person, approvals.ANY_MEMBER) else 403, refusal)
-        approvals.decide(tx, approval, "approved" if decision == "approve" else "denied")
+        approvals.decide(tx, approval, "approved" if decision == "approve" else "denied", by=person, always=always)
         return views.approval(tx, approval)
 
     return await service.store.write(settle)

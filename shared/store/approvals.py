@@ -6,7 +6,7 @@ from typing import Any, Literal
 from sqlalchemy import select
 
 from nightdesk.shared import spaces
-from nightdesk.shared.store import inbox, jobs, messages, owners
+from nightdesk.shared.store import hosts, inbox, jobs, messages, owners
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API
 from nightdesk.shared.store.schema import Approval, Job, Message, Pull, Session, Thread, Trigger
@@ -16,6 +16,7 @@ from nightdesk.shared.tools import Share, ToolError
 ANY_MEMBER = "any member"
 LIFETIME_SECONDS = 24 * 3600
 MOST_PENDING = 5  # for one person in one space, so that a model can't bury them in requests
+STANDING = ("host", "tool")  # the kinds that can be approved for a space from then on
 _PENDING = Approval.state == "pending"
 
 Verdict = Literal["approved", "denied", "expired", "cancelled"]
@@ -35,14 +36,14 @@ def ask_to_share(tx: Tx, tool: Share, here: Thread, approver: str, session: Sess
     readers = "outsiders can read" if spaces.is_public(target) else "the whole team can read"
     summary = f"post this in {tool.thread!r} ({target}), which {readers}"
     approval = Approval(kind="share", summary=summary, text=tool.text, target_space=target, target_thread=tool.thread)
-    return _ask(tx, approval, here, approver, session)
+    return ask(tx, approval, here, approver, session)
 
 
 def ask_to_run(tx: Tx, job: Job, summary: str, text: str) -> None:
     """For a personal machine whose policy trusts approvals given here. A repeat asks nothing."""
     if not tx.count(Approval, Approval.job_id == job.id):
         approval = Approval(kind="job", summary=summary, text=text, job_id=job.id)
-        _ask(tx, approval, job.session.audience[0], job.session.requester, job.session)
+        ask(tx, approval, job.session.audience[0], job.session.requester, job.session)
 
 
 def ask_to_send(tx: Tx, draft: Message) -> None:
@@ -50,7 +51,7 @@ def ask_to_send(tx: Tx, draft: Message) -> None:
     files = f", with {len(draft.files)} attached" if draft.files else ""
     summary = f"send this to an outsider, in {headline(draft.thread.name)!r}{files}"
     with tx.everywhere():
-        _ask(tx, Approval(kind="draft", summary=summary, text=draft.text, message_id=draft.id), messages.home(tx))
+        ask(tx, Approval(kind="draft", summary=summary, text=draft.text, message_id=draft.id), messages.home(tx))
 
 
 def hold(tx: Tx, message: Message, readers: str) -> None:
@@ -68,7 +69,7 @@ def hold(tx: Tx, message: Message, readers: str) -> None:
         files = f", with {len(message.files)} attached" if message.files else ""
         summary = f"post this in {headline(message.thread.name)!r}{files}, though {readers}"
         approval = Approval(kind="draft", summary=summary, text=message.text, message_id=message.id)
-        _ask(tx, approval, home, ANY_MEMBER if public else _asker(tx, message))
+        ask(tx, approval, home, ANY_MEMBER if public else _asker(tx, message))
 
 
 def _asker(tx: Tx, message: Message) -> str:
@@ -100,10 +101,8 @@ def ask_to_open(tx: Tx, pull: Pull, changes: str, readers: str | None = None) ->
     approval = Approval(kind="pull", summary=summary, text=text, pull_id=pull.id)
     with tx.everywhere():
         if spaces.is_public(session.space):
-            return _ask(tx, approval, messages.home(tx), ANY_MEMBER, session)
-        return _ask(
-            tx, approval, session.audience[0], ANY_MEMBER if session.speculative else session.requester, session
-        )
+            return ask(tx, approval, messages.home(tx), ANY_MEMBER, session)
+        return ask(tx, approval, session.audience[0], ANY_MEMBER if session.speculative else session.requester, session)
 
 
 def ask_to_merge(tx: Tx, session: Session, text: str, proposal: dict[str, object]) -> Approval:
@@ -111,7 +110,7 @@ def ask_to_merge(tx: Tx, session: Session, text: str, proposal: dict[str, object
     cancel(tx, kind="merge", session_id=session.id)
     summary = f"change my own files, by merging the commit {str(proposal['commit'])[:10]}"
     approval = Approval(kind="merge", summary=summary, text=text, proposal=proposal)
-    return _ask(tx, approval, session.audience[0], ANY_MEMBER, session)
+    return ask(tx, approval, session.audience[0], ANY_MEMBER, session)
 
 
 def awaited_by(tx: Tx, session: Session) -> bool:
@@ -125,16 +124,19 @@ def is_asked_in(approval: Approval, space: str) -> bool:
     return approval.space == space or (at_home and not spaces.is_public(space))
 
 
-def refusal(tx: Tx, approval: Approval, person: str) -> str | None:
+def refusal(tx: Tx, approval: Approval, person: str, *, always: bool = False) -> str | None:
     """Why this person can't decide it now."""
     if approval.approver not in (person, ANY_MEMBER):
         return f"Only {approval.approver} can decide {approval.ref}."
+    if always and approval.kind not in STANDING:
+        return f"{approval.ref} can be approved only once. Leave out `always`."
     if approval.state == "pending" and approval.expires_at <= tx.now:
         return f"{approval.ref} has expired."
     return None if approval.state == "pending" else f"{approval.ref} is already {approval.state}."
 
 
-def decide(tx: Tx, approval: Approval, state: Verdict) -> None:
+def decide(tx: Tx, approval: Approval, state: Verdict, *, by: str | None = None, always: bool = False) -> None:
+    approval.decided_by, approval.always = by, always
     with tx.everywhere():  # what is approved at home may belong to a public space
         _carry_out(tx, approval, state)
         tx.flush()
@@ -146,6 +148,9 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
     if approval.kind == "job":
         if session and session.machine_id:
             tx.topics.add(jobs.machine_topic(session.machine_id))
+        return
+    if approval.kind == "host":
+        hosts.decided(tx, approval)
         return
     if approval.message_id:
         _decide_draft(tx, tx.get_one(Message, approval.message_id), state)
@@ -193,7 +198,7 @@ def expire(tx: Tx) -> None:
         decide(tx, approval, "expired")
 
 
-def _ask(
+def ask(
     tx: Tx, approval: Approval, here: Thread, approver: str = ANY_MEMBER, session: Session | None = None
 ) -> Approval:
     """The request is worded by code, and its instructions come before any of the model's words."""
@@ -202,7 +207,10 @@ def _ask(
     approval.created_at, approval.expires_at = tx.now, tx.now + LIFETIME_SECONDS
     ref = tx.insert(approval).ref
     who = "Anyone" if approver == ANY_MEMBER else headline(approver)
-    request = f"{who}: reply /approve {ref} or /deny {ref}. May I {approval.summary}?"
+    yes = f"/approve {ref}"
+    if approval.kind in STANDING:
+        yes += f" (once), /approve {ref} always (for this space)"
+    request = f"{who}: reply {yes} or /deny {ref}. May I {approval.summary}?"
     message = messages.say(tx, here, f"{request}\n\n{quoted(approval.text)}", session=session)
     message.asks, message.quotes_outsider = ref, here.source == messages.HOME
     tx.flush()

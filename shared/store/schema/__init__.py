@@ -2,6 +2,7 @@
 
 from nightdesk.shared.store.schema.base import Base, InSpace, Numbered
 from nightdesk.shared.store.schema.memory import Former, IndexMark, Memory, MemoryKind, Passage
+from nightdesk.shared.store.schema.network import Connection, Host
 from nightdesk.shared.store.schema.outside import Alias, Listener, Pull, Schedule
 from nightdesk.shared.store.schema.running import (
     Change,
@@ -40,10 +41,12 @@ __all__ = [
     "ApprovalState",
     "Base",
     "Change",
+    "Connection",
     "File",
     "Former",
     "Halt",
     "Heartbeat",
+    "Host",
     "InSpace",
     "InboxItem",
     "IndexMark",

@@ -40,17 +40,18 @@ class Secret(Numbered):
     name: Mapped[str]
     sealed: Mapped[str]
     spaces: Mapped[list[str]]
+    hosts: Mapped[list[str]] = mapped_column(default=list)  # if it has any, jobs get only a placeholder
     retired: Mapped[bool] = mapped_column(default=False)  # given to no job, but still masked
 
 
 class Approval(InSpace, Numbered):
-    """Only its state ever changes, so what was approved is what is done."""
+    """Only its decision ever changes, so what was approved is what is done."""
 
     __tablename__ = "approvals"
     __table_args__ = table(Index(None, "state", "session_id"), UniqueConstraint("job_id"))
     prefix = "a"
 
-    kind: Mapped[Literal["share", "job", "draft", "pull", "merge"]]
+    kind: Mapped[Literal["share", "job", "draft", "pull", "merge", "host", "tool"]]
     summary: Mapped[str]
     text: Mapped[str]
     target_space: Mapped[str | None]
@@ -58,7 +59,9 @@ class Approval(InSpace, Numbered):
     job_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"))
     message_id: Mapped[int | None] = mapped_column(ForeignKey("messages.id"))
     pull_id: Mapped[int | None] = mapped_column(ForeignKey("pulls.id"))
-    proposal: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a merge's commit, branch and changed files
+    proposal: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a merge's commit, the hosts, or the tool
+    decided_by: Mapped[str | None]
+    always: Mapped[bool] = mapped_column(default=False)  # it was approved for its space from then on
     approver: Mapped[str]
     thread_id: Mapped[int] = mapped_column(ForeignKey("threads.id"))
     session_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"))

@@ -1,0 +1,69 @@
+"""Host patterns, as people give them: a name, an address, or `*.example.com` for the names below one."""
+
+import contextlib
+import re
+from functools import cache
+from ipaddress import ip_address
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import AfterValidator
+from pydantic_core import PydanticCustomError
+
+if TYPE_CHECKING:
+    from publicsuffixlist import PublicSuffixList
+
+_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
+
+
+def checked(text: str) -> str:
+    """The pattern in its usual form. Raises `ValueError` with the cause."""
+    pattern = text.strip().lower().removesuffix(".")
+    with contextlib.suppress(ValueError):
+        if "%" not in pattern:
+            return str(ip_address(pattern.removeprefix("[").removesuffix("]")))
+    if cause := _fault(pattern):
+        raise ValueError(f"{text[:80]!r} {cause}")
+    return pattern
+
+
+def matches(pattern: str, host: str) -> bool:
+    return host.endswith(pattern[1:]) if pattern.startswith("*.") else host == pattern
+
+
+def _fault(pattern: str) -> str | None:
+    name = pattern.removeprefix("*.")
+    if not pattern.strip("*.") and "*" in pattern:
+        return 'is too wide: it covers every host. To allow all, set sandbox.network = "internet"'
+    if re.search("[/:@]", name):
+        return "is not a host: give only its name, as in api.example.com, with no scheme, port, path or range"
+    if "*" in name:
+        return "is not a host: a * may stand only at the start, as in *.example.com"
+    if not name.isascii():
+        return "is not a host: give an international name in its xn-- form"
+    if not _NAME.fullmatch(name) or name.rpartition(".")[2].isdigit():
+        return "is neither a host's name nor an address"
+    if name != pattern and _is_open_to_all(name):
+        return f"is too wide: anyone can get a name below {name}. Name the hosts themselves"
+    return None
+
+
+def _is_open_to_all(name: str) -> bool:
+    """By the Public Suffix List, which has endings such as co.uk and github.io. An unknown one is a company's own."""
+    return any(_suffixes().is_public(each) for each in (name, f"any.{name}", f"s3.{name}"))
+
+
+@cache
+def _suffixes() -> "PublicSuffixList":
+    from publicsuffixlist import PublicSuffixList
+
+    return PublicSuffixList(accept_unknown=False)
+
+
+def _valid(text: str) -> str:
+    try:
+        return checked(text)
+    except ValueError as error:
+        raise PydanticCustomError("host", "{cause}", {"cause": str(error)}) from None
+
+
+Pattern = Annotated[str, AfterValidator(_valid)]

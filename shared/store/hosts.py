@@ -1,0 +1,69 @@
+"""Each space's list of hosts, and what a decision on a question about some does to it."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import or_, select
+
+from nightdesk.shared import spaces
+from nightdesk.shared.hosts import matches
+from nightdesk.shared.store import inbox
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Session
+from nightdesk.shared.text import Event
+
+TOPIC = "hosts"  # rung whenever a ruling on a connection may have changed
+
+
+def of_session(tx: Tx, session: Session) -> list[Host]:
+    """Its space's and the team's, with those of its task and its projects."""
+    task = or_(Host.session_id.is_(None), Host.session_id == session.root.id)
+    project = or_(Host.project.is_(None), Host.project.in_(projects_of(tx, session)))
+    return list(tx.scalars(select(Host).where(Host.space.in_((session.space, spaces.TEAM)), task, project)))
+
+
+def projects_of(tx: Tx, session: Session) -> list[str]:
+    """The workspace that it has a copy of, and the repositories that it has checked out."""
+    workspace = session.machine and session.machine.workspace
+    return [*filter(None, [workspace]), *(pull.repository for pull in tx.rows(Pull, session_id=session.id))]
+
+
+def covering(listed: Iterable[Host], host: str) -> Host | None:
+    """The entry that allows it the most."""
+    return min(
+        (row for row in listed if matches(row.pattern, host)), key=lambda row: row.access != "open", default=None
+    )
+
+
+def allow(tx: Tx, new: Host) -> Host:
+    """It takes the place of an entry for the same host and the same work."""
+    same = select(Host).filter_by(space=new.space, pattern=new.pattern, session_id=new.session_id, project=new.project)
+    for row in tx.scalars(same).all():
+        remove(tx, row)
+    new.created_at = tx.now
+    tx.topics.add(TOPIC)
+    return tx.insert(new)
+
+
+def remove(tx: Tx, row: Host) -> None:
+    tx.delete(row)
+    tx.topics.add(TOPIC)
+
+
+def decided(tx: Tx, approval: Approval) -> None:
+    """Wakes every session that waited on it. One that is not covered by the answer is told so."""
+    asker, names = tx.get_one(Session, approval.session_id), approval.proposal.get("hosts", [])
+    if approval.state == "approved":
+        task = None if approval.always else asker.root.id
+        for name in names:
+            allow(
+                tx,
+                Host(space=asker.space, pattern=name, access="open", session_id=task, allowed_by=approval.decided_by),
+            )
+    tx.topics.add(TOPIC)
+    waited = select(Session).where(Session.id.in_(select(Connection.session_id).filter_by(approval_id=approval.id)))
+    for session in tx.scalars(waited).all():
+        event: Event = {"kind": "approval", "approval": approval.ref, "state": approval.state, "hosts": names}
+        if approval.state == "approved" and not approval.always and session.root is not asker.root:
+            event |= {"text": "That was for another task only. Connect again to ask for this one."}
+        if session.live:
+            inbox.put(tx, session, "job", event)
