@@ -38,6 +38,7 @@ class Network:
     enabled: bool = True
     allow_hosts: tuple[str, ...] = ()  # if any are given, only these
     allow_private: tuple[str, ...] = ()  # exceptions to the ban on this machine and on private ranges
+    asks: bool = True  # the service decides on each host. If not, this machine allows the internet
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import disk, files, project_setup
+from .door import Doors
 from .files import Files
 from .gate import Gate
 from .hatch import Hatches
@@ -47,6 +48,7 @@ class Job:
     session: Session
     begun: bool = False  # from here on a Stop has to wait for the job's own result
     spawned: bool = False
+    admitted: float = field(default_factory=time.monotonic)
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -62,14 +64,14 @@ class Jobs:
         """In place of a sandbox, a string says why there is none."""
         self.journal, self.gate = journal, gate
         self.on_result: Callable[[Id], None] = lambda job: None
-        self.hatches = Hatches(sessions)
+        self.hatches, self.doors = Hatches(sessions), Doors(exposure.network)
         self._folder, self._sandbox, self._exposure = sessions, sandbox, exposure
         self._sessions: dict[str, Session] = {}
         self._active: dict[Id, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         if not isinstance(sandbox, str):
             for record in sessions.glob("*/sandbox.json"):
-                self._background(self._session(Id(record.parent.name)).restore_network(sandbox, exposure))
+                self._background(self._session(Id(record.parent.name)).restore_network(sandbox))
         collect_orphans(sandbox, sessions)
         for start in journal.unfinished():
             job = self._admit(start.job, start.session)
@@ -136,7 +138,7 @@ class Jobs:
                 return outcome
             if not isinstance(frame.operation, Command):
                 return await self._wait_for_write(job, outcome)
-        return await job.session.wait(outcome, job.stop)
+        return await self._wait_for_command(job, outcome)
 
     async def _begin(self, job: Job, frame: Run) -> Result | Process | None:
         sandbox = self._permit(frame)
@@ -157,6 +159,7 @@ class Jobs:
             self.hatches.open(frame.session)
         if isinstance(operation, Command):
             script = _script(operation)
+            job.session.door.forget()  # the session may have been given secrets, or a project, since its last command
             report = await project_setup.run_once(job.session, sandbox.inside(job.session.root), job.id, job.stop)
             script = _exports(job, frame.secrets, sandbox) + script
             return await self._spawn(job, frame, report + script, operation.timeout_seconds)
@@ -192,7 +195,12 @@ class Jobs:
             process = await job.session.adopt(job.id, start.deadline)
             if not start.background:
                 return await self._wait_for_write(job, process)
-        return await job.session.wait(process, job.stop)
+        return await self._wait_for_command(job, process)
+
+    async def _wait_for_command(self, job: Job, process: Process) -> Result:
+        result = await job.session.wait(process, job.stop)
+        self.doors.report()  # so that the record is whole when the result comes
+        return replace(result, refusals=job.session.door.refusals_since(job.admitted))
 
     async def _wait_for_write(self, job: Job, process: Process) -> Result:
         """A Stop does not interrupt it, since that could leave half a file."""
@@ -257,7 +265,7 @@ class Jobs:
 
     def _session(self, name: Id) -> Session:
         if name not in self._sessions:
-            self._sessions[name] = Session(self._folder / name)
+            self._sessions[name] = Session(self._folder / name, self.doors)
         return self._sessions[name]
 
     def _background(self, work: Coroutine[None, None, None]) -> None:

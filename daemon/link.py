@@ -22,12 +22,16 @@ from .protocol import (
     Answer,
     Asking,
     Call,
+    Connections,
     Hello,
     Id,
     Instructions,
+    Knock,
     ProtocolError,
     Refused,
+    Rethink,
     Return,
+    Ruling,
     Run,
     Stop,
     Strays,
@@ -39,6 +43,8 @@ log = logging.getLogger(__name__)
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 2.0
 WARN_AFTER_SECONDS = 30
 LOOK_SECONDS = 1
+
+Outgoing = Id | Asking | Call | Knock | Connections  # a job's id stands for its result
 
 
 class FatalError(Exception):
@@ -121,7 +127,7 @@ async def stay_connected(dial: Dial, hello: Hello, jobs: Jobs, instructions: Cal
 
 
 async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) -> None:
-    results: asyncio.Queue[Id | Asking | Call] = asyncio.Queue()
+    results: asyncio.Queue[Outgoing] = asyncio.Queue()
     sender = asyncio.create_task(_send(socket, jobs, results))
     try:
         async for message in socket:
@@ -135,6 +141,7 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
                     welcomed.set()
                     jobs.on_result = results.put_nowait
                     jobs.hatches.connect(results.put_nowait)
+                    jobs.doors.connect(results.put_nowait)
                     for job in jobs.journal.unacknowledged():
                         results.put_nowait(job)
                     if jobs.gate:
@@ -157,9 +164,14 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
                     jobs.gate.hear(frame)
                 case Return():
                     jobs.hatches.answer(frame)
+                case Ruling():
+                    jobs.doors.hear(frame)
+                case Rethink():
+                    jobs.doors.rethink()
                 case Ack():
                     jobs.journal.acknowledge(frame.job)
     finally:
+        jobs.doors.connect(None)
         sender.cancel()
 
 
@@ -172,7 +184,7 @@ async def _watch(socket: ClientConnection, hello: Hello, instructions: Callable[
                 await socket.send(protocol.encode(Instructions(sent := text)))
 
 
-async def _send(socket: ClientConnection, jobs: Jobs, results: asyncio.Queue[Id | Asking | Call]) -> None:
+async def _send(socket: ClientConnection, jobs: Jobs, results: asyncio.Queue[Outgoing]) -> None:
     while True:
         job = await results.get()
         try:

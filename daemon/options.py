@@ -52,9 +52,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="show read-only, with its bin/ on PATH",
     )
     add("--hide", action="append", default=[], type=_resolved, metavar="DIR", help="never copy or show")
-    network = os.environ.get("NIGHTDESK_SANDBOX__NETWORK") or "internet"
-    add("--network", type=_network, default=network, metavar="{internet,none}", help="what sandboxed jobs can reach")
-    add("--allow-host", action="append", default=[], metavar="HOST", help="narrow the internet to these hosts")
+    network = os.environ.get("NIGHTDESK_SANDBOX__NETWORK") or "ask"
+    reach = "what sandboxed jobs can reach. With ask, the default, the service decides"
+    add("--network", type=_network, default=network, metavar="{ask,internet,none}", help=reach)
+    add("--allow-host", action="append", default=[], metavar="HOST", help="jobs may reach only these hosts")
     add("--allow-private", action="append", default=[], metavar="ADDRESS", help="a private address that jobs may reach")
     add("--image", help="the Docker sandbox's image")
     add("--memory-mb", type=int, default=Container.memory_mb, metavar="N", help="for each Docker sandbox")
@@ -62,10 +63,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--processes", type=int, default=Container.processes, metavar="N", help="for each Docker sandbox")
     remembered = parser.parse_args(argv).data / _REMEMBERED
     try:
-        parser.set_defaults(**json.loads(remembered.read_text()) if remembered.exists() else {})
-    except (OSError, ValueError, TypeError) as error:
+        parser.set_defaults(**_upgraded(json.loads(remembered.read_text())) if remembered.exists() else {})
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         parser.error(f"{remembered} can't be read: {error}")
     return parser.parse_args(argv)
+
+
+def _upgraded(kept: dict[str, object]) -> dict[str, object]:
+    """The first format holds `internet` whether or not anyone chose it."""
+    if kept.pop("format", 1) == 1 and kept.get("network") == "internet":
+        del kept["network"]
+    return kept
 
 
 def remember(options: argparse.Namespace) -> None:
@@ -74,7 +82,7 @@ def remember(options: argparse.Namespace) -> None:
     lists = {
         key: sorted(set(map(str, getattr(options, key)))) for key in ("mount", "hide", "allow_host", "allow_private")
     }
-    write_durably(options.data / _REMEMBERED, json.dumps(kept | lists, indent=2))
+    write_durably(options.data / _REMEMBERED, json.dumps({"format": 2} | kept | lists, indent=2))
 
 
 def exposure(options: argparse.Namespace) -> Exposure:
@@ -90,7 +98,8 @@ def exposure(options: argparse.Namespace) -> Exposure:
             raise FatalError(f"{mount} can't be mounted, because it is part of a data folder.")
     if not all(limit > 0 for limit in (options.memory_mb, options.cpus, options.processes)):
         raise FatalError("--memory-mb, --cpus and --processes must be more than 0.")
-    network = Network(options.network == "internet", tuple(options.allow_host), tuple(options.allow_private))
+    listed = tuple(options.allow_host), tuple(options.allow_private)
+    network = Network(options.network != "none", *listed, asks=options.network == "ask")
     if fault := network_rule.problem(network):
         raise FatalError(fault)
     container = Container(options.image, options.memory_mb, options.cpus, options.processes)
@@ -103,8 +112,8 @@ def _resolved(path: str) -> Path:
 
 def _network(word: str) -> str:
     """`choices` would let a mistyped variable through, since argparse does not check defaults against it."""
-    if word not in ("internet", "none"):
-        raise argparse.ArgumentTypeError(f"must be internet or none, not {word!r}")
+    if word not in ("ask", "internet", "none"):
+        raise argparse.ArgumentTypeError(f"must be ask, internet or none, not {word!r}")
     return word
 
 

@@ -12,7 +12,7 @@ import types
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, Literal, Union, get_args, get_origin
 
-VERSION = 1
+VERSION = 2
 SOCKET_PATH = "/machines/socket"
 ZIPAPP_PATH = "/machines/daemon.pyz"
 CODE_HEADER = "Nightdesk-Pairing-Code"  # binds the bearer token, which the machine made, to a personal machine
@@ -29,9 +29,9 @@ PATCH = "changes.patch"  # the name of a `Diff` result's file
 LEFT_OUT = "left-out.txt"  # and of a second, if the patch leaves out changed files: a line for each, with the cause
 
 JobState = Literal["exited", "stopped", "timed_out", "unknown"]
-# What the machine itself knows in a host's favour: its own flags allow it, its package tools are set to it, or a
-# project's setup is running.
-Ground = Literal["machine", "index", "setup"]
+# What the machine itself knows in a host's favour: its own flags allow it, a project's setup is running, or its package
+# tools are set to it. A mirror is such an index at a private address, which an open network does not cover.
+Ground = Literal["machine", "setup", "index", "mirror"]
 Access = Literal["open", "downloads", "pending", "refused"]
 Outcome = Literal["allowed", "refused"]
 
@@ -211,6 +211,7 @@ class Result:
     truncated: bool = False
     files: dict[str, str] = field(default_factory=dict)  # base64
     spliced: bool = False  # a line of the output was drawn over in part, so a piece of a secret may stand anywhere
+    refusals: list[str] = field(default_factory=list)  # why its session's connections were refused while it ran
 
 
 @dataclass(frozen=True)
@@ -269,6 +270,7 @@ class Ruling:
     ground: Ground | None
     access: Access
     reason: str = ""  # for the Worker: why it can't connect, or can only download
+    wait_seconds: float = 0  # for a `Rethink`, before a pending connection is refused
     named: bool = False  # the host is on a list, and does not owe its access to an open network
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # the real values, by placeholder
     certificate: str = field(default="", repr=False)  # PEM, with its key, if the proxy is to open TLS

@@ -3,26 +3,20 @@
 import asyncio
 import contextlib
 import errno
-import logging
 import os
 import socket
 from collections.abc import AsyncIterator
-from ipaddress import ip_address
 
-from .isolation import Network
-from .network import Address, Target, address_refusal, destination, name_refusal, private_kind
+from .door import Door
+from .network import Address, Target
 from .proxy_http import ESTABLISHED, HEAD_BYTES, Flow, ProxyError, Request, read_request
-from .system import in_thread
-
-log = logging.getLogger(__name__)
 
 CONNECTIONS = 128  # for each sandbox; more wait their turn
 ALL_CONNECTIONS = 1024  # at two descriptors each, this leaves the daemon half of its own
 HEAD_SECONDS = 30
-CONNECT_SECONDS = 30  # with the lookup
+CONNECT_SECONDS = 30
 ADDRESS_SECONDS = 10
 IDLE_SECONDS = 600
-LOGGED_REFUSALS = 20  # for each sandbox, so that a job can't flood the log
 BROKEN = (OSError, EOFError, ValueError, asyncio.LimitOverrunError)  # a peer left, stalled or sent junk
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -30,10 +24,9 @@ _shared_slots = asyncio.Semaphore(ALL_CONNECTIONS)  # one for the process, like 
 
 
 class Proxy:
-    def __init__(self, listener: socket.socket, network: Network, session: str, *, public: bool) -> None:
-        self._network, self._session, self._public = network, session, public
+    def __init__(self, listener: socket.socket, door: Door, *, public: bool) -> None:
+        self._door, self._public = door, public
         self._slots = asyncio.Semaphore(CONNECTIONS)
-        self._logged: set[str] = set()
         listener.setblocking(False)
         self._serving = asyncio.create_task(self._accept(listener))
         self._serving.add_done_callback(lambda _: listener.close())
@@ -75,66 +68,27 @@ class Proxy:
                 try:
                     async with asyncio.timeout(HEAD_SECONDS):
                         request = await read_request(client[0])
-                    server = await self._connect(request.target)
+                    async with (
+                        self._door.passage(request.target, public=self._public) as passage,
+                        _closing(await _connect(request.target, passage.addresses)) as server,
+                    ):
+                        await _relay(request, client, server)
                 except ProxyError as error:
                     await _answer(client, error)
-                else:
-                    async with _closing(server):
-                        await _relay(request, client, server)
-
-    async def _connect(self, target: Target) -> Streams:
-        """Looks the name up once, and connects only to addresses that were checked."""
-        cause = "timed out"
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                for address in await self._permitted(target):
-                    try:
-                        async with asyncio.timeout(ADDRESS_SECONDS):
-                            return await asyncio.open_connection(str(address), target.port, limit=HEAD_BYTES)
-                    except OSError as error:
-                        cause = os.strerror(error.errno or errno.ETIMEDOUT)
-        except socket.gaierror:
-            cause = "the name was not found"
-        except OSError as error:
-            cause = os.strerror(error.errno or errno.ETIMEDOUT)
-        raise ProxyError(502, f"can't reach {target}: {cause}")
-
-    async def _permitted(self, target: Target) -> list[Address]:
-        if not (refusal := name_refusal(self._network, target)):
-            verdicts = {
-                address: address_refusal(self._network, target, address, own=_is_own(address), public=self._public)
-                for address in await in_thread(lambda: _resolve(target))
-            }
-            if permitted := [address for address, verdict in verdicts.items() if not verdict]:
-                return permitted
-            refusal = str(next(iter(verdicts.values())))
-        if refusal not in self._logged and len(self._logged) < LOGGED_REFUSALS:
-            self._logged.add(refusal)
-            log.warning("Session %s was refused a connection: %s.", self._session, refusal)
-        raise ProxyError(403, refusal)
 
 
-def _resolve(target: Target) -> list[Address]:
-    """IPv4 comes first, because a broken IPv6 route is common and fails slowly."""
-    found = socket.getaddrinfo(target.host.encode(), target.port, type=socket.SOCK_STREAM)
-    return sorted((ip_address(entry[4][0]) for entry in found), key=lambda address: address.version)
-
-
-def _is_own(address: Address) -> bool:
-    """Whether a public address is on one of this machine's interfaces. It asks the kernel, and sends nothing."""
-    if private_kind(address):
-        return False
-    address = destination(address)
-    try:
-        with socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM) as probe:
-            if address.version == 4:  # or the source would be its subnet's primary address
-                probe.bind((str(address), 0))
-            probe.connect((str(address), 9))  # binding is no proof where ip_nonlocal_bind is set
-            return ip_address(probe.getsockname()[0]) == address
-    except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRINUSE):
-            raise  # no answer, so no connection
-        return False
+async def _connect(target: Target, addresses: list[Address]) -> Streams:
+    """Only to addresses that were checked."""
+    cause = "timed out"
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(CONNECT_SECONDS):
+            for address in addresses:
+                try:
+                    async with asyncio.timeout(ADDRESS_SECONDS):
+                        return await asyncio.open_connection(str(address), target.port, limit=HEAD_BYTES)
+                except OSError as error:
+                    cause = os.strerror(error.errno or errno.ETIMEDOUT)
+    raise ProxyError(502, f"can't reach {target}: {cause}")
 
 
 async def _relay(request: Request, client: Streams, server: Streams) -> None:

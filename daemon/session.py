@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import workspace
+from .door import Door, Doors
 from .isolation import Exposure, Folders, RefusedError, Sandbox
 from .output import Log
 from .protocol import Id, JobState, Result
@@ -31,8 +32,8 @@ class Process:
 
 
 class Session:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, doors: Doors) -> None:
+        self.root, self._doors = root, doors
         self.folders = Folders.under(root)
         self.turn = asyncio.Lock()  # fair, so jobs start in the order sent
         self._supervisor = Supervisor.find(root)
@@ -42,6 +43,10 @@ class Session:
         """Whether all that there is to know of it is on disk."""
         return not self._supervisor and not self.turn.locked()
 
+    @property
+    def door(self) -> Door:
+        return self._doors.of(self.root.name)
+
     async def open(self, sandbox: Sandbox, exposure: Exposure, *, public: bool) -> Supervisor:
         """Makes the workspace and the sandbox, unless they are there."""
         if self._supervisor and self._supervisor.kind != sandbox.kind:
@@ -50,7 +55,7 @@ class Session:
             if (library := self.folders.control / "operations.sh").read_text() != script(library.name):
                 self.put("operations.new", script(library.name).encode())  # a sandbox outlives an upgrade
                 library.with_suffix(".new").replace(library)
-            await self._supervisor.serve_network(sandbox, exposure.network, public=public)
+            await self._supervisor.serve_network(sandbox, self._doors, public=public)
             return self._supervisor
         if not self.folders.base.exists():
             source = None if public else exposure.workspace
@@ -58,19 +63,20 @@ class Session:
         if sandbox.kind != "docker":  # an earlier sandbox may have been a container
             await in_thread(lambda: workspace.give(self.root, os.geteuid(), os.getegid()))
         self._supervisor = await Supervisor.start(self.root, sandbox, public=public)
-        await self._supervisor.serve_network(sandbox, exposure.network)
+        await self._supervisor.serve_network(sandbox, self._doors)
         return self._supervisor
 
-    async def restore_network(self, sandbox: Sandbox, exposure: Exposure) -> None:
+    async def restore_network(self, sandbox: Sandbox) -> None:
         """A sandbox outlives the daemon, but its proxy does not."""
         async with self.turn:
             if self._supervisor:
-                await self._supervisor.serve_network(sandbox, exposure.network)
+                await self._supervisor.serve_network(sandbox, self._doors)
 
     async def release(self) -> None:
         if self._supervisor:
             await self._supervisor.quit()
             self._supervisor = None
+        self._doors.close(self.root.name)
 
     def commands(self) -> list[Id]:
         """Those that ran in its present sandbox, and so may have left processes there."""

@@ -12,7 +12,8 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from .isolation import PROXY_PORT, Exposure, Folders, Network, Sandbox
+from .door import Doors
+from .isolation import PROXY_PORT, Exposure, Folders, Sandbox
 from .protocol import JobState
 from .proxy import Proxy
 from .sandbox import KINDS
@@ -84,7 +85,7 @@ class Supervisor:
         finally:
             os.close(writer)
 
-    async def serve_network(self, sandbox: Sandbox, network: Network, *, public: bool = False) -> None:
+    async def serve_network(self, sandbox: Sandbox, doors: Doors, *, public: bool = False) -> None:
         """Starts the sandbox's proxy. A repeat does nothing, but a sandbox that once had public work stays public."""
         if public and not self._record.public:
             record = replace(self._record, public=True)
@@ -93,7 +94,7 @@ class Supervisor:
             if self._proxy:
                 self._proxy.close()
                 await self._proxy.closed()
-        if self._listened or not (network.enabled and self._pipes and sandbox.kind == self.kind):
+        if self._listened or not (doors.network.enabled and self._pipes and sandbox.kind == self.kind):
             return
         self._listened = True
         try:
@@ -103,7 +104,7 @@ class Supervisor:
                 log.warning("Session %s has no network, as its proxy can't listen: %s", self._root.name, error)
             return
         if listener and self._pipes:
-            self._proxy = Proxy(listener, network, self._root.name, public=self._record.public)
+            self._proxy = Proxy(listener, doors.of(self._root.name), public=self._record.public)
         elif listener:
             listener.close()
 

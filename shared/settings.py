@@ -78,7 +78,7 @@ class Models(Endpoint):
 class Sandbox(Section):
     kind: Literal["auto", "docker", "bubblewrap", "host"] = "auto"
     mounts: list[Path] = []
-    network: Literal["ask", "internet", "none"] = "internet"
+    network: Literal["ask", "internet", "none"] = "ask"
     allow_hosts: list[str] = []
     allow_private: list[str] = []
     variables: dict[Variable, str] = {}  # for jobs; no secrets, so nothing is masked

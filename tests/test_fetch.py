@@ -74,7 +74,8 @@ def web(tmp_path_factory, sandbox_kind):
     if sandbox_kind == "host":
         pytest.skip("needs bubblewrap")
     with site() as allowed, site() as other, ScriptedModel(None) as model:
-        own = {"sandbox__kind": sandbox_kind, "sandbox__allow_private": f'["127.0.0.1:{allowed.server_port}"]'}
+        own = {"sandbox__kind": sandbox_kind, "sandbox__network": "internet"}
+        own["sandbox__allow_private"] = f'["127.0.0.1:{allowed.server_port}"]'
         with Service(tmp_path_factory.mktemp("fetch") / "data", **on_model(model), **own) as service:
             yield SimpleNamespace(service=service, model=model, allowed=allowed, other=other, url=allowed.url)
 

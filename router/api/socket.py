@@ -4,18 +4,33 @@ import asyncio
 import logging
 import re
 from contextlib import suppress
+from functools import partial
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from fastapi.websockets import WebSocketState
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.daemon import protocol
-from nightdesk.daemon.protocol import Ack, Asking, Call, Hello, Instructions, ProtocolError, Refused, Result, Welcome
-from nightdesk.router import machines, pairing, strays
+from nightdesk.daemon.protocol import (
+    Ack,
+    Asking,
+    Call,
+    Connections,
+    Hello,
+    Instructions,
+    Knock,
+    ProtocolError,
+    Refused,
+    Result,
+    Welcome,
+)
+from nightdesk.router import connections, machines, pairing, strays
 from nightdesk.router.api.deps import Service, bearer, has_token
+from nightdesk.router.knocks import Knocks
 from nightdesk.router.machines import RefusalError
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.store import jobs
+from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.outage import OutageError
 
 log = logging.getLogger(__name__)
@@ -101,11 +116,20 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
     async def answer(call: Call) -> None:
         await _send(socket, await service.thinkers.answer(name, call))
 
+    def store(tx: Tx, result: Result) -> None:
+        machines.record(tx, name, connections.with_refusals(tx, result), service.vault)
+
     async def record(result: Result) -> None:
-        await service.store.write(machines.record, name, result, service.vault)
+        await service.store.write(store, result)
         await _send(socket, Ack(result.job))
         room.release()
 
+    async def count(frame: Connections) -> None:
+        await service.store.write(connections.record, name, frame, service.vault)
+        room.release()
+
+    knocks = Knocks(service.store, service.settings, service.vault, name, partial(_send, socket))
+    tasks.create_task(knocks.watch(service.broker))
     # One at a time, each result would wait behind every session's write. The store keeps them in order.
     room = asyncio.Semaphore(_RESULTS_AT_ONCE)
     while True:
@@ -113,6 +137,11 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
             case Result():
                 await room.acquire()
                 tasks.create_task(record(frame))
+            case Connections():
+                await room.acquire()
+                tasks.create_task(count(frame))
+            case Knock() if knocks.take(frame):
+                tasks.create_task(knocks.answer(frame))
             case Asking():
                 await service.store.write(machines.asking, name, frame)
             case Instructions():

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import or_, select
+from sqlalchemy import func, or_, select
 
 from nightdesk.shared import spaces
 from nightdesk.shared.hosts import matches
 from nightdesk.shared.store import inbox
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Session
+from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Secret, Session
 from nightdesk.shared.text import Event
 
 TOPIC = "hosts"  # rung whenever a ruling on a connection may have changed
@@ -31,6 +31,16 @@ def covering(listed: Iterable[Host], host: str) -> Host | None:
     """The entry that allows it the most."""
     return min(
         (row for row in listed if matches(row.pattern, host)), key=lambda row: row.access != "open", default=None
+    )
+
+
+def stamp(tx: Tx) -> object:
+    """Changes whenever a ruling may have, for when a wake-up was lost."""
+    asked = select(Approval.id).filter_by(state="pending", kind="host")
+    parts = (select(Host.id), select(Secret.id).filter_by(retired=False), asked)
+    ids = [part.subquery().c.id for part in parts]
+    return tuple(
+        tx.execute(select(*(select(f(id)).scalar_subquery() for id in ids for f in (func.max, func.sum)))).one()
     )
 
 

@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 from nightdesk.daemon import protocol
-from nightdesk.daemon.protocol import Ack, Command, Diff, Hello, Output, Run, Welcome
+from nightdesk.daemon.protocol import Ack, Command, Connections, Diff, Hello, Knock, Output, Ruling, Run, Welcome
 from tests import service
 
 TOKEN = "pool-token-for-tests"
@@ -42,6 +42,8 @@ class Machine:
         self.data, self.kind, self.errors = folder / "data", kind, folder / "stderr"
         self.process = self.socket = None
         self.greeting = Welcome("m1")
+        self.rule = lambda knock: Ruling(knock.session, knock.host, knock.ground, "open")  # None: no answer
+        self.knocks, self.connections = [], []
         self._hellos, self._results, self._early = queue.Queue(), queue.Queue(), []
         self._ids = (f"j{number}" for number in itertools.count(1))
         self._server = serve(self._handle, "127.0.0.1", 0, process_request=self._authorize, max_size=None)
@@ -60,6 +62,12 @@ class Machine:
                     self.socket = socket
                     self.send(self.greeting)
                     self._hellos.put(frame)
+                elif isinstance(frame, Knock):
+                    self.knocks.append(frame)
+                    if ruling := self.rule(frame):
+                        self.send(ruling)
+                elif isinstance(frame, Connections):
+                    self.connections.append(frame)
                 else:
                     self._results.put(frame)
 

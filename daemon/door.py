@@ -1,0 +1,245 @@
+"""Decides on each connection: by this machine's own limits first, and then by the service's ruling.
+
+Rulings, and so the secrets in them, are kept only in memory.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
+
+from .addresses import is_own, look_up, without_lookup
+from .isolation import Network
+from .network import Address, Target, address_refusal, name_refusal, private_kind
+from .protocol import Connections, Ground, Id, Knock, Outcome, Ruling
+from .proxy_http import ProxyError
+
+log = logging.getLogger(__name__)
+
+ANSWER_SECONDS = 20  # for the service to rule
+OWN_GROUND_SECONDS = 3  # the same, where the machine can do without
+REPORT_SECONDS = 1
+TOLD_REFUSALS = 20  # for each sandbox, so that a job can't flood the log
+COUNTED = 5000  # hosts that wait to be reported; the rest are counted together
+OTHER_HOSTS = "(others)"
+
+Key = tuple[str, Ground | None]
+
+
+async def _no_indexes() -> frozenset[Target]:
+    return frozenset()
+
+
+@dataclass(frozen=True)
+class Passage:
+    ruling: Ruling
+    addresses: list[Address]  # the checked ones: connect to no other
+
+
+class Doors:
+    """What the sessions' doors share: the machine's limits, its package indexes, and the link to the service."""
+
+    def __init__(self, network: Network, indexes: Callable[[], Awaitable[frozenset[Target]]] = _no_indexes) -> None:
+        self.network, self.indexes = network, indexes
+        self._send: Callable[[Knock | Connections], None] | None = None
+        self._doors: dict[str, Door] = {}
+        self._counts: Counter[tuple[Id, str, Outcome, str | None]] = Counter()
+
+    def of(self, session: str) -> "Door":
+        if session not in self._doors:
+            self._doors[session] = Door(Id(session), self)
+        return self._doors[session]
+
+    def close(self, session: str) -> None:
+        self._doors.pop(session, None)
+
+    def connect(self, send: Callable[[Knock | Connections], None] | None) -> None:
+        """Rulings hold while the service is away, and are asked for again when it is back."""
+        self._send = send
+        if send:
+            self.report()
+            self.rethink()
+
+    def knock(self, frame: Knock) -> None:
+        if self._send:
+            self._send(frame)
+
+    def hear(self, ruling: Ruling) -> None:
+        if door := self._doors.get(ruling.session):
+            door.hear(ruling)
+
+    def rethink(self) -> None:
+        for door in self._doors.values():
+            door.rethink()
+
+    def count(self, session: Id, host: str, outcome: Outcome, setup: str | None = None) -> None:
+        if not self._counts:
+            asyncio.get_running_loop().call_later(REPORT_SECONDS, self.report)
+        full = len(self._counts) >= COUNTED
+        self._counts[(session, OTHER_HOSTS, outcome, None) if full else (session, host, outcome, setup)] += 1
+
+    def report(self) -> None:
+        if self._send:
+            for (session, host, outcome, setup), count in self._counts.items():
+                self._send(Connections(session, host, outcome, count, setup))
+            self._counts.clear()
+
+
+class Door:
+    """One session's."""
+
+    def __init__(self, session: Id, doors: Doors) -> None:
+        self._session, self._doors = session, doors
+        self._rulings: dict[Key, Ruling] = {}
+        self._asked: dict[Key, asyncio.Future[Ruling]] = {}
+        self._changed = asyncio.Event()
+        self._project: str | None = None
+        self._refusals: dict[str, float] = {}  # the latest, each with its time
+        self._logged = 0
+
+    @contextlib.contextmanager
+    def setting_up(self, project: str) -> Iterator[None]:
+        """The network is open meanwhile. What the setup left running is then ruled on like any other process."""
+        self._project = project
+        try:
+            yield
+        finally:
+            self._project = None
+            self.rethink()
+
+    @contextlib.asynccontextmanager
+    async def passage(self, target: Target, *, public: bool) -> AsyncIterator[Passage]:
+        """Raises `ProxyError` if it is refused. The block is cut short, by `TimeoutError`, if its ruling changes."""
+        changed, project = self._changed, self._project
+        try:
+            passage = await self._admit(target, public=public)
+        except ProxyError as error:
+            self.refuse(target, str(error))
+            raise
+        except socket.gaierror:
+            self._doors.count(self._session, target.host, "allowed")
+            raise ProxyError(502, f"can't reach {target}: the name was not found") from None
+        is_public = not all(map(private_kind, passage.addresses)) or await self._at_index(target, passage.addresses)
+        self._doors.count(self._session, target.host, "allowed", project if is_public else None)
+        async with asyncio.timeout(None) as cut:
+            watcher = asyncio.create_task(self._watch(target, passage.ruling, changed, cut))
+            try:
+                yield passage
+            finally:
+                watcher.cancel()
+
+    def refuse(self, target: Target, reason: str) -> None:
+        """Puts a refusal on the record, and keeps its reason for the jobs that are running."""
+        self._doors.count(self._session, target.host, "refused")
+        if self._refusals.pop(reason, None) is None and self._logged < TOLD_REFUSALS:
+            self._logged += 1
+            log.warning("Session %s was refused a connection: %s.", self._session, reason)
+        self._refusals = dict([*self._refusals.items(), (reason, time.monotonic())][-TOLD_REFUSALS:])
+
+    def refusals_since(self, moment: float) -> list[str]:
+        return [reason for reason, last in self._refusals.items() if last >= moment]
+
+    def hear(self, ruling: Ruling) -> None:
+        key = ruling.host, ruling.ground
+        if answer := self._asked.pop(key, None):
+            answer.set_result(ruling)
+            if ruling.access in ("open", "downloads"):
+                self._rulings[key] = ruling
+
+    def forget(self) -> None:
+        """New connections are ruled on afresh."""
+        self._rulings.clear()
+
+    def rethink(self) -> None:
+        """And so are those that are open, or waiting."""
+        self.forget()
+        for key in self._asked:
+            self._doors.knock(Knock(self._session, *key))
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _admit(self, target: Target, *, public: bool) -> Passage:
+        """Only a name that is allowed is looked up, since a lookup can carry data out."""
+        if refusal := name_refusal(self._doors.network, target):
+            raise ProxyError(403, refusal)
+        is_index = not public and target in await self._doors.indexes()
+        if (known := without_lookup(target)) and not is_index:  # nobody is asked about what no answer could allow
+            self._permitted(target, known, public=public)
+        ruling = await self._decision(target.host, self._ground(is_index=is_index))
+        addresses = await look_up(target)
+        try:
+            return Passage(ruling, self._permitted(target, addresses, public=public))
+        except ProxyError:
+            vouched = ruling.named or ruling.ground == "setup"
+            if public or not (is_index or vouched) or not (mirror := await self._at_index(target, addresses)):
+                raise
+        return Passage(ruling if vouched else await self._decision(target.host, "mirror"), mirror)
+
+    def _ground(self, *, is_index: bool) -> Ground | None:
+        if self._project is not None:
+            return "setup"
+        if self._doors.network.allow_hosts or not self._doors.network.asks:
+            return "machine"
+        return "index" if is_index else None
+
+    def _permitted(self, target: Target, addresses: list[Address], *, public: bool) -> list[Address]:
+        network = self._doors.network
+        verdicts = {each: address_refusal(network, target, each, own=is_own(each), public=public) for each in addresses}
+        if permitted := [address for address, verdict in verdicts.items() if not verdict]:
+            return permitted
+        raise ProxyError(403, str(verdicts[addresses[0]]))
+
+    async def _at_index(self, target: Target, addresses: list[Address]) -> list[Address]:
+        """Those where one of the machine's package indexes is served. A company's mirror is often private."""
+        served: set[Address] = set()
+        for index in await self._doors.indexes():
+            with contextlib.suppress(OSError):
+                served.update(await look_up(index) if index.port == target.port else ())
+        return [address for address in addresses if address in served]
+
+    async def _decision(self, host: str, ground: Ground | None) -> Ruling:
+        """Waits for a person for as long as the service says."""
+        while True:
+            changed = self._changed
+            ruling = await self._ruling(host, ground)
+            if ruling.access in ("open", "downloads"):
+                return ruling
+            try:
+                await asyncio.wait_for(changed.wait(), ruling.wait_seconds)
+            except TimeoutError:
+                raise ProxyError(403, ruling.reason) from None
+
+    async def _ruling(self, host: str, ground: Ground | None) -> Ruling:
+        if ruling := self._rulings.get(key := (host, ground)):
+            return ruling
+        if key not in self._asked:
+            self._asked[key] = asyncio.get_running_loop().create_future()
+            self._doors.knock(Knock(self._session, host, ground))
+        own = ground in ("machine", "setup")
+        patience = OWN_GROUND_SECONDS if own else ANSWER_SECONDS
+        try:
+            return await asyncio.wait_for(asyncio.shield(self._asked[key]), patience)
+        except TimeoutError:
+            if own:
+                return Ruling(self._session, host, ground, "open")
+            raise ProxyError(503, f"the service did not say in time whether {host} is allowed. Try again") from None
+
+    async def _watch(self, target: Target, granted: Ruling, changed: asyncio.Event, cut: asyncio.Timeout) -> None:
+        while True:
+            await changed.wait()
+            changed = self._changed
+            if not await self._still_holds(target, granted):
+                return cut.reschedule(0)
+
+    async def _still_holds(self, target: Target, granted: Ruling) -> bool:
+        if granted.ground == "setup" and self._project is None:
+            return False
+        try:
+            now = await self._ruling(target.host, granted.ground)
+        except ProxyError:
+            return False
+        return now.access in (granted.access, "open") and granted.secrets.items() <= now.secrets.items()

@@ -1,0 +1,74 @@
+"""A session's record of connections, by host, and what its Worker is told of the refused ones."""
+
+from dataclasses import replace
+
+from nightdesk.daemon.protocol import MAX_OUTPUT_CHARS, Connections, ProtocolError, Result
+from nightdesk.router import masking
+from nightdesk.router.vault import Vault
+from nightdesk.shared import spaces
+from nightdesk.shared.hosts import checked
+from nightdesk.shared.store import hosts
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Connection, Host, Job, Session
+from nightdesk.shared.text import clip, headline
+
+MOST_HOSTS = 500  # on one session's record; the rest are counted together
+OTHERS = "(others)"
+REFUSAL = "[Nightdesk sandbox: {}.]"
+_TOLD = 5
+
+
+def session_on(tx: Tx, machine: str, wire_id: str) -> Session | None:
+    session = tx.find(Session, wire_id.partition("-")[0])
+    return session if session and (session.wire_id, session.machine_id) == (wire_id, machine) else None
+
+
+def record(tx: Tx, machine: str, frame: Connections, vault: Vault) -> None:
+    if not 0 < frame.count < 2**31 or len(frame.host) > 253:
+        raise ProtocolError("connections.count or connections.host is out of range")
+    if not (session := session_on(tx, machine, frame.session)):
+        return
+    host = masked(tx, session, frame.host, vault)
+    is_new = not tx.first(Connection, session_id=session.id, host=host)
+    if is_new and tx.count(Connection, Connection.session_id == session.id) >= MOST_HOSTS:
+        host = OTHERS
+    row = row_for(tx, session, host)
+    row.last_at = tx.now
+    if frame.outcome == "refused":
+        row.refused += frame.count
+        return
+    row.allowed += frame.count
+    if frame.setup is not None:
+        _allow_for_project(tx, session, host, frame.setup)
+
+
+def row_for(tx: Tx, session: Session, host: str) -> Connection:
+    new = Connection(space=session.space, session_id=session.id, host=host, allowed=0, refused=0, last_at=tx.now)
+    return tx.first(Connection, session_id=session.id, host=host) or tx.insert(new)
+
+
+def masked(tx: Tx, session: Session, host: str, vault: Vault) -> str:
+    """A host's name comes in lower case."""
+    return masking.mask(host, [(name, value.lower()) for name, value in vault.to_mask(tx, session.space)])
+
+
+def with_refusals(tx: Tx, result: Result) -> Result:
+    """Of a refused HTTPS connection, most programs show only the number. Code reads other errands' steps."""
+    job = tx.find(Job, result.job.partition("-")[0]) if result.refusals else None
+    if not job or (job.errand_id and tx.get_one(Job, job.errand_id).operation["type"] != "page"):
+        return result
+    told = [reason for reason in result.refusals if reason not in result.output][-_TOLD:]
+    notes = "".join(f"\n{REFUSAL.format(headline(reason, 600))}" for reason in told)
+    return replace(result, output=clip(result.output, MAX_OUTPUT_CHARS - len(notes)) + notes)
+
+
+def _allow_for_project(tx: Tx, session: Session, host: str, project: str) -> None:
+    project = project or (session.machine and session.machine.workspace) or ""
+    if spaces.is_public(session.space) or project not in hosts.projects_of(tx, session):
+        return
+    try:
+        new = Host(space=session.space, pattern=checked(host), access="downloads", project=project)
+    except ValueError:
+        return
+    if "*" not in host and not tx.first(Host, space=new.space, pattern=new.pattern, project=project):
+        hosts.allow(tx, new)

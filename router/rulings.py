@@ -1,0 +1,143 @@
+"""Whether a session may connect to a host, and the one question that its task may ask."""
+
+from dataclasses import replace
+
+from sqlalchemy import func, select
+
+from nightdesk.daemon.protocol import Knock, Ruling
+from nightdesk.router import connections
+from nightdesk.router.vault import Vault
+from nightdesk.shared import spaces
+from nightdesk.shared.hosts import checked, matches
+from nightdesk.shared.settings import Sandbox
+from nightdesk.shared.store import approvals, forks, grants, hosts
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Approval, Connection, Job, Session, Trigger
+from nightdesk.shared.text import clip
+
+WAIT_SECONDS = 20  # from a question to the refusal of the connections that wait for it
+MOST_HOSTS = 10  # in one question, so that a person reads them all
+_SHOWN_COMMANDS, _COMMAND_CHARS = 5, 1000
+
+
+def rule(tx: Tx, machine: str, knock: Knock, sandbox: Sandbox, vault: Vault, *, may_ask: bool) -> Ruling | None:
+    """None if a person has to be asked."""
+    refused = Ruling(knock.session, knock.host, knock.ground, "refused")
+    if not (session := connections.session_on(tx, machine, knock.session)):
+        return replace(refused, reason="the service does not know this session")
+    if ruling := _by_the_lists(tx, session, refused, sandbox):
+        return ruling
+    if (question := _question_about(tx, session, knock.host)) and question.state == "pending":
+        reason = (
+            f"{knock.host} is not allowed yet. {question.approver} has been asked, in {question.ref}, and an event "
+            "will bring the answer. Wait for it and then try again, or do without"
+        )
+        left = max(0, question.created_at + WAIT_SECONDS - tx.now)
+        return replace(refused, access="pending", reason=reason, wait_seconds=left)
+    if cause := _why_not_ask(tx, session, knock.host, vault):
+        return replace(refused, reason=f"{knock.host} is not allowed, and {cause}")
+    return None if may_ask else replace(refused, reason=f"{knock.host} is not allowed. Try again, to ask for it")
+
+
+def ask(tx: Tx, machine: str, knocks: list[Knock], sandbox: Sandbox, vault: Vault) -> None:
+    """Makes one question of a session's knocks. It joins one that is put to the same person, if that covers them."""
+    wanted = sorted({each.host for each in knocks if not rule(tx, machine, each, sandbox, vault, may_ask=True)})
+    if not wanted or not (session := connections.session_on(tx, machine, knocks[0].session)):
+        return
+    wanted, approver = wanted[:MOST_HOSTS], _approver(tx, session)
+    pending = tx.rows(Approval, kind="host", state="pending", space=session.space)
+    alike = (each for each in pending if each.approver in (approver, approvals.ANY_MEMBER))
+    question = next((each for each in alike if {*wanted} <= {*each.proposal.get("hosts", [])}), None)
+    if question is None:
+        summary = f"let {session.root.ref} connect to {', '.join(wanted)}, where it could send what it has"
+        question = Approval(kind="host", summary=summary, text=_commands(tx, session), proposal={"hosts": wanted})
+        approvals.ask(tx, question, session.audience[0], approver, session)
+    for host in wanted:
+        connections.row_for(tx, session, host).approval_id = question.id
+
+
+def _by_the_lists(tx: Tx, session: Session, refused: Ruling, sandbox: Sandbox) -> Ruling | None:
+    host, ground = refused.host, refused.ground
+    opened = replace(refused, access="open", named=True)
+    if sandbox.network == "none" and ground != "machine":
+        return replace(refused, reason='sandbox.network is "none"')
+    if sandbox.allow_hosts:
+        if any(matches(pattern, host) for pattern in sandbox.allow_hosts):
+            return opened
+        return replace(refused, reason=f"{host} is not listed in sandbox.allow_hosts")
+    listed = hosts.covering(hosts.of_session(tx, session), host)
+    for_secret = any(matches(pattern, host) for secret in grants.usable_by(tx, session) for pattern in secret.hosts)
+    if for_secret or (listed and listed.access == "open"):
+        return opened
+    is_open = ground in ("machine", "setup") or sandbox.network == "internet" or spaces.is_public(session.space)
+    if is_open and ground != "mirror":
+        return replace(opened, named=False)
+    if listed or ground in ("index", "mirror"):
+        reason = f"{host} is allowed for downloads only. The operator can allow more: nightdesk network allow {host}"
+        return replace(opened, access="downloads", reason=reason)
+    return None
+
+
+def _why_not_ask(tx: Tx, session: Session, host: str, vault: Vault) -> str | None:
+    if session.root.speculative or session.space == spaces.THINKERS:
+        return "work that nobody asked for uses only the hosts that are"
+    if not session.live or not session.audience:
+        return "this session has nobody to ask"
+    if connections.masked(tx, session, host, vault) != host:
+        return "its name holds a secret"
+    try:
+        checked(host)
+    except ValueError:
+        return "it is neither a host's name nor an address"
+    joined = _question_about(tx, session, host)
+    if joined and joined.state in ("denied", "expired"):
+        return f"the question about it, {joined.ref}, was {'denied' if joined.state == 'denied' else 'not answered'}"
+    family = [each.id for each in forks.family(tx, session.root)]
+    own = select(Approval).where(Approval.kind == "host", Approval.session_id.in_(family))
+    if asked := tx.scalars(own.where(Approval.created_at > _last_word(tx, session))).first():
+        return (
+            f"a task asks only once, which this one did in {asked.ref}. If you need it, say so in a report: you can "
+            "ask again once a person has answered"
+        )
+    return None
+
+
+def _question_about(tx: Tx, session: Session, host: str) -> Approval | None:
+    """One that is decided counts only until a member next speaks to the task."""
+    row = tx.first(Connection, session_id=session.id, host=host)
+    question = tx.get(Approval, row.approval_id) if row and row.approval_id else None
+    is_current = question and (question.state == "pending" or question.created_at > _last_word(tx, session))
+    return question if is_current else None
+
+
+def _last_word(tx: Tx, session: Session) -> float:
+    said = select(func.max(Trigger.created_at)).filter_by(session_id=session.root.id, role="member", addressed=True)
+    return tx.scalars(said.where(Trigger.state.in_(("dispatched", "forwarded")))).one() or 0
+
+
+def _approver(tx: Tx, session: Session) -> str:
+    requester = session.root.requester
+    is_member = tx.first(Trigger, session_id=session.root.id, sender=requester, role="member")
+    return requester if is_member else approvals.ANY_MEMBER
+
+
+def _commands(tx: Tx, session: Session) -> str:
+    """All that are running, since a sandbox's processes share one way out."""
+    running = [job for job in tx.rows(Job, session_id=session.id, state="open") if not job.errand_id]
+    if shown := [text for job in running if (text := _shown(job))]:
+        more = [f"and {len(shown) - _SHOWN_COMMANDS} more"] if len(shown) > _SHOWN_COMMANDS else []
+        return "\n".join(shown[-_SHOWN_COMMANDS:] + more)
+    recent = tx.rows(Job, session_id=session.id, newest=True, limit=20)
+    last = next(
+        (text for job in sorted(recent, key=lambda job: -job.id) if not job.errand_id and (text := _shown(job))), ""
+    )
+    return f"No command is running now. The last was:\n{last}"
+
+
+def _shown(job: Job) -> str | None:
+    operation = job.operation
+    if operation["type"] == "command":
+        return f"$ {clip(operation.get('command', ''), _COMMAND_CHARS)}"
+    if operation["type"] == "page":
+        return f"fetch {clip(operation.get('url', ''), _COMMAND_CHARS)}"
+    return f"({operation['type']})" if job.errand else None
