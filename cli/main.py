@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from nightdesk.cli import bench, channels, history, memory, replay, skills, thinkers, trust
+from nightdesk.cli import bench, channels, history, memory, network, replay, skills, thinkers, trust
 from nightdesk.cli.options import (
     config_option,
     data_option,
@@ -34,6 +34,7 @@ def main() -> None:
     commands=[
         *setup.COMMANDS,
         *trust.COMMANDS,
+        network.network,
         *channels.COMMANDS,
         *replay.COMMANDS,
         bench.bench,

@@ -96,12 +96,15 @@ def _need(session: Json) -> str | None:
 
 def show_session(client: Client, ref: str, *, as_json: bool) -> None:
     session = client.get(path("sessions", ref))
+    connections = list(client.items(path("sessions", ref, "connections")))
     if as_json:
-        show_json(session | {"steps": list(client.items(path("sessions", ref, "steps")))})
+        show_json(session | {"steps": list(client.items(path("sessions", ref, "steps"))), "connections": connections})
         return
     show(f"{session['id']} is {session['state']}, for {session['requester']} in {', '.join(session['threads'])}")
     for step in client.items(path("sessions", ref, "steps")):
         show_step(step)
+    for one in connections:
+        show(f"Connections to {one['host']}: {one['allowed']} allowed, {one['refused']} refused")
     aside(f"To see what it changed: {client.command('apply', session['id'], '--dry-run')}")
 
 

@@ -69,7 +69,7 @@ def _by_the_lists(tx: Tx, session: Session, refused: Ruling, sandbox: Sandbox) -
     for_secret = any(matches(pattern, host) for secret in grants.usable_by(tx, session) for pattern in secret.hosts)
     if for_secret or (listed and listed.access == "open"):
         return opened
-    is_open = ground in ("machine", "setup") or sandbox.network == "internet" or spaces.is_public(session.space)
+    is_open = ground in ("machine", "setup") or sandbox.network == "internet" or hosts.is_open_to(tx, session)
     if is_open and ground != "mirror":
         return replace(opened, named=False)
     if listed or ground in ("index", "mirror"):

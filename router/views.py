@@ -92,11 +92,51 @@ class Approval(BaseModel):
     thread: str
     session: str | None
     approver: str
-    always: bool
+    kind: str = Field(description="share, job, draft, pull, merge, host or tool")
+    always: bool = Field(description="It was approved for its space from then on")
     summary: str
     text: str = Field(description="Exactly what would be posted or run")
     state: schema.ApprovalState
     expires: datetime
+
+
+class Host(BaseModel):
+    id: str
+    host: str
+    space: str
+    downloads_only: bool
+    session: str | None = Field(description="The one task that it is allowed for")
+    project: str | None = Field(description="The one workspace or repository that it is allowed for")
+    allowed_by: str | None = Field(description="Null if that project's setup used it")
+    ts: datetime
+
+
+class Connection(BaseModel):
+    id: str
+    host: str
+    allowed: int
+    refused: int
+    approval: str | None
+    ts: datetime = Field(description="Of the last one")
+
+
+def host(tx: Tx, row: schema.Host) -> Host:
+    return Host(
+        id=row.ref,
+        host=row.pattern,
+        space=row.space,
+        downloads_only=row.access == "downloads",
+        session=_session_ref(row.session_id),
+        project=row.project,
+        allowed_by=row.allowed_by,
+        ts=_time(row.created_at),
+    )
+
+
+def connection(tx: Tx, row: schema.Connection) -> Connection:
+    asked = schema.Approval.ref_of(row.approval_id) if row.approval_id else None
+    counts = {"allowed": row.allowed, "refused": row.refused}
+    return Connection(id=row.ref, host=row.host, **counts, approval=asked, ts=_time(row.last_at))
 
 
 def approval(tx: Tx, row: schema.Approval) -> Approval:
@@ -106,6 +146,7 @@ def approval(tx: Tx, row: schema.Approval) -> Approval:
         thread=row.thread.name,
         session=_session_ref(row.session_id),
         approver=row.approver,
+        kind=row.kind,
         always=row.always,
         summary=row.summary,
         text=row.text,

@@ -30,6 +30,10 @@ def matches(pattern: str, host: str) -> bool:
     return host.endswith(pattern[1:]) if pattern.startswith("*.") else host == pattern
 
 
+def is_within(pattern: str, wider: str) -> bool:
+    return pattern == wider or matches(wider, pattern)
+
+
 def _fault(pattern: str) -> str | None:
     name = pattern.removeprefix("*.")
     if not pattern.strip("*.") and "*" in pattern:

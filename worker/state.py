@@ -10,7 +10,19 @@ from nightdesk.shared.provider import ModelError
 from nightdesk.shared.provider_errors import REMEDIES
 from nightdesk.shared.replies import INNER_TEXT, Call, Reply
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import approvals, budgets, forks, inbox, jobs, messages, owners, sessions, setbacks, steps
+from nightdesk.shared.store import (
+    approvals,
+    budgets,
+    forks,
+    hosts,
+    inbox,
+    jobs,
+    messages,
+    owners,
+    sessions,
+    setbacks,
+    steps,
+)
 from nightdesk.shared.store.budgets import Refusal
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import InboxItem, Owner, Session
@@ -213,7 +225,9 @@ def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhi
     """A reply with no call waits while anything is open, and is otherwise the final report."""
     unseen_result = any(item.kind == "job" for item in inbox.unread(tx, session))
     still_open = session.question or jobs.running(tx, session) or approvals.awaited_by(tx, session)
-    waits = unseen_result or addressed_meanwhile or still_open or forks.live(tx, session)
+    waits = (
+        unseen_result or addressed_meanwhile or still_open or forks.live(tx, session) or hosts.awaited_by(tx, session)
+    )
     if problem := _problem(reply, session, is_read=not (waits or session.following) or bool(session.owed)):
         session.strikes += 1
         inbox.put(tx, session, "note", steer_event(steps.SERVICE, f"Your reply {problem}. Answer, or call a tool."))

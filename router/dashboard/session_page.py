@@ -7,7 +7,7 @@ from nightdesk.router.dashboard.steps import pieces
 from nightdesk.router.dashboard.visit import Values, Visit
 from nightdesk.shared.store import forks, sessions
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import LIVE, Approval, Job, Pull, Session, Step, Tally, Trigger
+from nightdesk.shared.store.schema import LIVE, Approval, Connection, Job, Pull, Session, Step, Tally, Trigger
 
 _STEPS = 60
 _FILTERS: dict[str, tuple[ColumnElement[bool], ...]] = {
@@ -41,6 +41,7 @@ def load(tx: Tx, visit: Visit) -> Values:
         "triggers": tx.scalars(given.order_by(Trigger.id).limit(10)).all(),
         "approvals": tx.scalars(select(Approval).filter_by(session_id=session.id, state="pending")).all(),
         "pulls": tx.scalars(select(Pull).where(Pull.session_id == session.id, Pull.url.is_not(None))).all(),
+        "connections": tx.rows(Connection, session_id=session.id),
         "verdicts": tx.scalars(verdicts).all(),
         "children": {each: forks.children(tx, each) for each in forks.family(tx, session.root)},
         "cost": tx.get(Tally, ("", f"session:{session.root.id}")),

@@ -6,12 +6,14 @@ from sqlalchemy import func, or_, select
 
 from nightdesk.shared import spaces
 from nightdesk.shared.hosts import matches
+from nightdesk.shared.settings import Sandbox
 from nightdesk.shared.store import inbox
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Secret, Session
 from nightdesk.shared.text import Event
 
 TOPIC = "hosts"  # rung whenever a ruling on a connection may have changed
+_BRIEFED = 20
 
 
 def of_session(tx: Tx, session: Session) -> list[Host]:
@@ -32,6 +34,37 @@ def covering(listed: Iterable[Host], host: str) -> Host | None:
     return min(
         (row for row in listed if matches(row.pattern, host)), key=lambda row: row.access != "open", default=None
     )
+
+
+def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
+    """What its Worker should know of the network, unless that is open."""
+    if sandbox.network == "none":
+        return "Commands have no network."
+    if sandbox.allow_hosts:
+        return f"Commands reach only these hosts, over HTTP and HTTPS: {', '.join(sandbox.allow_hosts[:_BRIEFED])}."
+    if (
+        sandbox.network == "internet"
+        or is_open_to(tx, session)
+        or (session.machine and session.machine.sandbox == "host")
+    ):
+        return None
+    listed = sorted({row.pattern for row in of_session(tx, session)})
+    named = "".join(f", {pattern}" for pattern in listed[:_BRIEFED]) + (" and more" if listed[_BRIEFED:] else "")
+    other = "Other hosts are refused."
+    if not session.speculative:
+        other = "Connecting elsewhere asks a person, once a task: if you need several hosts, connect to all at once."
+    return f"Over HTTP and HTTPS, commands reach the package indexes{named}. {other}"
+
+
+def is_open_to(tx: Tx, session: Session) -> bool:
+    """A session that holds nothing private has nothing to leak."""
+    return spaces.is_public(session.space)
+
+
+def awaited_by(tx: Tx, session: Session) -> bool:
+    """Whether it waits on a question about a host, which may be another task's."""
+    asked = select(Connection.approval_id).filter_by(session_id=session.id)
+    return bool(tx.count(Approval, Approval.state == "pending", Approval.id.in_(asked)))
 
 
 def stamp(tx: Tx) -> object:

@@ -14,6 +14,7 @@ NUMBER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 COLUMNS: list[tuple[str, str, Any, Any]] = [
     ("approvals", "always", sa.Boolean(), sa.false()),
     ("approvals", "decided_by", sa.Text(), None),
+    ("machines", "indexes", sa.JSON(), "[]"),
     ("secrets", "hosts", sa.JSON(), "[]"),
 ]
 

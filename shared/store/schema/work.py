@@ -253,6 +253,7 @@ class Machine(Base):
     trusts_server: Mapped[bool] = mapped_column(default=False)
     folders: Mapped[list[str]] = mapped_column(default=list)
     commands: Mapped[list[str]] = mapped_column(default=list)
+    indexes: Mapped[list[str]] = mapped_column(default=list)  # the hosts of its package indexes
 
     def online(self, now: float) -> bool:
         return self.online_until > now

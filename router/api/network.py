@@ -1,0 +1,83 @@
+"""`/v1/network`: the hosts that jobs may reach. And the connections that a session has made."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Query
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy import select
+
+from nightdesk.router import views
+from nightdesk.router.api.deps import Acting, Filter, Page, Paged, Served, found, page
+from nightdesk.shared import spaces
+from nightdesk.shared.hosts import Pattern, is_within
+from nightdesk.shared.store import hosts
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import LIVE, Connection, Host, Machine, Session
+
+routes = APIRouter(tags=["network"])
+
+
+class Network(BaseModel):
+    mode: str = Field(description="The service's sandbox.network")
+    only: list[str] = Field(description="Its sandbox.allow_hosts. If there are any, no other host is allowed")
+    indexes: list[str] = Field(description="The machines' package indexes, which are allowed for downloads")
+
+
+class NewHost(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    host: Pattern = Field(description="A name, an address, or *.example.com")
+    space: str = Field(spaces.TEAM, pattern=spaces.PATTERN)
+    downloads_only: bool = False
+
+
+@routes.get("/network")
+async def get_network(service: Served) -> Network:
+    def indexes(tx: Tx) -> list[str]:
+        return sorted({index for machine in tx.rows(Machine, owner=None) for index in machine.indexes})
+
+    sandbox = service.settings.sandbox
+    return Network(mode=sandbox.network, only=sandbox.allow_hosts, indexes=await service.store.read(indexes))
+
+
+@routes.get("/network/hosts", response_model=Page[views.Host])
+async def list_hosts(service: Served, paging: Paged, space: Filter = None) -> Page[Any]:
+    """One that was allowed once is listed while its task is live."""
+    current = Host.session_id.is_(None) | Host.session_id.in_(select(Session.id).where(Session.state.in_(LIVE)))
+    return await service.store.read(page, Host, views.host, paging, current, *([Host.space == space] if space else []))
+
+
+@routes.post("/network/hosts", status_code=201)
+async def allow_host(new: NewHost, service: Served, person: Acting) -> views.Host:
+    """The operator may for any space, and a person for their private ones. It applies at once."""
+    audience, only = service.caller.audience, service.settings.sandbox.allow_hosts
+    if audience and not (spaces.person_of(new.space) and audience.sees(new.space)):
+        raise HTTPException(403, f"Only the operator's token may allow a host for {new.space}")
+    if service.settings.sandbox.network == "none":
+        raise HTTPException(409, 'No host can be allowed while sandbox.network is "none"')
+    if only and not any(is_within(new.host, pattern) for pattern in only):
+        raise HTTPException(409, f"sandbox.allow_hosts is set, and only those hosts are allowed. Add {new.host} there")
+    access = "downloads" if new.downloads_only else "open"
+    row = {"space": new.space, "pattern": new.host, "access": access, "allowed_by": person}
+    return await service.store.write(lambda tx: views.host(tx, hosts.allow(tx, Host(**row))))
+
+
+@routes.delete("/network/hosts", status_code=204)
+async def remove_host(host: Annotated[Pattern, Query()], service: Served, space: Filter = spaces.TEAM) -> None:
+    """Also where it was allowed for one task or one project. Connections that it let through are cut."""
+
+    def remove(tx: Tx) -> None:
+        if not (rows := tx.rows(Host, space=space, pattern=host)):
+            raise HTTPException(404, f"{host} is not on the list of {space}")
+        for row in rows:
+            hosts.remove(tx, row)
+
+    await service.store.write(remove)
+
+
+@routes.get("/sessions/{id}/connections", response_model=Page[views.Connection])
+async def list_connections(id: str, service: Served, paging: Paged) -> Page[Any]:
+    """One item for each host."""
+    return await service.store.read(
+        lambda tx: page(tx, Connection, views.connection, paging, Connection.session_id == found(tx, Session, id).id)
+    )
