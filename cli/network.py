@@ -86,4 +86,5 @@ def describe(settings: dict[str, Any]) -> list[str]:
 def _line(one: dict[str, Any]) -> str:
     scope = f"{one['session']} only" if one["session"] else one["space"]
     why = f"used by the setup of {one['project']}" if one["project"] else f"allowed by {one['allowed_by']}"
+    why += " (off since the restore)" if one["suspended"] else ""
     return f"{one['host']}: {'downloads only, ' if one['downloads_only'] else ''}for {scope}, {why}"

@@ -14,6 +14,7 @@ from nightdesk.shared.store.schema import LIVE, Machine, Session
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 CODE_SECONDS = 15 * 60
 _SHORTEST_TOKEN = 32
+_SUSPENDED = "the service was restored from a backup, and this machine is off until `nightdesk reinstate` is run there"
 
 
 def invite(tx: Tx, name: str, owner: str) -> str:
@@ -25,6 +26,7 @@ def invite(tx: Tx, name: str, owner: str) -> str:
         raise UserError(f"The name {name} belongs to another machine. Choose a new one")
     code = "-".join(secrets.token_hex(2) for _ in range(6))
     machine.owner, machine.code_hash, machine.code_until = owner, digest(code), tx.now + CODE_SECONDS
+    machine.suspended = False
     tx.add(machine)
     return code
 
@@ -33,6 +35,8 @@ def identify(tx: Tx, token: str, code: str | None) -> str:
     """The name of the personal machine that has this token, or that this code now gives it to."""
     known = tx.scalars(select(Machine).where(Machine.token_hash == digest(token))).first()
     invited = tx.scalars(select(Machine).where(Machine.code_hash == digest(code))).first() if code else None
+    if (machine := known if known and not known.revoked else invited) and machine.suspended:
+        raise RefusalError(_SUSPENDED, retry=True)
     if known and not known.revoked:
         if invited:
             raise RefusalError(f"this daemon is paired as {known.id} already; give a second one its own --data")

@@ -62,7 +62,7 @@ def end(tx: Tx, cookie: str) -> None:
 
 def _find(tx: Tx, secret: str, kind: str) -> SignIn | None:
     found = tx.get(SignIn, digest(secret))
-    return found if found and found.kind == kind and found.expires_at > tx.now else None
+    return found if found and found.kind == kind and found.expires_at > tx.now and not found.suspended else None
 
 
 def _caller(tx: Tx, token_hash: str, operator_token: str) -> Caller | None:

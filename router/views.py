@@ -108,6 +108,7 @@ class Host(BaseModel):
     session: str | None = Field(description="The one task that it is allowed for")
     project: str | None = Field(description="The one workspace or repository that it is allowed for")
     allowed_by: str | None = Field(description="Null if that project's setup used it")
+    suspended: bool = Field(description="It is off since a restore, until `nightdesk reinstate`")
     ts: datetime
 
 
@@ -129,6 +130,7 @@ def host(tx: Tx, row: schema.Host) -> Host:
         session=_session_ref(row.session_id),
         project=row.project,
         allowed_by=row.allowed_by,
+        suspended=row.suspended,
         ts=_time(row.created_at),
     )
 

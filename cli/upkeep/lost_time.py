@@ -67,7 +67,7 @@ def _warn(tx: Tx, session: Session, made: datetime) -> None:
     )
     # Not `inbox.put`: a parked session stays parked, and reads this with its next event.
     line = json_line(steer_event(steps.SERVICE, text))
-    tx.add(InboxItem(session_id=session.id, kind="note", line=line, due_at=tx.now))
+    tx.add(InboxItem(space=session.space, session_id=session.id, kind="note", line=line, due_at=tx.now))
 
 
 def _write_off(tx: Tx) -> int:

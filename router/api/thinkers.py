@@ -14,7 +14,7 @@ from nightdesk.router.thinkers.folder import Folder
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.store import halt, stream
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Thinker, ThinkerLog
+from nightdesk.shared.store.schema import Job, Thinker, ThinkerLog
 from nightdesk.shared.text import clean, headline
 
 State = Literal["starting", "watching", "running", "stopping", "stopped", "disabled", "halted", "blocked"]
@@ -137,7 +137,8 @@ def _state(tx: Tx, thinker: Thinker, folder: Folder) -> tuple[State, str | None]
 
 
 def _entry(tx: Tx, entry: ThinkerLog) -> LogEntry:
-    job = entry.job
+    with tx.everywhere():  # a thinker's jobs are in no person's space
+        job = tx.get(Job, entry.job_id) if entry.job_id else None
     return LogEntry(
         id=entry.ref,
         ts=datetime.fromtimestamp(entry.created_at, UTC),

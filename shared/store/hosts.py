@@ -20,7 +20,8 @@ def of_session(tx: Tx, session: Session) -> list[Host]:
     """Its space's and the team's, with those of its task and its projects."""
     task = or_(Host.session_id.is_(None), Host.session_id == session.root.id)
     project = or_(Host.project.is_(None), Host.project.in_(projects_of(tx, session)))
-    return list(tx.scalars(select(Host).where(Host.space.in_((session.space, spaces.TEAM)), task, project)))
+    listed = select(Host).where(Host.space.in_((session.space, spaces.TEAM)), task, project, ~Host.suspended)
+    return list(tx.scalars(listed))
 
 
 def projects_of(tx: Tx, session: Session) -> list[str]:
@@ -70,7 +71,7 @@ def awaited_by(tx: Tx, session: Session) -> bool:
 def stamp(tx: Tx) -> object:
     """Changes whenever a ruling may have, for when a wake-up was lost."""
     asked = select(Approval.id).filter_by(state="pending", kind="host")
-    parts = (select(Host.id), select(Secret.id).filter_by(retired=False), asked)
+    parts = (select(Host.id).where(~Host.suspended), select(Secret.id).where(~Secret.retired, ~Secret.suspended), asked)
     ids = [part.subquery().c.id for part in parts]
     return tuple(
         tx.execute(select(*(select(f(id)).scalar_subquery() for id in ids for f in (func.max, func.sum)))).one()

@@ -55,7 +55,7 @@ def for_worker(tx: Tx, trigger: Trigger) -> Event:
 def put(tx: Tx, session: Session, kind: Kind, event: Event, trigger: Trigger | None = None, delay: float = 0) -> None:
     """An ended session is not woken; it reads the event if it is reopened."""
     item = InboxItem(session_id=session.id, kind=kind, line=json_line(event), due_at=tx.now + delay)
-    item.trigger = trigger
+    item.space, item.trigger = session.space, trigger
     tx.insert(item)
     if session.live:
         owners.wake(tx, owners.of_session(tx, session), delay)

@@ -37,7 +37,7 @@ def create(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
 
 def errand(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
     """A job that a router runs, because it needs a credential that no machine gets."""
-    job = tx.insert(Job(session=session, errand=True, operation=operation, state="open", created_at=tx.now))
+    job = _new(tx, session, operation, errand=True)
     owners.wake(tx, owners.of_errand(tx, job))
     return job
 
@@ -86,9 +86,14 @@ def release(tx: Tx, session: Session) -> None:
 
 
 def add(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
-    job = Job(session=session, machine_id=session.machine_id, operation=operation, state="open", created_at=tx.now)
-    _tell_machine(tx, tx.insert(job))
+    job = _new(tx, session, operation, machine_id=session.machine_id)
+    _tell_machine(tx, job)
     return job
+
+
+def _new(tx: Tx, session: Session, operation: dict[str, Any], **columns: object) -> Job:
+    job = Job(session=session, space=session.space, operation=operation, state="open", created_at=tx.now, **columns)
+    return tx.insert(job)
 
 
 def _open(session: Session) -> tuple[ColumnElement[bool], ...]:

@@ -265,6 +265,7 @@ def test_what_may_have_been_done_since_is_not_done_again(story, command, saved, 
     (build,) = story.open_jobs(busy)
     call = story.write(lambda tx: jobs.errand(tx, tx.find(Session, busy), {"type": "mcp", "server": "billing"}))
     unplaced = Job(session_id=Session.number_of(busy), operation={"type": "command"}, state="open", created_at=0)
+    unplaced.space = "team"
     story.write(lambda tx: tx.add(unplaced))
     request, _ = story.hears("member-2", "Refund order 7", "refunds")
     reminder = Schedule(space="team", thread_id=request.thread_id, person="member-2", text="Pay", zone="UTC", next_at=1)

@@ -22,6 +22,10 @@ COLUMNS: list[tuple[str, str, Any, Any]] = [
 def upgrade() -> None:
     for table, name, kind, value in COLUMNS:
         op.add_column(table, sa.Column(name, kind, nullable=value is None, server_default=value))
+    for table in ("jobs", "inbox"):
+        # SQLite adds such a column only with a default. No reader's spaces include this one.
+        op.add_column(table, sa.Column("space", sa.Text(), nullable=False, server_default="unknown"))
+        op.execute(f"UPDATE {table} SET space = (SELECT space FROM sessions WHERE sessions.id = {table}.session_id)")
     _create(
         "hosts",
         sa.Column("pattern", sa.Text(), nullable=False),
@@ -32,6 +36,8 @@ def upgrade() -> None:
         sa.Column("created_at", sa.Double(), nullable=False),
     )
     op.create_index(op.f("hosts_space_ix"), "hosts", ["space"])
+    for table in ("approvals", "hosts", "machines", "people", "secrets", "sign_ins"):
+        op.add_column(table, sa.Column("suspended", sa.Boolean(), nullable=False, server_default=sa.false()))
     _create(
         "connections",
         sa.Column(

@@ -1,6 +1,6 @@
 """The tables. Times are seconds since the epoch, on the database's clock."""
 
-from nightdesk.shared.store.schema.base import Base, InSpace, Numbered
+from nightdesk.shared.store.schema.base import Base, Grant, InSpace, Numbered
 from nightdesk.shared.store.schema.memory import Former, IndexMark, Memory, MemoryKind, Passage
 from nightdesk.shared.store.schema.network import Connection, Host
 from nightdesk.shared.store.schema.outside import Alias, Listener, Pull, Schedule
@@ -44,6 +44,7 @@ __all__ = [
     "Connection",
     "File",
     "Former",
+    "Grant",
     "Halt",
     "Heartbeat",
     "Host",

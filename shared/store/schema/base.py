@@ -66,6 +66,13 @@ class InSpace:
     space: Mapped[str] = mapped_column()
 
 
+class Grant:
+    """A row that lets someone in, or allows something, and that a person can take back."""
+
+    # A restore brought it back, and it may have been taken back since. It counts for nothing until it is reinstated.
+    suspended: Mapped[bool] = mapped_column(default=False)
+
+
 def table(*constraints: object) -> tuple[object, ...]:
     return (*constraints, {"sqlite_autoincrement": True})
 

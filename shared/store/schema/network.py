@@ -5,10 +5,10 @@ from typing import Literal
 from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
-from nightdesk.shared.store.schema.base import InSpace, Numbered, table
+from nightdesk.shared.store.schema.base import Grant, InSpace, Numbered, table
 
 
-class Host(InSpace, Numbered):
+class Host(Grant, InSpace, Numbered):
     """A host that is allowed in a space: for all its work, or only for one task or one project."""
 
     __tablename__ = "hosts"

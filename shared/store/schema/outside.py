@@ -9,7 +9,7 @@ from nightdesk.shared.store.schema.base import Base, InSpace, Numbered, table
 from nightdesk.shared.store.schema.work import Session, Thread
 
 
-class Alias(Base):
+class Alias(InSpace, Base):
     """A channel's own id for something that was said, by them or by us. Replies find their thread by it."""
 
     __tablename__ = "aliases"

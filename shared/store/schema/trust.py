@@ -5,13 +5,13 @@ from typing import Any, Literal
 from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from nightdesk.shared.store.schema.base import Base, InSpace, Numbered, table
+from nightdesk.shared.store.schema.base import Base, Grant, InSpace, Numbered, table
 from nightdesk.shared.store.schema.work import Thread
 
 ApprovalState = Literal["pending", "approved", "denied", "expired", "cancelled"]
 
 
-class Person(Base):
+class Person(Grant, Base):
     __tablename__ = "people"
     __table_args__ = (UniqueConstraint("token_hash"),)
 
@@ -20,7 +20,7 @@ class Person(Base):
     spaces: Mapped[list[str]] = mapped_column(default=list)  # private ones, besides their own
 
 
-class SignIn(Base):
+class SignIn(Grant, Base):
     """A one-time link, or a browser's cookie. It holds only while the token that it was made with does."""
 
     __tablename__ = "sign_ins"
@@ -32,7 +32,7 @@ class SignIn(Base):
     expires_at: Mapped[float]
 
 
-class Secret(Numbered):
+class Secret(Grant, Numbered):
     __tablename__ = "secrets"
     __table_args__ = table()
     prefix = "secret"
@@ -44,7 +44,7 @@ class Secret(Numbered):
     retired: Mapped[bool] = mapped_column(default=False)  # given to no job, but still masked
 
 
-class Approval(InSpace, Numbered):
+class Approval(Grant, InSpace, Numbered):
     """Only its decision ever changes, so what was approved is what is done."""
 
     __tablename__ = "approvals"

@@ -8,7 +8,7 @@ from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, object_session, relationship
 
 from nightdesk.shared.channel_settings import Mode
-from nightdesk.shared.store.schema.base import Base, InSpace, Numbered, new_nonce, sparse, table
+from nightdesk.shared.store.schema.base import Base, Grant, InSpace, Numbered, new_nonce, sparse, table
 from nightdesk.shared.text import clean
 
 SenderRole = Literal["member", "bot", "outsider"]
@@ -216,7 +216,7 @@ class Link(Base):
     thread: Mapped[Thread] = relationship(lazy="joined", innerjoin=True)
 
 
-class InboxItem(Numbered):
+class InboxItem(InSpace, Numbered):
     __tablename__ = "inbox"
     __table_args__ = table(Index(None, "session_id", "unread"))
     prefix = "i"
@@ -231,7 +231,7 @@ class InboxItem(Numbered):
     trigger: Mapped[Trigger | None] = relationship()
 
 
-class Machine(Base):
+class Machine(Grant, Base):
     __tablename__ = "machines"
     __table_args__ = (UniqueConstraint("token_hash"), UniqueConstraint("code_hash"))
 
@@ -259,7 +259,7 @@ class Machine(Base):
         return self.online_until > now
 
 
-class Job(Numbered):
+class Job(InSpace, Numbered):
     __tablename__ = "jobs"
     __table_args__ = table(Index(None, "session_id", "state"), Index(None, "state", "machine_id"))
     prefix = "j"
