@@ -32,12 +32,16 @@ HeaderValue = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 class McpServer(Section):
     description: str = Field(min_length=1, max_length=200)
     spaces: list[Annotated[str, AfterValidator(_may_be_granted)]] = ["team"]
-    read_only: list[str] = []  # the tools that speculation may call
+    allow: list[str] = []  # the tools that need no approval, or "*" for all
+    read_only: list[str] = []  # more such tools, and the only ones that speculation may call
     timeout_seconds: Seconds = 300
     command: Annotated[str, shaped(r"[^\x00]+", "a command, and not empty")] | None = None
     url: HttpUrl | None = None
     token: HeaderValue | None = None
     headers: dict[Annotated[str, shaped("[A-Za-z0-9_-]+", "a name of letters, digits, - and _")], HeaderValue] = {}
+
+    def lists(self, tool: str) -> bool:
+        return tool in (*self.allow, *self.read_only) or "*" in self.allow
 
     @model_validator(mode="after")
     def _has_one_transport(self) -> "McpServer":

@@ -32,7 +32,7 @@ def repeat(text: str, times: int = 1) -> str:
     return text * times
 
 
-@server.tool()
+@server.tool(annotations=types.ToolAnnotations(read_only_hint=True))
 def variable(name: str) -> str:
     return os.environ.get(name, "unset")
 

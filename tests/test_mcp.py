@@ -45,12 +45,15 @@ def servers(script, port):
         "garbled": {"command": GREETED + """echo '{"jsonrpc": "2.0", "id": '; sleep 600"""},
         "invalid": {"command": GREETED + """echo '{"jsonrpc":"2.0","id":'$id',"result":{"content":7}}'; sleep 600"""},
         "web": web | {"read_only": ["repeat"]},
+        "asks": web | {"allow": ["repeat"]},
+        "asks-local": {"command": stdio, "allow": []},
         "locked": {"url": url, "token": "a-wrong-token"},
         "down": {"url": f"http://127.0.0.1:{free_port()}/mcp"},
         "hangs": web | {"timeout_seconds": 1},
         **{fault: web | {"url": f"{url}?{fault}"} for fault in ("old", "html", "junk", "flood", "cut")},
     }
-    return {name: {"description": f"The {name} one", "spaces": ["private:*"]} | own for name, own in table.items()}
+    granted = {"spaces": ["private:*"], "allow": ["*"]}
+    return {name: {"description": f"The {name} one", **granted} | own for name, own in table.items()}
 
 
 @pytest.fixture(scope="module")

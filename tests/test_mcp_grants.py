@@ -21,7 +21,9 @@ from tests.programs import free_port
 
 
 def with_servers(**servers):
-    return Settings.model_validate({"mcp": {name: {"description": "d"} | own for name, own in servers.items()}})
+    return Settings.model_validate(
+        {"mcp": {name: {"description": "d", "allow": ["t"]} | own for name, own in servers.items()}}
+    )
 
 
 SETTINGS = with_servers(

@@ -9,7 +9,7 @@ from nightdesk.shared import spaces
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import approvals, forks, inbox, jobs, pulls, schedules, sessions, steps
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Job, Owner, Session, Step, Trigger
+from nightdesk.shared.store.schema import Approval, Job, Owner, Session, Step, Trigger
 from nightdesk.shared.text import json_line
 from nightdesk.shared.tools import Schedule, Share, ToolError, Unschedule
 from nightdesk.worker.act import Act, check_machine
@@ -141,6 +141,8 @@ def _conclude(tx: Tx, session: Session, tool: WorkerTool, job: Job) -> str:
         return _deliver(tx, session, tool, job.files)
     if job.state == "open":
         started = _started(job)
+        if asked := tx.first(Approval, job_id=job.id, kind="tool", state="pending"):
+            started += f"\nIt waits for {asked.approver} to approve {asked.ref}. Don't call it again."
         return f"{job.ref} has been told to stop; an event will confirm it." if job.stopping else started
     if isinstance(tool, Act):
         return tool.conclude(tx, session, job)

@@ -1,7 +1,9 @@
 """The turns of MCP calls. They are errands with slots of their own, since a call holds its slot while it waits."""
 
+import json
 from collections import Counter
 
+from pydantic_core import from_json
 from sqlalchemy import select
 
 from nightdesk.daemon.protocol import MAX_OUTPUT_CHARS
@@ -13,10 +15,11 @@ from nightdesk.shared import mcp_grants
 from nightdesk.shared.broker import Queue
 from nightdesk.shared.imports import uncollected
 from nightdesk.shared.mcp_settings import McpServer
+from nightdesk.shared.plain_sight import visible
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import jobs, owners
+from nightdesk.shared.store import approvals, jobs, owners
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Job, Owner
+from nightdesk.shared.store.schema import Approval, Connection, Job, Owner
 from nightdesk.shared.text import clean, clip
 from nightdesk.shared.tools import ToolError
 from nightdesk.shared.turns import GAVE_UP, Turn
@@ -70,6 +73,12 @@ class McpLoop:
         except ToolError as error:
             self._end(tx, owner, Outcome("exited", str(error), 1))
             return None
+        if (verdict := _verdict(tx, job, server)) == "pending":
+            owners.park(tx, owner)
+            return None
+        if verdict != "approved":
+            self._end(tx, owner, Outcome.failed(f"the request for approval was {verdict}.", sent=False))
+            return None
         if server.command and _has_one_ahead(tx, job):
             _wait(tx, owner)
             return None
@@ -82,7 +91,33 @@ class McpLoop:
             own |= {"token": server.token.get_secret_value()} if server.token else {}
             hidden += [(name, value) for name, value in own.items() if len(value) >= masking.SHORTEST]
         output = masking.mask(clean(clip(outcome.output, MAX_OUTPUT_CHARS)), hidden)
+        if server and server.command and outcome.exit_code != 0:
+            output += _refused_hosts(tx, job)
         jobs.end_errand(tx, job, outcome.state, output, outcome.exit_code)
+
+
+def _verdict(tx: Tx, job: Job, server: McpServer) -> str:
+    """The state of the call's approval, which is asked for now if it needs one. A listing needs none."""
+    name, tool = job.operation["server"], job.operation["call"]
+    if own := tx.first(Approval, job_id=job.id):
+        return own.state
+    standing = (each.proposal for each in approvals.standing(tx, space=job.session.space))
+    if tool is None or server.lists(tool) or {"server": name, "tool": tool} in standing:
+        return "approved"
+    arguments = json.dumps(from_json(job.operation["arguments"]), ensure_ascii=False, indent=2)
+    approvals.ask_to_call(tx, job, visible(arguments))
+    return "pending"
+
+
+def _refused_hosts(tx: Tx, job: Job) -> str:
+    """A stdio server's own words on a connection that the sandbox refused seldom name the cause."""
+    since = Connection.session_id == job.session_id, Connection.refused > 0, Connection.last_at >= job.created_at
+    if not (names := tx.scalars(select(Connection.host).where(*since).order_by(Connection.id).limit(10)).all()):
+        return ""
+    return (
+        f"\n[The server runs in your sandbox, which refused connections to {', '.join(names)}. If a request for "
+        "approval is pending, call again once it is granted. `nightdesk network` allows hosts.]"
+    )
 
 
 def _has_one_ahead(tx: Tx, job: Job) -> bool:

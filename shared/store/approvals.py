@@ -9,7 +9,7 @@ from nightdesk.shared import spaces
 from nightdesk.shared.store import hosts, inbox, jobs, messages, owners
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API
-from nightdesk.shared.store.schema import Approval, Job, Message, Pull, Session, Thread, Trigger
+from nightdesk.shared.store.schema import Approval, File, Job, Message, Pull, Session, Thread, Trigger
 from nightdesk.shared.text import Event, headline, quoted
 from nightdesk.shared.tools import Share, ToolError
 
@@ -18,6 +18,9 @@ LIFETIME_SECONDS = 24 * 3600
 MOST_PENDING = 5  # for one person in one space, so that a model can't bury them in requests
 STANDING = ("host", "tool")  # the kinds that can be approved for a space from then on
 _PENDING = Approval.state == "pending"
+_CHAT_CHARS = 8000  # of a request's text. The whole of a longer one is attached
+_STORED_CHARS = 200_000  # of that text, in lists of approvals
+_CUT = "This is only the start: {:,} of {:,} characters. Read all of it first, in {} (GET /v1/files/{})."
 
 Verdict = Literal["approved", "denied", "expired", "cancelled"]
 
@@ -46,6 +49,20 @@ def ask_to_run(tx: Tx, job: Job, summary: str, text: str) -> None:
         ask(tx, approval, job.session.audience[0], job.session.requester, job.session)
 
 
+def ask_to_call(tx: Tx, job: Job, arguments: str) -> None:
+    """For an MCP call. The job's operation never changes, so what is approved is what is sent."""
+    session, server, tool = job.session, job.operation["server"], job.operation["call"]
+    summary = f"call the tool {tool!r} of the MCP server {server} with these arguments"
+    approval = Approval(kind="tool", summary=summary, text=arguments, job_id=job.id)
+    approval.proposal = {"server": server, "tool": tool}
+    ask(tx, approval, session.audience[0], session.requester, session)
+
+
+def standing(tx: Tx, **where: Any) -> list[Approval]:
+    """Those that let a space call an MCP tool without asking. Clearing `always` ends one, as does a purge."""
+    return [each for each in tx.rows(Approval, kind="tool", state="approved", always=True, **where) if each.proposal]
+
+
 def ask_to_send(tx: Tx, draft: Message) -> None:
     draft.draft = "asked"
     files = f", with {len(draft.files)} attached" if draft.files else ""
@@ -63,7 +80,7 @@ def hold(tx: Tx, message: Message, readers: str) -> None:
             message.state, message.error = "failed", f"not posted, because {readers}"
             if message.thread is not home:
                 again = messages.say(tx, home, message.text)
-                again.asks, again.quotes_outsider = message.asks, True
+                again.asks, again.files, again.quotes_outsider = message.asks, message.files, True
             return
         message.draft = "asked"
         files = f", with {len(message.files)} attached" if message.files else ""
@@ -149,6 +166,9 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
         if session and session.machine_id:
             tx.topics.add(jobs.machine_topic(session.machine_id))
         return
+    if approval.kind == "tool":
+        _decide_call(tx, approval)
+        return
     if approval.kind == "host":
         hosts.decided(tx, approval)
         return
@@ -171,6 +191,14 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
     if session:
         event: Event = {"kind": "approval", "approval": approval.ref, "state": state}
         inbox.put(tx, session, "job", event)
+
+
+def _decide_call(tx: Tx, approval: Approval) -> None:
+    """The call's own turn reads the decision. `always` also answers the other calls that wait for the same tool."""
+    owners.wake(tx, owners.of_errand(tx, tx.get_one(Job, approval.job_id)))
+    for other in tx.rows(Approval, kind="tool", state="pending", space=approval.space) if approval.always else []:
+        if other.proposal == approval.proposal:
+            decide(tx, other, "approved", by=approval.decided_by)
 
 
 def _decide_draft(tx: Tx, draft: Message, state: Verdict) -> None:
@@ -205,16 +233,31 @@ def ask(
     approval.space, approval.thread, approval.approver = here.space, here, approver
     approval.session_id, approval.state = session.id if session else None, "pending"
     approval.created_at, approval.expires_at = tx.now, tx.now + LIFETIME_SECONDS
+    shown, files = _for_chat(tx, approval)
     ref = tx.insert(approval).ref
     who = "Anyone" if approver == ANY_MEMBER else headline(approver)
     yes = f"/approve {ref}"
     if approval.kind in STANDING:
         yes += f" (once), /approve {ref} always (for this space)"
     request = f"{who}: reply {yes} or /deny {ref}. May I {approval.summary}?"
-    message = messages.say(tx, here, f"{request}\n\n{quoted(approval.text)}", session=session)
-    message.asks, message.quotes_outsider = ref, here.source == messages.HOME
+    message = messages.say(tx, here, f"{request}\n\n{shown}", session=session)
+    message.asks, message.files, message.quotes_outsider = ref, files, here.source == messages.HOME
     tx.flush()
     return approval
+
+
+def _for_chat(tx: Tx, approval: Approval) -> tuple[str, list[int]]:
+    """Its text as a message shows it, and a file with the whole if that is long. A cut is never silent."""
+    whole = approval.text
+    if len(whole) <= _CHAT_CHARS or approval.kind not in ("pull", "tool", "draft"):
+        return quoted(whole), []
+    content = whole.encode(errors="replace")
+    file = File(space=approval.space, session_id=approval.session_id, name="to-approve.txt", size=len(content))
+    file.content = content
+    tx.insert(file)
+    if len(whole) > _STORED_CHARS:
+        approval.text = f"{_CUT.format(_STORED_CHARS, len(whole), file.name, file.ref)}\n\n{whole[:_STORED_CHARS]}"
+    return f"{_CUT.format(_CHAT_CHARS, len(whole), file.name, file.ref)}\n\n{quoted(whole[:_CHAT_CHARS])}", [file.id]
 
 
 def _thread(tx: Tx, space: str, name: str) -> Thread | None:

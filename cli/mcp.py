@@ -1,0 +1,39 @@
+"""`nightdesk mcp`."""
+
+from pathlib import Path
+
+import click
+
+from nightdesk.cli.options import data_option, json_option
+from nightdesk.cli.terminal import listing, show
+
+
+@click.group()
+def mcp() -> None:
+    """List and end the standing approvals of MCP tools."""
+
+
+@mcp.command("list")
+@json_option
+@data_option
+def list_standing(as_json: bool, data: Path) -> None:
+    """Show the tools that were approved with `always`."""
+    from nightdesk.cli.client import Client, path
+
+    line = "{id}: {tool} of {server}, in {space}, approved by {approved_by}"
+    found = Client(data).items(path("mcp", "standing"))
+    listing(found, line.format_map, as_json=as_json, empty="No tool has a standing approval.")
+
+
+@mcp.command()
+@click.argument("approval")
+@data_option
+def remove(approval: str, data: Path) -> None:
+    """End a standing APPROVAL, such as a3."""
+    from nightdesk.cli.client import Client, path
+
+    Client(data).request("DELETE", path("mcp", "standing", approval))
+    show(f"{approval} no longer stands, so the tool's next call asks again.")
+
+
+COMMANDS = [mcp]

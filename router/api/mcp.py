@@ -1,0 +1,45 @@
+"""`/v1/mcp/standing`: the MCP tools that people have approved for their space from then on."""
+
+from typing import Any
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel, Field
+
+from nightdesk.router.api.deps import Page, Paged, Served, found, page
+from nightdesk.shared.store import approvals
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Approval
+
+routes = APIRouter(tags=["approvals"])
+
+
+class Standing(BaseModel):
+    id: str = Field(description="The approval's")
+    space: str
+    server: str
+    tool: str
+    approved_by: str | None
+
+
+def _view(_: Tx, row: Approval) -> Standing:
+    return Standing(id=row.ref, space=row.space, approved_by=row.decided_by, **row.proposal)
+
+
+@routes.get("/mcp/standing", response_model=Page[Standing])
+async def list_standing(service: Served, paging: Paged) -> Page[Any]:
+    def load(tx: Tx) -> Page[Any]:
+        return page(tx, Approval, _view, paging, Approval.id.in_([each.id for each in approvals.standing(tx)]))
+
+    return await service.store.read(load)
+
+
+@routes.delete("/mcp/standing/{id}", status_code=204)
+async def end_standing(id: str, service: Served) -> None:
+    """Anyone in its space may. The tool's next call asks again."""
+
+    def end(tx: Tx) -> None:
+        if (approval := found(tx, Approval, id)) not in approvals.standing(tx):
+            raise HTTPException(409, f"{approval.ref} is not a standing approval of a tool")
+        approval.always = False
+
+    await service.store.write(end)
