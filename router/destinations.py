@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import exists, select
 
 from nightdesk.router.channels.base import Address
 from nightdesk.shared import spaces
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API, HOME
-from nightdesk.shared.store.schema import Message, Thread
+from nightdesk.shared.store.schema import Message, Thread, Trigger
 
 _PERSONAL = ("slack", "telegram", "email")
 _SAME_NEWS_SECONDS = 600
@@ -31,9 +31,11 @@ def of(tx: Tx, message: Message, home: Destination) -> Destination:
         return STORED if _told_at_home(tx, message) else home
     if spaces.is_public(thread.space):
         return STORED
-    # Home is too wide for it, so it goes where its own audience last spoke.
+    # Home is too wide for it, so it goes where its own audience last spoke. A forged mail must not choose the place.
     spoken = select(Thread).where(Thread.space == thread.space, Thread.via.in_(_PERSONAL))
-    latest = tx.scalars(spoken.order_by(Thread.id.desc()).limit(1)).first()
+    by_member = exists().where(Trigger.thread_id == Thread.id, Trigger.role == "member")
+    newest = spoken.order_by(Thread.id.desc()).limit(1)
+    latest = tx.scalars(newest.where(by_member)).first() or tx.scalars(newest).first()
     return Destination(latest.via, latest.address) if latest and latest.via else STORED
 
 

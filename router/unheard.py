@@ -41,5 +41,10 @@ def _show(tx: Tx, trigger: Trigger, hour: int) -> None:
         return
     act = f"edited {Trigger.ref_of(trigger.edit_of)}" if trigger.edit_of else "wrote"
     notice = f"An outsider {act}, and no model has read it. To pass it on to me: /release {trigger.ref}"
+    if trigger.sender.startswith("unverified:") and not spaces.is_public(trigger.space):
+        notice = (
+            "A mail in your name failed the checks on its sender, so no model has read it, and no colleague can. "
+            f"If you wrote it: /release {trigger.ref}"
+        )
     words = f"From {headline(trigger.sender)}, in {headline(trigger.thread.name)}:\n{headline(trigger.text, 500)}"
     messages.say(tx, home, f"{notice}\n{quoted(words)}").quotes_outsider = True

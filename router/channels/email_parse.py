@@ -31,7 +31,7 @@ class Mailbox:
 
     def is_own(self, address: str) -> bool:
         own = {each.lower() for each in (self.settings.address, *self.settings.aliases) if each}
-        return bool(own & {address.lower(), re.sub(r"\+[^@]*", "", address.lower())})
+        return bool(own & {address.lower(), _untagged(address.lower())})
 
     def identify(self, mail: Mail, address: str) -> tuple[str, bool]:
         """The sender's name in Nightdesk, and whether they are a member."""
@@ -41,6 +41,11 @@ class Mailbox:
             return f"unverified:{address}", False
         person = self.person(address)
         return person or f"{SOURCE}:{address}", person is not None
+
+    def claimed(self, mail: Mail) -> str | None:
+        """The member whom its `From` names, truly or not."""
+        written = [address.lower() for _, address in mail.addresses("from")]
+        return next(filter(None, map(self.person, [*written, *map(_untagged, written)])), None)
 
 
 def trigger(raw: bytes, mailbox: Mailbox | None, *, transcoded: bool = False) -> Incoming:
@@ -105,6 +110,10 @@ def _trigger(mail: Mail, mailbox: Mailbox | None) -> Incoming:
         parents=chain[::-1],
         unheard=None if member else "show",
     )
+    if mailbox and not member and (claimed := mailbox.claimed(mail)):
+        # It may be theirs, so only they see it. It may be forged, so it joins none of their threads, and names none.
+        found = replace(found, space=f"private:{claimed}", thread=f"unverified-{key[:8]}", ref=None, parents=())
+        found = replace(found, drop=automatic)  # so that no operator's rule keeps it as a bot's
     if email_origin.is_ours(ref or "") or (mailbox and mailbox.is_own(address)):
         automatic = "echo"
     if not automatic:
@@ -136,6 +145,10 @@ def _contents(mail: Mail, chain: Sequence[str]) -> tuple[str, list[Attachment]]:
 def _thread(subject: str, root: str) -> str:
     words = "-".join(re.findall(r"\w+", email_quotes.topic(subject).lower()))[:40].rstrip("-")
     return f"{words or 'mail'}-{_digest(root)[:8]}"
+
+
+def _untagged(address: str) -> str:
+    return re.sub(r"\+[^@]*", "", address)
 
 
 def _digest(*parts: str) -> str:

@@ -169,10 +169,10 @@ def test_noise_and_unreadable_mail_are_recorded_unanswered_and_block_nothing(off
     assert not [each for each in office.smtp.taken if "noise" in body(each)]
 
 
-def test_a_forged_member_is_held_and_can_be_released_from_home(office):
-    office.put(mail("held words", proven=False))
+def test_an_outsiders_mail_is_held_and_can_be_released_from_home(office):
+    office.put(mail("held words", sender="stranger@example.com", proven=False))
     held, notice = office.heard("held words"), office.answer("held words", HOME)
-    assert (held["sender"], held["reason"]) == (f"unverified:{MEMBER}", "outsider")
+    assert (held["sender"], held["reason"]) == ("unverified:stranger@example.com", "outsider")
     assert (notice["Subject"], notice["Auto-Submitted"]) == ("Nightdesk", "auto-generated")
     assert not any("held words" in each["text"] for request in office.model.requests for each in request.triggers)
 
@@ -180,7 +180,27 @@ def test_a_forged_member_is_held_and_can_be_released_from_home(office):
     text = f"/release {held['id']}\n\nOn 5 Jan 2026, Nightdesk wrote:\n{quote}"
     office.put(mail(text, sender=HOME, subject="Re: Nightdesk", In_Reply_To=notice["Message-ID"]))
     assert "held words" in body(office.answer("I release this message", HOME))
-    assert not office.sent("held words")
+    assert not office.sent("held words", "stranger@example.com")
+
+
+@pytest.mark.parametrize("sender", [MEMBER, MEMBER.replace("@", "+tag@").upper()], ids=["listed", "tagged"])
+def test_a_members_mail_that_fails_a_check_is_seen_and_released_by_them_alone(office, sender):
+    word, service = f"salary{secrets.token_hex(4)}", office.service
+    office.put(mail(f"About my {word}", sender=sender, subject=word, proven=False))
+    held = office.heard(word)
+    service.quiet()
+    assert (held["space"], held["role"], held["reason"]) == ("private:member-1", "outsider", "outsider")
+    assert not [request for request in office.model.requests if word in request.text]
+    colleague, member = service.person("member-2"), service.person("member-1")
+    for route in ("/v1/triggers", "/v1/messages"):
+        assert [word in str(each.get(route, limit=1000)) for each in (colleague, member)] == [False, True]
+    assert f"/release {held['id']}" in member.texts("home")[-1]
+    assert colleague.http.post(f"/v1/triggers/{held['id']}/release").status_code == 404
+    office.put(mail(f"/release {held['id']}", sender=HOME))
+    office.answer(f"no outsider's message {held['id']}", HOME)
+    office.put(mail(f"/release {held['id']}"))
+    eventually(lambda: [each for each in office.sent(word) if "I release this message" in body(each)])
+    assert not office.sent(word, HOME)
 
 
 def test_text_stays_out_of_the_headers(office):
