@@ -19,7 +19,7 @@ from nightdesk.shared.broker import Queue
 from nightdesk.shared.store import approvals, listeners, owners
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API, HOME
-from nightdesk.shared.store.schema import Alias, File, Message, Owner, Thread
+from nightdesk.shared.store.schema import Alias, Approval, File, Message, Owner, Thread
 from nightdesk.shared.store.setbacks import backoff
 from nightdesk.shared.text import short
 from nightdesk.shared.turns import GAVE_UP, Turn
@@ -41,6 +41,7 @@ class Parcel:
     approval: str | None
     parts_sent: int
     approved: bool
+    standing: bool
 
 
 class OutboxLoop:
@@ -72,7 +73,8 @@ class OutboxLoop:
             await self._api.deliver(parcel.view)
         elif channel := self._channels.get(parcel.to.source):
             details = parcel.text, parcel.files, parcel.approval, parcel.parts_sent
-            await channel.deliver(Outgoing(parcel.view.id, parcel.to.address, *details, posted, parcel.approved))
+            flags = parcel.approved, parcel.standing
+            await channel.deliver(Outgoing(parcel.view.id, parcel.to.address, *details, posted, *flags))
         else:
             raise ChannelError(f"{parcel.to.source} is not set up")
 
@@ -96,7 +98,9 @@ def _next(tx: Tx, owner: Owner, home: Destination) -> Parcel | None:
     to = destinations.of(tx, message, home)
     files = [tx.get_one(File, number) for number in message.files if to.source != API]
     attached = [Attachment(file.name, file.content) for file in files]
-    details = attached, message.asks, message.parts_sent, message.draft == "approved"
+    asked = tx.find(Approval, message.asks) if message.asks else None
+    standing = asked is not None and asked.kind in approvals.STANDING
+    details = attached, message.asks, message.parts_sent, message.draft == "approved", standing
     return Parcel(views.message(tx, message), to, destinations.text_of(message), *details)
 
 

@@ -54,10 +54,19 @@ class Outgoing:
     address: Address
     text: str  # Markdown
     files: Sequence[Attachment]
-    approval: str | None  # what it asks for. A button stands for the message `/approve ID` or `/deny ID`
+    approval: str | None  # what it asks for
     parts_sent: int  # by earlier tries, which this one skips
     posted: Callable[[str | None], Awaitable[None]]  # to call after each part, with its `ref` if it can be replied to
     approved: bool = False  # a member has let outsiders read it
+    standing: bool = False  # what it asks for can be approved from then on, by `/approve ID always`
+
+    @property
+    def buttons(self) -> dict[str, str]:
+        """The label of each answer to its request, and the message that this stands for."""
+        if not self.approval:
+            return {}
+        always = {"Always": f"/approve {self.approval} always"} if self.standing else {}
+        return {"Approve": f"/approve {self.approval}", **always, "Deny": f"/deny {self.approval}"}
 
 
 class Channel:

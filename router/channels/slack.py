@@ -14,7 +14,7 @@ from nightdesk.router.channels.slack_api import Api, answer
 from nightdesk.router.channels.slack_catch_up import CatchUp
 from nightdesk.router.channels.slack_commands import Commands
 from nightdesk.router.channels.slack_directory import SOURCE, Directory
-from nightdesk.router.channels.slack_events import BUTTONS, Payload, Us
+from nightdesk.router.channels.slack_events import Payload, Us
 from nightdesk.router.channels.slack_intake import Intake, room_key
 from nightdesk.router.channels.slack_triggers import parse
 from nightdesk.router.incoming import Attachment, Incoming
@@ -23,6 +23,7 @@ from nightdesk.shared.errors import UserError
 
 __all__ = ["open_channel", "parse"]
 
+_STYLES = {"Approve": "primary", "Deny": "danger"}
 _AUDIENCE_SECONDS = 5  # how old our knowledge of a room's readers may be when we speak there
 
 
@@ -112,8 +113,8 @@ class Slack(Channel):
         parts: list[str | Attachment] = [*texts, *message.files]
         for number, part in list(enumerate(parts, 1))[message.parts_sent :]:
             if isinstance(part, str):
-                approval = message.approval if number == len(texts) else None
-                await message.posted(await self._post(message.address, part, approval))
+                buttons = message.buttons if number == len(texts) else {}
+                await message.posted(await self._post(message.address, part, buttons))
             else:
                 await message.posted(await self._upload(message.address, part))
 
@@ -125,13 +126,13 @@ class Slack(Channel):
             cause = f"{readers} can read {room.id}, and this was written for {address['space']}"
             raise ChannelError(cause, permanent=True)
 
-    async def _post(self, address: Address, text: str, approval: str | None) -> str:
+    async def _post(self, address: Address, text: str, buttons: Mapping[str, str]) -> str:
         posted = await answer(
             self._api.client.chat_postMessage(
                 channel=address["channel"],
                 thread_ts=address["thread_ts"],
                 text=text,
-                blocks=_with_buttons(text, approval) if approval else None,
+                blocks=_with_buttons(text, buttons) if buttons else None,
                 link_names=False,
                 # For a preview Slack would fetch an address that a model wrote, and that could carry anything.
                 unfurl_links=False,
@@ -142,7 +143,7 @@ class Slack(Channel):
 
     async def _upload(self, address: Address, file: Attachment) -> str | None:
         if not file.content:  # Slack refuses an empty file
-            return await self._post(address, slack_markup.escape(f"{file.name} is empty."), None)
+            return await self._post(address, slack_markup.escape(f"{file.name} is empty."), {})
         where = {"channel": address["channel"], "thread_ts": address["thread_ts"]}
         await answer(self._api.client.files_upload_v2(filename=file.name, file=file.content, **where))
         return None
@@ -166,16 +167,17 @@ class Slack(Channel):
         await self._api.close()
 
 
-def _with_buttons(text: str, approval: str) -> list[dict[str, Any]]:
+def _with_buttons(text: str, answers: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Slack wants each button to have an `action_id` of its own."""
     buttons = [
         {
             "type": "button",
-            "action_id": name,
-            "value": approval,
-            "style": style,
-            "text": {"type": "plain_text", "text": name.title()},
+            "action_id": label.lower(),
+            "value": command.split()[1],
+            "text": {"type": "plain_text", "text": label},
+            **({"style": _STYLES[label]} if label in _STYLES else {}),
         }
-        for name, style in zip(BUTTONS, ("primary", "danger"), strict=True)
+        for label, command in answers.items()
     ]
     # Without `verbatim`, Slack makes a mention of a plain @here in a block.
     section = {"type": "section", "text": {"type": "mrkdwn", "text": text, "verbatim": True}}

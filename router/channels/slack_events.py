@@ -17,7 +17,7 @@ Payload = Mapping[str, Any]
 Id = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
 Ts = Annotated[str, Field(pattern=r"^[0-9]{1,16}\.[0-9]{1,9}$")]  # a message's id, and its time
 
-BUTTONS = ("approve", "deny")
+_BUTTONS = {"approve": "/approve {}", "always": "/approve {} always", "deny": "/deny {}"}  # by action_id
 SLACK_ITSELF = ("USLACKBOT", "USLACK")
 
 _SPEECH = (None, "bot_message", "file_share", "me_message", "thread_broadcast")
@@ -243,14 +243,14 @@ def _press(payload: Payload, room: str, action: Payload) -> Event:
     message, user = Message.model_validate(payload["message"]), _id(payload.get("user"))
     event = Event(
         key=f"{room}/{message.ts}/press/{user}/{action.get('action_ts')}",
-        text=f"/{action.get('action_id')} {action.get('value')}",
+        text=_BUTTONS.get(str(action.get("action_id")), "").format(action.get("value")),
         room=room,
         account=user,
         ts=message.ts,
         root=message.thread_ts if message.thread_ts != message.ts else None,
         addressed=True,
     )
-    if user and action.get("action_id") in BUTTONS and COMMAND.fullmatch(event.text):
+    if user and COMMAND.fullmatch(event.text):
         return event
     return replace(event, text=str(action.get("action_id")), kind="other", drop="unknown_action", addressed=False)
 
@@ -259,7 +259,7 @@ def _command(command: _Command) -> Event:
     """Slack keeps a leading slash for itself, so `/nightdesk stop s7` stands for `/stop s7`."""
     text = command.text.strip() or "status"
     found = COMMAND.fullmatch(f"/{text}")
-    if found and (not found[2] or found[2][1:].isdecimal()):
+    if found and (not found[2] or found[2].split()[0][1:].isdecimal()):
         text = f"/{text}"
     key = f"{command.channel_id}/command-{_digest(command.trigger_id)}"
     return Event(key, text, room=command.channel_id, account=command.user_id, command=True, addressed=True)

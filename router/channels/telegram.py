@@ -141,8 +141,8 @@ class Telegram(Channel):
         for number, part in list(enumerate(parts))[message.parts_sent :]:
             if number > message.parts_sent:
                 await asyncio.sleep(_PART_SECONDS)
-            approval = message.approval if number == len(texts) - 1 else None
-            sent = await self._send(address if number == 0 else {**address, "message": None}, part, approval)
+            buttons = message.buttons if number == len(texts) - 1 else {}
+            sent = await self._send(address if number == 0 else {**address, "message": None}, part, buttons)
             await message.posted(ref(address["chat"], sent))
 
     async def _current(self, address: Address) -> Address:
@@ -161,7 +161,7 @@ class Telegram(Channel):
                     raise ChannelError(cause, permanent=True)
         return address
 
-    async def _send(self, address: Address, part: str | Attachment, approval: str | None) -> int:
+    async def _send(self, address: Address, part: str | Attachment, buttons: Mapping[str, str]) -> int:
         chat, topic = address["chat"], address["topic"]
         reply = ReplyParameters(address["message"], allow_sending_without_reply=True) if address["message"] else None
         if isinstance(part, Attachment):
@@ -175,7 +175,7 @@ class Telegram(Channel):
                 ParseMode.HTML,
                 message_thread_id=topic,
                 reply_parameters=reply,
-                reply_markup=_buttons(approval) if approval else None,
+                reply_markup=_keyboard(buttons) if buttons else None,
                 link_preview_options=LinkPreviewOptions(is_disabled=True),  # or Telegram would fetch a model's links
             )
         try:
@@ -196,8 +196,8 @@ class Telegram(Channel):
         await self._api.close()
 
 
-def _buttons(approval: str) -> InlineKeyboardMarkup:
-    row = [InlineKeyboardButton(verb.title(), callback_data=f"/{verb} {approval}") for verb in ("approve", "deny")]
+def _keyboard(buttons: Mapping[str, str]) -> InlineKeyboardMarkup:
+    row = [InlineKeyboardButton(label, callback_data=command) for label, command in buttons.items()]
     return InlineKeyboardMarkup([row])
 
 

@@ -18,7 +18,7 @@ SOURCE = "telegram"
 
 _COMMAND = re.compile(r"(/\w+)@(\w+)")
 _LEADING_MENTION = re.compile(r"@(\w+)[\s,:]+(?=\S)")
-_BUTTON = re.compile(r"/(approve|deny) \w+")
+_BUTTON = re.compile(r"/(approve|deny) \w+( always)?")
 
 
 def load(payload: bytes) -> dict[str, Any]:

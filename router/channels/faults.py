@@ -1,0 +1,25 @@
+"""Who is shown the text of a channel's fault, which may name a repository, a room or an address."""
+
+from nightdesk.shared.settings import Settings
+from nightdesk.shared.store import listeners
+from nightdesk.shared.store.database import Tx
+
+HIDDEN = "It has a fault, which the operator can read."
+
+
+def shown(tx: Tx, source: str, settings: Settings) -> str | None:
+    """What the transaction's reader is told. Everyone learns that there is a fault."""
+    problem = listeners.problem(tx, source)
+    if problem is None or tx.audience is None:
+        return problem
+    concerned = _spaces(source, settings)
+    return problem if concerned is not None and all(map(tx.audience.sees, concerned)) else HIDDEN
+
+
+def _spaces(source: str, settings: Settings) -> list[str] | None:
+    """Those that the channel was given. None for one that carries anybody's direct messages."""
+    if forge := {"github": settings.github, "gitlab": settings.gitlab}.get(source):
+        return [repository.space for repository in forge.repositories.values()]
+    if source in ("slack", "telegram", "email"):
+        return None
+    return [each.space for each in settings.calendars.values()] if source == "calendar" else []
