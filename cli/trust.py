@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 from textwrap import indent
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -71,25 +71,35 @@ def secret() -> None:
 @secret.command("set")
 @click.argument("name")
 @click.option("--space", multiple=True, default=["team"], show_default=True, help="Whose commands get it.")
+@click.option("--host", multiple=True, help="Send it only to this host, and give commands a placeholder.")
 @data_option
-def set_secret(name: str, space: tuple[str, ...], data: Path) -> None:
+def set_secret(name: str, space: tuple[str, ...], host: tuple[str, ...], data: Path) -> None:
     """Store the variable NAME. Its value is asked for, or read from standard input."""
     client = _client(data)
     if sys.stdin.isatty():
         value = click.prompt(name, hide_input=True, err=True)
     else:
         value = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
-    client.request("PUT", _path("secrets", name), json={"value": value, "spaces": list(space)})
-    show(f"Commands in {', '.join(space)} now have ${name}.")
+    client.request("PUT", _path("secrets", name), json={"value": value, "spaces": list(space), "hosts": list(host)})
+    if host:
+        show(f"Commands in {', '.join(space)} now have a placeholder in ${name}, which works for {', '.join(host)}.")
+    else:
+        show(f"Commands in {', '.join(space)} now have ${name}.")
+        aside("They can read its value. With --host, it stays outside the sandbox.")
 
 
 @secret.command("list")
 @json_option
 @data_option
 def list_secrets(as_json: bool, data: Path) -> None:
-    """Show the secrets' names and spaces."""
+    """Show the secrets' names, spaces and hosts."""
     found = _client(data).items(_path("secrets"), id="name")
-    listing(found, lambda one: f"{one['name']}: {', '.join(one['spaces'])}", as_json=as_json)
+    listing(found, _secret_line, as_json=as_json)
+
+
+def _secret_line(one: dict[str, Any]) -> str:
+    where = f" (only for {', '.join(one['hosts'])})" if one["hosts"] else ""
+    return f"{one['name']}: {', '.join(one['spaces'])}{where}"
 
 
 @secret.command("remove")

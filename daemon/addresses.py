@@ -1,16 +1,60 @@
 """What a name leads to, as seen from this machine."""
 
+import asyncio
 import errno
 import socket
+import time
 from ipaddress import ip_address
 
-from .network import Address, Target, destination, private_kind
+from .isolation import Network
+from .network import Address, Target, address_refusal, destination, private_kind
 from .system import in_thread
+
+RELAYED_SECONDS = 3  # for a lookup that the company's proxy can do instead
+SILENT_SECONDS = 300  # for which a name that got no answer is not asked for again
+_LOCAL_ENDINGS = ("localhost", "localdomain", "local", "internal", "intranet", "private", "corp", "home", "lan", "arpa")
+_SOME_PRIVATE = ip_address("100::")  # in a range for discarding, so only an exception by name covers it
+_silent: dict[str, float] = {}
 
 
 async def look_up(target: Target) -> list[Address]:
     """Raises `socket.gaierror`."""
     return await in_thread(lambda: _resolve(target.host, target.port))
+
+
+async def look_up_relayed(target: Target) -> list[Address]:
+    """Empty if only the company's proxy can resolve it. That may pick any address, so the worst stand for all."""
+    if time.monotonic() < _silent.get(target.host, 0):
+        return []
+    try:
+        found = await asyncio.wait_for(look_up(target), RELAYED_SECONDS)
+    except TimeoutError:
+        if len(_silent) > 1000:
+            _silent.clear()
+        _silent[target.host] = time.monotonic() + SILENT_SECONDS
+        return []
+    except socket.gaierror:
+        return []
+    return [address for address in found if private_kind(address) or is_own(address)] or found
+
+
+def looks_private(target: Target) -> bool:
+    """By its name alone: one word, an ending that is kept for local use, or a number that a proxy may take as one."""
+    ending = target.host.rpartition(".")[2]
+    return ending == target.host or ending in _LOCAL_ENDINGS or ending[0].isdigit()
+
+
+def unresolved_refusal(network: Network, target: Target, *, public: bool) -> str | None:
+    """Judges a name that only the company's proxy can resolve."""
+    refusal = address_refusal(network, target, _SOME_PRIVATE, public=public) if looks_private(target) else None
+    return refusal and refusal.replace(str(private_kind(_SOME_PRIVATE)), "a local name")
+
+
+def is_address(host: str) -> bool:
+    try:
+        return bool(ip_address(host))
+    except ValueError:
+        return False
 
 
 def without_lookup(target: Target) -> list[Address]:

@@ -131,5 +131,6 @@ def _online(home: Path) -> dict[str, str]:
         **{name.upper(): value for name, value in proxies.items()},
         "NODE_USE_ENV_PROXY": "1",
         "PIP_BREAK_SYSTEM_PACKAGES": "1",
+        "NPM_CONFIG_AUDIT": "false",  # an install would post its packages, which a host for downloads does not take
         "NPM_CONFIG_PREFIX": str(home / ".local"),
     }

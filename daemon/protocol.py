@@ -189,6 +189,8 @@ class Run:
     public: bool = False
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # variables for a `Command`
     hatch: bool = False  # the session's processes may send `Call`s, until it is released
+    variables: dict[str, str] = field(default_factory=dict)  # with no secret in them, so also for a project's setup
+    authority: str = ""  # PEM: the issuer of every `Ruling.certificate`, for the sandbox to trust
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import secrets
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -80,7 +81,9 @@ def keep_online(tx: Tx, name: str, connection: str | None, seconds: float) -> No
         machine.online_until = tx.now + seconds
 
 
-def due(tx: Tx, name: str, connection: str, sent: Sent, vault: Vault) -> tuple[list[Run | Stop | Answer], Sent]:
+def due(
+    tx: Tx, name: str, connection: str, sent: Sent, vault: Vault, variables: Mapping[str, str] | None = None
+) -> tuple[list[Run | Stop | Answer], Sent]:
     """The frames to send, given what this connection has `sent` of each open job, and what it has after them."""
     machine = tx.get_one(Machine, name)
     if machine.revoked:
@@ -93,7 +96,7 @@ def due(tx: Tx, name: str, connection: str, sent: Sent, vault: Vault) -> tuple[l
     frames: list[Run | Stop | Answer] = []
     for number, stops in stopping.items():
         if sent.get(number) != stops:
-            frames.append(_frame(tx, tx.get_one(Job, number), vault))
+            frames.append(_frame(tx, tx.get_one(Job, number), vault, variables or {}))
     if machine.trusts_server:
         # Sent at every look, since a daemon that has restarted is asking afresh.
         decided = select(Approval).where(Approval.job_id.in_(stopping), Approval.state != "pending")
@@ -102,13 +105,22 @@ def due(tx: Tx, name: str, connection: str, sent: Sent, vault: Vault) -> tuple[l
     return frames, stopping
 
 
-def _frame(tx: Tx, job: Job, vault: Vault) -> Run | Stop:
+def _frame(tx: Tx, job: Job, vault: Vault, variables: Mapping[str, str]) -> Run | Stop:
     ids = Id(job.wire_id), Id(job.session.wire_id)
     if job.stopping:
         return Stop(*ids)
-    secrets = vault.environment(tx, job.session) if job.operation["type"] == "command" else {}
-    space = job.session.space
-    return Run(*ids, _operation(tx, job), spaces.is_public(space), secrets, hatch=space == spaces.THINKERS)
+    session = job.session
+    run = Run(*ids, _operation(tx, job), spaces.is_public(session.space), hatch=session.space == spaces.THINKERS)
+    if job.operation["type"] != "command":
+        return run
+    # The settings may name the team's own hosts and paths, and a personal machine takes no variables.
+    plain = {} if run.public or (session.machine and session.machine.owner) else variables
+    return replace(
+        run,
+        secrets=vault.environment(tx, session),
+        variables={**plain, **vault.placeholders(tx, session)},
+        authority=vault.authority.certificate,
+    )
 
 
 def _operation(tx: Tx, job: Job) -> protocol.Operation:

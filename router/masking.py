@@ -4,12 +4,25 @@ import base64
 import json
 import re
 from collections.abc import Iterator, Mapping
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
 SHORTEST = 8
 _PIECE = 12  # any run of this many characters of a secret is hidden, wherever it stands
 _EDGE = 4  # and any shorter end of one, down to this, where the output has been cut
 _CUT = re.compile(r"\n?\[[^\[\]\n]*(?:left out|offset|cut short|not kept)[^\[\]\n]*\]\n?")
+_URL = re.compile(
+    r"""(?:[a-z][a-z0-9+.-]*:)?(?<![\w+/])//(?P<user>[^\s"]*@)?(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d+)?"""
+    r"""(?P<path>/[^\s"?#;:]*)?(?P<rest>[?#;:][^\s"]*)?(?![^\s"])""",
+    re.IGNORECASE,
+)
+_TOKEN = re.compile(r"(?=[^/]*\d)[^/]{16,}")  # a step of a path that is no mere word
+
+
+class Whole(str):
+    """A value that jobs are not given, and that is masked only where it stands whole.
+
+    If pieces were masked, a job could print guesses and learn from the masks which letter comes next.
+    """
 
 
 def spellings(value: str) -> set[str]:
@@ -28,7 +41,8 @@ def _in_base64(raw: bytes) -> Iterator[str]:
 
 def found_in(content: bytes, secrets: list[tuple[str, str]]) -> str | None:
     """The name of a secret that this file holds. Files are refused, since masking would corrupt them."""
-    return next((name for name, value in secrets if any(s.encode() in content for s in spellings(value))), None)
+    text = content.decode(errors="replace")
+    return next((name for name, value in secrets if any(_wholes(text, value))), None)
 
 
 def mask(text: str, secrets: list[tuple[str, str]], *, spliced: bool = False) -> str:
@@ -41,14 +55,44 @@ def mask(text: str, secrets: list[tuple[str, str]], *, spliced: bool = False) ->
     cuts = [(0, 0), *(match.span() for match in _CUT.finditer(text)), (len(text), len(text))]
     hidden: dict[int, str] = {}
     for name, value in secrets:
-        for spelling in spellings(value):
-            for start, end in _pieces(flat, re.sub("[\r\n]", "", spelling)):
-                hidden |= dict.fromkeys(range(places[start], places[end - 1] + 1), name)
-            for start, end in _ends(text, spelling, cuts):
-                hidden |= dict.fromkeys(range(start, end), name)
-        for start, end in _remains(text, value) if spliced else ():
+        parts = _private_parts(value)
+        spelled = {spelling for part in parts for spelling in spellings(part)}
+        found = [span for spelling in spelled for span in _pieces(flat, re.sub("[\r\n]", "", spelling))]
+        spans = [(places[start], places[end - 1] + 1) for start, end in found]
+        if parts != [value]:
+            spans += [*_wholes(text, value), *((places[a], places[b - 1] + 1) for a, b in _wholes(flat, value))]
+        spans += [span for spelling in spelled for span in _ends(text, spelling, cuts)]
+        spans += [span for part in parts for span in _remains(text, part)] if spliced else []
+        for start, end in spans:
             hidden |= dict.fromkeys(range(start, end), name)
     return _replace(text, hidden) if hidden else text
+
+
+def _private_parts(value: str) -> list[str]:
+    """What is masked even in pieces: all but the addresses in it, which lock files and logs are full of."""
+    if isinstance(value, Whole):
+        return []
+    parts, end = [], 0
+    for url in _URL.finditer(value):
+        user, path, rest = (url[name] or "" for name in ("user", "path", "rest"))
+        password = user.partition(":")[2].removesuffix("@")
+        # With no key before or after it, the path is the key, as in a webhook's address.
+        in_path = _TOKEN.findall(path) if (password or rest or len(user) > SHORTEST) and "/" not in user else [path[1:]]
+        parts += [value[end : url.start()], user, password, unquote(password), *in_path, rest[1:]]
+        end = url.end()
+    return [part for part in [*parts, value[end:]] if len(part) >= SHORTEST] if end else [value]
+
+
+def _wholes(text: str, value: str) -> Iterator[tuple[int, int]]:
+    """An address with nothing private in it is let be where it only starts a longer one."""
+    bare = (url := _URL.fullmatch(value)) and not (url["user"] or url["rest"] or (url["path"] or "").strip("/"))
+    for spelling in spellings(value):
+        at = text.find(spelling)
+        while at >= 0:
+            end = at + len(spelling)
+            if not (bare and re.match(r"/\S" if spelling[-1] != "/" else r"[\w@~.%-]", text[end : end + 2])):
+                yield at, end
+            at = text.find(spelling, end)
 
 
 def _pieces(flat: str, spelling: str) -> Iterator[tuple[int, int]]:

@@ -2,18 +2,26 @@
 
 import base64
 import hashlib
+import hmac
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from sqlalchemy import select
 
+from nightdesk.daemon.protocol import Ruling
+from nightdesk.router.masking import Whole
 from nightdesk.shared.errors import UserError
-from nightdesk.shared.store import grants
+from nightdesk.shared.hosts import matches
+from nightdesk.shared.store import grants, hosts
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Secret, Session
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
+
+    from nightdesk.router.authority import Authority
 
 
 class Vault:
@@ -28,24 +36,59 @@ class Vault:
 
         return Fernet(self._key)
 
+    @cached_property
+    def authority(self) -> "Authority":
+        from nightdesk.router.authority import Authority
+
+        return Authority(self._derived("authority"))
+
     def check(self, tx: Tx) -> None:
         if secret := tx.scalars(select(Secret).limit(1)).first():
             self._open(secret)
 
-    def put(self, tx: Tx, name: str, value: str, spaces: list[str]) -> None:
+    def put(self, tx: Tx, name: str, value: str, spaces: list[str], patterns: Sequence[str] = ()) -> None:
         self.check(tx)
         retire(tx, name)
-        tx.add(Secret(name=name, sealed=self._fernet.encrypt(value.encode()).decode(), spaces=spaces))
+        sealed = self._fernet.encrypt(value.encode()).decode()
+        tx.add(Secret(name=name, sealed=sealed, spaces=spaces, hosts=list(dict.fromkeys(patterns))))
 
     def environment(self, tx: Tx, session: Session) -> dict[str, str]:
-        return {secret.name: self._open(secret) for secret in grants.usable_by(tx, session)}
+        """The secrets that have no hosts, which a job gets as they are."""
+        return {secret.name: self._open(secret) for secret in grants.usable_by(tx, session) if not secret.hosts}
+
+    def placeholders(self, tx: Tx, session: Session) -> dict[str, str]:
+        """What a job gets for the others."""
+        return {secret.name: self._placeholder(secret) for secret in grants.usable_by(tx, session) if secret.hosts}
+
+    def equip(self, tx: Tx, session: Session, ruling: Ruling) -> Ruling:
+        """Adds the host's secrets, and a certificate if the proxy has to read the requests."""
+        if ruling.access not in ("open", "downloads"):
+            return ruling
+        secrets = {
+            self._placeholder(secret): self._open(secret)
+            for secret in grants.usable_by(tx, session)
+            if any(matches(pattern, ruling.host) for pattern in secret.hosts)
+        }
+        if not secrets and ruling.access == "open":
+            return ruling
+        return replace(ruling, secrets=secrets, certificate=self.authority.issue(ruling.host, tx.now))
 
     def to_mask(self, tx: Tx, space: str) -> list[tuple[str, str]]:
         """Retired values too: they may still lie in a workspace or a job's log."""
-        return [(secret.name, self._open(secret)) for secret in tx.rows(Secret) if space in secret.spaces]
+        opened = [(secret, self._open(secret)) for secret in tx.rows(Secret) if space in secret.spaces]
+        outside = {value for secret, value in opened if secret.hosts}
+        outside -= {value for secret, value in opened if not secret.hosts and not secret.retired}
+        return [(secret.name, Whole(value) if value in outside else value) for secret, value in opened]
 
     def values(self, tx: Tx) -> list[str]:
         return [self._open(secret) for secret in tx.scalars(select(Secret))]
+
+    def _placeholder(self, secret: Secret) -> str:
+        """It goes by the name, so a job that is running, or a file that holds it, gets a new value at once."""
+        return f"nightdesk_placeholder_{self._derived(f'placeholder {secret.name}').hex()[:24]}"
+
+    def _derived(self, purpose: str) -> bytes:
+        return hmac.digest(self._key, purpose.encode(), "sha256")
 
     def _open(self, secret: Secret) -> str:
         from cryptography.fernet import InvalidToken
@@ -62,4 +105,5 @@ def retire(tx: Tx, name: str) -> bool:
     current = tx.scalars(select(Secret).where(Secret.name == name, ~Secret.retired)).all()
     for secret in current:
         secret.retired = True
+    tx.topics.add(hosts.TOPIC)
     return bool(current)

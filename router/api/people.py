@@ -3,11 +3,12 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Path
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from sqlalchemy import select
 
 from nightdesk.router import masking, people, vault
 from nightdesk.router.api.deps import Page, Paged, Served, operator_only, page_by_name
+from nightdesk.shared.hosts import Pattern
 from nightdesk.shared.settings import PERSON
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Person, Secret
@@ -43,6 +44,9 @@ class NewSecret(BaseModel):
 
     value: str = Field(max_length=16_000)
     spaces: list[Annotated[str, Field(pattern=r"^(team|private:[^\s\x00]{1,200})$")]] = Field(min_length=1)
+    hosts: list[Pattern] = Field(
+        [], max_length=100, description="If any: jobs get a placeholder, and the proxy sends the value only to these"
+    )
 
     @field_validator("value")
     @classmethod
@@ -51,10 +55,19 @@ class NewSecret(BaseModel):
             raise ValueError(f"must be text of at least {masking.SHORTEST} characters, so that it can be masked")
         return value
 
+    @field_validator("hosts")
+    @classmethod
+    def _fits_a_header(cls, hosts: list[str], info: ValidationInfo) -> list[str]:
+        value = info.data.get("value", "")
+        if hosts and not (value.isprintable() and value == value.strip()):
+            raise ValueError("a secret with hosts goes into a header, so it must be one line with no space at its ends")
+        return hosts
+
 
 class SecretView(BaseModel):
     name: str
     spaces: list[str]
+    hosts: list[str]
 
 
 @routes.post("/people/{name}/token", status_code=201)
@@ -85,10 +98,10 @@ async def list_people(service: Served, paging: Paged) -> Page[PersonView]:
 
 @routes.put("/secrets/{name}", status_code=204)
 async def put_secret(name: SecretName, new: NewSecret, service: Served) -> None:
-    """Commands in these spaces get it as the variable `name`. No route returns its value."""
+    """Commands in these spaces get it, or its placeholder, as the variable `name`. No route returns its value."""
     if name in ("PATH", "HOME"):
         raise HTTPException(422, f"name: commands need {name} for themselves")
-    await service.store.write(service.vault.put, name, new.value, new.spaces)
+    await service.store.write(service.vault.put, name, new.value, new.spaces, new.hosts)
 
 
 @routes.delete("/secrets/{name}", status_code=204)
@@ -100,6 +113,6 @@ async def delete_secret(name: SecretName, service: Served) -> None:
 @routes.get("/secrets")
 async def list_secrets(service: Served, paging: Paged) -> Page[SecretView]:
     def view(tx: Tx, row: Secret) -> SecretView:
-        return SecretView(name=row.name, spaces=row.spaces)
+        return SecretView(name=row.name, spaces=row.spaces, hosts=row.hosts)
 
     return await service.store.read(page_by_name, select(Secret).where(~Secret.retired), Secret.name, view, paging)

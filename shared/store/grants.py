@@ -9,5 +9,5 @@ def usable_by(tx: Tx, session: Session) -> list[Secret]:
     """None for speculation, which must have no outside effect, nor for public work or a personal machine."""
     if session.speculative or spaces.is_public(session.space) or (session.machine and session.machine.owner):
         return []
-    current = sorted(tx.rows(Secret, retired=False), key=lambda secret: secret.name)
+    current = sorted(tx.rows(Secret, retired=False, suspended=False), key=lambda secret: secret.name)
     return [secret for secret in current if session.space in secret.spaces]
