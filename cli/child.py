@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import os
+import re
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from nightdesk.daemon import index_tools
 from nightdesk.daemon.git import OWNERS_VARIABLES
 from nightdesk.daemon.options import TOKEN_VARIABLE
 from nightdesk.shared.settings import Sandbox
@@ -16,7 +18,20 @@ log = logging.getLogger(__name__)
 
 NAME = "local"
 _DOCKER = ("DOCKER_HOST", "DOCKER_CONFIG", "DOCKER_CONTEXT")
-_INHERITED = ("PATH", "LANG", "LC_ALL", "TMPDIR", "TZ", "USER", "PYTHONPATH", *_DOCKER, *OWNERS_VARIABLES)
+_INHERITED = (
+    "PATH",
+    "LANG",
+    "LC_ALL",
+    "TMPDIR",
+    "TZ",
+    "USER",
+    "PYTHONPATH",
+    "XDG_CACHE_HOME",
+    *_DOCKER,
+    *OWNERS_VARIABLES,
+)
+# For the daemon's own connections. Like the rest, they go no further: a job's environment is made afresh.
+_COMPANY = re.compile(r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS")
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,7 @@ async def keep_running(url: str, token: str, data: Path, local: Local, sandbox: 
     command += [f"--data={data / 'machine'}", f"--hide={data}", f"--sandbox={local.kind}"]
     command += ["--insecure", *sandbox_flags(sandbox)]  # the address is this machine's own, loopback or not
     command += [f"--workspace={local.workspace}"] if local.workspace else []
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | {TOKEN_VARIABLE: token}
+    environment = {name: value for name, value in os.environ.items() if _is_inherited(name)} | {TOKEN_VARIABLE: token}
     failures = 0
     while True:
         started = time.monotonic()
@@ -56,6 +71,10 @@ async def keep_running(url: str, token: str, data: Path, local: Local, sandbox: 
         failures = failures + 1 if time.monotonic() - started < 30 else 1
         log.warning("The daemon exited with status %d; starting it again", status)
         await asyncio.sleep(min(0.25 * 2 ** min(failures, 7), 30))
+
+
+def _is_inherited(name: str) -> bool:
+    return name in _INHERITED or bool(_COMPANY.fullmatch(name) or index_tools.VARIABLES.fullmatch(name))
 
 
 def sandbox_flags(sandbox: Sandbox) -> list[str]:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import disk, files, project_setup
-from .door import Doors
 from .files import Files
 from .gate import Gate
 from .hatch import Hatches
@@ -34,7 +33,7 @@ from .protocol import (
     Strays,
 )
 from .sandbox import collect_orphans
-from .session import Process, Session
+from .session import Machine, Process, Session
 from .system import discard, in_thread, remove_tree
 
 log = logging.getLogger(__name__)
@@ -64,8 +63,8 @@ class Jobs:
         """In place of a sandbox, a string says why there is none."""
         self.journal, self.gate = journal, gate
         self.on_result: Callable[[Id], None] = lambda job: None
-        self.hatches, self.doors = Hatches(sessions), Doors(exposure.network)
-        self._folder, self._sandbox, self._exposure = sessions, sandbox, exposure
+        self._folder, self._sandbox, self._machine = sessions, sandbox, Machine.of(exposure)
+        self.hatches, self.doors = Hatches(sessions), self._machine.doors
         self._sessions: dict[str, Session] = {}
         self._active: dict[Id, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -154,7 +153,7 @@ class Jobs:
             return released
         if isinstance(operation, Output):
             return await files.output(job.session, job.id, operation)
-        await job.session.open(sandbox, self._exposure, public=frame.public)
+        await job.session.open(sandbox, public=frame.public)
         if frame.hatch:
             self.hatches.open(frame.session)
         if isinstance(operation, Command):
@@ -265,7 +264,7 @@ class Jobs:
 
     def _session(self, name: Id) -> Session:
         if name not in self._sessions:
-            self._sessions[name] = Session(self._folder / name, self.doors)
+            self._sessions[name] = Session(self._folder / name, self._machine)
         return self._sessions[name]
 
     def _background(self, work: Coroutine[None, None, None]) -> None:

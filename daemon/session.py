@@ -9,8 +9,9 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import workspace
+from . import index_settings, workspace
 from .door import Door, Doors
+from .indexes import Indexes
 from .isolation import Exposure, Folders, RefusedError, Sandbox
 from .output import Log
 from .protocol import Id, JobState, Result
@@ -31,9 +32,23 @@ class Process:
     deadline: float | None
 
 
+@dataclass(frozen=True)
+class Machine:
+    """What the sessions of a daemon share."""
+
+    exposure: Exposure
+    doors: Doors
+    indexes: Indexes
+
+    @classmethod
+    def of(cls, exposure: Exposure) -> "Machine":
+        indexes = Indexes(exposure)
+        return cls(exposure, Doors(exposure.network, indexes.targets), indexes)
+
+
 class Session:
-    def __init__(self, root: Path, doors: Doors) -> None:
-        self.root, self._doors = root, doors
+    def __init__(self, root: Path, machine: Machine) -> None:
+        self.root, self.machine, self._doors = root, machine, machine.doors
         self.folders = Folders.under(root)
         self.turn = asyncio.Lock()  # fair, so jobs start in the order sent
         self._supervisor = Supervisor.find(root)
@@ -47,8 +62,9 @@ class Session:
     def door(self) -> Door:
         return self._doors.of(self.root.name)
 
-    async def open(self, sandbox: Sandbox, exposure: Exposure, *, public: bool) -> Supervisor:
+    async def open(self, sandbox: Sandbox, *, public: bool) -> Supervisor:
         """Makes the workspace and the sandbox, unless they are there."""
+        exposure = self.machine.exposure
         if self._supervisor and self._supervisor.kind != sandbox.kind:
             await self.release()
         if self._supervisor and await self._supervisor.ping():
@@ -60,6 +76,8 @@ class Session:
         if not self.folders.base.exists():
             source = None if public else exposure.workspace
             await in_thread(lambda: workspace.create(self.root, source, exposure))
+        if sandbox.isolated and exposure.network.enabled and not (public or self.folders.home.exists()):
+            index_settings.make_home(self.folders.home, await self.machine.indexes.addresses())
         if sandbox.kind != "docker":  # an earlier sandbox may have been a container
             await in_thread(lambda: workspace.give(self.root, os.geteuid(), os.getegid()))
         self._supervisor = await Supervisor.start(self.root, sandbox, public=public)
