@@ -43,12 +43,13 @@ class Network:
 
 @dataclass(frozen=True)
 class Container:
-    """The Docker sandbox's image and limits."""
+    """A sandbox's limits. Only Docker has an image, or a limit on CPUs."""
 
     image: str | None = None  # None: the default one, unless the workspace names its own
     memory_mb: int = 4096
     cpus: float = 2
     processes: int = 2048
+    disk_mb: int = 20480
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,30 @@ class Restore:
     patch: str
 
 
-Operation = Command | Read | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore
+@dataclass(frozen=True)
+class Part:
+    """Keep a piece of a checkout's archive, in base64, where no job can change it, for the `Setup` that follows."""
+
+    checkout: Id
+    number: int
+    content: str
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Run a repository's `setup` in its `folder` of the home, once a session.
+
+    It is first rehearsed with the open network, on the default `branch` from the checkout's parts, in a clean sandbox.
+    """
+
+    checkout: Id
+    project: str
+    branch: str
+    folder: str
+    settings: str  # base64 of that branch's .nightdesk.toml
+
+
+Operation = Command | Read | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore | Part | Setup
 
 
 @dataclass(frozen=True)

@@ -111,21 +111,21 @@ def _frame(tx: Tx, job: Job, vault: Vault, variables: Mapping[str, str]) -> Run 
         return Stop(*ids)
     session = job.session
     run = Run(*ids, _operation(tx, job), spaces.is_public(session.space), hatch=session.space == spaces.THINKERS)
-    if job.operation["type"] != "command":
-        return run
     # The settings may name the team's own hosts and paths, and a personal machine takes no variables.
     plain = {} if run.public or (session.machine and session.machine.owner) else variables
     return replace(
         run,
-        secrets=vault.environment(tx, session),
-        variables={**plain, **vault.placeholders(tx, session)},
+        secrets=vault.environment(tx, session) if job.operation["type"] == "command" else {},
+        variables={**plain, **vault.placeholders(tx, session)},  # any job may be the one that runs the setup
         authority=vault.authority.certificate,
     )
 
 
 def _operation(tx: Tx, job: Job) -> protocol.Operation:
-    if job.operation["type"] == "put":
+    if job.operation["type"] in ("put", "part"):
         content = base64.b64encode(tx.get_one(File, job.operation["file"]).content).decode()
+        if job.operation["type"] == "part":
+            return protocol.Part(job.operation["checkout"], job.operation["number"], content)
         return protocol.Write(job.operation["path"], content, base64=True)
     if job.operation["type"] != "restore":
         return protocol.operation_from_json(job.operation)
