@@ -26,6 +26,7 @@ REPORT_SECONDS = 1
 TOLD_REFUSALS = 20  # for each sandbox, so that a job can't flood the log
 COUNTED = 5000  # hosts that wait to be reported; the rest are counted together
 OTHER_HOSTS = "(others)"
+REHEARSAL = ".setup"  # no session's id has a dot
 
 Key = tuple[str, Ground | None]
 
@@ -50,8 +51,9 @@ class Doors:
         self._counts: Counter[tuple[Id, str, Outcome, str | None]] = Counter()
 
     def of(self, session: str) -> "Door":
+        """The sandbox in which a session rehearses a setup has a door of its own, under its name and `REHEARSAL`."""
         if session not in self._doors:
-            self._doors[session] = Door(Id(session), self)
+            self._doors[session] = Door(Id(session.removesuffix(REHEARSAL)), self)
         return self._doors[session]
 
     def close(self, session: str) -> None:
@@ -69,8 +71,9 @@ class Doors:
             self._send(frame)
 
     def hear(self, ruling: Ruling) -> None:
-        if door := self._doors.get(ruling.session):
-            door.hear(ruling)
+        for name in (ruling.session, ruling.session + REHEARSAL):
+            if door := self._doors.get(name):
+                door.hear(ruling)
 
     def rethink(self) -> None:
         for door in self._doors.values():
