@@ -37,7 +37,7 @@ class Gate:
             return frame
         if frame.public or isinstance(request, Diff | Restore):
             raise RefusedError("A personal machine does no public work, and keeps no copy to diff.")
-        if frame.secrets:  # a variable can change what an allowed command does
+        if frame.secrets or frame.variables:  # a variable can change what an allowed command does
             raise RefusedError("A personal machine takes no variables from the service.")
         try:
             allowed, spelled_out = self._policy.without_asking(request), self._policy.as_approved(request)

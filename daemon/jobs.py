@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from . import disk, files, project_setup
+from . import disk, files, project_setup, variables
 from .files import Files
 from .gate import Gate
 from .hatch import Hatches
@@ -159,8 +159,10 @@ class Jobs:
         if isinstance(operation, Command):
             script = _script(operation)
             job.session.door.forget()  # the session may have been given secrets, or a project, since its last command
-            report = await project_setup.run_once(job.session, sandbox.inside(job.session.root), job.id, job.stop)
-            script = _exports(job, frame.secrets, sandbox) + script
+            prelude = variables.prelude(job.session, sandbox, frame, proxied=self.doors.network.enabled)
+            inside = sandbox.inside(job.session.root)
+            report = await project_setup.run_once(job.session, inside, job.id, job.stop, prelude)
+            script = prelude + _exports(job, frame.secrets, sandbox) + script
             return await self._spawn(job, frame, report + script, operation.timeout_seconds)
         access = Files(job.session, sandbox.inside(job.session.root), job.id)
         if isinstance(operation, Read):

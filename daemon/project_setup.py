@@ -28,7 +28,7 @@ class Progress:
     told: str | None = None  # the job that was to print the report
 
 
-async def run_once(session: Session, inside: Folders, job: Id, stop: asyncio.Event) -> bytes:
+async def run_once(session: Session, inside: Folders, job: Id, stop: asyncio.Event, prelude: bytes) -> bytes:
     """Call in the session's turn. Returns shell text to put before the job's command. Stopping the job stops setup."""
     command, record = Project.of(session.root).setup, session.root / "setup.json"
     if command is None or stop.is_set():
@@ -40,7 +40,7 @@ async def run_once(session: Session, inside: Folders, job: Id, stop: asyncio.Eve
         process = await session.adopt(PROCESS, progress.deadline) if progress.report is None else None
     else:
         progress = Progress(time.time() + TIME_LIMIT_SECONDS)
-        session.stage(PROCESS, _script(session, inside, command))
+        session.stage(PROCESS, prelude + _script(session, inside, command))
         await _save(record, progress)
         process = await session.spawn(PROCESS, progress.deadline)
     if process:
