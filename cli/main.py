@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from nightdesk.cli import bench, channels, history, memory, network, replay, skills, thinkers, trust
+from nightdesk.cli import bench, channels, history, mcp, memory, network, replay, skills, thinkers, trust
 from nightdesk.cli.options import (
     config_option,
     data_option,
@@ -38,6 +38,7 @@ def main() -> None:
         *channels.COMMANDS,
         *replay.COMMANDS,
         bench.bench,
+        *mcp.COMMANDS,
         *skills.COMMANDS,
         *thinkers.COMMANDS,
         *memory.COMMANDS,

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
-from .addresses import is_own, look_up, without_lookup
+from .addresses import is_own, look_up, look_up_relayed, looks_private, unresolved_refusal, without_lookup
 from .isolation import Network
 from .network import Address, Target, address_refusal, name_refusal, private_kind
 from .protocol import Connections, Ground, Id, Knock, Outcome, Ruling
@@ -38,7 +38,7 @@ async def _no_indexes() -> frozenset[Target]:
 @dataclass(frozen=True)
 class Passage:
     ruling: Ruling
-    addresses: list[Address]  # the checked ones: connect to no other
+    addresses: list[Address]  # the checked ones: connect to no other. Empty if only a company's proxy knows them
 
 
 class Doors:
@@ -115,11 +115,11 @@ class Door:
             self.rethink()
 
     @contextlib.asynccontextmanager
-    async def passage(self, target: Target, *, public: bool) -> AsyncIterator[Passage]:
+    async def passage(self, target: Target, *, public: bool, relayed: bool = False) -> AsyncIterator[Passage]:
         """Raises `ProxyError` if it is refused. The block is cut short, by `TimeoutError`, if its ruling changes."""
         changed, project = self._changed, self._project
         try:
-            passage = await self._admit(target, public=public)
+            passage = await self._admit(target, public=public, relayed=relayed)
         except ProxyError as error:
             self.refuse(target, str(error))
             raise
@@ -127,6 +127,7 @@ class Door:
             self._doors.count(self._session, target.host, "allowed")
             raise ProxyError(502, f"can't reach {target}: the name was not found") from None
         is_public = not all(map(private_kind, passage.addresses)) or await self._at_index(target, passage.addresses)
+        is_public = is_public or not (passage.addresses or looks_private(target))
         self._doors.count(self._session, target.host, "allowed", project if is_public else None)
         async with asyncio.timeout(None) as cut:
             watcher = asyncio.create_task(self._watch(target, passage.ruling, changed, cut))
@@ -165,7 +166,7 @@ class Door:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _admit(self, target: Target, *, public: bool) -> Passage:
+    async def _admit(self, target: Target, *, public: bool, relayed: bool) -> Passage:
         """Only a name that is allowed is looked up, since a lookup can carry data out."""
         if refusal := name_refusal(self._doors.network, target):
             raise ProxyError(403, refusal)
@@ -173,11 +174,15 @@ class Door:
         if (known := without_lookup(target)) and not is_index:  # nobody is asked about what no answer could allow
             self._permitted(target, known, public=public)
         ruling = await self._decision(target.host, self._ground(is_index=is_index))
-        addresses = await look_up(target)
+        addresses = await (look_up_relayed(target) if relayed else look_up(target))
+        vouched = ruling.named or ruling.ground == "setup"
+        if not addresses:
+            if (refusal := unresolved_refusal(self._doors.network, target, public=public)) and not is_index:
+                raise ProxyError(403, refusal)
+            return Passage(await self._decision(target.host, "mirror") if refusal and not vouched else ruling, [])
         try:
             return Passage(ruling, self._permitted(target, addresses, public=public))
         except ProxyError:
-            vouched = ruling.named or ruling.ground == "setup"
             if public or not (is_index or vouched) or not (mirror := await self._at_index(target, addresses)):
                 raise
         return Passage(ruling if vouched else await self._decision(target.host, "mirror"), mirror)
@@ -245,4 +250,4 @@ class Door:
             now = await self._ruling(target.host, granted.ground)
         except ProxyError:
             return False
-        return now.access in (granted.access, "open") and granted.secrets.items() <= now.secrets.items()
+        return now.access in (granted.access, "open") and granted.secrets == now.secrets

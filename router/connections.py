@@ -53,9 +53,9 @@ def masked(tx: Tx, session: Session, host: str, vault: Vault) -> str:
 
 
 def with_refusals(tx: Tx, result: Result) -> Result:
-    """Of a refused HTTPS connection, most programs show only the number. Code reads other errands' steps."""
+    """Of a refused HTTPS connection, most programs show only the number. Only a checkout's steps are for the Worker."""
     job = tx.find(Job, result.job.partition("-")[0]) if result.refusals else None
-    if not job or (job.errand_id and tx.get_one(Job, job.errand_id).operation["type"] != "page"):
+    if not job or (job.errand_id and tx.get_one(Job, job.errand_id).operation["type"] != "checkout"):
         return result
     told = [reason for reason in result.refusals if reason not in result.output][-_TOLD:]
     notes = "".join(f"\n{REFUSAL.format(headline(reason, 600))}" for reason in told)

@@ -26,7 +26,7 @@ def rule(tx: Tx, machine: str, knock: Knock, sandbox: Sandbox, vault: Vault, *, 
     if not (session := connections.session_on(tx, machine, knock.session)):
         return replace(refused, reason="the service does not know this session")
     if ruling := _by_the_lists(tx, session, refused, sandbox):
-        return ruling
+        return vault.equip(tx, session, ruling)
     if (question := _question_about(tx, session, knock.host)) and question.state == "pending":
         reason = (
             f"{knock.host} is not allowed yet. {question.approver} has been asked, in {question.ref}, and an event "

@@ -27,7 +27,7 @@ def worker(request):
         return call("start", command=told[0])
     if ended := job_events(request):
         return call("report", text=f"ran: {ended[-1]['output'].strip()}", wait=True)
-    if request.results and not request.results[-1].startswith(("Started", "Sent", "Reported")) and not request.fresh:
+    if request.results and request.results[-1].startswith("[http"):
         return call("report", text=f"ran: {request.results[-1]}", wait=True)
     return "Waiting."
 

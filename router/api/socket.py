@@ -106,7 +106,8 @@ async def _send_jobs(socket: WebSocket, service: Service, name: str, connection:
     sent: machines.Sent = {}
     with service.broker.subscribe(jobs.machine_topic(name)) as bell:
         while True:
-            frames, sent = await service.store.read(machines.due, name, connection, sent, service.vault)
+            given = service.vault, service.settings.sandbox.variables
+            frames, sent = await service.store.read(machines.due, name, connection, sent, *given)
             for frame in frames:
                 await _send(socket, frame)
             await bell.next(service.settings.watchdog.lease_seconds / 3)

@@ -3,9 +3,10 @@
 from sqlalchemy import ColumnElement, select
 
 from nightdesk.router import views
+from nightdesk.router.channels import faults
 from nightdesk.router.dashboard.visit import Values, Visit
 from nightdesk.shared import spaces
-from nightdesk.shared.store import approvals, listeners, sessions
+from nightdesk.shared.store import approvals, sessions
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API
 from nightdesk.shared.store.schema import LIVE, Approval, Message, Session, Thread, Trigger
@@ -29,6 +30,7 @@ def load(tx: Tx, visit: Visit) -> Values:
     stopped = tx.scalars(ended.where(Session.state == "stopped", ~Session.speculative))
     pending = select(Approval).where(Approval.state == "pending", Approval.approver.in_((person, approvals.ANY_MEMBER)))
     undelivered = select(Message).where(Message.state == "failed", Message.created_at > since, Message.draft.is_(None))
+    channels = {name: faults.shown(tx, name, visit.service.settings) for name in visit.service.channels}
     return {
         "approvals": tx.scalars(pending.order_by(Approval.id).limit(_LIVE)).all(),
         "questions": questions,
@@ -37,7 +39,7 @@ def load(tx: Tx, visit: Visit) -> Values:
         "unhandled": [t for t in _latest(tx, Trigger.state == "failed") if t.addressed and t.created_at > since],
         "undelivered": tx.scalars(undelivered.order_by(Message.id.desc()).limit(_LISTED)).all(),
         "held": sum(trigger.created_at > since for trigger in _latest(tx, Trigger.reason == "outsider")),
-        "channels": {name: fault for name in visit.service.channels if (fault := listeners.problem(tx, name))},
+        "channels": {name: fault for name, fault in channels.items() if fault},
         "running": [session for session, awaited in waits.items() if awaited != "budget"],
         "more_running": len(live) > _LIVE,
         "finished": sorted([*done, *stopped], key=lambda session: -(session.ended_at or 0))[:_LISTED],

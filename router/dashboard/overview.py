@@ -6,8 +6,9 @@ from sqlalchemy import select
 
 from nightdesk.router import views
 from nightdesk.router.api.machines import visible_to
+from nightdesk.router.channels import faults
 from nightdesk.router.dashboard.visit import ROWS, Values, Visit
-from nightdesk.shared.store import budgets, halt, listeners, schedules, sessions
+from nightdesk.shared.store import budgets, halt, schedules, sessions
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import LIVE, Machine, Memory, Schedule, Session, StreamStep, Tally
 
@@ -73,7 +74,7 @@ def service(tx: Tx, visit: Visit) -> Values:
     planned = tx.scalars(select(Schedule).where(Schedule.next_at.is_not(None)).order_by(Schedule.next_at).limit(100))
     return {
         "machines": [views.machine(tx, machine) for machine in machines],
-        "channels": {name: listeners.problem(tx, name) for name in visit.service.channels},
+        "channels": {name: faults.shown(tx, name, visit.service.settings) for name in visit.service.channels},
         "schedules": {each: schedules.when(each.next_at or 0, each.zone) for each in planned},
         "halted": halt.current(tx),
     }

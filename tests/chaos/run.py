@@ -49,6 +49,7 @@ class Run:
         self._webhook = stack.enter_context(Webhook())
         counts = {f"{kind}s": self._targets[kind] for kind in ("router", "worker", "watchdog", "daemon")}
         own = {"database_url": postgres.new_database(), "outbox__webhook_url": self._webhook.url}
+        own["outbox__webhook_spaces"] = '["team", "private:*", "public:*"]'
         settings = on_model(model) | SETTINGS | own | {"sandbox__kind": self.sandbox}
         self.cluster = Cluster(self._folder / "data", **counts, **settings).start()
         stack.callback(self.cluster.close)
