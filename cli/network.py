@@ -9,8 +9,8 @@ from nightdesk.cli.options import data_option, json_option
 from nightdesk.cli.terminal import show, show_json
 
 MODES = {
-    "ask": "A job's first connection to a host that is not listed here asks a person.",
-    "internet": "Jobs reach every public host, listed here or not.",
+    "ask": "A job's first connection to a host that is not allowed is blocked until a person approves it.",
+    "internet": "Jobs reach every public host.",
     "none": "Jobs have no network.",
 }
 
@@ -75,12 +75,14 @@ def remove(hosts: tuple[str, ...], space: str, data: Path) -> None:
         show(f"{host} is off the list of {space}.")
 
 
-def describe(settings: dict[str, Any]) -> list[str]:
-    if settings["mode"] == "none":
-        return [MODES["none"]]
-    if settings["only"]:
-        return [f"Jobs reach only sandbox.allow_hosts, and nobody is asked: {', '.join(settings['only'])}."]
-    return [MODES[settings["mode"]], *(f"{index}: downloads only, as a package index" for index in settings["indexes"])]
+def describe(state: dict[str, Any]) -> list[str]:
+    """`state` is as `GET /v1/network` gives it."""
+    lines = [MODES[state["mode"]]]
+    if state["only"] and state["mode"] != "none":
+        lines = [f"Jobs reach only sandbox.allow_hosts, and nobody is asked: {', '.join(state['only'])}."]
+    elif state["indexes"] and state["mode"] == "ask":
+        lines.append(f"Package indexes, for downloads only: {', '.join(state['indexes'])}.")
+    return lines + ([f"Refused in the last week: {', '.join(state['refused'])}."] if state["refused"] else [])
 
 
 def _line(one: dict[str, Any]) -> str:

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 _NAME = re.compile(r"(?=.{1,253}$)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 
 
-def checked(text: str) -> str:
-    """The pattern in its usual form. Raises `ValueError` with the cause."""
+def checked(text: str, *, hosting: bool = False) -> str:
+    """The pattern in its usual form. Raises `ValueError` with the cause. `hosting` lets `*.github.io` pass."""
     pattern = text.strip().lower().removesuffix(".")
     with contextlib.suppress(ValueError):
         if "%" not in pattern:
             return str(ip_address(pattern.removeprefix("[").removesuffix("]")))
-    if cause := _fault(pattern):
+    if cause := _fault(pattern, hosting):
         raise ValueError(f"{text[:80]!r} {cause}")
     return pattern
 
@@ -34,7 +34,7 @@ def is_within(pattern: str, wider: str) -> bool:
     return pattern == wider or matches(wider, pattern)
 
 
-def _fault(pattern: str) -> str | None:
+def _fault(pattern: str, hosting: bool) -> str | None:
     name = pattern.removeprefix("*.")
     if not pattern.strip("*.") and "*" in pattern:
         return 'is too wide: it covers every host. To allow all, set sandbox.network = "internet"'
@@ -46,28 +46,29 @@ def _fault(pattern: str) -> str | None:
         return "is not a host: give an international name in its xn-- form"
     if not _NAME.fullmatch(name) or name.rpartition(".")[2].isdigit():
         return "is neither a host's name nor an address"
-    if name != pattern and _is_open_to_all(name):
+    if name != pattern and _is_open_to_all(name, hosting):
         return f"is too wide: anyone can get a name below {name}. Name the hosts themselves"
     return None
 
 
-def _is_open_to_all(name: str) -> bool:
+def _is_open_to_all(name: str, hosting: bool) -> bool:
     """By the Public Suffix List, which has endings such as co.uk and github.io. An unknown one is a company's own."""
-    return any(_suffixes().is_public(each) for each in (name, f"any.{name}", f"s3.{name}"))
+    return any(_suffixes(hosting).is_public(each) for each in (name, f"any.{name}", f"s3.{name}"))
 
 
 @cache
-def _suffixes() -> "PublicSuffixList":
+def _suffixes(only_icann: bool) -> "PublicSuffixList":
     from publicsuffixlist import PublicSuffixList
 
-    return PublicSuffixList(accept_unknown=False)
+    return PublicSuffixList(accept_unknown=False, only_icann=only_icann)
 
 
-def _valid(text: str) -> str:
+def _valid(text: str, *, hosting: bool = False) -> str:
     try:
-        return checked(text)
+        return checked(text, hosting=hosting)
     except ValueError as error:
         raise PydanticCustomError("host", "{cause}", {"cause": str(error)}) from None
 
 
 Pattern = Annotated[str, AfterValidator(_valid)]
+Limit = Annotated[str, AfterValidator(lambda text: _valid(text, hosting=True))]  # for sandbox.allow_hosts

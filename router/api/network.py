@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, ConfigDict, Field
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from nightdesk.router import views
 from nightdesk.router.api.deps import Acting, Filter, Page, Paged, Served, found, page
@@ -14,6 +14,8 @@ from nightdesk.shared.store import hosts
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import LIVE, Connection, Host, Machine, Session
 
+_WEEK, _REFUSED = 7 * 86400, 10
+
 routes = APIRouter(tags=["network"])
 
 
@@ -21,6 +23,7 @@ class Network(BaseModel):
     mode: str = Field(description="The service's sandbox.network")
     only: list[str] = Field(description="Its sandbox.allow_hosts. If there are any, no other host is allowed")
     indexes: list[str] = Field(description="The machines' package indexes, which are allowed for downloads")
+    refused: list[str] = Field(description="The hosts that sessions were last refused, within a week")
 
 
 class NewHost(BaseModel):
@@ -33,11 +36,15 @@ class NewHost(BaseModel):
 
 @routes.get("/network")
 async def get_network(service: Served) -> Network:
-    def indexes(tx: Tx) -> list[str]:
-        return sorted({index for machine in tx.rows(Machine, owner=None) for index in machine.indexes})
+    def read(tx: Tx) -> Network:
+        indexes = sorted({index for machine in tx.rows(Machine, owner=None) for index in machine.indexes})
+        latest = func.max(Connection.last_at)
+        lately = select(Connection.host).where(Connection.refused > 0, Connection.last_at > tx.now - _WEEK)
+        refused = tx.scalars(lately.group_by(Connection.host).order_by(latest.desc()).limit(_REFUSED)).all()
+        sandbox = service.settings.sandbox
+        return Network(mode=sandbox.network, only=sandbox.allow_hosts, indexes=indexes, refused=list(refused))
 
-    sandbox = service.settings.sandbox
-    return Network(mode=sandbox.network, only=sandbox.allow_hosts, indexes=await service.store.read(indexes))
+    return await service.store.read(read)
 
 
 @routes.get("/network/hosts", response_model=Page[views.Host])
