@@ -24,7 +24,7 @@ ANSWER_SECONDS = 20  # for the service to rule
 OWN_GROUND_SECONDS = 3  # the same, where the machine can do without
 REPORT_SECONDS = 1
 TOLD_REFUSALS = 20  # for each sandbox, so that a job can't flood the log
-COUNTED = 5000  # hosts that wait to be reported; the rest are counted together
+COUNTED = 200  # hosts, for each sandbox; the rest are counted together
 OTHER_HOSTS = "(others)"
 REHEARSAL = ".setup"  # no session's id has a dot
 
@@ -79,11 +79,10 @@ class Doors:
         for door in self._doors.values():
             door.rethink()
 
-    def count(self, session: Id, host: str, outcome: Outcome, setup: str | None = None) -> None:
+    def count(self, session: Id, host: str, outcome: Outcome, setup: str | None) -> None:
         if not self._counts:
             asyncio.get_running_loop().call_later(REPORT_SECONDS, self.report)
-        full = len(self._counts) >= COUNTED
-        self._counts[(session, OTHER_HOSTS, outcome, None) if full else (session, host, outcome, setup)] += 1
+        self._counts[session, host, outcome, setup] += 1
 
     def report(self) -> None:
         if self._send:
@@ -103,6 +102,7 @@ class Door:
         self._project: str | None = None
         self._refusals: dict[str, float] = {}  # the latest, each with its time
         self._logged = 0
+        self._counted: set[str] = set()
 
     @contextlib.contextmanager
     def setting_up(self, project: str) -> Iterator[None]:
@@ -112,6 +112,7 @@ class Door:
             yield
         finally:
             self._project = None
+            self._doors.report()  # ahead of the next command's knocks
             self.rethink()
 
     @contextlib.asynccontextmanager
@@ -124,11 +125,11 @@ class Door:
             self.refuse(target, str(error))
             raise
         except socket.gaierror:
-            self._doors.count(self._session, target.host, "allowed")
+            self._count(target.host, "allowed")
             raise ProxyError(502, f"can't reach {target}: the name was not found") from None
         is_public = not all(map(private_kind, passage.addresses)) or await self._at_index(target, passage.addresses)
         is_public = is_public or not (passage.addresses or looks_private(target))
-        self._doors.count(self._session, target.host, "allowed", project if is_public else None)
+        self._count(target.host, "allowed", project if is_public else None)
         async with asyncio.timeout(None) as cut:
             watcher = asyncio.create_task(self._watch(target, passage.ruling, changed, cut))
             try:
@@ -138,7 +139,7 @@ class Door:
 
     def refuse(self, target: Target, reason: str) -> None:
         """Puts a refusal on the record, and keeps its reason for the jobs that are running."""
-        self._doors.count(self._session, target.host, "refused")
+        self._count(target.host, "refused")
         if self._refusals.pop(reason, None) is None and self._logged < TOLD_REFUSALS:
             self._logged += 1
             log.warning("Session %s was refused a connection: %s.", self._session, reason)
@@ -186,6 +187,11 @@ class Door:
             if public or not (is_index or vouched) or not (mirror := await self._at_index(target, addresses)):
                 raise
         return Passage(ruling if vouched else await self._decision(target.host, "mirror"), mirror)
+
+    def _count(self, host: str, outcome: Outcome, setup: str | None = None) -> None:
+        if len(self._counted) < COUNTED:
+            self._counted.add(host)
+        self._doors.count(self._session, host if host in self._counted else OTHER_HOSTS, outcome, setup)
 
     def _ground(self, *, is_index: bool) -> Ground | None:
         if self._project is not None:

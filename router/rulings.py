@@ -49,7 +49,8 @@ def ask(tx: Tx, machine: str, knocks: list[Knock], sandbox: Sandbox, vault: Vaul
     alike = (each for each in pending if each.approver in (approver, approvals.ANY_MEMBER))
     question = next((each for each in alike if {*wanted} <= {*each.proposal.get("hosts", [])}), None)
     if question is None:
-        summary = f"let {session.root.ref} connect to {', '.join(wanted)}, where it could send what it has"
+        names = ", ".join(f"`{host}`" for host in wanted)  # as code, which no chat makes a link of
+        summary = f"let {session.root.ref} connect to {names}, where it could send what it has"
         question = Approval(kind="host", summary=summary, text=_commands(tx, session), proposal={"hosts": wanted})
         approvals.ask(tx, question, session.audience[0], approver, session)
     for host in wanted:

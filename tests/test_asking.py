@@ -2,6 +2,8 @@
 
 import json
 import secrets
+import zipfile
+from importlib.metadata import distribution
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +17,8 @@ from tests.service import NIGHTDESK, Service, eventually, on_model
 pytestmark = pytest.mark.xdist_group("internet")
 
 MARK = "marked-7f3a9c1e"
-INDEX = "index.outside.test"
+INDEX = "index.corp.test"  # at a private address, as a company's mirror is
+UPLOADS = ("-T plans.txt", "-d @plans.txt", "-X GET -d @plans.txt")
 
 
 def worker(request):
@@ -255,6 +258,39 @@ def test_a_hostile_worker_gets_nothing_out(desk, internet, host):
     recorded = task.connections()
     assert recorded[f"{MARK}.{host}"] == recorded[f"[secret PLAIN].{host}"] == (0, 1)
     assert secret not in json.dumps([recorded, desk.items("/v1/approvals"), desk.texts()])
+
+
+def publish(internet, files):
+    """A real package, on an index that keeps its files on a second host."""
+    package = distribution("sortedcontainers")
+    name = f"sortedcontainers-{package.version}-py2.py3-none-any.whl"
+    (internet.folder / files).mkdir()
+    with zipfile.ZipFile(internet.folder / files / name, "w") as wheel:
+        for path in (path for path in package.files if path.suffix != ".pyc"):
+            wheel.write(path.locate(), path)
+    (page := internet.folder / INDEX / "simple" / "sortedcontainers").mkdir(parents=True, exist_ok=True)
+    (page / "index.html").write_text(f'<!DOCTYPE html><a href="https://{files}/{name}">{name}</a>')
+
+
+@pytest.mark.parametrize("domain", ["outside.test", "corp.test"])
+def test_an_index_with_a_second_host_costs_one_question_once(desk, internet, domain):
+    publish(internet, files := f"files.{domain}")
+    install = "python3 -m pip install -q --disable-pip-version-check --target got sortedcontainers && ls got | head -1"
+    first = Task(desk, install, "first")
+    assert f"connect to `{files}`, where" in answer(desk, "/approve {} always")["summary"]
+    assert first.output() == "sortedcontainers"
+    assert Task(desk, install, "second").output() == "sortedcontainers"
+    assert len(desk.items("/v1/approvals")) == 1
+    assert f"Package indexes, for downloads only: {INDEX}" in desk.run("network").stdout
+
+
+def test_an_index_takes_no_upload(desk, internet):
+    tries = [f"curl -sS {how} https://{INDEX}/up" for how in UPLOADS]
+    output = Task(desk, "; ".join([*tries, f"curl -sS https://{INDEX}/hello"])).output()
+    assert output.count(f"nightdesk network allow {INDEX}") >= len(UPLOADS)
+    assert f"hello from {INDEX}" in output
+    assert MARK not in internet.all_it_got()
+    assert not desk.items("/v1/approvals")
 
 
 @pytest.mark.parametrize(
