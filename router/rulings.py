@@ -95,7 +95,7 @@ def _why_not_ask(tx: Tx, session: Session, host: str, vault: Vault) -> str | Non
         return f"the question about it, {joined.ref}, was {'denied' if joined.state == 'denied' else 'not answered'}"
     family = [each.id for each in forks.family(tx, session.root)]
     own = select(Approval).where(Approval.kind == "host", Approval.session_id.in_(family))
-    if asked := tx.scalars(own.where(Approval.created_at > _last_word(tx, session))).first():
+    if asked := tx.scalars(own.where(Approval.created_at >= _last_word(tx, session))).first():
         return (
             f"a task asks only once, which this one did in {asked.ref}. If you need it, say so in a report: you can "
             "ask again once a person has answered"
@@ -107,7 +107,7 @@ def _question_about(tx: Tx, session: Session, host: str) -> Approval | None:
     """One that is decided counts only until a member next speaks to the task."""
     row = tx.first(Connection, session_id=session.id, host=host)
     question = tx.get(Approval, row.approval_id) if row and row.approval_id else None
-    is_current = question and (question.state == "pending" or question.created_at > _last_word(tx, session))
+    is_current = question and (question.state == "pending" or question.created_at >= _last_word(tx, session))
     return question if is_current else None
 
 
