@@ -2,24 +2,21 @@
 
 import asyncio
 import contextlib
-import errno
-import os
+import functools
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 
+from . import way_out
 from .door import Door
-from .network import Address, Target
-from .proxy_http import ESTABLISHED, HEAD_BYTES, Flow, ProxyError, Request, read_request
+from .proxy_http import ESTABLISHED, ProxyError, Request, read_request
+from .proxy_requests import HEAD_SECONDS, Requests
+from .proxy_tunnel import tunnel
+from .wire import BROKEN, Wire
 
 CONNECTIONS = 128  # for each sandbox; more wait their turn
 ALL_CONNECTIONS = 1024  # at two descriptors each, this leaves the daemon half of its own
-HEAD_SECONDS = 30
-CONNECT_SECONDS = 30
-ADDRESS_SECONDS = 10
 IDLE_SECONDS = 600
-BROKEN = (OSError, EOFError, ValueError, asyncio.LimitOverrunError)  # a peer left, stalled or sent junk
 
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _shared_slots = asyncio.Semaphore(ALL_CONNECTIONS)  # one for the process, like the limit that it protects
 
 
@@ -63,71 +60,44 @@ class Proxy:
         _shared_slots.release()
 
     async def _serve(self, connection: socket.socket) -> None:
-        with contextlib.suppress(*BROKEN):
-            async with _closing(await asyncio.open_connection(sock=connection, limit=HEAD_BYTES)) as client:
-                try:
-                    async with asyncio.timeout(HEAD_SECONDS):
-                        request = await read_request(client[0])
-                    async with (
-                        self._door.passage(request.target, public=self._public) as passage,
-                        _closing(await _connect(request.target, passage.addresses)) as server,
-                    ):
-                        await _relay(request, client, server)
-                except ProxyError as error:
-                    await _answer(client, error)
-
-
-async def _connect(target: Target, addresses: list[Address]) -> Streams:
-    """Only to addresses that were checked."""
-    cause = "timed out"
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(CONNECT_SECONDS):
-            for address in addresses:
-                try:
-                    async with asyncio.timeout(ADDRESS_SECONDS):
-                        return await asyncio.open_connection(str(address), target.port, limit=HEAD_BYTES)
-                except OSError as error:
-                    cause = os.strerror(error.errno or errno.ETIMEDOUT)
-    raise ProxyError(502, f"can't reach {target}: {cause}")
-
-
-async def _relay(request: Request, client: Streams, server: Streams) -> None:
-    loop = asyncio.get_running_loop()
-    async with asyncio.timeout(IDLE_SECONDS) as idle:
+        loop = asyncio.get_running_loop()
 
         def progress() -> None:
             if not idle.expired():
                 idle.reschedule(loop.time() + IDLE_SECONDS)
 
-        up, down = Flow(client[0], server[1], progress), Flow(server[0], client[1], progress)
-        if request.head is None:
-            client[1].write(ESTABLISHED)
-            flows = [asyncio.create_task(up.tunnel()), asyncio.create_task(down.tunnel())]
-        else:
-            server[1].write(request.head)
-            flows = [asyncio.create_task(up.body(request.length)), asyncio.create_task(down.response())]
-        try:
-            await asyncio.gather(*flows)
-        finally:
-            for flow in flows:
-                flow.cancel()
+        with connection, contextlib.suppress(*BROKEN):
+            async with asyncio.timeout(IDLE_SECONDS) as idle:
+                client = Wire(connection, progress)
+                try:
+                    async with asyncio.timeout(HEAD_SECONDS):
+                        request = await read_request(client)
+                    await self._pass(client, request, progress)
+                except ProxyError as error:
+                    await client.send(error.response())
+                await _part(client)
+
+    async def _pass(self, client: Wire, request: Request, progress: Callable[[], None]) -> None:
+        target, tunnelled = request.target, request.method == "CONNECT"
+        relay, tell = way_out.relay_for(target, tunnel=tunnelled), functools.partial(self._door.refuse, target)
+        async with self._door.passage(target, public=self._public, relayed=bool(relay)) as passage:
+            ruling = passage.ruling
+            try:
+                if ruling.secrets or ruling.access == "downloads" or not tunnelled:
+                    return await Requests(client, target, passage, relay, progress, tell).serve(request)
+                server = await way_out.reach(target, passage.addresses, relay, progress, tunnel=True)
+                with contextlib.closing(server):
+                    await client.send(ESTABLISHED)
+                    await tunnel(client, server, target, named=ruling.named)
+            except ProxyError as error:
+                if error.status == 403 or isinstance(error, way_out.RelayError):
+                    tell(str(error))
+                raise
 
 
-async def _answer(client: Streams, error: ProxyError) -> None:
+async def _part(client: Wire) -> None:
     """Reads on for a moment, since closing with unread input resets the connection and loses the answer."""
-    reader, writer = client
-    writer.write(error.response())
-    writer.write_eof()
+    await client.end()
     async with asyncio.timeout(2):
-        while await reader.read(65536):
+        while await client.read():
             pass
-
-
-@contextlib.asynccontextmanager
-async def _closing(streams: Streams) -> AsyncIterator[Streams]:
-    """`close` would wait for ever on a peer that does not read, so writes are unbuffered and the end is abrupt."""
-    streams[1].transport.set_write_buffer_limits(0)
-    try:
-        yield streams
-    finally:
-        streams[1].transport.abort()

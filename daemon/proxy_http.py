@@ -1,21 +1,25 @@
-"""As much of HTTP/1.1 as a proxy needs that serves one request for each connection."""
+"""As much of HTTP/1.1 as the proxy needs. It writes each message anew, so both sides agree on where one ends."""
 
-import asyncio
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from typing import Self
 
 from .network import Target
+from .wire import PIECE, TooLongError, Wire
 
 HEAD_BYTES = 65536
-TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
-HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
-CLOSE = b"Connection: close\r\n\r\n"
+TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
+HOP_BY_HOP = ("connection", "keep-alive", "proxy-connection", "proxy-authorization", "upgrade", "te")
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+CHUNKED, UNTIL_CLOSED = -1, -2  # in place of a body's length
+
+Field = tuple[str, str]
+Body = AsyncIterator[bytes]
 
 
 class ProxyError(Exception):
-    """The proxy's own answer. Its cause is one line of ASCII."""
+    """The proxy's own answer. Its cause is one line."""
 
     def __init__(self, status: int, cause: str) -> None:
         super().__init__(cause)
@@ -23,112 +27,161 @@ class ProxyError(Exception):
 
     def response(self) -> bytes:
         """Of a failed CONNECT, clients show the reason phrase at most, so that has the cause too."""
-        text = f"Nightdesk sandbox: {self}"
+        text = re.sub("[^ -~]", "?", f"Nightdesk sandbox: {self}")
         head = f"HTTP/1.1 {self.status} {text}\r\nContent-Type: text/plain\r\nContent-Length: {len(text) + 1}\r\n"
-        return head.encode() + CLOSE + text.encode() + b"\n"
+        return f"{head}Connection: close\r\n\r\n{text}\n".encode()
 
 
 @dataclass(frozen=True)
-class Request:
+class Message:
+    """A head. Its text is Latin-1, which keeps every byte."""
+
+    version: str
+    fields: tuple[Field, ...]
+
+    def all(self, name: str) -> list[str]:
+        return [value for each, value in self.fields if each.lower() == name]
+
+    def get(self, name: str) -> str:
+        return ", ".join(self.all(name))
+
+    def without(self, *names: str) -> Self:
+        return replace(self, fields=tuple(field for field in self.fields if field[0].lower() not in names))
+
+    def having(self, name: str, value: str) -> Self:
+        return replace(self, fields=(*self.without(name.lower()).fields, (name, value)))
+
+    @property
+    def keeps_alive(self) -> bool:
+        return self.version == "HTTP/1.1" and "close" not in self.get("connection").lower()
+
+    def _length(self, otherwise: int) -> int:
+        match self.get("transfer-encoding").lower(), [*{*self.all("content-length")}]:
+            case "", []:
+                return otherwise
+            case "chunked", []:
+                return CHUNKED
+            case "", [digits] if re.fullmatch("[0-9]{1,19}", digits):
+                return int(digits)
+        raise ValueError("the body's length is unclear")
+
+    def _written(self, first: str) -> bytes:
+        return "\r\n".join([first, *(f"{name}: {value}" for name, value in self.fields), "\r\n"]).encode("latin-1")
+
+
+@dataclass(frozen=True)
+class Request(Message):
+    method: str
     target: Target
-    head: bytes | None = None  # what to send to the target; None for CONNECT
-    length: int | None = 0  # of the body; None if it is chunked
+    path: str
+
+    @property
+    def length(self) -> int:
+        return self._length(0)
+
+    def head(self) -> bytes:
+        return self._written(f"{self.method} {self.path} {self.version}")
 
 
-async def read_request(reader: asyncio.StreamReader) -> Request:
+@dataclass(frozen=True)
+class Response(Message):
+    status: int
+    reason: str
+
+    def length(self, request: Request) -> int:
+        return 0 if request.method == "HEAD" or self.status in (204, 304) else self._length(UNTIL_CLOSED)
+
+    def head(self) -> bytes:
+        return self._written(f"HTTP/1.1 {self.status} {self.reason}")
+
+
+async def read_request(wire: Wire, tunnel: Target | None = None) -> Request:
+    """One for the proxy, or one inside a tunnel. Either way its Host names its target."""
     try:
-        return _request(await reader.readuntil(b"\r\n\r\n"))
-    except asyncio.LimitOverrunError:
+        first, *lines = await _lines(wire, strict=True) or [""]
+        request = _inside(first, _fields(lines), tunnel) if tunnel else _for_proxy(first, _fields(lines))
+        request.length  # noqa: B018 (it may raise)
+    except TooLongError:
         raise ProxyError(431, f"the request's headers are over {HEAD_BYTES} bytes") from None
     except ValueError as error:
-        raise ProxyError(400, f"not a proxy request: {error}") from None
+        raise ProxyError(400, f"not {'an HTTP/1.1' if tunnel else 'a proxy'} request: {error}") from None
+    return request
 
 
-def _request(head: bytes) -> Request:
-    first, *lines = head.split(b"\r\n")[:-2]
-    if tunnel := re.fullmatch(rb"CONNECT ([!-~]+) HTTP/1\.[01]", first):
-        return Request(Target.parse(tunnel[1].decode()))
-    plain = re.fullmatch(rb"(%s) (?i:http)://([\w.:\[\]-]+)([/?][^\x00- ]*)? (HTTP/1\.[01])" % TOKEN, first)
-    if not plain:
+def _for_proxy(first: str, fields: tuple[Field, ...]) -> Request:
+    if tunnel := re.fullmatch(r"CONNECT ([!-~]+) (HTTP/1\.[01])", first):
+        return Request(tunnel[2], (), "CONNECT", Target.parse(tunnel[1]), tunnel[1])
+    plain = re.fullmatch(rf"({TOKEN}) (?i:http)://([\w.:\[\]-]+)([/?][^\x00- ]*)? (HTTP/1\.[01])", first)
+    if not plain or plain[1] == "CONNECT":
         raise ValueError("expected CONNECT host:port, or a method and a whole http:// URL")
-    if not all(re.fullmatch(TOKEN + rb":[^\r\n\x00]*", line) for line in lines):
+    method, authority, path, version = plain.groups("")
+    fields = ("Host", authority), *Message(version, fields).without("host").fields
+    return Request(version, fields, method, Target.parse(authority, 80), "/" + path.removeprefix("/"))
+
+
+def _inside(first: str, fields: tuple[Field, ...], tunnel: Target) -> Request:
+    """Many sites share an address, and Host chooses among them."""
+    if not (found := re.fullmatch(rf"({TOKEN}) (/[^\x00- ]*) (HTTP/1\.[01])", first)) or found[1] == "CONNECT":
+        raise ValueError("expected a method and a path")
+    message = Message(found[3], fields)
+    authority = message.get("host") or str(tunnel)
+    if Target.parse(authority, tunnel.port).host != tunnel.host:
+        raise ProxyError(403, f"a request on a connection to {tunnel.host} names another host")
+    return Request(found[3], (("Host", authority), *message.without("host").fields), found[1], tunnel, found[2])
+
+
+async def read_response(wire: Wire) -> Response:
+    """Raises `ValueError`, with none of what was read."""
+    first, *lines = await _lines(wire) or [""]
+    if not (found := re.fullmatch(r"(HTTP/1\.[01]) +([1-9][0-9][0-9])(?: ([^\r\x00]*))?", first)):
+        raise ValueError("its first line is malformed")
+    unfolded = re.sub(r"\n[ \t]+", " ", "\n".join(lines)).split("\n") if lines else []
+    response = Response(found[1], _fields(unfolded), int(found[2]), found[3] or "")
+    return response.without("content-length") if response.get("transfer-encoding") else response
+
+
+async def _lines(wire: Wire, *, strict: bool = False) -> list[str]:
+    lines, room = [], HEAD_BYTES
+    while (line := await wire.line(room)) not in (b"\r\n", b"\n"):
+        room -= len(line)
+        # A bare line feed stays in a request's line, which is then refused.
+        lines.append((line.removesuffix(b"\r\n") if strict else line.rstrip(b"\r\n")).decode("latin-1"))
+    return lines
+
+
+def _fields(lines: list[str]) -> tuple[Field, ...]:
+    if not all(re.fullmatch(TOKEN + r":[^\r\n\x00]*", line) for line in lines):
         raise ValueError("a header is malformed")
-    method, authority, path, version = plain.groups(b"")
-    start = b"%s /%s %s\r\nHost: %s\r\n" % (method, path.removeprefix(b"/"), version, authority)
-    onward = start + _without(lines, b"host", *HOP_BY_HOP) + CLOSE
-    return Request(Target.parse(authority.decode(), 80), onward, _body_length(lines))
+    return tuple((name, value.strip(" \t")) for name, _, value in (line.partition(":") for line in lines))
 
 
-def _body_length(lines: list[bytes]) -> int | None:
-    fields = [(name, value.strip()) for name, _, value in (line.lower().partition(b":") for line in lines)]
-    match [field for field in fields if field[0] in (b"content-length", b"transfer-encoding")]:
-        case []:
-            return 0
-        case [(b"transfer-encoding", b"chunked")]:
-            return None
-        case [(b"content-length", digits)] if digits.isdigit() and len(digits) < 20:
-            return int(digits)
-    raise ValueError("the body's length is unclear")
+async def read_body(wire: Wire, length: int) -> Body:
+    """Its content, without chunk marks or trailers. One that is cut short raises `EOFError`."""
+    if length == UNTIL_CLOSED:
+        while data := await wire.read():
+            yield data
+    elif length == CHUNKED:
+        while size := _chunk_size(await wire.line(HEAD_BYTES)):
+            async for data in read_body(wire, size):
+                yield data
+            if (await wire.line(2)).strip():
+                raise ValueError("a chunk is malformed")
+        await _lines(wire)
+    while length > 0:
+        if not (data := await wire.read(min(length, PIECE))):
+            raise EOFError
+        length -= len(data)
+        yield data
 
 
-def _without(lines: list[bytes], *names: bytes) -> bytes:
-    return b"".join(line + b"\r\n" for line in lines if line.partition(b":")[0].lower() not in names)
-
-
-@dataclass(frozen=True)
-class Flow:
-    """One direction of a connection."""
-
-    source: asyncio.StreamReader
-    sink: asyncio.StreamWriter
-    on_progress: Callable[[], None]
-
-    async def tunnel(self) -> None:
-        while data := await self.source.read(65536):
-            await self._send(data)
-        self.sink.write_eof()
-
-    async def body(self, length: int | None) -> None:
-        """Passes on one request's body. What follows it is dropped, since nobody has checked where it should go."""
-        if length is None:
-            await self._chunks()
-        else:
-            await self._exactly(length)
-        while await self.source.read(65536):
-            pass
-        self.sink.write_eof()
-
-    async def response(self) -> None:
-        """Tells the client to open a new connection for its next request, whatever the server says."""
-        while re.match(rb"\S+ 1", first := await self.source.readuntil(b"\n")):  # such as 100 Continue
-            await self._send(first + await self._headers() + b"\r\n")
-        await self._send(first + await self._headers() + CLOSE)
-        await self.tunnel()
-
-    async def _headers(self) -> bytes:
-        lines, size = [], 0
-        while line := (await self.source.readuntil(b"\n")).rstrip(b"\r\n"):
-            lines.append(line)
-            if (size := size + len(line)) > HEAD_BYTES:
-                raise ValueError("the headers are too long")
-        return _without(lines, *HOP_BY_HOP)
-
-    async def _chunks(self) -> None:
-        while size := re.fullmatch(rb"([0-9A-Fa-f]{1,15})(;.*)?\r\n", await self.source.readuntil(b"\n")):
-            await self._send(size[1] + b"\r\n")
-            if not int(size[1], 16):
-                return await self._send(await self._headers() + b"\r\n")
-            await self._exactly(int(size[1], 16) + len(b"\r\n"))
+def _chunk_size(line: bytes) -> int:
+    if not (size := re.fullmatch(rb"([0-9A-Fa-f]{1,16})[ \t]*(;.*)?\r\n", line)):
         raise ValueError("a chunk is malformed")
+    return int(size[1], 16)
 
-    async def _exactly(self, count: int) -> None:
-        while count:
-            if not (data := await self.source.read(min(count, 65536))):
-                raise EOFError
-            count -= len(data)
-            await self._send(data)
 
-    async def _send(self, data: bytes) -> None:
-        self.sink.write(data)
-        await self.sink.drain()
-        self.on_progress()
+async def send_body(wire: Wire, body: Body, *, chunked: bool) -> None:
+    async for data in body:
+        await wire.send(b"%x\r\n%s\r\n" % (len(data), data) if chunked and data else data)
+    if chunked:
+        await wire.send(b"0\r\n\r\n")

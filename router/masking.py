@@ -15,7 +15,8 @@ _URL = re.compile(
     r"""(?P<path>/[^\s"?#;:]*)?(?P<rest>[?#;:][^\s"]*)?(?![^\s"])""",
     re.IGNORECASE,
 )
-_TOKEN = re.compile(r"(?=[^/]*\d)[^/]{16,}")  # a step of a path that is no mere word
+_TOKEN = re.compile(r"(?=[^/]*[A-Z\d])[^/]{16,}")  # a step of a path that is no mere word
+_WORD = re.compile("/?[a-z]{0,6}/?")  # a path that is too short to be a key, such as /simple
 
 
 class Whole(str):
@@ -77,7 +78,8 @@ def _private_parts(value: str) -> list[str]:
         user, path, rest = (url[name] or "" for name in ("user", "path", "rest"))
         password = user.partition(":")[2].removesuffix("@")
         # With no key before or after it, the path is the key, as in a webhook's address.
-        in_path = _TOKEN.findall(path) if (password or rest or len(user) > SHORTEST) and "/" not in user else [path[1:]]
+        has_key = password or rest or len(user) > SHORTEST or url[0] != value
+        in_path = _TOKEN.findall(path) if has_key and "/" not in user else [path[1:]]
         parts += [value[end : url.start()], user, password, unquote(password), *in_path, rest[1:]]
         end = url.end()
     return [part for part in [*parts, value[end:]] if len(part) >= SHORTEST] if end else [value]
@@ -85,7 +87,7 @@ def _private_parts(value: str) -> list[str]:
 
 def _wholes(text: str, value: str) -> Iterator[tuple[int, int]]:
     """An address with nothing private in it is let be where it only starts a longer one."""
-    bare = (url := _URL.fullmatch(value)) and not (url["user"] or url["rest"] or (url["path"] or "").strip("/"))
+    bare = (url := _URL.fullmatch(value)) and not (url["user"] or url["rest"]) and _WORD.fullmatch(url["path"] or "")
     for spelling in spellings(value):
         at = text.find(spelling)
         while at >= 0:

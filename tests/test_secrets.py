@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nightdesk.bench.model import call
-from nightdesk.router.masking import mask
+from nightdesk.router.masking import found_in, mask
 from tests.scripts import done, job_events, play, requests_of, route, run_and_report, team
 
 VALUE = "k9/Xw+Q 'z$(7)\"Lm2&Tr5?Vb8=Yc1"
@@ -105,6 +105,9 @@ def test_a_secret_goes_only_to_asked_for_work_in_its_own_space(desk, model):
         ("A", {"value": VALUE + "\x00"}, "at least 8"),
         ("PATH", {}, "PATH"),
         ("a;b", {}, "name"),
+        ("A", {"hosts": ["*.com"]}, "too wide"),
+        ("A", {"hosts": ["https://api.example.com/v1"]}, "no scheme"),
+        ("A", {"hosts": ["api.example.com"], "value": f"{VALUE}\nX-More: 1"}, "one line"),
     ],
 )
 def test_a_bad_secret_is_refused_without_being_echoed(desk, name, fields, cause):
@@ -144,3 +147,35 @@ def test_a_secret_that_is_cut_in_two_leaves_at_most_three_characters_a_side(cut)
 def test_ordinary_output_is_left_alone():
     text = "k9 tests passed\r\nLm2 [3 left out]\n漢字"
     assert mask(text, [("TOKEN", VALUE)]) == text
+
+
+LOCK = """"resolved": "https://packages.example.com/repository/npm-group/left-pad/-/left-pad-1.3.0.tgz"
+source = { registry = "https://packages.example.com/repository/pypi-group/simple" }
+Looking in indexes: https://deploy:****@packages.example.com/repository/pypi-group/simple
+"""
+KEY = "Zq81LmXw0TrVb5Yc7Nd2"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        f"https://deploy:{KEY}@packages.example.com/repository/pypi-group/simple",
+        f"https://{KEY}@packages.example.com/repository/npm-group/",
+        f"https://packages.example.com/repository/pypi-group/simple?token={KEY}",
+        f"https://packages.example.com/hooks/{KEY}",
+        f"https://deploy:pw@packages.example.com/repository/{KEY}/simple",
+        f"postgresql://app:a/b#{KEY}@packages.example.com:5432/app",
+        f"jdbc:sqlserver://packages.example.com:1433;password={KEY}",
+        f"registry=https://packages.example.com/repository/npm-group/\n//packages.example.com/:_authToken={KEY}",
+        json.dumps({"url": "https://packages.example.com/", "key": KEY}),
+        "https://packages.example.com",
+        "https://packages.example.com/",
+    ],
+)
+def test_an_address_in_a_secret_stays_in_a_lock_file_and_the_rest_is_masked(value):
+    hidden = [("TOKEN", value)]
+    assert (mask(LOCK, hidden), found_in(LOCK.encode(), hidden)) == (LOCK, None)
+    assert (mask(f"<{value}>", hidden), found_in(f"<{value}>".encode(), hidden)) == (f"<{MASK}>", "TOKEN")
+    if KEY in value:
+        assert mask(f"<{KEY[3:17]}>", hidden) == f"<{MASK}>"
+        assert MASK in mask(base64.b64encode(f"user:{KEY}".encode()).decode(), hidden)
