@@ -177,6 +177,13 @@ class Instructions:
 
 
 @dataclass(frozen=True)
+class Indexes:
+    """The hosts of the machine's package indexes. It follows `Welcome`, once the tools have been asked."""
+
+    hosts: list[str]
+
+
+@dataclass(frozen=True)
 class Welcome:
     machine: str
 
@@ -317,7 +324,7 @@ class Connections:
     setup: str | None = None  # the project whose setup made them, if the host is public. "" is the workspace
 
 
-FromMachine = Hello | Instructions | Result | Asking | Call | Knock | Connections
+FromMachine = Hello | Instructions | Indexes | Result | Asking | Call | Knock | Connections
 FromService = Welcome | Strays | Refused | Run | Stop | Answer | Ack | Return | Ruling | Rethink
 
 
