@@ -2,6 +2,7 @@
 #
 #   filter.sh clean|smudge KIND DRIVER PATH      KIND is lfs, other, or nightdesk where git alone does the work
 #   filter.sh pre-push
+#   filter.sh remote NAME URL                    checks a push over HTTP on its way, as a hook can be skipped
 #
 # Beside this file:
 #
@@ -13,17 +14,27 @@
 set -e
 own=${0%/*} way=$1 kind=$2 driver=${0%/*}/drivers/$3 path=$4
 
+# Exits if the history of the commit $1 holds what must not be pushed.
+check() {
+    # The author outlasts an amend, a rebase and a cherry-pick.
+    {
+        git rev-list --ignore-missing --author='<uncommitted@localhost>' "$1" --
+        [ ! -s "$own/private" ] || git rev-list --objects --ignore-missing "$1" -- | grep -Ff "$own/private"
+    } | grep . >&2 || return 0
+    echo "Not pushed. The objects above are the owner's uncommitted changes, or files that need the owner's filter." >&2
+    exit 1
+}
+
 if [ "$way" = pre-push ]; then
-    while read -r _ commit _; do
-        # The author outlasts an amend, a rebase and a cherry-pick.
-        {
-            git rev-list --ignore-missing --author='<uncommitted@localhost>' "$commit"
-            [ ! -s "$own/private" ] || git rev-list --objects --ignore-missing "$commit" | grep -Ff "$own/private"
-        } | grep . >&2 || continue
-        echo "Not pushed. The objects above are the owner's uncommitted changes, or files that need the owner's filter." >&2
-        exit 1
-    done
+    while read -r _ commit _; do check "$commit"; done
     exit 0
+elif [ "$way" = remote ]; then
+    url=$(git ls-remote --get-url "$3")
+    while IFS= read -r line; do
+        case $line in "push :"* | "push +:"*) ;; "push "*) from=${line#push } from=${from#+}; check "${from%:*}" ;; esac
+        printf '%s\n' "$line"
+    done | git "remote-${url%%:*}" "$2" "$url"
+    exit
 fi
 
 name_of() {

@@ -19,11 +19,14 @@ _COMMAND = 'sh "$(git rev-parse --git-common-dir)/nightdesk/filter.sh"'
 
 
 def install_script(copy: Git) -> None:
-    """With the hook that keeps what is private from being pushed. A repeat changes nothing."""
+    """With the checks that keep what is private from being pushed. A repeat changes nothing."""
     (copy.folder / ".git/nightdesk/filter.sh").write_text(script("filter.sh"))
     (hook := copy.folder / ".git/hooks/pre-push").parent.mkdir(exist_ok=True)
     hook.write_text(f"#!/bin/sh\nexec {_COMMAND} pre-push\n")
     hook.chmod(0o755)
+    copy("config", "alias.remote-checked", f"!{_COMMAND} remote")
+    for scheme in ("http://", "https://"):
+        copy("config", f"url.checked::{scheme}.pushInsteadOf", scheme)
 
 
 class Filters:

@@ -7,6 +7,7 @@ import pytest
 
 from nightdesk.cli.apply import change
 from nightdesk.daemon.protocol import LEFT_OUT, Diff, Restore
+from tests.channels.github_server import GitHubServer
 from tests.daemon.test_workspace import changed, shell
 from tests.programs import missing
 
@@ -61,7 +62,7 @@ FEATURES = {
 def original(idle, tmp_path, monkeypatch):
     """Makes the owner's repository, with a home of their own, and starts a daemon on it."""
 
-    def make(script):
+    def make(script, *options):
         for program in ("git-lfs", "git-crypt"):
             if program.replace("-", " ") in script.replace("-", " ") and not shutil.which(program):
                 missing(f"{program} is not installed: apt install {program}")
@@ -70,7 +71,7 @@ def original(idle, tmp_path, monkeypatch):
         for name in ("source", "home"):
             (tmp_path / name).mkdir()
         shell(tmp_path / "source", f"unset GIT_CONFIG_GLOBAL; {BEGIN}{script}")
-        idle.start("--workspace", tmp_path / "source")
+        idle.start("--workspace", tmp_path / "source", *(options or ["--network=none"]))  # which asks no package tool
         return tmp_path / "source"
 
     return make
@@ -187,6 +188,19 @@ def test_uncommitted_changes_are_not_pushed_in_a_commit_that_was_made_of_theirs(
     idle.ok("git switch -q topic; git cherry-pick trunk || git commit -qa --no-edit")
     assert "ncommitted" in idle.fails("git push /tmp/forge topic")
     idle.ok("git reset -q --hard HEAD~; git commit -q --allow-empty -m Ours; git push /tmp/forge topic")
+
+
+def test_skipping_the_hook_does_not_skip_the_check_of_a_push_over_http(idle, original, tmp_path):
+    with GitHubServer(tmp_path / "forge") as forge:
+        original(TWO_BRANCHES, "--allow-private", forge.url.removeprefix("http://"))
+        url = f"{forge.url}/{forge.repository}.git".replace("//", f"//{forge.git_user}:{forge.token}@")
+        idle.ok(f"git remote add origin {url}; git config core.hooksPath .husky")
+        push = "unset no_proxy NO_PROXY; git push -q"
+        for way in ("origin trunk", f"--no-verify {url} +HEAD:refs/heads/other", "--all origin"):
+            assert "ncommitted" in idle.fails(f"{push} {way}")
+        assert forge.branches() == ["main"]
+        idle.ok(f"mkdir below; cd below; {push} -u origin topic topic:spare && git push -q origin :spare")
+        assert forge.branches() == ["main", "topic"]
 
 
 def test_a_filtered_file_comes_back_readable_or_is_named_as_left_out(idle, original):
