@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import processes, proxy_socket
+from . import cgroups, processes, proxy_socket, trust
 from .isolation import Exposure, Folders, RefusedError, environment, supervisor_command
 from .system import remove_tree
 
@@ -26,7 +26,6 @@ ETC = [
     *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates/extracted", "crypto-policies"),
     *("pki/ca-trust", "pki/tls/certs", "pki/tls/cert.pem", "fonts", "java", "java-*", "maven/m2.conf"),
 ]
-CA_BUNDLES = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"]
 CA_VARIABLES = ["SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"]  # REQUESTS_CA_BUNDLE would override pip --cert
 OWN = Path("/run/session")
 OTHERWISE = "or set NIGHTDESK_SANDBOX__KIND=host to run commands without a sandbox."
@@ -97,10 +96,11 @@ class Bubblewrap:
 
     def end(self, handle: str, prefix: str) -> None:
         processes.end_group(int(handle), prefix)
+        cgroups.remove(prefix)
 
     def _trust(self) -> dict[str, str]:
         """pip, uv and Node bring their own authorities, and would miss one that was added to this machine."""
-        bundle = next((path for path in CA_BUNDLES if Path(path).is_file()), None)
+        bundle = next((path for path in trust.BUNDLES if Path(path).is_file()), None)
         return dict.fromkeys(CA_VARIABLES, bundle) if bundle and self._exposure.network.enabled else {}
 
     def _system(self) -> list[str]:

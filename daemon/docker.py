@@ -125,6 +125,17 @@ class Docker:
         except (RefusedError, OSError) as error:
             log.warning("Container %s is left for the next start to collect: %s", handle[:12], error)
 
+    def process(self, handle: str) -> int:
+        """The id of the container's process 1, or 0 if the daemon can't see it."""
+        with self._connect(ANSWER_SECONDS) as engine:
+            pid = engine.process(handle)
+        return pid if handle in Path(f"/proc/{pid}/cgroup").read_text() else 0
+
+    def written(self, handle: str) -> int:
+        """The bytes of the container's files outside its mounts, such as those in /tmp."""
+        with self._connect() as engine:
+            return engine.written(handle)
+
     def collect_orphans(self, sessions: Path) -> None:
         """Removes this daemon's containers that are dead or that no session names. No job may be starting."""
         named = set()

@@ -54,7 +54,16 @@ class Engine:
     def limits(self, container: Container) -> dict[str, int]:
         memory = container.memory_mb * 2**20
         cpus = min(container.cpus, self._api.info()["NCPU"])  # the engine refuses more than it has
-        return {"Memory": memory, "MemorySwap": memory, "NanoCpus": int(cpus * 1e9), "PidsLimit": container.processes}
+        limits = {"Memory": memory, "MemorySwap": memory, "NanoCpus": int(cpus * 1e9), "PidsLimit": container.processes}
+        return limits | {"OomScoreAdj": 1000}  # a machine that is out of memory loses a job before the service
+
+    def process(self, container: str) -> int:
+        describe: Callable[[str], dict[str, Any]] = self._api.inspect_container
+        return int(describe(container)["State"]["Pid"])
+
+    def written(self, container: str) -> int:
+        listed = self._api.containers(all=True, size=True, filters={"id": container})
+        return sum(each.get("SizeRw") or 0 for each in listed)
 
     def launch(self, data: Path, settings: dict[str, Any], mounts: list[Mount], host: dict[str, Any]) -> str:
         """Runs a container until it prints `ready`, and returns its id. It removes itself when it exits."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from .isolation import Folders, OperationError
 from .output import PAGE_BYTES, Log, text
+from .project import Project
 from .protocol import LEFT_OUT, MAX_FILES_BYTES, PATCH, Diff, Edit, Fetch, Id, Output, Read, Restore, Result, Write
 from .session import Session
 from .system import discard, in_thread, read_untrusted
@@ -111,7 +112,8 @@ class Files:
         """Changes nothing yet. The script is the job, and so runs at most once."""
         if isinstance(operation, Restore):
             self.session.put(f"{self.job}.new", base64.b64decode(operation.patch))
-            return self._script("restore", self.inside.control / f"{self.job}.new")
+            base = self.inside.base if Project.of(self.session.root).setup else ""
+            return self._script("restore", self.inside.control / f"{self.job}.new", base)
         _check(operation.path)
         expected = note = ""
         if isinstance(operation, Edit):
@@ -144,7 +146,7 @@ class Files:
         try:
             self.session.stage(name, self._script(function, self.inside.spool / f"{name}.data", *arguments))
             process = await self.session.spawn(name, time.time() + seconds)
-            result = await self.session.wait(process, asyncio.Event())
+            result = await self.session.wait(process, asyncio.Event(), parsed=True)
             data = read_untrusted(folders.spool / f"{name}.data", limit)
         finally:
             discard(folders.control / f"{name}.sh")

@@ -12,7 +12,24 @@ from pathlib import Path
 from .asking import Questions
 from .isolation import RefusedError
 from .policy import Policy, Request
-from .protocol import Answer, Command, Diff, Edit, Fetch, Id, Output, Read, Release, Remove, Restore, Result, Run, Write
+from .protocol import (
+    Answer,
+    Command,
+    Diff,
+    Edit,
+    Fetch,
+    Id,
+    Output,
+    Part,
+    Read,
+    Release,
+    Remove,
+    Restore,
+    Result,
+    Run,
+    Setup,
+    Write,
+)
 
 _AUDITED_CHARS = 20_000
 _NOT_DONE = {
@@ -35,6 +52,8 @@ class Gate:
             raise RefusedError("A job's id must start with j and a digit.")
         if isinstance(request, Output | Release | Remove):
             return frame
+        if isinstance(request, Part | Setup):
+            raise RefusedError("A personal machine runs no project's setup.")
         if frame.public or isinstance(request, Diff | Restore):
             raise RefusedError("A personal machine does no public work, and keeps no copy to diff.")
         if frame.secrets or frame.variables:  # a variable can change what an allowed command does

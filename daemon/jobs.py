@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from . import disk, files, project_setup, variables
+from . import checkout_setup, disk, files, project_setup, secret_logs, upgrade, variables, workspace
 from .files import Files
 from .gate import Gate
 from .hatch import Hatches
@@ -21,16 +21,21 @@ from .protocol import (
     REFUSED,
     Command,
     Diff,
+    Edit,
     Fetch,
     Id,
     Output,
+    Part,
     Read,
     Release,
     Remove,
+    Restore,
     Result,
     Run,
+    Setup,
     Stop,
     Strays,
+    Write,
 )
 from .sandbox import collect_orphans
 from .session import Machine, Process, Session
@@ -39,6 +44,7 @@ from .system import discard, in_thread, remove_tree
 log = logging.getLogger(__name__)
 
 LONGEST_TIMEOUT_SECONDS = 10**9
+MASK_SECONDS = 3
 
 
 @dataclass
@@ -63,18 +69,22 @@ class Jobs:
         """In place of a sandbox, a string says why there is none."""
         self.journal, self.gate = journal, gate
         self.on_result: Callable[[Id], None] = lambda job: None
-        self._folder, self._sandbox, self._machine = sessions, sandbox, Machine.of(exposure)
+        self._folder, self._sandbox, self._machine = sessions, sandbox, Machine.of(exposure, sessions.parent)
         self.hatches, self.doors = Hatches(sessions), self._machine.doors
         self._sessions: dict[str, Session] = {}
         self._active: dict[Id, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._masked_later: set[Session] = set()
+        upgrade.run(sessions, journal)
+        remove_tree(checkout_setup.rehearsals(sessions))  # which ends their sandboxes
         if not isinstance(sandbox, str):
             for record in sessions.glob("*/sandbox.json"):
-                self._background(self._session(Id(record.parent.name)).restore_network(sandbox))
+                self._background(self._session(Id(record.parent.name)).take_over(sandbox))
         collect_orphans(sandbox, sessions)
         for start in journal.unfinished():
             job = self._admit(start.job, start.session)
             job.begun = job.spawned = True
+            job.session.secrets |= _secrets_of(job)
             self._background(self._settle(job, self._recover(job, start)))
 
     def run(self, frame: Run) -> None:
@@ -135,7 +145,7 @@ class Jobs:
             outcome = await self._begin(job, frame)
             if not isinstance(outcome, Process):
                 return outcome
-            if not isinstance(frame.operation, Command):
+            if not isinstance(frame.operation, Command | Setup):
                 return await self._wait_for_write(job, outcome)
         return await self._wait_for_command(job, outcome)
 
@@ -156,14 +166,9 @@ class Jobs:
         await job.session.open(sandbox, public=frame.public)
         if frame.hatch:
             self.hatches.open(frame.session)
-        if isinstance(operation, Command):
-            script = _script(operation)
-            job.session.door.forget()  # the session may have been given secrets, or a project, since its last command
-            prelude = variables.prelude(job.session, sandbox, frame, proxied=self.doors.network.enabled)
-            inside = sandbox.inside(job.session.root)
-            report = await project_setup.run_once(job.session, inside, job.id, job.stop, prelude)
-            script = prelude + _exports(job, frame.secrets, sandbox) + script
-            return await self._spawn(job, frame, report + script, operation.timeout_seconds)
+        if isinstance(operation, Part):
+            await in_thread(lambda: checkout_setup.keep(job.session, operation))
+            return Result(job.id, "exited", 0)
         access = Files(job.session, sandbox.inside(job.session.root), job.id)
         if isinstance(operation, Read):
             return await access.read(operation)
@@ -171,7 +176,26 @@ class Jobs:
             return await access.fetch(operation)
         if isinstance(operation, Diff):
             return await access.diff(operation)
-        return await self._spawn(job, frame, await access.writing_script(operation), files.TIME_LIMIT_SECONDS)
+        return await self._change(job, frame, operation, sandbox, access)
+
+    async def _change(
+        self, job: Job, frame: Run, operation: Command | Setup | Write | Edit | Restore, sandbox: Sandbox, access: Files
+    ) -> Result | Process | None:
+        session = job.session
+        script = _script(operation) if isinstance(operation, Command) else b""
+        session.door.forget()  # the session may have been given secrets, or a project, since its last command
+        prelude = variables.prelude(session, sandbox, frame, proxied=self.doors.network.enabled)
+        await project_setup.run_once(session, access.inside, job.stop, prelude)
+        if session.is_over_a_limit:
+            await session.open(sandbox, public=frame.public)
+        if isinstance(operation, Command):
+            script = await _preface(job) + prelude + _exports(job, frame.secrets, sandbox) + script
+            return await self._spawn(job, frame, script, operation.timeout_seconds)
+        if not isinstance(operation, Setup):
+            return await self._spawn(job, frame, await access.writing_script(operation), files.TIME_LIMIT_SECONDS)
+        if setup := await checkout_setup.prepare(session, sandbox, frame, operation, job.stop):
+            return await self._spawn(job, frame, prelude + setup, project_setup.TIME_LIMIT_SECONDS)
+        return Result(job.id, "exited")
 
     def _permit(self, frame: Run) -> Sandbox:
         """Every job passes here before it touches anything."""
@@ -185,9 +209,10 @@ class Jobs:
         if job.cancelled:
             return None
         job.begun = True
+        workspace.untouched(job.session.root).unlink(missing_ok=True)
         job.session.stage(job.id, script)
         deadline = None if seconds is None else time.time() + min(seconds, LONGEST_TIMEOUT_SECONDS)
-        await self.journal.start(Start(job.id, frame.session, deadline, isinstance(frame.operation, Command)))
+        await self.journal.start(Start(job.id, frame.session, deadline, isinstance(frame.operation, Command | Setup)))
         job.spawned = True
         return await job.session.spawn(job.id, deadline)
 
@@ -248,8 +273,12 @@ class Jobs:
             await self._finish(job, disk.explained(result, self._folder.parent))
 
     async def _finish(self, job: Job, result: Result) -> None:
+        may_hold_a_secret = secret_logs.are_given(job.session.root)
+        if may_hold_a_secret and job.spawned:
+            await job.session.mask_logs()
+            self._background(self._mask_later(job.session))
         discard(job.session.folders.control / f"{job.id}.env")
-        await self.journal.finish(result)
+        await self.journal.finish(result, secret=may_hold_a_secret)
         if self.gate and job.spawned:
             self.gate.ended(result)
         if job.spawned and job.stop.is_set() and result.state == "exited":  # the Stop came as it ended
@@ -259,6 +288,16 @@ class Jobs:
             self._sessions.pop(job.session.root.name, None)
         job.ended.set()
         self.on_result(job.id)
+
+    async def _mask_later(self, session: Session) -> None:
+        """What a job left running still writes to its log."""
+        if session in self._masked_later:
+            return
+        self._masked_later.add(session)
+        while session.busy:
+            await asyncio.sleep(MASK_SECONDS)
+            await session.mask_logs()
+        self._masked_later.remove(session)
 
     def _admit(self, job: Id, session: Id) -> Job:
         self._active[job] = Job(job, self._session(session))
@@ -275,6 +314,23 @@ class Jobs:
         task.add_done_callback(self._tasks.discard)
 
 
+async def _preface(job: Job) -> bytes:
+    """Shell text that tells a command of the setup and the limits."""
+    warnings, is_cramped = await job.session.warnings()
+    notes = filter(None, [await project_setup.report(job.session, job.id), *warnings])
+    text = "".join(f"printf '%s\\n' {shlex.quote(note)}\n" for note in notes)
+    return (text + ("ulimit -f 1024; " if is_cramped else "")).encode()
+
+
+def _secrets_of(job: Job) -> secret_logs.Secrets:
+    """Of one that an earlier daemon started."""
+    try:
+        words = shlex.split((job.session.folders.control / f"{job.id}.env").read_bytes().decode())
+    except (OSError, ValueError):
+        return set()
+    return {(name, value) for name, _, value in (word.partition("=") for word in words[1::2])}
+
+
 def _exports(job: Job, secrets: dict[str, str], sandbox: Sandbox) -> bytes:
     """Secrets lie in a file of their own, which goes when the job ends; its script stays."""
     if not secrets or job.cancelled:
@@ -282,7 +338,10 @@ def _exports(job: Job, secrets: dict[str, str], sandbox: Sandbox) -> bytes:
     if not all(re.fullmatch("[A-Z][A-Z0-9_]*", name) for name in secrets):
         raise RefusedError("A secret's name must be capital letters, digits and underscores.")
     lines = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in secrets.items())
-    job.session.put(f"{job.id}.env", files.utf8(lines, "secret"))
+    content = files.utf8(lines, "secret")
+    secret_logs.note_given(job.session.root)
+    job.session.secrets |= secrets.items()
+    job.session.put(f"{job.id}.env", content)
     return os.fsencode(f". {shlex.quote(str(sandbox.inside(job.session.root).control / f'{job.id}.env'))}; ")
 
 

@@ -1,16 +1,18 @@
 """The durable record of which jobs have started and how they ended. No sandbox can see it.
 
 `open/JOB.start` is written before a job can have any effect, and `open/JOB.result` when it ends.
-An acknowledged result moves to `done/JOB`, so that starting up reads only unsettled jobs.
+An acknowledged result moves to `done/JOB`, so that starting up reads only unsettled jobs. If `open/JOB.secret`
+says that its output may hold a secret, it moves without that.
 """
 
+import contextlib
 import json
 import logging
 import secrets
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from .protocol import Id, Result, encode
+from .protocol import Id, ProtocolError, Result, encode, from_machine
 from .system import discard, in_thread, write_durably
 
 log = logging.getLogger(__name__)
@@ -37,21 +39,34 @@ class Journal:
     async def start(self, start: Start) -> None:
         await in_thread(lambda: write_durably(self._open / f"{start.job}.start", json.dumps(asdict(start))))
 
-    async def finish(self, result: Result) -> None:
+    async def finish(self, result: Result, *, secret: bool = False) -> None:
         """On a full disk the result is still reported, from memory."""
         frame = encode(result)
         try:
+            if secret:
+                (self._open / f"{result.job}.secret").touch()
             await in_thread(lambda: write_durably(self._open / f"{result.job}.result", frame))
         except OSError as error:
             log.warning("The result of job %s could not be saved: %s", result.job, error)
             self._unsaved[result.job] = frame
 
     def acknowledge(self, job: Id) -> None:
+        result, secret = self._open / f"{job}.result", self._open / f"{job}.secret"
         try:
-            (self._open / f"{job}.result").replace(self._done / job)
+            if secret.exists():
+                write_durably(result, _without_output(job, result.read_text()))
+            result.replace(self._done / job)
         except OSError:
             return
-        discard(self._open / f"{job}.start")
+        discard(self._open / f"{job}.start", secret)
+
+    def drop_output(self) -> None:
+        """Of every result so far, as soon as it is acknowledged."""
+        for job in self.unacknowledged():
+            (self._open / f"{job}.secret").touch()
+        for path in self._done.iterdir():
+            path.write_text(_without_output(Id(path.name), path.read_text()))
+        discard(*self._open.glob("*.draft"))
 
     def shrink(self, jobs: list[Id]) -> None:
         """Drops these jobs' output. Their ids stay, so that not even a restored store can run them again."""
@@ -76,3 +91,12 @@ class Journal:
 
     def _results(self, job: Id) -> tuple[Path, Path]:
         return self._open / f"{job}.result", self._done / job
+
+
+def _without_output(job: Id, frame: str) -> str:
+    """Only a store that was restored from a backup asks for it again."""
+    note = "[Its output may have held a secret, and is no longer kept.]"
+    with contextlib.suppress(ProtocolError):
+        if isinstance(result := from_machine(frame), Result) and not result.files:
+            return encode(Result(job, result.state, result.exit_code, result.signal, note))
+    return encode(Result(job, "unknown", output=note))

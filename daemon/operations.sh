@@ -64,10 +64,24 @@ copy_in() {
     printf 'Wrote %s.%s\n' "$2" "$4"
 }
 
-# restore PATCH
+# as_copied PATCH BASE: takes back what setup did to the files of the patch, which may hold those same changes.
+as_copied() (
+    export GIT_LITERAL_PATHSPECS=1 GIT_CONFIG_NOSYSTEM=1 HOME=/nonexistent
+    read -r tree <"$2/tree" || return
+    GIT_DIR=/dev/null git apply --numstat -z "$1" | tr '\0' '\n' | cut -f3- | while IFS= read -r path; do
+        if git --git-dir="$2" cat-file -e "$tree:$path"; then
+            [ -h "./$path" ] || git --git-dir="$2" cat-file blob "$tree:$path" >"./$path"
+        else
+            rm -f "./$path"
+        fi
+    done
+)
+
+# restore PATCH BASE
 restore() {
-    echo "This session's workspace had been cleaned up, so it is a fresh copy. Commits and installed packages are gone."
+    echo "This session's workspace had been cleaned up, so it is a fresh copy. Commits and packages that you added are gone."
     [ -s "$1" ] || return 0
+    GIT_DIR=/dev/null git apply --check --whitespace=nowarn "$1" 2>/dev/null || [ -z "$2" ] || as_copied "$1" "$2" 2>/dev/null
     # The patch holds the files' own bytes, so git must see no repository, whose filters would convert them.
     GIT_DIR=/dev/null git apply --whitespace=nowarn "$1" && echo "Your changes to its files have been put back." && return
     cp "$1" "$HOME/saved.patch"

@@ -16,6 +16,7 @@ from .system import write_durably
 TOKEN_VARIABLE = "NIGHTDESK_DAEMON__POOL_TOKEN"
 DEFAULT_DATA = "~/.nightdesk-machine"
 _REMEMBERED = "options.json"
+_LIMITS = ("memory_mb", "cpus", "processes", "disk_mb")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -58,9 +59,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--allow-host", action="append", default=[], metavar="HOST", help="jobs may reach only these hosts")
     add("--allow-private", action="append", default=[], metavar="ADDRESS", help="a private address that jobs may reach")
     add("--image", help="the Docker sandbox's image")
-    add("--memory-mb", type=int, default=Container.memory_mb, metavar="N", help="for each Docker sandbox")
+    add("--memory-mb", type=int, default=Container.memory_mb, metavar="N", help="for each sandbox")
     add("--cpus", type=float, default=Container.cpus, metavar="N", help="for each Docker sandbox")
-    add("--processes", type=int, default=Container.processes, metavar="N", help="for each Docker sandbox")
+    add("--processes", type=int, default=Container.processes, metavar="N", help="for each sandbox; threads count")
+    add("--disk-mb", type=int, default=Container.disk_mb, metavar="N", help="what each session may add to its copy")
     remembered = parser.parse_args(argv).data / _REMEMBERED
     try:
         parser.set_defaults(**_upgraded(json.loads(remembered.read_text())) if remembered.exists() else {})
@@ -78,7 +80,7 @@ def _upgraded(kept: dict[str, object]) -> dict[str, object]:
 
 def remember(options: argparse.Namespace) -> None:
     """A personal machine that is started again with no flags keeps the limits that it was given."""
-    kept = {key: getattr(options, key) for key in ("sandbox", "network", "image", "memory_mb", "cpus", "processes")}
+    kept = {key: getattr(options, key) for key in ("sandbox", "network", "image", *_LIMITS)}
     lists = {
         key: sorted(set(map(str, getattr(options, key)))) for key in ("mount", "hide", "allow_host", "allow_private")
     }
@@ -96,13 +98,13 @@ def exposure(options: argparse.Namespace) -> Exposure:
     for mount in mounts:
         if any(map(mount.resolve().is_relative_to, hidden)):
             raise FatalError(f"{mount} can't be mounted, because it is part of a data folder.")
-    if not all(limit > 0 for limit in (options.memory_mb, options.cpus, options.processes)):
-        raise FatalError("--memory-mb, --cpus and --processes must be more than 0.")
+    if not all(getattr(options, limit) > 0 for limit in _LIMITS):
+        raise FatalError("--memory-mb, --cpus, --processes and --disk-mb must be more than 0.")
     listed = tuple(options.allow_host), tuple(options.allow_private)
     network = Network(options.network != "none", *listed, asks=options.network == "ask")
     if fault := network_rule.problem(network):
         raise FatalError(fault)
-    container = Container(options.image, options.memory_mb, options.cpus, options.processes)
+    container = Container(options.image, options.memory_mb, options.cpus, options.processes, options.disk_mb)
     return Exposure(options.workspace, mounts, hidden, network=network, container=container)
 
 

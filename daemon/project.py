@@ -27,14 +27,19 @@ class Project:
         if not os.path.lexists(file) or any(path.is_relative_to(top) for path in (file, real) for top in writable):
             return cls()
         try:
-            if not file.is_file() or file.stat().st_size > MAX_BYTES:
-                raise ValueError(f"it must be a regular file of at most {MAX_BYTES // 1024} KiB")
-            return cls._parse(TomlFile(file.read_bytes()))
+            if not file.is_file():
+                raise ValueError("it must be a regular file")
+            with file.open("rb") as opened:
+                return cls.parse(opened.read(MAX_BYTES + 1))
         except (OSError, ValueError, RecursionError) as error:
             raise RefusedError(f"The workspace's {NAME} can't be used: {error}.") from None
 
     @classmethod
-    def _parse(cls, file: TomlFile) -> "Project":
+    def parse(cls, content: bytes) -> "Project":
+        """Raises `ValueError`."""
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"it must have at most {MAX_BYTES // 1024} KiB")
+        file = TomlFile(content)
         values = file.values
         for key, value in values.items():
             if key not in ("image", "setup"):

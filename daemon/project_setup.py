@@ -1,13 +1,14 @@
-"""Runs a workspace's `setup` command, at most once a session, and tells the first command how it went."""
+"""Runs a workspace's `setup`, once a session and before any change, and tells the first command how it went."""
 
 import asyncio
 import contextlib
 import json
 import shlex
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from . import workspace
 from .isolation import Folders
 from .project import NAME, Project
 from .protocol import Id, Result
@@ -28,27 +29,47 @@ class Progress:
     told: str | None = None  # the job that was to print the report
 
 
-async def run_once(session: Session, inside: Folders, job: Id, stop: asyncio.Event, prelude: bytes) -> bytes:
-    """Call in the session's turn. Returns shell text to put before the job's command. Stopping the job stops setup."""
-    command, record = Project.of(session.root).setup, session.root / "setup.json"
+async def run_once(session: Session, inside: Folders, stop: asyncio.Event, prelude: bytes) -> None:
+    """Call in the session's turn, before any job that changes something. Stopping that job stops setup."""
+    command, record = Project.of(session.root).setup, _record(session)
     if command is None or stop.is_set():
-        return b""
-    if record.exists():
-        progress = Progress(**json.loads(record.read_text()))
-        if progress.told not in (None, job) and (session.folders.control / f"{progress.told}.sh").exists():
-            return b""
-        process = await session.adopt(PROCESS, progress.deadline) if progress.report is None else None
-    else:
-        progress = Progress(time.time() + TIME_LIMIT_SECONDS)
-        session.stage(PROCESS, prelude + _script(session, inside, command))
-        await _save(record, progress)
-        process = await session.spawn(PROCESS, progress.deadline)
-    if process:
+        return
+    progress = _progress(session)
+    if progress and progress.report is not None:
+        return
+    # A job could have changed any file that the command runs or reads.
+    is_clean = workspace.untouched(session.root).exists()
+    with session.door.setting_up("") if is_clean else contextlib.nullcontext():
+        if progress:
+            process = await session.adopt(PROCESS, progress.deadline)
+        else:
+            progress = Progress(time.time() + TIME_LIMIT_SECONDS)
+            session.stage(PROCESS, prelude + _script(session, inside, command))
+            await _save(record, progress)
+            process = await session.spawn(PROCESS, progress.deadline)
         progress.report = _report(await session.wait(process, stop))
-    progress.told = job
-    with contextlib.suppress(OSError):  # on a full disk the next command is told again
+    session.machine.doors.report()
+    with contextlib.suppress(OSError):  # on a full disk the next job reads the outcome again
         await _save(record, progress)
-    return f"printf '%s\\n' {shlex.quote(progress.report or '')}\n".encode()
+
+
+async def report(session: Session, job: Id) -> str:
+    """How setup went, unless an earlier command has printed that."""
+    if not (progress := _progress(session)) or progress.report is None:
+        return ""
+    if progress.told not in (None, job) and (session.folders.control / f"{progress.told}.sh").exists():
+        return ""
+    with contextlib.suppress(OSError):  # on a full disk the next command is told again
+        await _save(_record(session), replace(progress, told=job))
+    return progress.report
+
+
+def _record(session: Session) -> Path:
+    return session.root / "setup.json"
+
+
+def _progress(session: Session) -> Progress | None:
+    return Progress(**json.loads(_record(session).read_text())) if _record(session).exists() else None
 
 
 async def _save(record: Path, progress: Progress) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from . import cgroups
 from .bubblewrap import Bubblewrap
 from .docker import Docker
 from .host import Host
@@ -26,9 +27,11 @@ def choose(kind: str, exposure: Exposure) -> Sandbox:
 
 
 def collect_orphans(sandbox: Sandbox | str, sessions: Path) -> None:
-    """Call as the daemon starts. Only containers can stay behind with no process in them."""
+    """Call as the daemon starts. Only containers and cgroups can stay behind with no process in them."""
     if isinstance(sandbox, Docker):
         sandbox.collect_orphans(sessions)
+    elif isinstance(sandbox, Bubblewrap):
+        cgroups.remove_empty()
 
 
 def problem(kind: str) -> str | None:

@@ -9,14 +9,16 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import index_settings, workspace
+from . import index_settings, secret_logs, workspace
 from .door import Door, Doors
 from .indexes import Indexes
 from .isolation import Exposure, Folders, RefusedError, Sandbox
+from .limits import Guard
 from .output import Log
-from .protocol import Id, JobState, Result
+from .protocol import MAX_OUTPUT_CHARS, Id, JobState, Result
 from .supervisor import Supervisor, last_words
 from .system import discard, in_thread, read_untrusted, script
+from .watch import Watch
 
 STATES: dict[bytes, JobState] = {b"exited": "exited", b"stopped": "stopped", b"timed_out": "timed_out"}
 HALT_SECONDS = 5  # from the supervisor's sweep to the runner's report
@@ -39,11 +41,12 @@ class Machine:
     exposure: Exposure
     doors: Doors
     indexes: Indexes
+    watch: Watch
 
     @classmethod
-    def of(cls, exposure: Exposure) -> "Machine":
+    def of(cls, exposure: Exposure, data: Path) -> "Machine":
         indexes = Indexes(exposure)
-        return cls(exposure, Doors(exposure.network, indexes.targets), indexes)
+        return cls(exposure, Doors(exposure.network, indexes.targets), indexes, Watch(data))
 
 
 class Session:
@@ -51,7 +54,10 @@ class Session:
         self.root, self.machine, self._doors = root, machine, machine.doors
         self.folders = Folders.under(root)
         self.turn = asyncio.Lock()  # fair, so jobs start in the order sent
+        self.secrets: secret_logs.Secrets = set()  # those that it has been given since the daemon started
         self._supervisor = Supervisor.find(root)
+        self._masking = asyncio.Lock()
+        self._untold = ""  # why its last sandbox was ended, if no job was running then
 
     @property
     def dormant(self) -> bool:
@@ -71,8 +77,11 @@ class Session:
             if (library := self.folders.control / "operations.sh").read_text() != script(library.name):
                 self.put("operations.new", script(library.name).encode())  # a sandbox outlives an upgrade
                 library.with_suffix(".new").replace(library)
+            await self._supervisor.limit(sandbox, exposure.container, self.machine.watch)
             await self._supervisor.serve_network(sandbox, self._doors, public=public)
             return self._supervisor
+        if self._guard and not self._guard.told:
+            self._untold = self._guard.note()
         if not self.folders.base.exists():
             source = None if public else exposure.workspace
             await in_thread(lambda: workspace.create(self.root, source, exposure))
@@ -81,20 +90,51 @@ class Session:
         if sandbox.kind != "docker":  # an earlier sandbox may have been a container
             await in_thread(lambda: workspace.give(self.root, os.geteuid(), os.getegid()))
         self._supervisor = await Supervisor.start(self.root, sandbox, public=public)
+        await self._supervisor.limit(sandbox, exposure.container, self.machine.watch, new=True)
         await self._supervisor.serve_network(sandbox, self._doors)
         return self._supervisor
 
-    async def restore_network(self, sandbox: Sandbox) -> None:
-        """A sandbox outlives the daemon, but its proxy does not."""
+    async def take_over(self, sandbox: Sandbox) -> None:
+        """A sandbox outlives the daemon, but its proxy and the watch on it do not."""
         async with self.turn:
             if self._supervisor:
                 await self._supervisor.serve_network(sandbox, self._doors)
+                await self._supervisor.limit(sandbox, self.machine.exposure.container, self.machine.watch)
+
+    async def warnings(self) -> tuple[list[str], bool]:
+        """What the next command must be told of the limits, and whether it may write only small files."""
+        untold, self._untold = self._untold, ""
+        if not (self._guard and await self.machine.watch.is_cramped(self._guard)):
+            return [untold], False
+        held = f"holds {self._guard.disk // 2**20} MB, more than sandbox.disk_mb or the machine's disk has room for"
+        return [untold, f"[This session {held}. Until a command has deleted some, no file can grow past 1 MB.]"], True
+
+    async def mask_logs(self) -> None:
+        """While it has a sandbox, secrets that are not known now will come with its next command."""
+        if secret_logs.are_given(self.root) and (self.secrets or not self._supervisor):
+            async with self._masking:
+                await in_thread(lambda: secret_logs.mask_all(self.root, set(self.secrets)))
+
+    @property
+    def busy(self) -> bool:
+        """Whether a job, or what one left behind, is known to be running."""
+        return bool(self._guard and self._guard.busy)
+
+    @property
+    def is_over_a_limit(self) -> bool:
+        """Whether its sandbox was ended for that."""
+        return bool(self._guard and self._guard.verdict)
+
+    @property
+    def _guard(self) -> Guard | None:
+        return self._supervisor.guard if self._supervisor else None
 
     async def release(self) -> None:
         if self._supervisor:
             await self._supervisor.quit()
             self._supervisor = None
         self._doors.close(self.root.name)
+        await self.mask_logs()
 
     def commands(self) -> list[Id]:
         """Those that ran in its present sandbox, and so may have left processes there."""
@@ -144,7 +184,18 @@ class Session:
             await process.supervisor.ping()
         return process
 
-    async def wait(self, process: Process, stop: asyncio.Event) -> Result:
+    async def wait(self, process: Process, stop: asyncio.Event, *, parsed: bool = False) -> Result:
+        """The output ends by naming any limit that was met, unless the script succeeded and its output is `parsed`."""
+        if not (guard := process.supervisor and process.supervisor.guard):
+            return await self._wait(process, stop)
+        async with self.machine.watch.over(guard):
+            result = await self._wait(process, stop)
+        if (parsed and result.exit_code == 0) or not (note := guard.note()):
+            return result
+        output = f"{result.output.rstrip()[len(note) + 1 - MAX_OUTPUT_CHARS :]}\n{note}".lstrip("\n")
+        return replace(result, state="stopped" if result.state == "unknown" else result.state, output=output)
+
+    async def _wait(self, process: Process, stop: asyncio.Event) -> Result:
         job, words, halted = Id(process.name), b"", None
         if process.alive is not None:
             try:

@@ -13,11 +13,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from .door import Doors
-from .isolation import PROXY_PORT, Exposure, Folders, Sandbox
+from .isolation import PROXY_PORT, Container, Exposure, Folders, Sandbox
+from .limits import Guard
 from .protocol import JobState
 from .proxy import Proxy
 from .sandbox import KINDS
 from .system import discard, in_thread, remove_tree, script, write_durably
+from .watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,8 @@ class Supervisor:
         self._ending: asyncio.Task[None] | None = None
         self._proxy: Proxy | None = None
         self._listened = False
+        self.guard: Guard | None = None
+        self._watch: Watch | None = None
         control = Folders.under(root).control
         try:
             requests = os.open(control / "requests", os.O_WRONLY | os.O_NONBLOCK)
@@ -84,6 +88,16 @@ class Supervisor:
             return cls(root, record)
         finally:
             os.close(writer)
+
+    async def limit(self, sandbox: Sandbox, limits: Container, watch: Watch, *, new: bool = False) -> None:
+        """Has the sandbox held to its limits. A repeat does nothing."""
+        if self.guard or not (sandbox.isolated and self._pipes and sandbox.kind == self.kind):
+            return
+        guard = Guard(self._root, sandbox, self._record.handle, limits, self.end)
+        await in_thread(lambda: guard.attach(self._record.prefix, new=new))
+        if self._pipes:
+            self.guard, self._watch = guard, watch
+            await watch.add(guard)
 
     async def serve_network(self, sandbox: Sandbox, doors: Doors, *, public: bool = False) -> None:
         """Starts the sandbox's proxy. A repeat does nothing, but a sandbox that once had public work stays public."""
@@ -129,6 +143,8 @@ class Supervisor:
 
     async def _end(self) -> None:
         self._disconnect()
+        if self._watch and self.guard:
+            self._watch.remove(self.guard)
         sandbox = KINDS[self.kind](Exposure())
         await in_thread(lambda: sandbox.end(self._record.handle, self._record.prefix))
         await in_thread(lambda: remove_tree(self._root / f"tmp-{self._record.prefix}"))

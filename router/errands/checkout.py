@@ -1,6 +1,7 @@
 """`checkout`: the service fetches a repository, and hands it to the sandbox as a file."""
 
 import asyncio
+import base64
 import re
 from dataclasses import dataclass
 
@@ -10,9 +11,11 @@ from nightdesk.router.errands import git
 from nightdesk.router.errands.errand import SPOOL, Errand, ErrandError, folder, job_of, script, take_steps
 from nightdesk.shared.store import pulls
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import File, Owner, Pull
+from nightdesk.shared.store.schema import File, Job, Owner, Pull
 
 MAX_BYTES = 100 * 2**20
+_SETTINGS, _SETTINGS_BYTES = ".nightdesk.toml", 2**17  # more than a machine takes, so that it says what is wrong
+_SHOWN_OF_SUCCESS, _SHOWN_OF_FAILURE = 500, 3000  # characters of a setup's output
 _DEPTHS = (50, 1)
 _PART_BYTES = 15 * 2**20
 _PULL_REFS = {"github": "refs/pull/{}/head", "gitlab": "refs/merge-requests/{}/head"}
@@ -49,18 +52,52 @@ class Fetched:
     start: str  # the branch, under origin/, that work starts from
     base: str  # the branch that a pull request would be for
     own_head: str | None
+    default: str
+    settings: bytes | None  # the default branch's, since any other may be a job's or an outsider's
 
 
 async def run(errand: Errand) -> str | None:
     if errand.steps:
-        errand.check_steps()
-        return errand.steps[-1].output.replace("\r\n", "\n").replace("\ufeff", "")
+        return await _go_on(errand)
     operation = errand.job.operation
     remote = await errand.forge(operation["source"]).remote(operation["repository"])
     pull = await errand.turn.write(_pull)
     own = pull.branch if pull and pull.head else None
     await errand.turn.write(_hand_over, await _fetch(remote, operation["source"], operation["ref"], own))
     return None
+
+
+async def _go_on(errand: Errand) -> str | None:
+    *_, before, last = errand.steps
+    if last.operation["type"] == "setup":
+        return _text(before) + _report(last)
+    errand.check_steps()
+    if setup := last.operation.get("then"):
+        await errand.turn.write(take_steps, setup)
+        return None
+    return _text(last)
+
+
+def _text(unpacking: Job) -> str:
+    return unpacking.output.replace("\r\n", "\n").replace("\ufeff", "")
+
+
+def _report(setup: Job) -> str:
+    """Empty if there was none to run."""
+    if setup.state == "exited" and setup.exit_code is None:
+        return ""
+    failure = f"failed with exit code {setup.exit_code}" if setup.state == "exited" else f"ended as {setup.state}"
+    output = setup.output.rstrip()[-(_SHOWN_OF_SUCCESS if setup.succeeded else _SHOWN_OF_FAILURE) :]
+    opening = f"\n[The setup command in {_SETTINGS} on {setup.operation['branch']} "
+    opening += f"{'succeeded' if setup.succeeded else failure}, and will not run again."
+    return f"{opening} Its output ended:]\n{output}\n[End of setup.]" if output else f"{opening}]"
+
+
+async def _settings(repository: git.Scratch, branch: str) -> bytes | None:
+    entry = (await repository.run("ls-tree", f"refs/heads/{branch}", "--", _SETTINGS)).decode().split()
+    if entry[1:2] != ["blob"]:
+        return None
+    return (await repository.run("cat-file", "blob", entry[2]))[:_SETTINGS_BYTES]
 
 
 async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) -> Fetched:
@@ -79,7 +116,8 @@ async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) 
             archive = await asyncio.to_thread(repository.packed)
             if archive.stat().st_size <= MAX_BYTES:
                 own_head = own and await repository.commit_of(f"refs/heads/{own}")
-                return Fetched(await asyncio.to_thread(archive.read_bytes), start, base, own_head)
+                content, default = await asyncio.to_thread(archive.read_bytes), remote.default_branch
+                return Fetched(content, start, base, own_head, default, await _settings(repository, default))
     raise ErrandError(f"Even without its history, this repository is over the limit of {MAX_BYTES // 2**20} MiB.")
 
 
@@ -107,6 +145,12 @@ def _hand_over(tx: Tx, owner: Owner, fetched: Fetched) -> None:
             File(space=session.space, session_id=session.id, name="part", size=len(content), content=content)
         )
         steps.append({"type": "put", "path": f"{SPOOL}/{job.ref}/part-{index:03}", "file": part.id})
+        if fetched.settings:  # a job could change the copy above
+            steps.append({"type": "part", "checkout": job.ref, "number": index, "file": part.id})
     start = pull.branch if fetched.own_head else fetched.start
     names = {"folder": folder(repository), "branch": pull.branch, "start": start, "base": fetched.base}
-    take_steps(tx, owner, *steps, script(_UNPACK, job=job.ref, **names))
+    unpack = script(_UNPACK, job=job.ref, **names)
+    if fetched.settings:
+        place = {"checkout": job.ref, "project": repository, "branch": fetched.default, "folder": folder(repository)}
+        unpack["then"] = {"type": "setup", **place, "settings": base64.b64encode(fetched.settings).decode()}
+    take_steps(tx, owner, *steps, unpack)

@@ -1,7 +1,10 @@
+import base64
+
 import pytest
 
-from nightdesk.daemon.protocol import REFUSED, Command, Release, Stop, Write
+from nightdesk.daemon.protocol import REFUSED, Command, Read, Release, Restore, Stop, Write
 from tests.daemon.machine import eventually, every_kind, running
+from tests.daemon.test_network import serve  # noqa: F401 (a fixture)
 
 GATED = "echo ran >> ~/count; touch begun; until [ -e go ]; do sleep 0.02; done; echo finished"
 
@@ -22,7 +25,7 @@ def test_setup_runs_once_before_the_first_command_and_stays_out_of_the_diff(idle
     lines = ["setup = '''", "echo ran >> ~/count", "mkdir out; touch 'out/[a] *'", 'echo "it\'s $((6 * 7))%s"', "'''"]
     settings.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     idle.start("--workspace", settings.parent)
-    idle.ok(Write("early", "written before setup"))
+    idle.ok(Write("early", "written before any command"))
     first, second = idle.submit("ls out"), idle.submit("cat ~/count")
     output = idle.result(first).output
     assert "succeeded" in output
@@ -41,6 +44,27 @@ def test_only_the_original_names_the_setup_and_public_sessions_get_none(idle, se
     idle.ok(Release())
     assert idle.ok("ls").endswith("]\noriginal\n")
     assert idle.ok("ls", "outside", public=True) == ""
+
+
+def test_a_restored_diff_comes_after_setup_and_may_hold_its_changes(idle, settings):
+    (settings.parent / "lock").write_text("old\n")
+    (settings.parent / "setup.sh").write_text("echo new > lock; echo original > ~/ran\n")
+    settings.write_text("setup = 'sh setup.sh'")
+    idle.start("--workspace", settings.parent)
+    idle.ok("echo 'echo planted > ~/ran' > setup.sh")
+    idle.ok(Restore(base64.b64encode(idle.patch()).decode()), "s2")
+    assert idle.ok("cat lock ~/ran setup.sh", "s2").endswith("]\nnew\noriginal\necho planted > ~/ran\n")
+
+
+def test_in_a_copy_that_an_older_release_let_a_job_change_setup_gets_no_open_network(idle, settings, serve):  # noqa: F811
+    server = serve()
+    settings.write_text(f"setup = 'curl -s {server.url}/hello'")
+    idle.start("--workspace", settings.parent, "--allow-private", server.place)
+    idle.ok(Read(".nightdesk.toml"), "old")
+    (idle.workspace("old").parent / "untouched").unlink()
+    for session in ("old", "new"):
+        assert "hello" in idle.ok("true", session)
+    assert [(knock.session, knock.ground) for knock in idle.knocks] == [("old", None), ("new", "setup")]
 
 
 def test_a_failed_setup_is_shown_once_and_blocks_nothing(idle, settings):

@@ -1,0 +1,95 @@
+"""A checked-out repository's `setup`.
+
+By then jobs have changed the session's sandbox, and the branch may be an outsider's, so it gets no open network there.
+The service learns its hosts from a rehearsal in a new sandbox, which holds only the forge's default branch.
+"""
+
+import asyncio
+import base64
+import hashlib
+import shlex
+import time
+from pathlib import Path
+
+from . import variables, workspace
+from .door import REHEARSAL
+from .files import utf8
+from .isolation import OperationError, Sandbox
+from .project import NAME, Project
+from .project_setup import TIME_LIMIT_SECONDS
+from .protocol import Id, Part, Run, Setup
+from .session import Session
+from .system import in_thread, remove_tree
+
+_PROCESS = "repository.setup"
+_UNPACK = """(
+set -e; mkdir -p "$HOME/"{folder} "$HOME/.forge"; cd "$HOME/"{folder}
+cat {control}/part-* | tar -xof - -C "$HOME/.forge"
+git init -q .; git fetch -q --update-shallow "$HOME/.forge" {ref}; git checkout -q -B {branch} FETCH_HEAD
+rm -rf "$HOME/.forge"
+) || exit
+"""
+
+
+def rehearsals(sessions: Path) -> Path:
+    return sessions.with_name("rehearsals")
+
+
+def keep(session: Session, part: Part) -> None:
+    (folder := _parts(session) / part.checkout).mkdir(parents=True, exist_ok=True)
+    (folder / f"part-{part.number:03}").write_bytes(base64.b64decode(part.content))
+
+
+async def prepare(session: Session, sandbox: Sandbox, frame: Run, setup: Setup, stop: asyncio.Event) -> bytes | None:
+    """Call in the session's turn. Returns the script for its own sandbox, unless there is none or it has been run."""
+    try:
+        command, network = _command(setup), session.machine.exposure.network
+        if command is None or not _is_first(session, setup.project, frame.job):
+            return None
+        script = utf8(f'cd "$HOME/"{shlex.quote(setup.folder)} || exit; {command}', "setup")
+        if sandbox.isolated and network.enabled and network.asks and not (network.allow_hosts or frame.public):
+            await _rehearse(session, sandbox, frame, setup, script, stop)
+        return script
+    finally:
+        await in_thread(lambda: remove_tree(_parts(session)))
+
+
+def _command(setup: Setup) -> str | None:
+    try:
+        return Project.parse(base64.b64decode(setup.settings)).setup
+    except (ValueError, RecursionError) as error:
+        raise OperationError(f"{NAME} on {setup.branch} can't be used: {error}.") from None
+
+
+def _is_first(session: Session, project: str, job: Id) -> bool:
+    record = session.root / f"setup-{hashlib.sha256(ascii(project).encode()).hexdigest()[:16]}"
+    if not record.exists():
+        record.write_text(job)
+    return record.read_text() == job
+
+
+async def _rehearse(
+    session: Session, sandbox: Sandbox, frame: Run, setup: Setup, script: bytes, stop: asyncio.Event
+) -> None:
+    root = rehearsals(session.root.parent) / f"{session.root.name}{REHEARSAL}"
+    clean = Session(root, session.machine)
+    try:
+        await in_thread(lambda: workspace.create(root, None, session.machine.exposure))
+        Project(image=Project.of(session.root).image).save(root)
+        await clean.open(sandbox, public=False)
+        for part in (_parts(session) / setup.checkout).glob("part-*"):
+            clean.put(part.name, await in_thread(part.read_bytes))
+        names = {"folder": setup.folder, "branch": setup.branch, "ref": f"refs/heads/{setup.branch}"}
+        names["control"] = str(sandbox.inside(root).control)
+        unpack = utf8(_UNPACK.format_map({key: shlex.quote(name) for key, name in names.items()}), "branch")
+        clean.stage(_PROCESS, variables.prelude(clean, sandbox, frame, proxied=True) + unpack + script)
+        with clean.door.setting_up(setup.project):
+            await clean.wait(await clean.spawn(_PROCESS, time.time() + TIME_LIMIT_SECONDS), stop)
+        session.machine.doors.report()
+    finally:
+        await clean.release()
+        await in_thread(lambda: remove_tree(root))
+
+
+def _parts(session: Session) -> Path:
+    return session.root / "parts"

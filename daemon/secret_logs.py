@@ -1,0 +1,132 @@
+"""Masks secrets in the logs of ended jobs, on disk. What goes to the service is masked there, more finely.
+
+A mask is as long as what it hides, so offsets hold, and a process that a job left behind can go on appending.
+"""
+
+import base64
+import contextlib
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote, quote_plus
+
+from .isolation import Folders
+from .output import SEGMENT_BYTES
+from .system import discard, read_untrusted
+
+GONE = b"[This output may have held a secret, and is no longer kept.]\n"
+_PIECE = 12  # any run of this many bytes of a secret is hidden
+_BREAKS = re.compile(rb"((?:[\r\n]|\x1b\[[0-9;]*[mK])+)")  # a secret may be wrapped, or coloured in part
+_SEGMENT = re.compile(r"(j[\w-]+)\.(\d{1,18})")
+
+Secrets = set[tuple[str, str]]  # names and values
+
+
+def are_given(root: Path) -> bool:
+    """Whether the session at `root` has ever had a secret."""
+    return _record(root).exists()
+
+
+def note_given(root: Path) -> None:
+    _record(root).touch()
+
+
+def mask_all(root: Path, secrets: Secrets) -> None:
+    """Blocks. Sees to the logs that have changed. If the secrets are no longer known, those are deleted."""
+    folders, done = Folders.under(root), {}
+    with contextlib.suppress(OSError, ValueError):
+        done = json.loads(_record(root).read_text())
+    logs: dict[str, dict[int, Path]] = {}
+    for path in folders.spool.glob("j*.[0-9]*"):
+        if named := _SEGMENT.fullmatch(path.name):
+            logs.setdefault(named[1], {})[int(named[2])] = path
+    masked = dict(done)
+    for job, segments in logs.items():
+        with contextlib.suppress(OSError):
+            sizes = [[offset, path.lstat().st_size] for offset, path in sorted(segments.items())]
+            if sizes == done.get(job) or (folders.control / f"{job}.alive").exists():
+                continue
+            if secrets:
+                _mask_files([segments[offset] for offset, _ in sizes], secrets)
+            else:
+                discard(*segments.values(), folders.spool / f"{job}.kept")
+                with (folders.spool / f"{job}.0").open("xb") as file:
+                    sizes = [[0, file.write(GONE)]]
+            masked[job] = sizes
+    if masked != done:
+        with contextlib.suppress(OSError):
+            _record(root).write_text(json.dumps(masked))
+
+
+def _mask_files(paths: list[Path], secrets: Secrets) -> None:
+    segments = {path: read_untrusted(path, SEGMENT_BYTES) or b"" for path in [*paths[:1], *paths[1:][-3:]]}
+    whole, at = mask(b"".join(segments.values()), secrets), 0
+    for path, old in segments.items():
+        new, at = whole[at : at + len(old)], at + len(old)
+        if new != old:
+            with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
+                if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                    file.write(new)
+
+
+def mask(data: bytes, secrets: Secrets) -> bytes:
+    flat = _BREAKS.sub(b"", data)
+    spans = [(start, end, name) for name, value in secrets for start, end in _places(flat, value)]
+    if not spans:
+        return data
+    hidden = bytearray(flat)
+    for start, end, name in sorted(spans, key=lambda span: span[1] - span[0]):
+        label = f"[secret {name}]".encode()
+        hidden[start:end] = (label if len(label) <= end - start else b"").ljust(end - start, b"*")
+    parts, at = _BREAKS.split(data), 0
+    for index in range(0, len(parts), 2):
+        parts[index], at = hidden[at : at + len(parts[index])], at + len(parts[index])
+    return b"".join(parts)
+
+
+def _places(flat: bytes, value: str) -> Iterator[tuple[int, int]]:
+    """An address is hidden only whole, and not where a longer one starts with it, as logs are full of its host."""
+    if "://" not in value:
+        for spelling in _spellings(value):
+            yield from _runs(flat, spelling)
+        return
+    for spelling in _spellings(value):
+        yield from (found.span() for found in re.finditer(re.escape(spelling) + rb"(?!/\w)", flat))
+    for part in re.findall(r"://[^/:@]*:([^@]{8,})@", value) + re.findall(r"[/=]((?=[\w-]*\d)[\w-]{16,})", value):
+        yield from _places(flat, part)
+
+
+def _runs(flat: bytes, spelling: bytes) -> Iterator[tuple[int, int]]:
+    """Every long enough run holds one of the spelling's blocks of half that length, and is grown from there."""
+    least = min(_PIECE, len(spelling))
+    size = max(1, least // 2)
+    for offset in range(0, len(spelling) - size + 1, size):
+        at = flat.find(spelling[offset : offset + size])
+        while at >= 0:
+            before = _alike(flat[max(0, at - offset) : at][::-1], spelling[:offset][::-1])
+            after = _alike(flat[at : at + len(spelling) - offset], spelling[offset:])
+            if before + after >= least:
+                yield at - before, at + after
+            at = flat.find(spelling[offset : offset + size], at + 1)
+
+
+def _alike(one: bytes, other: bytes) -> int:
+    """How many bytes they start with in common."""
+    shorter = min(len(one), len(other))
+    return next((index for index in range(shorter) if one[index] != other[index]), shorter)
+
+
+def _spellings(value: str) -> set[bytes]:
+    raw = value.encode()
+    texts = {value, quote(value, safe=""), quote(value), quote_plus(value), json.dumps(value)[1:-1], raw.hex()}
+    for shift in range(3):  # in base64, it can start at any of three places
+        core = base64.b64encode(bytes(shift) + raw).decode()[(shift * 4 + 2) // 3 : (shift + len(raw)) * 4 // 3]
+        texts |= {core, core.replace("+", "-").replace("/", "_")}
+    return {_BREAKS.sub(b"", text.encode()) for text in texts}
+
+
+def _record(root: Path) -> Path:
+    return root / "masked.json"

@@ -1,0 +1,180 @@
+"""Watches the sandboxes that are at work, each against its own limits and all against the machine's.
+
+Only the machine's totals are read often. A sandbox can't have grown by more than they have, so it is measured when
+that growth could have used up its room, and otherwise in turn, for a hundredth of the time.
+With none at work, nothing runs.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import cgroups, usage
+from .limits import MIB, Guard
+
+TICK_SECONDS = 0.1
+SHARE = 0.01  # of the time, for measuring in turn
+NOTABLE_BYTES = 32 * MIB  # a sandbox that holds less is not the reason why the machine is short
+MEMORY_RESERVE, DISK_RESERVE = 512 * MIB, 1024 * MIB  # kept free for the service, or a fifth of a smaller machine
+TASKS_SHARE = 0.75  # of all that the machine allows, for the sandboxes together
+
+
+@dataclass
+class Seen:
+    """A sandbox's last measures, as the machine's growth stood then."""
+
+    settled: int  # its bytes on disk when the machine last had room
+    grown: Counter[str] = field(default_factory=Counter)
+    storage: int = 0
+    looked: float = 0
+    weighed: float = field(default_factory=time.monotonic)
+
+
+class Watch:
+    def __init__(self, data: Path) -> None:
+        self._data = data
+        self._guards: dict[Guard, Seen] = {}
+        self._grown: Counter[str] = Counter()  # every rise of the machine's totals, added up
+        self._level: usage.Level | None = None
+        self._ceilings, self._most_tasks = cgroups.ceilings("memory"), usage.most_tasks()
+        self._freed_by = 0.0  # when the memory of the last sandbox that was ended will be free
+        self._loops: dict[str, asyncio.Task[None]] = {}
+
+    async def add(self, guard: Guard) -> None:
+        self._read()
+        self._guards[guard] = Seen(guard.disk, self._grown.copy(), guard.storage())
+        await self._look(guard)
+        self._wake()
+
+    def remove(self, guard: Guard) -> None:
+        self._guards.pop(guard, None)
+
+    @contextlib.asynccontextmanager
+    async def over(self, guard: Guard) -> AsyncIterator[None]:
+        """For as long as a job runs. It ends with a look, since a job can be quicker than a tick."""
+        guard.jobs += 1
+        self._wake()
+        try:
+            yield
+            with contextlib.suppress(OSError):
+                self._read()
+                await self._look(guard)
+                await self._weigh_where_due([guard])
+        finally:
+            guard.jobs -= 1
+
+    async def is_cramped(self, guard: Guard) -> bool:
+        """Whether it has to delete files before it writes more. Ending it again and again would let it creep on."""
+
+        def is_so() -> bool:
+            level = self._read()
+            is_short = level.disk_left < _disk_reserve(level) / 2 and guard.disk > NOTABLE_BYTES
+            return is_short or guard.disk > guard.limits.disk_mb * MIB
+
+        if is_so():
+            await self._weigh(guard)
+        return is_so()
+
+    def _wake(self) -> None:
+        """The two are apart, so that a slow walk through folders never delays a look at memory."""
+        for name, due, in_turn in (
+            ("memory", self._look_where_due, self._look_in_turn),
+            ("disk", self._weigh_where_due, self._weigh_in_turn),
+        ):
+            if name not in self._loops or self._loops[name].done():
+                self._loops[name] = asyncio.create_task(self._loop(due, in_turn))
+
+    async def _loop(
+        self, due: Callable[[list[Guard]], Awaitable[None]], in_turn: Callable[[list[Guard]], Awaitable[float]]
+    ) -> None:
+        next_turn = 0.0
+        while any(guard.busy for guard in self._guards):
+            await asyncio.sleep(TICK_SECONDS)
+            with contextlib.suppress(OSError):  # the data folder has gone, and the daemon is about to
+                self._read()
+                await due([guard for guard in self._guards if guard.busy])
+                if time.monotonic() > next_turn and (busy := [guard for guard in self._guards if guard.busy]):
+                    next_turn = await in_turn(busy)
+
+    def _read(self) -> usage.Level:
+        before, now = self._level, usage.level(self._data, self._ceilings)
+        for name in ("memory", "tasks", "disk") if before else ():
+            self._grown[name] += max(0, getattr(now, name) - getattr(before, name))
+        self._level = now
+        return now
+
+    def _since(self, guard: Guard, name: str) -> int:
+        return self._grown[name] - self._guards[guard].grown[name] if guard in self._guards else 0
+
+    async def _look(self, guard: Guard) -> None:
+        if seen := self._guards.get(guard):
+            seen.looked = time.monotonic()
+            seen.grown["memory"], seen.grown["tasks"] = self._grown["memory"], self._grown["tasks"]
+            await guard.look()
+
+    async def _look_in_turn(self, busy: list[Guard]) -> float:
+        """Returns when the next turn is due."""
+        began = time.monotonic()
+        await self._look(min(busy, key=lambda guard: self._guards[guard].looked))
+        return began + min((time.monotonic() - began) / SHARE, 1)
+
+    async def _look_where_due(self, busy: list[Guard]) -> None:
+        level, most = self._level or self._read(), self._most_tasks * TASKS_SHARE
+        is_short = level.memory_left < min(MEMORY_RESERVE, level.memory_size / 5)
+        unseen = max((self._since(guard, "tasks") for guard in busy), default=0)
+        is_crowded = sum(guard.used.tasks for guard in self._guards) + unseen > most
+        for guard in busy:
+            memory, tasks = self._since(guard, "memory"), self._since(guard, "tasks")
+            if (
+                guard.used.memory + memory > guard.limits.memory_mb * MIB
+                or guard.used.tasks + tasks > guard.limits.processes
+                or (is_short and memory > NOTABLE_BYTES)
+                or is_crowded
+            ):
+                await self._look(guard)
+        live = [guard for guard in self._guards if not guard.verdict]
+        if sum(guard.used.tasks for guard in live) > most:
+            largest = max(live, key=lambda guard: guard.used.tasks)
+            await largest.stop("the machine was running out of processes, and this sandbox had the most")
+        elif is_short and live and time.monotonic() > self._freed_by:
+            largest = max(live, key=lambda guard: guard.used.memory)
+            if largest.used.memory > NOTABLE_BYTES:
+                self._freed_by = time.monotonic() + 0.5
+                await largest.stop("the machine was running out of memory, and this sandbox held the most")
+
+    async def _weigh(self, guard: Guard) -> None:
+        if seen := self._guards.get(guard):
+            seen.weighed, seen.storage, seen.grown["disk"] = time.monotonic(), guard.storage(), self._grown["disk"]
+            await guard.look()
+            await guard.weigh()
+            if (level := self._read()).disk_left >= _disk_reserve(level):
+                seen.settled = guard.disk
+
+    async def _weigh_in_turn(self, busy: list[Guard]) -> float:
+        began, guard = time.monotonic(), min(busy, key=lambda guard: self._guards[guard].weighed)
+        if began - self._guards[guard].weighed > 2:
+            await self._weigh(guard)
+        return began + min((time.monotonic() - began) / SHARE, 60)
+
+    async def _weigh_where_due(self, busy: list[Guard]) -> None:
+        level = self._level or self._read()
+        is_short, weighed = level.disk_left < _disk_reserve(level), []
+        for guard in busy:
+            stored = guard.storage() - self._guards[guard].storage if guard in self._guards else 0
+            grown = max(self._since(guard, "disk"), stored)
+            if guard.disk + grown > guard.disk_ceiling or (is_short and grown > NOTABLE_BYTES / 4):
+                await self._weigh(guard)
+                weighed.append(guard)
+        growth = {guard: guard.disk - seen.settled for guard, seen in self._guards.items() if guard in weighed}
+        if is_short and growth and growth[fastest := max(growth, key=lambda guard: growth[guard])] > NOTABLE_BYTES:
+            for guard, seen in self._guards.items():
+                seen.settled = guard.disk
+            await fastest.stop("the machine's disk was running out of space, and this sandbox had grown the most")
+
+
+def _disk_reserve(level: usage.Level) -> float:
+    return min(DISK_RESERVE, level.disk_size / 5)
