@@ -16,6 +16,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 
 from . import protocol
 from .asking import visible
+from .door import Doors
 from .jobs import Jobs
 from .protocol import (
     Ack,
@@ -25,6 +26,7 @@ from .protocol import (
     Connections,
     Hello,
     Id,
+    Indexes,
     Instructions,
     Knock,
     ProtocolError,
@@ -44,7 +46,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 2.0
 WARN_AFTER_SECONDS = 30
 LOOK_SECONDS = 1
 
-Outgoing = Id | Asking | Call | Knock | Connections  # a job's id stands for its result
+Outgoing = Id | Asking | Call | Knock | Connections | Indexes  # a job's id stands for its result
 
 
 class FatalError(Exception):
@@ -129,6 +131,7 @@ async def stay_connected(dial: Dial, hello: Hello, jobs: Jobs, instructions: Cal
 async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) -> None:
     results: asyncio.Queue[Outgoing] = asyncio.Queue()
     sender = asyncio.create_task(_send(socket, jobs, results))
+    finder = asyncio.create_task(_name_indexes(jobs.doors, results))
     try:
         async for message in socket:
             try:
@@ -173,6 +176,11 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
     finally:
         jobs.doors.connect(None)
         sender.cancel()
+        finder.cancel()
+
+
+async def _name_indexes(doors: Doors, results: asyncio.Queue[Outgoing]) -> None:
+    results.put_nowait(Indexes(sorted({index.host for index in await doors.indexes()})))
 
 
 async def _watch(socket: ClientConnection, hello: Hello, instructions: Callable[[], str]) -> None:

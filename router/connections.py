@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from nightdesk.daemon.protocol import MAX_OUTPUT_CHARS, Connections, ProtocolError, Result
+from nightdesk.daemon.protocol import MAX_OUTPUT_CHARS, Connections, Indexes, ProtocolError, Result
 from nightdesk.router import masking
 from nightdesk.router.vault import Vault
 from nightdesk.shared import spaces
 from nightdesk.shared.hosts import checked
 from nightdesk.shared.store import hosts
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Connection, Host, Job, Session
-from nightdesk.shared.text import clip, headline
+from nightdesk.shared.store.schema import Connection, Host, Job, Machine, Session
+from nightdesk.shared.text import clean, clip, headline
 
 MOST_HOSTS = 500  # on one session's record; the rest are counted together
 OTHERS = "(others)"
@@ -40,6 +40,11 @@ def record(tx: Tx, machine: str, frame: Connections, vault: Vault) -> None:
     row.allowed += frame.count
     if frame.setup is not None:
         _allow_for_project(tx, session, host, frame.setup)
+
+
+def note_indexes(tx: Tx, machine: str, frame: Indexes) -> None:
+    """Only to show. Each knock says for itself whether it is for an index."""
+    tx.get_one(Machine, machine).indexes = [headline(clean(host), 253) for host in frame.hosts[:50]]
 
 
 def row_for(tx: Tx, session: Session, host: str) -> Connection:

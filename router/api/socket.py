@@ -17,6 +17,7 @@ from nightdesk.daemon.protocol import (
     Call,
     Connections,
     Hello,
+    Indexes,
     Instructions,
     Knock,
     ProtocolError,
@@ -145,6 +146,8 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
                 tasks.create_task(knocks.answer(frame))
             case Asking():
                 await service.store.write(machines.asking, name, frame)
+            case Indexes():
+                await service.store.write(connections.note_indexes, name, frame)
             case Instructions():
                 await service.store.write(machines.instruct, name, frame.text)
             case Call():

@@ -17,7 +17,19 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 from nightdesk.daemon import protocol
-from nightdesk.daemon.protocol import Ack, Command, Connections, Diff, Hello, Knock, Output, Ruling, Run, Welcome
+from nightdesk.daemon.protocol import (
+    Ack,
+    Command,
+    Connections,
+    Diff,
+    Hello,
+    Indexes,
+    Knock,
+    Output,
+    Ruling,
+    Run,
+    Welcome,
+)
 from tests import service
 
 TOKEN = "pool-token-for-tests"
@@ -68,7 +80,7 @@ class Machine:
                         self.send(ruling)
                 elif isinstance(frame, Connections):
                     self.connections.append(frame)
-                else:
+                elif not isinstance(frame, Indexes):
                     self._results.put(frame)
 
     def launch(self, *arguments, env=None, under=(), **options):
