@@ -1,15 +1,14 @@
 """What may be sent to a host that is for downloads only. An index or a forge takes uploads with anyone's token."""
 
 import re
-import zlib
 from dataclasses import replace
 from urllib.parse import unquote
 
-from .proxy_http import Body, Request
+from .proxy_http import Body, Request, unpacked
 
 URL_CHARS = 4096  # the signed addresses that indexes redirect to are long
 HEADER_CHARS = 512
-FETCH_BYTES = 8 * 2**20  # git asks for each commit or file in 50 bytes
+HELD_BYTES = 2**20  # of git's fetch, before any is sent
 
 _MEDIA = r"(\*|application|text|image|audio|video)/[\w.+*-]{1,64}( ?; ?(q|v|version|charset|api-version)=[\w.-]{1,12})*"
 _CODING = r"(gzip|deflate|br|zstd|identity|\*)( ?; ?q=[0-9.]{1,5})?"
@@ -47,7 +46,7 @@ class NoDownloadError(Exception):
     """Says what the request is instead."""
 
 
-async def narrowed(request: Request, body: Body) -> tuple[Request, bytes]:
+async def narrowed(request: Request, body: Body) -> tuple[Request, Body]:
     """The request with only what a download needs, and its body."""
     if len(request.path) > URL_CHARS:
         raise NoDownloadError(f"an address of over {URL_CHARS} characters")
@@ -64,11 +63,10 @@ async def narrowed(request: Request, body: Body) -> tuple[Request, bytes]:
     if request.method in ("GET", "HEAD"):
         if request.length:
             raise NoDownloadError(f"a {request.method} with a body")
-        return narrow, b""
+        return narrow, body
     if request.method != "POST" or not re.fullmatch("[^?#;]*/git-upload-pack", request.path):
         raise NoDownloadError(f"a {request.method[:20]} request")
-    wishes = await _git_fetch(body, packed=request.get("content-encoding") == "gzip")
-    return narrow.having("Content-Type", _FETCH_TYPE).having("Content-Length", str(len(wishes))), wishes
+    return await _git_fetch(narrow, unpacked(body) if request.get("content-encoding") == "gzip" else body)
 
 
 def _needed(request: Request) -> tuple[tuple[str, str], ...]:
@@ -80,31 +78,40 @@ def _needed(request: Request) -> tuple[tuple[str, str], ...]:
     return tuple(fields)
 
 
-async def _git_fetch(body: Body, *, packed: bool) -> bytes:
-    """Read whole before any is sent, or a path that merely ends like git's would take any upload."""
-    content = bytearray()
-    async for data in body:
-        content += data
-        if len(content) > FETCH_BYTES:
-            raise NoDownloadError(f"a request of over {FETCH_BYTES} bytes")
+async def _git_fetch(request: Request, body: Body) -> tuple[Request, Body]:
+    """As git does, it gives the length of a short one, and sends a long one in chunks."""
+    lines, start = _fetch_lines(body), b""
+    request = request.having("Content-Type", _FETCH_TYPE)
     try:
-        wishes = zlib.decompressobj(31).decompress(content, FETCH_BYTES) if packed else bytes(content)
-    except zlib.error:
-        wishes = b""
-    if not (wishes and is_git_fetch(wishes)):
-        raise NoDownloadError("a POST that is not git's fetch")
-    return wishes
+        async for piece in lines:
+            if len(start := start + piece) > HELD_BYTES:
+                return request.having("Transfer-Encoding", "chunked"), _joined(start, lines)
+    except ValueError:
+        raise NoDownloadError("a POST that is not git's fetch") from None
+    return request.having("Content-Length", str(len(start))), _joined(start, lines)
 
 
-def is_git_fetch(wishes: bytes) -> bool:
-    """Whether it is all lines of git's protocol, each led by its length, that ask for objects or refs."""
-    at = 0
-    while at < len(wishes):
-        if not re.fullmatch(rb"[0-9a-f]{4}", digits := wishes[at : at + 4]):
-            return False
-        size = int(digits, 16)
-        line = wishes[at + 4 : at + size].decode("latin-1").removesuffix("\n")
-        if size > 1 and not _FETCH_LINE.fullmatch(line):  # 0 and 1 are marks between parts
-            return False
-        at += max(size, 4)
-    return at == len(wishes)
+async def _fetch_lines(body: Body) -> Body:
+    """Yields only whole lines that ask for objects or refs, or a path that ends like git's would take any upload."""
+    held = b""
+    async for data in body:
+        held, at = held + data, 0
+        while len(digits := held[at : at + 4]) == 4:
+            if not re.fullmatch(rb"0[0-3][0-9a-f]{2}", digits):  # a line starts with its length, and none is long
+                raise ValueError("not a line of git's")
+            if at + (size := int(digits, 16)) > len(held):
+                break
+            line = held[at + 4 : at + size].decode("latin-1").removesuffix("\n")
+            if size > 1 and not _FETCH_LINE.fullmatch(line):  # 0 and 1 are marks between parts
+                raise ValueError("not a line of a fetch")
+            at += max(size, 4)
+        yield held[:at]
+        held = held[at:]
+    if held:
+        raise ValueError("a line is cut short")
+
+
+async def _joined(start: bytes, rest: Body) -> Body:
+    yield start
+    async for data in rest:
+        yield data

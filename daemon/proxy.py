@@ -72,7 +72,11 @@ class Proxy:
                 try:
                     async with asyncio.timeout(HEAD_SECONDS):
                         request = await read_request(client)
-                    await self._pass(client, request, progress)
+                    try:
+                        await self._pass(client, request, progress)
+                    except way_out.RelayError as error:
+                        self._door.refuse(request.target, str(error))
+                        raise
                 except ProxyError as error:
                     await client.send(error.response())
                 await _part(client)
@@ -90,7 +94,7 @@ class Proxy:
                     await client.send(ESTABLISHED)
                     await tunnel(client, server, target, named=ruling.named)
             except ProxyError as error:
-                if error.status == 403 or isinstance(error, way_out.RelayError):
+                if error.status == 403:
                     tell(str(error))
                 raise
 

@@ -1,6 +1,7 @@
 """As much of HTTP/1.1 as the proxy needs. It writes each message anew, so both sides agree on where one ends."""
 
 import re
+import zlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -185,3 +186,22 @@ async def send_body(wire: Wire, body: Body, *, chunked: bool) -> None:
         await wire.send(b"%x\r\n%s\r\n" % (len(data), data) if chunked and data else data)
     if chunked:
         await wire.send(b"0\r\n\r\n")
+
+
+async def unpacked(body: Body) -> Body:
+    """A piece at a time, however well it was packed. gzip may have several members."""
+    unpacker = None
+    async for data in body:
+        while data or (unpacker and not unpacker.eof):
+            if not unpacker or unpacker.eof:
+                unpacker = zlib.decompressobj(47)  # gzip or zlib, by its header
+            try:
+                piece = unpacker.decompress(data, PIECE)
+            except zlib.error:
+                raise ValueError("the body is not compressed as it says") from None
+            data = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+            if not (piece or data):
+                break
+            yield piece
+    if unpacker and not unpacker.eof:
+        raise EOFError

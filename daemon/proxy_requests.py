@@ -84,7 +84,8 @@ class Requests:
             reusable = await self._pass_back(server, request, response, screen, keep=keep)
             if not (keep and sent.is_set()):
                 return False
-            if not reusable:
+            # A server that ignores a body reads it as a request, which could swallow the next one with its secret.
+            if request.length or not reusable:
                 self._hang_up()
             await asyncio.wait([upload], timeout=KEEP_SECONDS)
             return upload.done()
@@ -96,11 +97,10 @@ class Requests:
         ruling, body = self.passage.ruling, read_body(self.client, request.length)
         if ruling.access == "downloads":
             try:
-                request, content = await downloads.narrowed(request, body)
+                request, body = await downloads.narrowed(request, body)
             except downloads.NoDownloadError as error:
                 reason = ruling.reason or f"{self.target.host} is allowed for downloads only"
                 raise ProxyError(403, f"{error} is no download, and {reason}") from None
-            body = _whole(content)
         elif ruling.secrets and "websocket" in request.get("upgrade").lower():
             raise ProxyError(403, f"{self.target.host} has a secret, which could not be masked in a WebSocket")
         request, hidden = request.without(*HOP_BY_HOP), [*ruling.secrets.values()]
@@ -176,7 +176,3 @@ class Requests:
         if self._server:
             self._server.close()
             self._server = None
-
-
-async def _whole(content: bytes) -> Body:
-    yield content

@@ -2,13 +2,11 @@
 
 import base64
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from .echoes import Echoes
-from .proxy_http import Body, ProxyError, Request, Response
-from .wire import PIECE
+from .proxy_http import Body, ProxyError, Request, Response, unpacked
 
 # They shape the message or the form of the answer, and a secret in one could come back changed.
 _NEVER_FILLED = ("host", "content-length", "transfer-encoding", "range")
@@ -79,7 +77,7 @@ class Screen:
         if not empty and coding not in ("", "identity"):
             if coding not in ("gzip", "x-gzip", "deflate") or response.status == 206:
                 raise ProxyError(502, "the answer is compressed in a way that can't be checked for secrets")
-            response, body = response.without("content-encoding", "content-length"), _unpacked(body)
+            response, body = response.without("content-encoding", "content-length"), unpacked(body)
         body = self._echoes.stream(body)
         if response.status == 206 and not empty:
             response, body = self._narrowed(response, body)
@@ -109,23 +107,4 @@ async def _part(body: Body, start: int, end: int) -> Body:
         yield data[max(start - at, 0) : max(end - at, 0)]
         at += len(data)
     if at < end:
-        raise EOFError
-
-
-async def _unpacked(body: Body) -> Body:
-    """A piece at a time, however well it was packed. gzip may have several members."""
-    unpacker = None
-    async for data in body:
-        while data or (unpacker and not unpacker.eof):
-            if not unpacker or unpacker.eof:
-                unpacker = zlib.decompressobj(47)  # gzip or zlib, by its header
-            try:
-                piece = unpacker.decompress(data, PIECE)
-            except zlib.error:
-                raise ValueError("the body is not compressed as it says") from None
-            data = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
-            if not (piece or data):
-                break
-            yield piece
-    if unpacker and not unpacker.eof:
         raise EOFError

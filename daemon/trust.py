@@ -6,24 +6,30 @@ import os
 import re
 import ssl
 import tempfile
+import threading
 from pathlib import Path
 
 from .system import in_thread
 
-BUNDLES = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"]
+BUNDLES = [
+    *("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"),
+    *("/etc/ssl/cert.pem", "/etc/ssl/ca-bundle.pem"),
+]
 # Many tools bring authorities of their own, and each has its own way to be told of more.
 VARIABLES = [
     *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"),
     *("CARGO_HTTP_CAINFO", "DENO_CERT", "AWS_CA_BUNDLE", "HTTPLIB2_CA_CERTS"),
 ]
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+_loading = threading.Lock()  # it is slow, and a job's first connections come together
 
 
 @functools.cache
 def machines_authorities() -> str:
     """The system's, and those in SSL_CERT_FILE and SSL_CERT_DIR. Only certificates, as such a file may hold a key."""
     folders = filter(None, os.environ.get("SSL_CERT_DIR", "").split(":"))
-    files = [*BUNDLES, os.environ.get("SSL_CERT_FILE", ""), *(p for f in folders for p in Path(f).glob("*.[0-9]"))]
+    files = [*BUNDLES, ssl.get_default_verify_paths().openssl_cafile, os.environ.get("SSL_CERT_FILE", "")]
+    files += [str(path) for folder in folders for path in Path(folder).glob("*.[0-9]")]
     found: list[str] = []
     for file in files:
         with contextlib.suppress(OSError):
@@ -32,7 +38,11 @@ def machines_authorities() -> str:
 
 
 async def verifier() -> ssl.SSLContext:
-    return await in_thread(_verifier)
+    def once() -> ssl.SSLContext:
+        with _loading:
+            return _verifier()
+
+    return await in_thread(once)
 
 
 @functools.cache

@@ -11,7 +11,8 @@ _PIECE = 12  # any run of this many characters of a secret is hidden, wherever i
 _EDGE = 4  # and any shorter end of one, down to this, where the output has been cut
 _CUT = re.compile(r"\n?\[[^\[\]\n]*(?:left out|offset|cut short|not kept)[^\[\]\n]*\]\n?")
 _URL = re.compile(
-    r"""(?:[a-z][a-z0-9+.-]*:)?(?<![\w+/])//(?P<user>[^\s"]*@)?(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d+)?"""
+    r"(?:[a-z][a-z0-9+.:-]{0,30}://|(?<!\S)//(?=[\w-]+\.))"  # .npmrc leaves the scheme out
+    r"""(?P<user>[^\s"]*@)?(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d+)?"""
     r"""(?P<path>/[^\s"?#;:]*)?(?P<rest>[?#;:][^\s"]*)?(?![^\s"])""",
     re.IGNORECASE,
 )
@@ -73,16 +74,20 @@ def _private_parts(value: str) -> list[str]:
     """What is masked even in pieces: all but the addresses in it, which lock files and logs are full of."""
     if isinstance(value, Whole):
         return []
-    parts, end = [], 0
+    keys: list[str] = []
+    others: list[str] = []  # a short one, such as the password "postgres", may well be an ordinary word
+    end = 0
     for url in _URL.finditer(value):
         user, path, rest = (url[name] or "" for name in ("user", "path", "rest"))
         password = user.partition(":")[2].removesuffix("@")
         # With no key before or after it, the path is the key, as in a webhook's address.
         has_key = password or rest or len(user) > SHORTEST or url[0] != value
         in_path = _TOKEN.findall(path) if has_key and "/" not in user else [path[1:]]
-        parts += [value[end : url.start()], user, password, unquote(password), *in_path, rest[1:]]
+        keys += [user] if password else []
+        keys += [part for part in (user, *in_path, rest[1:]) if len(part) >= SHORTEST]
+        others += [value[end : url.start()], password, unquote(password)]
         end = url.end()
-    return [part for part in [*parts, value[end:]] if len(part) >= SHORTEST] if end else [value]
+    return [*keys, *(part for part in [*others, value[end:]] if len(part) >= _PIECE)] if end else [value]
 
 
 def _wholes(text: str, value: str) -> Iterator[tuple[int, int]]:

@@ -35,7 +35,7 @@ class Site(ThreadingHTTPServer):
     def finish_request(self, request, address):
         self.connections += 1
         with (
-            suppress(ssl.SSLError, ConnectionError),
+            suppress(ssl.SSLError, ConnectionError, ValueError),  # the last is a body that was cut short
             self.context.wrap_socket(request, server_side=True) if self.context else request as connection,
         ):
             super().finish_request(connection, address)

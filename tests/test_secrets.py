@@ -170,6 +170,7 @@ KEY = "Zq81LmXw0TrVb5Yc7Nd2"
         json.dumps({"url": "https://packages.example.com/", "key": KEY}),
         "https://packages.example.com",
         "https://packages.example.com/",
+        "postgresql://app:registry@packages.example.com/app",
     ],
 )
 def test_an_address_in_a_secret_stays_in_a_lock_file_and_the_rest_is_masked(value):

@@ -158,6 +158,11 @@ def test_a_download_streams_whole_and_one_that_is_cut_short_fails(web):
     assert web.machine.result(job).exit_code == 0
 
 
+def test_a_connection_that_carried_a_body_never_carries_a_secret_afterwards(web):
+    web.ok(f"curl -fsS -X GET -d x {web.api}/hello --next {BEARER} {web.api}/hello {web.api}/hello")
+    assert (len(web.site.seen), web.site.connections) == (3, 2)
+
+
 def test_a_changed_secret_applies_to_a_connection_that_is_open(web):
     script = f"""
 import http.client, os, time
@@ -209,6 +214,16 @@ def test_a_host_for_downloads_takes_no_upload(web, secure):
     assert dict(site.seen[0].headers).keys() <= {"Host", "User-Agent", "Connection"}
     assert MARK not in str(site.seen[0].headers)
     assert f"secret set NAME --host {INDEX}" in web.do(f"curl -u a:b {url}/echo?status=401").refusals[0]
+
+
+def test_a_long_fetch_passes_only_as_far_as_it_is_gits(web):
+    wishes = b"0032want %s\n" % (b"a" * 40) * 30_000 + b"0000"
+    (web.files / "git-upload-pack").touch()
+    web.ok("true")  # makes the workspace
+    for ending in (b"", b"0010%s" % MARK.encode()):
+        (web.machine.workspace() / "wishes").write_bytes(wishes + ending)
+        web.do(f"curl -fsS --data-binary @wishes {web.index}/git-upload-pack")
+    assert [request.body for request in web.site.seen] == [wishes]
 
 
 @every_sandbox
