@@ -25,6 +25,7 @@ ETC = [
     *("alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "mime.types"),
     *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates/extracted", "crypto-policies"),
     *("pki/ca-trust", "pki/tls/certs", "pki/tls/cert.pem", "fonts", "java", "java-*", "maven/m2.conf"),
+    "chromium.d/README",  # Debian's launcher fails if that folder is empty
 ]
 CA_VARIABLES = ["SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS"]  # REQUESTS_CA_BUNDLE would override pip --cert
 OWN = Path("/run/session")

@@ -23,7 +23,7 @@ from .usage import Usage
 log = logging.getLogger(__name__)
 
 MIB = 2**20
-OWN_TASKS = 2  # the supervisor's shells
+OWN_PROCESSES = 2  # the supervisor's shells
 SLACK_BYTES = 4 * MIB  # what a session that is over its disk limit may still write, so that it can clean up
 GRACE_SECONDS = 1  # for a job that the kernel has held to a limit to end by itself
 # The kernel's counts of the times that it has enforced a limit, in either version of cgroups.
@@ -53,7 +53,7 @@ class Guard:
 
     @property
     def busy(self) -> bool:
-        return not self.verdict and (self.jobs > 0 or self.used.tasks > OWN_TASKS)
+        return not self.verdict and (self.jobs > 0 or self.used.live > OWN_PROCESSES)
 
     @property
     def disk(self) -> int:
@@ -151,7 +151,7 @@ class Guard:
     def _measure(self) -> Usage:
         if self._is_there():
             return usage.of_sandbox(f"/proc/{self._pid}/root", self.limits.memory_mb * MIB)
-        return Usage(tasks=0 if self._pid else OWN_TASKS + 1)  # what can't be seen may be at work
+        return Usage(live=0 if self._pid else OWN_PROCESSES + 1)  # what can't be seen may be at work
 
     def _counts(self) -> dict[str, int]:
         return {

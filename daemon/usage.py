@@ -25,6 +25,7 @@ class Usage:
     memory: int = 0  # bytes of its processes and of its files in memory
     tasks: int = 0  # processes and threads
     deleted: int = 0  # bytes on disk, of files that are open and have no name
+    live: int = 0  # processes that have not ended
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def of_sandbox(top: str, exact_above: int) -> Usage:
         unread = [status for status, share in zip(statuses.values(), shares, strict=True) if "Pss_Anon" not in share]
         used = memory(shares, ("Pss_Anon", "SwapPss"), "Pss_Shmem")
         used += sum(number(status, "RssAnon") for status in unread) * 1024
-    return Usage(used, tasks, deleted)
+    return Usage(used, tasks, deleted, sum("\nState:\tZ" not in status for status in statuses.values()))
 
 
 def _file_systems(processes: list[str]) -> dict[int, int]:
