@@ -127,8 +127,9 @@ class Door:
         except socket.gaierror:
             self._count(target.host, "allowed")
             raise ProxyError(502, f"can't reach {target}: the name was not found") from None
-        is_public = not all(map(private_kind, passage.addresses)) or await self._at_index(target, passage.addresses)
-        is_public = is_public or not (passage.addresses or looks_private(target))
+        addresses = passage.addresses
+        seems_public = not all(map(private_kind, addresses)) if addresses else not looks_private(target)
+        is_public = seems_public or await self._at_index(target, addresses)
         self._count(target.host, "allowed", project if is_public else None)
         async with asyncio.timeout(None) as cut:
             watcher = asyncio.create_task(self._watch(target, passage.ruling, changed, cut))
