@@ -1,6 +1,7 @@
 """`nightdesk mcp`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -20,9 +21,14 @@ def list_standing(as_json: bool, data: Path) -> None:
     """Show the tools that were approved with `always`."""
     from nightdesk.cli.client import Client, path
 
-    line = "{id}: {tool} of {server}, in {space}, approved by {approved_by}"
+    def line(one: dict[str, Any]) -> str:
+        off = " (off since a restore)" if one["suspended"] else ""
+        return (
+            f"{one['id']}: {one['tool']} of {one['server']}, in {one['space']}, approved by {one['approved_by']}{off}"
+        )
+
     found = Client(data).items(path("mcp", "standing"))
-    listing(found, line.format_map, as_json=as_json, empty="No tool has a standing approval.")
+    listing(found, line, as_json=as_json, empty="No tool has a standing approval.")
 
 
 @mcp.command()

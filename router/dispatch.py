@@ -9,14 +9,18 @@ from nightdesk.router.tools import Dispatch
 from nightdesk.shared import mcp_grants, repositories, roles, spaces
 from nightdesk.shared.broker import Lane
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import grants, inbox, lists, memories, owners, placement, sessions, skills
+from nightdesk.shared.store import grants, hosts, inbox, lists, memories, owners, placement, pulls, sessions, skills
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Machine, Session, Thread, Trigger
+from nightdesk.shared.store.schema import InboxItem, Machine, Pull, Session, Thread, Trigger
 from nightdesk.shared.text import Event, headline, steer_event
 from nightdesk.shared.tools import ToolError
 
 MAX_ROUNDS = 5
 _ROUNDS_SPENT = "this work has gone round too often with no word from a person. Reply with where it stands."
+_FOLLOW = (
+    "Another session opened this pull request, and it is yours now. Answer its reviewers and fix its CI. `checkout` "
+    "the repository first, which puts you on its branch. You know nothing else of how it came about, so don't guess."
+)
 
 
 def dispatch(
@@ -67,7 +71,24 @@ def dispatch(
     return session
 
 
+def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
+    """Tells a pull request's follower its task, just before the first thing that it has to read."""
+    if not pulls.is_follower(session) or tx.first(InboxItem, session_id=session.id, kind="task"):
+        return
+    brief, *rest = _setting(tx, session, settings)
+    pull = tx.rows(Pull, session_id=session.id)[0]
+    about = {"kind": "pull_request", "text": _FOLLOW, "repository": pull.repository, "url": pull.url}
+    about |= {"base": pull.base, "title": pull.title, "body": pull.body}
+    brief = {key: value for key, value in brief.items() if key not in ("requester", "speculative")}
+    for event in (brief, *rest, *skills.events(tx, session.space), about):
+        inbox.put(tx, session, "task", event)
+
+
 def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, after_report: bool) -> None:
+    if pulls.is_follower(session) and not tx.first(InboxItem, session_id=session.id, kind="task"):
+        raise ToolError(f"{session.ref} only waits for reviews and CI on its pull request. Reply or dispatch.")
+    if pulls.is_kept_apart(session):
+        raise ToolError(f"{session.ref} answers a pull request's readers, and hears only them. Reply or dispatch.")
     if not all(inbox.accepts(session, trigger) for trigger in triggers):
         raise ToolError(f"{session.ref} can't take these triggers from their senders. Reply or dispatch.")
     if session.machine and session.machine.owner and not session.live:
@@ -140,14 +161,18 @@ def _setting(tx: Tx, session: Session, settings: Settings) -> list[Event]:
     if session.speculative:
         brief["speculative"] = True
     machine = session.machine or next(iter(placement.pool(tx)), None)
-    if names := [secret.name for secret in grants.usable_by(tx, session)]:
-        brief["secrets_in_environment"] = names
+    if secrets := grants.usable_by(tx, session):
+        brief["secrets_in_environment"] = [secret.name for secret in secrets]
+    if hosted := {secret.name: secret.hosts for secret in secrets if secret.hosts}:
+        brief["secrets_only_for_hosts"] = hosted
     if settings.worker.fork_depth:
         brief["fork_models"] = roles.choices(settings.models)
     if granted := repositories.granted(settings, session.space):
         brief["repositories"] = list(granted)
     if servers := mcp_grants.granted(settings, session):
         brief["mcp_servers"] = {name: server.description for name, server in servers.items()}
+    if limits := hosts.briefing(tx, session, settings.sandbox):
+        brief["network"] = limits
     if machine is None:
         return [brief]
     if machine.owner:

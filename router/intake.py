@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from sqlalchemy import select
 
-from nightdesk.router import commands, earlier, edits, mind_rules, rules, threads, unheard
+from nightdesk.router import commands, dispatch, earlier, edits, handover, mind_rules, rules, threads, unheard
 from nightdesk.router.idle import clock as idle_clock
 from nightdesk.router.incoming import MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.shared.settings import Settings
@@ -28,6 +28,8 @@ def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | Non
     incoming = _bounded(incoming)
     if known := _known(tx, incoming):
         return known, True
+    if pull := threads.followed(tx, incoming):
+        handover.catch_up(tx, pull, settings)
     thread, incoming = threads.find(tx, incoming)
     before = edits.same_message(tx, incoming)
     reason = edits.DELETED if edits.is_deleted(before) else _drop_reason(tx, incoming, thread, settings)
@@ -181,6 +183,7 @@ def _send_on(tx: Tx, trigger: Trigger, settings: Settings) -> None:
     halt.tell(tx, trigger)
     idle_clock.reset(tx, trigger, settings.idle)
     if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
+        dispatch.brief_follower(tx, session, settings)
         inbox.forward(tx, session, trigger, delay=company)
         trigger.unnoted, reader = True, owners.of_session(tx, session)
     else:

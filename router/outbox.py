@@ -15,8 +15,9 @@ from nightdesk.router.channels.api import ApiChannel
 from nightdesk.router.channels.base import Channel, ChannelError, CredentialsError, NeedsApprovalError, Outgoing
 from nightdesk.router.destinations import Destination
 from nightdesk.router.incoming import Attachment
+from nightdesk.shared import spaces
 from nightdesk.shared.broker import Queue
-from nightdesk.shared.store import approvals, listeners, owners
+from nightdesk.shared.store import approvals, listeners, messages, owners, pulls
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API, HOME
 from nightdesk.shared.store.schema import Alias, Approval, File, Message, Owner, Thread
@@ -63,7 +64,8 @@ class OutboxLoop:
                 if await turn.write(_not_sent, error):
                     return
             else:
-                await turn.write(_sent, parcel.to.source)
+                untried = parcel.to.source == API and self._api.passes_over(parcel.view.space)
+                await turn.write(_sent, None if untried else parcel.to.source)
 
     async def _deliver(self, turn: Turn, parcel: Parcel) -> None:
         async def posted(ref: str | None) -> None:
@@ -89,19 +91,33 @@ def _oldest(tx: Tx, owner: Owner) -> Message | None:
 
 
 def _next(tx: Tx, owner: Owner, home: Destination) -> Parcel | None:
-    message = _oldest(tx, owner)
+    while (message := _oldest(tx, owner)) and message.thread.source == pulls.RELAY:
+        _relay(tx, message)
     if message and message.thread.drafts and message.draft is None:
         approvals.ask_to_send(tx, message)
     if message is None or message.draft == "asked":
         owners.park(tx, owner)
         return None
     to = destinations.of(tx, message, home)
-    files = [tx.get_one(File, number) for number in message.files if to.source != API]
-    attached = [Attachment(file.name, file.content) for file in files]
+    with tx.everywhere():  # what is relayed may have files of a public space
+        files = [tx.get_one(File, number) for number in message.files if to.source != API]
+        attached, view = [Attachment(file.name, file.content) for file in files], views.message(tx, message)
     asked = tx.find(Approval, message.asks) if message.asks else None
     standing = asked is not None and asked.kind in approvals.STANDING
     details = attached, message.asks, message.parts_sent, message.draft == "approved", standing
-    return Parcel(views.message(tx, message), to, destinations.text_of(message), *details)
+    return Parcel(view, to, destinations.text_of(message), *details)
+
+
+def _relay(tx: Tx, message: Message) -> None:
+    """From a pull request's follower to those who asked for the work. No model of theirs reads a public one's words."""
+    message.state = "sent"
+    with tx.everywhere():
+        for thread in tx.rows(Thread, id=message.thread.address.get("threads", [])):
+            copy = messages.say(tx, thread, message.text)
+            copy.asks, copy.files, copy.session_id = message.asks, list(message.files), message.session_id
+            copy.quotes_outsider = message.quotes_outsider or spaces.is_public(message.space)
+            copy.quotes_withheld = message.quotes_withheld
+        tx.flush()
 
 
 def _hold(tx: Tx, owner: Owner, readers: str) -> None:

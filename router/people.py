@@ -27,7 +27,7 @@ class Caller:
 def issue(tx: Tx, name: str, spaces: list[str] | None) -> str:
     """A new token, which replaces any that the person had. With no `spaces`, they keep the ones they have."""
     person, token = tx.get(Person, name) or Person(name=name), f"nd_{secrets.token_urlsafe(32)}"
-    person.token_hash = digest(token)
+    person.token_hash, person.suspended = digest(token), False
     if spaces is not None:
         person.spaces = spaces
     tx.add(person)
@@ -40,5 +40,5 @@ def revoke(tx: Tx, person: Person) -> None:
 
 
 def identify(tx: Tx, token_hash: str) -> Caller | None:
-    person = tx.scalars(select(Person).where(Person.token_hash == token_hash)).first()
+    person = tx.scalars(select(Person).where(Person.token_hash == token_hash, ~Person.suspended)).first()
     return Caller(person.name, Audience.of_person(person.name, person.spaces)) if person else None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sqlalchemy import func, select
 
 from nightdesk.router.incoming import Incoming
-from nightdesk.shared.store import pulls
+from nightdesk.shared.store import pulls, sessions
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API
 from nightdesk.shared.store.schema import Alias, Message, Pull, Thread, Trigger
@@ -58,8 +58,8 @@ def record(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
     if incoming.kind == "closed" and not incoming.drop and not followed(tx, incoming):
         # A forge says so only once, and its session may yet be reopened.
         ours = select(Pull).filter_by(source=incoming.source, repository=incoming.repository, state="open")
-        for pull in tx.scalars(ours.filter_by(number=incoming.number)):
-            pulls.end(pull, incoming.status)
+        for pull in tx.scalars(ours.filter_by(number=incoming.number)).all():
+            sessions.end_pull(tx, pull, incoming.status)
     asked = heard and trigger.addressed
     if (own := alias(tx, incoming, incoming.ref)) and own.trigger_id and incoming.kind == "edit" and asked:
         own.trigger_id = trigger.id  # an edit made it a request, so later edits are compared with that one

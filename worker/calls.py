@@ -11,7 +11,7 @@ from nightdesk.shared.store import approvals, forks, inbox, jobs, pulls, schedul
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Job, Owner, Session, Step, Trigger
 from nightdesk.shared.text import json_line
-from nightdesk.shared.tools import Schedule, Share, ToolError, Unschedule
+from nightdesk.shared.tools import Recall, Schedule, Share, ToolError, Unschedule
 from nightdesk.worker.act import Act, check_machine
 from nightdesk.worker.tools import (
     TOOLS,
@@ -102,6 +102,8 @@ def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> st
             job = run(protocol.Edit(tool.path, tool.old, tool.new))
         case HandBack():
             return _hand_back(tx, session, tool)
+        case Recall() if pulls.is_kept_apart(session):
+            raise ToolError("you answer a pull request's readers, so this space's history is closed to you.")
         case Act():
             if isinstance(begun := tool.begin(tx, session, settings), str):
                 return begun

@@ -52,7 +52,7 @@ class OpenPullRequest(InRepository):
         pull = next((p for p in pulls.of_session(tx, session) if p.repository == operation["repository"]), None)
         if pull is None:
             raise ToolError("`checkout` the repository first, and commit your work there.")
-        if pull.state != "open" and not (self.title or pull.title):
+        if not pull.number and not (self.title or pull.title):
             raise ToolError("a new pull request needs a `title`.")
         return jobs.errand(tx, session, operation | {"pull": pull.id})
 

@@ -19,10 +19,11 @@ class Standing(BaseModel):
     server: str
     tool: str
     approved_by: str | None
+    suspended: bool = Field(description="A restore brought it back, and it counts only once it is reinstated")
 
 
 def _view(_: Tx, row: Approval) -> Standing:
-    return Standing(id=row.ref, space=row.space, approved_by=row.decided_by, **row.proposal)
+    return Standing(id=row.ref, space=row.space, approved_by=row.decided_by, suspended=row.suspended, **row.proposal)
 
 
 @routes.get("/mcp/standing", response_model=Page[Standing])

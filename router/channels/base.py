@@ -117,6 +117,7 @@ class Remote:
     authorization: str = field(repr=False)  # the header's value for git's requests
     default_branch: str
     public: bool  # people outside the team can read it
+    world: bool = False  # anyone can, and not only those with an account there
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,10 @@ class Forge(Channel, ABC):
 
     @abstractmethod
     async def remote(self, repository: str) -> Remote: ...
+
+    @abstractmethod
+    def space_of(self, repository: str) -> str:
+        """The one that it is granted to."""
 
     @abstractmethod
     async def guests(self, repository: str) -> str | None:

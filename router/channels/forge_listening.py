@@ -28,6 +28,7 @@ from nightdesk.router.edits import DELETED
 from nightdesk.router.incoming import MAX_TEXT_CHARS, Incoming
 from nightdesk.shared import channel_settings, spaces
 from nightdesk.shared.errors import UserError
+from nightdesk.shared.store.pulls import WORLD
 from nightdesk.shared.store.schema import SenderRole
 from nightdesk.shared.text import clean, clip
 
@@ -74,6 +75,7 @@ class ListeningForge(Forge):
         self._me: Account | None = None
         self._writers = TTLCache[tuple[str, str], bool](10_000, _MEMBER_SECONDS)
         self._seen = LRUCache[tuple[str, str], str](50_000)  # spares the store; it is the keys that deduplicate
+        self._noted = TTLCache[str, bool](1000, _MEMBER_SECONDS)
         self._checked = LRUCache[Place, float](1000)
         if settings.webhook_secret is not None and not settings.webhook_secret.get_secret_value():
             raise UserError(f"{hub.source}.webhook_secret is empty. Leave it out to poll instead")
@@ -114,6 +116,9 @@ class ListeningForge(Forge):
 
     @abstractmethod
     def _reconcile(self, repository: str, number: int, window: Window) -> AsyncIterator[Event]: ...
+
+    def space_of(self, repository: str) -> str:
+        return self._settings.repositories[repository].space
 
     @property
     def takes_hooks(self) -> bool:
@@ -177,10 +182,19 @@ class ListeningForge(Forge):
             await self._greet()
             event = await (self._complete(event) if event.run else self._inquire(event))
             event, role = await self._credited(event)
+            if event.place.public:
+                await self._note_readers(event.place.repository)
             incoming = trigger(self._hub.source, event, self._me, role, self._hub.sender)
             if not all(editor.login for editor in event.editors):  # nobody makes a request in another's name
                 incoming = replace(incoming, addressed=False)
             return await self._placed(event, incoming)
+
+    async def _note_readers(self, repository: str) -> None:
+        """Sessions in its public space have the open network only while the whole world is known to read it."""
+        if repository not in self._noted:
+            world = (await self.remote(repository)).world
+            await self._hub.accept(cursors={WORLD + repository.lower(): world or None})
+            self._noted[repository] = world
 
     async def _credited(self, event: Event) -> tuple[Event, SenderRole]:
         """A text is a member's only if members wrote all of it. Their edit is then the editor's own."""

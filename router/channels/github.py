@@ -214,7 +214,8 @@ class GitHub(HostedForge):
             data = await self._api.get(repository)
             login = base64.b64encode(f"x-access-token:{await self._api.token(repository)}".encode()).decode()
             public = github_parse.repository(repository, data).public
-            return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], public)
+            world = not data["private"] and data.get("visibility") != "internal"
+            return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], public, world)
 
     async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
         owner = (await self._locate(repository)).repository.partition("/")[0]

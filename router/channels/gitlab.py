@@ -271,7 +271,13 @@ class GitLab(HostedForge):
             data = await self._api.get(repository)
             login = base64.b64encode(f"oauth2:{self._token}".encode()).decode()
             public = gitlab_parse.project(repository, data).public
-            return Remote(data["http_url_to_repo"], f"Basic {login}", data["default_branch"], public)
+            return Remote(
+                data["http_url_to_repo"],
+                f"Basic {login}",
+                data["default_branch"],
+                public,
+                data["visibility"] == "public",
+            )
 
     async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
         known = await self._api.all(repository, "/merge_requests", state="opened", source_branch=branch)

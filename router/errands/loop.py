@@ -1,5 +1,6 @@
 """An errand's turns. It parks while a step runs on the session's machine, and may be repeated after a crash."""
 
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 
 from nightdesk.daemon.protocol import MAX_OUTPUT_CHARS
@@ -13,10 +14,12 @@ from nightdesk.shared import spaces
 from nightdesk.shared.broker import Queue
 from nightdesk.shared.store import jobs, owners, sessions
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Job, Owner
+from nightdesk.shared.store.schema import Job, Owner, Pull
 from nightdesk.shared.store.setbacks import backoff
 from nightdesk.shared.text import clip, headline
 from nightdesk.shared.turns import GAVE_UP, Turn
+
+log = logging.getLogger(__name__)
 
 SLOTS = 4
 _ATTEMPTS = 8
@@ -67,7 +70,8 @@ class ErrandLoop:
         jobs.end_errand(tx, job, "exited", output, exit_code)
         if exit_code and "approved" in job.operation and job.session.following:  # it has given its last report
             cause = "." if spaces.is_public(owner.space) else f": {headline(output, 300)}"
-            sessions.notify(tx, job.session, f"The approved pull request could not be opened{cause}")
+            act = "pushed to" if tx.get_one(Pull, job.operation["approved"]).number else "opened"
+            sessions.notify(tx, job.session, f"The approved pull request could not be {act}{cause}")
 
     def _failed(self, tx: Tx, owner: Owner, error: ChannelError) -> None:
         owner.failures += 1
@@ -79,7 +83,11 @@ class ErrandLoop:
                 job.operation = job.operation | {"told": True}
             owners.back_off(tx, owner, backoff(min(owner.failures, _ATTEMPTS), 60))
         elif error.permanent or owner.failures >= (2 if refused else _ATTEMPTS):  # an App gets a new token by itself
-            self._end(tx, owner, f"The forge failed: {error}", 1)
+            # A public session can tell outsiders what it reads, so it learns only what was wrong with its own request.
+            its_own = error.permanent and not refused and job.operation["type"] in ("checkout", "ci_log")
+            log.warning("%s failed: %s", job.ref, error)
+            cause = error if its_own or not spaces.is_public(owner.space) else "the operator's log has the cause."
+            self._end(tx, owner, f"The forge failed: {cause}", 1)
         else:
             owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, 60)))
 

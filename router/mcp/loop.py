@@ -100,8 +100,8 @@ def _verdict(tx: Tx, job: Job, server: McpServer) -> str:
     """The state of the call's approval, which is asked for now if it needs one. A listing needs none."""
     name, tool = job.operation["server"], job.operation["call"]
     if own := tx.first(Approval, job_id=job.id):
-        return own.state
-    standing = (each.proposal for each in approvals.standing(tx, space=job.session.space))
+        return "from before a restore, so call again" if own.suspended and own.state == "approved" else own.state
+    standing = (each.proposal for each in approvals.standing(tx, space=job.session.space, suspended=False))
     if tool is None or server.lists(tool) or {"server": name, "tool": tool} in standing:
         return "approved"
     arguments = json.dumps(from_json(job.operation["arguments"]), ensure_ascii=False, indent=2)

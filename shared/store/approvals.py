@@ -6,6 +6,7 @@ from typing import Any, Literal
 from sqlalchemy import select
 
 from nightdesk.shared import spaces
+from nightdesk.shared.plain_sight import visible
 from nightdesk.shared.store import hosts, inbox, jobs, messages, owners
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.messages import API
@@ -20,6 +21,7 @@ STANDING = ("host", "tool")  # the kinds that can be approved for a space from t
 _PENDING = Approval.state == "pending"
 _CHAT_CHARS = 8000  # of a request's text. The whole of a longer one is attached
 _STORED_CHARS = 200_000  # of that text, in lists of approvals
+_SHOWN_BYTES = 100_000  # of a draft's file. A forge posts none that is larger
 _CUT = "This is only the start: {:,} of {:,} characters. Read all of it first, in {} (GET /v1/files/{})."
 
 Verdict = Literal["approved", "denied", "expired", "cancelled"]
@@ -68,7 +70,7 @@ def ask_to_send(tx: Tx, draft: Message) -> None:
     files = f", with {len(draft.files)} attached" if draft.files else ""
     summary = f"send this to an outsider, in {headline(draft.thread.name)!r}{files}"
     with tx.everywhere():
-        ask(tx, Approval(kind="draft", summary=summary, text=draft.text, message_id=draft.id), messages.home(tx))
+        ask(tx, Approval(kind="draft", summary=summary, text=_whole(tx, draft), message_id=draft.id), messages.home(tx))
 
 
 def hold(tx: Tx, message: Message, readers: str) -> None:
@@ -85,8 +87,17 @@ def hold(tx: Tx, message: Message, readers: str) -> None:
         message.draft = "asked"
         files = f", with {len(message.files)} attached" if message.files else ""
         summary = f"post this in {headline(message.thread.name)!r}{files}, though {readers}"
-        approval = Approval(kind="draft", summary=summary, text=message.text, message_id=message.id)
+        approval = Approval(kind="draft", summary=summary, text=_whole(tx, message), message_id=message.id)
         ask(tx, approval, home, ANY_MEMBER if public else _asker(tx, message))
+
+
+def _whole(tx: Tx, message: Message) -> str:
+    """With its files, which would go out too."""
+    parts = [message.text]
+    for file in (tx.get_one(File, number) for number in message.files):
+        shown = file.content.decode(errors="backslashreplace") if file.size <= _SHOWN_BYTES else "It is not shown here."
+        parts.append(f"Attached: {file.name} ({file.size:,} bytes, GET /v1/files/{file.ref})\n{shown}")
+    return visible("\n\n".join(parts))
 
 
 def _asker(tx: Tx, message: Message) -> str:
@@ -105,17 +116,17 @@ def _asker(tx: Tx, message: Message) -> str:
     return ANY_MEMBER
 
 
-def ask_to_open(tx: Tx, pull: Pull, changes: str, readers: str | None = None) -> Approval:
-    """A request is never made where outsiders would read it, nor of an outsider.
-
-    `readers` says which outsiders can read a repository that is not public.
-    """
-    session, pull.state = pull.session, "asked"
-    summary = f"open this pull request in {pull.repository}, which is public, and then push and reply there"
-    if readers:
-        summary = f"open this pull request in {pull.repository}, and then push there, though {readers}"
-    text = f"{pull.title}\n\n{pull.body}\n\n{changes}"
-    approval = Approval(kind="pull", summary=summary, text=text, pull_id=pull.id)
+def ask_to_open(tx: Tx, pull: Pull, changes: str, readers: str, *, public: bool) -> Approval:
+    """Or to push to one that is open. A request is never made where outsiders would read it, nor of an outsider."""
+    session = pull.session
+    if pull.number:
+        summary, text = f"push these commits to {pull.url}, though {readers}", changes
+    else:
+        summary = f"open this pull request in {pull.repository}, though {readers}"
+        text = f"{pull.title}\n\n{pull.body}\n\nFrom {pull.branch} into {pull.base}:\n\n{changes}"
+    pull.state = "open" if pull.state == "open" else "asked"
+    approval = Approval(kind="pull", summary=summary, text=visible(text), pull_id=pull.id)
+    approval.proposal = {"bundle": pull.bundle_id, "public": public}
     with tx.everywhere():
         if spaces.is_public(session.space):
             return ask(tx, approval, messages.home(tx), ANY_MEMBER, session)
@@ -149,6 +160,11 @@ def refusal(tx: Tx, approval: Approval, person: str, *, always: bool = False) ->
         return f"{approval.ref} can be approved only once. Leave out `always`."
     if approval.state == "pending" and approval.expires_at <= tx.now:
         return f"{approval.ref} has expired."
+    if approval.state == "pending" and approval.suspended:
+        return (
+            f"{approval.ref} may have been decided after the backup that I was restored from. The operator can turn "
+            "it on with `nightdesk reinstate`."
+        )
     return None if approval.state == "pending" else f"{approval.ref} is already {approval.state}."
 
 
@@ -176,9 +192,10 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
         _decide_draft(tx, tx.get_one(Message, approval.message_id), state)
     if approval.pull_id and session:
         pull = tx.get_one(Pull, approval.pull_id)
-        pull.state = "approved" if state == "approved" else "new"
+        if pull.state == "asked":
+            pull.state = "approved" if state == "approved" else "new"
         if state == "approved":
-            jobs.errand(tx, session, {"type": "publish", "approved": pull.id}).announce = True
+            jobs.errand(tx, session, {"type": "publish", "approved": pull.id} | approval.proposal).announce = True
             return
     if state == "approved" and approval.kind == "merge" and session:
         jobs.errand(tx, session, {"type": "mind_merge", "approval": approval.id})
@@ -197,7 +214,7 @@ def _decide_call(tx: Tx, approval: Approval) -> None:
     """The call's own turn reads the decision. `always` also answers the other calls that wait for the same tool."""
     owners.wake(tx, owners.of_errand(tx, tx.get_one(Job, approval.job_id)))
     for other in tx.rows(Approval, kind="tool", state="pending", space=approval.space) if approval.always else []:
-        if other.proposal == approval.proposal:
+        if other.proposal == approval.proposal and not other.suspended:
             decide(tx, other, "approved", by=approval.decided_by)
 
 
@@ -250,7 +267,7 @@ def _for_chat(tx: Tx, approval: Approval) -> tuple[str, list[int]]:
     """Its text as a message shows it, and a file with the whole if that is long. A cut is never silent."""
     whole = approval.text
     if len(whole) <= _CHAT_CHARS or approval.kind not in ("pull", "tool", "draft"):
-        return quoted(whole), []
+        return quoted(visible(whole)), []
     content = whole.encode(errors="replace")
     file = File(space=approval.space, session_id=approval.session_id, name="to-approve.txt", size=len(content))
     file.content = content

@@ -2,8 +2,13 @@
 
 from sqlalchemy import Select, select
 
+from nightdesk.shared import spaces
+from nightdesk.shared.store import listeners
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import LIVE, Pull, Session, Thread
+from nightdesk.shared.store.schema import LIVE, InboxItem, Pull, Session, Thread
+
+RELAY = "relay"  # the source of a follower's own thread. What is said there is passed to those who asked for the work
+WORLD = "world/"  # and a repository: a forge's cursor, which is true if anyone at all can read that
 
 
 def of_session(tx: Tx, session: Session, *states: str) -> list[Pull]:
@@ -21,8 +26,46 @@ def followed() -> Select[Pull]:
     return select(Pull).join(Session).where(Pull.state == "open", Session.state.in_(LIVE)).order_by(Pull.id)
 
 
-def end(pull: Pull, outcome: str | None) -> None:
-    pull.state = "merged" if outcome == "merged" else "closed"
+def of_opener(tx: Tx, pull: Pull) -> list[Pull]:
+    """The row of the session that opened a follower's pull request, if it has not ended."""
+    same = select(Pull).filter_by(source=pull.source, repository=pull.repository, branch=pull.branch)
+    return list(tx.scalars(same.where(Pull.id < pull.id, Pull.state.not_in(("merged", "closed")))))
+
+
+def follower_of(tx: Tx, pull: Pull) -> Session | None:
+    """The session to which its opener has handed it."""
+    same = select(Pull).filter_by(source=pull.source, repository=pull.repository, branch=pull.branch)
+    with tx.everywhere():
+        later = tx.scalars(same.where(Pull.id > pull.id)).first()
+        return later.session if later else None
+
+
+def is_follower(session: Session) -> bool:
+    return any(link.thread.source == RELAY for link in session.root.links)
+
+
+def is_kept_apart(session: Session) -> bool:
+    """A follower whose repository is granted to a private space lives in that space, and is told nothing of it."""
+    return spaces.person_of(session.space) is not None and is_follower(session)
+
+
+def is_invited(tx: Tx, pull: Pull) -> bool:
+    """Whether the last thing that its session was asked came from failed CI there, or in a member's own words."""
+    told = select(InboxItem).filter_by(session_id=pull.session_id, unread=False).order_by(InboxItem.id.desc())
+    for item in tx.scalars(told.where(InboxItem.kind.in_(("trigger", "steer")))):
+        if (trigger := item.trigger) is None:
+            return False
+        if trigger.kind == "ci" and trigger.outcome == "failure" and trigger.thread_id == pull.thread_id:
+            return True
+        if trigger.addressed or trigger.role == "outsider":
+            return trigger.is_members_own
+    return False
+
+
+def holds_private(tx: Tx, session: Session) -> bool:
+    """Whether its public space is a forge's that the world is not known to read, as an internal repository's is."""
+    source, _, place = session.space.removeprefix("public:").partition("/")
+    return source in ("github", "gitlab") and not listeners.cursors(tx, source).get(WORLD + place.lower())
 
 
 def on_thread(session: Session, thread: Thread) -> bool:

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from nightdesk.shared import metrics, spaces
 from nightdesk.shared.store import approvals, budgets, forks, inbox, jobs, messages, owners, pulls, steps
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Approval, Job, Owner, Pull, Session, Thread, Trigger
+from nightdesk.shared.store.schema import Approval, Connection, Job, Owner, Pull, Session, Thread, Trigger
 from nightdesk.shared.text import headline, steer_event
 
 Outcome = Literal["progress", "question", "done", "failed"]
@@ -124,12 +124,30 @@ def _last_report(tx: Tx, session: Session) -> Trigger | None:
 def pull_ended(tx: Tx, pull: Pull, trigger: Trigger) -> bool:
     """Returns whether that ended its session. One that is at work is told instead, and ends by itself."""
     session = pull.session
-    pulls.end(pull, trigger.outcome)
+    end_pull(tx, pull, trigger.outcome)
     if not _only_follows(tx, session) or pulls.outstanding(tx, session):
         return False
     trigger.state, trigger.session = "forwarded", session
     _end(tx, session, "done", f"{session.result}\n\n{pull.url} was {pull.state}.")
     return True
+
+
+def end_pull(tx: Tx, pull: Pull, outcome: str | None) -> None:
+    """If it was handed to a follower, those who asked for it are told, since they can't see that session end."""
+    pull.state = "merged" if outcome == "merged" else "closed"
+    with tx.everywhere():
+        for first in pulls.of_opener(tx, pull):
+            first.state = pull.state
+            approvals.cancel(tx, pull_id=first.id)
+            for thread in first.session.audience:
+                messages.say(tx, thread, f"{pull.url} was {pull.state}.", session=first.session)
+            end_if_idle(tx, first.session)
+
+
+def end_if_idle(tx: Tx, session: Session) -> None:
+    """For one that has given its report, and stayed only for a pull request that is no longer its own."""
+    if _only_follows(tx, session) and not pulls.outstanding(tx, session):
+        _end(tx, session, "done", session.result or "")
 
 
 def waiting_for(tx: Tx, session: Session) -> Awaited | None:
@@ -142,6 +160,7 @@ def waits(tx: Tx) -> Callable[[Session], Awaited | None]:
     with tx.everywhere():
         held = set(tx.scalars(select(Owner.id).where(Owner.held_by.is_not(None))))
         asking = set(tx.scalars(select(Approval.session_id).where(Approval.state == "pending")))
+        asking |= set(tx.scalars(select(Connection.session_id).join(Approval).where(Approval.state == "pending")))
 
     def awaited(session: Session) -> Awaited | None:
         if session.state != "waiting":

@@ -32,6 +32,8 @@ def user(login):
 class GitHubServer(ForgeServer):
     git_user = "x-access-token"
 
+    internal = False  # private, and yet read by a whole enterprise
+
     def __init__(self, folder, repository="acme/shop", *, files=None, private=True, app_key=None, tls=None):
         """`app_key` is an App's public key, and makes us that App."""
         self.private, self.app_key, self.me = private, app_key, f"{ME}[bot]" if app_key else ME
@@ -220,6 +222,7 @@ class GitHubServer(ForgeServer):
 
     def _repo(self):
         fields = {"id": 1, "full_name": self.name, "private": self.private, "default_branch": "main"}
+        fields["visibility"] = "internal" if self.internal else "private" if self.private else "public"
         return fields | {"clone_url": f"{self.url}/{self.name}.git"}
 
     # The API

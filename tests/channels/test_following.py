@@ -5,22 +5,25 @@ from dataclasses import replace
 import pytest
 from sqlalchemy import select
 
-from nightdesk.router import intake, release
+from nightdesk.router import handover, intake, release
 from nightdesk.router.channels.base import Opened
 from nightdesk.router.errands import publish, task
 from nightdesk.router.errands.loop import ErrandLoop
-from nightdesk.shared.store import approvals, jobs, owners, sessions
-from nightdesk.shared.store.schema import Approval, File, Job, Message, Pull, Session, Thread, Trigger
+from nightdesk.shared.channel_settings import OPEN
+from nightdesk.shared.store import approvals, jobs, owners, pulls, sessions
+from nightdesk.shared.store.schema import Approval, File, InboxItem, Job, Message, Pull, Session, Thread, Trigger
 from nightdesk.shared.tools import Share, ToolError
 from nightdesk.worker import state as worker
-from tests.channels.test_threads import ALERT, CHAT, HOME, decide, deliver
+from tests.channels.test_threads import ALERT, CHAT, HOME, MAIL, decide, deliver
 from tests.test_state_machine import METER, SETTINGS, VAULT
 
 MARKER, NAME = "the secret plan", "acme/shop#1"
 DM = replace(CHAT, space="private:member-1", thread="dm", addressed=True, address={"room": "dm"})
+ASK = replace(DM, space="team")
 ON_PULL = {"source": "github", "thread": NAME, "repository": "acme/shop", "number": 1, "address": {"number": 1}}
 COMMENT = replace(CHAT, **ON_PULL, sender="member-2")
 MERGED = replace(COMMENT, kind="closed", status="merged", role="bot", key="merged")
+OPENED = Opened(1, "https://example.com/1", NAME, {"number": 1})
 
 
 @pytest.fixture(autouse=True)
@@ -45,16 +48,16 @@ def finish(world, text="Done"):
     work(world, ("finish", {"outcome": "done", "text": text}))
 
 
-def begin(world, asked=DM):
+def begin(world, asked=ASK):
     """s1, which has checked the repository out."""
     decide(world, ("dispatch", {"triggers": [hear(world, asked).ref], "brief": MARKER}))
     place = {"source": "github", "repository": "acme/shop", "branch": "own", "base": "main"}
     world.write(lambda tx: tx.add(Pull(space=asked.space, session_id=1, **place)))
 
 
-def follow(world, asked=DM):
+def follow(world, asked=ASK):
     begin(world, asked)
-    world.write(publish._opened, None, 1, Opened(1, "https://example.com/1", NAME, {"number": 1}))
+    world.write(lambda tx: handover.opened(tx, tx.get(Pull, 1), OPENED, "team"))
     finish(world)
     decide(world, ("reply", {"thread": asked.thread}))
     deliver(world)
@@ -65,23 +68,22 @@ def posted(world):
 
 
 def ask_to_open(world):
-    world.write(lambda tx: approvals.ask_to_open(tx, tx.get(Pull, 1), "changes"))
+    world.write(lambda tx: approvals.ask_to_open(tx, tx.get(Pull, 1), "changes", "it is public", public=True))
 
 
 @pytest.mark.parametrize("command", ["/status", "/stop", "/stop s2", "/cancel r1", "/approve a1"])
 def test_a_command_on_a_pull_request_reaches_its_session_alone_and_quotes_nothing(world, command):
     follow(world)
-    other = hear(world, DM, thread="other").ref
+    other = hear(world, ASK, thread="other").ref
     plan = ("schedule", {"text": MARKER, "cron": "0 9 * * *", "trigger": other})
     decide(world, plan, ("dispatch", {"triggers": [other], "brief": MARKER}))
-    share = Share(thread="news", text=MARKER)
-    world.write(lambda tx: approvals.ask_to_share(tx, share, tx.get(Thread, 1), approvals.ANY_MEMBER, None))
+    world.write(lambda tx: approvals.ask(tx, Approval(kind="share", summary="post", text=MARKER), tx.get(Thread, 1)))
     hear(world, COMMENT, text=command)
     (answer,) = posted(world)
     assert MARKER not in answer
     assert [session.live for session in world.rows(Session)] == [command != "/stop", True]
     assert world.rows(Approval)[0].state == "pending"
-    hear(world, DM, text="/status")
+    hear(world, ASK, text="/status")
     assert "Scheduled r1" in world.rows(Message)[-1].text
 
 
@@ -91,7 +93,7 @@ def test_a_comment_never_reaches_the_router_of_the_sessions_space(world):
     work(world, ("hand_back", {"triggers": [comment.ref]}))
     hear(world, COMMENT, text="And this")
     hear(world, COMMENT, kind="ci", status="failure", role="bot")
-    hear(world, DM, text="/stop")
+    hear(world, ASK, text="/stop")
     assert not world.rows(Trigger, Trigger.state == "pending")
     (notice,) = posted(world)
     assert "no longer follow" in notice
@@ -100,8 +102,8 @@ def test_a_comment_never_reaches_the_router_of_the_sessions_space(world):
 @pytest.mark.parametrize("tool", ["reply", "dispatch", "steer"])
 def test_the_router_can_only_pass_on_an_answer_to_comments(world, tool):
     follow(world)
-    decide(world, ("dispatch", {"triggers": [hear(world, DM, thread="other").ref], "brief": "More"}))
-    hear(world, DM, thread="other", text="/stop")
+    decide(world, ("dispatch", {"triggers": [hear(world, ASK, thread="other").ref], "brief": "More"}))
+    hear(world, ASK, thread="other", text="/stop")
     hear(world, COMMENT)
     finish(world, "Renamed")
     own = {
@@ -133,13 +135,13 @@ def test_the_router_can_only_pass_on_an_answer_to_comments(world, tool):
     ],
 )
 def test_the_tasks_issue_comes_from_the_request_alone(world, asked, issues):
-    follow(world, replace(DM, **asked))
+    follow(world, replace(ASK, **asked))
     hear(world, COMMENT, text="See #14")
     assert world.write(lambda tx: task.issues_of(tx, tx.get(Pull, 1))) == issues
 
 
 def test_a_pull_request_is_not_shared_to_as_if_only_the_team_read_it(world):
-    follow(world, replace(DM, space="team"))
+    follow(world, ASK)
     here = hear(world, DM).thread_id
     with pytest.raises(ToolError, match="pull request"):
         world.write(
@@ -147,7 +149,7 @@ def test_a_pull_request_is_not_shared_to_as_if_only_the_team_read_it(world):
         )
 
 
-@pytest.mark.parametrize("asked", [DM, COMMENT], ids=["in chat", "on the pull request"])
+@pytest.mark.parametrize("asked", [ASK, COMMENT], ids=["in chat", "on the pull request"])
 def test_a_follow_up_gets_its_result_after_a_word_of_progress(world, asked):
     follow(world)
     hear(world, asked)
@@ -161,9 +163,9 @@ def test_a_follow_up_gets_its_result_after_a_word_of_progress(world, asked):
 
 def test_a_session_reopened_after_the_merge_does_not_wait_for_it(world):
     follow(world)
-    hear(world, DM, text="/stop")
+    hear(world, ASK, text="/stop")
     hear(world, MERGED)
-    decide(world, ("steer", {"session": "s1", "text": "Go on", "triggers": [hear(world, DM).ref]}))
+    decide(world, ("steer", {"session": "s1", "text": "Go on", "triggers": [hear(world, ASK).ref]}))
     finish(world)
     assert world.rows(Session)[0].state == "done"
 
@@ -173,7 +175,7 @@ def test_an_approved_pull_request_that_is_never_opened_is_not_waited_for(world, 
     begin(world)
     ask_to_open(world)
     finish(world)
-    hear(world, DM, text="/approve a1")
+    hear(world, ASK, text="/approve a1")
     (job,) = world.rows(Job, Job.errand)
     if cause == "refused":
         world.write(
@@ -181,7 +183,7 @@ def test_an_approved_pull_request_that_is_never_opened_is_not_waited_for(world, 
         )
         assert "could not be opened: No room" in world.rows(Message)[-1].text
     else:
-        hear(world, DM, text="/halt")
+        hear(world, ASK, text="/halt")
         world.the_operator_resumes()
     finish(world)
     assert world.rows(Session)[0].state == "done"
@@ -191,7 +193,7 @@ def test_a_request_for_approval_never_shows_commits_that_have_been_replaced(worl
     begin(world)
 
     def propose(tx):
-        bundle = tx.insert(File(space=DM.space, name="bundle", size=0, content=b""))
+        bundle = tx.insert(File(space=ASK.space, name="bundle", size=0, content=b""))
         job = jobs.errand(tx, tx.get(Session, 1), {"type": "propose", "pull": 1, "title": "Fix", "body": ""})
         pull = publish._record_intent(tx, owners.of_errand(tx, job), bundle.id)
         jobs.stop(tx, job)
@@ -199,7 +201,7 @@ def test_a_request_for_approval_never_shows_commits_that_have_been_replaced(worl
 
     first, second = world.write(propose), world.write(propose)
     for pull, changes in ((first, "harmless"), (second, "everything")):
-        assert world.write(publish._hold, None, pull, True, False, changes)
+        assert world.write(publish._hold, None, pull, False, "it is public", changes, True)
     assert [approval.text.split()[-1] for approval in world.rows(Approval)] == ["everything"]
 
 
@@ -225,4 +227,54 @@ def test_a_comment_released_after_the_end_is_not_answered_on_the_pull_request(wo
     hear(world, MERGED)
     released = hear(world, world.write(release.as_request, held.ref, "member-1", None))
     decide(world, ("reply", {"thread": released.thread.name, "text": MARKER}))
-    assert [parcel.to.address for parcel in deliver(world) if parcel.text == MARKER] == [DM.address]
+    assert [parcel.to.address for parcel in deliver(world) if parcel.text == MARKER] == [HOME.address]
+
+
+def test_a_pull_request_that_a_private_session_still_follows_is_handed_over_at_the_next_comment(world, monkeypatch):
+    with monkeypatch.context() as as_it_was:
+        as_it_was.setattr(handover, "is_needed", lambda session, public: False)
+        follow(world, DM)
+    listed = SETTINGS.model_validate({"github": {"repositories": {"acme/shop": {}}}})
+    comment = world.write(lambda tx: intake.accept(tx, COMMENT, listed)[0])
+    assert (comment.space, comment.session_id) == ("team", 2)
+    assert [session.state for session in world.rows(Session)] == ["done", "queued"]
+    finish(world, "Renamed")
+    decide(world, ("reply", {"thread": NAME}))
+    assert posted(world) == ["Renamed"]
+
+
+def test_a_follower_in_the_private_space_that_has_the_repository_is_told_nothing_of_that_space(world):
+    begin(world, DM)
+    world.write(lambda tx: handover.opened(tx, tx.get(Pull, 1), OPENED, DM.space))
+    finish(world)
+    decide(world, ("reply", {"thread": DM.thread}))
+    hear(world, COMMENT)
+    work(world, ("recall", {"query": "plan"}))
+    decide(world, ("steer", {"session": "s2", "text": MARKER, "triggers": [hear(world, DM, thread="other").ref]}))
+    assert not world.rows(Job)
+    finish(world)
+    assert MARKER not in str([item.line for item in world.rows(InboxItem, InboxItem.session_id == 2)])
+
+
+@pytest.mark.parametrize(
+    ("word", "invited"),
+    [
+        (replace(COMMENT, kind="ci", status="failure", role="bot"), True),
+        (COMMENT, True),
+        (replace(COMMENT, key="release/t1/team"), False),
+        (replace(MAIL, thread="dm", source=CHAT.source, policy=OPEN), False),
+        (replace(MAIL, thread="dm", source=CHAT.source, policy=OPEN, addressed=False), False),
+    ],
+    ids=["failed CI", "a member", "a release", "an outsider", "an outsider's talk"],
+)
+def test_only_failed_ci_or_a_member_lets_a_public_session_push_again(world, word, invited):
+    def is_invited():
+        return world.write(lambda tx: pulls.is_invited(tx, tx.get(Pull, 1)))
+
+    follow(world, replace(DM, space=MAIL.space))
+    assert not is_invited()
+    hear(world, COMMENT, kind="ci", status="failure", role="bot")
+    finish(world)
+    hear(world, word)
+    work(world, ("report", {"text": "On it"}))
+    assert is_invited() == invited

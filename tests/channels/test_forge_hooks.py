@@ -6,7 +6,10 @@ import time
 
 import pytest
 
+from nightdesk.bench.model import call
+from tests.channels import forge_desk
 from tests.channels.forge_desk import CHANGE, forge_service
+from tests.scripts import done, team
 from tests.service import eventually
 
 pytestmark = pytest.mark.xdist_group("forge_hooks")
@@ -189,6 +192,29 @@ def test_a_pull_request_that_an_outside_reader_would_see_is_approved_before_anyt
     assert (forge.server.branches(), forge.server.comments(issue)) == (branches, [])
     forge.decide(approval).raise_for_status()
     eventually(lambda: len(forge.server.pulls()) > pulls)
+
+
+def test_where_an_outside_reader_has_come_each_push_and_each_attached_file_is_shown_first(forge, monkeypatch):
+    name, (_, place, _) = forge.server.repository, forge.follow()
+    invite(forge, "auditor")
+    before, moves = forge.server.git("rev-parse", "--all"), []
+    moves += [
+        call("bash", command=f"cd ~/repos/{name} && echo marked > ~/m && cp ~/m . && git add . && git commit -m x")
+    ]
+    moves += [call("open_pull_request", repository=name), done("Harmless.", files=["~/m"])]
+
+    def worker(request):
+        running = any(result.startswith("Started") for result in request.results)
+        return moves.pop(0) if moves and not running else "Waiting."
+
+    monkeypatch.setattr(forge.model, "script", team(worker, forge_desk.router))
+    forge.server.comment(place, "Please rename it")
+    push, comment = forge.approval("+marked"), forge.approval("Harmless.")
+    assert "\nmarked" in comment["text"]
+    assert (forge.server.git("rev-parse", "--all"), forge.server.comments(place)) == (before, [])
+    forge.decide(comment, "deny", by="member-1").raise_for_status()
+    forge.decide(push, by="member-1").raise_for_status()
+    eventually(lambda: "+marked" in forge.server.git("log", "--all", "--patch"))
 
 
 def test_an_approved_pull_request_waits_while_the_token_is_refused(forge):

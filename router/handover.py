@@ -1,0 +1,69 @@
+"""Hands a pull request to a fresh session, when the one that opened it knows more than its readers may.
+
+The follower lives in the readers' space, so it has nothing to give away. The opener keeps a row for the branch, but no
+tie to the thread: it hears no comment, answers none, and pushes only what is approved.
+"""
+
+from sqlalchemy import select
+
+from nightdesk.router.channels.base import Opened, public_space
+from nightdesk.shared import spaces
+from nightdesk.shared.settings import Settings
+from nightdesk.shared.store import inbox, owners, pulls, sessions
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Pull, Session, Thread
+from nightdesk.shared.text import headline
+
+
+def is_needed(session: Session, *, public: bool) -> bool:
+    if spaces.is_public(session.space):
+        return False
+    return public or (session.space != spaces.TEAM and not pulls.is_follower(session))
+
+
+def opened(tx: Tx, pull: Pull, there: Opened, granted_to: str) -> None:
+    """Gives a pull request that is now on the forge to the session that is to follow it."""
+    pull.number, pull.url = there.number, there.url
+    public = bool(there.address.get("public"))
+    with tx.everywhere():
+        if is_needed(pull.session, public=public):
+            space = public_space(pull.source, pull.repository) if public else granted_to
+            pull.state, pull = "new", _copy(tx, pull, _follower(tx, pull, space, there.thread))
+        key = {"space": pull.space, "source": pull.source, "name": there.thread}
+        thread = tx.scalars(select(Thread).filter_by(**key)).first() or tx.insert(Thread(**key))
+        thread.via, thread.address, thread.session = pull.source, dict(there.address), pull.session
+        pull.state, pull.thread = "open", thread
+        inbox.link(pull.session, thread, asked=False).pull = True
+        tx.flush()
+
+
+def catch_up(tx: Tx, pull: Pull, settings: Settings) -> None:
+    """For a pull request that its opener still follows, as in a store from a version that had no followers."""
+    session, thread = pull.session, pull.thread
+    if not (thread and pull.number and is_needed(session, public=bool(thread.address.get("public")))):
+        return
+    there = Opened(pull.number, pull.url or "", thread.name, thread.address)
+    session.links = [link for link in session.links if link.thread is not thread]
+    thread.via, thread.address, thread.session = None, {}, None
+    listed = (settings.github if pull.source == "github" else settings.gitlab).repositories.get(pull.repository)
+    opened(tx, pull, there, listed.space if listed else pull.space)
+    sessions.end_if_idle(tx, session)
+
+
+def _follower(tx: Tx, pull: Pull, space: str, name: str) -> Session:
+    """It rests, at no cost, until something happens there. Of the opener's words it gets only the posted ones."""
+    opener = pull.session
+    session = Session(space=space, requester=opener.requester, state="waiting", following=True, links=[])
+    session.brief, session.result = f"Follow {pull.url}: {headline(pull.title)}", f"Took over {pull.url}"
+    session.speculative = session.began_speculative = opener.speculative
+    session.judged_at = session.began_at = session.created_at = tx.now
+    owners.of_session(tx, tx.insert(session))
+    askers = {"threads": [thread.id for thread in opener.audience]}
+    relay = Thread(space=space, source=pulls.RELAY, name=f"those who asked for {name}", mode="mention", address=askers)
+    inbox.link(session, tx.insert(relay), asked=True)
+    return session
+
+
+def _copy(tx: Tx, pull: Pull, session: Session) -> Pull:
+    same = ("source", "repository", "branch", "base", "title", "body", "head", "earlier_heads", "number", "url")
+    return tx.insert(Pull(space=session.space, session=session, **{name: getattr(pull, name) for name in same}))
