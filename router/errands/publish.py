@@ -64,11 +64,11 @@ async def _send(errand: Errand, pull: Pull) -> str:
         head, bases = await repository.unbundle(bundle)
         await filtered.refuse(repository, head, bases)
         new = head, "--not", *bases
-        if secrets:
-            written = await repository.run("log", "--text", "--patch", "-m", "--format=%an %ae %B", *new)
-            if leaked := masking.found_in(written + f"{pull.title} {pull.body}".encode(), secrets):
-                raise ErrandError(f"Nothing was pushed: this holds the secret {leaked}. Take it out of every commit.")
         shown = await changes.describe(repository, head, bases) if readers else ""
+        if secrets:
+            written = await repository.run("log", "--text", "--patch", "-m", "--format=%an %ae %cn %ce %B", *new)
+            if leaked := masking.found_in(written + f"{pull.title} {pull.body} {shown}".encode(), secrets):
+                raise ErrandError(f"Nothing was pushed: this holds the secret {leaked}. Take it out of every commit.")
         if held := await turn.write(_hold, pull, closing, readers, shown, remote.public):
             return held
         head = await repository.reword(head, bases, lambda message: forge_text.inert_commit(inert(message)))
