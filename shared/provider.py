@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from nightdesk.shared import completions, dialects, provider_errors, replies
+from nightdesk.shared import completions, dialects, endpoints, provider_errors, replies
 from nightdesk.shared.context import ChatMessage, size
 from nightdesk.shared.provider_errors import Cause, Failure
 from nightdesk.shared.settings import Model
@@ -68,6 +68,7 @@ class Provider:
         prefix, _, bare = self.name.replace("/responses/", "/").partition("/")
         if model.api_base and prefix not in litellm.provider_list:
             self.name = f"openai/{self.name}"
+        self.keyless = endpoints.is_keyless(model, os.environ, self.name)
         known = litellm.model_cost.get(f"{prefix}/{bare}") or litellm.model_cost.get(bare or prefix) or {}
         self.known_context_tokens: int = known.get("max_input_tokens") or UNKNOWN_CONTEXT_TOKENS
         self.context_tokens = model.context_tokens
@@ -159,8 +160,11 @@ class Provider:
         request: dict[str, Any] = {"api_base": model.api_base, "api_key": None}
         if model.api_key:
             request["api_key"] = model.api_key.get_secret_value()
-        elif model.api_base and self.name.startswith("openai/") and not os.environ.get("OPENAI_API_KEY"):
-            request["api_key"] = "none"  # the client insists on one; a local server does not
+        elif self.keyless:
+            if (provider := endpoints.provider_of(self.name)) in endpoints.FIND_THEIR_OWN:
+                detail = f"{self.name}: this machine's credentials for {provider} are not sent to its api_base"
+                raise ModelError("refused", f"{detail}. Export that as {provider.upper()}_API_BASE too", cause="key")
+            request["api_key"] = "none"  # or litellm would send one from the environment
         if limit and not any(key in model.options for key in _LIMITS):
             request["max_tokens"] = limit
         request |= dialects.options(self.name, self.context_tokens)
@@ -177,4 +181,6 @@ class Provider:
         if self._model.api_key:
             text = text.replace(self._model.api_key.get_secret_value(), "[key]")
         detail = f"{self.name}: {headline(text, 400)}"
+        if self.keyless and reading.cause == "key":
+            detail += " (No key was sent: an exported one goes only to its provider. Set api_key beside api_base.)"
         return ModelError(reading.failure, detail, reading.retry_after, reading.cause, reading.busy)

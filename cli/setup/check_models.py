@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from nightdesk.cli.setup.checks import Check, FaultError
 from nightdesk.router import loop as router
 from nightdesk.router.tools import TOOLS as ROUTER_TOOLS
-from nightdesk.shared import roles, summarizer
+from nightdesk.shared import endpoints, roles, summarizer
 from nightdesk.shared.context import History, Window
 from nightdesk.shared.imports import load_litellm
 from nightdesk.shared.models import Models, Prompt
@@ -70,12 +70,27 @@ def checks(settings: Settings, config: Path) -> list[Check]:
             served[f"{role} fallback" if place else role] = prompts.get(role) or worker.prompt(settings)
     litellm = load_litellm()
     return [
-        Check(f"model {model.name}", partial(_check, Provider(litellm, model), served), _REMEDIES["unavailable"])
+        Check(
+            f"model {model.name}",
+            partial(_check, Provider(litellm, model), served, _withheld(model, settings)),
+            _REMEDIES["unavailable"],
+        )
         for model, served in uses
     ]
 
 
-async def _check(provider: Provider, served: dict[str, Prompt]) -> str:
+def _withheld(model: Model, settings: Settings) -> str:
+    """Which key or address it does not get, though there is one, and how to give it."""
+    variable, shared = f"{endpoints.provider_of(model.name).upper()}_API_KEY", settings.models
+    if endpoints.is_keyless(model, os.environ) and (shared.api_key or os.environ.get(variable)):
+        name = "models.api_key" if shared.api_key else variable
+        return f" {name} is not sent to its api_base. If it should be, set api_key beside that."
+    if not endpoints.address_of(model) and (shared.api_base or (shared.api_key and not model.api_key)):
+        return " It takes no api_base or api_key from [models], which are another provider's. Give it its own."
+    return ""
+
+
+async def _check(provider: Provider, served: dict[str, Prompt], withheld: str) -> str:
     by_role = {prompt.role: prompt for prompt in served.values()}
     tries = (_try(provider, prompt) for prompt in by_role.values())
     # On a small server of one's own, calls that run together slow each other until they time out.
@@ -84,9 +99,9 @@ async def _check(provider: Provider, served: dict[str, Prompt]) -> str:
         first = next(iter(found.values()))
         alike = ", ".join(role for role, fault in found.items() if str(fault) == str(first))
         others = (f"\nAs {role}: {fault}" for role, fault in found.items() if str(fault) != str(first))
-        raise FaultError(f"As {alike}: {first}{''.join(others)}", first.remedy)
+        raise FaultError(f"As {alike}: {first}{''.join(others)}\n{withheld}", first.remedy)
     did = "called their tools" if by_role.keys() - {"summary"} else "answered"
-    seen = f"For {', '.join(served)}. It {did}. {'' if any(provider.prices) else UNPRICED}".strip()
+    seen = f"For {', '.join(served)}. It {did}. {'' if any(provider.prices) else UNPRICED}".strip() + withheld
     at_ollama = urlsplit(provider.api_base or "").port == _OLLAMA_PORT
     if provider.name.startswith("ollama/") or (at_ollama and provider.name.startswith("openai/")):
         remedy = "Name it ollama_chat/MODEL, with no /v1 in api_base."

@@ -16,11 +16,14 @@ from nightdesk.cli.setup.checks import Check
 from nightdesk.cli.setup.questions import Answers, Question
 from nightdesk.cli.terminal import command_line, inert, show
 from nightdesk.cli.up import HOST_WARNING
+from nightdesk.shared import endpoints
 from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import FILE, Settings
+from nightdesk.shared.settings import FILE, PREFIX, Settings
 from nightdesk.shared.text import clean
 
 Plan = Callable[[Settings], list[Check]]
+
+_ADDRESS, _KEY = "models.api_base", "models.api_key"
 
 
 def run(data: Path, config: Path | None, given: Answers, seconds: int | None, *, ask: bool, force: bool) -> None:
@@ -77,9 +80,13 @@ class Interview:
         provider = self.answers[question.key]
         if self._earlier.get(question.key, provider) != provider:
             self._earlier = {}  # above all, one provider's key must not go to another
-        if os.environ.get(variable := questions.PROVIDERS.get(provider, "")) and "models.api_key" not in self.given:
-            show(f"The key is taken from {variable}, which the service will need too.")
-        return questions.models(provider)
+        address = self.given.get(_ADDRESS) or self._earlier.get(_ADDRESS) or os.environ.get(f"{PREFIX}MODELS__API_BASE")
+        if os.environ.get(variable := questions.PROVIDERS.get(provider, "")) and _KEY not in self.given:
+            if address and not endpoints.is_own(provider, address, os.environ):
+                show(f"{variable} is not sent to your own endpoint. If that needs a key, give it as {_KEY}.")
+            else:
+                show(f"The key is taken from {variable}, which the service will need too.")
+        return questions.models(provider, address)
 
     def _channels(self) -> list[str]:
         known = questions.CHANNELS
@@ -143,6 +150,8 @@ class Interview:
 
     def _prompt(self, question: Question) -> str:
         default = self._earlier.get(question.key, question.default)
+        if question.key == _KEY and self._earlier.get(_ADDRESS) != self.answers.get(_ADDRESS):
+            default = ""  # it was given for another endpoint
         if not (self.ask and (question.asked or question.key in self._earlier)):
             return default
         text = question.text + (f" ({', '.join(question.choices)})" if question.choices else "")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nightdesk.shared import roles
+from nightdesk.shared import endpoints, roles
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import PREFIX, Budget
 
@@ -99,13 +99,15 @@ def provider(given: Answers) -> Question:
     return Question("models.provider", "The provider", OTHER if own else next(keyed, ""), choices=(*PROVIDERS, OTHER))
 
 
-def models(provider: str) -> list[Question]:
+def models(provider: str, address: str | None = None) -> list[Question]:
+    """`address` is an api_base that is known already."""
     variable = PROVIDERS.get(provider)
     light, strong = roles.DEFAULTS[variable] if variable else ("", "")
-    needs_key = bool(variable and not os.environ.get(variable))
+    elsewhere = not variable or bool(address and not endpoints.is_own(provider, address, os.environ))
+    needs_key = not (elsewhere or os.environ.get(variable or ""))
     return [
         Question("models.api_base", "Your endpoint, as in http://127.0.0.1:8000/v1", optional=True, asked=not variable),
-        Question("models.api_key", "The API key", secret=True, optional=not needs_key, asked=needs_key or not variable),
+        Question("models.api_key", "The API key", secret=True, optional=not needs_key, asked=needs_key or elsewhere),
         Question("models.router", "A light model, which reads all that is said", light),
         Question("models.worker", "A strong model, which does the tasks", strong),
     ]

@@ -122,7 +122,11 @@ def test_flags_set_up_a_forge_and_mail_and_a_key_in_the_environment_stays_there(
         pairs += [f"email.address={mail.AGENT}", f"email.authserv_id={mail.SERVER}", f"email.account={mail.MEMBER}"]
         pairs += [f"email.imap.port={imap.tls_port}", f"email.smtp.port={smtp.port}", "email.smtp.security=starttls"]
         pairs += ["email.imap.host=127.0.0.1", "email.smtp.host=127.0.0.1", f"email.smtp.password=@{tmp_path}/password"]
-        env = {"OPENAI_API_KEY": KEY, "NIGHTDESK_EMAIL__IMAP__PASSWORD": mail.PASSWORD, "SSL_CERT_FILE": str(pem)}
+        env = {
+            "NIGHTDESK_MODELS__API_KEY": KEY,
+            "NIGHTDESK_EMAIL__IMAP__PASSWORD": mail.PASSWORD,
+            "SSL_CERT_FILE": str(pem),
+        }
         flags = ["--yes", "--provider=openai", f"--api-base={endpoint.url}", "--router=small", "--worker=large"]
         flags += [f"--sandbox={sandbox_kind}", *(f"--set={pair}" for pair in pairs)]
         try:

@@ -60,6 +60,7 @@ class Providers(ThreadingHTTPServer):
 
     def reset(self, script=None):
         self.script, self.requests, self.bodies, self.limits, self.invalid = script, [], [], [], []
+        self.heads = []  # each request's path and headers
 
     def model(self, provider, strong=True, **more):
         """As the settings name it."""
@@ -72,6 +73,7 @@ class Providers(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
+        server.heads.append((self.path, dict(self.headers)))
         if self.path.endswith("/api/show"):  # litellm asks Ollama about the model
             return self.send(200, ['{"template": "tools", "model_info": {}}'])
         wire = server.formats["responses" if self.path.endswith("/responses") else self.path.split("/")[1]]
