@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nightdesk.cli import screen
-from nightdesk.cli.setup import check_machine, check_models, check_outside, check_stores, checks
+from nightdesk.cli.setup import check_approvals, check_machine, check_models, check_outside, check_stores, checks
 from nightdesk.cli.setup.checks import Check, Finding
 from nightdesk.cli.terminal import show, show_json
 from nightdesk.shared import settings as settings_file
@@ -52,5 +52,6 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         *(check_outside.channel(settings, source) for source in check_outside.sources(settings)),
         check_outside.home(settings),
         *(check_outside.mcp(name, server) for name, server in settings.mcp.items()),
+        *check_approvals.checks(settings),
         check_stores.service(data),
     ]

@@ -15,6 +15,7 @@ from sqlalchemy.orm import aliased
 from nightdesk.router import gauges, mind_rules, views
 from nightdesk.router.api import events, machines
 from nightdesk.router.api.deps import Filter, Served, Service
+from nightdesk.router.channels import faults
 from nightdesk.shared import persona
 from nightdesk.shared.broker import CONNECTING, Broker
 from nightdesk.shared.roles import NO_MODEL
@@ -143,7 +144,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
             views.machine(tx, m)
             for m in tx.scalars(machines.visible_to(service.caller).where(~Machine.revoked).order_by(Machine.id))
         ],
-        channels=[ChannelHealth(source=name, problem=listeners.problem(tx, name)) for name in sources],
+        channels=[ChannelHealth(source=name, problem=faults.shown(tx, name, service.settings)) for name in sources],
         mind_problems=[*mind_rules.problems(tx), *persona.problems(tx)],
         pending_triggers=tx.count(Trigger, Trigger.state == "pending", *triggers),
         working_sessions=tx.count(Session, working, *sessions),

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, delete, select
 from nightdesk.shared import spaces
 from nightdesk.shared.store import inbox, owners, placement, stream
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import File, Job, Pull, Session
+from nightdesk.shared.store.schema import Approval, File, Job, Pull, Session
 from nightdesk.shared.text import Event
 
 Ending = Literal["exited", "stopped", "timed_out", "unknown"]
@@ -58,6 +58,8 @@ def end_errand(tx: Tx, errand: Job, state: Ending, output: str, exit_code: int |
             _discard_temporary(tx, step)
     if (number := errand.operation.get("approved")) and (pull := tx.get_one(Pull, number)).state == "approved":
         pull.state = "new"  # the approval is used up, and nothing is left to wait for
+    for approval in tx.rows(Approval, job_id=errand.id, state="pending"):
+        approval.state = "cancelled"
     errand.state, errand.output, errand.exit_code = state, output, exit_code
     owners.park(tx, owners.of_errand(tx, errand))
     ended(tx, errand)
