@@ -7,7 +7,7 @@ from alembic import command
 from nightdesk.shared.provider import ModelError
 from nightdesk.shared.store import migrate, setbacks
 from nightdesk.shared.store.database import Tx, create_engine
-from nightdesk.shared.store.schema import Base, Session, Trigger
+from nightdesk.shared.store.schema import Base, InboxItem, Job, Session, Trigger
 from nightdesk.worker import state as worker
 from tests.test_bad_days import fail_all, hear, start_session, worker_calls
 from tests.test_state_machine import METER, SETTINGS
@@ -44,6 +44,7 @@ def test_a_released_store_keeps_every_row_and_its_sessions_go_on(world, address,
         assert [
             setbacks.describe(pause, detailed=False).count("refuses the key") for pause in setbacks.current(tx)
         ] == [1, 1]
+        assert [{row.space for row in tx.rows(table)} for table in (Job, InboxItem)] == [{"private:member-1"}] * 2
         assert [(trigger.wording, trigger.failures) for trigger in tx.rows(Trigger)] == [("hi", 0)] * 2
         if connection.dialect.name == "sqlite":  # PostgreSQL's counters were not copied
             owner = worker.owners.of_session(tx, tx.first(Session))

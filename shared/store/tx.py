@@ -29,6 +29,7 @@ FEED: dict[type[Numbered], str] = {
     Step: "step",
     Approval: "approval",
 }
+IN_SPACES = frozenset(each.tables[0].name for each in Base.registry.mappers if issubclass(each.class_, InSpace))
 _CLOCK = "SELECT extract(epoch FROM clock_timestamp())::float8"
 _LOCK_THEN_CLOCK = _CLOCK + " FROM pg_advisory_xact_lock(7420)"
 
@@ -187,10 +188,17 @@ def _with_criteria(query: sa.Select[*tuple[Any, ...]], audience: Audience) -> sa
 
 @sa.event.listens_for(Tx, "do_orm_execute")
 def _filter_spaces(query: orm.ORMExecuteState) -> None:
-    """It reaches joins, subqueries and related rows too."""
-    audience = cast(Tx, query.session).audience
-    if audience and query.is_select and not query.is_column_load:
-        query.statement = query.statement.options(_criteria(audience))
+    """It reaches joins, subqueries and related rows too. A row is changed one by one only once it has been read."""
+    if not (audience := cast(Tx, query.session).audience) or query.is_column_load:
+        return
+    statement = query.statement
+    if isinstance(statement, sa.Update | sa.Delete):
+        if query.is_executemany:  # by key, to which the ORM adds no condition
+            raise sa.exc.InvalidRequestError("A list of changes would go around the space filter")
+        if statement.table.description in IN_SPACES:  # named by its class or not
+            statement = statement.where(_visible(statement.table.c.space, *_terms(audience)))
+    if query.is_select or query.is_update or query.is_delete:
+        query.statement = statement.options(_criteria(audience))
 
 
 @sa.event.listens_for(Tx, "after_flush")
