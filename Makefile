@@ -37,7 +37,7 @@ demo: $(INSTALLED)
 	@$(BIN)/nightdesk demo
 
 test: $(INSTALLED)
-	@sh scripts/install-programs.sh bubblewrap postgresql redis-server iproute2 prometheus docker-compose chromium dovecot-imapd prometheus-alertmanager git-lfs git-crypt procps
+	@sh scripts/install-programs.sh bubblewrap postgresql redis-server iproute2 prometheus docker-compose chromium dovecot-imapd prometheus-alertmanager git-lfs git-crypt procps squid age openssl
 	$(BIN)/pytest -n $(WORKERS) -m 'not long and not model' $(ARGS)
 
 test-long: $(INSTALLED)

@@ -5,6 +5,7 @@ set -eu
 
 present() {
     case $1 in
+    age) command -v age-keygen ;;
     bubblewrap) [ "$(uname)" != Linux ] || command -v bwrap ;; # It exists only for Linux.
     # The Docker tests start an engine of their own, which only root can, and only on Linux.
     docker.io) [ "$(uname)$(id -u)" != Linux0 ] || command -v dockerd ;;
@@ -15,6 +16,7 @@ present() {
     procps) command -v pgrep ;;
     prometheus) command -v prometheus && command -v promtool ;;
     prometheus-alertmanager) command -v prometheus-alertmanager || command -v alertmanager ;;
+    squid) command -v squid || ls /usr/sbin/squid ;;
     python3-venv) python3 -c 'import ensurepip' ;;
     *) command -v "$1" ;;
     esac >/dev/null 2>&1
@@ -34,10 +36,7 @@ install_packages() {
     command -v apt-get >/dev/null || return 1
     [ "$(id -u)" = 0 ] || command -v sudo >/dev/null || return 1
     echo "Installing with apt: $*"
-    as_root true || return 1
-    # One unreachable source fails the update, though the others may hold all that is needed.
-    as_root apt-get update -qq || true
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"
+    as_root sh "$(dirname "$0")/apt-install.sh" "$@"
 }
 
 for package; do
