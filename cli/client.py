@@ -15,6 +15,7 @@ from httpx_sse import connect_sse
 
 from nightdesk.cli import folder
 from nightdesk.cli.terminal import aside, command_line, local_user
+from nightdesk.shared import outbound
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.text import clean, headline
 
@@ -48,6 +49,8 @@ class Client:
         if not (self._token.isascii() and self._token.isprintable()):
             raise UserError(f"The token in {self._token_source} must be printable ASCII")
         headers = {"Authorization": f"Bearer {self._token}"}
+        if self.remote:
+            outbound.prepare()
         self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(150, connect=5), trust_env=self.remote)
 
     @property

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import ssl
 from collections import Counter
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -25,6 +26,7 @@ _SHORTEST_REPLY_TOKENS = 256
 _PROBE_SHARE = 0.4  # of the time-out
 _STREAM_SECONDS = 3600
 _LIMITS = ("max_tokens", "max_completion_tokens")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")  # in an address, such as that of a proxy
 _ABOUT_THE_LIMIT = re.compile(r"max_(completion_|output_|new_)?tokens|in the completion")
 
 Tools = list[dict[str, Any]]
@@ -178,9 +180,21 @@ class Provider:
 
     def _explain(self, error: Exception, reading: provider_errors.Reading) -> ModelError:
         text = re.sub(r"^(litellm\.\w+: )+", "", clean(str(error)))
+        if (cause := _in_the_way(error)) not in text:
+            text += f" {cause}"
         if self._model.api_key:
             text = text.replace(self._model.api_key.get_secret_value(), "[key]")
-        detail = f"{self.name}: {headline(text, 400)}"
+        detail = f"{self.name}: {headline(_CREDENTIALS.sub('', text), 400)}"
         if self.keyless and reading.cause == "key":
             detail += " (No key was sent: an exported one goes only to its provider. Set api_key beside api_base.)"
         return ModelError(reading.failure, detail, reading.retry_after, reading.cause, reading.busy)
+
+
+def _in_the_way(error: BaseException) -> str:
+    """What a proxy or a certificate check said. OpenAI's client calls either a connection error."""
+    inner: BaseException | None = error
+    for _ in range(20):
+        if isinstance(inner, ssl.SSLCertVerificationError) or "Proxy" in type(inner).__name__:
+            return str(inner)
+        inner = inner and (inner.__context__ or inner.__cause__)
+    return ""

@@ -15,7 +15,7 @@ from typing import Literal
 import click
 
 from nightdesk.cli.terminal import inert
-from nightdesk.shared import logs
+from nightdesk.shared import logs, outbound
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.text import headline
@@ -123,6 +123,7 @@ def last_act() -> Iterator[asyncio.Runner]:
     logging.disable()  # libraries log addresses, and some addresses hold a token
     status = 0
     try:
+        outbound.prepare()
         yield asyncio.Runner()
     except SystemExit as end:
         status = int(bool(end.code))
