@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, HttpUrl, SecretStr, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    HttpUrl,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import (
     BaseSettings,
     EnvSettingsSource,
@@ -17,8 +26,8 @@ from pydantic_settings import (
     SettingsError,
 )
 
+from nightdesk.shared import age, hosts, mcp_settings, spaces, written
 from nightdesk.shared import channel_settings as channels
-from nightdesk.shared import mcp_settings, spaces, written
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.rule_settings import Rule
 from nightdesk.shared.section import Seconds, Section, Url, shaped
@@ -27,6 +36,7 @@ log = logging.getLogger(__name__)
 
 FILE = "nightdesk.toml"
 PREFIX = "NIGHTDESK_"
+SANDBOX_PATH = "/machines/sandbox"  # where a router gives pool machines its [sandbox]
 PERSON = r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"
 _COMMAND_VARIABLES = ("NIGHTDESK_DATA", "NIGHTDESK_URL")
 _ROLES = ("router", "worker", "watchdog", "summary")
@@ -79,7 +89,7 @@ class Sandbox(Section):
     kind: Literal["auto", "docker", "bubblewrap", "host"] = "auto"
     mounts: list[Path] = []
     network: Literal["ask", "internet", "none"] = "ask"
-    allow_hosts: list[str] = []
+    allow_hosts: list[hosts.Limit] = []
     allow_private: list[str] = []
     variables: dict[Variable, str] = {}  # for jobs; no secrets, so nothing is masked
     # What is unset is left to the daemon.
@@ -147,9 +157,14 @@ class Outbox(Section):
 
 class Daemon(Section):
     pool_token: SecretStr | None = None
+    follow_service: bool = False  # for `nightdesk daemon`: take [sandbox] from the service
     offline_seconds: Seconds = 20
     gone_seconds: Seconds = 3600
     keep_seconds: Seconds = 7 * 86400
+
+
+class Backup(Section):
+    recipients: list[Annotated[str, AfterValidator(age.checked)]] = []  # with any, backups are encrypted
 
 
 class Settings(BaseSettings):
@@ -159,6 +174,7 @@ class Settings(BaseSettings):
 
     name: Name = Field("Nightdesk", max_length=40)
     api_token: SecretStr | None = None
+    metrics_token: SecretStr | None = None
     public_url: HttpUrl | None = None
     database_url: SecretStr | None = None
     redis_url: SecretStr | None = None
@@ -175,6 +191,7 @@ class Settings(BaseSettings):
     thinkers: Thinkers = Thinkers()
     outbox: Outbox = Outbox()
     daemon: Daemon = Daemon()
+    backup: Backup = Backup()
     zone: str = "UTC"
     home: Place | None = None
     people: dict[Person, list[Identity]] = {}
@@ -207,7 +224,7 @@ class Settings(BaseSettings):
                     raise ValueError(f"{identity} is listed for both {owners[identity.lower()]} and {name}")
         return people
 
-    @field_validator("api_token")
+    @field_validator("api_token", "metrics_token")
     @classmethod
     def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
         if token and not re.fullmatch("[!-~]*", token.get_secret_value()):

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import sqlalchemy as sa
 from pydantic import AwareDatetime, BaseModel, ValidationError
@@ -66,10 +66,10 @@ def decode(line: bytes, listing: Listing) -> dict[str, Any]:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, Manifest]]:
+def opened(path: Path, content: BinaryIO) -> Iterator[tuple[zipfile.ZipFile, Manifest]]:
     """A zip file lists its members at its end and has a checksum for each, so neither a cut nor damage gets by."""
     try:
-        file = zipfile.ZipFile(path)
+        file = zipfile.ZipFile(content)
     except (zipfile.BadZipFile, NotImplementedError):
         raise UserError(f"{path} is not a Nightdesk backup, or is cut short") from None
     with file:
@@ -81,7 +81,7 @@ def opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, Manifest]]:
 
 def _manifest(file: zipfile.ZipFile, path: Path) -> Manifest:
     if any(entry.flag_bits & _ENCRYPTED for entry in file.infolist()):
-        raise UserError(f"{path} is encrypted, which a Nightdesk backup never is")
+        raise UserError(f"{path} is encrypted with a zip password, which a Nightdesk backup never is")
     fields = json.loads(file.read(MANIFEST)) if MANIFEST in file.namelist() else None
     if not (isinstance(fields, dict) and isinstance(fields.get("format"), int)):
         raise UserError(f"{path} is not a Nightdesk backup")

@@ -3,7 +3,7 @@
 import os
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +16,7 @@ from nightdesk.cli.terminal import aside, show
 from nightdesk.cli.upkeep import access, archive, sequences
 from nightdesk.cli.upkeep.access import counted
 from nightdesk.router import mind_folder
+from nightdesk.shared import age
 from nightdesk.shared import settings as settings_file
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.store import migrate
@@ -28,15 +29,19 @@ _ROWS_AT_ONCE = 100
 _PLACES = ("NIGHTDESK_DATA", "NIGHTDESK_URL")  # which are no settings
 
 
-def run(data: Path, config: Path | None, target: Path, *, keys: bool) -> None:
+def run(data: Path, config: Path | None, target: Path, *, keys: bool, named: bool) -> None:
+    """Unless the operator `named` the target, an encrypted one gets age's suffix."""
     settings = settings_file.load(data, config, warn=aside)
+    if (recipients := settings.backup.recipients) and not named:
+        target = target.with_name(target.name + age.SUFFIX)
     sources = {name: data / name for name in KEPT} | ({settings_file.FILE: config} if config else {})
     left_out = () if keys else (settings_file.FILE, *KEYS)
     sources = {name: path for name, path in sources.items() if path.exists() and name not in left_out}
     if any(target.resolve().is_relative_to(path.resolve()) for path in sources.values() if path.is_dir()):
         raise UserError(f"{target} would lie in a folder that is backed up. Choose another place")
     with (
-        access.new_file(target) as output,
+        access.new_file(target) as stored,
+        age.encrypting(stored, recipients) if recipients else nullcontext(stored) as output,
         zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as file,
     ):
         with access.connected(access.engine_of(settings, data)) as connection:
@@ -48,7 +53,11 @@ def run(data: Path, config: Path | None, target: Path, *, keys: bool) -> None:
         file.writestr(archive.MANIFEST, manifest.model_dump_json(indent=1))
     rows = counted(sum(listing.rows for listing in manifest.tables.values()), "row")
     show(f"Wrote {target} ({filesize.decimal(target.stat().st_size)}): {', '.join([rows, *sources])}.")
-    aside(f"It is not encrypted, and holds every private conversation{' and these keys' if keys else ''}.")
+    if recipients:
+        aside("It is encrypted. To restore it you need the private key of one of backup.recipients.")
+    else:
+        held = f"every private conversation{' and these keys' if keys else ''}"
+        aside(f"It is not encrypted, and holds {held}. To encrypt backups, set backup.recipients.")
     names = sorted(name for name in os.environ if name.startswith(settings_file.PREFIX) and name not in _PLACES)
     if keys and names:
         aside(f"Settings in the environment are not in it: {', '.join(names)}.")

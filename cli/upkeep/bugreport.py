@@ -24,7 +24,7 @@ from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import migrate
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Job, Owner, Session, Step
+from nightdesk.shared.store.schema import Connection, Host, Job, Owner, Session, Step
 from nightdesk.shared.text import clean, headline
 
 _LOG_LINES = 2000
@@ -86,7 +86,9 @@ def _settings(settings: Settings, redact: Redactor) -> Any:
     redact.add(*logs.secrets_of(settings))
     shown = settings.model_dump(mode="json", exclude_unset=True)
     shown = json.loads(json.dumps(shown).replace('"**********"', f'"{HIDDEN}"'))
-    redact.add_named(settings.model_dump(include={"models"}))  # a model's `options` may hold a provider's key
+    redact.add_named(
+        settings.model_dump(include={"models": True, "sandbox": {"variables"}})
+    )  # a model's `options` may hold a provider's key
     # Many webhooks and MCP servers have their secret in their path.
     addresses = [settings.outbox.webhook_url, *(server.url for server in settings.mcp.values())]
     redact.add(*(str(url) for url in addresses if url))
@@ -114,7 +116,8 @@ def _from_store(settings: Settings, data: Path, trajectory: str | None, redact: 
 
 
 def _counts(tx: Tx) -> dict[str, object]:
-    return {
+    hosts = dict(tx.execute(sa.select(Host.access, sa.func.count()).group_by(Host.access)).all())
+    return {"hosts": hosts} | {
         table.name: dict(tx.execute(sa.select(state, sa.func.count()).group_by(state)).all())
         for table in Step.metadata.tables.values()
         if (state := table.c.get("state")) is not None and table.name != "changes"
@@ -133,7 +136,8 @@ def _trajectory(tx: Tx, name: str) -> tuple[str, Any]:
     if session := tx.find(Session, name):
         found["session"] = _last(tx, Session, 1, Session.id == session.id)[0]
         found["jobs"] = _last(tx, Job, _JOBS, Job.session_id == session.id)
-    about = f"{counted(len(steps), 'step')} of {name}, in {owner.space}: what people wrote, commands and their output"
+        found["connections"] = _last(tx, Connection, _JOBS, Connection.session_id == session.id)
+    about = f"{counted(len(steps), 'step')} of {name}, in {owner.space}: what people wrote, commands, output, hosts"
     return about, found
 
 

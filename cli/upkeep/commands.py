@@ -1,4 +1,4 @@
-"""`nightdesk backup`, `restore`, `purge` and `bugreport`."""
+"""`nightdesk backup`, `restore`, `reinstate`, `purge` and `bugreport`."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -21,26 +21,42 @@ _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
 def backup(file: Path | None, no_keys: bool, data: Path, config: Path | None) -> None:
     """Save the store, the mind, the settings and the keys. Safe while the service runs.
 
-    FILE may be a folder, and is by default this one. Never overwrites.
+    FILE may be a folder, and is by default this one. Never overwrites. With backup.recipients in the settings,
+    it is encrypted with age.
     """
     from nightdesk.cli.upkeep import backup
 
-    backup.run(data, config, _named(file, "backup"), keys=not no_keys)
+    backup.run(data, config, _named(file, "backup"), keys=not no_keys, named=bool(file and not file.is_dir()))
 
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--latest", is_flag=True, help="The service was stopped before the backup, and has not run since.")
+@click.option("--identity", "-i", type=_PATH, metavar="FILE", help="The private key that opens an encrypted backup.")
 @data_option
 @config_option
-def restore(file: Path, latest: bool, data: Path, config: Path | None) -> None:
+def restore(file: Path, latest: bool, identity: Path | None, data: Path, config: Path | None) -> None:
     """Load a backup into an empty store, on SQLite or PostgreSQL.
 
     Without --latest, work that was under way is not started again, since it may have been done after the backup.
+    And tokens, machines, secrets and approvals are off until `nightdesk reinstate`, since they may have been revoked.
     """
     from nightdesk.cli.upkeep import restore
 
-    restore.run(data, config, file, latest=latest)
+    restore.run(data, config, file, identity, latest=latest)
+
+
+@click.command()
+@click.option("--except", "spared", multiple=True, metavar="ID", help="Leave this one off. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="Only list.")
+@click.option("--yes", "-y", is_flag=True, help="Don't ask first.")
+@data_option
+@config_option
+def reinstate(spared: tuple[str, ...], dry_run: bool, yes: bool, data: Path, config: Path | None) -> None:
+    """List the tokens, machines, secrets, hosts and approvals that a restore left off, and turn them on."""
+    from nightdesk.cli.upkeep import reinstate
+
+    reinstate.run(data, config, spared, dry_run=dry_run, yes=yes)
 
 
 @click.command()
@@ -101,4 +117,4 @@ def _seconds(age: str) -> float:
     return timedelta(**{_UNITS[match[2]]: int(match[1])}).total_seconds()
 
 
-COMMANDS = [backup, restore, purge, bugreport]
+COMMANDS = [backup, restore, reinstate, purge, bugreport]

@@ -31,6 +31,7 @@ def run(scope: Scope) -> None:
     for stage in (*stages, _stream, trajectories.erase, _inbox, _jobs, _quotations, _files, _tell, _threads):
         stage(scope)
         access.feed(tx)
+    _network(scope)
     _formers(scope)
     _accounts(scope)
     _search(scope)
@@ -253,6 +254,21 @@ def _threads(scope: Scope) -> None:
         if (thread.id in scope.threads and thread.id not in used) or scope.owns(thread.space):
             thread.name, thread.room, thread.address, thread.session = f"{NOBODY}-{thread.ref}", None, {}, None
             thread.via = thread.via if thread.via == messages.API else None
+
+
+def _network(scope: Scope) -> None:
+    """A host that they allowed for others stays allowed, without their name."""
+
+    for connection in scope.each(s.Connection):
+        if scope.has_session(connection.session_id) or scope.quotes.find(connection.host, connection.last_at):
+            scope.take(connection)
+            scope.tx.delete(connection)
+    for host in scope.each(s.Host):
+        if scope.has_session(host.session_id) or scope.owns(host.space):
+            scope.take(host)
+            scope.tx.delete(host)
+    scope.tx.execute(update(s.Host).where(s.Host.allowed_by.in_(scope.names)).values(allowed_by=NOBODY))
+    scope.tx.execute(update(s.Approval).where(s.Approval.decided_by.in_(scope.names)).values(decided_by=NOBODY))
 
 
 def _formers(scope: Scope) -> None:

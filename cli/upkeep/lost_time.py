@@ -52,7 +52,7 @@ def allow_for(tx: Tx, made: datetime, settings: Settings) -> list[str]:
         f"{counted(failed, 'request')} may have been handled since. Each sender is told to ask again.": failed,
         f"{counted(unsent, 'message')} will be sent, perhaps a second time.": unsent,
     }
-    undone = "Tokens, machines and secrets that were revoked after the backup are valid again: revoke them once more."
+    undone = "If you changed the operator's token or a key in the settings after the backup, change it again."
     return [*(note for note, count in notes.items() if count), undone]
 
 

@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import sqlalchemy as sa
 from alembic import command
 
 from nightdesk.cli import folder
 from nightdesk.cli.terminal import aside, command_line, show
-from nightdesk.cli.upkeep import access, archive, lost_time, sequences
+from nightdesk.cli.upkeep import access, archive, lost_time, sequences, suspension
 from nightdesk.cli.upkeep.access import counted
 from nightdesk.cli.upkeep.archive import Listing, Manifest
 from nightdesk.cli.upkeep.backup import KEPT
 from nightdesk.router.recall import index
 from nightdesk.router.vault import Vault
+from nightdesk.shared import age
 from nightdesk.shared import settings as settings_file
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import Settings
@@ -34,12 +35,13 @@ _OTHER_CLIENTS = """SELECT count(*) FROM pg_stat_activity
     WHERE datname = current_database() AND pid <> pg_backend_pid() AND usename = current_user"""
 
 
-def run(data: Path, config: Path | None, source: Path, *, latest: bool) -> None:
+def run(data: Path, config: Path | None, source: Path, identity: Path | None, *, latest: bool) -> None:
     os.umask(0o077)
     try:
         with (
-            archive.opened(source) as (file, manifest),
             _held(data),
+            _plain(source, identity, data) as plain,
+            archive.opened(source, plain) as (file, manifest),
             tempfile.TemporaryDirectory(prefix=".restoring-", dir=data) as scratch,
         ):
             _unpack(file, unpacked := Path(scratch))
@@ -48,8 +50,25 @@ def run(data: Path, config: Path | None, source: Path, *, latest: bool) -> None:
         raise UserError(f"Nothing was restored: {error}") from None
     for note in notes:
         show(note)
-    options = *folder.option(data), *(["--config", str(config)] if config else [])
-    aside(f"Start the service: {command_line('up', *options)}")
+    aside(f"Start the service: {command_line('up', *_options(data, config))}")
+
+
+def _options(data: Path, config: Path | None) -> list[str]:
+    return [*folder.option(data), *(["--config", str(config)] if config else [])]
+
+
+@contextmanager
+def _plain(source: Path, identity: Path | None, data: Path) -> Iterator[BinaryIO]:
+    """A zip file is read from its end, so an encrypted one is first opened into a file that has no name."""
+    with source.open("rb") as stored:
+        if not age.is_encrypted(stored):
+            yield stored
+            return
+        if not identity:
+            raise UserError(f"{source} is encrypted. Pass --identity with the file that holds your private key")
+        with tempfile.TemporaryFile(dir=data) as plain:
+            age.decrypt(stored, plain, identity)
+            yield plain
 
 
 @contextmanager
@@ -79,7 +98,12 @@ def _restore(
         _load(connection, file, manifest, gap=not latest)
         with Tx(connection, now) as tx:
             index.rebuild(tx)
-            notes += [] if latest else lost_time.allow_for(tx, manifest.created_at, settings)
+            if not latest:
+                notes += lost_time.allow_for(tx, manifest.created_at, settings)
+                suspension.suspend(tx)
+            if off := suspension.listed(tx):
+                notes += ["These are off, since they may have been revoked after the backup:", *suspension.lines(off)]
+                notes.append(f"To turn them on: {command_line('reinstate', *_options(data, config))}")
             access.feed(tx)
             with _in_place(unpacked, data) as replaced:
                 notes += _key_problem(tx, settings, data)

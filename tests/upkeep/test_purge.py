@@ -26,7 +26,7 @@ SENTENCE = "my landlord lives above the old bakery"
 PURGED_TABLES = {
     *("threads", "triggers", "sessions", "inbox", "jobs", "files", "messages", "approvals", "pulls", "schedules"),
     *("steps", "summaries", "memories", "passages", "stream", "thinker_log", "receipts", "usage", "tallies"),
-    "formers",
+    *("formers", "hosts", "connections"),
 }
 EXEMPT_TABLES = {
     "aliases": "a channel's ids, which keep a purged message from being fetched again as history",
