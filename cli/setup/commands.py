@@ -13,7 +13,9 @@ _KEYS = {
     "worker": "models.worker",
     "api_base": "models.api_base",
     "sandbox": "sandbox.kind",
+    "network": "sandbox.network",
     "daily_usd": "budget.daily_usd",
+    "backup_recipient": "backup.recipients",
 }
 
 _timeout_option = click.option(
@@ -28,6 +30,8 @@ _timeout_option = click.option(
 @click.option("--worker", metavar="MODEL", help="The strong model.")
 @click.option("--api-base", metavar="URL", help="An OpenAI-compatible endpoint of your own.")
 @click.option("--sandbox", metavar="KIND", help="auto, docker, bubblewrap or host.")
+@click.option("--network", metavar="MODE", help="What commands can reach: ask (the default), internet or none.")
+@click.option("--backup-recipient", metavar="KEY", help="An age or SSH public key, to encrypt backups with.")
 @click.option("--daily-usd", metavar="DOLLARS", help="The most that the service may spend in a day.")
 @click.option(
     "--set",

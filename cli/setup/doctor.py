@@ -6,7 +6,16 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nightdesk.cli import screen
-from nightdesk.cli.setup import check_approvals, check_machine, check_models, check_outside, check_stores, checks
+from nightdesk.cli.setup import (
+    check_approvals,
+    check_defaults,
+    check_machine,
+    check_models,
+    check_network,
+    check_outside,
+    check_stores,
+    checks,
+)
 from nightdesk.cli.setup.checks import Check, Finding
 from nightdesk.cli.terminal import show, show_json
 from nightdesk.shared import settings as settings_file
@@ -46,12 +55,14 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         *check_machine.files(settings, data, config),
         *check_models.checks(settings, config),
         check_machine.sandbox(settings, data),
+        check_network.check(settings.sandbox, data),
         check_machine.git(),
         check_stores.database(settings, data),
         *([check_stores.redis(settings.redis_url.get_secret_value())] if settings.redis_url else []),
         *(check_outside.channel(settings, source) for source in check_outside.sources(settings)),
         check_outside.home(settings),
         *(check_outside.mcp(name, server) for name, server in settings.mcp.items()),
+        *check_defaults.checks(settings, data),
         *check_approvals.checks(settings),
         check_stores.service(data),
     ]

@@ -28,6 +28,7 @@ _TABLES = {
     "models": "Models are named as litellm names them, and must be able to call tools.",
     "sandbox": "auto is Docker, else bubblewrap. host is no sandbox at all. See docs/sandboxes.md.",
     "budget": "Work waits once a cap is spent. See docs/team.md.",
+    "backup": "Keep the private key elsewhere: no backup opens without it. See docs/operations.md.",
     "people": "Members, each with their accounts in the channels. See docs/channels.md.",
 } | {name: f"See docs/channels/{name}.md." for name in questions.CHANNELS}
 
@@ -60,6 +61,8 @@ def _pair(name: str, value: object) -> str:
 
 
 def _typed(key: str, answer: str) -> object:
+    if key == questions.BACKUP.key:
+        return [each.strip() for each in answer.split(",")]
     if not key.endswith(("_usd", "port")):
         return answer
     if not re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", answer):

@@ -69,11 +69,16 @@ class Interview:
     def hold(self, data: Path, file: Path) -> None:
         self._part("Name", lambda: [questions.NAME])
         self._part("Models", self._model_questions, lambda settings: check_models.checks(settings, file))
-        self._part("Sandbox", lambda: [questions.SANDBOX], lambda settings: [check_machine.sandbox(settings, data)])
+        self._part(
+            "Sandbox",
+            [questions.SANDBOX, questions.NETWORK].copy,
+            lambda settings: [check_machine.sandbox(settings, data)],
+        )
         for name in self._channels():
             title = f"{name} (see docs/channels/{name}.md)"
             self._part(title, questions.CHANNELS[name].copy, partial(_channel, name), skippable=True)
         self._part("Budget", questions.BUDGET.copy)
+        self._part("Backups", lambda: [questions.BACKUP])
 
     def _model_questions(self) -> list[Question]:
         self._answer(question := questions.provider(self.given))

@@ -49,6 +49,13 @@ def _mail_server(kind: str) -> list[Question]:
 
 NAME = Question("name", "What the agent calls itself", "Nightdesk")
 SANDBOX = Question("sandbox.kind", "Where commands run", "auto", choices=("auto", "docker", "bubblewrap", "host"))
+NETWORK = Question(
+    "sandbox.network",
+    "What they can reach: hosts that someone approved, any, or none",
+    "ask",
+    choices=("ask", "internet", "none"),
+)
+BACKUP = Question("backup.recipients", "A public key from age-keygen, to encrypt backups with", optional=True)
 BUDGET = [
     Question(f"budget.{key}", text, f"{Budget.model_fields[key].default:g}")
     for key, text in (
@@ -115,7 +122,9 @@ def models(provider: str, address: str | None = None) -> list[Question]:
 
 def every() -> dict[str, Question]:
     channels = (question for questions in CHANNELS.values() for question in questions)
-    return {each.key: each for each in (NAME, provider({}), *models(OTHER), SANDBOX, *channels, *BUDGET)}
+    return {
+        each.key: each for each in (NAME, provider({}), *models(OTHER), SANDBOX, NETWORK, *channels, *BUDGET, BACKUP)
+    }
 
 
 def given(pairs: Iterable[str]) -> Answers:

@@ -79,11 +79,14 @@ def test_the_interview_asks_again_until_answers_work_and_the_service_runs_on_its
             ("[small]", ""),
             ("[large]", ""),
             ("Where commands run", "docker"),
+            ("they can reach", "some"),
+            ("must be one of", "none"),
             ("no engine at", "retry"),
             ("Where commands run", "host"),
             ("commands run as you", "n"),
             ("Where commands run", sandbox_kind),
             *([("no sandbox?", "y")] if sandbox_kind == "host" else []),
+            ("[none]", "ask"),
             ("A command ran", "slak"),
             ("no questions for slak", "slack"),
             ("xoxb", "xoxb-wrong"),
@@ -96,13 +99,15 @@ def test_the_interview_asks_again_until_answers_work_and_the_service_runs_on_its
             ("budget.daily_usd", "7.5"),
             ("one person", ""),
             ("one session", ""),
+            ("encrypt backups", "age1wrong"),
+            ("must be a public key", ""),
         )
         assert terminal.ends() == 0
         assert not any(secret in terminal.screen for secret in (KEY, "a-wrong-key", BOT_TOKEN, APP_TOKEN))
         assert written(data) == {
             "name": 'Désk "2"',
             "models": {"api_base": endpoint.url, "api_key": KEY, "router": "small", "worker": "large"},
-            "sandbox": {"kind": sandbox_kind},
+            "sandbox": {"kind": sandbox_kind, "network": "ask"},
             "slack": {"bot_token": BOT_TOKEN, "app_token": APP_TOKEN},
             "budget": {"daily_usd": 7.5, "person_daily_usd": 10, "session_usd": 5},
         }
