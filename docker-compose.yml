@@ -28,16 +28,34 @@ x-settings: &settings
   target: /etc/nightdesk.toml
   read_only: true
 
+# A company's certificate authority. The engine mounts it into sandboxes too, so it has the same path on both sides.
+x-authority: &authority
+  type: bind
+  source: ${CA_FILE:-/dev/null}
+  target: ${CA_FILE:-/etc/no-authority}
+  read_only: true
+
+x-proxy: &proxy
+  SSL_CERT_FILE: ${CA_FILE:-/etc/ssl/certs/ca-certificates.crt}
+  # Those with no value are passed on only if they are set.
+  http_proxy:
+  https_proxy:
+  HTTP_PROXY:
+  HTTPS_PROXY:
+  no_proxy: router,${no_proxy:-},${NO_PROXY:-}
+  NO_PROXY: router,${no_proxy:-},${NO_PROXY:-}
+
 x-service: &service
   <<: *image
   env_file: [.env]
   environment:
+    <<: *proxy
     NIGHTDESK_API_TOKEN: ${NIGHTDESK_API_TOKEN:?run sh deploy/make-env.sh}
     NIGHTDESK_SECRET_KEY: ${NIGHTDESK_SECRET_KEY:?run sh deploy/make-env.sh}
     NIGHTDESK_DATABASE_URL: postgresql://nightdesk:${POSTGRES_PASSWORD:?run sh deploy/make-env.sh}@postgres/nightdesk
     NIGHTDESK_REDIS_URL: redis://:${REDIS_PASSWORD:?run sh deploy/make-env.sh}@redis:6379/0
     GRAFANA_PASSWORD: "" # the one thing in .env that is not theirs
-  volumes: [*settings]
+  volumes: [*settings, *authority]
   networks: [service, store]
   read_only: true
   tmpfs: [/tmp]
@@ -55,7 +73,7 @@ services:
     <<: *service
     command: router --config /etc/nightdesk.toml --host 0.0.0.0 --port 7420
     ports: ["${ROUTER_ADDRESS:-127.0.0.1:7420}:7420"]
-    volumes: [*settings, "router:/var/lib/nightdesk"]
+    volumes: [*settings, *authority, "router:/var/lib/nightdesk"]
     networks: [service, store, pool]
     healthcheck:
       <<: *probe
@@ -70,7 +88,7 @@ services:
     <<: *service
     command: watchdog --config /etc/nightdesk.toml --host 0.0.0.0 --port 7420
 
-  # It gets neither .env nor nightdesk.toml, since both may hold model keys.
+  # It gets neither .env nor nightdesk.toml, since both may hold model keys. It asks the router for [sandbox].
   daemon:
     <<: *image
     command: >-
@@ -78,6 +96,8 @@ services:
       "--data=${MACHINE_DATA:-/var/lib/nightdesk-machine}" ${DAEMON_OPTIONS:-}
     user: root # to use the engine, and to give workspaces to the sandboxes' user
     environment:
+      <<: *proxy
+      NIGHTDESK_DAEMON__FOLLOW_SERVICE: "true"
       NIGHTDESK_DAEMON__POOL_TOKEN: ${NIGHTDESK_DAEMON__POOL_TOKEN:?run sh deploy/make-env.sh}
       NIGHTDESK_SANDBOX__NETWORK: ${NIGHTDESK_SANDBOX__NETWORK:-}
     volumes:
@@ -85,6 +105,7 @@ services:
       # The engine mounts parts of this folder into sandboxes, so it has the same path on both sides.
       - ${MACHINE_DATA:-/var/lib/nightdesk-machine}:${MACHINE_DATA:-/var/lib/nightdesk-machine}
       - ${WORKSPACE:-empty}:/project:ro
+      - *authority
     networks: [pool]
     depends_on:
       router: {condition: service_healthy}
@@ -125,6 +146,12 @@ services:
   prometheus:
     <<: *common
     image: prom/prometheus:v3.5.0
+    # Prometheus reads a token from a file, and not from a variable.
+    entrypoint: [sh, -c, 'printenv METRICS_TOKEN > /run/nightdesk/metrics_token && exec prometheus "$$@"', prometheus]
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
+    environment:
+      METRICS_TOKEN: ${NIGHTDESK_METRICS_TOKEN:?run sh deploy/make-env.sh}
+    tmpfs: ["/run/nightdesk:mode=1777"]
     volumes: ["./deploy/prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
     networks: [service]
     healthcheck:

@@ -1,17 +1,22 @@
 """The HTTP app of a worker or watchdog process: health and metrics, and nothing else."""
 
 from collections.abc import Callable
+from pathlib import Path
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from nightdesk.cli import folder
 from nightdesk.router.api import health
 from nightdesk.shared.broker import Broker
+from nightdesk.shared.settings import Settings
 from nightdesk.shared.store.database import Store
 
 
-def create_app(store: Store, broker: Broker, model_problem: Callable[[], str | None]) -> FastAPI:
+def create_app(
+    store: Store, broker: Broker, model_problem: Callable[[], str | None], settings: Settings, data: Path
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.get("/healthz")(health.healthz)
 
@@ -23,7 +28,10 @@ def create_app(store: Store, broker: Broker, model_problem: Callable[[], str | N
         return JSONResponse({"ready": not problems, "problems": problems}, 503 if problems else 200)
 
     @app.get("/metrics")
-    async def metrics() -> Response:
+    def metrics(request: Request) -> Response:
+        # A router that shares this folder may write its token there only after this process has started.
+        token = settings.api_token.get_secret_value() if settings.api_token else folder.read(data, folder.TOKEN)
+        health.admit_scraper(request, token, settings)
         return Response(generate_latest(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app

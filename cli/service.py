@@ -35,7 +35,7 @@ from nightdesk.router.recall import index
 from nightdesk.router.thinkers.calls import Calls
 from nightdesk.router.thinkers.loop import keep_thinking
 from nightdesk.router.vault import Vault
-from nightdesk.shared import metrics, roles
+from nightdesk.shared import metrics, outbound, roles
 from nightdesk.shared.background import keep_going
 from nightdesk.shared.broker import Broker, LocalBroker
 from nightdesk.shared.errors import UserError
@@ -58,6 +58,7 @@ class Process:
         self._settings, self._data, self._parts, self._local = settings, data, parts, local
         self._first_page = ""
         connections.raise_file_limit()
+        outbound.prepare()
         self._chains, self._loaded = roles.choose(settings.models, os.environ), False
         self._models: Models | None = None
         self._pool_token = settings.daemon.pool_token.get_secret_value() if settings.daemon.pool_token else None
@@ -110,7 +111,7 @@ class Process:
                 return await self._router(client)
         except DBAPIError as error:
             raise UserError(f"The database failed during start-up: {headline(str(error.orig), 200)}") from None
-        return probes.create_app(self._store, self._broker, self._model_problem), []
+        return probes.create_app(self._store, self._broker, self._model_problem, self._settings, self._data), []
 
     async def _router(self, client: httpx.AsyncClient) -> tuple[FastAPI, list[Work]]:
         """All that a router does with no model."""

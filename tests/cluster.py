@@ -10,6 +10,7 @@ import httpx
 from tests.programs import Redis, free_port
 from tests.service import NIGHTDESK, Service, client, environment, eventually
 
+METRICS_TOKEN = "metrics-token-for-tests"
 POOL_TOKEN = "pool-token-for-tests"
 _HTTP = client()
 
@@ -50,7 +51,8 @@ class Part:
         self.process.send_signal(signal.SIGCONT)
 
     def metrics(self):
-        lines = _HTTP.get(f"{self.url}/metrics").raise_for_status().text.splitlines()
+        headers = {"Authorization": f"Bearer {METRICS_TOKEN}"}
+        lines = _HTTP.get(f"{self.url}/metrics", headers=headers).raise_for_status().text.splitlines()
         return {name: float(value) for name, _, value in (line.rpartition(" ") for line in lines if line[0] != "#")}
 
 
@@ -64,7 +66,7 @@ class Cluster(Service):
 
     def start(self):
         self.redis = Redis()
-        self.settings |= {"redis_url": self.redis.url, "daemon__pool_token": POOL_TOKEN}
+        self.settings |= {"redis_url": self.redis.url, "daemon__pool_token": POOL_TOKEN, "metrics_token": METRICS_TOKEN}
         try:
             for kind, count in self._counts.items():
                 for _ in range(count):

@@ -9,20 +9,24 @@ import subprocess
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 
 from nightdesk.daemon import link, options
 from nightdesk.shared import settings
+from tests.cli.command import complaint, nightdesk
+from tests.cluster import METRICS_TOKEN, POOL_TOKEN
 from tests.programs import free_port, missing
-from tests.service import NIGHTDESK, eventually
+from tests.service import NIGHTDESK, client, environment, eventually
 
 ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "deploy"
 SECRETS = (
-    *("NIGHTDESK_API_TOKEN", "NIGHTDESK_SECRET_KEY", "NIGHTDESK_DAEMON__POOL_TOKEN"),
+    *("NIGHTDESK_API_TOKEN", "NIGHTDESK_METRICS_TOKEN", "NIGHTDESK_SECRET_KEY", "NIGHTDESK_DAEMON__POOL_TOKEN"),
     *("POSTGRES_PASSWORD", "REDIS_PASSWORD", "GRAFANA_PASSWORD"),
 )
+TOKENS = "/run/nightdesk"
 JOBS = ("router", "worker", "watchdog")
 
 
@@ -59,10 +63,10 @@ def selectors(expression):
 
 
 @pytest.fixture
-def query(desk, tmp_path):
-    """Asks a Prometheus that has the shipped settings, but for its pace and for how it finds the processes."""
+def query(desk, tmp_path, services):
+    """Asks a Prometheus that has the shipped settings, but for its pace, its folders and how it finds the processes."""
     succeeds("prometheus", "--version")
-    config = read("prometheus/prometheus.yml")
+    config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text().replace(TOKENS, str(tmp_path)))
     config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
     for job in config["scrape_configs"]:
         (name,) = job.pop("dns_sd_configs")[0]["names"]
@@ -88,8 +92,12 @@ def query(desk, tmp_path):
             return False
 
     with (tmp_path / "log").open("w") as log, httpx.Client(base_url=f"http://{address}", trust_env=False) as http:
-        command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=series"]
-        process = subprocess.Popen([*command, f"--web.listen-address={address}"], cwd=tmp_path, stderr=log)
+        start = [
+            word.replace("$$", "$").replace(TOKENS, str(tmp_path)) for word in services["prometheus"]["entrypoint"]
+        ]
+        flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=series", f"--web.listen-address={address}"]
+        variables = dict.fromkeys(services["prometheus"]["environment"], METRICS_TOKEN)
+        process = subprocess.Popen([*start, *flags], cwd=tmp_path, stderr=log, env=os.environ | variables)
         try:
             eventually(ready)
             yield ask
@@ -134,6 +142,19 @@ def test_every_panel_and_alert_reads_series_that_a_real_prometheus_scraped(desk,
     eventually(lambda: not [rule["alert"] for rule in RULES if query(rule["expr"])])
 
 
+@pytest.mark.xdist_group("cluster")
+@pytest.mark.parametrize("way", ["distributed"])
+def test_every_process_gives_its_metrics_only_to_the_operators_token_and_the_metrics_token(desk, people):
+    def status(url, token):
+        with client(token=token) as http:
+            return http.get(url).status_code
+
+    tokens = {desk.token: 200, METRICS_TOKEN: 200, None: 401, "wrong": 401, people[0].token: 401, POOL_TOKEN: 401}
+    for job in JOBS:
+        assert {token: status(f"{desk.parts[job][0].url}/metrics", token) for token in tokens} == tokens
+    assert status(f"{desk.url}/v1/status", METRICS_TOKEN) == 401
+
+
 WELL = {
     **{f'up{{job="{job}"}}': "1+0x20" for job in JOBS},
     "nightdesk_watchdog_last_run_timestamp_seconds": "0+60x20",
@@ -166,7 +187,7 @@ def test_each_fault_fires_its_alert_and_no_other(tmp_path):
         expected = {"exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}]}
         return {"interval": "1m", "input_series": series, "promql_expr_test": [firing | expected]}
 
-    succeeds("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml")
+    succeeds("promtool", "check", "config", "--syntax-only", DEPLOY / "prometheus/prometheus.yml")
     cases = {"rule_files": [str(DEPLOY / "prometheus/alerts.yml")], "tests": [case(rule["alert"]) for rule in RULES]}
     (tmp_path / "cases.yml").write_text(json.dumps(cases))
     succeeds("promtool", "test", "rules", tmp_path / "cases.yml")
@@ -242,6 +263,7 @@ def test_no_secret_has_a_default(env, tmp_path, secret):
 def test_each_secret_reaches_only_its_users(services, env):
     assert {name: holders(services, env[name]) for name in (*SECRETS, "OPENAI_API_KEY")} == {
         "NIGHTDESK_API_TOKEN": {*JOBS},
+        "NIGHTDESK_METRICS_TOKEN": {*JOBS, "prometheus"},
         "NIGHTDESK_SECRET_KEY": {*JOBS},
         "OPENAI_API_KEY": {*JOBS},
         "NIGHTDESK_DAEMON__POOL_TOKEN": {*JOBS, "daemon"},
@@ -289,13 +311,49 @@ def test_the_daemon_accepts_its_command_and_sees_its_data_where_the_engine_does(
     assert (given.name, given.sandbox, given.allow_host, given.cpus) == ("compose", "docker", ["example.com"], 1)
     assert mounts(services["daemon"])[str(given.data)] == "/srv/a machine"
     assert str(given.workspace) in mounts(services["daemon"])
-    source = Path(options.__file__).read_text()
-    assert not [name for name in services["daemon"]["environment"] if name not in source], "it would ignore these"
+
+
+def test_the_daemon_gets_the_sandbox_settings_and_no_key(services, env, new_service, tmp_path):
+    """It is given compose's variables. Its flags are read from the process that it becomes."""
+    service = new_service(daemon__pool_token=env["NIGHTDESK_DAEMON__POOL_TOKEN"])
+    (service.data / "nightdesk.toml").write_text(
+        '[sandbox]\nallow_hosts = ["*.example.com"]\nallow_private = ["10.1.0.0/16"]\nmemory_mb = 777\n'
+        f'network = "internet"\nmounts = ["{tmp_path}/absent"]\nvariables = {{STAGE = "for-jobs"}}\n'
+    )
+    given = {name: value for name, value in services["daemon"]["environment"].items() if name.startswith("NIGHTDESK")}
+    (tmp_path / "absent").mkdir()
+    with service:
+        (tmp_path / "absent").rmdir()
+        command = [NIGHTDESK, "daemon", f"--url={service.url}", f"--data={tmp_path}/pool", "--name=compose"]
+        refused = nightdesk(*command[1:], env=given | {"NIGHTDESK_DAEMON__POOL_TOKEN": "wrong"})
+        assert "refused this machine's token" in complaint(refused)
+        daemon = psutil.Popen(command, env=environment() | given, stderr=subprocess.PIPE, text=True)
+        try:
+            eventually(lambda: len(service.items("/v1/machines")) == 2)
+            flags, variables = options.parse(daemon.cmdline()[4:]), daemon.environ()
+        finally:
+            daemon.terminate()
+        assert "absent, which is no folder here" in daemon.communicate()[1]
+        assert service.http.get(settings.SANDBOX_PATH).status_code == 401
+    assert (flags.allow_host, flags.allow_private) == (["*.example.com"], ["10.1.0.0/16"])
+    assert (flags.memory_mb, flags.network, flags.mount) == (777, "internet", [])
+    assert service.settings["models__api_key"] not in str([flags, variables])
+
+
+def test_a_companys_proxy_and_authority_reach_the_service_and_the_daemon(env, tmp_path):
+    own = {"HTTPS_PROXY": "http://proxy.corp.test:3128", "NO_PROXY": ".corp.test", "CA_FILE": "/srv/ca.pem"}
+    (checkout(tmp_path) / ".env").write_text("".join(f"{name}={value}\n" for name, value in (env | own).items()))
+    services = yaml.safe_load(succeeds("docker-compose", "config", cwd=tmp_path).stdout)["services"]
+    for name in (*JOBS, "daemon"):
+        given = services[name]["environment"]
+        assert (given["HTTPS_PROXY"], given.get("https_proxy")) == (own["HTTPS_PROXY"], None)
+        assert {"router", ".corp.test"} <= set(given["no_proxy"].split(","))
+        assert mounts(services[name])[given["SSL_CERT_FILE"]] == own["CA_FILE"]
 
 
 def test_the_service_accepts_its_settings_and_has_time_to_drain(services, monkeypatch, tmp_path):
     for name, value in services["worker"]["environment"].items():
-        monkeypatch.setenv(name, value)
+        monkeypatch.setenv(name, value or "")
     loaded = settings.load(tmp_path, Path(mounts(services["worker"])["/etc/nightdesk.toml"]), warn=pytest.fail)
     for job in JOBS:
         assert int(services[job]["stop_grace_period"].removesuffix("s")) > loaded.worker.drain_seconds
@@ -326,4 +384,5 @@ def test_systemd_accepts_the_units(tmp_path):
     for unit in (DEPLOY / "systemd").iterdir():
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/nightdesk/bin/nightdesk", NIGHTDESK))
     done = succeeds("systemd-analyze", "verify", *tmp_path.iterdir())
-    assert "nightdesk-" not in done.stdout + done.stderr
+    said = [line for line in (done.stdout + done.stderr).splitlines() if "DelegateSubgroup" not in line]  # new in 254
+    assert "nightdesk-" not in "".join(said)

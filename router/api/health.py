@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic import BaseModel, Field
 from sqlalchemy import exists, select
@@ -14,11 +15,12 @@ from sqlalchemy.orm import aliased
 
 from nightdesk.router import gauges, mind_rules, views
 from nightdesk.router.api import events, machines
-from nightdesk.router.api.deps import Filter, Served, Service
+from nightdesk.router.api.deps import Filter, Served, Service, has_token
 from nightdesk.router.channels import faults
 from nightdesk.shared import persona
 from nightdesk.shared.broker import CONNECTING, Broker
 from nightdesk.shared.roles import NO_MODEL
+from nightdesk.shared.settings import SANDBOX_PATH, Settings
 from nightdesk.shared.store import budgets, halt, heartbeats, listeners, placement, setbacks
 from nightdesk.shared.store.database import Store, Tx
 from nightdesk.shared.store.messages import API
@@ -89,15 +91,32 @@ async def readyz(service: Served, response: Response) -> Readiness:
     return Readiness(ready=not problems, problems=problems)
 
 
-@routes.get("/metrics", response_class=Response)
-async def prometheus_metrics(service: Served) -> Response:
-    """This process's counters, and the whole service's gauges."""
+def admit_scraper(request: Request, api_token: str | None, settings: Settings) -> None:
+    """It asks no database, so that metrics can tell of one that is down."""
+    metrics_token = settings.metrics_token and settings.metrics_token.get_secret_value()
+    if not (has_token(request, api_token) or has_token(request, metrics_token)):
+        detail = "/metrics needs a bearer token: the operator's, or the setting metrics_token"
+        raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+@routes.get("/metrics", response_class=Response, dependencies=[Depends(HTTPBearer(auto_error=False))])
+async def prometheus_metrics(request: Request, service: Served) -> Response:
+    """This process's counters, and the whole service's gauges. For the operator's token or the metrics token."""
+    admit_scraper(request, service.api_token, service.settings)
     families = await probe(service.store, gauges.read) or []
     families.append(gauges.plain("store_up", "1 if this router can use the database", bool(families)))
     families.append(
         gauges.plain("broker_up", "1 if this router reaches Redis, or needs none", not service.broker.problem)
     )
     return Response(generate_latest() + generate_latest(gauges.Snapshot(families)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@routes.get(SANDBOX_PATH, include_in_schema=False)
+async def sandbox_settings(request: Request, service: Served) -> dict[str, object]:
+    """For a pool machine that must not have the settings file, since that may hold keys."""
+    if not has_token(request, service.pool_token):
+        raise HTTPException(401, "This needs daemon.pool_token", {"WWW-Authenticate": "Bearer"})
+    return service.settings.sandbox.model_dump(mode="json", exclude_unset=True, exclude={"kind", "variables"})
 
 
 @status_routes.get("/status")
