@@ -99,6 +99,14 @@ class Sandbox(Section):
     processes: int | None = Field(None, gt=0)
     disk_mb: int | None = Field(None, gt=0)
 
+    @field_validator("variables")
+    @classmethod
+    def _as_spelled(cls, variables: dict[str, str]) -> dict[str, str]:
+        """The library lowers the names that it reads from the environment."""
+        start = f"{PREFIX}SANDBOX__VARIABLES__"
+        spelled = {name[len(start) :].lower(): name[len(start) :] for name in os.environ if name.startswith(start)}
+        return {spelled.get(name, name): value for name, value in variables.items()}
+
 
 class Router(Section):
     batch_seconds: float = Field(3, ge=0, le=3600)

@@ -13,6 +13,7 @@ from nightdesk.cli.setup import (
     check_models,
     check_network,
     check_outside,
+    check_secrets,
     check_stores,
     checks,
 )
@@ -64,5 +65,6 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         *(check_outside.mcp(name, server) for name, server in settings.mcp.items()),
         *check_defaults.checks(settings, data),
         *check_approvals.checks(settings),
+        check_secrets.secrets(settings, data),
         check_stores.service(data),
     ]
