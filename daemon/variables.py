@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import files, trust
 from .isolation import Folders, RefusedError, Sandbox
-from .protocol import Run
+from .protocol import Command, Run
 from .session import Session
 
 # Node before 22.21 ignores the proxy variables. A sandbox has no other way out, so this only replaces a failure.
@@ -59,7 +59,10 @@ def prelude(session: Session, sandbox: Sandbox, frame: Run, *, proxied: bool) ->
     if not text:
         return b""
     _keep(session, "variables.sh", text)
-    return os.fsencode(f". {_quoted(inside.control / 'variables.sh')}; ")
+    line = f". {_quoted(inside.control / 'variables.sh')}; "
+    if isinstance(frame.operation, Command) and re.search(r"\s--cert[ =]|PIP_CERT=", frame.operation.command):
+        line += "unset REQUESTS_CA_BUNDLE CURL_CA_BUNDLE; "  # pip would put them above what it is told
+    return os.fsencode(line)
 
 
 def _trust(session: Session, inside: Folders, frame: Run, *, has_own: bool) -> str:

@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 from nightdesk.daemon import sandbox, way_out
 from nightdesk.daemon.echoes import Echoes
 from nightdesk.daemon.network import Target
-from nightdesk.daemon.protocol import Rethink, Ruling
+from nightdesk.daemon.protocol import Rethink, Ruling, Write
 from nightdesk.router.vault import Vault
 from tests import squid
 from tests.daemon.machine import Machine, eventually, every_sandbox
-from tests.daemon.test_network import publish
+from tests.daemon.test_network import publish, python
 from tests.programs import missing
 from tests.sites import ADDRESS, Site, knowing
 
@@ -278,6 +278,34 @@ def test_a_tunnel_is_not_opened_and_leads_only_to_the_server_that_was_allowed(we
         assert (bool(result.exit_code), site.seen) == (True, [])
         assert re.search(f"connection to {LISTED} names another", result.refusals[0])
     assert web.ok(f"curl -fsS --proxytunnel {web.plain.url(LISTED)}/hello") == "hello\n"
+
+
+def test_a_hello_that_comes_in_small_records_is_read_all_the_same(web):
+    for name, passes in ((LISTED, True), (OTHER, False)):
+        script = f"""
+import ssl
+hello = ssl.MemoryBIO()
+try:
+    ssl.create_default_context().wrap_bio(ssl.MemoryBIO(), hello, server_hostname="{name}").do_handshake()
+except ssl.SSLWantReadError:
+    whole = hello.read()
+parts = [whole[at : at + 20] for at in range(5, len(whole), 20)]
+records = b"".join(whole[:3] + len(part).to_bytes(2, "big") + part for part in parts)
+with connect() as proxy:
+    proxy.sendall(b"CONNECT {LISTED}:{web.site.port} HTTP/1.1\\r\\n\\r\\n")
+    proxy.recv(100)
+    proxy.sendall(records)
+    print(proxy.recv(1)[0])
+"""
+        assert (web.ok(python(script)) == "22\n") == passes
+
+
+def test_pip_still_takes_an_authority_from_its_command_line(web, tmp_path):
+    own = squid.Authority(tmp_path, [LISTED])
+    with Site(tmp_path, own.context) as site:
+        publish(tmp_path, site.url(LISTED))
+        web.machine.ok(Write("own.pem", own.file.read_text()))
+        web.ok(f"python3 -m pip download --retries 0 --cert own.pem -i {site.url(LISTED)}/simple tiny")
 
 
 def test_a_companys_proxy_carries_everything_and_private_places_stay_closed(idle, tmp_path):
