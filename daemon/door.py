@@ -172,10 +172,11 @@ class Door:
         """Only a name that is allowed is looked up, since a lookup can carry data out."""
         if refusal := name_refusal(self._doors.network, target):
             raise ProxyError(403, refusal)
-        is_index = not public and target in await self._doors.indexes()
+        ground = self._ground(is_index := target in await self._doors.indexes())
+        is_index &= not public  # which gets no private address, even an index's
         if (known := without_lookup(target)) and not is_index:  # nobody is asked about what no answer could allow
             self._permitted(target, known, public=public)
-        ruling = await self._decision(target.host, self._ground(is_index=is_index))
+        ruling = await self._decision(target.host, ground)
         addresses = await (look_up_relayed(target) if relayed else look_up(target))
         vouched = ruling.named or ruling.ground == "setup"
         if not addresses:
@@ -194,7 +195,7 @@ class Door:
             self._counted.add(host)
         self._doors.count(self._session, host if host in self._counted else OTHER_HOSTS, outcome, setup)
 
-    def _ground(self, *, is_index: bool) -> Ground | None:
+    def _ground(self, is_index: bool) -> Ground | None:
         if self._project is not None:
             return "setup"
         if self._doors.network.allow_hosts or not self._doors.network.asks:

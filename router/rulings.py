@@ -10,7 +10,7 @@ from nightdesk.router.vault import Vault
 from nightdesk.shared import spaces
 from nightdesk.shared.hosts import checked, matches
 from nightdesk.shared.settings import Sandbox
-from nightdesk.shared.store import approvals, forks, grants, hosts
+from nightdesk.shared.store import approvals, forks, grants, hosts, messages
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Connection, Job, Session, Trigger
 from nightdesk.shared.text import clip
@@ -52,7 +52,8 @@ def ask(tx: Tx, machine: str, knocks: list[Knock], sandbox: Sandbox, vault: Vaul
         names = ", ".join(f"`{host}`" for host in wanted)  # as code, which no chat makes a link of
         summary = f"let {session.root.ref} connect to {names}, where it could send what it has"
         question = Approval(kind="host", summary=summary, text=_commands(tx, session), proposal={"hosts": wanted})
-        approvals.ask(tx, question, session.audience[0], approver, session)
+        here = messages.home(tx) if spaces.is_public(session.space) else session.audience[0]
+        approvals.ask(tx, question, here, approver, session)
     for host in wanted:
         connections.row_for(tx, session, host).approval_id = question.id
 
@@ -119,7 +120,7 @@ def _last_word(tx: Tx, session: Session) -> float:
 def _approver(tx: Tx, session: Session) -> str:
     requester = session.root.requester
     is_member = tx.first(Trigger, session_id=session.root.id, sender=requester, role="member")
-    return requester if is_member else approvals.ANY_MEMBER
+    return requester if is_member and not spaces.is_public(session.space) else approvals.ANY_MEMBER
 
 
 def _commands(tx: Tx, session: Session) -> str:

@@ -5,13 +5,14 @@ import random
 import pytest
 
 from nightdesk.daemon.protocol import Connections, Knock
-from nightdesk.router import connections, rulings
+from nightdesk.router import connections, intake, rulings
+from nightdesk.router.incoming import Incoming
 from nightdesk.shared.settings import Sandbox
 from nightdesk.shared.store import approvals
-from nightdesk.shared.store.schema import Approval, InboxItem, Machine, Session
+from nightdesk.shared.store.schema import Approval, Host, InboxItem, Machine, Session
 from tests.service import eventually
 from tests.test_bad_days import hear, start_session, worker_calls
-from tests.test_state_machine import VAULT
+from tests.test_state_machine import SETTINGS, VAULT
 
 HOSTS = ["a.example.com", "b.example.com", "c.example.com"]
 
@@ -122,3 +123,16 @@ def test_a_denial_reaches_the_waiting_connection_through_any_process(desk, sandb
     assert eventually(lambda: [text for text in desk.texts() if f"about it, {asked['id']}, was denied" in text])
     [counted] = desk.items(f"/v1/sessions/{asked['session']}/connections")
     assert (counted["host"], counted["refused"], counted["approval"]) == ("unheard-of.invalid", 1, asked["id"])
+
+
+def test_a_public_session_on_a_repository_that_the_world_may_not_read_asks_at_home(world):
+    for space in ("public:forum", "public:gitlab/acme/internal"):
+        world.write(intake.accept, Incoming("api", space, "a", "member-1", "member", "hi", True), SETTINGS)
+        world.turns_start_or_go_on()
+        world.the_router_answers("dispatch")
+    assert [rule(world, each, HOSTS[0]).access for each in world.rows(Session)] == ["open", "pending"]
+    [asked] = world.rows(Approval)
+    assert (asked.space, asked.approver) == ("team", approvals.ANY_MEMBER)
+    decide(world, asked.id, "approved", always=True)
+    assert rule(world, world.rows(Session)[1], HOSTS[0]).access == "open"
+    assert [row.space for row in world.rows(Host)] == ["public:gitlab/acme/internal"]

@@ -7,7 +7,7 @@ from sqlalchemy import func, or_, select
 from nightdesk.shared import spaces
 from nightdesk.shared.hosts import matches
 from nightdesk.shared.settings import Sandbox
-from nightdesk.shared.store import inbox
+from nightdesk.shared.store import inbox, pulls
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Secret, Session
 from nightdesk.shared.text import Event
@@ -59,7 +59,7 @@ def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
 
 def is_open_to(tx: Tx, session: Session) -> bool:
     """A session that holds nothing private has nothing to leak."""
-    return spaces.is_public(session.space)
+    return spaces.is_public(session.space) and not pulls.holds_private(tx, session)
 
 
 def awaited_by(tx: Tx, session: Session) -> bool:
