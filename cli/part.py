@@ -36,8 +36,6 @@ def run(part: "Part", data: Path, config: Path | None, host: str, port: int, slo
         log.warning("%s Until a restart with a model, work waits.", roles.NO_MODEL)
     if part == "router" and not settings.daemon.pool_token:
         log.warning("daemon.pool_token is not set, so no pool machine can join this router.")
-    if part == "router" and settings.sandbox.model_fields_set - {"kind", "network"}:
-        log.warning("[sandbox] applies only to `nightdesk up`. Give each daemon its own options.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server takes both signals over
     with suppress(KeyboardInterrupt), listen(host, port) as listener:
         with uncollected():  # slow to import, so it comes after all that can fail quickly

@@ -10,9 +10,9 @@ from nightdesk.bench.day.workload import Line
 from nightdesk.bench.exchange import Answer, Json, Request, call
 from nightdesk.bench.model import ScriptedModel
 from nightdesk.bench.results import Figure, Run, Table
-from nightdesk.shared import roles
+from nightdesk.shared import endpoints, roles
 from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import Model, Models
+from nightdesk.shared.settings import Models
 
 _SCORED = ("dispatch", "speculate", "reply", "ignore")  # code decides the rest
 _BY_STATE = {"answered": "reply", "ignored": "ignore", "forwarded": "steer"}
@@ -24,9 +24,10 @@ def endpoint(name: str, models: Models, environ: Mapping[str, str]) -> Json:
     provider, _, rest = name.partition("/")
     if not (provider and rest):
         raise UserError(f"Name the model with its provider, such as openai/{provider or rest or 'small'}")
-    own = models.router if models.router and models.router.name == name else Model(name=name)
-    model = roles.choose(models.model_copy(update={"router": own}), {})["router"][0]
-    key = model.api_key.get_secret_value() if model.api_key else environ.get(f"{provider.upper()}_API_KEY")
+    is_set = models.router and models.router.name == name
+    model = roles.choose(models, environ)["router"][0] if is_set else roles.on_trial(name, models, environ)
+    exported = None if endpoints.is_keyless(model, environ) else environ.get(f"{provider.upper()}_API_KEY")
+    key = model.api_key.get_secret_value() if model.api_key else exported
     return model.model_dump(exclude={"fallbacks"}) | {"api_key": key}
 
 

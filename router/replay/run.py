@@ -129,8 +129,9 @@ def _chain(settings: Settings, name: str | None) -> list[Model]:
     models = settings.models
     if name in roles.choices(models):
         chain = roles.choose(models, os.environ).get(roles.choice_key(name or ""), [])[:1]
+    elif name:
+        chain = [roles.on_trial(name, models, os.environ)]
     else:
-        models = models.model_copy(update={"router": Model(name=name)}) if name else models
         chain = roles.choose(models, os.environ).get("router", [])
     if not chain:
         raise UserError(roles.NO_MODEL)

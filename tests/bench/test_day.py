@@ -171,6 +171,7 @@ def test_a_model_gets_its_own_providers_key_and_settings():
     named, other = (decisions.endpoint(name, models, keys) for name in ("openai/small", "mistral/large"))
     assert (named["api_key"], named["context_tokens"], named["timeout_seconds"]) == ("own", 8000, 9)
     assert (other["api_key"], other["context_tokens"], other["timeout_seconds"]) == ("two", None, 9)
+    assert decisions.endpoint("openai/small", Models(api_base="http://127.0.0.1:9/v1"), keys)["api_key"] is None
 
 
 @pytest.mark.parametrize(
