@@ -93,7 +93,7 @@ async def readyz(service: Served, response: Response) -> Readiness:
 
 def admit_scraper(request: Request, api_token: str | None, settings: Settings) -> None:
     """It asks no database, so that metrics can tell of one that is down."""
-    metrics_token = settings.metrics_token and settings.metrics_token.get_secret_value()
+    metrics_token = settings.metrics_token.get_secret_value() if settings.metrics_token else None
     if not (has_token(request, api_token) or has_token(request, metrics_token)):
         detail = "/metrics needs a bearer token: the operator's, or the setting metrics_token"
         raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
