@@ -27,15 +27,22 @@ HOSTS = {
 }
 # litellm finds these providers' credentials on the machine whatever key it is given.
 FIND_THEIR_OWN = ("chatgpt", "gigachat", "github_copilot", "oci", "sap", "vertex_ai", "watsonx", "watsonx_text")
+_FAMILIES = {"claude": "anthropic", "gemini": "vertex_ai"} | dict.fromkeys(("gpt", "o", "chatgpt", "codex"), "openai")
 _SAME = {"ollama_chat": "ollama", "vertex_ai_beta": "vertex_ai"}
 
 
 def provider_of(name: str) -> str:
-    """By a model's name. One with no prefix is OpenAI's, unless it is plainly another's."""
+    """By a model's name. For one with no prefix, its first word stands for the provider."""
     prefix, slash, _ = name.partition("/")
     if slash:
         return _SAME.get(prefix, prefix)
-    return "anthropic" if name.startswith("claude") else "vertex_ai" if name.startswith("gemini") else "openai"
+    word = re.split("[^a-z]", name.removeprefix("ft:"))[0]
+    return _FAMILIES.get(word, word)
+
+
+def provider_at(name: str) -> str:
+    """Of a model that has an address, where one with no prefix is called as OpenAI's are."""
+    return provider_of(name) if "/" in name else "openai"
 
 
 def address_of(model: Model) -> str | None:
@@ -62,4 +69,4 @@ def is_keyless(model: Model, environ: Mapping[str, str], name: str | None = None
     """Whether no key at all was given for its address. `name` is the one that litellm gets."""
     address = address_of(model)
     given = model.api_key or model.options.get("api_key")
-    return bool(address and not given and not is_own(provider_of(name or model.name), address, environ))
+    return bool(address and not given and not is_own(provider_at(name or model.name), address, environ))

@@ -71,6 +71,7 @@ class Provider:
         if model.api_base and prefix not in litellm.provider_list:
             self.name = f"openai/{self.name}"
         self.keyless = endpoints.is_keyless(model, os.environ, self.name)
+        _keep_openais_key(litellm)
         known = litellm.model_cost.get(f"{prefix}/{bare}") or litellm.model_cost.get(bare or prefix) or {}
         self.known_context_tokens: int = known.get("max_input_tokens") or UNKNOWN_CONTEXT_TOKENS
         self.context_tokens = model.context_tokens
@@ -167,6 +168,8 @@ class Provider:
                 detail = f"{self.name}: this machine's credentials for {provider} are not sent to its api_base"
                 raise ModelError("refused", f"{detail}. Export that as {provider.upper()}_API_BASE too", cause="key")
             request["api_key"] = "none"  # or litellm would send one from the environment
+        elif endpoints.provider_of(self.name) in ("openai", "text-completion-openai"):
+            request["api_key"] = os.environ.get("OPENAI_API_KEY")
         if limit and not any(key in model.options for key in _LIMITS):
             request["max_tokens"] = limit
         request |= dialects.options(self.name, self.context_tokens)
@@ -188,6 +191,15 @@ class Provider:
         if self.keyless and reading.cause == "key":
             detail += " (No key was sent: an exported one goes only to its provider. Set api_key beside api_base.)"
         return ModelError(reading.failure, detail, reading.retry_after, reading.cause, reading.busy)
+
+
+def _keep_openais_key(litellm: Any) -> None:
+    """litellm gives it to some forty other providers when they have none, unless this stands before it.
+
+    OpenAI's client adds the headers in that variable to a call to any of them.
+    """
+    litellm.openai_key = "none" if os.environ.get("OPENAI_API_KEY") else None
+    os.environ.pop("OPENAI_CUSTOM_HEADERS", None)
 
 
 def _in_the_way(error: BaseException) -> str:

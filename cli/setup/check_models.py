@@ -81,7 +81,7 @@ def checks(settings: Settings, config: Path) -> list[Check]:
 
 def _withheld(model: Model, settings: Settings) -> str:
     """Which key or address it does not get, though there is one, and how to give it."""
-    variable, shared = f"{endpoints.provider_of(model.name).upper()}_API_KEY", settings.models
+    variable, shared = f"{endpoints.provider_at(model.name).upper()}_API_KEY", settings.models
     if endpoints.is_keyless(model, os.environ) and (shared.api_key or os.environ.get(variable)):
         name = "models.api_key" if shared.api_key else variable
         return f" {name} is not sent to its api_base. If it should be, set api_key beside that."

@@ -51,6 +51,16 @@ def test_nor_does_it_under_another_providers_name(providers, runner, exported, p
     assert "exported-key" not in str(providers.heads)
 
 
+@pytest.mark.parametrize("provider", ["cerebras", "litellm_proxy", "moonshot", "openai"])
+def test_openais_key_goes_to_no_other_provider_that_lacks_one(providers, runner, monkeypatch, provider):
+    providers.script = lambda request: "Hello."
+    monkeypatch.setenv("OPENAI_API_KEY", "exported-key")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Key: exported-key")
+    monkeypatch.setenv(f"{provider.upper()}_API_BASE", providers.model("local")["api_base"])
+    call(runner, {"name": f"{provider}/m"})
+    assert ("exported-key" in str(providers.heads)) == (provider == "openai")
+
+
 def test_a_provider_that_finds_its_own_credentials_is_not_called_elsewhere(providers, runner, exported):
     with pytest.raises(ModelError, match="GIGACHAT_API_BASE"):
         call(runner, {"name": "gigachat/m", "api_base": providers.model("local")["api_base"]})
@@ -113,7 +123,10 @@ def test_of_two_providers_the_address_is_for_the_server_of_ones_own(names):
 
 
 def test_a_lone_key_goes_to_one_provider_and_is_never_guessed():
-    worker = {"name": "claude-large", "fallbacks": ["openai/o", "nebius/n", {"name": "anthropic/x", "api_base": THERE}]}
+    worker = {
+        "name": "claude-large",
+        "fallbacks": ["openai/o", "nebius/n", "command-r", {"name": "anthropic/x", "api_base": THERE}],
+    }
     found = places(api_key="K", router="anthropic/small", worker=worker)
     assert [name for name, (_, key) in found.items() if key] == ["anthropic/small", "claude-large"]
     mixed = {"api_key": "K", "router": "anthropic/a", "worker": "openai/o"}
