@@ -36,7 +36,7 @@ def provider_of(name: str) -> str:
     prefix, slash, _ = name.partition("/")
     if slash:
         return _SAME.get(prefix, prefix)
-    word = re.split("[^a-z]", name.removeprefix("ft:"))[0]
+    word = re.split("[^a-z.]", name.removeprefix("ft:"))[0]
     return _FAMILIES.get(word, word)
 
 
