@@ -10,7 +10,6 @@ from nightdesk.shared.settings import Sandbox
 from nightdesk.shared.store import inbox, pulls
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Secret, Session
-from nightdesk.shared.text import Event
 
 TOPIC = "hosts"  # rung whenever a ruling on a connection may have changed
 _BRIEFED = 20
@@ -26,8 +25,8 @@ def of_session(tx: Tx, session: Session) -> list[Host]:
 
 def projects_of(tx: Tx, session: Session) -> list[str]:
     """The workspace that it has a copy of, and the repositories that it has checked out."""
-    workspace = session.machine and session.machine.workspace
-    return [*filter(None, [workspace]), *(pull.repository for pull in tx.rows(Pull, session_id=session.id))]
+    copied = [session.machine.workspace] if session.machine and session.machine.workspace else []
+    return copied + [pull.repository for pull in tx.rows(Pull, session_id=session.id)]
 
 
 def covering(listed: Iterable[Host], host: str) -> Host | None:
@@ -97,16 +96,13 @@ def decided(tx: Tx, approval: Approval) -> None:
     """Wakes every session that waited on it. One that is not covered by the answer is told so."""
     asker, names = tx.get_one(Session, approval.session_id), approval.proposal.get("hosts", [])
     if approval.state == "approved":
-        task = None if approval.always else asker.root.id
+        task, person = None if approval.always else asker.root.id, approval.decided_by
         for name in names:
-            allow(
-                tx,
-                Host(space=asker.space, pattern=name, access="open", session_id=task, allowed_by=approval.decided_by),
-            )
+            allow(tx, Host(space=asker.space, pattern=name, access="open", session_id=task, allowed_by=person))
     tx.topics.add(TOPIC)
     waited = select(Session).where(Session.id.in_(select(Connection.session_id).filter_by(approval_id=approval.id)))
     for session in tx.scalars(waited).all():
-        event: Event = {"kind": "approval", "approval": approval.ref, "state": approval.state, "hosts": names}
+        event = {"kind": "approval", "approval": approval.ref, "state": approval.state, "hosts": names}
         if approval.state == "approved" and not approval.always and session.root is not asker.root:
             event |= {"text": "That was for another task only. Connect again to ask for this one."}
         if session.live:
