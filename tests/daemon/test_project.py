@@ -2,9 +2,10 @@ import base64
 
 import pytest
 
-from nightdesk.daemon.protocol import REFUSED, Command, Read, Release, Restore, Stop, Write
-from tests.daemon.machine import eventually, every_kind, running
+from nightdesk.daemon.protocol import REFUSED, Command, Part, Read, Release, Restore, Setup, Stop, Write
+from tests.daemon.machine import eventually, every_kind, every_sandbox, running
 from tests.daemon.test_network import serve  # noqa: F401 (a fixture)
+from tests.daemon.test_workspace import shell
 
 GATED = "echo ran >> ~/count; touch begun; until [ -e go ]; do sleep 0.02; done; echo finished"
 
@@ -65,6 +66,20 @@ def test_in_a_copy_that_an_older_release_let_a_job_change_setup_gets_no_open_net
     for session in ("old", "new"):
         assert "hello" in idle.ok("true", session)
     assert [(knock.session, knock.ground) for knock in idle.knocks] == [("old", None), ("new", "setup")]
+
+
+@every_sandbox
+def test_only_the_rehearsal_of_a_checkouts_setup_has_the_open_network(idle, serve, tmp_path):  # noqa: F811
+    server, fetch = serve(), "curl -s --proxytunnel {}/hello?{}"
+    shell(tmp_path, f"git init -q -b main forge; cd forge; echo '{fetch.format(server.url, 'forge')}' > setup.sh")
+    shell(tmp_path / "forge", "git add .; git commit -qm One; tar -cf ../git.tar -C .git .")
+    idle.start("--allow-private", server.place)
+    idle.ok(Write("~/shop/setup.sh", fetch.format(server.url, "job")))
+    idle.ok(Part("j9", 0, base64.b64encode((tmp_path / "git.tar").read_bytes()).decode()))
+    settings = base64.b64encode(b"setup = 'sh setup.sh'").decode()
+    assert idle.ok(Setup("j9", "acme/shop", "main", "shop", settings)) == "hello\n"
+    assert [path for path, _ in server.seen] == ["/hello?forge", "/hello?job"]
+    assert [(knock.session, knock.ground) for knock in idle.knocks] == [("s1", "setup"), ("s1", None)]
 
 
 def test_a_failed_setup_is_shown_once_and_blocks_nothing(idle, settings):
