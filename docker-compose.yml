@@ -28,7 +28,7 @@ x-settings: &settings
   target: /etc/nightdesk.toml
   read_only: true
 
-# A company's certificate authority. The engine mounts it into sandboxes too, so it has the same path on both sides.
+# A company's certificate authorities, at the same path as on the host.
 x-authority: &authority
   type: bind
   source: ${CA_FILE:-/dev/null}

@@ -9,6 +9,7 @@ from nightdesk.cli import screen
 from nightdesk.cli.setup import (
     check_approvals,
     check_defaults,
+    check_limits,
     check_machine,
     check_models,
     check_network,
@@ -57,6 +58,7 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         *check_models.checks(settings, config),
         check_machine.sandbox(settings, data),
         check_network.check(settings.sandbox, data),
+        check_limits.check(settings.sandbox),
         check_machine.git(),
         check_stores.database(settings, data),
         *([check_stores.redis(settings.redis_url.get_secret_value())] if settings.redis_url else []),

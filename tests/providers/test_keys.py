@@ -125,7 +125,13 @@ def test_of_two_providers_the_address_is_for_the_server_of_ones_own(names):
 def test_a_lone_key_goes_to_one_provider_and_is_never_guessed():
     worker = {
         "name": "claude-large",
-        "fallbacks": ["openai/o", "nebius/n", "command-r", "anthropic.claude-on-bedrock", {"name": "anthropic/x", "api_base": THERE}],
+        "fallbacks": [
+            "openai/o",
+            "nebius/n",
+            "command-r",
+            "anthropic.claude-on-bedrock",
+            {"name": "anthropic/x", "api_base": THERE},
+        ],
     }
     found = places(api_key="K", router="anthropic/small", worker=worker)
     assert [name for name, (_, key) in found.items() if key] == ["anthropic/small", "claude-large"]

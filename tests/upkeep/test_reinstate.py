@@ -52,6 +52,9 @@ def test_nothing_that_was_revoked_works_again_until_it_is_reinstated(new_service
             eventually(lambda: "nightdesk reinstate" in (tmp_path / "laptop.log").read_text())
             assert (works(kept), works(gone), secret("before")) == (False, False, "is-")
             assert "nightdesk reinstate" in approve().text
+            advice = new.run("doctor", "--timeout=20").stdout
+            for words in ("Off since a restore: token:member-1", "set metrics_token", "sandbox.disk_mb"):
+                assert words in advice
             assert "--yes" in new.run("reinstate").stderr
             assert "not on the list" in new.run("reinstate", "--yes", "--except", "token:member-3").stderr
             assert not works(kept)
