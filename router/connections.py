@@ -53,8 +53,9 @@ def row_for(tx: Tx, session: Session, host: str) -> Connection:
 
 
 def masked(tx: Tx, session: Session, host: str, vault: Vault) -> str:
-    """A host's name comes in lower case."""
-    return masking.mask(host, [(name, value.lower()) for name, value in vault.to_mask(tx, session.space)])
+    """A name comes in lower case, and whole: the spaces keep its ends from being taken for those of a cut secret."""
+    secrets = [(name, type(value)(value.lower())) for name, value in vault.to_mask(tx, session.space)]  # Whole stays so
+    return masking.mask(f" {host} ", secrets).strip()
 
 
 def with_refusals(tx: Tx, result: Result) -> Result:

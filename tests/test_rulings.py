@@ -93,6 +93,16 @@ def test_settings_and_the_machines_grounds_decide_with_no_question(world, ground
     assert not world.rows(Approval)
 
 
+def test_a_refusal_tells_no_part_of_a_hosted_secret_and_takes_no_ordinary_name_for_one(world):
+    world.write(VAULT.put, "HOSTED", "sk-live-Zq81LmXw0TrVb5Yc", ["team"], ["api.example.org"])
+    world.write(VAULT.put, "PLAIN", "hunter2-for-prod", ["team"])
+    guesses = ["x.sk-live-z", "sk-live-zq81lm.example.com", "prod.example.com"]
+    for task, host in zip(tasks := sessions(world, "a", "b", "c"), guesses, strict=True):
+        assert rule(world, task, host).access == "pending"
+    for host in ("sk-live-zq81lmxw0trvb5yc.example.com", "hunter2-for-p.example.com"):
+        assert "holds a secret" in rule(world, tasks[0], host).reason
+
+
 def test_a_machine_speaks_only_for_its_own_sessions(world):
     [task] = sessions(world, "a")
     assert rule(world, task, HOSTS[0], "machine", machine="laptop").access == "refused"
