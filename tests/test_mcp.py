@@ -242,6 +242,61 @@ def test_slow_calls_return_as_events_take_no_errand_slot_and_end_at_a_stop_or_a_
     assert session.outcome(halted)[0] == "stopped"
 
 
+def pending(desk, count=1):
+    return eventually(lambda: len(found := desk.items("/v1/approvals", state="pending")) == count and found)
+
+
+def test_a_tool_that_is_not_listed_runs_once_as_approved_or_not_at_all(session, root):
+    desk, log = session.desk, root / "calls.log"
+    assert session.call("asks", "repeat", text="listed") == ("ok", "listed")
+    assert "add_note" in [line.get("tool") for line in session.tools("asks")]
+    (root / "shown\u200b").touch()
+    twice = call("mcp_call", server="asks", tool="wait_for", arguments='{"name": "other", "name": "shown\u200b"}')
+    started, denied, stopped = session.make(twice, *(calling("asks", "wait_for", name=n) for n in ("no", "late")))
+    first, second, third = pending(desk, 3)
+    assert f"member-1 to approve {first['id']}" in started
+    assert first["text"] == '{\n  "name": "shown\\u200b"\n}'
+    assert "'wait_for' of the MCP server asks" in first["summary"]
+    desk.say(f"/approve {first['id']}", sender="member-2")
+    desk.say(f"/deny {second['id']}")
+    assert session.outcome(denied) == ("error", "No tool was called. The cause: the request for approval was denied.")
+    session.make(call("stop", job=stopped.split()[1]))
+    assert [each["id"] for each in pending(desk)] == [first["id"]]
+    assert not logged(log, "began shown\u200b")
+    for approval in (third, first, first):
+        desk.say(f"/approve {approval['id']}")
+    assert session.outcome(started) == ("ok", "found shown\u200b")
+    assert [logged(log, f"began {name}") for name in ("shown\u200b", "other", "no", "late")] == [1, 0, 0, 0]
+
+
+def test_a_standing_approval_covers_one_tool_in_one_space_until_it_is_removed(session, parts):
+    desk, long = session.desk, "x" * 9000 + " the end"
+    calls = session.make(calling("asks-local", "repeat", text=long), calling("asks-local", "repeat", text="two"))
+    first, _ = pending(desk, 2)
+    (request,) = [message for message in desk.messages() if message["files"]]
+    assert "only the start" in request["text"]
+    assert desk.http.get(request["files"][0]["url"]).text == first["text"] == json.dumps({"text": long}, indent=2)
+    desk.say(f"/approve {first['id']} always")
+    assert [session.outcome(each) for each in calls] == [("ok", long), ("ok", "two")]
+    assert session.call("asks-local", "repeat", text="three") == ("ok", "three")
+    assert f"{first['id']}: repeat of asks-local, in {desk.space}" in desk.run("mcp", "list").stdout
+    colleague = desk.person("member-2")
+    assert not colleague.get("/v1/mcp/standing")["items"]
+    assert colleague.http.delete(f"/v1/mcp/standing/{first['id']}").status_code == 404
+
+    def asks(worker, tool):
+        (started,) = worker.make(calling("asks-local", tool, text="x"))
+        desk.say(f"/deny {pending(desk)[0]['id']}")
+        return "was denied" in worker.outcome(started)[1]
+
+    assert asks(session, "add_note")
+    space, script = desk.space, parts[1].script
+    assert asks(Session(*parts[:2]), "repeat")
+    desk.space, parts[1].script = space, script
+    assert desk.run("mcp", "remove", first["id"]).returncode == 0
+    assert asks(session, "repeat")
+
+
 def test_speculation_sees_and_calls_only_what_is_listed_as_read_only(parts):
     session = Session(*parts[:2], asked=False)
     assert session.brief["mcp_servers"] == {"web": "The web one"}
