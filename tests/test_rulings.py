@@ -11,7 +11,7 @@ from nightdesk.shared.settings import Sandbox
 from nightdesk.shared.store import approvals
 from nightdesk.shared.store.schema import Approval, Host, InboxItem, Machine, Session
 from tests.service import eventually
-from tests.test_bad_days import hear, start_session, worker_calls
+from tests.test_bad_days import SPACE, hear, start_session, worker_calls
 from tests.test_state_machine import SETTINGS, VAULT
 
 HOSTS = ["a.example.com", "b.example.com", "c.example.com"]
@@ -94,8 +94,8 @@ def test_settings_and_the_machines_grounds_decide_with_no_question(world, ground
 
 
 def test_a_refusal_tells_no_part_of_a_hosted_secret_and_takes_no_ordinary_name_for_one(world):
-    world.write(VAULT.put, "HOSTED", "sk-live-Zq81LmXw0TrVb5Yc", ["team"], ["api.example.org"])
-    world.write(VAULT.put, "PLAIN", "hunter2-for-prod", ["team"])
+    world.write(VAULT.put, "HOSTED", "sk-live-Zq81LmXw0TrVb5Yc", [SPACE], ["api.example.org"])
+    world.write(VAULT.put, "PLAIN", "hunter2-for-prod", [SPACE])
     guesses = ["x.sk-live-z", "sk-live-zq81lm.example.com", "prod.example.com"]
     for task, host in zip(tasks := sessions(world, "a", "b", "c"), guesses, strict=True):
         assert rule(world, task, host).access == "pending"
