@@ -9,7 +9,19 @@ from nightdesk.router.tools import Dispatch
 from nightdesk.shared import mcp_grants, repositories, roles, spaces
 from nightdesk.shared.broker import Lane
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import grants, hosts, inbox, lists, memories, owners, placement, pulls, sessions, skills
+from nightdesk.shared.store import (
+    grants,
+    hosts,
+    inbox,
+    jobs,
+    lists,
+    memories,
+    owners,
+    placement,
+    pulls,
+    sessions,
+    skills,
+)
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import InboxItem, Machine, Pull, Session, Thread, Trigger
 from nightdesk.shared.text import Event, headline, steer_event
@@ -18,8 +30,8 @@ from nightdesk.shared.tools import ToolError
 MAX_ROUNDS = 5
 _ROUNDS_SPENT = "this work has gone round too often with no word from a person. Reply with where it stands."
 _FOLLOW = (
-    "Another session opened this pull request, and it is yours now. Answer its reviewers and fix its CI. `checkout` "
-    "the repository first, which puts you on its branch. You know nothing else of how it came about, so don't guess."
+    "Another session opened this pull request, and it is yours now. Answer its reviewers and fix its CI. Its branch "
+    "has been checked out for you, as that job's event says. Don't guess at how it came about."
 )
 
 
@@ -72,7 +84,7 @@ def dispatch(
 
 
 def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
-    """Tells a pull request's follower its task, just before the first thing that it has to read."""
+    """Gives a pull request's follower its task and its checkout, just before the first thing that it has to read."""
     if not pulls.is_follower(session) or tx.first(InboxItem, session_id=session.id, kind="task"):
         return
     brief, *rest = _setting(tx, session, settings)
@@ -82,6 +94,8 @@ def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
     brief = {key: value for key, value in brief.items() if key not in ("requester", "speculative")}
     for event in (brief, *rest, *skills.events(tx, session.space), about):
         inbox.put(tx, session, "task", event)
+    checkout = {"type": "checkout", "source": pull.source, "repository": pull.repository, "ref": None, "first": True}
+    jobs.errand(tx, session, checkout).announce = True
 
 
 def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, after_report: bool) -> None:

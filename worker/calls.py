@@ -7,7 +7,7 @@ transaction that begins the call, so after a crash the call is picked up and nev
 from nightdesk.daemon import protocol
 from nightdesk.shared import spaces
 from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import approvals, forks, inbox, jobs, pulls, schedules, sessions, steps
+from nightdesk.shared.store import approvals, forks, inbox, jobs, owners, pulls, schedules, sessions, steps
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Job, Owner, Session, Step, Trigger
 from nightdesk.shared.text import json_line
@@ -35,6 +35,10 @@ FILE_SECONDS = 60  # file operations are quick, but a session's first job waits 
 
 def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float | None:
     """Go through the open calls. Returns the seconds left to wait if one of them awaits a job."""
+    if session.following and any(job.operation.get("first") for job in jobs.running(tx, session)):
+        session.state = "waiting"  # a follower begins once its branch is checked out
+        owners.park(tx, owner)
+        return None
     calls, results = steps.last_calls(tx, owner)
     for call in calls[len(results) :]:
         try:

@@ -86,7 +86,7 @@ class ErrandLoop:
             # A public session can tell outsiders what it reads, so it learns only what was wrong with its own request.
             its_own = error.permanent and not refused and job.operation["type"] in ("checkout", "ci_log")
             log.warning("%s failed: %s", job.ref, error)
-            cause = error if its_own or not spaces.is_public(owner.space) else "the operator's log has the cause."
+            cause = str(error) if its_own or not spaces.is_public(owner.space) else "the operator's log has the cause."
             self._end(tx, owner, f"The forge failed: {cause}", 1)
         else:
             owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, 60)))

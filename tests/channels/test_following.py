@@ -63,6 +63,13 @@ def follow(world, asked=ASK):
     deliver(world)
 
 
+def check_out(world):
+    """Ends the checkout that a follower waits for."""
+    assert world.write(lambda tx: worker.next_move(tx, owners.claim(tx, "s2", "test", 15), SETTINGS, METER)) is None
+    (job,) = world.rows(Job)
+    world.write(lambda tx: jobs.end_errand(tx, tx.get(Job, job.id), "exited", "Checked out", 0))
+
+
 def posted(world):
     return [parcel.text for parcel in deliver(world) if parcel.to.source == "github"]
 
@@ -238,6 +245,7 @@ def test_a_pull_request_that_a_private_session_still_follows_is_handed_over_at_t
     comment = world.write(lambda tx: intake.accept(tx, COMMENT, listed)[0])
     assert (comment.space, comment.session_id) == ("team", 2)
     assert [session.state for session in world.rows(Session)] == ["done", "queued"]
+    check_out(world)
     finish(world, "Renamed")
     decide(world, ("reply", {"thread": NAME}))
     assert posted(world) == ["Renamed"]
@@ -249,9 +257,10 @@ def test_a_follower_in_the_private_space_that_has_the_repository_is_told_nothing
     finish(world)
     decide(world, ("reply", {"thread": DM.thread}))
     hear(world, COMMENT)
+    check_out(world)
     work(world, ("recall", {"query": "plan"}))
     decide(world, ("steer", {"session": "s2", "text": MARKER, "triggers": [hear(world, DM, thread="other").ref]}))
-    assert not world.rows(Job)
+    assert len(world.rows(Job)) == 1
     finish(world)
     assert MARKER not in str([item.line for item in world.rows(InboxItem, InboxItem.session_id == 2)])
 

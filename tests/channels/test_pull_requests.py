@@ -287,7 +287,7 @@ def test_a_pull_request_for_wider_readers_is_approved_once_and_followed_by_a_fre
         yield done("That one is harmless.")
 
     def follower(first):
-        yield CHECKOUT
+        assert "The sign was wrong." in first.text
         told.append((yield call("recall", query="Add a file"))[0])
         yield commit("(cat ~/marked; cat one) > two 2>/dev/null")
         yield PUSH
