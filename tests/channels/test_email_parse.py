@@ -325,7 +325,7 @@ def test_what_no_person_wrote_has_no_address_to_answer(headers, reason):
 )
 def test_membership_takes_the_servers_word(results, member):
     trigger = received(mail(sender=f"member-1 <{MEMBER.title()}>", Authentication_Results=results))
-    outsider = (f"unverified:{MEMBER}", "outsider", f"public:email/unverified:{MEMBER}", None, "show")
+    outsider = (f"unverified:{MEMBER}", "outsider", "private:member-1", None, "show")
     expected = ("member-1", "member", "private:member-1", "member-1", None) if member else outsider
     assert (trigger.sender, trigger.role, trigger.space, trigger.name, trigger.unheard) == expected
 
