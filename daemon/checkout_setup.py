@@ -1,6 +1,6 @@
 """A checked-out repository's `setup`.
 
-By then jobs have changed the session's sandbox, and the branch may be an outsider's, so it gets no open network there.
+By then jobs have changed the session's sandbox, so it gets no open network there.
 The service learns its hosts from a rehearsal in a new sandbox, which holds only the forge's default branch.
 """
 
@@ -17,7 +17,7 @@ from .files import utf8
 from .isolation import OperationError, Sandbox
 from .project import NAME, Project
 from .project_setup import TIME_LIMIT_SECONDS
-from .protocol import Id, Part, Run, Setup
+from .protocol import MAX_OUTPUT_CHARS, Id, Part, Result, Run, Setup
 from .session import Session
 from .system import in_thread, remove_tree
 
@@ -27,7 +27,7 @@ set -e; mkdir -p "$HOME/"{folder} "$HOME/.forge"; cd "$HOME/"{folder}
 cat {control}/part-* | tar -xof - -C "$HOME/.forge"
 git init -q .; git fetch -q --update-shallow "$HOME/.forge" {ref}; git checkout -q -B {branch} FETCH_HEAD
 rm -rf "$HOME/.forge"
-) || exit
+) && cd "$HOME/"{folder} || exit
 """
 
 
@@ -40,16 +40,20 @@ def keep(session: Session, part: Part) -> None:
     (folder / f"part-{part.number:03}").write_bytes(base64.b64decode(part.content))
 
 
-async def prepare(session: Session, sandbox: Sandbox, frame: Run, setup: Setup, stop: asyncio.Event) -> bytes | None:
-    """Call in the session's turn. Returns the script for its own sandbox, unless there is none or it has been run."""
+async def prepare(session: Session, sandbox: Sandbox, frame: Run, setup: Setup, stop: asyncio.Event) -> bytes | Result:
+    """Call in the session's turn. Returns the script for its own sandbox, or else the job's result.
+
+    With no folder to run it in, the result holds the command, for the Worker to judge.
+    """
     try:
         command, network = _command(setup), session.machine.exposure.network
         if command is None or not _is_first(session, setup.project, frame.job):
-            return None
-        script = utf8(f'cd "$HOME/"{shlex.quote(setup.folder)} || exit; {command}', "setup")
+            return Result(frame.job, "exited")
         if sandbox.isolated and network.enabled and network.asks and not (network.allow_hosts or frame.public):
-            await _rehearse(session, sandbox, frame, setup, script, stop)
-        return script
+            await _rehearse(session, sandbox, frame, setup, command, stop)
+        if setup.folder:
+            return utf8(f'cd "$HOME/"{shlex.quote(setup.folder)} || exit; {command}', "setup")
+        return Result(frame.job, "exited", output=command[:MAX_OUTPUT_CHARS])
     finally:
         await in_thread(lambda: remove_tree(_parts(session)))
 
@@ -69,7 +73,7 @@ def _is_first(session: Session, project: str, job: Id) -> bool:
 
 
 async def _rehearse(
-    session: Session, sandbox: Sandbox, frame: Run, setup: Setup, script: bytes, stop: asyncio.Event
+    session: Session, sandbox: Sandbox, frame: Run, setup: Setup, command: str, stop: asyncio.Event
 ) -> None:
     root = rehearsals(session.root.parent) / f"{session.root.name}{REHEARSAL}"
     clean = Session(root, session.machine)
@@ -79,10 +83,10 @@ async def _rehearse(
         await clean.open(sandbox, public=False)
         for part in (_parts(session) / setup.checkout).glob("part-*"):
             clean.put(part.name, await in_thread(part.read_bytes))
-        names = {"folder": setup.folder, "branch": setup.branch, "ref": f"refs/heads/{setup.branch}"}
+        names = {"folder": f"repos/{setup.project}", "branch": setup.branch, "ref": f"refs/heads/{setup.branch}"}
         names["control"] = str(sandbox.inside(root).control)
-        unpack = utf8(_UNPACK.format_map({key: shlex.quote(name) for key, name in names.items()}), "branch")
-        clean.stage(_PROCESS, variables.prelude(clean, sandbox, frame, proxied=True) + unpack + script)
+        script = utf8(_UNPACK.format_map({key: shlex.quote(name) for key, name in names.items()}) + command, "setup")
+        clean.stage(_PROCESS, variables.prelude(clean, sandbox, frame, proxied=True) + script)
         with clean.door.setting_up(setup.project):
             await clean.wait(await clean.spawn(_PROCESS, time.time() + TIME_LIMIT_SECONDS), stop)
         session.machine.doors.report()

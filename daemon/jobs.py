@@ -193,9 +193,10 @@ class Jobs:
             return await self._spawn(job, frame, script, operation.timeout_seconds)
         if not isinstance(operation, Setup):
             return await self._spawn(job, frame, await access.writing_script(operation), files.TIME_LIMIT_SECONDS)
-        if setup := await checkout_setup.prepare(session, sandbox, frame, operation, job.stop):
-            return await self._spawn(job, frame, prelude + setup, project_setup.TIME_LIMIT_SECONDS)
-        return Result(job.id, "exited")
+        setup = await checkout_setup.prepare(session, sandbox, frame, operation, job.stop)
+        if isinstance(setup, Result):
+            return setup
+        return await self._spawn(job, frame, prelude + setup, project_setup.TIME_LIMIT_SECONDS)
 
     def _permit(self, frame: Run) -> Sandbox:
         """Every job passes here before it touches anything."""

@@ -84,11 +84,12 @@ def _text(unpacking: Job) -> str:
 
 def _report(setup: Job) -> str:
     """Empty if there was none to run."""
+    opening = f"\n[The setup command in {_SETTINGS} on {setup.operation['branch']} "
     if setup.state == "exited" and setup.exit_code is None:
-        return ""
+        why = "was not run, as these files may be someone else's. If you trust them, run it in their folder:]"
+        return setup.output and f"{opening}{why}\n{setup.output}"
     failure = f"failed with exit code {setup.exit_code}" if setup.state == "exited" else f"ended as {setup.state}"
     output = setup.output.rstrip()[-(_SHOWN_OF_SUCCESS if setup.succeeded else _SHOWN_OF_FAILURE) :]
-    opening = f"\n[The setup command in {_SETTINGS} on {setup.operation['branch']} "
     opening += f"{'succeeded' if setup.succeeded else failure}, and will not run again."
     return f"{opening} Its output ended:]\n{output}\n[End of setup.]" if output else f"{opening}]"
 
@@ -126,6 +127,15 @@ def _pull(tx: Tx, owner: Owner) -> Pull | None:
     return next((p for p in pulls.of_session(tx, job.session) if p.repository == job.operation["repository"]), None)
 
 
+def _refs(tx: Tx, job: Job) -> set[str]:
+    """All that the session has named in this repository. A later checkout leaves an earlier one's files in place."""
+    errands = (each.operation for each in tx.rows(Job, session_id=job.session_id, errand=True))
+    ours = (
+        each for each in errands if (each["type"], each.get("repository")) == ("checkout", job.operation["repository"])
+    )
+    return {each["ref"] for each in ours if each["ref"]}
+
+
 def _hand_over(tx: Tx, owner: Owner, fetched: Fetched) -> None:
     job = job_of(tx, owner)
     session, repository = job.session, job.operation["repository"]
@@ -151,6 +161,7 @@ def _hand_over(tx: Tx, owner: Owner, fetched: Fetched) -> None:
     names = {"folder": folder(repository), "branch": pull.branch, "start": start, "base": fetched.base}
     unpack = script(_UNPACK, job=job.ref, **names)
     if fetched.settings:
-        place = {"checkout": job.ref, "project": repository, "branch": fetched.default, "folder": folder(repository)}
+        trusted = folder(repository) if _refs(tx, job) <= {fetched.default, pull.branch} else ""
+        place = {"checkout": job.ref, "project": repository, "branch": fetched.default, "folder": trusted}
         unpack["then"] = {"type": "setup", **place, "settings": base64.b64encode(fetched.settings).decode()}
     take_steps(tx, owner, *steps, unpack)
