@@ -9,6 +9,7 @@ import re
 import resource
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from .isolation import SYSTEM_PATH
 
 FILE_BYTES = 4096  # the least that a file counts for, as empty ones use up a disk too
 WALK_SECONDS = 120
+LASTING_SECONDS = 0.1
 _TMPFS = re.compile(r"(?m)^\d+ \d+ (\d+):(\d+) \S+ (\S+) .* - tmpfs ")
 
 
@@ -53,17 +55,29 @@ def of_sandbox(top: str, exact_above: int) -> Usage:
     unnamed, deleted = _unnamed_files(list(statuses), in_memory)
     files = sum(in_memory.values()) + unnamed
 
-    def memory(texts: list[str], own: tuple[str, ...], shared: str) -> int:
-        mapped = sum(number(text, shared) for text in texts) * 1024  # mostly those same files
-        return sum(number(text, name) for text in texts for name in own) * 1024 + max(mapped, files)
-
-    used = memory([*statuses.values()], ("RssAnon", "VmSwap"), "RssShmem")
+    used = _memory([_figures(status, "RssAnon", "VmSwap", "RssShmem") for status in statuses.values()], files)
     if used > exact_above:
-        shares = [read(f"{process}/smaps_rollup") for process in statuses]
-        unread = [status for status, share in zip(statuses.values(), shares, strict=True) if "Pss_Anon" not in share]
-        used = memory(shares, ("Pss_Anon", "SwapPss"), "Pss_Shmem")
-        used += sum(number(status, "RssAnon") for status in unread) * 1024
+        used = _memory(shares := [*map(_share, statuses)], files)
+    if used > exact_above:  # a process that is starting a program shows all of its parent's memory for a moment
+        time.sleep(LASTING_SECONDS)
+        used = _memory([*map(min, shares, map(_share, statuses))], files)
     return Usage(used, tasks, deleted, sum("\nState:\tZ" not in status for status in statuses.values()))
+
+
+def _memory(figures: list[tuple[int, int]], files: int) -> int:
+    """What processes share is mostly the files in memory."""
+    return sum(own for own, _ in figures) + max(sum(shared for _, shared in figures), files)
+
+
+def _share(process: str) -> tuple[int, int]:
+    if "Pss_Anon" in (shares := read(f"{process}/smaps_rollup")):
+        return _figures(shares, "Pss_Anon", "SwapPss", "Pss_Shmem")
+    return _figures(read(f"{process}/status"), "RssAnon", "VmSwap", "RssShmem")
+
+
+def _figures(text: str, own: str, swapped: str, shared: str) -> tuple[int, int]:
+    """A process's own bytes, and those of its shared memory."""
+    return (number(text, own) + number(text, swapped)) * 1024, number(text, shared) * 1024
 
 
 def _file_systems(processes: list[str]) -> dict[int, int]:

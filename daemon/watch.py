@@ -15,11 +15,11 @@ from pathlib import Path
 
 from . import cgroups, usage
 from .limits import MIB, Guard
+from .reserve import NOTABLE_BYTES, Reserve
 
 TICK_SECONDS = 0.1
 SHARE = 0.01  # of the time, for measuring in turn
-NOTABLE_BYTES = 32 * MIB  # a sandbox that holds less is not the reason why the machine is short
-MEMORY_RESERVE, DISK_RESERVE = 512 * MIB, 1024 * MIB  # kept free for the service, or a fifth of a smaller machine
+MEMORY_RESERVE, DISK_RESERVE = 512 * MIB, 1024 * MIB  # kept free for the service, at most
 TASKS_SHARE = 0.75  # of all that the machine allows, for the sandboxes together
 
 
@@ -27,7 +27,6 @@ TASKS_SHARE = 0.75  # of all that the machine allows, for the sandboxes together
 class Seen:
     """A sandbox's last measures, as the machine's growth stood then."""
 
-    settled: int  # its bytes on disk when the machine last had room
     grown: Counter[str] = field(default_factory=Counter)
     storage: int = 0
     looked: float = 0
@@ -41,17 +40,21 @@ class Watch:
         self._grown: Counter[str] = Counter()  # every rise of the machine's totals, added up
         self._level: usage.Level | None = None
         self._ceilings, self._most_tasks = cgroups.ceilings("memory"), usage.most_tasks()
+        self._memory, self._disk = Reserve(MEMORY_RESERVE), Reserve(DISK_RESERVE)
         self._freed_by = 0.0  # when the memory of the last sandbox that was ended will be free
         self._loops: dict[str, asyncio.Task[None]] = {}
 
     async def add(self, guard: Guard) -> None:
-        self._read()
-        self._guards[guard] = Seen(guard.disk, self._grown.copy(), guard.storage())
+        level = self._read()
+        self._guards[guard] = Seen(self._grown.copy(), guard.storage())
+        self._disk.note(guard, guard.disk, level.disk_left, level.disk_size)
         await self._look(guard)
         self._wake()
 
     def remove(self, guard: Guard) -> None:
         self._guards.pop(guard, None)
+        self._memory.forget(guard)
+        self._disk.forget(guard)
 
     @contextlib.asynccontextmanager
     async def over(self, guard: Guard) -> AsyncIterator[None]:
@@ -72,7 +75,8 @@ class Watch:
 
         def is_so() -> bool:
             level = self._read()
-            is_short = level.disk_left < _disk_reserve(level) / 2 and guard.disk > NOTABLE_BYTES
+            reserve = self._disk.size(level.disk_left, level.disk_size, sum(each.disk for each in self._guards))
+            is_short = level.disk_left < reserve / 2 and guard.disk > NOTABLE_BYTES
             return is_short or guard.disk > guard.limits.disk_mb * MIB
 
         if is_so():
@@ -115,6 +119,9 @@ class Watch:
             seen.looked = time.monotonic()
             seen.grown["memory"], seen.grown["tasks"] = self._grown["memory"], self._grown["tasks"]
             await guard.look()
+        if guard in self._guards:
+            level = self._read()
+            self._memory.note(guard, guard.used.memory, level.memory_left, level.memory_size)
 
     async def _look_in_turn(self, busy: list[Guard]) -> float:
         """Returns when the next turn is due."""
@@ -124,7 +131,7 @@ class Watch:
 
     async def _look_where_due(self, busy: list[Guard]) -> None:
         level, most = self._level or self._read(), self._most_tasks * TASKS_SHARE
-        is_short = level.memory_left < min(MEMORY_RESERVE, level.memory_size / 5)
+        is_short = self._memory.is_near(level.memory_left, level.memory_size)
         unseen = max((self._since(guard, "tasks") for guard in busy), default=0)
         is_crowded = sum(guard.used.tasks for guard in self._guards) + unseen > most
         for guard in busy:
@@ -132,7 +139,7 @@ class Watch:
             if (
                 guard.used.memory + memory > guard.limits.memory_mb * MIB
                 or guard.used.tasks + tasks > guard.limits.processes
-                or (is_short and memory > NOTABLE_BYTES)
+                or (is_short and memory > NOTABLE_BYTES / 4)
                 or is_crowded
             ):
                 await self._look(guard)
@@ -140,10 +147,11 @@ class Watch:
         if sum(guard.used.tasks for guard in live) > most:
             largest = max(live, key=lambda guard: guard.used.tasks)
             await largest.stop("the machine was running out of processes, and this sandbox had the most")
-        elif is_short and live and time.monotonic() > self._freed_by:
-            largest = max(live, key=lambda guard: guard.used.memory)
-            if largest.used.memory > NOTABLE_BYTES:
+        elif is_short and time.monotonic() > self._freed_by:
+            level, held = self._read(), {guard: guard.used.memory for guard in live}
+            if self._memory.takers(held, level.memory_left, level.memory_size):
                 self._freed_by = time.monotonic() + 0.5
+                largest = max(held, key=held.__getitem__)
                 await largest.stop("the machine was running out of memory, and this sandbox held the most")
 
     async def _weigh(self, guard: Guard) -> None:
@@ -151,8 +159,9 @@ class Watch:
             seen.weighed, seen.storage, seen.grown["disk"] = time.monotonic(), guard.storage(), self._grown["disk"]
             await guard.look()
             await guard.weigh()
-            if (level := self._read()).disk_left >= _disk_reserve(level):
-                seen.settled = guard.disk
+        if guard in self._guards:
+            level = self._read()
+            self._disk.note(guard, guard.disk, level.disk_left, level.disk_size)
 
     async def _weigh_in_turn(self, busy: list[Guard]) -> float:
         began, guard = time.monotonic(), min(busy, key=lambda guard: self._guards[guard].weighed)
@@ -162,19 +171,15 @@ class Watch:
 
     async def _weigh_where_due(self, busy: list[Guard]) -> None:
         level = self._level or self._read()
-        is_short, weighed = level.disk_left < _disk_reserve(level), []
+        is_short = self._disk.is_near(level.disk_left, level.disk_size)
         for guard in busy:
             stored = guard.storage() - self._guards[guard].storage if guard in self._guards else 0
             grown = max(self._since(guard, "disk"), stored)
             if guard.disk + grown > guard.disk_ceiling or (is_short and grown > NOTABLE_BYTES / 4):
                 await self._weigh(guard)
-                weighed.append(guard)
-        growth = {guard: guard.disk - seen.settled for guard, seen in self._guards.items() if guard in weighed}
-        if is_short and growth and growth[fastest := max(growth, key=lambda guard: growth[guard])] > NOTABLE_BYTES:
-            for guard, seen in self._guards.items():
-                seen.settled = guard.disk
+        if not is_short:
+            return
+        level, held = self._read(), {guard: guard.disk for guard in self._guards if not guard.verdict}
+        if takers := self._disk.takers(held, level.disk_left, level.disk_size):
+            fastest = max(takers, key=takers.__getitem__)
             await fastest.stop("the machine's disk was running out of space, and this sandbox had grown the most")
-
-
-def _disk_reserve(level: usage.Level) -> float:
-    return min(DISK_RESERVE, level.disk_size / 5)

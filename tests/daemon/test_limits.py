@@ -6,6 +6,7 @@ import secrets
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -103,19 +104,39 @@ def test_docker_names_the_limit_too(idle):
     assert (result.state, "(sandbox.processes)" in result.output) == ("stopped", True)
 
 
-def test_the_machines_disk_keeps_a_reserve(idle):
+@contextlib.contextmanager
+def on_a_disk_of(idle, megabytes):
+    """Starts the daemon. Yields its data folder, as it sees that."""
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         missing("This test needs a mount namespace: run it on Linux, as root or with user namespaces")
     idle.data.mkdir()
-    idle.start(under=[*unshare, "sh", "-ec", 'mount -t tmpfs -o size=200m tmpfs "$0"; exec "$@"', idle.data])
+    mount = f'mount -t tmpfs -o size={megabytes}m tmpfs "$0"; exec "$@"'
+    idle.start("--network", "none", under=[*unshare, "sh", "-ec", mount, idle.data])
     try:
-        result = idle.do("head -c 170M /dev/zero > /tmp/file; sleep 30")
-        assert (result.state, "disk was running out of space" in result.output) == ("stopped", True)
-        assert idle.ok("head -c 50M /dev/zero > file", "s2") == ""
+        yield Path(f"/proc/{idle.process.pid}/root{idle.data}")
     finally:
         for session in ("s1", "s2"):  # a supervisor keeps the tmpfs, so deleting the folder outside would not end it
             idle.ok(Release(), session)
+
+
+def test_the_machines_disk_keeps_a_reserve(idle):
+    with on_a_disk_of(idle, 200):
+        result = idle.do("head -c 170M /dev/zero > /tmp/file; sleep 30")
+        assert (result.state, "disk was running out of space" in result.output) == ("stopped", True)
+        assert idle.ok("head -c 50M /dev/zero > file", "s2") == ""
+
+
+def test_no_sandbox_is_ended_for_disk_that_others_took(idle):
+    with on_a_disk_of(idle, 1000) as data:
+        steady = idle.submit("head -c 40M /dev/zero > file; echo written; until [ -e go ]; do sleep 0.1; done")
+        idle.until_printed(steady, "written")
+        subprocess.run(["fallocate", "-l", "780M", data / "other"], check=True)
+        assert idle.ok("head -c 40M /dev/zero > file; sleep 0.3", "s2") == ""
+        subprocess.run(["fallocate", "-l", "60M", data / "more"], check=True)
+        assert idle.ok("sleep 0.3; touch go") == ""
+        assert idle.result(steady).exit_code == 0
+        assert "disk was running out" in idle.do("head -c 60M /dev/zero > /tmp/file; sleep 30", "s2").output
 
 
 @pytest.fixture
@@ -175,3 +196,26 @@ def test_sandboxes_that_are_each_within_their_limits_cannot_together_take_all(id
     other = idle.submit(sleepers.format(55), "s3")
     assert "the machine was running out of processes" in idle.result(most).output
     idle.until_printed(other, "Still running")
+
+
+def test_a_large_program_may_start_others(idle):
+    """For a moment, each new process shows all of its parent's memory as its own."""
+    idle.start(*SMALL)
+    starts = "subprocess.run('true'); os.waitpid(os.fork() or os._exit(0), 0)"
+    lines = ["import subprocess", "held = b'x' * 70 * 2**20", "end = time.time() + 4"]
+    assert idle.ok(python(*lines, f"while time.time() < end: {starts}", "exit()")) == ""
+
+
+def test_no_sandbox_is_ended_for_memory_that_others_took(idle, groups):
+    (groups[0] / "memory.limit_in_bytes").write_text(str(1000 * 2**20))
+    idle.start("--network", "none", under=under(groups))
+    steady = idle.submit(f"{hog(60)} & until [ -e go ]; do sleep 0.1; done; kill $!")
+    idle.until_printed(steady, "HOLDING")
+    with subprocess.Popen([*under(groups), "sh", "-c", f"exec {hog(720)}"], stdout=subprocess.PIPE) as other:
+        try:
+            assert other.stdout.readline() == b"HOLDING\n"
+            idle.ok(python("held = b'x' * 35 * 2**20", "time.sleep(0.5)", "exit()"), "s2")
+            idle.ok("touch go")
+            assert idle.result(steady).exit_code == 0
+        finally:
+            other.kill()
