@@ -3,7 +3,6 @@
 A mask is as long as what it hides, so offsets hold, and a process that a job left behind can go on appending.
 """
 
-import base64
 import contextlib
 import json
 import os
@@ -11,14 +10,13 @@ import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import quote, quote_plus
 
 from .isolation import Folders
 from .output import SEGMENT_BYTES
+from .secret_forms import PIECE, private_parts, spellings
 from .system import discard, read_untrusted
 
 GONE = b"[This output may have held a secret, and is no longer kept.]\n"
-_PIECE = 12  # any run of this many bytes of a secret is hidden
 _BREAKS = re.compile(rb"((?:[\r\n]|\x1b\[[0-9;]*[mK])+)")  # a secret may be wrapped, or coloured in part
 _SEGMENT = re.compile(r"(j[\w-]+)\.(\d{1,18})")
 
@@ -74,7 +72,7 @@ def _mask_files(paths: list[Path], secrets: Secrets) -> None:
 
 def mask(data: bytes, secrets: Secrets) -> bytes:
     flat = _BREAKS.sub(b"", data)
-    spans = [(start, end, name) for name, value in secrets for start, end in _places(flat, value)]
+    spans = [(start, end, name) for name, value in secrets for start, end in _places(flat, value) if end]
     if not spans:
         return data
     hidden = bytearray(flat)
@@ -89,43 +87,34 @@ def mask(data: bytes, secrets: Secrets) -> bytes:
 
 def _places(flat: bytes, value: str) -> Iterator[tuple[int, int]]:
     """An address is hidden only whole, and not where a longer one starts with it, as logs are full of its host."""
-    if "://" not in value:
-        for spelling in _spellings(value):
-            yield from _runs(flat, spelling)
-        return
-    for spelling in _spellings(value):
+    parts = private_parts(value)
+    yield from _runs(flat, {spelling for part in parts for spelling in _spellings(part)})
+    for spelling in _spellings(value) if parts != [value] else ():
         yield from (found.span() for found in re.finditer(re.escape(spelling) + rb"(?!/\w)", flat))
-    for part in re.findall(r"://[^/:@]*:([^@]{8,})@", value) + re.findall(r"[/=]((?=[\w-]*\d)[\w-]{16,})", value):
-        yield from _places(flat, part)
 
 
-def _runs(flat: bytes, spelling: bytes) -> Iterator[tuple[int, int]]:
-    """Every long enough run holds one of the spelling's blocks of half that length, and is grown from there."""
-    least = min(_PIECE, len(spelling))
-    size = max(1, least // 2)
-    for offset in range(0, len(spelling) - size + 1, size):
-        at = flat.find(spelling[offset : offset + size])
-        while at >= 0:
-            before = _alike(flat[max(0, at - offset) : at][::-1], spelling[:offset][::-1])
-            after = _alike(flat[at : at + len(spelling) - offset], spelling[offset:])
-            if before + after >= least:
-                yield at - before, at + after
-            at = flat.find(spelling[offset : offset + size], at + 1)
+def _runs(flat: bytes, forms: set[bytes]) -> Iterator[tuple[int, int]]:
+    """In one pass, however long the secret is: every long enough run covers a whole block of half that length."""
+    for spelling in (each for each in forms if 0 < len(each) < PIECE):
+        yield from (found.span() for found in re.finditer(re.escape(spelling), flat))
+    half, start, end = PIECE // 2, 0, 0
+    blocks, pieces = _pieces(forms, half), _pieces(forms, PIECE)
+    for block in (at for at in range(0, len(flat), half) if flat[at : at + half] in blocks):
+        for at in range(max(0, block - half + 1), block + 1):
+            if flat[at : at + PIECE] in pieces:
+                if at >= end:
+                    yield start, end
+                    start = at
+                end = at + PIECE
+    yield start, end
 
 
-def _alike(one: bytes, other: bytes) -> int:
-    """How many bytes they start with in common."""
-    shorter = min(len(one), len(other))
-    return next((index for index in range(shorter) if one[index] != other[index]), shorter)
+def _pieces(forms: set[bytes], size: int) -> set[bytes]:
+    return {each[at : at + size] for each in forms for at in range(len(each) - size + 1)}
 
 
 def _spellings(value: str) -> set[bytes]:
-    raw = value.encode()
-    texts = {value, quote(value, safe=""), quote(value), quote_plus(value), json.dumps(value)[1:-1], raw.hex()}
-    for shift in range(3):  # in base64, it can start at any of three places
-        core = base64.b64encode(bytes(shift) + raw).decode()[(shift * 4 + 2) // 3 : (shift + len(raw)) * 4 // 3]
-        texts |= {core, core.replace("+", "-").replace("/", "_")}
-    return {_BREAKS.sub(b"", text.encode()) for text in texts}
+    return {_BREAKS.sub(b"", text.encode()) for text in spellings(value)}
 
 
 def _record(root: Path) -> Path:

@@ -90,3 +90,10 @@ def test_an_address_loses_its_password_and_keeps_its_host_elsewhere():
     masked = secret_logs.mask(f"{url} {SECRET} db.corp.example/shop".encode(), {("DB", url)})
     assert SECRET.encode() not in masked
     assert masked.endswith(b"* db.corp.example/shop")
+
+
+def test_a_key_that_comes_with_addresses_is_hidden_by_itself_too():
+    key = base64.b64encode(bytes(range(200, 256)) * 3).decode().replace("A", "+")
+    account = json.dumps({"private_key": key, "token_uri": "https://login.example/token"})
+    masked = secret_logs.mask(f"{key} https://login.example/token".encode(), {("ACCOUNT", account)})
+    assert masked == b"[secret ACCOUNT]".ljust(len(key), b"*") + b" https://login.example/token"

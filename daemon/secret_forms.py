@@ -1,0 +1,49 @@
+"""The forms in which a secret may be printed. The service looks for them in results, and the daemon in its logs."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from urllib.parse import quote, quote_plus, unquote
+
+SHORTEST = 8
+PIECE = 12  # any run of this many characters of a secret is hidden, wherever it stands
+URL = re.compile(
+    r"(?:[a-z][a-z0-9+.:-]{0,30}://|(?<!\S)//(?=[\w-]+\.))"  # .npmrc leaves the scheme out
+    r"""(?P<user>[^\s"]*@)?(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d+)?"""
+    r"""(?P<path>/[^\s"?#;:]*)?(?P<rest>[?#;:][^\s"]*)?(?![^\s"])""",
+    re.IGNORECASE,
+)
+_TOKEN = re.compile(r"(?=[^/]*[A-Z\d])[^/]{16,}")  # a step of a path that is no mere word
+
+
+def spellings(value: str) -> set[str]:
+    raw = value.encode()
+    plain = {value, quote(value, safe=""), quote(value), quote_plus(value), json.dumps(value)[1:-1], raw.hex()}
+    return plain | set(_in_base64(raw))
+
+
+def _in_base64(raw: bytes) -> Iterator[str]:
+    """What is certain of its encoding, at each of the three places where it can start in a longer text."""
+    for shift in range(3):
+        encoded = base64.b64encode(b"\0" * shift + raw).decode()
+        core = encoded[(shift * 4 + 2) // 3 : (shift + len(raw)) * 4 // 3]
+        yield from (core, core.replace("+", "-").replace("/", "_"))
+
+
+def private_parts(value: str) -> list[str]:
+    """What is masked even in pieces: all but the addresses in it, which lock files and logs are full of."""
+    keys: list[str] = []
+    others: list[str] = []  # a short one, such as the password "postgres", may well be an ordinary word
+    end = 0
+    for url in URL.finditer(value):
+        user, path, rest = (url[name] or "" for name in ("user", "path", "rest"))
+        password = user.partition(":")[2].removesuffix("@")
+        # With no key before or after it, the path is the key, as in a webhook's address.
+        has_key = password or rest or len(user) > SHORTEST or url[0] != value
+        in_path = _TOKEN.findall(path) if has_key and "/" not in user else [path[1:]]
+        keys += [user] if password else []
+        keys += [part for part in (user, *in_path, rest[1:]) if len(part) >= SHORTEST]
+        others += [value[end : url.start()], password, unquote(password)]
+        end = url.end()
+    return [*keys, *(part for part in [*others, value[end:]] if len(part) >= PIECE)] if end else [value]
