@@ -1,6 +1,7 @@
 """Points a session's package tools at this machine's indexes.
 
-It is done by files in the home folder, since variables would override a project's own settings.
+It is done by files in the home folder, since variables would override a project's own settings. The defaults of
+pip and npm are not written, since those files do override an image's.
 """
 
 from pathlib import Path
@@ -36,7 +37,7 @@ def make_home(home: Path, found: Answers) -> None:
 
 def _pip(found: Answers) -> list[str]:
     settings = {
-        "index-url": found.get("pip", found.get("uv", []))[:1],
+        "index-url": found.get("pip", [] if "pip default" in found else found.get("uv", []))[:1],
         "extra-index-url": found.get("pip extra", []),
         "find-links": found.get("pip links", []),
     }
@@ -55,7 +56,7 @@ def _uv(found: Answers) -> list[str]:
 
 
 def _npm(found: Answers) -> list[str]:
-    scopes = {key[4:]: urls[0] for key, urls in found.items() if key.partition(" ")[0] == "npm"}
+    scopes = {key[4:]: urls[0] for key, urls in found.items() if key == "npm" or key.startswith("npm @")}
     lines = [f"{scope}:registry={url}".removeprefix(":") for scope, url in scopes.items()]
     return lines + (["noproxy=sandbox"] if _on_loopback([*scopes.values()]) else [])
 

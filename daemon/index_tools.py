@@ -31,7 +31,7 @@ _QUIET = {
 }
 _NPM_SETTING = r'(?m)^(?:(@[\w.~-]+):)?registry = "(\S+)"'
 
-Answers = dict[str, list[str]]  # addresses, by setting: "pip", "pip extra", "npm @scope"
+Answers = dict[str, list[str]]  # addresses, by setting: "pip", "pip extra", "npm @scope", "npm default"
 
 
 class Tools:
@@ -58,7 +58,7 @@ class Tools:
             return next(filter(None, values), "").replace("\\n", " ").split()
 
         return {
-            "pip": setting("index-url") or usual,
+            **({"pip": chosen} if (chosen := setting("index-url")) else {"pip default": usual}),
             "pip extra": setting("extra-index-url"),
             "pip links": setting("find-links"),
         }
@@ -72,11 +72,13 @@ class Tools:
 
     def _npm(self) -> Answers:
         """With --json, npm would leave out an address that has a password."""
-        said = self._say("npm", "config", "list", "--long", "--logs-max=0", "--no-update-notifier")
+        quiet = "--logs-max=0", "--no-update-notifier"
+        said = self._say("npm", "config", "list", *quiet)
         found = {f"npm {scope}".strip(): [url] for scope, url in re.findall(_NPM_SETTING, said)}
         given = [url for name, url in self._variables.items() if name.lower() == "npm_config_registry"]
         of_pnpm = self._say("pnpm", "config", "get", "registry").split()
-        return {"npm": given or of_pnpm, "pnpm": of_pnpm} | found
+        usual = [] if "npm" in found else self._say("npm", "config", "get", "registry", *quiet).split()
+        return {"npm": given or ([] if usual else of_pnpm), "npm default": usual, "pnpm": of_pnpm} | found
 
     def _yarn(self) -> Answers:
         first = re.findall(r"https?://\S+", self._say("yarn", "config", "get", "registry"))

@@ -23,6 +23,7 @@ KEPT_SECONDS = 600
 _PORTS = {"http": 80, "https": 443}
 # Some hosted indexes take their token as a part of the path.
 _TOKEN = re.compile(r"(?=[A-Za-z]*[0-9]|[a-z]+[A-Z]|[A-Z]+[a-z]+[A-Z])[A-Za-z0-9]{16,}|(?i:/(auth|token)[/=])")
+_WORDS = re.compile(r"\b[A-Z]?[a-z]{2,}([A-Z][a-z]{2,})+\d{0,4}\b")  # a name such as PythonPackages, which is none
 # Where the tools usually keep their settings. These are only watched for changes, never read.
 _SETTINGS = """/etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /etc/gemrc ~/.pip/pip.conf ~/.npmrc
 ~/.yarnrc ~/.yarnrc.yml ~/.gemrc ~/.cargo/config.toml ~/.config/pip/pip.conf ~/.config/uv/uv.toml ~/.config/go/env"""
@@ -82,7 +83,7 @@ def _bare(url: str) -> str | None:
         host = target(bare).host
     except ValueError:
         return None
-    if _TOKEN.search(urlsplit(bare).path):
+    if _TOKEN.search(_WORDS.sub("name", urlsplit(bare).path)):
         log.warning("Jobs are not given the package index at %s, as its path seems to hold a token", host)
         return None
     return bare if re.fullmatch(r"[\w.~:/%+,=@\[\]-]+", bare, re.ASCII) else None

@@ -1,12 +1,14 @@
 """The machine's real pip and npm are set to indexes that these tests serve on loopback."""
 
 import os
+import re
 import shutil
+import subprocess
 
 import pytest
 
 from nightdesk.bench.model import ScriptedModel
-from nightdesk.daemon import index_tools, indexes
+from nightdesk.daemon import index_settings, index_tools, indexes
 from nightdesk.daemon.isolation import Exposure
 from tests.daemon.test_network import publish, serve  # noqa: F401 (a fixture)
 from tests.programs import missing
@@ -75,14 +77,28 @@ def test_a_projects_own_settings_come_first_and_a_public_session_is_told_of_no_i
 
 def test_defaults_count_and_a_changed_setting_is_seen_at_once(home):
     usual = indexes.find(Exposure())
-    assert usual["pip"][0].startswith("http")
-    assert usual["npm"][0].startswith("http")
+    assert {key.split()[0] for key, urls in usual.items() if urls[0].startswith("http")} >= {"pip", "npm"}
     (home / ".npmrc").write_text("@shop:registry=https://shop.example:8443/npm/?key=1\n")
     (home / ".config" / "pip").mkdir(parents=True)
     extras = "\n  https://a.example/simple\n  file:///wheels\n  https://b.example/Zk3vQ9xW2mLp7RtY/simple"
     (home / ".config" / "pip" / "pip.conf").write_text(f"[install]\nextra-index-url ={extras}\n")
     added = {"npm @shop": ["https://shop.example:8443/npm/"], "pip extra": ["https://a.example/simple"]}
     assert indexes.find(Exposure()) == usual | added
+
+
+def test_a_mere_default_does_not_override_the_mirror_that_an_image_names(home, tmp_path):
+    asked = (["pip3", "config", "list"], ["npm", "config", "list"])
+    if any(re.search(r"\.index-url=|^registry =", subprocess.check_output(each, text=True), re.M) for each in asked):
+        pytest.skip("this machine sets an index for all of its users")
+    index_settings.make_home(tmp_path / "session", indexes.find(Exposure()))
+    settings = "".join(file.read_text() for name in ("pip.conf", ".npmrc") for file in tmp_path.rglob(name))
+    assert not re.search("^(index-url|registry)", settings, re.M)
+
+
+def test_a_long_name_in_an_address_is_not_taken_for_a_token(home, monkeypatch):
+    feed = "https://feeds.example/NorthwindEngineering/_packaging/PythonPackages2024/pypi/simple/"
+    monkeypatch.setenv("PIP_INDEX_URL", feed)
+    assert indexes.find(Exposure()).get("pip") == [feed]
 
 
 def test_no_file_of_the_workspace_or_of_an_allowed_folder_is_run_or_heeded(home, tmp_path, monkeypatch):
@@ -93,7 +109,8 @@ def test_no_file_of_the_workspace_or_of_an_allowed_folder_is_run_or_heeded(home,
     monkeypatch.chdir(workspace)
     monkeypatch.setenv("PATH", f"bin:{workspace}/bin:{allowed}/bin:/usr/bin:/bin")
     monkeypatch.setenv("NPM_CONFIG_USERCONFIG", str(allowed / ".npmrc"))
-    assert "planted" not in indexes.find(Exposure(workspace, folders=(allowed,)))["npm"][0]
+    found = str(indexes.find(Exposure(workspace, folders=(allowed,))))
+    assert ("npm" in found, "planted" in found) == (True, False)
     assert not (tmp_path / "ran").exists()
 
 
