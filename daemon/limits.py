@@ -3,6 +3,7 @@
 A sandbox that is over a limit is ended whole. That can't be outrun, and it takes along whatever a job left behind.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -14,7 +15,7 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from . import cgroups, usage
+from . import cgroups, room, usage
 from .docker import Docker
 from .isolation import Container, RefusedError, Sandbox
 from .system import in_thread
@@ -43,6 +44,8 @@ class Guard:
         self.jobs = 0  # that are running
         self.verdict: str | None = None  # why the sandbox was ended
         self.told = False
+        self.ending = asyncio.Lock()  # held from the verdict until all of it has been carried out
+        self._began, self._deleted = time.time(), list[str]()
         self._docker = sandbox if isinstance(sandbox, Docker) else None
         self._handle, self._end = handle, end
         self._pid, self._birth = 0, ""
@@ -100,14 +103,14 @@ class Guard:
         elif self.used.tasks > self.limits.processes:
             await self.stop(self._over("processes"))
         elif self.used.deleted > self.disk_ceiling:
-            await self.stop(self._over("disk"))
+            await self.stop(self._over("disk"), for_disk=True)
 
     async def weigh(self) -> None:
         """Reads every folder of the session, which is slow."""
         if (size := await in_thread(self._size)) is not None:
             self.files = max(0, size - self._copied)
         if self.disk > self.disk_ceiling:
-            await self.stop(self._over("disk"))
+            await self.stop(self._over("disk"), for_disk=True)
         self.disk_ceiling = max(self.limits.disk_mb * MIB, min(self.disk_ceiling, self.disk + SLACK_BYTES))
 
     def storage(self) -> int:
@@ -116,7 +119,7 @@ class Guard:
             return usage.taken(f"/proc/{self._pid}/root") if self._docker else 0
         return 0
 
-    async def stop(self, cause: str) -> None:
+    async def stop(self, cause: str, *, for_disk: bool = False) -> None:
         if self.verdict:
             return
         self.verdict = cause
@@ -124,14 +127,19 @@ class Guard:
         if self._pid and self._is_there():
             with contextlib.suppress(OSError):
                 os.kill(self._pid, signal.SIGKILL)
-        await self._end()
+        async with self.ending:
+            await self._end()
+            with contextlib.suppress(OSError):
+                self._deleted = await in_thread(lambda: room.make(self.root, self._began)) if for_disk else []
 
     def note(self) -> str:
         """For a job that has just ended: the limit that it met, if any."""
         held, self._held = self._held, None
         if self.verdict:
             self.told = True
-            return f"[Every process of this session was stopped, and /tmp emptied, because {self.verdict}.]"
+            files = ", ".join(self._deleted)[:1000]
+            more = files and f" The disk was full, so these large new files were deleted: {files}"
+            return f"[Every process of this session was stopped, and /tmp emptied, because {self.verdict}.{more}]"
         if held:
             outcome = "A process was killed" if held[0] == "memory" else "A process or thread could not be started"
             return f"[{outcome}, because {self._over(held[0])}.]"

@@ -81,7 +81,8 @@ class Session:
             await self._supervisor.serve_network(sandbox, self._doors, public=public)
             return self._supervisor
         if self._guard and not self._guard.told:
-            self._untold = self._guard.note()
+            async with self._guard.ending:
+                self._untold = self._guard.note()
         if not self.folders.base.exists():
             source = None if public else exposure.workspace
             await in_thread(lambda: workspace.create(self.root, source, exposure))
@@ -190,7 +191,9 @@ class Session:
             return await self._wait(process, stop)
         async with self.machine.watch.over(guard):
             result = await self._wait(process, stop)
-        if (parsed and result.exit_code == 0) or not (note := guard.note()):
+        async with guard.ending:
+            note = "" if parsed and result.exit_code == 0 else guard.note()
+        if not note:
             return result
         output = f"{result.output.rstrip()[len(note) + 1 - MAX_OUTPUT_CHARS :]}\n{note}".lstrip("\n")
         return replace(result, state="stopped" if result.state == "unknown" else result.state, output=output)

@@ -182,4 +182,5 @@ class Watch:
         level, held = self._read(), {guard: guard.disk for guard in self._guards if not guard.verdict}
         if takers := self._disk.takers(held, level.disk_left, level.disk_size):
             fastest = max(takers, key=takers.__getitem__)
-            await fastest.stop("the machine's disk was running out of space, and this sandbox had grown the most")
+            cause = "the machine's disk was running out of space, and this sandbox had grown the most"
+            await fastest.stop(cause, for_disk=True)

@@ -5,6 +5,7 @@ import os
 import secrets
 import shlex
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -89,7 +90,7 @@ def test_what_a_job_left_behind_is_stopped_even_by_a_later_daemon_and_the_next_j
 def test_a_session_over_its_disk_limit_can_clean_up_but_not_grow(idle):
     idle.start(*SMALL)
     assert "(sandbox.disk_mb)" in idle.do("head -c 40M /dev/zero > /tmp/file; sleep 30").output
-    assert "(sandbox.disk_mb)" in idle.do("head -c 40M /dev/zero > ~/file").output
+    assert "(sandbox.disk_mb)" in idle.do("head -c 40M /dev/zero > ~/file; sleep 30").output
     assert "Until a command has deleted some" in idle.do("head -c 40M /dev/zero > more").output
     assert (idle.workspace() / "more").stat().st_size <= 2**20
     idle.ok("rm ~/file")
@@ -105,14 +106,14 @@ def test_docker_names_the_limit_too(idle):
 
 
 @contextlib.contextmanager
-def on_a_disk_of(idle, megabytes):
+def on_a_disk_of(idle, megabytes, *options):
     """Starts the daemon. Yields its data folder, as it sees that."""
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         missing("This test needs a mount namespace: run it on Linux, as root or with user namespaces")
     idle.data.mkdir()
     mount = f'mount -t tmpfs -o size={megabytes}m tmpfs "$0"; exec "$@"'
-    idle.start("--network", "none", under=[*unshare, "sh", "-ec", mount, idle.data])
+    idle.start("--network", "none", *options, under=[*unshare, "sh", "-ec", mount, idle.data])
     try:
         yield Path(f"/proc/{idle.process.pid}/root{idle.data}")
     finally:
@@ -125,6 +126,22 @@ def test_the_machines_disk_keeps_a_reserve(idle):
         result = idle.do("head -c 170M /dev/zero > /tmp/file; sleep 30")
         assert (result.state, "disk was running out of space" in result.output) == ("stopped", True)
         assert idle.ok("head -c 50M /dev/zero > file", "s2") == ""
+
+
+@pytest.mark.parametrize("limit", ["20", "20480"])
+def test_a_job_that_fills_the_disk_at_a_stroke_loses_that_file(idle, limit):
+    with on_a_disk_of(idle, 200, "--disk-mb", limit) as data:
+        idle.ok("head -c 17M /dev/zero > work")
+        job = idle.submit("echo ready; until [ -e ~/go ]; do sleep 0.1; done; rm ~/go; cat /dev/zero > ~/all; sleep 30")
+        idle.until_printed(job, "ready")
+        idle.process.send_signal(signal.SIGSTOP)  # so that the job is surely the quicker
+        (data / "sessions/s1/home/go").touch()
+        eventually(lambda: not shutil.disk_usage(data).free)
+        idle.process.send_signal(signal.SIGCONT)
+        result = idle.result(job)
+        assert (result.state, "deleted: home/all" in result.output) == ("stopped", True), result
+        assert idle.ok("head -c 5M /dev/zero > file", "s2") == ""
+        assert idle.ok("ls; ls ~") == "work\n"
 
 
 def test_no_sandbox_is_ended_for_disk_that_others_took(idle):
