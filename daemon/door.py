@@ -5,6 +5,7 @@ Rulings, and so the secrets in them, are kept only in memory.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import time
@@ -23,12 +24,14 @@ log = logging.getLogger(__name__)
 ANSWER_SECONDS = 20  # for the service to rule
 OWN_GROUND_SECONDS = 3  # the same, where the machine can do without
 REPORT_SECONDS = 1
+LOOK_SECONDS = 0.25  # at whether a client that waits for a person is still there
 TOLD_REFUSALS = 20  # for each sandbox, so that a job can't flood the log
 COUNTED = 200  # hosts, for each sandbox; the rest are counted together
 OTHER_HOSTS = "(others)"
 REHEARSAL = ".setup"  # no session's id has a dot
 
 Key = tuple[str, Ground | None]
+HasLeft = Callable[[], bool]
 
 
 async def _no_indexes() -> frozenset[Target]:
@@ -97,11 +100,11 @@ class Door:
     def __init__(self, session: Id, doors: Doors) -> None:
         self._session, self._doors = session, doors
         self._rulings: dict[Key, Ruling] = {}
-        self._asked: dict[Key, asyncio.Future[Ruling]] = {}
+        self._asked: dict[Knock, asyncio.Future[Ruling]] = {}
         self._changed = asyncio.Event()
         self._project: str | None = None
         self._refusals: dict[str, float] = {}  # the latest, each with its time
-        self._logged = 0
+        self._logged: set[str] = set()
         self._counted: set[str] = set()
 
     @contextlib.contextmanager
@@ -116,13 +119,18 @@ class Door:
             self.rethink()
 
     @contextlib.asynccontextmanager
-    async def passage(self, target: Target, *, public: bool, relayed: bool = False) -> AsyncIterator[Passage]:
+    async def passage(
+        self, target: Target, has_left: HasLeft, *, public: bool, relayed: bool = False
+    ) -> AsyncIterator[Passage]:
         """Raises `ProxyError` if it is refused. The block is cut short, by `TimeoutError`, if its ruling changes."""
         changed, project = self._changed, self._project
         try:
-            passage = await self._admit(target, public=public, relayed=relayed)
+            passage = await self._admit(target, has_left, public=public, relayed=relayed)
         except ProxyError as error:
             self.refuse(target, str(error))
+            raise
+        except asyncio.CancelledError:  # its sandbox has ended
+            self._count(target.host, "refused")
             raise
         except socket.gaierror:
             self._count(target.host, "allowed")
@@ -141,18 +149,18 @@ class Door:
     def refuse(self, target: Target, reason: str) -> None:
         """Puts a refusal on the record, and keeps its reason for the jobs that are running."""
         self._count(target.host, "refused")
-        if self._refusals.pop(reason, None) is None and self._logged < TOLD_REFUSALS:
-            self._logged += 1
+        if reason not in self._logged and len(self._logged) < TOLD_REFUSALS:
+            self._logged.add(reason)
             log.warning("Session %s was refused a connection: %s.", self._session, reason)
-        self._refusals = dict([*self._refusals.items(), (reason, time.monotonic())][-TOLD_REFUSALS:])
+        self._keep(reason)
 
     def refusals_since(self, moment: float) -> list[str]:
         return [reason for reason, last in self._refusals.items() if last >= moment]
 
     def hear(self, ruling: Ruling) -> None:
         key = ruling.host, ruling.ground
-        if answer := self._asked.pop(key, None):
-            answer.set_result(ruling)
+        for knock in [each for each in self._asked if (each.host, each.ground) == key]:
+            self._asked.pop(knock).set_result(ruling)
             if ruling.access in ("open", "downloads"):
                 self._rulings[key] = ruling
 
@@ -163,12 +171,12 @@ class Door:
     def rethink(self) -> None:
         """And so are those that are open, or waiting."""
         self.forget()
-        for key in self._asked:
-            self._doors.knock(Knock(self._session, *key))
+        for knock in self._asked:
+            self._doors.knock(knock)
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _admit(self, target: Target, *, public: bool, relayed: bool) -> Passage:
+    async def _admit(self, target: Target, has_left: HasLeft, *, public: bool, relayed: bool) -> Passage:
         """Only a name that is allowed is looked up, since a lookup can carry data out."""
         if refusal := name_refusal(self._doors.network, target):
             raise ProxyError(403, refusal)
@@ -176,19 +184,24 @@ class Door:
         is_index &= not public  # which gets no private address, even an index's
         if (known := without_lookup(target)) and not is_index:  # nobody is asked about what no answer could allow
             self._permitted(target, known, public=public)
-        ruling = await self._decision(target.host, ground)
+        decision = functools.partial(self._decision, target.host, has_left)
+        ruling = await decision(ground)
         addresses = await (look_up_relayed(target) if relayed else look_up(target))
         vouched = ruling.named or ruling.ground == "setup"
         if not addresses:
             if (refusal := unresolved_refusal(self._doors.network, target, public=public)) and not is_index:
                 raise ProxyError(403, refusal)
-            return Passage(await self._decision(target.host, "mirror") if refusal and not vouched else ruling, [])
+            return Passage(await decision("mirror") if refusal and not vouched else ruling, [])
         try:
             return Passage(ruling, self._permitted(target, addresses, public=public))
         except ProxyError:
             if public or not (is_index or vouched) or not (mirror := await self._at_index(target, addresses)):
                 raise
-        return Passage(ruling if vouched else await self._decision(target.host, "mirror"), mirror)
+        return Passage(ruling if vouched else await decision("mirror"), mirror)
+
+    def _keep(self, reason: str) -> None:
+        self._refusals.pop(reason, None)
+        self._refusals = dict([*self._refusals.items(), (reason, time.monotonic())][-TOLD_REFUSALS:])
 
     def _count(self, host: str, outcome: Outcome, setup: str | None = None) -> None:
         if len(self._counted) < COUNTED:
@@ -217,28 +230,40 @@ class Door:
                 served.update(await look_up(index) if index.port == target.port else ())
         return [address for address in addresses if address in served]
 
-    async def _decision(self, host: str, ground: Ground | None) -> Ruling:
-        """Waits for a person for as long as the service says."""
+    async def _decision(self, host: str, has_left: HasLeft, ground: Ground | None) -> Ruling:
+        """Waits for a person for as long as the service says.
+
+        A client may give up sooner. Its job is then told why, and its request is never sent, as it may be repeated.
+        """
+        waited_for = ""
         while True:
             changed = self._changed
             ruling = await self._ruling(host, ground)
+            self._refusals.pop(waited_for, None)
             if ruling.access in ("open", "downloads"):
+                if waited_for and has_left():
+                    raise ProxyError(403, f"{host} is allowed now, but the program had given up waiting. Try again")
                 return ruling
-            try:
-                await asyncio.wait_for(changed.wait(), ruling.wait_seconds)
-            except TimeoutError:
-                raise ProxyError(403, ruling.reason) from None
+            if ruling.access == "refused":
+                raise ProxyError(403, ruling.reason)
+            self._keep(waited_for := ruling.reason)
+            deadline = time.monotonic() + ruling.wait_seconds
+            while not changed.is_set():
+                if time.monotonic() >= deadline or has_left():
+                    raise ProxyError(403, ruling.reason)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), LOOK_SECONDS)
 
-    async def _ruling(self, host: str, ground: Ground | None) -> Ruling:
-        if ruling := self._rulings.get(key := (host, ground)):
+    async def _ruling(self, host: str, ground: Ground | None, *, asks: bool = True) -> Ruling:
+        if ruling := self._rulings.get((host, ground)):
             return ruling
-        if key not in self._asked:
-            self._asked[key] = asyncio.get_running_loop().create_future()
-            self._doors.knock(Knock(self._session, host, ground))
+        if (knock := Knock(self._session, host, ground, asks)) not in self._asked:
+            self._asked[knock] = asyncio.get_running_loop().create_future()
+            self._doors.knock(knock)
         own = ground in ("machine", "setup")
         patience = OWN_GROUND_SECONDS if own else ANSWER_SECONDS
         try:
-            return await asyncio.wait_for(asyncio.shield(self._asked[key]), patience)
+            return await asyncio.wait_for(asyncio.shield(self._asked[knock]), patience)
         except TimeoutError:
             if own:
                 return Ruling(self._session, host, ground, "open")
@@ -255,7 +280,7 @@ class Door:
         if granted.ground == "setup" and self._project is None:
             return False
         try:
-            now = await self._ruling(target.host, granted.ground)
+            now = await self._ruling(target.host, granted.ground, asks=False)
         except ProxyError:
             return False
         return now.access in (granted.access, "open") and granted.secrets == now.secrets

@@ -291,6 +291,7 @@ class Knock:
     session: Id
     host: str
     ground: Ground | None = None
+    asks: bool = True  # False for a connection that is open already, about which no person is to be asked
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class Proxy:
     async def _pass(self, client: Wire, request: Request, progress: Callable[[], None]) -> None:
         target, tunnelled = request.target, request.method == "CONNECT"
         relay, tell = way_out.relay_for(target, tunnel=tunnelled), functools.partial(self._door.refuse, target)
-        async with self._door.passage(target, public=self._public, relayed=bool(relay)) as passage:
+        async with self._door.passage(target, client.has_left, public=self._public, relayed=bool(relay)) as passage:
             ruling = passage.ruling
             try:
                 if ruling.secrets or ruling.access == "downloads" or not tunnelled:

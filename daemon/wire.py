@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Callable
 
 PIECE = 65536
+_HELD = 16 * PIECE  # of what a peer sends while it is kept waiting
 BROKEN = (OSError, EOFError, ValueError)  # a peer left, stalled or sent junk
 
 
@@ -36,6 +37,17 @@ class Wire:
             self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
             return isinstance(error, BlockingIOError) and not self._unread
+        return False
+
+    def has_left(self) -> bool:
+        """Only before TLS. Its end comes after all that it has sent, so that is read ahead."""
+        try:
+            while len(self._unread) < _HELD:
+                if not (data := self._socket.recv(PIECE)):
+                    return True
+                self._unread += data
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
         return False
 
     async def start_tls(self, context: ssl.SSLContext, server: str | None = None) -> None:

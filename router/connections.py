@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from sqlalchemy import select
+
 from nightdesk.daemon.protocol import MAX_OUTPUT_CHARS, Connections, Indexes, ProtocolError, Result
 from nightdesk.router import masking
 from nightdesk.router.vault import Vault
@@ -9,7 +11,7 @@ from nightdesk.shared import spaces
 from nightdesk.shared.hosts import checked
 from nightdesk.shared.store import hosts
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Connection, Host, Job, Machine, Session
+from nightdesk.shared.store.schema import Approval, Connection, Host, Job, Machine, Session
 from nightdesk.shared.text import clean, clip, headline
 
 MOST_HOSTS = 500  # on one session's record; the rest are counted together
@@ -58,12 +60,24 @@ def masked(tx: Tx, session: Session, host: str, vault: Vault) -> str:
     return masking.mask(f" {host} ", secrets).strip()
 
 
+def pending(host: str, question: Approval) -> str:
+    return (
+        f"{host} is not allowed yet. {question.approver} has been asked, in {question.ref}, and an event will bring "
+        "the answer. Wait for it and then try again, or do without"
+    )
+
+
 def with_refusals(tx: Tx, result: Result) -> Result:
     """Of a refused HTTPS connection, most programs show only the number. Only a checkout's steps are for the Worker."""
-    job = tx.find(Job, result.job.partition("-")[0]) if result.refusals else None
+    job = tx.find(Job, result.job.partition("-")[0])
     if not job or (job.errand_id and tx.get_one(Job, job.errand_id).operation["type"] != "checkout"):
         return result
-    told = [reason for reason in result.refusals if reason not in result.output][-_TOLD:]
+    asked = select(Connection.host, Approval).join(Approval).where(Connection.session_id == job.session_id)
+    meanwhile = tx.execute(asked.where(Approval.state == "pending", Approval.created_at >= job.created_at))
+    # A daemon that has restarted knows nothing of the connections that waited.
+    reasons = [*result.refusals, *(pending(*each) for each in meanwhile if job.operation["type"] == "command")]
+    if not (told := [reason for reason in dict.fromkeys(reasons) if reason not in result.output][-_TOLD:]):
+        return result
     notes = "".join(f"\n{REFUSAL.format(headline(reason, 600))}" for reason in told)
     return replace(result, output=clip(result.output, MAX_OUTPUT_CHARS - len(notes)) + notes)
 

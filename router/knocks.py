@@ -4,14 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from nightdesk.daemon.protocol import Knock, Rethink, Ruling
-from nightdesk.router import rulings
+from nightdesk.router import connections, rulings
 from nightdesk.router.vault import Vault
 from nightdesk.shared.broker import Broker
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import hosts
 from nightdesk.shared.store.database import Store, Tx
 
-GATHER_SECONDS = 1.5  # hosts that a session wants within this time are one question
+GATHER_SECONDS = 1.5  # hosts that a task wants within this time are one question
+_ABOUT_TO_ASK = "{} is not allowed yet. Connect with a longer timeout, so that a person can answer"
 _MOST_AT_ONCE = 2048  # twice the connections that a daemon serves
 
 
@@ -26,7 +27,7 @@ class Knocks:
     ) -> None:
         self._store, self._settings, self._vault, self._machine, self._send = store, settings, vault, machine, send
         self._open: set[Knock] = set()
-        self._gathered: dict[str, list[Knock]] = {}
+        self._gathered: dict[int, set[Knock]] = {}  # by task
         self._stamp: object = None  # of the lists, when the machine was last sent a ruling
         self._sending = asyncio.Lock()  # so that no ruling arrives after the news that it is out of date
 
@@ -37,38 +38,39 @@ class Knocks:
         return is_new
 
     async def answer(self, knock: Knock) -> None:
-        if await self._rule([knock], may_ask=True):
-            return
-        if knock.session in self._gathered:
-            self._gathered[knock.session].append(knock)
-            return
-        self._gathered[knock.session] = [knock]
-        await asyncio.sleep(GATHER_SECONDS)
-        together = self._gathered.pop(knock.session)
-        await self._store.write(rulings.ask, self._machine, together, self._settings.sandbox, self._vault)
-        await self._rule(together)
+        """At once. If a person has to be asked, the machine is told to wait, and to knock again when that is done."""
+
+        def read(tx: Tx) -> tuple[object, Ruling | None, int | None]:
+            ruling = rulings.rule(tx, self._machine, knock, self._settings.sandbox, self._vault)
+            session = connections.session_on(tx, self._machine, knock.session) if knock.asks and not ruling else None
+            return hosts.stamp(tx), ruling, session.root.id if session else None
+
+        wait, reason = GATHER_SECONDS + rulings.WAIT_SECONDS, _ABOUT_TO_ASK.format(knock.host)
+        async with self._sending:
+            stamp, ruling, task = await self._store.read(read)
+            await self._tell(stamp)
+            self._open.discard(knock)
+            await self._send(ruling or Ruling(knock.session, knock.host, knock.ground, "pending", reason, wait))
+        if task in self._gathered:
+            self._gathered[task].add(knock)
+        elif task:
+            self._gathered[task] = {knock}
+            await asyncio.sleep(GATHER_SECONDS)
+            together = [*self._gathered.pop(task)]
+            await self._store.write(rulings.ask, self._machine, together, self._settings.sandbox, self._vault)
+            async with self._sending:  # joining a question changes no stamp
+                self._stamp = await self._store.read(hosts.stamp)
+                await self._send(Rethink())
 
     async def watch(self, broker: Broker) -> None:
         with broker.subscribe(hosts.TOPIC) as bell:
             while True:
                 await bell.next(self._settings.watchdog.lease_seconds / 3)
                 if self._stamp:
-                    await self._rule([])
+                    async with self._sending:
+                        await self._tell(await self._store.read(hosts.stamp))
 
-    async def _rule(self, knocks: list[Knock], *, may_ask: bool = False) -> bool:
-        """False if a person has to be asked first."""
-
-        def read(tx: Tx) -> tuple[object, list[Ruling | None]]:
-            given = self._settings.sandbox, self._vault
-            return hosts.stamp(tx), [rulings.rule(tx, self._machine, each, *given, may_ask=may_ask) for each in knocks]
-
-        async with self._sending:
-            stamp, found = await self._store.read(read)
-            if self._stamp not in (None, stamp):
-                await self._send(Rethink())
-            self._stamp = stamp
-            for knock, ruling in zip(knocks, found, strict=True):
-                if ruling:
-                    self._open.discard(knock)
-                    await self._send(ruling)
-        return all(found)
+    async def _tell(self, stamp: object) -> None:
+        if self._stamp not in (None, stamp):
+            await self._send(Rethink())
+        self._stamp = stamp

@@ -10,7 +10,7 @@ from nightdesk.router.vault import Vault
 from nightdesk.shared import spaces
 from nightdesk.shared.hosts import checked, matches
 from nightdesk.shared.settings import Sandbox
-from nightdesk.shared.store import approvals, forks, grants, hosts, messages
+from nightdesk.shared.store import approvals, grants, hosts, messages
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Connection, Job, Session, Trigger
 from nightdesk.shared.text import clip
@@ -20,7 +20,7 @@ MOST_HOSTS = 10  # in one question, so that a person reads them all
 _SHOWN_COMMANDS, _COMMAND_CHARS = 5, 1000
 
 
-def rule(tx: Tx, machine: str, knock: Knock, sandbox: Sandbox, vault: Vault, *, may_ask: bool) -> Ruling | None:
+def rule(tx: Tx, machine: str, knock: Knock, sandbox: Sandbox, vault: Vault) -> Ruling | None:
     """None if a person has to be asked."""
     refused = Ruling(knock.session, knock.host, knock.ground, "refused")
     if not (session := connections.session_on(tx, machine, knock.session)):
@@ -28,34 +28,45 @@ def rule(tx: Tx, machine: str, knock: Knock, sandbox: Sandbox, vault: Vault, *, 
     if ruling := _by_the_lists(tx, session, refused, sandbox):
         return vault.equip(tx, session, ruling)
     if (question := _question_about(tx, session, knock.host)) and question.state == "pending":
-        reason = (
-            f"{knock.host} is not allowed yet. {question.approver} has been asked, in {question.ref}, and an event "
-            "will bring the answer. Wait for it and then try again, or do without"
-        )
         left = max(0, question.created_at + WAIT_SECONDS - tx.now)
-        return replace(refused, access="pending", reason=reason, wait_seconds=left)
+        return replace(refused, access="pending", reason=connections.pending(knock.host, question), wait_seconds=left)
     if cause := _why_not_ask(tx, session, knock.host, vault):
         return replace(refused, reason=f"{knock.host} is not allowed, and {cause}")
-    return None if may_ask else replace(refused, reason=f"{knock.host} is not allowed. Try again, to ask for it")
+    return None
 
 
 def ask(tx: Tx, machine: str, knocks: list[Knock], sandbox: Sandbox, vault: Vault) -> None:
-    """Makes one question of a session's knocks. It joins one that is put to the same person, if that covers them."""
-    wanted = sorted({each.host for each in knocks if not rule(tx, machine, each, sandbox, vault, may_ask=True)})
-    if not wanted or not (session := connections.session_on(tx, machine, knocks[0].session)):
+    """Makes one question of a task's knocks, or joins one that covers them. It outlasts the fork that knocked."""
+    unruled = [each for each in knocks if not rule(tx, machine, each, sandbox, vault)]
+    askers = [
+        (session, each.host) for each in unruled if (session := connections.session_on(tx, machine, each.session))
+    ]
+    if not askers:
         return
-    wanted, approver = wanted[:MOST_HOSTS], _approver(tx, session)
-    pending = tx.rows(Approval, kind="host", state="pending", space=session.space)
-    alike = (each for each in pending if each.approver in (approver, approvals.ANY_MEMBER))
-    question = next((each for each in alike if {*wanted} <= {*each.proposal.get("hosts", [])}), None)
+    task, wanted = askers[0][0].root, sorted({host for _, host in askers})[:MOST_HOSTS]
+    question = _own_question(tx, task) or _shared_question(tx, task, wanted)
     if question is None:
         names = ", ".join(f"`{host}`" for host in wanted)  # as code, which no chat makes a link of
-        summary = f"let {session.root.ref} connect to {names}, where it could send what it has"
-        question = Approval(kind="host", summary=summary, text=_commands(tx, session), proposal={"hosts": wanted})
-        here = messages.home(tx) if spaces.is_public(session.space) else session.audience[0]
-        approvals.ask(tx, question, here, approver, session)
-    for host in wanted:
-        connections.row_for(tx, session, host).approval_id = question.id
+        summary = f"let {task.ref} connect to {names}, where it could send what it has"
+        text = _commands(tx, [session.id for session, _ in askers])
+        question = Approval(kind="host", summary=summary, text=text, proposal={"hosts": wanted})
+        here = messages.home(tx) if spaces.is_public(task.space) else task.audience[0]
+        approvals.ask(tx, question, here, _approver(tx, task), task)
+    for session, host in askers:
+        if host in wanted:
+            connections.row_for(tx, session, host).approval_id = question.id
+
+
+def _own_question(tx: Tx, task: Session) -> Approval | None:
+    """The one that it has asked since a member last spoke to it."""
+    asked = select(Approval).filter_by(kind="host", session_id=task.id)
+    return tx.scalars(asked.where(Approval.created_at >= _last_word(tx, task))).first()
+
+
+def _shared_question(tx: Tx, task: Session, wanted: list[str]) -> Approval | None:
+    approvers = [_approver(tx, task), approvals.ANY_MEMBER]
+    pending = tx.rows(Approval, kind="host", state="pending", space=task.space, approver=approvers)
+    return next((each for each in pending if {*wanted} <= {*each.proposal.get("hosts", [])}), None)
 
 
 def _by_the_lists(tx: Tx, session: Session, refused: Ruling, sandbox: Sandbox) -> Ruling | None:
@@ -94,9 +105,8 @@ def _why_not_ask(tx: Tx, session: Session, host: str, vault: Vault) -> str | Non
     joined = _question_about(tx, session, host)
     if joined and joined.state in ("denied", "expired"):
         return f"the question about it, {joined.ref}, was {'denied' if joined.state == 'denied' else 'not answered'}"
-    family = [each.id for each in forks.family(tx, session.root)]
-    own = select(Approval).where(Approval.kind == "host", Approval.session_id.in_(family))
-    if asked := tx.scalars(own.where(Approval.created_at >= _last_word(tx, session))).first():
+    asked = _own_question(tx, session.root)
+    if asked and not (asked.state == "pending" and host in asked.proposal.get("hosts", [])):
         return (
             f"a task asks only once, which this one did in {asked.ref}. If you need it, say so in a report: you can "
             "ask again once a person has answered"
@@ -117,19 +127,18 @@ def _last_word(tx: Tx, session: Session) -> float:
     return tx.scalars(said.where(Trigger.state.in_(("dispatched", "forwarded")))).one() or 0
 
 
-def _approver(tx: Tx, session: Session) -> str:
-    requester = session.root.requester
-    is_member = tx.first(Trigger, session_id=session.root.id, sender=requester, role="member")
-    return requester if is_member and not spaces.is_public(session.space) else approvals.ANY_MEMBER
+def _approver(tx: Tx, task: Session) -> str:
+    is_member = tx.first(Trigger, session_id=task.id, sender=task.requester, role="member")
+    return task.requester if is_member and not spaces.is_public(task.space) else approvals.ANY_MEMBER
 
 
-def _commands(tx: Tx, session: Session) -> str:
+def _commands(tx: Tx, sessions: list[int]) -> str:
     """All that are running, since a sandbox's processes share one way out."""
-    running = [job for job in tx.rows(Job, session_id=session.id, state="open") if not job.errand_id]
+    running = [job for job in tx.rows(Job, session_id=sessions, state="open") if not job.errand_id]
     if shown := [text for job in running if (text := _shown(job))]:
         more = [f"and {len(shown) - _SHOWN_COMMANDS} more"] if len(shown) > _SHOWN_COMMANDS else []
         return "\n".join(shown[-_SHOWN_COMMANDS:] + more)
-    recent = tx.rows(Job, session_id=session.id, newest=True, limit=20)
+    recent = tx.rows(Job, session_id=sessions, newest=True, limit=20)
     last = next(
         (text for job in sorted(recent, key=lambda job: -job.id) if not job.errand_id and (text := _shown(job))), ""
     )

@@ -11,7 +11,7 @@ import pytest
 from nightdesk.bench.model import ScriptedModel, call
 from nightdesk.router.rulings import MOST_HOSTS
 from tests.internet import SERVER, Internet
-from tests.scripts import done, job_events, requests_of, route, team
+from tests.scripts import done, job_events, requests_of, route, run_and_report, team
 from tests.service import NIGHTDESK, Service, eventually, on_model
 
 pytestmark = pytest.mark.xdist_group("internet")
@@ -142,6 +142,7 @@ def test_always_holds_for_the_space_until_it_is_removed(desk, internet, host):
 
     assert desk.run("network", "remove", host, "--space", desk.space).returncode == 0
     assert "ended 0" not in again.output()
+    assert len(desk.items("/v1/approvals")) == 1  # nobody tried to connect
     again.then(get(host))
     assert host in question(desk)["summary"]
 
@@ -202,6 +203,60 @@ def test_a_question_that_waits_fails_the_connection_and_its_answer_wakes_the_wor
     assert desk.get(f"/v1/sessions/{session}")["waiting_for"] == "an approval"
     desk.http.post(f"/v1/approvals/{asked['id']}/approve", params={"sender": "member-1"}).raise_for_status()
     assert desk.reaches(session, "done")["result"].strip() == f"hello from {host}"
+
+
+def test_a_request_whose_client_gave_up_is_not_sent_later_and_its_job_is_told_why(desk, internet, host):
+    impatient = f"curl -sS -m 5 -d pay http://{host}/pay"
+    task, asked = Task(desk, impatient), question(desk)
+    assert f"has been asked, in {asked['id']}" in task.output()
+    answer(desk, "/approve {}")
+    eventually(lambda: task.connections()[host] != (0, 0))
+    assert (task.connections(), internet.seen) == ({host: (0, 1)}, [])
+
+
+def test_a_large_request_that_waited_arrives_whole(desk, internet, host):
+    task = Task(desk, f"seq 400000 >big; curl -sS -H Expect: -T big http://{host}/")
+    answer(desk, "/approve {}")
+    assert task.output() == "stored"
+    assert internet.seen[0].body.split() == [b"%d" % number for number in range(1, 400001)]
+
+
+def test_allowing_a_host_answers_the_question_about_it(desk, world, host):
+    task, asked = Task(desk, get(host)), question(desk)
+    desk.run("network", "allow", "*.outside.test", "--space", desk.space)
+    assert task.output() == f"hello from {host}"
+    assert desk.get(f"/v1/approvals/{asked['id']}")["state"] == "approved"
+    assert any(event.get("approval") == asked["id"] for event in requests_of(world.model, "worker")[-1].events)
+
+
+def test_forks_share_their_tasks_question_which_outlasts_them(desk, world, host):
+    def parent(request):
+        told = [event["text"] for event in request.events if event["kind"] == "child"]
+        if not request.step:
+            return call("fork", brief=f"curl -s -m 5 http://{host}/ >/dev/null; echo gave up >&2")
+        if len(told) == 1 and any(event["kind"] == "child" for event in request.fresh):
+            return [call("fork", brief=get(host)), call("fork", brief=get(host))]
+        return done(f"ran: {told[1:]}") if len(told) == 3 else "Waiting."
+
+    def waiting():
+        return [each for each in desk.items("/v1/sessions") if desk.items(f"/v1/sessions/{each['id']}/connections")]
+
+    world.model.script = team(lambda request: parent(request) if request.brief == "parent" else run_and_report(request))
+    task = Task(desk, "parent")
+    eventually(lambda: len(waiting()) == 3)
+    assert [each["state"] for each in desk.items("/v1/approvals")] == ["pending"]
+    answer(desk, "/approve {}")
+    assert task.output() == str([f"hello from {host}"] * 2)
+
+
+def test_a_question_outlasts_a_restart_and_the_job_that_was_cut_is_told_of_it(desk, host):
+    task, asked = Task(desk, get(host)), question(desk)
+    desk.kill()
+    desk.start()
+    assert f"has been asked, in {asked['id']}" in task.output()
+    answer(desk, "/approve {}")
+    assert task.then(get(host)).output() == f"hello from {host}"
+    assert len(desk.items("/v1/approvals")) == 1
 
 
 def test_speculation_uses_the_list_and_never_asks(desk, world, internet, host):

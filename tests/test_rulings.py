@@ -21,7 +21,7 @@ def rule(world, session, host, ground=None, machine="local", **sandbox):
     """Asks a person where it has to, as the machine's socket does."""
     knock, given = Knock(session.wire_id, host, ground), (Sandbox(**sandbox), VAULT)
     world.write(rulings.ask, machine, [knock], *given)
-    return world.write(lambda tx: rulings.rule(tx, machine, knock, *given, may_ask=False))
+    return world.write(lambda tx: rulings.rule(tx, machine, knock, *given))
 
 
 def decide(world, number, state, always=False):

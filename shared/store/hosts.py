@@ -10,9 +10,11 @@ from nightdesk.shared.settings import Sandbox
 from nightdesk.shared.store import inbox, pulls
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Secret, Session
+from nightdesk.shared.text import Event
 
 TOPIC = "hosts"  # rung whenever a ruling on a connection may have changed
 _BRIEFED = 20
+_ANOTHERS = "That was for another task only. Connect again to ask for this one."
 
 
 def of_session(tx: Tx, session: Session) -> list[Host]:
@@ -84,7 +86,21 @@ def allow(tx: Tx, new: Host) -> Host:
         remove(tx, row)
     new.created_at = tx.now
     tx.topics.add(TOPIC)
-    return tx.insert(new)
+    tx.insert(new)
+    if new.session_id is None and new.project is None:
+        with tx.everywhere():
+            _settle(tx, new.allowed_by)
+    return new
+
+
+def _settle(tx: Tx, person: str | None) -> None:
+    """A question whose hosts have all been put on its space's list has had its answer."""
+    for question in tx.rows(Approval, kind="host", state="pending"):
+        listed = of_session(tx, tx.get_one(Session, question.session_id))
+        for_all = [row for row in listed if row.session_id is None and row.project is None]
+        if (names := question.proposal.get("hosts")) and all(covering(for_all, name) for name in names):
+            question.state, question.always, question.decided_by = "approved", True, person
+            _wake(tx, question)
 
 
 def remove(tx: Tx, row: Host) -> None:
@@ -93,17 +109,22 @@ def remove(tx: Tx, row: Host) -> None:
 
 
 def decided(tx: Tx, approval: Approval) -> None:
-    """Wakes every session that waited on it. One that is not covered by the answer is told so."""
-    asker, names = tx.get_one(Session, approval.session_id), approval.proposal.get("hosts", [])
     if approval.state == "approved":
-        task, person = None if approval.always else asker.root.id, approval.decided_by
-        for name in names:
+        asker = tx.get_one(Session, approval.session_id)
+        task, person = None if approval.always else asker.id, approval.decided_by
+        for name in approval.proposal.get("hosts", []):
             allow(tx, Host(space=asker.space, pattern=name, access="open", session_id=task, allowed_by=person))
+    _wake(tx, approval)
+
+
+def _wake(tx: Tx, question: Approval) -> None:
+    """Its task, and every session that waited on it. One that is not covered by the answer is told so."""
     tx.topics.add(TOPIC)
-    waited = select(Session).where(Session.id.in_(select(Connection.session_id).filter_by(approval_id=approval.id)))
-    for session in tx.scalars(waited).all():
-        event = {"kind": "approval", "approval": approval.ref, "state": approval.state, "hosts": names}
-        if approval.state == "approved" and not approval.always and session.root is not asker.root:
-            event |= {"text": "That was for another task only. Connect again to ask for this one."}
+    event: Event = {"kind": "approval", "approval": question.ref, "state": question.state}
+    event |= {"hosts": question.proposal.get("hosts", [])}
+    is_for_its_task = question.state == "cancelled" or (question.state == "approved" and not question.always)
+    waited = Session.id.in_(select(Connection.session_id).filter_by(approval_id=question.id))
+    for session in tx.scalars(select(Session).where(waited | (Session.id == question.session_id))).all():
+        advice = {"text": _ANOTHERS} if is_for_its_task and session.root.id != question.session_id else {}
         if session.live:
-            inbox.put(tx, session, "job", event)
+            inbox.put(tx, session, "job", event | advice)
