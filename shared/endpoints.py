@@ -28,7 +28,7 @@ HOSTS = {
 # litellm finds these providers' credentials on the machine whatever key it is given.
 FIND_THEIR_OWN = ("chatgpt", "gigachat", "github_copilot", "oci", "sap", "vertex_ai", "watsonx", "watsonx_text")
 _FAMILIES = {"claude": "anthropic", "gemini": "vertex_ai"} | dict.fromkeys(("gpt", "o", "chatgpt", "codex"), "openai")
-_SAME = {"ollama_chat": "ollama", "vertex_ai_beta": "vertex_ai"}
+_SAME = {"ollama_chat": "ollama", "vertex_ai_beta": "vertex_ai", "text-completion-openai": "openai"}
 
 
 def provider_of(name: str) -> str:

@@ -168,7 +168,7 @@ class Provider:
                 detail = f"{self.name}: this machine's credentials for {provider} are not sent to its api_base"
                 raise ModelError("refused", f"{detail}. Export that as {provider.upper()}_API_BASE too", cause="key")
             request["api_key"] = "none"  # or litellm would send one from the environment
-        elif endpoints.provider_of(self.name) in ("openai", "text-completion-openai"):
+        elif endpoints.provider_of(self.name) == "openai":
             request["api_key"] = os.environ.get("OPENAI_API_KEY")
         if limit and not any(key in model.options for key in _LIMITS):
             request["max_tokens"] = limit

@@ -1,11 +1,12 @@
 """Which models serve which role."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
 from nightdesk.shared import endpoints
 from nightdesk.shared.errors import UserError
+from nightdesk.shared.provider_names import PREFIXES
 from nightdesk.shared.settings import FILE, Endpoint, Model, Models
 
 Role = Literal["router", "worker", "watchdog", "summary"]
@@ -14,6 +15,7 @@ Chains = Mapping[str, list[Model]]  # by role, or `choice_key`
 LIGHT = "light"  # the choice that every service has: the Router's model
 
 _ANY = ""  # in place of a provider: whoever is at api_base
+_SELF_HOSTED = ("ollama", "hosted_vllm", "litellm_proxy", "lm_studio", "llamafile", "openai_like", "custom_openai")
 _SHOWN: tuple[Role, ...] = ("router", "worker")
 
 # The first key that is set picks a light model and a strong one.
@@ -55,7 +57,8 @@ def choose(models: Models, environ: Mapping[str, str]) -> Chains:
 def on_trial(name: str, models: Models, environ: Mapping[str, str]) -> Model:
     """A model that the settings don't name. Their address and key stay with the provider that they were given for."""
     model = Model(name=name)
-    return _filled(model, models, _owner(models, environ) or _provider(model, models))
+    alone = not (models.router or models.worker)
+    return _filled(model, models, _owner(models, environ) or (_provider(model, models) if alone else None))
 
 
 def choices(models: Models) -> list[str]:
@@ -74,48 +77,69 @@ def _chain(model: Model) -> list[Model]:
 def _filled(model: Model, defaults: Models, owner: str | None) -> Model:
     """With what it leaves out taken from `[models]`. The key there goes only with the address there."""
     inherited = {key: getattr(defaults, key) for key in Endpoint.model_fields if getattr(model, key) is None}
-    address = endpoints.address_of(model)
-    if not (endpoints.same(address, defaults.api_base) if address else _provider(model, defaults) in (owner, _ANY)):
+    if address := endpoints.address_of(model):
+        shares = endpoints.same(address, defaults.api_base or owner)
+    else:
+        shares = _provider(model, defaults) in (owner, _ANY)
+    if not shares:
         inherited = {key: value for key, value in inherited.items() if key not in ("api_base", "api_key")}
     return model.model_copy(update=inherited)
 
 
 def _provider(model: Model, defaults: Models) -> str:
     """A server of one's own may call its models anything, such as Qwen/Qwen3."""
-    provider = endpoints.provider_of(model.name)
-    return _ANY if defaults.api_base and not ("/" in model.name and provider in endpoints.HOSTS) else provider
+    prefix, slash, _ = model.name.partition("/")
+    return _ANY if defaults.api_base and not (slash and prefix in PREFIXES) else endpoints.provider_of(model.name)
 
 
 def _owner(models: Models, environ: Mapping[str, str]) -> str | None:
-    """The provider that `api_base` and `api_key` in `[models]` were given for.
+    """The provider that `api_base` and `api_key` in `[models]` were given for, or the address that a lone key is for.
 
     It is that of the Router's or the Workers' model. Other models count only if neither of those could use them.
     """
     main = [model for model in (models.router, models.worker) if model]
     named = filter(None, (*main, models.watchdog, models.summary, *models.choices.values()))
-    for group in (main, [link for model in named for link in _chain(model)]):
-        free = [each for each in group if not endpoints.address_of(each) and (models.api_base or not each.api_key)]
-        if providers := list(dict.fromkeys(_provider(model, models) for model in free)):
-            return _of_address(providers, models.api_base) if models.api_base else _of_key(providers, models, environ)
-    return None
+    every = [link for model in named for link in _chain(model)]
+
+    def providers(group: Iterable[Model]) -> list[str]:
+        return list(dict.fromkeys(_provider(model, models) for model in group))
+
+    def free(group: list[Model]) -> list[str]:
+        return providers(one for one in group if not endpoints.address_of(one) and (models.api_base or not one.api_key))
+
+    if models.api_base:
+        there = providers(model for model in main if endpoints.same(endpoints.address_of(model), models.api_base))
+        found = free(main) or there or free(every)
+        return _of_address(found, models.api_base) if found else None
+    found = free(main) or [*_common_address(main), *free(every)]
+    return _of_key(found, environ) if found and models.api_key else None
+
+
+def _common_address(main: list[Model]) -> list[str]:
+    """The one that they all name, if none has a key of its own."""
+    first = endpoints.address_of(main[0]) if main else None
+    shared = all(endpoints.same(endpoints.address_of(model), first) and not model.api_key for model in main)
+    return [first] if first and shared else []
 
 
 def _of_address(providers: list[str], address: str) -> str:
     """Of several, the one whose address it is, or else the likeliest to be a server of one's own."""
     own = [provider for provider in providers if endpoints.is_own(provider, address, {})]
-    found = next(provider for provider in (*own, _ANY, "ollama", "openai", *providers) if provider in providers)
+    unknown = [provider for provider in providers if provider not in endpoints.HOSTS]
+    found = next(each for each in (*own, _ANY, *_SELF_HOSTED, "openai", *unknown, *providers) if each in providers)
     return "openai" if found == _ANY else found
 
 
-def _of_key(providers: list[str], models: Models, environ: Mapping[str, str]) -> str:
-    """Of several, the one that has no key of its own in the environment. A guess could give it to a stranger."""
-    lacking = [provider for provider in providers if not environ.get(f"{provider.upper()}_API_KEY")]
-    if models.api_key and len(providers) > 1 and len(lacking) != 1:
+def _of_key(places: list[str], environ: Mapping[str, str]) -> str:
+    """Of several, the one that needs a key and has none in the environment. A guess could give it to a stranger."""
+    places = [place for place in places if place != "ollama"] or places
+    lacking = [place for place in places if not environ.get(f"{place.upper()}_API_KEY")]
+    if len(places) > 1 and len(lacking) != 1:
         raise UserError(
-            f"models.api_key could be the key of {' or of '.join(providers)}. "
+            f"models.api_key could be the key of {' or of '.join(places)}. "
             "Move it into the table of the model that it is for, such as [models.worker]"
         )
-    return (lacking or providers)[0]
+    return (lacking or places)[0]
 
 
 def describe(chains: Chains) -> str:

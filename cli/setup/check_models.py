@@ -12,6 +12,7 @@ from nightdesk.router import loop as router
 from nightdesk.router.tools import TOOLS as ROUTER_TOOLS
 from nightdesk.shared import endpoints, roles, summarizer
 from nightdesk.shared.context import History, Window
+from nightdesk.shared.errors import UserError
 from nightdesk.shared.imports import load_litellm
 from nightdesk.shared.models import Models, Prompt
 from nightdesk.shared.provider import ModelError, Provider
@@ -51,12 +52,12 @@ _OLLAMA_PORT = 11434
 
 def checks(settings: Settings, config: Path) -> list[Check]:
     """One for each model and fallback, however many roles share it."""
-    if not (chains := roles.choose(settings.models, os.environ)):
-
-        async def missing() -> str:
-            raise FaultError("No model is set.")
-
-        return [Check("models", missing, roles.missing(settings.models, config).removeprefix("No model is set. "))]
+    try:
+        chains = roles.choose(settings.models, os.environ)
+    except UserError as error:
+        return [_unusable(str(error), "See docs/models.md.")]
+    if not chains:
+        return [_unusable("No model is set.", roles.missing(settings.models, config).removeprefix("No model is set. "))]
     prompts = {"router": router.prompt(settings), "watchdog": judge.prompt(), "summary": summarizer.prompt()}
     uses: list[tuple[Model, dict[str, Prompt]]] = []
     for role, chain in chains.items():
@@ -77,6 +78,13 @@ def checks(settings: Settings, config: Path) -> list[Check]:
         )
         for model, served in uses
     ]
+
+
+def _unusable(detail: str, remedy: str) -> Check:
+    async def run() -> str:
+        raise FaultError(detail)
+
+    return Check("models", run, remedy)
 
 
 def _withheld(model: Model, settings: Settings) -> str:

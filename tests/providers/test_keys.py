@@ -142,6 +142,46 @@ def test_a_lone_key_goes_to_one_provider_and_is_never_guessed():
     assert roles.on_trial("mistral/m", Models(api_key="K", router="anthropic/a"), {}).api_key is None
 
 
+def test_every_provider_that_litellm_knows_is_kept_from_anothers_address():
+    prefixes = {getattr(each, "value", each) for each in load_litellm().provider_list}
+    others = [f"{prefix}/m" for prefix in prefixes if endpoints.provider_of(f"{prefix}/m") != "openai"]
+    found = places(api_base=HERE, api_key="K", router={"name": "openai/mine", "fallbacks": others})
+    assert found == {"openai/mine": (HERE, "K")} | dict.fromkeys(others, (None, None))
+
+
+@pytest.mark.parametrize("main", ["hosted_vllm/mine", "moonshot/mine", {"name": "anthropic/mine", "api_base": HERE}])
+def test_a_fallback_does_not_take_the_address_of_the_main_model(main):
+    router = (main if isinstance(main, dict) else {"name": main}) | {"fallbacks": ["openai/gpt"]}
+    found = places(api_base=HERE, api_key="K", router=router)
+    assert found == {router["name"]: (HERE, "K"), "openai/gpt": (None, None)}
+
+
+def test_a_lone_key_is_for_the_address_that_both_roles_name():
+    router, worker = {"name": "openai/small", "api_base": HERE}, {"name": "openai/large", "api_base": HERE}
+    ours = dict.fromkeys(["openai/small", "openai/large"], (HERE, "K"))
+    assert places(api_key="K", router=router, worker=worker) == ours
+    spare = {"api_key": "K", "router": router, "worker": worker | {"fallbacks": ["anthropic/a"]}}
+    assert places({"ANTHROPIC_API_KEY": "its"}, **spare) == ours | {"anthropic/a": (None, None)}
+    with pytest.raises(UserError, match="or of anthropic"):
+        places(**spare)
+    apart = places(api_key="K", router=router, worker=worker | {"api_base": THERE})
+    assert apart == {"openai/small": (HERE, None), "openai/large": (THERE, None)}
+    assert not roles.on_trial("mistral/m", Models(api_key="K", router=router), {}).api_key
+
+
+def test_a_lone_key_is_not_ollamas():
+    found = places(api_key="K", router="ollama_chat/small", worker="anthropic/a")
+    assert found == {"ollama_chat/small": (None, None), "anthropic/a": (None, "K")}
+
+
+def test_doctor_goes_on_past_a_key_whose_owner_is_in_doubt(tmp_path):
+    (tmp_path / "nightdesk.toml").write_text('[models]\napi_key = "K-1"\nrouter = "anthropic/a"\nworker = "openai/o"')
+    said = nightdesk("doctor", "--json", "--data", tmp_path).stdout
+    found = {each["check"]: each for each in map(json.loads, said.splitlines())}
+    assert "could be the key of" in found["models"]["detail"]
+    assert found["metrics"]["state"] == "ok"
+
+
 @pytest.mark.parametrize("command", ["init", "doctor"])
 def test_init_and_doctor_send_no_exported_key_and_say_so(providers, tmp_path, command):
     providers.script, address = lambda request: "Hello.", providers.model("local")["api_base"]
