@@ -16,6 +16,7 @@ import pytest
 
 from nightdesk.bench.model import ScriptedModel
 from nightdesk.shared import outbound
+from nightdesk.shared.errors import UserError
 from nightdesk.shared.imports import load_litellm
 from nightdesk.shared.provider import Bill, ModelError, Provider
 from nightdesk.shared.settings import Model
@@ -165,13 +166,37 @@ def clean(monkeypatch):
 
 @pytest.mark.parametrize(
     ("given", "taken"),
-    [("*.corp.test, [::1]:80 fd00::/8,10.0.0.1", ".corp.test,::1,10.0.0.1"), ("router,*,", "*")],
+    [
+        ("*.corp.test, [::1]:80 fd00::/8,10.0.0.1", ".corp.test,::1,10.0.0.1"),
+        ("router,*,", "*"),
+        ("a.test:*;b.test", "a.test,b.test"),
+    ],
 )
 def test_no_proxy_is_read_as_people_write_it(clean, given, taken):
     clean |= {"NO_PROXY": given, "HTTP_PROXY": "127.0.0.1:9"}
     outbound.prepare()
-    assert (clean["no_proxy"], clean["http_proxy"], clean.get("https_proxy")) == (taken, "http://127.0.0.1:9", None)
+    proxy = "" if taken == "*" else "http://127.0.0.1:9"
+    assert (clean["no_proxy"], clean["http_proxy"], clean.get("https_proxy")) == (taken, proxy, None)
     httpx.Client().close()
+
+
+@pytest.mark.parametrize("proxy", ["u:secret@p:x", "http://u:secret#1@p", "http://u:1/secret@p", "socks4://p:1", "[:1"])
+def test_a_proxy_that_cant_be_used_is_named_without_its_password(clean, proxy):
+    clean["ALL_PROXY"] = proxy
+    with pytest.raises(UserError, match=r"ALL_PROXY.* must be an HTTP proxy") as raised:
+        outbound.prepare()
+    assert "secret" not in str(raised.value)
+
+
+def test_authorities_are_found_from_any_folder_and_a_binary_file_is_named(clean, tmp_path, monkeypatch):
+    file = Authority(tmp_path, [HOST]).file
+    monkeypatch.chdir(file.parent)
+    clean["SSL_CERT_FILE"] = file.name
+    outbound.prepare()
+    assert Path(clean["SSL_CERT_FILE"]) == file
+    file.write_bytes(ssl.PEM_cert_to_DER_cert(file.read_text()))
+    with pytest.raises(UserError, match="PEM"):
+        outbound.prepare()
 
 
 def test_the_systems_authorities_are_trusted_and_a_missing_file_is_named(company, plain_server, tmp_path):
