@@ -74,7 +74,10 @@ def _schema(connection: sa.Connection) -> str:
         raise FaultError(str(error), "Run a newer Nightdesk, or point this one at another database.") from None
     if revision is None:
         return "is empty, and gets its tables at the first start"
-    return _CURRENT if revision == head() else "has an older schema, which the next start migrates"
+    older = (
+        "has an older schema, which the next start migrates. Upgrade your other machines too, or they may be refused"
+    )
+    return _CURRENT if revision == head() else older
 
 
 def redis(url: str) -> Check:

@@ -62,7 +62,7 @@ def _pair(name: str, value: object) -> str:
 
 def _typed(key: str, answer: str) -> object:
     if key == questions.BACKUP.key:
-        return [each.strip() for each in answer.split(",")]
+        return re.split(r"\s*,\s*(?=age1|ssh-)", answer)  # an SSH key's comment may hold a comma
     if not key.endswith(("_usd", "port")):
         return answer
     if not re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", answer):

@@ -91,7 +91,7 @@ def _restore(
     if theirs.exists() and (config or os.path.lexists(data / theirs.name)):
         theirs.rename(kept := theirs.with_suffix(".from-backup.toml"))
         notes.append(f"Your settings stay as they are. The backup's are in {data / kept.name}.")
-    settings = settings_file.load(unpacked if theirs.exists() else data, config, warn=aside)
+    settings = _backups_settings(unpacked, data) if theirs.exists() else settings_file.load(data, config, warn=aside)
     engine = access.engine_of(settings, data)
     with _no_store_on_failure(engine), access.connected(engine, create=True) as connection:
         now = _begin_alone(connection)
@@ -111,6 +111,20 @@ def _restore(
     rows = counted(sum(listing.rows for listing in manifest.tables.values()), "row")
     done = f"Restored {rows} into {access.name_of(engine)}, as of {manifest.created_at:%Y-%m-%d %H:%M} UTC."
     return [done, *notes, *([f"The files that were in the way are in {replaced}."] if replaced.exists() else [])]
+
+
+def _backups_settings(unpacked: Path, data: Path) -> Settings:
+    """An older version may have taken a setting that this one refuses."""
+    try:
+        return settings_file.load(unpacked, None, warn=aside)
+    except UserError as error:
+        if (theirs := str(unpacked / settings_file.FILE)) not in str(error):
+            raise
+        cause = str(error).replace(theirs, f"the backup's {settings_file.FILE}")
+        raise UserError(
+            f"{cause}. Nothing was restored. Write a {data / settings_file.FILE}, if only with your database_url, and "
+            "restore again: the backup's is then kept beside it"
+        ) from None
 
 
 @contextmanager

@@ -98,3 +98,11 @@ def test_init_takes_a_public_key_and_a_network_and_never_repeats_a_private_key(t
     assert nightdesk(*flags, f"--backup-recipient={key}").returncode == 0
     written = tomllib.loads((tmp_path / "nightdesk.toml").read_text())
     assert (written["backup"], written["sandbox"]["network"]) == ({"recipients": [key]}, "none")
+
+
+def test_init_takes_keys_whose_comments_hold_commas(tmp_path):
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "laptop, at work", "-f", tmp_path / "ssh")
+    keys = [(tmp_path / "ssh.pub").read_text().strip(), new_key(tmp_path / "key.txt")]
+    flags = "--yes", "--no-check", "--api-base=http://127.0.0.1:8000/v1", "--router=small", "--worker=large"
+    nightdesk("init", *flags, "--backup-recipient", ", ".join(keys), "--data", tmp_path)
+    assert tomllib.loads((tmp_path / "nightdesk.toml").read_text())["backup"]["recipients"] == keys

@@ -1,6 +1,7 @@
 """What may have been revoked after a backup stays off after a restore, until the operator turns it on."""
 
 import subprocess
+import zipfile
 
 from nightdesk.bench.model import call
 from nightdesk.cli.upkeep import suspension
@@ -102,3 +103,16 @@ def test_every_kind_of_grant_is_suspended_and_latest_suspends_none(story, comman
     story.write(lambda tx: pairing.revoke(tx, tx.get(Machine, "laptop")))
     assert "laptop" not in command("reinstate", "--yes", "--data", new)
     assert story.write(in_force) == [True, True, True, False]
+
+
+def test_a_backup_whose_settings_are_now_refused_says_how_to_restore_it(story, command, tmp_path):
+    story.starts("member-1", "A task", "main")
+    command("backup", file := tmp_path / "desk.zip", "--data", story.data)
+    with zipfile.ZipFile(file, "a") as opened:
+        opened.writestr("folder/nightdesk.toml", '[sandbox]\nallow_hosts = ["*.co.uk"]')
+    refusal = command("restore", file, "--data", new := tmp_path / "new", refused=True)
+    assert "the backup's nightdesk.toml: sandbox.allow_hosts" in refusal
+    assert f"Write a {new}/nightdesk.toml" in refusal
+    new.mkdir()
+    (new / "nightdesk.toml").touch()
+    assert "nightdesk.from-backup.toml" in command("restore", file, "--data", new)
