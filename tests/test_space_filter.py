@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.orm import aliased
 
 from nightdesk.shared.spaces import Audience
 from nightdesk.shared.store import jobs
@@ -64,6 +65,8 @@ def test_an_update_or_a_deletion_changes_only_the_spaces_that_it_sees(store, for
         tx.execute(sa.delete(form(InboxItem)))
         with pytest.raises(sa.exc.InvalidRequestError, match="space filter"):
             tx.execute(sa.update(Job), [{"id": 1, "output": "changed"}])
+        with pytest.raises(sa.exc.InvalidRequestError, match="space filter"):
+            tx.execute(sa.update(aliased(form(Job))).values(output="changed"))
 
     def after(tx):
         queries = (

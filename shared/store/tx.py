@@ -195,6 +195,8 @@ def _filter_spaces(query: orm.ORMExecuteState) -> None:
     if isinstance(statement, sa.Update | sa.Delete):
         if query.is_executemany:  # by key, to which the ORM adds no condition
             raise sa.exc.InvalidRequestError("A list of changes would go around the space filter")
+        if not isinstance(statement.table, sa.Table):
+            raise sa.exc.InvalidRequestError("A change through an alias would go around the space filter")
         if statement.table.description in IN_SPACES:  # named by its class or not
             statement = statement.where(_visible(statement.table.c.space, *_terms(audience)))
     if query.is_select or query.is_update or query.is_delete:
