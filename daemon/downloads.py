@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from urllib.parse import unquote
 
-from .proxy_http import Body, Request, unpacked
+from .proxy_http import Body, Field, Request, unpacked
 
 URL_CHARS = 4096  # the signed addresses that indexes redirect to are long
 HEADER_CHARS = 512
@@ -28,6 +28,7 @@ _HEADERS = {
     "git-protocol": "version=[012]",
 }
 _AGENT = re.compile(r"[A-Za-z][A-Za-z-]{0,15}/[0-9]{1,4}(\.[0-9]{1,4}){0,2}")
+_CREDENTIAL = re.compile("auth|token|key|secret|cookie", re.IGNORECASE)  # no other header may shape the request
 _FETCH_TYPE = "application/x-git-upload-pack-request"
 _REF = r"[^\x00- ~^:?*\[\\]{1,255}"
 _ID = "[0-9a-f]{40}([0-9a-f]{24})?"
@@ -46,8 +47,8 @@ class NoDownloadError(Exception):
     """Says what the request is instead."""
 
 
-async def narrowed(request: Request, body: Body) -> tuple[Request, Body]:
-    """The request with only what a download needs, and its body."""
+async def narrowed(request: Request, body: Body, granted: tuple[Field, ...]) -> tuple[Request, Body]:
+    """The request with only what a download needs, and its body. `granted` are its headers that hold a secret."""
     if len(request.path) > URL_CHARS:
         raise NoDownloadError(f"an address of over {URL_CHARS} characters")
     query = unquote(request.path.partition("?")[2]).lower()
@@ -57,7 +58,7 @@ async def narrowed(request: Request, body: Body) -> tuple[Request, Body]:
         raise NoDownloadError("a request that overrides its method")
     if "websocket" in request.get("upgrade").lower():
         raise NoDownloadError("a WebSocket")
-    narrow = replace(request, fields=_needed(request))
+    narrow = replace(request, fields=(*_needed(request), *(each for each in granted if _CREDENTIAL.search(each[0]))))
     if request.get("if-range") != narrow.get("if-range"):  # a part of another version would spoil the file
         narrow = narrow.without("range")
     if request.method in ("GET", "HEAD"):

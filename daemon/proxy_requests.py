@@ -22,7 +22,7 @@ from .proxy_http import (
     read_response,
     send_body,
 )
-from .proxy_secrets import Screen, filled
+from .proxy_secrets import Screen, carrying, filled
 from .wire import BROKEN, Wire
 
 HEAD_SECONDS = 30
@@ -96,8 +96,9 @@ class Requests:
     async def _onward(self, request: Request) -> tuple[Request, Body, Screen | None]:
         ruling, body = self.passage.ruling, read_body(self.client, request.length)
         if ruling.access == "downloads":
+            granted = carrying(request, ruling.secrets) if self._secure else ()
             try:
-                request, body = await downloads.narrowed(request, body)
+                request, body = await downloads.narrowed(request, body, granted)
             except downloads.NoDownloadError as error:
                 reason = ruling.reason or f"{self.target.host} is allowed for downloads only"
                 raise ProxyError(403, f"{error} is no download, and {reason}") from None
@@ -149,7 +150,9 @@ class Requests:
             raise ProxyError(502, f"the answer of {self.target} can't be passed on: {error}") from None
         if self.relay and response.status == 407:
             raise self.relay.refusal(self.target, 407)
-        if self.passage.ruling.access == "downloads" and request.get("authorization") and 400 < response.status < 405:
+        ruling = self.passage.ruling
+        is_bare = ruling.access == "downloads" and not ruling.secrets
+        if is_bare and request.get("authorization") and 400 < response.status < 405:
             self.tell(
                 f"{self.target.host} is for downloads only, so it was sent no credentials. The operator can give "
                 f"it some: nightdesk secret set NAME --host {self.target.host}"

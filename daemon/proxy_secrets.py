@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from .echoes import Echoes
-from .proxy_http import Body, ProxyError, Request, Response, unpacked
+from .proxy_http import Body, Field, ProxyError, Request, Response, unpacked
 
 # They shape the message or the form of the answer, and a secret in one could come back changed.
 _NEVER_FILLED = ("host", "content-length", "transfer-encoding", "range")
@@ -38,6 +38,12 @@ def filled(request: Request, secrets: Mapping[str, str]) -> tuple[Request, list[
         return name, fill(re.sub(r"(?i)^(basic +)([a-z0-9+/]{1,2048})=*$", fill_basic, value))
 
     return replace(request, fields=tuple(field(*each) for each in request.fields)), made[:2]
+
+
+def carrying(request: Request, secrets: Mapping[str, str]) -> tuple[Field, ...]:
+    """Its headers that hold a placeholder."""
+    pairs = zip(request.fields, filled(request, secrets)[0].fields, strict=True)
+    return tuple(before for before, after in pairs if before != after)
 
 
 class Screen:

@@ -79,8 +79,9 @@ def _by_the_lists(tx: Tx, session: Session, refused: Ruling, sandbox: Sandbox) -
             return opened
         return replace(refused, reason=f"{host} is not listed in sandbox.allow_hosts")
     listed = hosts.covering(hosts.of_session(tx, session), host)
+    is_limited = listed and listed.project is None  # a person's "downloads only" outweighs a secret
     for_secret = any(matches(pattern, host) for secret in grants.usable_by(tx, session) for pattern in secret.hosts)
-    if for_secret or (listed and listed.access == "open"):
+    if (listed and listed.access == "open") or (for_secret and not is_limited):
         return opened
     is_open = ground in ("machine", "setup") or sandbox.network == "internet" or hosts.is_open_to(tx, session)
     if is_open and ground != "mirror":
@@ -134,21 +135,21 @@ def _approver(tx: Tx, task: Session) -> str:
 
 def _commands(tx: Tx, sessions: list[int]) -> str:
     """All that are running, since a sandbox's processes share one way out."""
-    running = [job for job in tx.rows(Job, session_id=sessions, state="open") if not job.errand_id]
-    if shown := [text for job in running if (text := _shown(job))]:
+    if shown := [*filter(None, map(_shown, tx.rows(Job, session_id=sessions, state="open")))]:
         more = [f"and {len(shown) - _SHOWN_COMMANDS} more"] if len(shown) > _SHOWN_COMMANDS else []
         return "\n".join(shown[-_SHOWN_COMMANDS:] + more)
-    recent = tx.rows(Job, session_id=sessions, newest=True, limit=20)
-    last = next(
-        (text for job in sorted(recent, key=lambda job: -job.id) if not job.errand_id and (text := _shown(job))), ""
-    )
-    return f"No command is running now. The last was:\n{last}"
+    recent = sorted(tx.rows(Job, session_id=sessions, newest=True, limit=20), key=lambda job: -job.id)
+    return f"No command is running now. The last was:\n{next(filter(None, map(_shown, recent)), '')}"
 
 
 def _shown(job: Job) -> str | None:
     operation = job.operation
+    if server := operation.get("serves"):
+        return f"$ {clip(operation['as'][0], _COMMAND_CHARS)}  # the MCP server {server}"
+    if job.errand_id:
+        return None
     if operation["type"] == "command":
         return f"$ {clip(operation.get('command', ''), _COMMAND_CHARS)}"
     if operation["type"] == "page":
         return f"fetch {clip(operation.get('url', ''), _COMMAND_CHARS)}"
-    return f"({operation['type']})" if job.errand else None
+    return f"({operation['type']})" if job.errand and operation["type"] != "mcp" else None

@@ -348,6 +348,18 @@ def test_an_index_takes_no_upload(desk, internet):
     assert not desk.items("/v1/approvals")
 
 
+def test_a_secret_does_not_lift_a_persons_downloads_only(desk, internet, host):
+    value = "sk_live_Zq81LmXw0TrVb5Yc7Nd2"
+    desk.http.put("/v1/secrets/READER", json={"value": value, "spaces": [desk.space], "hosts": [host]})
+    desk.http.post("/v1/network/hosts", json={"host": host, "space": desk.space, "downloads_only": True})
+    bearer = '-H "Authorization: Bearer $READER"'
+    tries = [f"{bearer} {how}" for how in UPLOADS] + [bearer, f"-u me:{MARK}", '-H "X-HTTP-Method: PUT,$READER"']
+    output = Task(desk, "; ".join(f"curl -sS {how} https://{host}/echo" for how in tries)).output()
+    assert f"Bearer {'*' * len(value)}" in output
+    assert [each.headers.get("Authorization") for each in internet.seen] == [f"Bearer {value}", None, None]
+    assert "x-http-method" not in internet.all_it_got()
+
+
 @pytest.mark.parametrize(
     ("pattern", "cause"),
     [

@@ -8,7 +8,7 @@ from nightdesk.daemon.protocol import Connections, Knock
 from nightdesk.router import connections, intake, rulings
 from nightdesk.router.incoming import Incoming
 from nightdesk.shared.settings import Sandbox
-from nightdesk.shared.store import approvals
+from nightdesk.shared.store import approvals, jobs
 from nightdesk.shared.store.schema import Approval, Host, InboxItem, Machine, Session
 from tests.service import eventually
 from tests.test_bad_days import SPACE, hear, start_session, worker_calls
@@ -101,6 +101,14 @@ def test_a_refusal_tells_no_part_of_a_hosted_secret_and_takes_no_ordinary_name_f
         assert rule(world, task, host).access == "pending"
     for host in ("sk-live-zq81lmxw0trvb5yc.example.com", "hunter2-for-p.example.com"):
         assert "holds a secret" in rule(world, tasks[0], host).reason
+
+
+def test_a_question_shows_an_mcp_servers_own_command(world):
+    [task] = sessions(world, "a")
+    serving = {"type": "command", "command": "mkfifo in; npx docs", "serves": "docs", "as": ["npx docs", False]}
+    world.write(lambda tx: jobs.create(tx, tx.get_one(Session, task.id), serving))
+    rule(world, task, HOSTS[0])
+    assert world.rows(Approval)[0].text == "$ curl\n$ npx docs  # the MCP server docs"
 
 
 def test_a_machine_speaks_only_for_its_own_sessions(world):

@@ -32,10 +32,9 @@ def projects_of(tx: Tx, session: Session) -> list[str]:
 
 
 def covering(listed: Iterable[Host], host: str) -> Host | None:
-    """The entry that allows it the most."""
-    return min(
-        (row for row in listed if matches(row.pattern, host)), key=lambda row: row.access != "open", default=None
-    )
+    """The entry that allows it the most, and a person's before a setup's."""
+    found = (row for row in listed if matches(row.pattern, host))
+    return min(found, key=lambda row: (row.access != "open", row.project is not None), default=None)
 
 
 def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
