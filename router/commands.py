@@ -92,7 +92,7 @@ def _decide(tx: Tx, trigger: Trigger, words: str, *, approve: bool) -> str:
     approval = tx.find(Approval, ref)
     if approval is None or not approvals.is_asked_in(approval, trigger.space):
         return f"There is no request {headline(ref, 40)} here."
-    if refusal := approvals.refusal(tx, approval, trigger.sender, always=always):
+    if refusal := approvals.refusal(tx, approval, trigger.sender, approve=approve, always=always):
         return refusal
     approvals.decide(tx, approval, "approved" if approve else "denied", by=trigger.sender, always=always)
     return f"{approval.ref} is {approval.state}{' from now on' if always else ''}."

@@ -34,7 +34,7 @@ async def decide(
 
     def settle(tx: Tx) -> views.Approval:
         approval = found(tx, Approval, id)
-        if refusal := approvals.refusal(tx, approval, person, always=always):
+        if refusal := approvals.refusal(tx, approval, person, approve=decision == "approve", always=always):
             raise HTTPException(409 if approval.approver in (person, approvals.ANY_MEMBER) else 403, refusal)
         approvals.decide(tx, approval, "approved" if decision == "approve" else "denied", by=person, always=always)
         return views.approval(tx, approval)

@@ -152,7 +152,7 @@ def is_asked_in(approval: Approval, space: str) -> bool:
     return approval.space == space or (at_home and not spaces.is_public(space))
 
 
-def refusal(tx: Tx, approval: Approval, person: str, *, always: bool = False) -> str | None:
+def refusal(tx: Tx, approval: Approval, person: str, *, approve: bool = True, always: bool = False) -> str | None:
     """Why this person can't decide it now."""
     if approval.approver not in (person, ANY_MEMBER):
         return f"Only {approval.approver} can decide {approval.ref}."
@@ -160,7 +160,7 @@ def refusal(tx: Tx, approval: Approval, person: str, *, always: bool = False) ->
         return f"{approval.ref} can be approved only once. Leave out `always`."
     if approval.state == "pending" and approval.expires_at <= tx.now:
         return f"{approval.ref} has expired."
-    if approval.state == "pending" and approval.suspended:
+    if approve and approval.state == "pending" and approval.suspended:
         return (
             f"{approval.ref} may have been decided after the backup that I was restored from. The operator can turn "
             "it on with `nightdesk reinstate`."

@@ -116,3 +116,20 @@ def test_a_backup_whose_settings_are_now_refused_says_how_to_restore_it(story, c
     new.mkdir()
     (new / "nightdesk.toml").touch()
     assert "nightdesk.from-backup.toml" in command("restore", file, "--data", new)
+
+
+def test_a_request_that_is_off_can_be_denied_again(story, command, tmp_path):
+    session = story.starts("member-1", "A task", "main")
+
+    def ask(tx):
+        task = tx.find(Session, session)
+        return approvals.ask(tx, Approval(kind="share", summary="post", text=""), task.audience[0], "member-1").ref
+
+    asked = story.write(ask)
+    command("backup", file := tmp_path / "desk.zip", "--data", story.data)
+    command("restore", file, "--data", new := tmp_path / "new")
+    story.move_to(new / "nightdesk.db")
+    for word, state in (("approve", "pending"), ("deny", "denied")):
+        story.hears("member-1", f"/{word} {asked}")
+        assert story.write(lambda tx: tx.find(Approval, asked).state) == state
+    assert "nothing to turn on" in command("reinstate", "--data", new)
