@@ -22,7 +22,7 @@ from .proxy_http import ProxyError
 log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 20  # for the service to rule
-OWN_GROUND_SECONDS = 3  # the same, where the machine can do without
+OWN_GROUND_SECONDS = 3  # for one that is away, where the machine can do without
 REPORT_SECONDS = 1
 LOOK_SECONDS = 0.25  # at whether a client that waits for a person is still there
 TOLD_REFUSALS = 20  # for each sandbox, so that a job can't flood the log
@@ -68,6 +68,10 @@ class Doors:
         if send:
             self.report()
             self.rethink()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._send is not None
 
     def knock(self, frame: Knock) -> None:
         if self._send:
@@ -260,14 +264,16 @@ class Door:
         if (knock := Knock(self._session, host, ground, asks)) not in self._asked:
             self._asked[knock] = asyncio.get_running_loop().create_future()
             self._doors.knock(knock)
-        own = ground in ("machine", "setup")
-        patience = OWN_GROUND_SECONDS if own else ANSWER_SECONDS
-        try:
-            return await asyncio.wait_for(asyncio.shield(self._asked[knock]), patience)
-        except TimeoutError:
-            if own:
-                return Ruling(self._session, host, ground, "open")
-            raise ProxyError(503, f"the service did not say in time whether {host} is allowed. Try again") from None
+        answer, own = self._asked[knock], ground in ("machine", "setup")
+        for waited in range(1, ANSWER_SECONDS + 1):
+            if (await asyncio.wait([answer], timeout=1))[0]:
+                return answer.result()
+            # A service that is only slow is waited for, since its ruling brings the host's secrets.
+            if own and waited >= OWN_GROUND_SECONDS and not self._doors.is_connected:
+                break
+        if own:
+            return Ruling(self._session, host, ground, "open")
+        raise ProxyError(503, f"the service did not say in time whether {host} is allowed. Try again")
 
     async def _watch(self, target: Target, granted: Ruling, changed: asyncio.Event, cut: asyncio.Timeout) -> None:
         while True:

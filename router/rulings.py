@@ -125,7 +125,7 @@ def _question_about(tx: Tx, session: Session, host: str) -> Approval | None:
 
 def _last_word(tx: Tx, session: Session) -> float:
     said = select(func.max(Trigger.created_at)).filter_by(session_id=session.root.id, role="member", addressed=True)
-    return tx.scalars(said.where(Trigger.state.in_(("dispatched", "forwarded")))).one() or 0
+    return tx.scalars(said.where(Trigger.state.in_(("dispatched", "forwarded")), Trigger.kind != "reminder")).one() or 0
 
 
 def _approver(tx: Tx, task: Session) -> str:

@@ -111,6 +111,15 @@ def test_a_question_shows_an_mcp_servers_own_command(world):
     assert world.rows(Approval)[0].text == "$ curl\n$ npx docs  # the MCP server docs"
 
 
+def test_a_reminder_which_a_worker_can_set_earns_no_second_question(world):
+    [task] = sessions(world, "a")
+    rule(world, task, HOSTS[0])
+    decide(world, 1, "denied")
+    world.now += 60
+    world.write(intake.accept, Incoming("api", SPACE, "a", "member-1", "member", "hi", True, kind="reminder"), SETTINGS)
+    assert [rule(world, task, host).access for host in HOSTS[:2]] == ["refused", "refused"]
+
+
 def test_a_machine_speaks_only_for_its_own_sessions(world):
     [task] = sessions(world, "a")
     assert rule(world, task, HOSTS[0], "machine", machine="laptop").access == "refused"

@@ -2,7 +2,8 @@
 
 import queue
 
-from nightdesk.daemon.protocol import Rethink, Ruling
+from nightdesk.daemon.door import OWN_GROUND_SECONDS
+from nightdesk.daemon.protocol import Refused, Rethink, Ruling
 from tests.daemon.machine import eventually
 from tests.daemon.test_network import HOST, kind, serve  # noqa: F401 (fixtures)
 
@@ -51,12 +52,22 @@ def test_a_knock_that_was_lost_with_the_link_is_repeated(serve, idle):  # noqa: 
     assert server.connections == 0
 
 
-def test_a_machine_that_allows_the_internet_needs_no_answer(serve, idle):  # noqa: F811
-    server = serve()
+def test_a_machine_that_allows_the_internet_heeds_a_slow_service_and_needs_none(serve, idle):  # noqa: F811
+    server, curl = serve(), "curl -sS {}/hello"
     idle.rule = lambda knock: None
     idle.start("--network", "internet", "--allow-private", server.place)
-    assert idle.ok(f"curl -sS {server.url}/hello") == "hello\n"
-    assert [knock.ground for knock in idle.knocks] == ["machine"]
+    job = idle.submit(curl.format(server.url))
+    [knock] = eventually(lambda: idle.knocks)
+    idle.ok(f"sleep {OWN_GROUND_SECONDS + 1}", "s2")
+    assert (knock.ground, server.connections) == ("machine", 0)
+    idle.send(ruling(knock, "open"))
+    assert idle.result(job).output == "hello\n"
+
+    idle.submit(curl.format(server.url), "s2")
+    eventually(lambda: idle.knocks[1:])
+    idle.greeting = Refused("it is restarting", retry=True)
+    idle.socket.close()
+    eventually(lambda: server.connections == 2)
 
 
 def test_a_flood_of_names_is_counted_together(idle):
