@@ -24,8 +24,9 @@ def test_every_v1_route_needs_the_token_and_is_in_openapi(desk):
         for method in methods:
             for token in ("", "Bearer wrong", "Bearer é".encode(), f"Basic {desk.token}"):
                 response = desk.http.request(method, re.sub("{.*?}", "s1", route), headers={"Authorization": token})
-                expected = {"v1": 401, "hooks": 404}.get(route.split("/")[1], 200)  # no channel is called s1
-                assert response.status_code == expected, route
+                expected = 404 if route.startswith("/hooks/") else 401  # no channel is called s1
+                is_open = route in ("/healthz", "/readyz", "/machines/daemon.pyz")
+                assert response.status_code == (200 if is_open else expected), route
 
 
 @pytest.mark.parametrize(
