@@ -31,7 +31,7 @@ class Mailbox:
 
     def is_own(self, address: str) -> bool:
         own = {each.lower() for each in (self.settings.address, *self.settings.aliases) if each}
-        return bool(own & {address.lower(), _untagged(address.lower())})
+        return bool(own & {address.lower(), untagged(address.lower())})
 
     def identify(self, mail: Mail, address: str) -> tuple[str, bool]:
         """The sender's name in Nightdesk, and whether they are a member."""
@@ -43,9 +43,9 @@ class Mailbox:
         return person or f"{SOURCE}:{address}", person is not None
 
     def claimed(self, mail: Mail) -> str | None:
-        """The member whom its `From` names, truly or not."""
+        """The member's address that its `From` names, truly or not."""
         written = [address.lower() for _, address in mail.addresses("from")]
-        return next(filter(None, map(self.person, [*written, *map(_untagged, written)])), None)
+        return next(filter(self.person, [*written, *map(untagged, written)]), None)
 
 
 def trigger(raw: bytes, mailbox: Mailbox | None, *, transcoded: bool = False) -> Incoming:
@@ -112,7 +112,9 @@ def _trigger(mail: Mail, mailbox: Mailbox | None) -> Incoming:
     )
     if mailbox and not member and (claimed := mailbox.claimed(mail)):
         # It may be theirs, so only they see it. It may be forged, so it joins none of their threads, and names none.
-        found = replace(found, space=f"private:{claimed}", thread=f"unverified-{key[:8]}", ref=None, parents=())
+        # Their space's notices may be mailed to its thread, which must therefore have their own address.
+        space, reply = f"private:{mailbox.person(claimed)}", {**(found.address or {}), "to": claimed}
+        found = replace(found, space=space, thread=f"unverified-{key[:8]}", address=reply, ref=None, parents=())
         found = replace(found, drop=automatic)  # so that no operator's rule keeps it as a bot's
     if email_origin.is_ours(ref or "") or (mailbox and mailbox.is_own(address)):
         automatic = "echo"
@@ -147,7 +149,7 @@ def _thread(subject: str, root: str) -> str:
     return f"{words or 'mail'}-{_digest(root)[:8]}"
 
 
-def _untagged(address: str) -> str:
+def untagged(address: str) -> str:
     return re.sub(r"\+[^@]*", "", address)
 
 

@@ -347,3 +347,13 @@ def test_a_repeated_message_id_hides_no_mail():
     mails = [mail(**same), mail(proven=False, **same), mail("Other words", **same)]
     mails += [mail(files={"log": content}, **same) for content in (b"1", b"2")]
     assert len({received(raw).key for raw in mails}) == len(mails)
+
+
+@pytest.mark.parametrize(
+    "author",
+    [f"{MEMBER} <forger@example.net>", f"forger@example.net, {MEMBER}", MEMBER.replace("@", "+forger@")],
+    ids=["as a name", "second", "tagged"],
+)
+def test_a_mail_that_names_a_member_never_brings_their_space_another_address(author):
+    held = received(f"From: {author}\nTo: {AGENT}\nSubject: Hello\n\nWords".encode())
+    assert (held.space, held.role, held.address["to"]) == ("private:member-1", "outsider", MEMBER)
