@@ -269,6 +269,13 @@ def test_a_tool_that_is_not_listed_runs_once_as_approved_or_not_at_all(session, 
     assert [logged(log, f"began {name}") for name in ("shown\u200b", "other", "no", "late")] == [1, 0, 0, 0]
 
 
+def test_a_call_that_waits_for_approval_holds_up_no_other_of_its_stdio_server(session):
+    (waiting,) = session.make(calling("asks-local", "repeat", text="later"))
+    assert "repeat" in [line.get("tool") for line in session.tools("asks-local")]
+    session.desk.say(f"/approve {pending(session.desk)[0]['id']}")
+    assert session.outcome(waiting) == ("ok", "later")
+
+
 def test_a_standing_approval_covers_one_tool_in_one_space_until_it_is_removed(session, parts):
     desk, long = session.desk, "x" * 9000 + " the end"
     calls = session.make(calling("asks-local", "repeat", text=long), calling("asks-local", "repeat", text="two"))

@@ -79,9 +79,11 @@ class McpLoop:
         if verdict != "approved":
             self._end(tx, owner, Outcome.failed(f"the request for approval was {verdict}.", sent=False))
             return None
-        if server.command and _has_one_ahead(tx, job):
-            _wait(tx, owner)
-            return None
+        if server.command and not job.operation.get("begun"):
+            if _has_one_ahead(tx, job):
+                _wait(tx, owner)
+                return None
+            job.operation = job.operation | {"begun": True}
         return job, server
 
     def _end(self, tx: Tx, owner: Owner, outcome: Outcome) -> None:
@@ -121,9 +123,12 @@ def _refused_hosts(tx: Tx, job: Job) -> str:
 
 
 def _has_one_ahead(tx: Tx, job: Job) -> bool:
-    """A stdio server takes its session's calls one at a time."""
-    earlier = select(Job).where(Job.session_id == job.session_id, Job.state == "open", Job.errand, Job.id < job.id)
-    return any(other.operation.get("server") == job.operation["server"] for other in tx.scalars(earlier))
+    """A stdio server takes its session's calls one at a time, and in order, but for those that wait for a person."""
+    return any(
+        other.operation.get("begun") or (other.id < job.id and not tx.first(Approval, job_id=other.id, state="pending"))
+        for other in tx.rows(Job, session_id=job.session_id, state="open", errand=True)
+        if other.operation.get("server") == job.operation["server"]
+    )
 
 
 def _wait(tx: Tx, owner: Owner) -> None:

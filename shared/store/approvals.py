@@ -52,7 +52,7 @@ def ask_to_run(tx: Tx, job: Job, summary: str, text: str) -> None:
 
 
 def ask_to_call(tx: Tx, job: Job, arguments: str) -> None:
-    """For an MCP call. The job's operation never changes, so what is approved is what is sent."""
+    """For an MCP call. The job's tool and arguments never change, so what is approved is what is sent."""
     session, server, tool = job.session, job.operation["server"], job.operation["call"]
     summary = f"call the tool {tool!r} of the MCP server {server} with these arguments"
     approval = Approval(kind="tool", summary=summary, text=arguments, job_id=job.id)
