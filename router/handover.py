@@ -6,27 +6,30 @@ tie to the thread: it hears no comment, answers none, and pushes only what is ap
 
 from sqlalchemy import select
 
+from nightdesk.router import dispatch
 from nightdesk.router.channels.base import Opened, public_space
 from nightdesk.shared import spaces
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import inbox, owners, pulls, sessions
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Pull, Session, Thread
+from nightdesk.shared.store.schema import Pull, Session, Thread, Trigger
 from nightdesk.shared.text import headline
 
 
-def is_needed(session: Session, *, public: bool) -> bool:
-    if spaces.is_public(session.space):
+def is_needed(tx: Tx, pull: Pull, *, public: bool) -> bool:
+    """A follower in a private space may speak freely only on the pull request that it was made for."""
+    if spaces.is_public(pull.space):
         return False
-    return public or (session.space != spaces.TEAM and not pulls.is_follower(session))
+    handed_to_it = pulls.is_follower(pull.session) and tx.first(Pull, session_id=pull.session_id) is pull
+    return public or (pull.space != spaces.TEAM and not handed_to_it)
 
 
-def opened(tx: Tx, pull: Pull, there: Opened, granted_to: str) -> None:
-    """Gives a pull request that is now on the forge to the session that is to follow it."""
+def opened(tx: Tx, pull: Pull, there: Opened, granted_to: str) -> Pull:
+    """Gives a pull request that is now on the forge to the session that is to follow it. Returns that one's row."""
     pull.number, pull.url = there.number, there.url
     public = bool(there.address.get("public"))
     with tx.everywhere():
-        if is_needed(pull.session, public=public):
+        if is_needed(tx, pull, public=public):
             space = public_space(pull.source, pull.repository) if public else granted_to
             pull.state, pull = "new", _copy(tx, pull, _follower(tx, pull, space, there.thread))
         key = {"space": pull.space, "source": pull.source, "name": there.thread}
@@ -35,19 +38,41 @@ def opened(tx: Tx, pull: Pull, there: Opened, granted_to: str) -> None:
         pull.state, pull.thread = "open", thread
         inbox.link(pull.session, thread, asked=False).pull = True
         tx.flush()
+    return pull
+
+
+def catch_up_all(tx: Tx, settings: Settings) -> None:
+    for pull in tx.scalars(pulls.followed()).all():
+        catch_up(tx, pull, settings)
 
 
 def catch_up(tx: Tx, pull: Pull, settings: Settings) -> None:
     """For a pull request that its opener still follows, as in a store from a version that had no followers."""
     session, thread = pull.session, pull.thread
-    if not (thread and pull.number and is_needed(session, public=bool(thread.address.get("public")))):
+    if not (thread and pull.number and is_needed(tx, pull, public=bool(thread.address.get("public")))):
         return
     there = Opened(pull.number, pull.url or "", thread.name, thread.address)
+    comments = _take_comments(tx, session, thread)
     session.links = [link for link in session.links if link.thread is not thread]
     thread.via, thread.address, thread.session = None, {}, None
     listed = (settings.github if pull.source == "github" else settings.gitlab).repositories.get(pull.repository)
-    opened(tx, pull, there, listed.space if listed else pull.space)
+    taken = opened(tx, pull, there, listed.space if listed else pull.space)
+    for comment in comments:
+        comment.space, comment.thread = taken.space, tx.get_one(Thread, taken.thread_id)
+        dispatch.brief_follower(tx, taken.session, settings)
+        inbox.forward(tx, taken.session, comment)
     sessions.end_if_idle(tx, session)
+
+
+def _take_comments(tx: Tx, session: Session, thread: Thread) -> list[Trigger]:
+    """What was said there, and the session has yet to read or to answer."""
+    found = tx.rows(Trigger, id=list(session.owed), thread_id=thread.id)
+    session.owed = [number for number in session.owed if number not in {each.id for each in found}]
+    for item in inbox.unread(tx, session):
+        if item.trigger and item.trigger.thread is thread and not item.trigger.is_report:
+            item.unread = False
+            found.append(item.trigger)
+    return found
 
 
 def _follower(tx: Tx, pull: Pull, space: str, name: str) -> Session:

@@ -2,7 +2,7 @@
 
 from nightdesk.router import handover, masking
 from nightdesk.router.channels import forge_closing, forge_text
-from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.base import ChannelError, Opened
 from nightdesk.router.errands import changes, filtered, git, task
 from nightdesk.router.errands.errand import SPOOL, Errand, ErrandError, folder, job_of, script, take_steps
 from nightdesk.shared import spaces
@@ -84,10 +84,7 @@ async def _send(errand: Errand, pull: Pull) -> str:
     if pull.number:
         return f"Pushed {head[:10]} to {pull.url}"
     opened = await forge.open_pull_request(pull.repository, pull.branch, pull.base, inert(pull.title), inert(pull.body))
-    await turn.write(
-        lambda tx, owner: handover.opened(tx, tx.get_one(Pull, pull.id), opened, forge.space_of(pull.repository))
-    )
-    return await turn.write(lambda tx, owner: f"Opened {_link(tx, tx.get_one(Pull, pull.id))}")
+    return await turn.write(_opened, pull, opened, forge.space_of(pull.repository))
 
 
 def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:
@@ -119,7 +116,7 @@ def _wider_readers(tx: Tx, owner: Owner, number: int, public: bool) -> str | Non
     """Why this push needs an approval, if the repository has no guests."""
     pull = tx.get_one(Pull, number)
     if not public:
-        return "it comes from a private conversation" if handover.is_needed(pull.session, public=False) else None
+        return "it comes from a private conversation" if handover.is_needed(tx, pull, public=False) else None
     if pull.state == "open" and spaces.is_public(pull.space):
         return (
             None if pulls.is_invited(tx, pull) else "it is public, and neither a member nor failed CI called for this"
@@ -148,6 +145,14 @@ def _pushed(tx: Tx, owner: Owner, number: int, head: str) -> None:
     pull = tx.get_one(Pull, number)
     pull.earlier_heads = [commit for commit in [*pull.earlier_heads, pull.head] if commit not in ("", head)]
     pull.head = head
+
+
+def _opened(tx: Tx, owner: Owner, sent: Pull, there: Opened, granted_to: str) -> str:
+    """The session may have proposed other words since these were read, and a follower must not get those."""
+    pull = tx.get_one(Pull, sent.id)
+    pull.title, pull.body = sent.title, sent.body
+    handover.opened(tx, pull, there, granted_to)
+    return f"Opened {_link(tx, pull)}"
 
 
 def _link(tx: Tx, pull: Pull) -> str:

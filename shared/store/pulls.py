@@ -5,10 +5,11 @@ from sqlalchemy import Select, select
 from nightdesk.shared import spaces
 from nightdesk.shared.store import listeners
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import LIVE, InboxItem, Pull, Session, Thread
+from nightdesk.shared.store.schema import LIVE, InboxItem, Pull, Session, Thread, Trigger
 
 RELAY = "relay"  # the source of a follower's own thread. What is said there is passed to those who asked for the work
 WORLD = "world/"  # and a repository: a forge's cursor, which is true if anyone at all can read that
+_FINISHED = "its session has finished with it"
 
 
 def of_session(tx: Tx, session: Session, *states: str) -> list[Pull]:
@@ -50,16 +51,33 @@ def is_kept_apart(session: Session) -> bool:
 
 
 def is_invited(tx: Tx, pull: Pull) -> bool:
-    """Whether the last thing that its session was asked came from failed CI there, or in a member's own words."""
-    told = select(InboxItem).filter_by(session_id=pull.session_id, unread=False).order_by(InboxItem.id.desc())
-    for item in tx.scalars(told.where(InboxItem.kind.in_(("trigger", "steer")))):
-        if (trigger := item.trigger) is None:
-            return False
-        if trigger.kind == "ci" and trigger.outcome == "failure" and trigger.thread_id == pull.thread_id:
-            return True
-        if trigger.addressed or trigger.role == "outsider":
-            return trigger.is_members_own
+    """Whether failed CI or a member called for a push, and no one else has asked since the session finished that."""
+    asked_since = False
+    for trigger in _heard(tx, pull):
+        if trigger and _invites(trigger, pull):
+            return not (asked_since and trigger.reason == _FINISHED)
+        asked_since |= trigger is None or trigger.addressed or trigger.role == "outsider"
     return False
+
+
+def note_finished(tx: Tx, session: Session) -> None:
+    """For `is_invited`, when a public session has done what it had read."""
+    for pull in of_session(tx, session, "open") if spaces.is_public(session.space) else []:
+        if latest := next((each for each in _heard(tx, pull) if each and _invites(each, pull)), None):
+            latest.reason = _FINISHED
+
+
+def _heard(tx: Tx, pull: Pull) -> list[Trigger | None]:
+    """What its session has read since its task, newest first. None is a steer."""
+    read = tx.rows(InboxItem, session_id=pull.session_id, unread=False, kind=["trigger", "steer"], newest=True)
+    return [item.trigger for item in read]
+
+
+def _invites(trigger: Trigger, pull: Pull) -> bool:
+    there = trigger.thread_id == pull.thread_id
+    if trigger.kind == "ci":
+        return there and trigger.outcome == "failure"
+    return trigger.is_members_own and (there or trigger.addressed)
 
 
 def holds_private(tx: Tx, session: Session) -> bool:

@@ -182,6 +182,7 @@ def _only_follows(tx: Tx, session: Session) -> bool:
 def _rest(tx: Tx, session: Session) -> None:
     _close_calls(tx, session)
     session.continues, session.question = False, None
+    pulls.note_finished(tx, session)
     _stop_children(tx, session)
     for job in jobs.running(tx, session):
         if not job.errand or job.operation["type"] == "mcp":

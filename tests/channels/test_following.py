@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import select
 
 from nightdesk.router import handover, intake, release
-from nightdesk.router.channels.base import Opened
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Opened
 from nightdesk.router.errands import publish, task
 from nightdesk.router.errands.loop import ErrandLoop
 from nightdesk.shared.channel_settings import OPEN
@@ -24,11 +24,15 @@ ON_PULL = {"source": "github", "thread": NAME, "repository": "acme/shop", "numbe
 COMMENT = replace(CHAT, **ON_PULL, sender="member-2")
 MERGED = replace(COMMENT, kind="closed", status="merged", role="bot", key="merged")
 OPENED = Opened(1, "https://example.com/1", NAME, {"number": 1})
+FAILED = replace(COMMENT, kind="ci", status="failure", role="bot")
+PASSER_BY = replace(MAIL, thread="dm", source=CHAT.source, policy=OPEN)
+LISTED = SETTINGS.model_validate({"github": {"repositories": {"acme/shop": {}}}})
 
 
 @pytest.fixture(autouse=True)
 def _no_session_is_left_following(world):
     yield
+    world.write(lambda tx: [jobs.stop(tx, job) for job in tx.rows(Job, errand=True, state="open")])
     world.write(lambda tx: [sessions.stop(tx, s, "test") for s in tx.scalars(select(Session)).all() if s.following])
 
 
@@ -239,16 +243,62 @@ def test_a_comment_released_after_the_end_is_not_answered_on_the_pull_request(wo
 
 def test_a_pull_request_that_a_private_session_still_follows_is_handed_over_at_the_next_comment(world, monkeypatch):
     with monkeypatch.context() as as_it_was:
-        as_it_was.setattr(handover, "is_needed", lambda session, public: False)
+        as_it_was.setattr(handover, "is_needed", lambda *_, public: False)
         follow(world, DM)
-    listed = SETTINGS.model_validate({"github": {"repositories": {"acme/shop": {}}}})
-    comment = world.write(lambda tx: intake.accept(tx, COMMENT, listed)[0])
+    comment = world.write(lambda tx: intake.accept(tx, COMMENT, LISTED)[0])
     assert (comment.space, comment.session_id) == ("team", 2)
     assert [session.state for session in world.rows(Session)] == ["done", "queued"]
     check_out(world)
     finish(world, "Renamed")
     decide(world, ("reply", {"thread": NAME}))
     assert posted(world) == ["Renamed"]
+
+
+@pytest.mark.parametrize("read", [False, True], ids=["unread", "being answered"])
+def test_at_a_start_a_follower_takes_over_the_comment_that_a_private_session_was_to_answer(world, monkeypatch, read):
+    with monkeypatch.context() as as_it_was:
+        as_it_was.setattr(handover, "is_needed", lambda *_, public: False)
+        follow(world, DM)
+        comment = hear(world, COMMENT, text="Rename it")
+        if read:
+            work(world, ("recall", {"query": "plan"}))
+    world.write(handover.catch_up_all, LISTED)
+    world.write(handover.catch_up_all, LISTED)
+    first, fresh = world.rows(Session)
+    assert (first.owed, fresh.space) == ([], "team")
+    assert [
+        item.session_id for item in world.rows(InboxItem, InboxItem.unread, InboxItem.trigger_id == comment.id)
+    ] == [2]
+    world.write(lambda tx: sessions.report(tx, tx.get(Session, 1), "progress", MARKER))
+    world.write(lambda tx: sessions.stop(tx, tx.get(Session, 1), "test"))
+    world.write(lambda tx: jobs.end_errand(tx, tx.first(Job, session_id=2), "exited", "Checked out", 0))
+    decide(world, ("reply", {"thread": DM.thread}))
+    assert not posted(world)
+    finish(world, "Renamed")
+    decide(world, ("reply", {"thread": NAME}))
+    assert posted(world) == ["Renamed"]
+
+
+def test_a_follower_in_a_private_space_needs_an_approval_for_any_other_pull_request(world):
+    begin(world, DM)
+    world.write(lambda tx: handover.opened(tx, tx.get(Pull, 1), OPENED, DM.space))
+    place = {"source": "github", "repository": "acme/site", "branch": "other", "base": "main"}
+    world.write(lambda tx: tx.add(Pull(space=DM.space, session_id=2, **place)))
+    readers = [world.write(publish._wider_readers, None, number, False) for number in (2, 3)]
+    assert readers == [None, "it comes from a private conversation"]
+
+
+def test_a_follower_is_given_the_words_that_were_posted_though_newer_ones_have_been_proposed(world):
+    begin(world, DM)
+    (sent,) = world.rows(Pull)
+    sent.title = sent.body = "Approved"
+
+    def open_late(tx):
+        tx.get(Pull, 1).title = tx.get(Pull, 1).body = MARKER
+        publish._opened(tx, None, sent, OPENED, "team")
+
+    world.write(open_late)
+    assert [(pull.title, pull.body) for pull in world.rows(Pull, Pull.space == "team")] == [("Approved", "Approved")]
 
 
 def test_a_follower_in_the_private_space_that_has_the_repository_is_told_nothing_of_that_space(world):
@@ -268,11 +318,11 @@ def test_a_follower_in_the_private_space_that_has_the_repository_is_told_nothing
 @pytest.mark.parametrize(
     ("word", "invited"),
     [
-        (replace(COMMENT, kind="ci", status="failure", role="bot"), True),
+        (FAILED, True),
         (COMMENT, True),
         (replace(COMMENT, key="release/t1/team"), False),
-        (replace(MAIL, thread="dm", source=CHAT.source, policy=OPEN), False),
-        (replace(MAIL, thread="dm", source=CHAT.source, policy=OPEN, addressed=False), False),
+        (PASSER_BY, False),
+        (replace(PASSER_BY, addressed=False), False),
     ],
     ids=["failed CI", "a member", "a release", "an outsider", "an outsider's talk"],
 )
@@ -287,3 +337,38 @@ def test_only_failed_ci_or_a_member_lets_a_public_session_push_again(world, word
     hear(world, word)
     work(world, ("report", {"text": "On it"}))
     assert is_invited() == invited
+
+
+@pytest.mark.parametrize(
+    "word",
+    [FAILED, COMMENT, replace(COMMENT, kind="review", status="approved")],
+    ids=["failed CI", "a member", "an approving review"],
+)
+@pytest.mark.parametrize("together", [True, False], ids=["together", "during the work"])
+def test_an_outsider_who_speaks_before_the_fix_is_finished_costs_no_approval(world, word, together):
+    follow(world, replace(DM, space=MAIL.space))
+    hear(world, word)
+    if not together:
+        work(world, ("report", {"text": "On it"}))
+    hear(world, PASSER_BY)
+    for _ in range(2):
+        work(world, ("report", {"text": "Later"}))
+    assert not world.rows(InboxItem, InboxItem.unread, InboxItem.kind == "trigger")
+    assert world.write(lambda tx: pulls.is_invited(tx, tx.get(Pull, 1)))
+
+
+@pytest.mark.parametrize("kind", ["checkout", "publish"])
+@pytest.mark.parametrize("error", [ChannelError(MARKER, permanent=True), CredentialsError(MARKER)], ids=repr)
+@pytest.mark.parametrize("space", ["team", MAIL.space])
+def test_a_public_session_learns_of_a_forges_fault_only_what_was_wrong_with_its_request(world, space, error, kind):
+    begin(world, replace(ASK, space=space))
+
+    def fail(tx):
+        job = jobs.errand(tx, tx.get(Session, 1), {"type": kind})
+        for _ in range(2):
+            ErrandLoop({}, VAULT, {})._failed(tx, owners.of_errand(tx, job), error)
+        return job.output
+
+    told = world.write(fail) + "".join(message.text for message in world.rows(Message))
+    its_own = kind == "checkout" and not isinstance(error, CredentialsError)
+    assert ("forge" in told, MARKER in told) == (True, space == "team" or its_own)
