@@ -7,8 +7,8 @@ from functools import partial
 import httpx
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.router import destinations, outbox
-from nightdesk.router.channels import modules
+from nightdesk.router import destinations, handover, outbox
+from nightdesk.router.channels import email_held, modules
 from nightdesk.router.channels.base import Channel, ChannelError, Forge
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.incoming import Incoming
@@ -28,7 +28,7 @@ _LONGEST_WAIT = 60
 class Channels:
     def __init__(self, settings: Settings, store: Store, http: httpx.AsyncClient) -> None:
         self.open: dict[str, Channel] = {}
-        self._store, self._lease_seconds = store, settings.watchdog.lease_seconds
+        self._settings, self._store, self._lease_seconds = settings, store, settings.watchdog.lease_seconds
         self._hubs: dict[str, Hub] = {}
         self._signs: set[asyncio.Task[None]] = set()
         for source, section in modules.SECTIONS.items():
@@ -45,6 +45,10 @@ class Channels:
 
     async def run(self, holder: str) -> None:
         try:
+            with surviving("Moving members' held mail"):
+                await self._store.write(email_held.move, self._hubs["email"].person)
+            with surviving("Handing over pull requests"):
+                await self._store.write(handover.catch_up_all, self._settings)
             with surviving("Sending held answers"):  # the answers would only go out later
                 await self._store.write(outbox.try_again, [API, *self._hubs])
             async with asyncio.TaskGroup() as tasks:

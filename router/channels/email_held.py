@@ -1,0 +1,41 @@
+"""Gives a member the mail that is held in their name where the whole team reads it.
+
+It is there if it came before their address was listed, or to a version that held all such mail in public spaces.
+"""
+
+from collections.abc import Callable
+
+from sqlalchemy import delete, select
+
+from nightdesk.router.channels.base import public_space
+from nightdesk.router.channels.email_parse import SOURCE, untagged
+from nightdesk.shared.store import messages, owners
+from nightdesk.shared.store.database import Tx
+from nightdesk.shared.store.schema import Alias, File, Message, Thread, Trigger
+
+_UNPROVEN = public_space(SOURCE, "unverified:")  # and an address
+
+
+def move(tx: Tx, person: Callable[[str], str | None]) -> None:
+    """A thread that the agent heard, under `public`, was never held, and stays. A repeat changes nothing."""
+    for thread in tx.scalars(select(Thread).where(Thread.source == SOURCE, Thread.space.startswith(_UNPROVEN))).all():
+        written = thread.space.removeprefix(_UNPROVEN)
+        listed = next(filter(person, (written, untagged(written))), None)
+        if listed and not tx.count(Trigger, Trigger.thread_id == thread.id, Trigger.state != "dropped"):
+            _move(tx, thread, f"private:{person(listed)}", listed)
+
+
+def _move(tx: Tx, thread: Thread, space: str, address: str) -> None:
+    """As with new mail, it may be forged, so it keeps no name or id by which it could join a thread of theirs."""
+    held = tx.rows(Trigger, thread_id=thread.id)
+    files = tx.rows(File, id=[number for trigger in held for number in trigger.files])
+    for row in (thread, *held, *files, *tx.rows(Message, thread_id=thread.id)):
+        row.space = space
+    thread.name, thread.address = f"unverified-{thread.ref}", thread.address and thread.address | {"to": address}
+    tx.execute(delete(Alias).where(Alias.thread_id == thread.id))
+    for trigger in held:
+        trigger.address = trigger.address and trigger.address | {"to": address}
+        quoting = Message.quotes_outsider, Message.text.contains(f": /release {trigger.ref}\n")
+        for notice in tx.scalars(select(Message).filter_by(thread_id=messages.home(tx).id).where(*quoting)).all():
+            notice.space, notice.thread = space, messages.home(tx, space)
+            owners.wake(tx, owners.of_outbox(tx, notice.thread))
