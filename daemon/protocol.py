@@ -138,6 +138,7 @@ class Setup:
     """Run a repository's `setup` in its `folder` of the home, once a session.
 
     It is first rehearsed with the open network, on the default `branch` from the checkout's parts, in a clean sandbox.
+    With an empty `folder` it is only rehearsed, and the result's output is the command.
     """
 
     checkout: Id

@@ -10,7 +10,6 @@ from nightdesk.shared.settings import Sandbox
 from nightdesk.shared.store import inbox, pulls
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Secret, Session
-from nightdesk.shared.text import Event
 
 TOPIC = "hosts"  # rung whenever a ruling on a connection may have changed
 _BRIEFED = 20
@@ -119,7 +118,7 @@ def decided(tx: Tx, approval: Approval) -> None:
 def _wake(tx: Tx, question: Approval) -> None:
     """Its task, and every session that waited on it. One that is not covered by the answer is told so."""
     tx.topics.add(TOPIC)
-    event: Event = {"kind": "approval", "approval": question.ref, "state": question.state}
+    event: dict[str, object] = {"kind": "approval", "approval": question.ref, "state": question.state}
     event |= {"hosts": question.proposal.get("hosts", [])}
     is_for_its_task = question.state == "cancelled" or (question.state == "approved" and not question.always)
     waited = Session.id.in_(select(Connection.session_id).filter_by(approval_id=question.id))
