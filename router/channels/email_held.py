@@ -11,7 +11,7 @@ from nightdesk.router.channels.base import public_space
 from nightdesk.router.channels.email_parse import SOURCE, untagged
 from nightdesk.shared.store import messages, owners
 from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Alias, File, Message, Thread, Trigger
+from nightdesk.shared.store.schema import Alias, File, InSpace, Message, Thread, Trigger
 
 _UNPROVEN = public_space(SOURCE, "unverified:")  # and an address
 
@@ -29,7 +29,8 @@ def _move(tx: Tx, thread: Thread, space: str, address: str) -> None:
     """As with new mail, it may be forged, so it keeps no name or id by which it could join a thread of theirs."""
     held = tx.rows(Trigger, thread_id=thread.id)
     files = tx.rows(File, id=[number for trigger in held for number in trigger.files])
-    for row in (thread, *held, *files, *tx.rows(Message, thread_id=thread.id)):
+    rows: list[InSpace] = [thread, *held, *files, *tx.rows(Message, thread_id=thread.id)]
+    for row in rows:
         row.space = space
     thread.name, thread.address = f"unverified-{thread.ref}", thread.address and thread.address | {"to": address}
     tx.execute(delete(Alias).where(Alias.thread_id == thread.id))
