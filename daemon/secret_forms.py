@@ -14,6 +14,11 @@ URL = re.compile(
     r"""(?P<path>/[^\s"?#;:]*)?(?P<rest>[?#;:][^\s"]*)?(?![^\s"])""",
     re.IGNORECASE,
 )
+# A host with no scheme, where the text before or after it shows that it is one: in a login, a .netrc or a DSN.
+_NAME = r"(?:[a-z0-9-]{1,63}\.){1,8}[a-z]{2,24}"
+_HOST = re.compile(
+    rf"""(?:@|@tcp\(|(?i:\b(?:host|server)=|\bmachine )){_NAME}(?![^\s"/:;,)])|(?:^|"){_NAME}(?:/(?=:_)|(?=": ?\{{))"""
+)
 _TOKEN = re.compile(r"(?=[^/]*[A-Z\d])[^/]{16,}")  # a step of a path that is no mere word
 
 
@@ -46,4 +51,7 @@ def private_parts(value: str) -> list[str]:
         keys += [part for part in (user, *in_path, rest[1:]) if len(part) >= SHORTEST]
         others += [value[end : url.start()], password, unquote(password)]
         end = url.end()
-    return [*keys, *(part for part in [*others, value[end:]] if len(part) >= PIECE)] if end else [value]
+    if not (end or _HOST.search(value)):
+        return [value]
+    parts = [part for other in (*others, value[end:]) for part in _HOST.split(other)]
+    return [*keys, *(part for part in parts if len(part) >= (PIECE if end else SHORTEST))]
