@@ -66,8 +66,8 @@ def _built_in(trigger: Incoming, *, owned: bool) -> str | None:
         return None
     if trigger.kind in ("edit", "closed"):
         return trigger.kind
-    if re.match(r"\s*/(approve|deny|release) [at][0-9]+( always)?\s*$", trigger.text):  # as our own notices spell them
-        return None
+    if re.match(r"(?i)\s*/(approve|deny|release) [at][0-9]+( once| always)?\s*$", trigger.text):
+        return None  # as our own notices spell them
     return "not_mentioned" if trigger.policy.mode == "mention" else None
 
 

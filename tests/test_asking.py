@@ -203,6 +203,9 @@ def test_a_question_that_waits_fails_the_connection_and_its_answer_wakes_the_wor
     assert desk.get(f"/v1/sessions/{session}")["waiting_for"] == "an approval"
     desk.http.post(f"/v1/approvals/{asked['id']}/approve", params={"sender": "member-1"}).raise_for_status()
     assert desk.reaches(session, "done")["result"].strip() == f"hello from {host}"
+    assert host in desk.get("/v1/network")["refused"]
+    desk.run("network", "allow", host, "--space", desk.space)
+    assert host not in desk.get("/v1/network")["refused"]
 
 
 def test_a_request_whose_client_gave_up_is_not_sent_later_and_its_job_is_told_why(desk, internet, host):

@@ -23,7 +23,7 @@ class Network(BaseModel):
     mode: str = Field(description="The service's sandbox.network")
     only: list[str] = Field(description="Its sandbox.allow_hosts. If there are any, no other host is allowed")
     indexes: list[str] = Field(description="The machines' package indexes, which are allowed for downloads")
-    refused: list[str] = Field(description="The hosts that sessions were last refused, within a week")
+    refused: list[str] = Field(description="Hosts that were refused in the last week, and are not listed now")
 
 
 class NewHost(BaseModel):
@@ -40,6 +40,7 @@ async def get_network(service: Served) -> Network:
         indexes = sorted({index for machine in tx.rows(Machine, owner=None) for index in machine.indexes})
         latest = func.max(Connection.last_at)
         lately = select(Connection.host).where(Connection.refused > 0, Connection.last_at > tx.now - _WEEK)
+        lately = lately.where(Connection.host.not_in(select(Host.pattern).filter_by(access="open", session_id=None)))
         refused = tx.scalars(lately.group_by(Connection.host).order_by(latest.desc()).limit(_REFUSED)).all()
         sandbox = service.settings.sandbox
         return Network(mode=sandbox.network, only=sandbox.allow_hosts, indexes=indexes, refused=list(refused))

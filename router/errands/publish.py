@@ -28,7 +28,7 @@ async def propose(errand: Errand) -> str | None:
     errand.check_steps()
     pull = await errand.turn.write(lambda tx, owner: tx.get_one(Pull, errand.job.operation["pull"]))
     if not errand.steps:
-        own = "-" if pull.number and pull.state != "open" else "nightdesk@localhost"  # a follower's are not its own
+        own = "-" if await errand.turn.write(_is_shared, pull.id) else "nightdesk@localhost"
         await errand.turn.write(take_steps, script(_PACK, folder=folder(pull.repository), branch=pull.branch, own=own))
     elif len(errand.steps) == 1:
         await errand.turn.write(take_steps, {"type": "fetch", "paths": [_BUNDLE]})
@@ -85,6 +85,14 @@ async def _send(errand: Errand, pull: Pull) -> str:
         return f"Pushed {head[:10]} to {pull.url}"
     opened = await forge.open_pull_request(pull.repository, pull.branch, pull.base, inert(pull.title), inert(pull.body))
     return await turn.write(_opened, pull, opened, forge.space_of(pull.repository))
+
+
+def _is_shared(tx: Tx, owner: Owner, number: int) -> bool:
+    """Whether another session pushes to its branch, under the same name. Then it may rewrite no commit there."""
+    pull = tx.get_one(Pull, number)
+    with tx.everywhere():
+        opener_went_on = any(first.earlier_heads for first in pulls.of_opener(tx, pull))
+    return opener_went_on or bool(pull.number and pull.state != "open")
 
 
 def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:

@@ -42,14 +42,12 @@ def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
         return "Commands have no network."
     if sandbox.allow_hosts:
         return f"Commands reach only these hosts, over HTTP and HTTPS: {', '.join(sandbox.allow_hosts[:_BRIEFED])}."
-    if (
-        sandbox.network == "internet"
-        or is_open_to(tx, session)
-        or (session.machine and session.machine.sandbox == "host")
-    ):
+    is_unsandboxed = session.machine and session.machine.sandbox == "host"
+    if sandbox.network == "internet" or is_open_to(tx, session) or is_unsandboxed:
         return None
     listed = sorted({row.pattern for row in of_session(tx, session)})
-    named = "".join(f", {pattern}" for pattern in listed[:_BRIEFED]) + (" and more" if listed[_BRIEFED:] else "")
+    shown = [*listed[:_BRIEFED], *(["and more"] if listed[_BRIEFED:] else [])]
+    named = f" and these hosts: {', '.join(shown)}" if shown else ""
     other = "Other hosts are refused."
     if not session.speculative:
         other = "Connecting elsewhere asks a person, once a task: if you need several hosts, connect to all at once."
@@ -72,9 +70,8 @@ def stamp(tx: Tx) -> object:
     asked = select(Approval.id).filter_by(state="pending", kind="host")
     parts = (select(Host.id).where(~Host.suspended), select(Secret.id).where(~Secret.retired, ~Secret.suspended), asked)
     ids = [part.subquery().c.id for part in parts]
-    return tuple(
-        tx.execute(select(*(select(f(id)).scalar_subquery() for id in ids for f in (func.max, func.sum)))).one()
-    )
+    totals = [select(total(column)).scalar_subquery() for column in ids for total in (func.max, func.sum)]
+    return tuple(tx.execute(select(*totals)).one())
 
 
 def allow(tx: Tx, new: Host) -> Host:

@@ -295,6 +295,9 @@ def test_a_pull_request_for_wider_readers_is_approved_once_and_followed_by_a_fre
         yield commit("echo three > three")
         yield PUSH
         yield done("An answer for all.")
+        yield CHECKOUT
+        yield commit("echo five > five")
+        told.append((yield PUSH)[0])  # over what the first session has pushed since
         yield call("finish", outcome="failed", text="I can't get it to pass.")
 
     def router(request):
@@ -348,6 +351,8 @@ def test_a_pull_request_for_wider_readers_is_approved_once_and_followed_by_a_fre
     service.reaches(session, "done")
     github.ci_failure(number, "It failed again\n")
     hears("I can't get it to pass.")
+    assert "four" in github.git("ls-tree", github.pull(number)["head"]["sha"])
+    assert "Merge origin/" in told[1]
     rests(service)
     github.merge(number)
     hears("was merged")

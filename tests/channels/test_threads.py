@@ -59,6 +59,11 @@ def deliver(world, ref=None):
     return sent
 
 
+@pytest.mark.parametrize("words", ["/approve a3", "/approve a3 once", "/Approve a3 Always", "/deny a3"])
+def test_in_mention_mode_a_decision_needs_no_mention(hear, words):
+    assert hear(text=words).reason == "command"
+
+
 def test_in_mention_mode_talk_costs_nothing_and_is_context_once_we_are_asked(world, hear):
     assert hear(text="The export is broken", ref="1").reason == "not_mentioned"
     hear(text="again", drop="history", ref="1", key="history/1")
