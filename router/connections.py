@@ -1,8 +1,7 @@
 """A session's record of connections, by host, and what its Worker is told of the refused ones."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-
-from sqlalchemy import select
 
 from nightdesk.daemon.protocol import MAX_OUTPUT_CHARS, Connections, Indexes, ProtocolError, Result
 from nightdesk.router import masking
@@ -72,14 +71,19 @@ def with_refusals(tx: Tx, result: Result) -> Result:
     job = tx.find(Job, result.job.partition("-")[0])
     if not job or (job.errand_id and tx.get_one(Job, job.errand_id).operation["type"] != "checkout"):
         return result
-    asked = select(Connection.host, Approval).join(Approval).where(Connection.session_id == job.session_id)
-    meanwhile = tx.execute(asked.where(Approval.state == "pending", Approval.created_at >= job.created_at))
-    # A daemon that has restarted knows nothing of the connections that waited.
-    reasons = [*result.refusals, *(pending(*each) for each in meanwhile if job.operation["type"] == "command")]
+    reasons = [*result.refusals, *(_asked_meanwhile(tx, job) if job.operation["type"] == "command" else ())]
     if not (told := [reason for reason in dict.fromkeys(reasons) if reason not in result.output][-_TOLD:]):
         return result
     notes = "".join(f"\n{REFUSAL.format(headline(reason, 600))}" for reason in told)
     return replace(result, output=clip(result.output, MAX_OUTPUT_CHARS - len(notes)) + notes)
+
+
+def _asked_meanwhile(tx: Tx, job: Job) -> Iterator[str]:
+    """A daemon that has restarted knows nothing of the connections that waited."""
+    for row in tx.rows(Connection, session_id=job.session_id):
+        question = tx.get(Approval, row.approval_id) if row.approval_id else None
+        if question and question.state == "pending" and question.created_at >= job.created_at:
+            yield pending(row.host, question)
 
 
 def _allow_for_project(tx: Tx, session: Session, host: str, project: str) -> None:
