@@ -117,9 +117,10 @@ def test_the_service_rides_out_a_database_restart(new_service, own_model, postgr
     with new_service(database_url=postgres.new_database(), watchdog__lease_seconds=3) as desk:
         session = desk.session_of(desk.say("task"))
         desk.reaches(session, "waiting")
+        go = desk.workspace_file(session, "go")  # so the machine has been sent the job
         postgres.stop()
         try:
-            desk.workspace_file(session, "go").touch()
+            go.touch()
             assert desk.http.post("/v1/triggers", json={"thread": "a", "text": "not stored"}).status_code == 503
             assert desk.http.get("/readyz").status_code == 503
         finally:
