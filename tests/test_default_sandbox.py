@@ -2,7 +2,6 @@
 
 import functools
 import http.server
-import json
 import socket
 import threading
 import zipfile
@@ -48,8 +47,8 @@ def test_dependencies_install_and_this_machines_ports_stay_shut(new_service, own
     )
     (project / "test_orders.py").write_text(TEST)
     own_model.script = team(lambda r: finish_with_output(r) if r.step else call("start", command=r.brief))
-    service = new_service("--workspace", project, sandbox__kind=None, sandbox__allow_private=json.dumps([index]))
-    service.env["DOCKER_HOST"] = docker_engine.host
+    service = new_service("--workspace", project, sandbox__kind=None)
+    service.env |= {"DOCKER_HOST": docker_engine.host, "PIP_INDEX_URL": f"http://{index}/simple"}
     with service as desk, socket.create_server(("127.0.0.1", 0)) as shut:
         assert desk.items("/v1/machines")[0]["sandbox"] == "docker"
         desk.say(
@@ -61,7 +60,9 @@ def test_dependencies_install_and_this_machines_ports_stay_shut(new_service, own
         desk.say(
             f"curl -s {url}; echo direct $?; curl -s --noproxy '' -o /dev/null -w 'proxy %{{http_code}}' {url}", "pry"
         )
-        assert desk.hears("pry") == ["direct 7\nproxy 403"]
+        [told] = desk.hears("pry")
+        assert told.startswith("direct 7\nproxy 403\n[Nightdesk sandbox: 127.0.0.1:")
+        assert not desk.items("/v1/approvals")
         shut.setblocking(False)
         with pytest.raises(BlockingIOError):
             shut.accept()
