@@ -8,7 +8,7 @@ import time
 from nightdesk.cli.child import sandbox_flags
 from nightdesk.cli.terminal import aside
 from nightdesk.daemon import link, options
-from nightdesk.shared import outbound
+from nightdesk.shared import hosts, outbound
 from nightdesk.shared import settings as settings_file
 from nightdesk.shared.errors import UserError
 from nightdesk.shared.settings import SANDBOX_PATH, Sandbox, Settings
@@ -19,6 +19,11 @@ _RETRY_SECONDS = 1
 def run(arguments: list[str]) -> None:
     """Becomes the daemon, which leaves this process's imports behind. Flags that were typed come last, and win."""
     given = options.parse(arguments)
+    for pattern in given.allow_host:
+        try:
+            hosts.checked(pattern, hosting=True)
+        except ValueError as error:
+            raise UserError(f"--allow-host: {error}") from None
     outbound.prepare()
     settings = settings_file.load(given.data, warn=aside)
     flags = sandbox_flags(_followed(given, settings) if settings.daemon.follow_service else settings.sandbox)

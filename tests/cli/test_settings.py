@@ -74,3 +74,7 @@ def test_a_mistyped_variable_is_named_and_not_the_file(tmp_path):
 
 def test_a_worker_without_redis_says_that_it_needs_it(tmp_path):
     assert "needs redis_url" in complaint(nightdesk("worker", "--data", tmp_path))
+
+
+def test_a_daemon_refuses_a_pattern_that_is_too_wide(tmp_path):
+    assert "'*.com' is too wide" in complaint(nightdesk("daemon", "--allow-host", "*.com", "--data", tmp_path))
