@@ -89,7 +89,6 @@ async def _rehearse(
         clean.stage(_PROCESS, variables.prelude(clean, sandbox, frame, proxied=True) + script)
         with clean.door.setting_up(setup.project):
             await clean.wait(await clean.spawn(_PROCESS, time.time() + TIME_LIMIT_SECONDS), stop)
-        session.machine.doors.report()
     finally:
         await clean.release()
         await in_thread(lambda: remove_tree(root))

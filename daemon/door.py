@@ -34,10 +34,6 @@ Key = tuple[str, Ground | None]
 HasLeft = Callable[[], bool]
 
 
-async def _no_indexes() -> frozenset[Target]:
-    return frozenset()
-
-
 @dataclass(frozen=True)
 class Passage:
     ruling: Ruling
@@ -47,7 +43,7 @@ class Passage:
 class Doors:
     """What the sessions' doors share: the machine's limits, its package indexes, and the link to the service."""
 
-    def __init__(self, network: Network, indexes: Callable[[], Awaitable[frozenset[Target]]] = _no_indexes) -> None:
+    def __init__(self, network: Network, indexes: Callable[[], Awaitable[frozenset[Target]]]) -> None:
         self.network, self.indexes = network, indexes
         self._send: Callable[[Knock | Connections], None] | None = None
         self._doors: dict[str, Door] = {}

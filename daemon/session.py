@@ -51,7 +51,7 @@ class Machine:
 
 class Session:
     def __init__(self, root: Path, machine: Machine) -> None:
-        self.root, self.machine, self._doors = root, machine, machine.doors
+        self.root, self.machine = root, machine
         self.folders = Folders.under(root)
         self.turn = asyncio.Lock()  # fair, so jobs start in the order sent
         self.secrets: secret_logs.Secrets = set()  # those that it has been given since the daemon started
@@ -66,7 +66,7 @@ class Session:
 
     @property
     def door(self) -> Door:
-        return self._doors.of(self.root.name)
+        return self.machine.doors.of(self.root.name)
 
     async def open(self, sandbox: Sandbox, *, public: bool) -> Supervisor:
         """Makes the workspace and the sandbox, unless they are there."""
@@ -78,7 +78,7 @@ class Session:
                 self.put("operations.new", script(library.name).encode())  # a sandbox outlives an upgrade
                 library.with_suffix(".new").replace(library)
             await self._supervisor.limit(sandbox, exposure.container, self.machine.watch)
-            await self._supervisor.serve_network(sandbox, self._doors, public=public)
+            await self._supervisor.serve_network(sandbox, self.machine.doors, public=public)
             return self._supervisor
         if self._guard and not self._guard.told:
             async with self._guard.ending:
@@ -92,14 +92,14 @@ class Session:
             await in_thread(lambda: workspace.give(self.root, os.geteuid(), os.getegid()))
         self._supervisor = await Supervisor.start(self.root, sandbox, public=public)
         await self._supervisor.limit(sandbox, exposure.container, self.machine.watch, new=True)
-        await self._supervisor.serve_network(sandbox, self._doors)
+        await self._supervisor.serve_network(sandbox, self.machine.doors)
         return self._supervisor
 
     async def take_over(self, sandbox: Sandbox) -> None:
         """A sandbox outlives the daemon, but its proxy and the watch on it do not."""
         async with self.turn:
             if self._supervisor:
-                await self._supervisor.serve_network(sandbox, self._doors)
+                await self._supervisor.serve_network(sandbox, self.machine.doors)
                 await self._supervisor.limit(sandbox, self.machine.exposure.container, self.machine.watch)
 
     async def warnings(self) -> tuple[list[str], bool]:
@@ -134,7 +134,7 @@ class Session:
         if self._supervisor:
             await self._supervisor.quit()
             self._supervisor = None
-        self._doors.close(self.root.name)
+        self.machine.doors.close(self.root.name)
         await self.mask_logs()
 
     def commands(self) -> list[Id]:

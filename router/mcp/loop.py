@@ -103,8 +103,10 @@ def _verdict(tx: Tx, job: Job, server: McpServer) -> str:
     name, tool = job.operation["server"], job.operation["call"]
     if own := tx.first(Approval, job_id=job.id):
         return "from before a restore, so call again" if own.suspended and own.state == "approved" else own.state
-    standing = (each.proposal for each in approvals.standing(tx, space=job.session.space, suspended=False))
-    if tool is None or server.lists(tool) or {"server": name, "tool": tool} in standing:
+    if tool is None or server.lists(tool):
+        return "approved"
+    standing = approvals.standing(tx, space=job.session.space, suspended=False)
+    if any(each.proposal == {"server": name, "tool": tool} for each in standing):
         return "approved"
     arguments = json.dumps(from_json(job.operation["arguments"]), ensure_ascii=False, indent=2)
     approvals.ask_to_call(tx, job, visible(arguments))
