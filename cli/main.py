@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
 import sys
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -30,23 +31,14 @@ def main() -> None:
         sys.exit(inert(f"nightdesk: {error}"))
 
 
-@click.group(
-    commands=[
-        *setup.COMMANDS,
-        *trust.COMMANDS,
-        network.network,
-        *channels.COMMANDS,
-        *replay.COMMANDS,
-        bench.bench,
-        *mcp.COMMANDS,
-        *skills.COMMANDS,
-        *thinkers.COMMANDS,
-        *memory.COMMANDS,
-        *history.COMMANDS,
-        *upkeep.COMMANDS,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+class GroupedHelp(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{each.name:9}", each.get_short_help_str(100)) for each in commands])
+
+
+@click.group(cls=GroupedHelp, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="nightdesk")
 def nightdesk() -> None:
     """An always-on agent for a team. Start it with `up`, then talk to it with `say` or `chat`.
@@ -142,7 +134,7 @@ def chat(thread: str | None, private: bool, data: Path) -> None:
 @json_option
 @data_option
 def status(session: str | None, as_json: bool, data: Path) -> None:
-    """Show what needs you and what is running, or one SESSION's steps."""
+    """Show what needs you and what is running, or a SESSION's steps."""
     from nightdesk.cli import status
     from nightdesk.cli.client import Client
 
@@ -155,7 +147,7 @@ def status(session: str | None, as_json: bool, data: Path) -> None:
 @nightdesk.command()
 @data_option
 def dashboard(data: Path) -> None:
-    """Print a link that signs one browser in to the dashboard, as you."""
+    """Print a link that signs your browser in to the dashboard."""
     from nightdesk.cli.client import Client
 
     click.echo(Client(data).link())
@@ -289,7 +281,7 @@ def worker(data: Path, config: Path | None, host: str, port: int, slots: int | N
 @host_option
 @port_option(default=0, help="For /metrics and health checks. 0: any.")
 def watchdog(data: Path, config: Path | None, host: str, port: int) -> None:
-    """Run a distributed service's sweep and judge."""
+    """Run a distributed service's watchdog, which checks on sessions."""
     from nightdesk.cli import part
 
     part.run("watchdog", data, config, host, port)
@@ -310,3 +302,34 @@ def demo() -> None:
     from nightdesk.cli import demo
 
     demo.run()
+
+
+GROUPS: dict[str, list[click.Command]] = {
+    "Talk": [say, chat, stop, apply, download, memory.mem],
+    "Inspect": [status, dashboard, history.traj, history.recap, trust.usage, replay.replay, channels.parse],
+    "Team": [
+        trust.person,
+        trust.approvals,
+        trust.approve,
+        trust.deny,
+        channels.held,
+        trust.release,
+        trust.halt,
+        trust.resume,
+    ],
+    "Serve": [up, demo, router, worker, watchdog, daemon],
+    "Set up": [
+        setup.init,
+        setup.doctor,
+        models,
+        machine,
+        trust.secret,
+        network.network,
+        mcp.mcp,
+        skills.skills,
+        thinkers.thinkers,
+    ],
+    "Upkeep": [upkeep.backup, upkeep.restore, upkeep.reinstate, upkeep.purge, upkeep.bugreport, bench.bench],
+}
+for command in chain(*GROUPS.values()):
+    nightdesk.add_command(command)
