@@ -16,98 +16,98 @@ InnerSpace = Annotated[str, shaped(r"team|private:\S{1,200}", "team or private:N
 class Policy(Section):
     """How the agent behaves in one room, repository or mailbox."""
 
-    mode: Mode = "mention"
-    public: bool = False  # outsiders are heard, in a public space
-    auto_reply: bool = False  # and answered without a member's approval
+    mode: Mode = "mention"  # What to do with talk that is not addressed to the agent.
+    public: bool = False  # Hear outsiders, in a public space.
+    auto_reply: bool = False  # Answer outsiders without a member's approval.
 
 
 OPEN = Policy(mode="proactive", public=True, auto_reply=True)
 
 
 class Slack(Section):
-    bot_token: SecretStr | None = None
-    app_token: SecretStr | None = None  # for Socket Mode
-    signing_secret: SecretStr | None = None  # for the Events API
-    api_url: Url = "https://slack.com/api/"
-    ping_seconds: Seconds = 15  # between pings on the socket, and how long each may take
-    rooms: dict[str, Policy] = {}  # by id or name
+    bot_token: SecretStr | None = None  # The bot's token, which is always needed.
+    app_token: SecretStr | None = None  # Turns on Socket Mode.
+    signing_secret: SecretStr | None = None  # Turns on the Events API, at `/hooks/slack`.
+    api_url: Url = "https://slack.com/api/"  # The address of the Web API.
+    ping_seconds: Seconds = 15  # The time between pings on the socket, and how long each may take.
+    rooms: dict[str, Policy] = {}  # Rooms by `"#name"`, or by id, which survives a renaming.
 
 
 class TelegramRoom(Policy):
-    space: InnerSpace | None = None
+    space: InnerSpace | None = None  # `team` or `private:NAME`. Unset: the group's own space.
 
 
 class Telegram(Section):
-    token: SecretStr | None = None
-    webhook_secret: SecretStr | None = None  # unset: long polling
-    poll_seconds: int = Field(20, ge=1, le=50)  # the length of a long poll, or the time between checks of a webhook
-    api_url: Url = "https://api.telegram.org"
-    rooms: dict[str, TelegramRoom] = {}
+    token: SecretStr | None = None  # The bot's token.
+    webhook_secret: SecretStr | None = None  # Turns on the webhook, which needs `public_url`. Unset: polling.
+    poll_seconds: int = Field(20, ge=1, le=50)  # The length of a poll, or the time between checks of the webhook.
+    api_url: Url = "https://api.telegram.org"  # The address of the Bot API.
+    rooms: dict[str, TelegramRoom] = {}  # Groups by id.
 
 
 class Repository(Policy):
-    space: InnerSpace = spaces.TEAM
+    space: InnerSpace = spaces.TEAM  # The space that is granted the repository.
 
 
 class Forge(Section):
-    token: SecretStr | None = None
-    webhook_secret: SecretStr | None = None  # unset: polling
-    poll_seconds: Seconds = 60
-    repositories: dict[str, Repository] = {}
+    token: SecretStr | None = None  # The token of the agent's own account.
+    webhook_secret: SecretStr | None = None  # Turns on the webhook. Unset: polling.
+    poll_seconds: Seconds = 60  # The time between polls. With a webhook, only followed pull requests are polled.
+    repositories: dict[str, Repository] = {}  # Repositories by full name, such as `"acme/shop"`.
 
 
 class GitHub(Forge):
-    api_url: Url = "https://api.github.com"
-    app_id: int | None = None
-    private_key_file: Path | None = None
+    api_url: Url = "https://api.github.com"  # For Enterprise Server, `https://HOST/api/v3`.
+    app_id: int | None = None  # A GitHub App's id, in place of `token`.
+    private_key_file: Path | None = None  # That App's private key.
 
 
 class GitLab(Forge):
-    url: Url = "https://gitlab.com"
+    url: Url = "https://gitlab.com"  # The server's address.
 
 
 class MailServer(Section):
-    host: Annotated[str, shaped(r"[\w.:-]+", "only a host's name, such as mail.example.com")]
-    port: int | None = Field(None, ge=1, le=65535)  # unset: the usual one for `security`
-    security: Literal["tls", "starttls", "none"] = "tls"
-    user: str | None = None  # unset: the channel's address
-    password: SecretStr | None = None
+    host: Annotated[str, shaped(r"[\w.:-]+", "only a host's name, such as mail.example.com")]  # The server.
+    port: int | None = Field(None, ge=1, le=65535)  # Unset: the usual port for `security`.
+    security: Literal["tls", "starttls", "none"] = "tls"  # For a private authority, set `SSL_CERT_FILE`.
+    user: str | None = None  # Unset: the agent's address.
+    password: SecretStr | None = None  # Unset: no login.
 
 
 class Imap(MailServer):
-    password: SecretStr
-    folder: str = "INBOX"
-    poll_seconds: Seconds = 15
+    password: SecretStr  # The mailbox's password.
+    folder: str = "INBOX"  # The folder to read. Mail stays there, unread.
+    poll_seconds: Seconds = 15  # The time between reads.
 
 
 class Email(Policy):
-    address: str | None = None
-    aliases: list[str] = []  # other addresses whose mail arrives here
-    authserv_id: str | None = None  # a provider, or the receiving server's name in Authentication-Results
-    imap: Imap | None = None
-    smtp: MailServer | None = None
-    webhook_secret: SecretStr | None = None
-    mailgun_signing_key: SecretStr | None = None
-    sendgrid_public_key: str | None = None
+    address: str | None = None  # The agent's address.
+    aliases: list[str] = []  # Other addresses whose mail arrives in its mailbox.
+    authserv_id: str | None = None  # Your provider, or your server's name in `Authentication-Results`.
+    imap: Imap | None = None  # The server to read mail from.
+    smtp: MailServer | None = None  # The server to send mail through.
+    webhook_secret: SecretStr | None = None  # Turns on `/hooks/email` for Postmark or your own server.
+    mailgun_signing_key: SecretStr | None = None  # Turns on `/hooks/email/mime` for Mailgun.
+    sendgrid_public_key: str | None = None  # Turns on `/hooks/email` for SendGrid.
 
 
 class Alerts(Section):
-    token: SecretStr | None = None  # a bearer token, or the password of basic authentication
-    signing_secret: SecretStr | None = None  # for Grafana's signature
+    token: SecretStr | None = None  # A bearer token, or the password of basic authentication.
+    signing_secret: SecretStr | None = None  # Checks Grafana's signature. With both set, a request needs either.
 
 
 class Generic(Section):
-    secret: SecretStr | None = None
+    secret: SecretStr | None = None  # The Standard Webhooks secret, `whsec_...`.
 
 
 class Calendar(Section):
-    url: SecretStr | None = None
-    file: Path | None = None
-    space: InnerSpace = spaces.TEAM
-    zone: str | None = None  # of floating and all-day times. Unset: the one that the feed names, else UTC
-    lead_seconds: float = Field(600, ge=0, le=31 * 86400)
-    late_seconds: Seconds = 900  # after an event's start, until which its reminder still fires
-    poll_seconds: float = Field(300, gt=0, le=86400)
+    url: SecretStr | None = None  # The feed's `https://`, `http://` or `webcal://` address. It is never logged.
+    file: Path | None = None  # An absolute path that every router can read, in place of `url`.
+    space: InnerSpace = spaces.TEAM  # Who may see its events, including those marked private.
+    zone: str | None = None  # The zone of floating and all-day times. Unset: the feed's, else UTC.
+    lead_seconds: float = Field(600, ge=0, le=31 * 86400)  # How long before its start an event is due.
+    late_seconds: Seconds = 900  # How long after an event's start its reminder still fires.
+    poll_seconds: float = Field(300, gt=0, le=86400)  # The time between reads of the feed.
 
     @field_validator("zone")
     @classmethod

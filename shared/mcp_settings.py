@@ -26,21 +26,24 @@ def _may_be_granted(space: str) -> str:
 
 
 Name = Annotated[str, shaped("[a-z0-9][a-z0-9_-]{0,39}", "a name of up to 40 lower-case letters, digits, - and _")]
+Command = Annotated[str, shaped(r"[^\x00]+", "a command, and not empty")]
+HeaderName = Annotated[str, shaped("[A-Za-z0-9_-]+", "a name of letters, digits, - and _")]
 HeaderValue = Annotated[SecretStr, AfterValidator(_fits_a_header)]
 
 
 class McpServer(Section):
-    description: str = Field(min_length=1, max_length=200)
-    spaces: list[Annotated[str, AfterValidator(_may_be_granted)]] = ["team"]
-    allow: list[str] = []  # the tools that need no approval, or "*" for all
-    read_only: list[str] = []  # more such tools, and the only ones that speculation may call
-    timeout_seconds: Seconds = 300
-    command: Annotated[str, shaped(r"[^\x00]+", "a command, and not empty")] | None = None
-    url: HttpUrl | None = None
-    token: HeaderValue | None = None
-    headers: dict[Annotated[str, shaped("[A-Za-z0-9_-]+", "a name of letters, digits, - and _")], HeaderValue] = {}
+    description: str = Field(min_length=1, max_length=200)  # All that a Worker knows of the server at first.
+    spaces: list[Annotated[str, AfterValidator(_may_be_granted)]] = ["team"]  # Who may use it. `private:*` works too.
+    allow: list[str] = []  # The tools that need no approval, or `["*"]` for all.
+    read_only: list[str] = []  # More such tools, and the only ones that speculation may call.
+    timeout_seconds: Seconds = 300  # The longest listing or call, including the server's start.
+    command: Command | None = None  # Starts a stdio server. Sessions can read it, so write secrets as `$NAME`.
+    url: HttpUrl | None = None  # A streamable HTTP endpoint, in place of `command`.
+    token: HeaderValue | None = None  # A bearer token for `url`.
+    headers: dict[HeaderName, HeaderValue] = {}  # More headers for `url`.
 
     def lists(self, tool: str) -> bool:
+        """Return whether `tool` may be called without an approval."""
         return tool in (*self.allow, *self.read_only) or "*" in self.allow
 
     @model_validator(mode="after")

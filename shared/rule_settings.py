@@ -1,4 +1,4 @@
-"""One of `[[rules]]`, and the ways in which it can be valid and yet never match."""
+"""The settings of a rule, and warnings for rules that are valid but can never match."""
 
 import re
 from collections.abc import Iterator
@@ -17,17 +17,17 @@ GLOBS = ("source", "kind", "space", "thread", "sender")
 
 
 class Rule(Section):
-    """Matches a trigger when every condition that it states holds. Plain conditions are globs."""
+    """A rule matches a trigger when all of its conditions hold."""
 
-    name: str = Field(min_length=1)
-    action: Literal["drop", "keep"] = "drop"
-    source: str | None = None
-    kind: str | None = None
-    space: str | None = None
-    thread: str | None = None
-    sender: str | None = None
-    text: re.Pattern[str] | None = None
-    addressed: bool | None = None
+    name: str = Field(min_length=1)  # Recorded as the reason for each drop.
+    action: Literal["drop", "keep"] = "drop"  # What happens to a trigger that matches.
+    source: str | None = None  # A glob for `api` or a channel's name, in any case.
+    kind: str | None = None  # A glob for the trigger's kind, such as `message` or `ci`, in any case.
+    space: str | None = None  # A glob for the space.
+    thread: str | None = None  # A glob for the thread's name.
+    sender: str | None = None  # A glob for the sender.
+    text: re.Pattern[str] | None = None  # A Python regular expression, found anywhere in the text.
+    addressed: bool | None = None  # Whether the trigger is addressed to the agent.
 
     @field_validator("action", "source", "kind", mode="before")
     @classmethod
@@ -37,7 +37,7 @@ class Rule(Section):
     @field_validator("space", "sender")
     @classmethod
     def _prefix_in_any_case(cls, glob: str | None) -> str | None:
-        """What follows the colon is a name, which keeps its case."""
+        """Lower the case of a prefix such as `Slack:`. The name after the colon keeps its case."""
         prefix = rf"(?i)^(private|public|unverified|{'|'.join(SOURCES)}):"
         return glob and re.sub(prefix, lambda found: found[0].lower(), glob.strip())
 
@@ -60,7 +60,7 @@ class Rule(Section):
         return self
 
     def doubts(self) -> Iterator[tuple[str, str]]:
-        """Each condition that will not match as its writer meant, and why."""
+        """Yield each condition that will not match as its writer meant, and why."""
         for key in GLOBS:
             if (glob := getattr(self, key)) is not None and (cause := _doubt(key, glob)):
                 yield key, f"this can't match: {cause}"

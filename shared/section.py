@@ -1,4 +1,4 @@
-"""What all sections of the settings share."""
+"""The base class and the field types that all sections of the settings share."""
 
 import re
 from typing import Annotated
@@ -10,7 +10,7 @@ Seconds = Annotated[float, Field(gt=0, le=365 * 86400)]
 
 
 def shaped(pattern: str, words: str) -> AfterValidator:
-    """Like pydantic's `pattern`, but its error says in words what is wanted."""
+    """Return a validator for `pattern` whose error says "must be `words`", where pydantic's would show the pattern."""
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):

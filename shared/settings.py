@@ -1,4 +1,7 @@
-"""`nightdesk.toml`, overridden by `NIGHTDESK_*` environment variables."""
+"""The settings, read from `nightdesk.toml` and overridden by `NIGHTDESK_*` environment variables.
+
+The comment at the end of a setting's line is its description in the manual.
+"""
 
 import logging
 import os
@@ -36,7 +39,7 @@ log = logging.getLogger(__name__)
 
 FILE = "nightdesk.toml"
 PREFIX = "NIGHTDESK_"
-SANDBOX_PATH = "/machines/sandbox"  # where a router gives pool machines its [sandbox]
+SANDBOX_PATH = "/machines/sandbox"  # the route at which pool machines fetch [sandbox]
 PERSON = r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"
 _COMMAND_VARIABLES = ("NIGHTDESK_DATA", "NIGHTDESK_URL")
 _ROLES = ("router", "worker", "watchdog", "summary")
@@ -57,17 +60,17 @@ Name = Annotated[
 class Endpoint(Section):
     """Where a model is served. What a role leaves unset comes from `[models]`."""
 
-    api_base: Url | None = None
-    api_key: SecretStr | None = None
-    context_tokens: int | None = Field(None, ge=1000)
-    timeout_seconds: Seconds | None = None
-    vision: bool | None = None
+    api_base: Url | None = None  # The model's address. Unset: its provider's usual one.
+    api_key: SecretStr | None = None  # The key for that address. Unset: the provider's variable.
+    context_tokens: int | None = Field(None, ge=1000)  # The context window. Unset: the known one, else 32,000.
+    timeout_seconds: Seconds | None = None  # The longest call, or silence in a stream. Unset: 300.
+    vision: bool | None = None  # Whether the model is sent images. Unset: as litellm says, else true.
 
 
 class Model(Endpoint):
-    name: str = Field(min_length=1)
-    fallbacks: list["Model"] = []
-    options: dict[str, Any] = {}  # passed on to litellm, such as reasoning_effort
+    name: str = Field(min_length=1)  # The model's name in litellm. It must support tool calls.
+    fallbacks: list["Model"] = []  # Models to try in order when a call fails.
+    options: dict[str, Any] = {}  # Passed to litellm with each call, such as `reasoning_effort`.
 
     @model_validator(mode="before")
     @classmethod
@@ -76,103 +79,102 @@ class Model(Endpoint):
 
 
 class Models(Endpoint):
-    router: Model | None = None
-    worker: Model | None = None
-    watchdog: Model | None = None
-    summary: Model | None = None
-    choices: dict[str, Model] = {}
-    attempts: int = Field(8, ge=1)
-    summary_seconds: Seconds = 30
+    router: Model | None = None  # The light model, which decides what to do with each trigger.
+    worker: Model | None = None  # The strong model, which does the tasks.
+    watchdog: Model | None = None  # The model that judges sessions' progress. Unset: the Router's.
+    summary: Model | None = None  # The model that writes summaries and recaps. Unset: the Router's.
+    choices: dict[str, Model] = {}  # More models, by short name, for forks, thinkers and replays.
+    attempts: int = Field(8, ge=1)  # Tries for a request that fails while the model answers others.
+    summary_seconds: Seconds = 30  # How long the rebuild of a context waits for new summaries.
 
 
 class Sandbox(Section):
-    kind: Literal["auto", "docker", "bubblewrap", "host"] = "auto"
-    mounts: list[Path] = []
-    network: Literal["ask", "internet", "none"] = "ask"
-    allow_hosts: list[hosts.Limit] = []
-    allow_private: list[str] = []
-    variables: dict[Variable, str] = {}  # for jobs; no secrets, so nothing is masked
-    # What is unset is left to the daemon.
-    image: str | None = None
-    memory_mb: int | None = Field(None, gt=0)
-    cpus: float | None = Field(None, gt=0)
-    processes: int | None = Field(None, gt=0)
-    disk_mb: int | None = Field(None, gt=0)
+    kind: Literal["auto", "docker", "bubblewrap", "host"] = "auto"  # `auto` is Docker, else bubblewrap.
+    mounts: list[Path] = []  # Folders that commands may read. Each one's `bin/` goes on `PATH`.
+    network: Literal["ask", "internet", "none"] = "ask"  # What commands can reach.
+    allow_hosts: list[hosts.Limit] = []  # If set, commands reach only these hosts, and nobody is asked.
+    allow_private: list[str] = []  # Private names, addresses or ranges that commands may reach, with optional ports.
+    variables: dict[Variable, str] = {}  # Environment variables for commands. They are not masked.
+    image: str | None = None  # The Docker image. Unset: the built-in one.
+    memory_mb: int | None = Field(None, gt=0)  # Each session's memory. Unset: 4096.
+    cpus: float | None = Field(None, gt=0)  # Each session's processors, under Docker. Unset: 2.
+    processes: int | None = Field(None, gt=0)  # Each session's processes and threads. Unset: 2048.
+    disk_mb: int | None = Field(None, gt=0)  # What each session may add to the disk. Unset: 20480.
 
     @field_validator("variables")
     @classmethod
     def _as_spelled(cls, variables: dict[str, str]) -> dict[str, str]:
-        """The library lowers the names that it reads from the environment."""
+        """Restore the case of names that came from the environment, which pydantic-settings lowers."""
         start = f"{PREFIX}SANDBOX__VARIABLES__"
         spelled = {name[len(start) :].lower(): name[len(start) :] for name in os.environ if name.startswith(start)}
         return {spelled.get(name, name): value for name, value in variables.items()}
 
 
 class Router(Section):
-    batch_seconds: float = Field(3, ge=0, le=3600)
-    sender_per_minute: int = Field(120, ge=1)
+    batch_seconds: float = Field(3, ge=0, le=3600)  # How long overheard talk waits, to be read in one batch.
+    sender_per_minute: int = Field(120, ge=1)  # Triggers that one sender may send, or twice as many commands.
 
 
 class Worker(Section):
-    slots: int = Field(100, ge=1)
-    max_steps: int = Field(500, ge=1)
-    fork_depth: int = Field(2, ge=0)
-    fork_count: int = Field(10, ge=1)
-    propose: bool = False
-    remind_seconds: Seconds = 3600
-    drain_seconds: float = Field(25, ge=0, le=3600)
+    slots: int = Field(100, ge=1)  # Turns that one process runs at once. A waiting session holds no slot.
+    max_steps: int = Field(500, ge=1)  # Model calls that a session may make without being addressed again.
+    fork_depth: int = Field(2, ge=0)  # How deep forks may nest. 0 removes the `fork` tool.
+    fork_count: int = Field(10, ge=1)  # Forks that one task may have.
+    propose: bool = False  # Lets Workers propose changes to the agent files.
+    remind_seconds: Seconds = 3600  # When a waiting session gets its one reminder.
+    drain_seconds: float = Field(25, ge=0, le=3600)  # How long model calls may go on after SIGTERM.
 
 
 class Watchdog(Section):
-    lease_seconds: Seconds = 15
-    judge_seconds: Seconds = 300
+    lease_seconds: Seconds = 15  # How long a dead process's work waits before another takes it over.
+    judge_seconds: Seconds = 300  # The time between judgements of an active session.
 
 
 class Idle(Section):
-    enabled: bool = False
-    first_seconds: Seconds = 5
-    longest_seconds: Seconds = 1800
-    daily_calls: int = Field(200, ge=0)
-    daily_sessions: int = Field(3, ge=0)
-    daily_messages: int = Field(3, ge=0)
+    enabled: bool = False  # Lets the agent think while the team's space is quiet.
+    first_seconds: Seconds = 5  # The first wait. It doubles after each thought.
+    longest_seconds: Seconds = 1800  # The longest wait.
+    daily_calls: int = Field(200, ge=0)  # Model calls a day.
+    daily_sessions: int = Field(3, ge=0)  # Sessions that it may start in a day.
+    daily_messages: int = Field(3, ge=0)  # Messages that it may send in a day.
 
 
 class Thinkers(Section):
-    max_hops: int = Field(8, ge=1)
-    step_seconds: Seconds = 3600
+    max_hops: int = Field(8, ge=1)  # How many times in a row thinkers may wake each other.
+    step_seconds: Seconds = 3600  # The longest run of a thinker's `step`.
 
 
 class Budget(Section):
-    daily_usd: float = Field(20, ge=0)
-    daily_tokens: int | None = Field(None, ge=0)
-    person_daily_usd: float = Field(10, ge=0)
-    person_daily_tokens: int | None = Field(None, ge=0)
-    session_usd: float = Field(5, gt=0)
-    session_tokens: int | None = Field(None, gt=0)
-    unasked_messages: int = Field(50, ge=0)
+    daily_usd: float = Field(20, ge=0)  # The service's cap for each day, in UTC.
+    daily_tokens: int | None = Field(None, ge=0)  # The same in tokens. Unset: 50 million unpriced ones.
+    person_daily_usd: float = Field(10, ge=0)  # The daily cap for one person's sessions.
+    person_daily_tokens: int | None = Field(None, ge=0)  # The same in tokens. Unset: 25 million unpriced ones.
+    session_usd: float = Field(5, gt=0)  # The cap for one session and its forks.
+    session_tokens: int | None = Field(None, gt=0)  # The same in tokens. Unset: 10 million unpriced ones.
+    unasked_messages: int = Field(50, ge=0)  # Messages a day that nobody asked for.
 
 
 class Log(Section):
-    format: Literal["text", "json"] | None = None
-    level: Literal["debug", "info", "warning", "error"] | None = None
+    format: Literal["text", "json"] | None = None  # Unset: `text` for `up`, else `json`.
+    level: Literal["debug", "info", "warning", "error"] | None = None  # Unset: `warning` for `up`, else `info`.
 
 
 class Outbox(Section):
-    webhook_url: HttpUrl | None = None
-    webhook_token: SecretStr | None = None
-    webhook_spaces: list[Space] = [spaces.TEAM]
+    webhook_url: HttpUrl | None = None  # Where to post the messages that no channel carries.
+    webhook_token: SecretStr | None = None  # The bearer token for those posts.
+    webhook_spaces: list[Space] = [spaces.TEAM]  # Whose messages are posted. `private:*` and `public:*` work too.
 
 
 class Daemon(Section):
-    pool_token: SecretStr | None = None
-    follow_service: bool = False  # for `nightdesk daemon`: take [sandbox] from the service
-    offline_seconds: Seconds = 20
-    gone_seconds: Seconds = 3600
-    keep_seconds: Seconds = 7 * 86400
+    pool_token: SecretStr | None = None  # Lets a daemon join the pool. Unset: `up` makes one at each start.
+    follow_service: bool = False  # Makes `nightdesk daemon` take `[sandbox]`, except `kind`, from the service.
+    offline_seconds: Seconds = 20  # How long a machine is away before those who wait for it are told.
+    gone_seconds: Seconds = 3600  # How long a pool machine is away before its sessions fail.
+    keep_seconds: Seconds = 7 * 86400  # How long an ended session's workspace is kept.
 
 
 class Backup(Section):
-    recipients: list[Annotated[str, AfterValidator(age.checked)]] = []  # with any, backups are encrypted
+    recipients: list[Annotated[str, AfterValidator(age.checked)]] = []  # Public keys to encrypt backups for.
 
 
 class Settings(BaseSettings):
@@ -180,13 +182,13 @@ class Settings(BaseSettings):
         env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
     )
 
-    name: Name = Field("Nightdesk", max_length=40)
-    api_token: SecretStr | None = None
-    metrics_token: SecretStr | None = None
-    public_url: HttpUrl | None = None
-    database_url: SecretStr | None = None
-    redis_url: SecretStr | None = None
-    secret_key: SecretStr | None = Field(None, min_length=32)
+    name: Name = Field("Nightdesk", max_length=40)  # What the agent calls itself. It renames no channel's account.
+    api_token: SecretStr | None = None  # The operator's token. Unset: generated into the data folder.
+    metrics_token: SecretStr | None = None  # A token that opens `/metrics` and nothing else.
+    public_url: HttpUrl | None = None  # The address at which browsers, machines and Telegram reach the service.
+    database_url: SecretStr | None = None  # `postgresql://...` or `sqlite:////path`. Unset: in the data folder.
+    redis_url: SecretStr | None = None  # `redis://host:6379/0`. Separate processes need it.
+    secret_key: SecretStr | None = Field(None, min_length=32)  # Encrypts named secrets. Unset: generated.
     log: Log = Log()
     budget: Budget = Budget()
     models: Models = Models()
@@ -200,9 +202,9 @@ class Settings(BaseSettings):
     outbox: Outbox = Outbox()
     daemon: Daemon = Daemon()
     backup: Backup = Backup()
-    zone: str = "UTC"
-    home: Place | None = None
-    people: dict[Person, list[Identity]] = {}
+    zone: str = "UTC"  # The time zone of schedules.
+    home: Place | None = None  # The thread for alerts, held messages and drafts, such as `slack:C0123ABCD`.
+    people: dict[Person, list[Identity]] = {}  # Each member's accounts, such as `member-1 = ["slack:U0123ABCD"]`.
     slack: channels.Slack = channels.Slack()
     telegram: channels.Telegram = channels.Telegram()
     github: channels.GitHub = channels.GitHub()
@@ -242,7 +244,7 @@ class Settings(BaseSettings):
     @field_validator("database_url")
     @classmethod
     def _has_one_password(cls, url: SecretStr | None) -> SecretStr | None:
-        """The rest of the password would be taken for the host, which errors name."""
+        """Refuse a bare @ in the password: what follows it would be read as the host, and shown in errors."""
         if url and re.match(r"[^:/]+://[^:/]*:[^@]*@[^/?]*@", url.get_secret_value()):
             raise ValueError("write an @ in the password as %40")
         return url
@@ -256,7 +258,7 @@ class Settings(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # A bare name beside a variable for one of its keys: the library would keep only one of the two.
+        # Given both MODELS__ROUTER and MODELS__ROUTER__API_KEY, the library keeps only one. So rename the first.
         assert isinstance(env_settings, EnvSettingsSource)
         env_settings.env_vars = variables = dict(env_settings.env_vars)
         for bare in (f"{PREFIX}models__{role}".lower() for role in _ROLES):
@@ -269,12 +271,12 @@ def load(data: Path, config: Path | None = None, *, warn: Callable[[str], None] 
     path = config or data / FILE
     file = _read(path) if config or os.path.lexists(path) else written.Toml(path, "")
     values = dict(file.values)
-    # A bare name becomes a table, so that a variable can add to it, a key for instance.
+    # A model given only by name becomes a table, so that a variable can add to it, such as its key.
     if isinstance(models := values.get("models"), dict):
         values["models"] = models | {
             role: {"name": models[role]} for role in _ROLES if isinstance(models.get(role), str)
         }
-    # BaseSettings would take these as its own options.
+    # BaseSettings would take a key that starts with an underscore as one of its own options.
     if option := next((key for key in values if key.startswith("_")), None):
         raise UserError(f"Bad setting in {file.fault([option], 'no such setting')}")
     variables = sorted(name.upper() for name, value in os.environ.items() if value and name.upper().startswith(PREFIX))
@@ -305,7 +307,7 @@ def load(data: Path, config: Path | None = None, *, warn: Callable[[str], None] 
 
 
 def _doubts(settings: Settings, values: Mapping[str, Any]) -> Iterator[tuple[written.Keys, str]]:
-    """What is valid, but can't be what was meant. The rest of the service works, so it starts."""
+    """Yield each setting that is valid but can't be what was meant, and why. These only get a warning."""
     for number, rule in enumerate(settings.rules):
         yield from ((("rules", number, key), cause) for key, cause in rule.doubts())
     for name, identities in settings.people.items():
@@ -334,7 +336,7 @@ def _keys(variable: str) -> list[str]:
 
 
 def _is_read(variable: str) -> bool:
-    """Inside a section, validation refuses unknown keys by itself."""
+    """Return whether anything reads this variable. Unknown keys inside a section are left to validation."""
     first, *rest = _keys(variable)
     if field := Settings.model_fields.get(first):
         return not rest or isinstance(field.default, Section | dict)
