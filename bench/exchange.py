@@ -62,7 +62,7 @@ def text_of(message: Json) -> str:
 
 
 def images_in(messages: list[Json]) -> list[str]:
-    """Their URLs."""
+    """Return the URLs of the messages' images."""
     parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
     return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
 

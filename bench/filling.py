@@ -38,7 +38,7 @@ def words(chance: random.Random, count: int) -> str:
 
 
 def add_trajectory(tx: Tx, name: str, count: int, chance: random.Random) -> Owner:
-    """A brief, and then commands and their results in turn. `count` is odd, so that the last has its result."""
+    """Add a brief, and then commands and their results in turn. `count` is odd, so that the last has its result."""
     owner = tx.merge(Owner(id=name, queue="worker", space="team", shown_steps=count))
     tx.flush()
 
@@ -56,7 +56,7 @@ def add_trajectory(tx: Tx, name: str, count: int, chance: random.Random) -> Owne
 
 
 def add_work(tx: Tx, sessions: int, triggers: int, chance: random.Random, parked: int = 20) -> None:
-    """Each session has a thread, a request and an answer. The other triggers are talk.
+    """Add sessions, each with a thread, a request and an answer. The other triggers are talk.
 
     The last sessions are parked, by turns for an answer and for a review.
     """
@@ -91,6 +91,6 @@ def add_work(tx: Tx, sessions: int, triggers: int, chance: random.Random, parked
 
 
 def skip_indexing(tx: Tx) -> None:
-    """Or a service would spend its first hour adding all this to its search index."""
+    """Mark every row as indexed, or a service would spend its first hour adding them to its search index."""
     for table in (Trigger, Message, Step):
         tx.add(IndexMark(name=table.__tablename__, last=tx.scalar(select(func.max(table.id)))))

@@ -50,7 +50,7 @@ def _record(tx: Tx, owner: Owner, window: Window) -> int:
 
 
 def _build(tx: Tx, rebuild_id: int) -> Projection:
-    """As a turn does, from rows that are read afresh. A summary that is missing is made up, which happens once."""
+    """Build a request as a turn does, from rows read afresh. A missing summary is made up, which happens once."""
     tx.flush()
     tx.expunge_all()
     owner = tx.get_one(Owner, "s1")

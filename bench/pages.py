@@ -29,7 +29,7 @@ _TARGET = 2
 
 
 def measure(run: Run) -> list[Table]:
-    """The empty store holds one session and its trigger, so that their pages exist."""
+    """Time each page on an empty store and a full one. The empty one has one session, so that its pages exist."""
     folder, sessions, triggers = run.folder, run.scaled(SESSIONS), run.scaled(TRIGGERS)
     run.progress(f"Storing {triggers:,} triggers and {sessions:,} sessions")
     for name, counts in (("empty", (1, 1)), ("full", (sessions, triggers))):
@@ -55,7 +55,7 @@ def _load(client: httpx.Client, page: str) -> None:
 
 @contextmanager
 def _signed_in(data: Path) -> Iterator[httpx.Client]:
-    """A service with no model, which so runs no command, and a member's browser."""
+    """Yield a member's signed-in client for a service that has no model, and so runs no command."""
     with service.running(data, {"sandbox__kind": "host"}) as running:
         token = running.http.post("/v1/people/member-1/token").json()
         with httpx.Client(base_url=running.http.base_url, trust_env=False, timeout=60) as client:

@@ -32,7 +32,7 @@ Plan = Generator[Call, Result, Conclusion]
 
 
 def replay(plan: Plan, request: Request) -> Call | Waiting | Conclusion:
-    """The plan's first call that the history lacks, or else the job it waits for, or else its end."""
+    """Return the plan's first call that the history lacks, or else the job it waits for, or else its end."""
     answers = {m["tool_call_id"]: text_of(m) for m in request.messages if m["role"] == "tool"}
     # One iterator for the whole plan, so that a repeated command is matched with its later result.
     history = iter(request.calls)

@@ -24,7 +24,7 @@ class Run:
     failures: list[BaseException] = field(default_factory=list)  # to be raised once the tables are shown
 
     def repeated(self, play: Callable[[int], T]) -> list[T]:
-        """For each seed. A failure or Ctrl-C ends the repeats, and loses none that were complete."""
+        """Call `play` with each seed. A failure or Ctrl-C ends the repeats, and loses none that were complete."""
         found: list[T] = []
         try:
             for seed in range(1, self.repeats + 1):
@@ -75,7 +75,7 @@ def verdict(found: Figure, target: float, *, at_least: bool = False) -> str:
 def compared(
     measure: str, base: Figure, other: Figure, target: float | None, *, at_least: bool = False
 ) -> list[str | Figure]:
-    """A row: the measure, both figures, their ratio, and the target."""
+    """Return a table's row: the measure, both figures, their ratio, and the verdict on the target."""
     return [
         measure,
         base,
@@ -86,12 +86,12 @@ def compared(
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    """The nearest rank."""
+    """Return the percentile by nearest rank."""
     return sorted(values)[math.ceil(share * len(values)) - 1]
 
 
 def side_by_side(run: Run, arms: Mapping[str, Callable[[], object]]) -> dict[str, Figure]:
-    """Each arm's median time in each repeat. The arms take turns, so a busy moment slows them alike."""
+    """Return each arm's median time in each repeat. The arms take turns, so a busy moment slows them alike."""
     found = {name: Figure([], "ms") for name in arms}
     for _ in range(run.repeats):
         samples: dict[str, list[float]] = {name: [] for name in arms}

@@ -55,7 +55,7 @@ def process(command: Sequence[str], settings: Settings, log: Path) -> Iterator[s
 
 @contextmanager
 def running(data: Path, settings: Settings, command: Sequence[str] = (*NIGHTDESK, "up")) -> Iterator[Service]:
-    """A process that serves the API. It may not yet be able to run a task: see `ready`."""
+    """Run a process that serves the API for the block. It may not yet be able to run a task: see `ready`."""
     data.mkdir(exist_ok=True)
     address, log = data / "address", data / "output"
     address.unlink(missing_ok=True)

@@ -26,7 +26,7 @@ def prompt_tokens(body: Json) -> int:
 
 
 def find_fault(body: Json) -> str | None:
-    """The first reason, other than its size, for which a provider would refuse this request."""
+    """Return the first reason, other than its size, for which a provider would refuse this request, or None."""
     try:
         return next(_faults(body), None)
     except (AttributeError, KeyError, TypeError) as error:

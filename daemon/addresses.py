@@ -1,4 +1,4 @@
-"""What a name leads to, as seen from this machine."""
+"""Looks up host names from this machine, and tells whether an address is the machine's own."""
 
 import asyncio
 import errno
@@ -18,12 +18,16 @@ _silent: dict[str, float] = {}
 
 
 async def look_up(target: Target) -> list[Address]:
-    """Raises `socket.gaierror`."""
+    """Return the target's addresses, or raise `socket.gaierror`."""
     return await in_thread(lambda: _resolve(target.host, target.port))
 
 
 async def look_up_relayed(target: Target) -> list[Address]:
-    """Empty if only the company's proxy can resolve it. That may pick any address, so the worst stand for all."""
+    """Return the addresses to check for a target that the company's proxy will connect to.
+
+    That proxy may pick any of them, so the private ones stand for all. The list is empty if only the proxy can resolve
+    the name.
+    """
     if time.monotonic() < _silent.get(target.host, 0):
         return []
     try:
@@ -39,13 +43,13 @@ async def look_up_relayed(target: Target) -> list[Address]:
 
 
 def looks_private(target: Target) -> bool:
-    """By its name alone: one word, an ending that is kept for local use, or a number that a proxy may take as one."""
+    """Return whether the name is one word, has an ending kept for local use, or could be read as an address."""
     ending = target.host.rpartition(".")[2]
     return ending == target.host or ending in _LOCAL_ENDINGS or ending[0].isdigit()
 
 
 def unresolved_refusal(network: Network, target: Target, *, public: bool) -> str | None:
-    """Judges a name that only the company's proxy can resolve."""
+    """Return why a name that only the company's proxy can resolve is refused, or None."""
     refusal = address_refusal(network, target, _SOME_PRIVATE, public=public) if looks_private(target) else None
     return refusal and refusal.replace(str(private_kind(_SOME_PRIVATE)), "a local name")
 
@@ -58,7 +62,7 @@ def is_address(host: str) -> bool:
 
 
 def without_lookup(target: Target) -> list[Address]:
-    """Its addresses, if it is an address in any spelling, or `localhost`."""
+    """Return the target's addresses if its host is `localhost` or an address in any spelling, or else nothing."""
     try:
         return _resolve(target.host, target.port, 0 if target.host == "localhost" else socket.AI_NUMERICHOST)
     except socket.gaierror:
@@ -66,13 +70,13 @@ def without_lookup(target: Target) -> list[Address]:
 
 
 def _resolve(host: str, port: int, flags: int = 0) -> list[Address]:
-    """IPv4 comes first, because a broken IPv6 route is common and fails slowly."""
+    """Return the host's addresses with IPv4 first, because a broken IPv6 route is common and fails slowly."""
     found = socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM, flags=flags)
     return sorted((ip_address(entry[4][0]) for entry in found), key=lambda address: address.version)
 
 
 def is_own(address: Address) -> bool:
-    """Whether a public address is on one of this machine's interfaces. It asks the kernel, and sends nothing."""
+    """Return whether a public address is on one of this machine's interfaces. No packet is sent."""
     if private_kind(address):
         return False
     address = destination(address)
@@ -84,5 +88,5 @@ def is_own(address: Address) -> bool:
             return ip_address(probe.getsockname()[0]) == address
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRINUSE):
-            raise  # no answer, so no connection
+            raise  # the check could not be made, so the connection must fail
         return False

@@ -25,7 +25,7 @@ class Questions:
         self._folder.mkdir(mode=0o700, exist_ok=True)
 
     def forget(self) -> None:
-        """A new daemon asks again for the jobs that the service still wants."""
+        """Delete all open questions. A new daemon asks again for the jobs that the service still wants."""
         discard(*self._folder.iterdir())
 
     def open(self) -> list[str]:
@@ -36,7 +36,7 @@ class Questions:
         return texts
 
     def answer(self, question: str, *, allow: bool) -> bool:
-        """False if no such question is open."""
+        """Record the owner's answer. Return False if no such question is open."""
         if not (re.fullmatch("[0-9a-f]+", question) and (self._folder / f"{question}.question").exists()):
             return False
         (self._folder / f"{question}.answer").write_text("allow" if allow else "deny")
@@ -56,7 +56,7 @@ class Questions:
         return question
 
     async def wait(self, question: str, withdrawn: asyncio.Event) -> str:
-        """Returns "approved", "denied", "withdrawn" or "expired"."""
+        """Wait for the answer, and return "approved", "denied", "withdrawn" or "expired"."""
         answer = self._folder / f"{question}.answer"
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
@@ -71,7 +71,7 @@ class Questions:
             discard(self._folder / f"{question}.question", answer)
 
     def read_terminal(self) -> None:
-        """Blocks for as long as there is a terminal to read."""
+        """Record the answers typed at the terminal. Blocks until the terminal closes."""
         with contextlib.suppress(OSError), open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as terminal:
             for line in terminal:
                 typed = re.fullmatch(r"(allow|deny) +(\w+)", line.decode(errors="replace").strip())

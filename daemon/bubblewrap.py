@@ -64,7 +64,7 @@ class Bubblewrap:
 
     def inside(self, root: Path) -> Folders:
         def unless_taken(usual: Path) -> Path:
-            """A mount point inside a folder that jobs write could be swapped for a symlink."""
+            """Return `usual`, or another path if it overlaps a shown folder, where a job could swap it for a link."""
             taken = any(_overlap(shown, usual) for shown in (*self._exposure.mounts, *self._exposure.folders))
             return OWN / usual.name if taken else usual
 
@@ -100,7 +100,7 @@ class Bubblewrap:
         cgroups.remove(prefix)
 
     def _trust(self) -> dict[str, str]:
-        """pip, uv and Node bring their own authorities, and would miss one that was added to this machine."""
+        """Return variables that point pip, uv and Node at this machine's certificate authorities, not their own."""
         bundle = next((path for path in trust.BUNDLES if Path(path).is_file()), None)
         return dict.fromkeys(CA_VARIABLES, bundle) if bundle and self._exposure.network.enabled else {}
 
@@ -116,7 +116,7 @@ class Bubblewrap:
         return arguments
 
     def _shown(self, program: str) -> list[str]:
-        """The mounts and the allowed folders, outermost first, and then covers for what is hidden in those."""
+        """Return arguments that mount the shown folders, outermost first, and cover the hidden paths in them."""
         mounts, hidden = self._exposure.mounts, self._exposure.hidden
         folders = [folder for folder in self._exposure.folders if not any(map(folder.is_relative_to, hidden))]
         secrets = [path for path in _outermost(hidden) if any(map(path.is_relative_to, folders))]
@@ -136,13 +136,13 @@ class Bubblewrap:
             arguments += ["--bind", str(path), str(path)] if path in {*folders, *pinned} else self._read_only(path)
         for secret in secrets:
             arguments += _cover(secret, secret) + (["--remount-ro", str(secret)] if secret.is_dir() else [])
-        # That holds only within a mount namespace, so jobs must not be able to make another.
+        # Mount points are pinned only within a mount namespace, so jobs must not be able to make another.
         if any(writable(path.parent) for path in (*secrets, *mounts, *folders)) and _can_disable_userns(program):
             arguments.append("--disable-userns")
         return arguments
 
     def _read_only(self, path: Path) -> list[str]:
-        """Shows `path`, with covers over what is hidden and over the original workspace."""
+        """Return arguments that mount `path` read-only, covering the hidden paths and the original workspace."""
         source = path.resolve()
         arguments = ["--ro-bind", str(source), str(path)]
         secrets = filter(None, (*self._exposure.hidden, self._exposure.workspace))
@@ -152,7 +152,7 @@ class Bubblewrap:
 
 
 def _cover(secret: Path, place: Path) -> list[str]:
-    """An empty folder, or for a file a device, which can't be opened through such a mount."""
+    """Return arguments that cover a folder with an empty one, or a file with a device that can't be opened."""
     return ["--tmpfs", str(place)] if secret.is_dir() else ["--ro-bind", "/dev/null", str(place)]
 
 
@@ -171,7 +171,7 @@ def _can_disable_userns(program: str) -> bool:
 
 
 def _identity(folder: Path, home: Path) -> list[str]:
-    """Stand-ins for the files in /etc that would name the machine's users and hosts."""
+    """Write and mount stand-ins for the files in /etc that would name the machine's users and hosts."""
     files = {
         "passwd": f"worker:x:1000:1000::{home}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
         "group": "worker:x:1000:\nnogroup:x:65534:\n",

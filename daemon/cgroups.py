@@ -15,7 +15,10 @@ _MARKS = ("user.delegate", "trusted.delegate")  # as systemd sets them
 
 
 def confine(prefix: str, processes: list[int], memory: int, tasks: int) -> None:
-    """Call before the sandbox's first job. Whatever this can't limit is still watched."""
+    """Move the processes into new cgroups with these limits. Call it before the sandbox's first job.
+
+    A limit that can't be set here is still enforced by the sandbox's guard.
+    """
     for controller in CONTROLLERS:
         if not (parent := _delegated(controller)):
             continue
@@ -37,13 +40,13 @@ def confine(prefix: str, processes: list[int], memory: int, tasks: int) -> None:
 
 
 def of(prefix: str) -> list[Path]:
-    """The sandbox's own, if it has any."""
+    """Return the sandbox's cgroups, if it has any."""
     groups = {parent / _name(prefix) for parent in map(_delegated, CONTROLLERS) if parent}
     return [group for group in groups if group.exists()]
 
 
 def remove(prefix: str) -> None:
-    """Call once the sandbox has been killed. Its processes may take a moment to leave."""
+    """Remove a killed sandbox's cgroups, waiting a moment for its processes to leave."""
     for _ in range(100):
         with contextlib.suppress(OSError):
             for group in of(prefix):
@@ -53,7 +56,7 @@ def remove(prefix: str) -> None:
 
 
 def remove_empty() -> None:
-    """Those of sandboxes that ended with no daemon there. The kernel refuses to remove one that is in use."""
+    """Remove the cgroups of sandboxes that ended while no daemon ran. The kernel keeps any that is in use."""
     for parent in filter(None, map(_delegated, CONTROLLERS)):
         for group in parent.glob(_name("*")):
             with contextlib.suppress(OSError):
@@ -61,7 +64,7 @@ def remove_empty() -> None:
 
 
 def ceilings(controller: str) -> dict[Path, int]:
-    """The limits of the daemon's own cgroup and those above it, which its sandboxes share with it."""
+    """Return the limit of the daemon's cgroup and of each one above it. Its sandboxes share these limits."""
     own, found = _own(controller), {}
     for folder in (folder for folder in (own, *own.parents) if folder.is_relative_to(TOP)) if own else ():
         for name in _LIMITS[controller]:
@@ -72,7 +75,7 @@ def ceilings(controller: str) -> dict[Path, int]:
 
 
 def _delegated(controller: str) -> Path | None:
-    """Being able to write to a cgroup, as root always is, does not make it the daemon's."""
+    """Return the cgroup that was delegated to the daemon, or None. Write access, which root always has, is no proof."""
     if not (own := _own(controller)):
         return None
     # In the second version, a cgroup that holds processes can't share out its resources, so sandboxes go beside it.

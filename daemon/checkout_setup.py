@@ -41,9 +41,9 @@ def keep(session: Session, part: Part) -> None:
 
 
 async def prepare(session: Session, sandbox: Sandbox, frame: Run, setup: Setup, stop: asyncio.Event) -> bytes | Result:
-    """Call in the session's turn. Returns the script for its own sandbox, or else the job's result.
+    """Return the script that runs the setup, or else the job's result. Call it while holding the session's turn.
 
-    With no folder to run it in, the result holds the command, for the Worker to judge.
+    If there is no folder to run the setup in, the result holds the command, for the Worker to judge.
     """
     try:
         command, network = _command(setup), session.machine.exposure.network

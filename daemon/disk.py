@@ -14,7 +14,10 @@ _COMPLAINTS = (os.strerror(errno.ENOSPC).lower(), os.strerror(errno.EDQUOT).lowe
 
 
 def explained(result: Result, data: Path) -> Result:
-    """Programs that run out of space often free it again as they fail, so their words count as well as the figures."""
+    """Return the result with a note about the disk, if the job seems to have run out of space.
+
+    Programs often free the space again as they fail, so their output counts as well as the disk's figures.
+    """
     if (result.exit_code == 0 and not result.output.endswith(LOST)) or result.state == "stopped":
         return result
     try:

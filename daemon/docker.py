@@ -95,7 +95,7 @@ class Docker:
         return container
 
     def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
-        """A second container, which shares only the network and always has Python, binds and hands over."""
+        """Return a socket on the container's loopback, bound by a helper container that is sure to have Python."""
         with (
             self._connect() as engine,
             tempfile.TemporaryDirectory(prefix="handover-", dir=root) as folder,
@@ -126,13 +126,13 @@ class Docker:
             log.warning("Container %s is left for the next start to collect: %s", handle[:12], error)
 
     def process(self, handle: str) -> int:
-        """The id of the container's process 1, or 0 if the daemon can't see it."""
+        """Return the id of the container's process 1, or 0 if the daemon can't see it."""
         with self._connect(ANSWER_SECONDS) as engine:
             pid = engine.process(handle)
         return pid if handle in Path(f"/proc/{pid}/cgroup").read_text() else 0
 
     def written(self, handle: str) -> int:
-        """The bytes of the container's files outside its mounts, such as those in /tmp."""
+        """Return the size in bytes of the container's files outside its mounts, such as those in /tmp."""
         with self._connect() as engine:
             return engine.written(handle)
 
@@ -174,7 +174,7 @@ class Docker:
         return {"Image": image, "Entrypoint": command, "User": "{}:{}".format(*self._user)}
 
     def _environment(self, inside: Folders, of_image: list[str]) -> list[str]:
-        """The engine keeps the image's other variables."""
+        """Return the variables to set in the container. The engine keeps the image's other variables."""
         variables = environment(inside, self._exposure)
         theirs = [entry.removeprefix("PATH=") for entry in of_image if entry.startswith("PATH=")]
         path = variables["PATH"].replace(SYSTEM_PATH, ":".join([*theirs, SYSTEM_PATH, f"{inside.home}/.local/bin"]))
@@ -183,5 +183,5 @@ class Docker:
 
 
 def _data(root: Path) -> Path:
-    """The data folder, given DATA/sessions/SESSION."""
+    """Return the data folder, given DATA/sessions/SESSION."""
     return root.parent.parent

@@ -24,7 +24,7 @@ class Engine:
         self._create: Callable[[dict[str, Any]], dict[str, str]] = api.create_container_from_config
 
     def problem(self, paths: list[Path]) -> str | None:
-        """The daemon and a supervisor talk through FIFOs, which needs one kernel, one file system and one user."""
+        """Return why this engine can't be used, or None. Our FIFOs need one kernel, one file system and one user."""
         info = self._api.info()
         if info["KernelVersion"] != os.uname().release:
             return f"its engine runs on another machine or in a virtual one: {SHARED}"
@@ -68,7 +68,7 @@ class Engine:
     def launch(self, data: Path, settings: dict[str, Any], mounts: list[Mount], host: dict[str, Any]) -> str:
         """Runs a container until it prints `ready`, and returns its id. It removes itself when it exits."""
         confined = {"CapDrop": ["ALL"], "SecurityOpt": ["no-new-privileges"], "LogConfig": {"Type": "none"}}
-        # Given as it is sent, since the SDK's helpers add the user's proxy settings, passwords included.
+        # This is the API's raw form, since the SDK's helpers add the user's proxy settings, passwords included.
         config = settings | {
             "Labels": {LABEL: str(data)},
             "Healthcheck": {"Test": ["NONE"]},
@@ -109,14 +109,14 @@ class Engine:
                 self._api.wait(container, timeout=self._api.timeout, condition="removed")
 
     def containers(self, data: Path) -> dict[str, str]:
-        """The state of each container of the daemon with this data folder."""
+        """Return the state of each container that belongs to the daemon with this data folder."""
         listed = self._api.containers(all=True, filters={"label": f"{LABEL}={data}"})
         return {container["Id"]: container["State"] for container in listed}
 
 
 @contextlib.contextmanager
 def connect(host: str, seconds: int) -> Iterator[Engine]:
-    """The SDK's errors are raised as `RefusedError`. A connection that breaks raises `OSError`."""
+    """Connect to the engine. The SDK's errors become `RefusedError`, and a broken connection raises `OSError`."""
     try:
         client = docker.from_env(environment={**os.environ, "DOCKER_HOST": host}, timeout=seconds)
         with contextlib.closing(client):

@@ -25,7 +25,7 @@ def default_name() -> str:
 
 
 def obtain(api: APIClient, name: str) -> dict[str, Any]:
-    """Describes the image. Callers that overlap share one attempt, and after a failure the next tries again."""
+    """Return the image's description, building or pulling it if need be. Concurrent callers share one attempt."""
     with _lock:
         first = name not in _under_way
         attempt = _under_way.setdefault(name, Future())

@@ -17,7 +17,7 @@ def bind(source: Path, target: Path, *, writable: bool = False) -> Mount:
 
 
 def own(outside: Folders, inside: Folders, user: tuple[int, int]) -> list[Mount]:
-    """The session's folders, and accounts that give its user a name and a home whatever the image."""
+    """Return mounts for the session's folders, and for accounts that give its user a name and home in any image."""
     uid, gid = user
     accounts = {
         "passwd": f"root:x:0:0::/root:/bin/sh\nworker:x:{uid}:{gid}::{inside.home}:/bin/sh\n",
@@ -33,7 +33,7 @@ def own(outside: Folders, inside: Folders, user: tuple[int, int]) -> list[Mount]
 
 
 def shown(exposure: Exposure, engine_socket: Path | None) -> list[Mount]:
-    """The mounts and the allowed folders, with covers over what is hidden in them. The engine sorts them."""
+    """Return mounts for the shown folders, and covers for the hidden paths in them. The engine sorts them."""
     hidden = [*exposure.hidden, *filter(None, [engine_socket])]
     folders = [folder for folder in exposure.folders if not any(map(folder.is_relative_to, hidden))]
     covers = {secret: secret for secret in hidden if any(map(secret.is_relative_to, folders))}

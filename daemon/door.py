@@ -1,6 +1,6 @@
-"""Decides on each connection: by this machine's own limits first, and then by the service's ruling.
+"""Decides on each connection of a job: first by this machine's own limits, and then by the service's decision.
 
-Rulings, and so the secrets in them, are kept only in memory.
+The service's decisions can hold secrets, so they are kept only in memory.
 """
 
 import asyncio
@@ -21,10 +21,10 @@ from .proxy_http import ProxyError
 
 log = logging.getLogger(__name__)
 
-ANSWER_SECONDS = 20  # for the service to rule
-OWN_GROUND_SECONDS = 3  # for one that is away, where the machine can do without
+ANSWER_SECONDS = 20  # for the service to decide
+OWN_GROUND_SECONDS = 3  # for a service that is away, where the machine can decide alone
 REPORT_SECONDS = 1
-LOOK_SECONDS = 0.25  # at whether a client that waits for a person is still there
+LOOK_SECONDS = 0.25  # between checks that a client that waits for a person is still there
 TOLD_REFUSALS = 20  # for each sandbox, so that a job can't flood the log
 COUNTED = 200  # hosts, for each sandbox; the rest are counted together
 OTHER_HOSTS = "(others)"
@@ -41,7 +41,7 @@ class Passage:
 
 
 class Doors:
-    """What the sessions' doors share: the machine's limits, its package indexes, and the link to the service."""
+    """What all sessions' network access shares: the machine's limits, its package indexes and the service's link."""
 
     def __init__(self, network: Network, indexes: Callable[[], Awaitable[frozenset[Target]]]) -> None:
         self.network, self.indexes = network, indexes
@@ -50,7 +50,7 @@ class Doors:
         self._counts: Counter[tuple[Id, str, Outcome, str | None]] = Counter()
 
     def of(self, session: str) -> "Door":
-        """The sandbox in which a session rehearses a setup has a door of its own, under its name and `REHEARSAL`."""
+        """Return a session's access. A sandbox that rehearses a setup has its own, named with `REHEARSAL` added."""
         if session not in self._doors:
             self._doors[session] = Door(Id(session.removesuffix(REHEARSAL)), self)
         return self._doors[session]
@@ -59,7 +59,7 @@ class Doors:
         self._doors.pop(session, None)
 
     def connect(self, send: Callable[[Knock | Connections], None] | None) -> None:
-        """Rulings hold while the service is away, and are asked for again when it is back."""
+        """Set how frames are sent, or None while the service is away. Decisions are kept until it is back."""
         self._send = send
         if send:
             self.report()
@@ -95,7 +95,7 @@ class Doors:
 
 
 class Door:
-    """One session's."""
+    """Decides on one session's connections, and remembers the service's decisions and the latest refusals."""
 
     def __init__(self, session: Id, doors: Doors) -> None:
         self._session, self._doors = session, doors
@@ -109,20 +109,20 @@ class Door:
 
     @contextlib.contextmanager
     def setting_up(self, project: str) -> Iterator[None]:
-        """The network is open meanwhile. What the setup left running is then ruled on like any other process."""
+        """Open the network for a project's setup. Whatever it leaves running is then checked like any process."""
         self._project = project
         try:
             yield
         finally:
             self._project = None
-            self._doors.report()  # ahead of the next command's knocks
+            self._doors.report()  # before the next command asks about any host
             self.rethink()
 
     @contextlib.asynccontextmanager
     async def passage(
         self, target: Target, has_left: HasLeft, *, public: bool, relayed: bool = False
     ) -> AsyncIterator[Passage]:
-        """Raises `ProxyError` if it is refused. The block is cut short, by `TimeoutError`, if its ruling changes."""
+        """Admit a connection or raise `ProxyError`. If the decision changes, `TimeoutError` cuts the block short."""
         changed, project = self._changed, self._project
         try:
             passage = await self._admit(target, has_left, public=public, relayed=relayed)
@@ -147,7 +147,7 @@ class Door:
                 watcher.cancel()
 
     def refuse(self, target: Target, reason: str) -> None:
-        """Puts a refusal on the record, and keeps its reason for the jobs that are running."""
+        """Count and log a refusal, and keep its reason for the jobs that are running."""
         self._count(target.host, "refused")
         if reason not in self._logged and len(self._logged) < TOLD_REFUSALS:
             self._logged.add(reason)
@@ -165,11 +165,11 @@ class Door:
                 self._rulings[key] = ruling
 
     def forget(self) -> None:
-        """New connections are ruled on afresh."""
+        """Drop the stored decisions, so that the service is asked again about new connections."""
         self._rulings.clear()
 
     def rethink(self) -> None:
-        """And so are those that are open, or waiting."""
+        """Drop the stored decisions, and ask again about open and waiting connections too."""
         self.forget()
         for knock in self._asked:
             self._doors.knock(knock)
@@ -177,11 +177,11 @@ class Door:
         self._changed = asyncio.Event()
 
     async def _admit(self, target: Target, has_left: HasLeft, *, public: bool, relayed: bool) -> Passage:
-        """Only a name that is allowed is looked up, since a lookup can carry data out."""
+        """Return the decision and the addresses to use. Only an allowed name is looked up: a lookup can leak data."""
         if refusal := name_refusal(self._doors.network, target):
             raise ProxyError(403, refusal)
         ground = self._ground(is_index := target in await self._doors.indexes())
-        is_index &= not public  # which gets no private address, even an index's
+        is_index &= not public  # a public session gets no private address, even an index's
         if (known := without_lookup(target)) and not is_index:  # nobody is asked about what no answer could allow
             self._permitted(target, known, public=public)
         decision = functools.partial(self._decision, target.host, has_left)
@@ -223,7 +223,7 @@ class Door:
         raise ProxyError(403, str(verdicts[addresses[0]]))
 
     async def _at_index(self, target: Target, addresses: list[Address]) -> list[Address]:
-        """Those where one of the machine's package indexes is served. A company's mirror is often private."""
+        """Return those of the addresses that serve one of the machine's package indexes, which are often private."""
         served: set[Address] = set()
         for index in await self._doors.indexes():
             with contextlib.suppress(OSError):
@@ -231,7 +231,7 @@ class Door:
         return [address for address in addresses if address in served]
 
     async def _decision(self, host: str, has_left: HasLeft, ground: Ground | None) -> Ruling:
-        """Waits for a person for as long as the service says.
+        """Return the decision that allows the host, waiting for a person as long as the service says, or raise.
 
         A client may give up sooner. Its job is then told why, and its request is never sent, as it may be repeated.
         """
@@ -264,7 +264,7 @@ class Door:
         for waited in range(1, ANSWER_SECONDS + 1):
             if (await asyncio.wait([answer], timeout=1))[0]:
                 return answer.result()
-            # A service that is only slow is waited for, since its ruling brings the host's secrets.
+            # A service that is only slow is waited for, since its decision brings the host's secrets.
             if own and waited >= OWN_GROUND_SECONDS and not self._doors.is_connected:
                 break
         if own:

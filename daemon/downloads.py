@@ -44,11 +44,11 @@ _FETCH_LINE = re.compile(
 
 
 class NoDownloadError(Exception):
-    """Says what the request is instead."""
+    """The request is not a download. The message says what it is instead."""
 
 
 async def narrowed(request: Request, body: Body, granted: tuple[Field, ...]) -> tuple[Request, Body]:
-    """The request with only what a download needs, and its body. `granted` are its headers that hold a secret."""
+    """Return the request cut down to what a download needs, and its body. `granted` are headers that hold a secret."""
     if len(request.path) > URL_CHARS:
         raise NoDownloadError(f"an address of over {URL_CHARS} characters")
     query = unquote(request.path.partition("?")[2]).lower()
@@ -80,7 +80,7 @@ def _needed(request: Request) -> tuple[tuple[str, str], ...]:
 
 
 async def _git_fetch(request: Request, body: Body) -> tuple[Request, Body]:
-    """As git does, it gives the length of a short one, and sends a long one in chunks."""
+    """Return a checked git fetch and its body. As git does, give a short one a length and send a long one in chunks."""
     lines, start = _fetch_lines(body), b""
     request = request.having("Content-Type", _FETCH_TYPE)
     try:
@@ -93,7 +93,7 @@ async def _git_fetch(request: Request, body: Body) -> tuple[Request, Body]:
 
 
 async def _fetch_lines(body: Body) -> Body:
-    """Yields only whole lines that ask for objects or refs, or a path that ends like git's would take any upload."""
+    """Yield only whole lines that ask for objects or refs. Otherwise any upload could pass by using git's path."""
     held = b""
     async for data in body:
         held, at = held + data, 0

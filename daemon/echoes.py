@@ -20,7 +20,10 @@ class Echoes:
         return self._covered(data, data)
 
     async def stream(self, body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        """Holds back what could be the start of an echo. None spans lines, so events and logs come with no delay."""
+        """Yield the body with secrets covered, holding back what could be the start of one.
+
+        No secret spans lines, so whole lines of events and logs pass with no delay.
+        """
         raw = shown = b""
         async for data in body:
             raw += data
@@ -49,7 +52,7 @@ def _forms(value: str) -> Iterator[str]:
 
 @functools.lru_cache(256)
 def _pattern(form: str) -> tuple[re.Pattern[bytes], int]:
-    """For lowered text, with any character but a letter or digit escaped in any common way; and its longest match."""
+    """Return a pattern that finds `form` in lower-case text under any common escaping, and its longest match's size."""
     parts = [(char.lower().encode(), 1) if char.isascii() and char.isalnum() else _escapes(char) for char in form]
     return re.compile(b"".join(part for part, _ in parts)), sum(size for _, size in parts)
 

@@ -1,4 +1,4 @@
-"""File operations. `operations.sh` moves bytes in and out of the sandbox, and the rest happens here."""
+"""File operations. A shell library moves bytes in and out of the sandbox, and the rest happens here."""
 
 import asyncio
 import base64
@@ -109,7 +109,7 @@ class Files:
         return Result(self.job, "exited", 0, output=state, files=files)
 
     async def writing_script(self, operation: Write | Edit | Restore) -> bytes:
-        """Changes nothing yet. The script is the job, and so runs at most once."""
+        """Return the script that makes the change. It runs as the job, and so at most once; nothing changes yet."""
         if isinstance(operation, Restore):
             self.session.put(f"{self.job}.new", base64.b64decode(operation.patch))
             base = self.inside.base if Project.of(self.session.root).setup else ""
@@ -124,12 +124,12 @@ class Files:
         elif operation.base64:
             content = base64.b64decode(operation.content)
         else:
-            content, note = await self._in_its_form(operation)
+            content, note = await self._in_existing_form(operation)
         self.session.put(f"{self.job}.new", content)
         return self._script("copy_in", self.inside.control / f"{self.job}.new", operation.path, expected, note)
 
-    async def _in_its_form(self, write: Write) -> tuple[bytes, str]:
-        """The bytes to write, and a note if they are not simply the content in UTF-8."""
+    async def _in_existing_form(self, write: Write) -> tuple[bytes, str]:
+        """Return the content in the existing file's encoding and line endings, and a note if that changed it."""
         given, limit = utf8(write.content, "content"), MAX_FILES_BYTES
         _, old = await self._call("copy_out_if_any", (write.path, limit), limit, TIME_LIMIT_SECONDS)
         file = await in_thread(lambda: TextFile.of(write.path, old, whole=len(old) < limit))

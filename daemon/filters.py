@@ -19,7 +19,7 @@ _COMMAND = 'sh "$(git rev-parse --git-common-dir)/nightdesk/filter.sh"'
 
 
 def install_script(copy: Git) -> None:
-    """With the checks that keep what is private from being pushed. A repeat changes nothing."""
+    """Install the filter script, and the checks that keep private content from being pushed. Safe to repeat."""
     (copy.folder / ".git/nightdesk/filter.sh").write_text(script("filter.sh"))
     (hook := copy.folder / ".git/hooks/pre-push").parent.mkdir(exist_ok=True)
     hook.write_text(f"#!/bin/sh\nexec {_COMMAND} pre-push\n")
@@ -46,7 +46,7 @@ class Filters:
         return f"diff={AS_FOUND}"
 
     def install(self, drivers: Iterable[str]) -> None:
-        """Call with every driver that an attribute names, as new files may come under it."""
+        """Set up the stand-in filters. Pass every driver that an attribute names, as new files may come under it."""
         found: dict[str, list[str]] = {driver: [] for driver in drivers} | self._tracked
         if not found:
             return
@@ -77,7 +77,7 @@ class Filters:
         self._copy("config", f"filter.{driver}.required", "true")
 
     def _record(self, driver: Path, checked_out: Path, paths: list[str], *, lfs: bool) -> bool:
-        """Returns whether any file differs from its stored form."""
+        """Record each file beside its stored form, and return whether any of them differ."""
         differs = False
         for path in paths:
             if (file := checked_out / path).is_symlink() or not file.is_file():
@@ -93,7 +93,7 @@ class Filters:
         return differs
 
     def _keep(self, file: Path) -> str:
-        """Returns the name under which its content is kept, which is its id as a blob."""
+        """Keep a copy of the file's content, and return its name, which is its id as a blob."""
         with file.open("rb") as opened:
             header = b"blob %d\0" % os.fstat(opened.fileno()).st_size
             name = hashlib.file_digest(opened, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()
@@ -101,7 +101,7 @@ class Filters:
         return name
 
     def _offer_to_lfs(self, pointer: Path, found: str) -> None:
-        """Should a job set up Git LFS itself, that takes over, and looks for the content in its own store."""
+        """Link the content into Git LFS's own store, where LFS looks for it if a job sets LFS up."""
         with pointer.open("rb") as start, (self._folder / "files" / found).open("rb") as content:
             oid = hashlib.file_digest(content, "sha256").hexdigest()
             if oid.encode() not in start.read(1024):

@@ -46,7 +46,7 @@ class Gate:
         self._policy, self._questions, self._audit = policy, questions, audit
 
     async def admit(self, frame: Run, stop: asyncio.Event) -> Run:
-        """Returns the job as it may run, or raises `RefusedError`. What can't be logged does not run."""
+        """Return the job as it may run, or raise `RefusedError`. A job that can't be written to the audit log fails."""
         request = frame.operation
         if not re.match("j[0-9]", frame.job):  # a job's files share a folder with the supervisor's own
             raise RefusedError("A job's id must start with j and a digit.")

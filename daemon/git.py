@@ -20,18 +20,18 @@ class Git:
     as_owner: bool = False  # or else as a job will see it, with no settings but the repository's
 
     def __call__(self, *arguments: str, paths: Iterable[str] = (), check: bool = True) -> str:
-        """`paths` are its input, each ended by NUL."""
+        """Run git and return its output. `paths` are its input, each ended by NUL."""
         return self.run(["git", "-c", "core.fsmonitor=false", *arguments], paths, check=check)
 
     def entries(self, *arguments: str, paths: Iterable[str] = ()) -> list[str]:
-        """The output of a command that takes -z."""
+        """Run a git command with -z, and return the entries that it prints."""
         return self(arguments[0], "-z", *arguments[1:], paths=paths).split("\0")[:-1]
 
     def setting(self, name: str, kind: str = "bool-or-str") -> str:
         return self("config", f"--type={kind}", "--get", name, check=False).removesuffix("\n")
 
     def own_file(self, name: str) -> Path:
-        """A file of the repository itself, wherever a linked worktree or a submodule keeps it."""
+        """Return the path of a file in the git folder, wherever a linked worktree or a submodule keeps it."""
         return self.folder / self("rev-parse", "--git-path", name).removesuffix("\n")
 
     def run(self, command: list[str], paths: Iterable[str] = (), *, check: bool = True) -> str:
@@ -53,7 +53,7 @@ def append(file: Path, lines: Iterable[str]) -> None:
 
 
 def pattern(path: str) -> str:
-    """Matches only this path in an ignore file. In an attributes file, so does `quoted(path)`."""
+    """Return an ignore pattern that matches only this path. For an attributes file, use `quoted`."""
     return "/" + "".join("?" if char < " " else f"\\{char}" if char in "*?[\\ " else char for char in path)
 
 

@@ -35,7 +35,7 @@ class Hatches:
         self._send, self._sent = send, {}
 
     def open(self, session: Id) -> None:
-        """A repeat does nothing."""
+        """Start listening for the session's calls. A repeat does nothing."""
         fifo = self._folders(session).control / "calls"
         if session in self._fifos and fifo.exists():
             return

@@ -14,7 +14,7 @@ _LOOPBACK = {"localhost", "127.0.0.1", "::1"}  # in a sandbox these are its own,
 
 
 def make_home(home: Path, found: Answers) -> None:
-    """It appears whole or not at all."""
+    """Create a home folder with settings for each package tool. The folder appears whole or not at all."""
     (draft := home.with_suffix(".draft")).mkdir(exist_ok=True)
     yarn = found.get("yarn", found.get("npm", []))[:1]
     mirror = '[source.crates-io]\nreplace-with = "machine"\n[source.machine]\nregistry = "{}"'
@@ -49,7 +49,7 @@ def _pip(found: Answers) -> list[str]:
 
 
 def _uv(found: Answers) -> list[str]:
-    """uv does not read pip's settings, so on a machine without it, jobs get pip's."""
+    """Return uv's settings. It does not read pip's, so on a machine without uv they name pip's indexes."""
     tool = "uv" if "uv" in found else "pip"
     extras = [f'[[index]]\nurl = "{url}"' for url in found.get(f"{tool} extra", [])]
     return extras + [f'[[index]]\nurl = "{url}"\ndefault = true' for url in found.get(tool, [])[:1]]

@@ -40,17 +40,17 @@ class Tools:
         self._variables = variables
 
     def ask(self) -> Answers:
-        """Blocks. The addresses are as the tools give them, passwords included."""
+        """Return the addresses as the tools give them, passwords included. Blocks."""
         askers: list[Callable[[], Answers]] = [self._pip, self._uv, self._npm, self._yarn, self._cargo, self._others]
         with ThreadPoolExecutor(len(askers)) as pool:
             return {key: urls for found in pool.map(lambda ask: ask(), askers) for key, urls in found.items()}
 
     def _pip(self) -> Answers:
         for pip in (["pip"], ["pip3"], ["python3", "-m", "pip"]):
-            usual = re.findall(r"--index-url <url>.*?\(default:? (\S+)\)", self._say(*pip, "install", "--help"))
+            usual = re.findall(r"--index-url <url>.*?\(default:? (\S+)\)", self._run(*pip, "install", "--help"))
             if usual:
                 break
-        listed = dict(re.findall(r"(?m)^(\S+)='(.*)'$", self._say(*pip, "config", "list") if usual else ""))
+        listed = dict(re.findall(r"(?m)^(\S+)='(.*)'$", self._run(*pip, "config", "list") if usual else ""))
 
         def setting(name: str) -> list[str]:
             values = [self._variables.get(f"PIP_{name.upper().replace('-', '_')}")]
@@ -64,30 +64,30 @@ class Tools:
         }
 
     def _uv(self) -> Answers:
-        said = self._say("uv", "pip", "compile", "-", "--emit-index-url", "--no-header", "--offline", "--no-cache")
+        said = self._run("uv", "pip", "compile", "-", "--emit-index-url", "--no-header", "--offline", "--no-cache")
         return {
             "uv": re.findall(r"(?m)^--index-url (\S+)", said),
             "uv extra": re.findall(r"(?m)^--extra-index-url (\S+)", said),
         }
 
     def _npm(self) -> Answers:
-        """With --json, npm would leave out an address that has a password."""
+        """Ask npm and pnpm. The plain listing is parsed, as --json leaves out an address that has a password."""
         quiet = "--logs-max=0", "--no-update-notifier"
-        said = self._say("npm", "config", "list", *quiet)
+        said = self._run("npm", "config", "list", *quiet)
         found = {f"npm {scope}".strip(): [url] for scope, url in re.findall(_NPM_SETTING, said)}
         given = [url for name, url in self._variables.items() if name.lower() == "npm_config_registry"]
-        of_pnpm = self._say("pnpm", "config", "get", "registry").split()
-        usual = [] if "npm" in found else self._say("npm", "config", "get", "registry", *quiet).split()
+        of_pnpm = self._run("pnpm", "config", "get", "registry").split()
+        usual = [] if "npm" in found else self._run("npm", "config", "get", "registry", *quiet).split()
         return {"npm": given or ([] if usual else of_pnpm), "npm default": usual, "pnpm": of_pnpm} | found
 
     def _yarn(self) -> Answers:
-        first = re.findall(r"https?://\S+", self._say("yarn", "config", "get", "registry"))
-        return {"yarn": first or self._say("yarn", "config", "get", "npmRegistryServer").split()}
+        first = re.findall(r"https?://\S+", self._run("yarn", "config", "get", "registry"))
+        return {"yarn": first or self._run("yarn", "config", "get", "npmRegistryServer").split()}
 
     def _cargo(self) -> Answers:
-        """Cargo tells of a mirror, but not of its default."""
+        """Ask Cargo for its mirror. It does not report its default."""
         with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-            settings = json.loads(self._say("cargo", "-Zunstable-options", "config", "get", "--format", "json"))
+            settings = json.loads(self._run("cargo", "-Zunstable-options", "config", "get", "--format", "json"))
             name = settings["source"]["crates-io"]["replace-with"]
             return {
                 "cargo": [settings["source"].get(name, {}).get("registry") or settings["registries"][name]["index"]]
@@ -96,15 +96,15 @@ class Tools:
 
     def _others(self) -> Answers:
         return {
-            "go": re.split(r"[,|\s]+", self._say("go", "env", "GOPROXY")),
+            "go": re.split(r"[,|\s]+", self._run("go", "env", "GOPROXY")),
             "go sums": [
-                f"https://{name}" for name in re.findall(r"^[\w-]+\.[\w.-]+$", self._say("go", "env", "GOSUMDB"))
+                f"https://{name}" for name in re.findall(r"^[\w-]+\.[\w.-]+$", self._run("go", "env", "GOSUMDB"))
             ],
-            "gem": re.findall(r"(?m)^https?://\S+", self._say("gem", "sources", "--list")),
+            "gem": re.findall(r"(?m)^https?://\S+", self._run("gem", "sources", "--list")),
         }
 
-    def _say(self, name: str, *arguments: str) -> str:
-        """Runs in the root folder, since tools also read settings from the folder that they are in, and those above."""
+    def _run(self, name: str, *arguments: str) -> str:
+        """Return a tool's output, or "" if it fails. It runs in /, so that it reads no project's settings."""
         if name in self.late or not (program := shutil.which(name, path=self._variables["PATH"])):
             return ""
         with (

@@ -23,7 +23,7 @@ KEPT_SECONDS = 600
 _PORTS = {"http": 80, "https": 443}
 # Some hosted indexes take their token as a part of the path.
 _TOKEN = re.compile(r"(?=[A-Za-z]*[0-9]|[a-z]+[A-Z]|[A-Z]+[a-z]+[A-Z])[A-Za-z0-9]{16,}|(?i:/(auth|token)[/=])")
-_WORDS = re.compile(r"\b[A-Z]?[a-z]{2,}([A-Z][a-z]{2,})+\d{0,4}\b")  # a name such as PythonPackages, which is none
+_WORDS = re.compile(r"\b[A-Z]?[a-z]{2,}([A-Z][a-z]{2,})+\d{0,4}\b")  # a name such as PythonPackages, which is no token
 # Where the tools usually keep their settings. These are only watched for changes, never read.
 _SETTINGS = """/etc/pip.conf /etc/xdg/pip/pip.conf /etc/uv/uv.toml /etc/npmrc /etc/gemrc ~/.pip/pip.conf ~/.npmrc
 ~/.yarnrc ~/.yarnrc.yml ~/.gemrc ~/.cargo/config.toml ~/.config/pip/pip.conf ~/.config/uv/uv.toml ~/.config/go/env"""
@@ -32,14 +32,14 @@ _BESIDE_A_PROGRAM = ("", "../../pip.conf", "../../etc/npmrc")
 
 
 class Indexes:
-    """The tools are asked when the first sandbox starts, and once only."""
+    """Asks the package tools for their indexes when they are first needed, and remembers the answers."""
 
     def __init__(self, exposure: Exposure) -> None:
         self._exposure = exposure
         self._asking: asyncio.Task[Answers] | None = None
 
     async def addresses(self) -> Answers:
-        """With no credentials."""
+        """Return each tool's index addresses, without credentials."""
         self._asking = self._asking or asyncio.create_task(in_thread(lambda: find(self._exposure)))
         return await asyncio.shield(self._asking)
 
@@ -48,7 +48,7 @@ class Indexes:
 
 
 def find(exposure: Exposure) -> Answers:
-    """Blocks. Asking takes seconds, so a daemon that starts soon after another takes that one's answers."""
+    """Return each tool's index addresses. Asking blocks for seconds, so recent answers are cached on disk."""
     variables = _variables(exposure)
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nightdesk")
     kept = folder / f"indexes-{_fingerprint(variables)}.json"
@@ -69,7 +69,7 @@ def find(exposure: Exposure) -> Answers:
 
 
 def target(url: str) -> Target:
-    """Raises `ValueError` unless it is an HTTP address."""
+    """Return the URL's host and port. Raise `ValueError` unless it is an HTTP address."""
     parts = urlsplit(url.removeprefix("sparse+"))
     if parts.scheme not in _PORTS:
         raise ValueError("not an HTTP address")
@@ -77,7 +77,7 @@ def target(url: str) -> Target:
 
 
 def _bare(url: str) -> str | None:
-    """The address without its user, password and query. None if jobs can't use it."""
+    """Return the address without its user, password and query, or None if jobs can't use it."""
     bare = re.split("[?#]", re.sub("(?<=://)[^/]*@", "", url, count=1))[0]
     try:
         host = target(bare).host
@@ -90,7 +90,7 @@ def _bare(url: str) -> str | None:
 
 
 def _variables(exposure: Exposure) -> dict[str, str]:
-    """None that leads to a program in the workspace, or to a program or setting that a job could have written."""
+    """Return the tools' environment, without paths to the workspace's programs or to what a job could have written."""
     variables = {name: value for name, value in os.environ.items() if VARIABLES.fullmatch(name)}
     variables = {name: value for name, value in variables.items() if not _within(value, exposure.folders)}
     path = [*os.get_exec_path(), *(str(mount / "bin") for mount in exposure.mounts)]

@@ -11,7 +11,7 @@ CUT = f"\n[{AGENTS_FILE} goes on. Read the rest there.]"
 
 
 def read(exposure: Exposure) -> str:
-    """A link is followed only within the workspace, so it reaches no folder that is kept from jobs."""
+    """Return the workspace's instructions. A link is followed only within the workspace, and never to a hidden path."""
     if exposure.workspace is None:
         return ""
     file = Path(os.path.realpath(exposure.workspace / AGENTS_FILE))

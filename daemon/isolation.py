@@ -71,16 +71,16 @@ class Sandbox(Protocol):
     isolated: bool
 
     def problem(self) -> str | None:
-        """Why this kind does not work here, with the remedy."""
+        """Return why this kind of sandbox does not work here, with the remedy, or None."""
 
     def inside(self, root: Path) -> Folders:
-        """Where jobs find the folders of the session that is stored at `root`."""
+        """Return where jobs find the folders of the session that is stored at `root`."""
 
     def start(self, root: Path, prefix: str) -> str:
         """Runs `supervisor_command`, detached, until it prints `ready`. Returns a handle for `end`."""
 
     def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
-        """A socket that listens on the running sandbox's own loopback. None if jobs have the machine's network."""
+        """Return a socket listening on the running sandbox's loopback, or None if jobs use the machine's network."""
 
     def end(self, handle: str, prefix: str) -> None:
         """Kills whatever is left, even if an earlier daemon started it. A repeat does nothing."""
@@ -124,7 +124,7 @@ def environment(inside: Folders, exposure: Exposure) -> dict[str, str]:
 
 
 def _online(home: Path) -> dict[str, str]:
-    """Sends tools to the daemon's proxy, and what they install to the home folder, as the system's are read-only."""
+    """Return variables that send tools to the daemon's proxy, and their installs to the writable home folder."""
     proxy = f"http://127.0.0.1:{PROXY_PORT}"
     proxies = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "localhost,127.0.0.1,::1,0.0.0.0,sandbox"}
     return {

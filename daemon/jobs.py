@@ -66,7 +66,7 @@ class Jobs:
     def __init__(
         self, journal: Journal, sessions: Path, sandbox: Sandbox | str, exposure: Exposure, gate: Gate | None = None
     ) -> None:
-        """In place of a sandbox, a string says why there is none."""
+        """Take over what an earlier daemon left running. `sandbox` may be a string that says why there is none."""
         self.journal, self.gate = journal, gate
         self.on_result: Callable[[Id], None] = lambda job: None
         self._folder, self._sandbox, self._machine = sessions, sandbox, Machine.of(exposure, sessions.parent)
@@ -88,7 +88,7 @@ class Jobs:
             self._background(self._settle(job, self._recover(job, start)))
 
     def run(self, frame: Run) -> None:
-        """A repeat starts nothing, and sends the result again if there is one."""
+        """Start a job. A repeat starts nothing, and sends the result again if there is one."""
         if frame.job in self._active:
             return
         if self.journal.has_ended(frame.job):
@@ -98,7 +98,7 @@ class Jobs:
         self._background(self._settle(job, self._perform(job, frame)))
 
     def stop(self, frame: Stop) -> None:
-        """For an ended job, ends the processes that it left behind and sends its result again."""
+        """Stop a job. If it has ended, end the processes that it left behind and send its result again."""
         if frame.job not in self._active and self.journal.has_ended(frame.job):
             self._background(self._end_leftovers(frame))
             return
@@ -109,7 +109,7 @@ class Jobs:
                 self._background(self._finish(job, Result(job.id, "stopped")))
 
     def at_work(self) -> dict[Id, list[Id]]:
-        """The sessions that have a sandbox or an unfinished job, each with the jobs that may have processes."""
+        """Return the sessions that have a sandbox or an unfinished job, each with the jobs that may have processes."""
         names = [Id(record.parent.name) for record in self._folder.glob("*/sandbox.json")]
         found = {name: self._session(name).commands() for name in names}
         for job in self._active.values():
@@ -199,7 +199,7 @@ class Jobs:
         return await self._spawn(job, frame, prelude + setup, project_setup.TIME_LIMIT_SECONDS)
 
     def _permit(self, frame: Run) -> Sandbox:
-        """Every job passes here before it touches anything."""
+        """Return the sandbox for the job, or refuse it. Every job passes here before it touches anything."""
         if isinstance(self._sandbox, str):
             raise RefusedError(self._sandbox)
         if frame.public and not self._sandbox.isolated:
@@ -230,7 +230,7 @@ class Jobs:
         return replace(result, refusals=job.session.door.refusals_since(job.admitted))
 
     async def _wait_for_write(self, job: Job, process: Process) -> Result:
-        """A Stop does not interrupt it, since that could leave half a file."""
+        """Wait for a file operation. A Stop does not interrupt it, since that could leave half a file."""
         result = await job.session.wait(process, asyncio.Event())
         discard(*(job.session.folders.control / f"{job.id}.{part}" for part in ("sh", "old", "new")))
         return replace(result, exit_code=1) if result.exit_code else result
@@ -291,7 +291,7 @@ class Jobs:
         self.on_result(job.id)
 
     async def _mask_later(self, session: Session) -> None:
-        """What a job left running still writes to its log."""
+        """Keep masking secrets in the session's logs while processes that a job left behind may write to them."""
         if session in self._masked_later:
             return
         self._masked_later.add(session)
@@ -316,7 +316,7 @@ class Jobs:
 
 
 async def _preface(job: Job) -> bytes:
-    """Shell text that tells a command of the setup and the limits."""
+    """Return shell text that prints the setup's outcome and any warnings about limits before a command."""
     warnings, is_cramped = await job.session.warnings()
     notes = filter(None, [await project_setup.report(job.session, job.id), *warnings])
     text = "".join(f"printf '%s\\n' {shlex.quote(note)}\n" for note in notes)
@@ -324,7 +324,7 @@ async def _preface(job: Job) -> bytes:
 
 
 def _secrets_of(job: Job) -> secret_logs.Secrets:
-    """Of one that an earlier daemon started."""
+    """Return the secrets that an earlier daemon gave to the job."""
     try:
         words = shlex.split((job.session.folders.control / f"{job.id}.env").read_bytes().decode())
     except (OSError, ValueError):
@@ -333,7 +333,7 @@ def _secrets_of(job: Job) -> secret_logs.Secrets:
 
 
 def _exports(job: Job, secrets: dict[str, str], sandbox: Sandbox) -> bytes:
-    """Secrets lie in a file of their own, which goes when the job ends; its script stays."""
+    """Write the job's secrets to a file that is deleted when it ends, and return shell text that loads them."""
     if not secrets or job.cancelled:
         return b""
     if not all(re.fullmatch("[A-Z][A-Z0-9_]*", name) for name in secrets):

@@ -40,7 +40,7 @@ class Journal:
         await in_thread(lambda: write_durably(self._open / f"{start.job}.start", json.dumps(asdict(start))))
 
     async def finish(self, result: Result, *, secret: bool = False) -> None:
-        """On a full disk the result is still reported, from memory."""
+        """Record a job's result. On a full disk it is kept in memory, and still reported."""
         frame = encode(result)
         try:
             if secret:
@@ -61,7 +61,7 @@ class Journal:
         discard(self._open / f"{job}.start", secret)
 
     def drop_output(self) -> None:
-        """Of every result so far, as soon as it is acknowledged."""
+        """Drop the output of every result so far, each as soon as it is acknowledged."""
         for job in self.unacknowledged():
             (self._open / f"{job}.secret").touch()
         for path in self._done.iterdir():
@@ -94,7 +94,7 @@ class Journal:
 
 
 def _without_output(job: Id, frame: str) -> str:
-    """Only a store that was restored from a backup asks for it again."""
+    """Return the result frame without its output. Only a store restored from a backup asks for it again."""
     note = "[Its output may have held a secret, and is no longer kept.]"
     with contextlib.suppress(ProtocolError):
         if isinstance(result := from_machine(frame), Result) and not result.files:

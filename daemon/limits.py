@@ -63,7 +63,10 @@ class Guard:
         return self.files + self.used.deleted
 
     def attach(self, prefix: str, *, new: bool) -> None:
-        """Blocks. A container's processes are out of sight of a daemon that is in a container itself."""
+        """Find the sandbox's process and cgroups, confine a new sandbox, and take its first measurements. Blocks.
+
+        A daemon that is in a container itself can't see another container's processes.
+        """
         with contextlib.suppress(OSError, IndexError, RefusedError):
             self._pid = self._docker.process(self._handle) if self._docker else _child(int(self._handle))
             self._birth = usage.birth(self._pid) or ""
@@ -106,7 +109,7 @@ class Guard:
             await self.stop(self._over("disk"), for_disk=True)
 
     async def weigh(self) -> None:
-        """Reads every folder of the session, which is slow."""
+        """Measure the session's files, which is slow, and stop the sandbox if it is over its disk limit."""
         if (size := await in_thread(self._size)) is not None:
             self.files = max(0, size - self._copied)
         if self.disk > self.disk_ceiling:
@@ -114,7 +117,7 @@ class Guard:
         self.disk_ceiling = max(self.limits.disk_mb * MIB, min(self.disk_ceiling, self.disk + SLACK_BYTES))
 
     def storage(self) -> int:
-        """The bytes in use where Docker keeps what a container writes outside its mounts, as in /tmp."""
+        """Return the bytes in use on the disk where Docker keeps what a container writes outside its mounts."""
         with contextlib.suppress(OSError):
             return usage.taken(f"/proc/{self._pid}/root") if self._docker else 0
         return 0
@@ -133,7 +136,7 @@ class Guard:
                 self._deleted = await in_thread(lambda: room.make(self.root, self._began)) if for_disk else []
 
     def note(self) -> str:
-        """For a job that has just ended: the limit that it met, if any."""
+        """Return a note for a job that has just ended about the limit that it met, or ""."""
         held, self._held = self._held, None
         if self.verdict:
             self.told = True

@@ -90,7 +90,7 @@ def is_loopback(url: str) -> bool:
 
 
 async def stay_connected(dial: Dial, hello: Hello, jobs: Jobs, instructions: Callable[[], str]) -> None:
-    """Ends only with `FatalError`."""
+    """Keep a connection to the service and serve its frames. Ends only by raising `FatalError`."""
     pause, last_seen, warned = FIRST_PAUSE_SECONDS, time.monotonic(), False
     headers = {"Authorization": f"Bearer {dial.token}"} | ({protocol.CODE_HEADER: dial.code} if dial.code else {})
     while True:

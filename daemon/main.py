@@ -57,7 +57,7 @@ def _answer(options: argparse.Namespace) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    """Whether a policy applies is settled here, by this machine's own files and flags."""
+    """Run the daemon. Only this machine's own files and flags decide whether a personal policy applies."""
     is_personal = options.code is not None or personal.is_paired(options.data)
     if not (address := options.url or personal.saved_url(options.data)):
         raise FatalError("Give the service's address with --url.")
@@ -152,7 +152,7 @@ async def _serve(options: argparse.Namespace, dial: Dial, exposure: Exposure, po
 
 
 def _sandbox(kind: str, exposure: Exposure, policy: Policy | None) -> Sandbox | str:
-    """Or why there is none. A personal machine may go without, since its policy guards it."""
+    """Return the sandbox, or why there is none. A personal machine may go without, since its policy guards it."""
     try:
         return sandbox.choose(kind, exposure)
     except RefusedError as error:

@@ -33,7 +33,7 @@ class Target:
 
     @classmethod
     def parse(cls, authority: str, default_port: int | None = None) -> "Target":
-        """Raises `ValueError`."""
+        """Parse HOST or HOST:PORT, or raise `ValueError`."""
         host, port = _split(authority)
         if not (port := port or default_port):
             raise ValueError("the port is missing")
@@ -44,7 +44,7 @@ class Target:
 
 
 def problem(network: Network) -> str | None:
-    """Names the first malformed entry."""
+    """Return a message about the first malformed entry in the network's settings, or None."""
     for entry in network.allow_hosts:
         try:
             _pattern(entry)
@@ -62,7 +62,7 @@ def problem(network: Network) -> str | None:
 
 
 def name_refusal(network: Network, target: Target) -> str | None:
-    """Comes before the lookup, since a name that is merely looked up can carry data out."""
+    """Return why the host's name is refused, or None. Check before any lookup, since a lookup can leak data."""
     for pattern in map(_pattern, network.allow_hosts):
         if target.host == pattern or (pattern.startswith(".") and target.host.endswith(pattern)):
             return None
@@ -72,7 +72,7 @@ def name_refusal(network: Network, target: Target) -> str | None:
 def address_refusal(
     network: Network, target: Target, address: Address, *, own: bool = False, public: bool = False
 ) -> str | None:
-    """Judges an address that `target` resolved to. `own` says that it is this machine's, `public` that the job is."""
+    """Return why an address of `target` is refused, or None. `own`: it is this machine's. `public`: the job is."""
     if not (kind := private_kind(address) or ("this machine's own address" if own else None)):
         return None
     if public:
@@ -85,13 +85,13 @@ def address_refusal(
 
 
 def private_kind(address: Address) -> str | None:
-    """None for a public address."""
+    """Return what kind of private address this is, in words, or None for a public address."""
     address = destination(address)
     return next((kind for block, kind in REFUSED if address in block), None)
 
 
 def destination(address: Address) -> Address:
-    """The IPv4 address that an IPv4-mapped, NAT64 or 6to4 address leads to, or else the address itself."""
+    """Return the IPv4 address that an IPv4-mapped, NAT64 or 6to4 address leads to, or else the address itself."""
     if isinstance(address, IPv4Address):
         return address
     if address in NAT64:
@@ -120,13 +120,13 @@ def _host(text: str) -> str:
 
 
 def _listed_host(text: str) -> str:
-    """In a setting, a name that ends in a number is a mistyped address."""
+    """Parse a host from a setting, where a name that ends in a number must be a valid address."""
     host = _host(text)
     return str(ip_address(host)) if host.rpartition(".")[2].isdigit() else host
 
 
 def _pattern(entry: str) -> str:
-    """A host, or for a wildcard the ending with its dot."""
+    """Return the entry's host, or for a wildcard its ending with the dot."""
     return "." + _listed_host(entry[2:]) if entry.startswith("*.") else _listed_host(entry)
 
 

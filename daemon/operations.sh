@@ -139,7 +139,7 @@ lines_apart() {
     git diff --no-index --text -U0 -- "$1" "$2" | grep -ac '^[-+]'
 }
 
-# Sees to the files that git has left in their stored form. Prints the paths of those that can't be made readable.
+# Stages the readable form of each file that git has left in its stored form. Prints the paths of those that have none.
 unreadable() {
     own=./$folder.git/nightdesk
     [ -d "$own/drivers" ] || return 0

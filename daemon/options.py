@@ -72,14 +72,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _upgraded(kept: dict[str, object]) -> dict[str, object]:
-    """The first format holds `internet` whether or not anyone chose it."""
+    """Return saved options in today's format. The first format held `internet` whether or not anyone chose it."""
     if kept.pop("format", 1) == 1 and kept.get("network") == "internet":
         del kept["network"]
     return kept
 
 
 def remember(options: argparse.Namespace) -> None:
-    """A personal machine that is started again with no flags keeps the limits that it was given."""
+    """Save the options, so that a personal machine that is started again with no flags keeps its limits."""
     kept = {key: getattr(options, key) for key in ("sandbox", "network", "image", *_LIMITS)}
     lists = {
         key: sorted(set(map(str, getattr(options, key)))) for key in ("mount", "hide", "allow_host", "allow_private")
@@ -113,7 +113,7 @@ def _resolved(path: str) -> Path:
 
 
 def _network(word: str) -> str:
-    """`choices` would let a mistyped variable through, since argparse does not check defaults against it."""
+    """Check the value of --network. `choices` would pass a mistyped variable, as argparse does not check defaults."""
     if word not in ("ask", "internet", "none"):
         raise argparse.ArgumentTypeError(f"must be ask, internet or none, not {word!r}")
     return word

@@ -60,7 +60,7 @@ class Log:
 
     @classmethod
     async def read_to_exit(cls, spool: Path, job: str) -> "Log":
-        """The last bytes may still be in the pipe. A child that floods it can push the end mark out."""
+        """Read the log once its end mark has arrived, or a child that floods the pipe has pushed the mark out."""
         log = first = cls.read(spool, job)
         give_up, pause = time.monotonic() + CATCH_UP_SECONDS, 0.001
         while not log.complete and log.size - first.size < SEGMENT_BYTES and time.monotonic() < give_up:
@@ -69,7 +69,7 @@ class Log:
         return replace(log, lost=not log.complete and log.size - first.size < SEGMENT_BYTES)
 
     async def shown(self) -> "Log":
-        """As a terminal would show it. Offsets then count what is shown."""
+        """Return the log as a terminal would show it. Offsets then count what is shown."""
         return self._shown() if self.size <= QUICK_BYTES else await in_thread(self._shown)
 
     def _shown(self) -> "Log":
@@ -79,7 +79,7 @@ class Log:
         return Log(head.data, offset, tail.data, self.complete, self.lost, tail.unsettled, head.spliced or tail.spliced)
 
     def summary(self) -> tuple[str, bool]:
-        """The head and tail, and whether anything is left out."""
+        """Return the head and tail of the output, and whether anything is left out."""
         warning = LOST if self.lost else ""
         if not self.tail_offset and self.size + len(warning) <= MAX_OUTPUT_CHARS:
             return text(self.head) + warning, False
@@ -90,7 +90,7 @@ class Log:
         return f"{text(head)}\n{note}\n{text(tail)}{warning}", True
 
     def page(self, offset: int | None, *, running: bool) -> tuple[str, bool]:
-        """One page, and whether there is more than it shows."""
+        """Return one page of the output, and whether there is more than it shows."""
         before = after = ""
         if offset is None:
             offset = self.tail_offset + _boundary(self.tail, max(0, len(self.tail) - PAGE_BYTES))
@@ -111,7 +111,7 @@ class Log:
 
 
 def text(data: bytes) -> str:
-    """PostgreSQL and some model providers reject NUL."""
+    """Decode output and replace each NUL, which PostgreSQL and some model providers reject."""
     return data.decode(errors="replace").replace("\0", "\ufffd")
 
 

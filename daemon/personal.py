@@ -21,7 +21,7 @@ def saved_url(data: Path) -> str | None:
 
 
 def token(data: Path, url: str) -> str:
-    """Made here and saved before it is first sent, so a pairing whose answer was lost can simply be repeated."""
+    """Return this machine's token. It is saved before it is sent, so a pairing with a lost answer can be repeated."""
     path = data / _PAIRING
     saved = json.loads(path.read_text()) if path.exists() else {"token": secrets.token_urlsafe(32)}
     data.chmod(0o700)
@@ -58,7 +58,7 @@ def summary(data: Path, current: Policy, *, sandboxed: bool) -> str:
 
 
 def _check_reach(data: Path, folders: list[Path]) -> None:
-    """The service must not be able to rewrite the policy, or the program that enforces it."""
+    """Refuse folders that would let the service rewrite the policy, or the program that enforces it."""
     own = {"data folder": data, "program": Path(__file__).resolve(), "Python": Path(sys.prefix).resolve()}
     for folder in folders:
         for what, path in own.items():

@@ -53,7 +53,7 @@ class Policy:
     trusts_server: bool
 
     def without_asking(self, request: Request) -> Request | None:
-        """The request as it will be carried out, or None if the policy does not allow it."""
+        """Return the request as it will be carried out, or None if the policy does not allow it."""
         if isinstance(request, Command):
             script = self._allowed_script(request.command)
             return replace(request, command=script) if script else None
@@ -64,7 +64,7 @@ class Policy:
         return located if all(self._covers(Path(path), writes=writes) for path in paths) else None
 
     def as_approved(self, request: Request) -> Request:
-        """The request with its working folder and real paths spelled out, as the owner is shown it."""
+        """Return the request with its working folder and real paths spelled out, as the owner is shown it."""
         if isinstance(request, Command):
             start = f"cd {shlex.quote(str(self.folders[0]))} || exit\n" if self.folders else ""
             return replace(request, command=start + request.command)
@@ -73,9 +73,9 @@ class Policy:
         return replace(request, path=str(self._locate(request.path)))
 
     def _allowed_script(self, command: str) -> str | None:
-        """The shell never sees the service's text: it gets the words that were checked, quoted afresh."""
+        """Return a script for an allowed command, or None. The shell gets only the checked words, quoted afresh."""
         simple = len(command) <= _LONGEST_COMMAND and _SIMPLE.fullmatch(command)
-        if not simple or not self.folders or "/proc/" in command:  # which means one thing here, another there
+        if not simple or not self.folders or "/proc/" in command:  # /proc differs for the daemon and the job
             return None
         words, folder = shlex.split(simple["words"]), self._locate(shlex.split(simple["folder"] or ".")[0])
         for pattern in map(shlex.split, self.commands):
@@ -91,7 +91,7 @@ class Policy:
         return _real((self.folders[0] if self.folders else Path.home()) / os.path.expanduser(path))
 
     def _covers(self, path: Path, *, writes: bool) -> bool:
-        """A repository's own folder holds hooks and settings that run programs, so changing it is never covered."""
+        """Return whether the path is in an allowed folder. Writes to a git folder never are: its hooks run programs."""
         inside = [path.relative_to(folder) for folder in self.folders if path.is_relative_to(folder)]
         if writes and any(
             (parent / "HEAD").is_file() and (parent / "objects").is_dir() for parent in (path, *path.parents)
@@ -101,7 +101,7 @@ class Policy:
 
 
 def _real(path: Path) -> Path:
-    """`realpath` gives up at a loop of links and leaves the rest unresolved, so go on until nothing changes."""
+    """Resolve links until nothing changes, since `realpath` gives up at a loop and leaves the rest unresolved."""
     for _ in range(8):
         path, before = Path(os.path.realpath(path)), path
         if path == before:
@@ -110,7 +110,7 @@ def _real(path: Path) -> Path:
 
 
 def _paths_in(argument: str) -> set[str]:
-    """Every way in which a program might read an argument as a path: `--out=x`, `a,b`, `-ox`."""
+    """Return every way in which a program might read an argument as a path: `--out=x`, `a,b`, `-ox`."""
     short_option = argument.startswith("-") and not argument.startswith("--")
     tails = [argument[start:] for start in range(2, len(argument))] if short_option else []
     return {argument, *re.split("[=,:@]", argument), argument.partition("=")[2], *tails}

@@ -36,8 +36,8 @@ def launch(command: list[str], environment: dict[str, str]) -> int:
 
 
 def end_group(leader: int, prefix: str) -> None:
-    """Process ids are reused, so the leader must still have the supervisor's random prefix as an argument."""
-    for _ in range(20):  # one that was asked to quit is about to, and takes its whole sandbox along
+    """Kill the supervisor's process group. Ids are reused, so its leader must still have `prefix` as an argument."""
+    for _ in range(20):  # a supervisor that was asked to quit soon does, and takes its whole sandbox along
         if prefix not in _arguments(leader):
             break
         time.sleep(0.005)

@@ -21,7 +21,7 @@ class Project:
 
     @classmethod
     def read(cls, source: Path, writable: tuple[Path, ...]) -> "Project":
-        """A file that jobs can write is ignored: its `setup` would be a command that no policy had seen."""
+        """Read the settings, ignoring a file that jobs can write: its `setup` would be a command that no policy saw."""
         file = source / NAME
         real = Path(os.path.realpath(file))
         if not os.path.lexists(file) or any(path.is_relative_to(top) for path in (file, real) for top in writable):
@@ -36,7 +36,7 @@ class Project:
 
     @classmethod
     def parse(cls, content: bytes) -> "Project":
-        """Raises `ValueError`."""
+        """Parse the file's content, or raise `ValueError`."""
         if len(content) > MAX_BYTES:
             raise ValueError(f"it must have at most {MAX_BYTES // 1024} KiB")
         file = TomlFile(content)
@@ -66,5 +66,5 @@ class Project:
 
 
 def _record(root: Path) -> Path:
-    """Beside the copy, where no sandbox sees it."""
+    """Return where the settings are saved: beside the workspace's copy, where no sandbox sees them."""
     return Folders.under(root).base.with_name("project.json")

@@ -30,7 +30,7 @@ class Progress:
 
 
 async def run_once(session: Session, inside: Folders, stop: asyncio.Event, prelude: bytes) -> None:
-    """Call in the session's turn, before any job that changes something. Stopping that job stops setup."""
+    """Run the setup unless it has run. Call it in the session's turn before any change; stopping that job stops it."""
     command, record = Project.of(session.root).setup, _record(session)
     if command is None or stop.is_set():
         return
@@ -54,7 +54,7 @@ async def run_once(session: Session, inside: Folders, stop: asyncio.Event, prelu
 
 
 async def report(session: Session, job: Id) -> str:
-    """How setup went, unless an earlier command has printed that."""
+    """Return how the setup went, or "" if an earlier command has printed that."""
     if not (progress := _progress(session)) or progress.report is None:
         return ""
     if progress.told not in (None, job) and (session.folders.control / f"{progress.told}.sh").exists():

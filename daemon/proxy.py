@@ -79,7 +79,7 @@ class Proxy:
                         raise
                 except ProxyError as error:
                     await client.send(error.response())
-                await _part(client)
+                await _close_gently(client)
 
     async def _pass(self, client: Wire, request: Request, progress: Callable[[], None]) -> None:
         target, tunnelled = request.target, request.method == "CONNECT"
@@ -99,8 +99,8 @@ class Proxy:
                 raise
 
 
-async def _part(client: Wire) -> None:
-    """Reads on for a moment, since closing with unread input resets the connection and loses the answer."""
+async def _close_gently(client: Wire) -> None:
+    """Close gently by reading on for a moment. Closing with unread input resets the connection and loses the answer."""
     await client.end()
     async with asyncio.timeout(2):
         while await client.read():

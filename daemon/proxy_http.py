@@ -20,14 +20,14 @@ Body = AsyncIterator[bytes]
 
 
 class ProxyError(Exception):
-    """The proxy's own answer. Its cause is one line."""
+    """An error that the proxy answers with itself. Its cause is one line."""
 
     def __init__(self, status: int, cause: str) -> None:
         super().__init__(cause)
         self.status = status
 
     def response(self) -> bytes:
-        """Of a failed CONNECT, clients show the reason phrase at most, so that has the cause too."""
+        """Return the HTTP response. The cause is in the reason phrase too: that is all a failed CONNECT shows."""
         text = re.sub("[^ -~]", "?", f"Nightdesk sandbox: {self}")
         head = f"HTTP/1.1 {self.status} {text}\r\nContent-Type: text/plain\r\nContent-Length: {len(text) + 1}\r\n"
         return f"{head}Connection: close\r\n\r\n{text}\n".encode()
@@ -35,7 +35,7 @@ class ProxyError(Exception):
 
 @dataclass(frozen=True)
 class Message:
-    """A head. Its text is Latin-1, which keeps every byte."""
+    """The head of a request or response. Its text is Latin-1, which keeps every byte."""
 
     version: str
     fields: tuple[Field, ...]
@@ -97,7 +97,7 @@ class Response(Message):
 
 
 async def read_request(wire: Wire, tunnel: Target | None = None) -> Request:
-    """One for the proxy, or one inside a tunnel. Either way its Host names its target."""
+    """Read a request to the proxy, or one inside a tunnel. Either way its Host header names its target."""
     try:
         first, *lines = await _lines(wire, strict=True) or [""]
         request = _inside(first, _fields(lines), tunnel) if tunnel else _for_proxy(first, _fields(lines))
@@ -121,7 +121,7 @@ def _for_proxy(first: str, fields: tuple[Field, ...]) -> Request:
 
 
 def _inside(first: str, fields: tuple[Field, ...], tunnel: Target) -> Request:
-    """Many sites share an address, and Host chooses among them."""
+    """Parse a request inside a tunnel. Its Host must be the tunnel's, since many sites can share an address."""
     if not (found := re.fullmatch(rf"({TOKEN}) (/[^\x00- ]*) (HTTP/1\.[01])", first)) or found[1] == "CONNECT":
         raise ValueError("expected a method and a path")
     message = Message(found[3], fields)
@@ -132,7 +132,7 @@ def _inside(first: str, fields: tuple[Field, ...], tunnel: Target) -> Request:
 
 
 async def read_response(wire: Wire) -> Response:
-    """Raises `ValueError`, with none of what was read."""
+    """Read a response's head, or raise a `ValueError` that quotes none of it."""
     first, *lines = await _lines(wire) or [""]
     if not (found := re.fullmatch(r"(HTTP/1\.[01]) +([1-9][0-9][0-9])(?: ([^\r\x00]*))?", first)):
         raise ValueError("its first line is malformed")
@@ -157,7 +157,7 @@ def _fields(lines: list[str]) -> tuple[Field, ...]:
 
 
 async def read_body(wire: Wire, length: int) -> Body:
-    """Its content, without chunk marks or trailers. One that is cut short raises `EOFError`."""
+    """Yield a body's content, without chunk marks or trailers. Raise `EOFError` if it is cut short."""
     if length == UNTIL_CLOSED:
         while data := await wire.read():
             yield data
@@ -189,7 +189,7 @@ async def send_body(wire: Wire, body: Body, *, chunked: bool) -> None:
 
 
 async def unpacked(body: Body) -> Body:
-    """A piece at a time, however well it was packed. gzip may have several members."""
+    """Decompress a body in pieces of bounded size, however well it was packed. gzip may have several members."""
     unpacker = None
     async for data in body:
         while data or (unpacker and not unpacker.eof):

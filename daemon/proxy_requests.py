@@ -31,7 +31,7 @@ KEEP_SECONDS = 60  # between two requests on one connection
 
 @dataclass
 class Requests:
-    """Those of one connection. In a tunnel both sides are kept alive, as a handshake for each would make npm crawl."""
+    """Serves one connection's requests. In a tunnel both sides are kept alive, or handshakes would make npm crawl."""
 
     client: Wire
     target: Target
@@ -73,7 +73,7 @@ class Requests:
         self._secure = True
 
     async def _exchange(self, request: Request) -> bool:
-        """Returns whether another request may follow."""
+        """Pass on one request and its response, and return whether another request may follow."""
         onward, body, screen = await self._onward(request)
         server, sent = await self._connected(), asyncio.Event()
         await server.send(onward.head())
@@ -130,7 +130,7 @@ class Requests:
         return self._server
 
     async def _upload(self, server: Wire, body: Body, request: Request, sent: asyncio.Event) -> None:
-        """Ends when the client sends more, or leaves. A server may answer early, so a failure is its to tell."""
+        """Send the body, then wait until the client sends more or leaves. Errors are the server's to answer."""
         with contextlib.suppress(*BROKEN):
             await send_body(server, body, chunked=request.length == CHUNKED)
             sent.set()
@@ -162,7 +162,7 @@ class Requests:
     async def _pass_back(
         self, server: Wire, request: Request, response: Response, screen: Screen | None, *, keep: bool
     ) -> bool:
-        """Returns whether the server takes another request."""
+        """Send the response to the client, and return whether the server takes another request."""
         length = response.length(request)
         reusable, body = response.keeps_alive and length >= CHUNKED, read_body(server, length)
         response = response.without(*HOP_BY_HOP, "transfer-encoding", "trailer")

@@ -14,7 +14,7 @@ _OTHER_FORMS = ("range", "request-range", "x-range", "x-ms-range", "accept-chars
 
 
 def filled(request: Request, secrets: Mapping[str, str]) -> tuple[Request, list[str]]:
-    """The request with values for its placeholders, and the Basic credentials that were made with them."""
+    """Return the request with secrets in place of their placeholders, and the Basic credentials made with them."""
     made = []
 
     def fill(text: str) -> str:
@@ -41,20 +41,20 @@ def filled(request: Request, secrets: Mapping[str, str]) -> tuple[Request, list[
 
 
 def carrying(request: Request, secrets: Mapping[str, str]) -> tuple[Field, ...]:
-    """Its headers that hold a placeholder."""
+    """Return the request's headers that hold a placeholder."""
     pairs = zip(request.fields, filled(request, secrets)[0].fields, strict=True)
     return tuple(before for before, after in pairs if before != after)
 
 
 class Screen:
-    """Stands between a job and the answer of a host that knows these values."""
+    """Masks these secret values in the response of a host that knows them."""
 
     def __init__(self, values: Iterable[str]) -> None:
         self._echoes = Echoes(values)
         self._wanted: tuple[int | None, int | None] | None = None
 
     def request(self, request: Request) -> Request:
-        """Asks for an answer that can be read. A range is widened, or a job could fetch an echo a letter at a time."""
+        """Ask for a response that can be checked. A range is widened, or a job could fetch a secret bit by bit."""
         found = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", request.get("range"))
         request = request.without(*_OTHER_FORMS).having("Accept-Encoding", "identity")
         if not found or not any(found.groups()) or request.method != "GET":
@@ -78,7 +78,7 @@ class Screen:
         return replace(response, reason=covered(response.reason), fields=fields)
 
     def response(self, response: Response, body: Body, *, empty: bool) -> tuple[Response, Body]:
-        """A response with no Content-Length is of unknown length."""
+        """Return the response and its body with the secrets masked. Decompressing it drops its Content-Length."""
         coding = response.get("content-encoding").lower()
         if not empty and coding not in ("", "identity"):
             if coding not in ("gzip", "x-gzip", "deflate") or response.status == 206:

@@ -26,7 +26,7 @@ def listen_beside(pid: int, port: int) -> socket.socket:
 
 
 def _socket_within(*namespaces: int) -> socket.socket:
-    """Only a process with one thread may join a user namespace, and it can't come back, so a fork does it."""
+    """Make a socket inside these namespaces. A fork does it: joining needs a single thread, and can't be undone."""
     import ctypes  # for want of os.setns before Python 3.12; here, so that a Python without it still runs jobs
 
     setns = ctypes.CDLL(None, use_errno=True).setns
@@ -54,7 +54,7 @@ def _socket_within(*namespaces: int) -> socket.socket:
 
 
 def _send_socket(parent: socket.socket, join: Callable[[int], None], namespaces: tuple[int, ...]) -> None:
-    """Runs in the fork, so it takes no lock that another thread could have held, and never returns."""
+    """Join the namespaces, send the parent a socket, and exit. Runs in the fork, so it must take no lock."""
     try:
         for namespace in namespaces:
             join(namespace)

@@ -14,7 +14,7 @@ _TLS_RECORDS = range(20, 25)
 
 
 async def tunnel(client: Wire, server: Wire, target: Target, *, named: bool) -> None:
-    """`named` says that only this name is allowed, and not every site that shares its address."""
+    """Copy bytes both ways. If `named`, only this host is allowed, and not every site that shares its address."""
 
     async def up() -> None:
         if named and not is_address(target.host) and (start := await client.peek()):
@@ -40,7 +40,7 @@ async def _copy(source: Wire, sink: Wire) -> None:
 
 
 async def _hello(client: Wire, target: Target) -> bytes:
-    """Has `ssl` read the ClientHello, however it is split, and returns its bytes."""
+    """Read the TLS ClientHello, however it is split, check the name in it, and return its bytes."""
     names: list[str | None] = []
     context, incoming, seen = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO(), b""
     context.sni_callback = lambda _, name, __: names.append(name)

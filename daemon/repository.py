@@ -19,7 +19,7 @@ _SPARSE = ("core.sparseCheckout", "core.sparseCheckoutCone")
 
 
 def clone(source: Path, target: Path) -> None:
-    """A bare clone has every local branch. Going through git's transport leaves stashes behind."""
+    """Clone every local branch, without files. Going through git's transport leaves stashes behind."""
     original, copy = Git(source, as_owner=True), Git(target)
     method = "--no-hardlinks" if _is_partial(original) else "--no-local"  # a partial clone lacks objects to send
     Git(target, as_owner=True)("clone", "-q", "--bare", "--template=", "--origin=origin", method, str(source), ".git")
@@ -35,7 +35,7 @@ def clone(source: Path, target: Path) -> None:
 
 
 def settle(source: Path, target: Path, notes: Path) -> None:
-    """Call once the files are there. What a diff will need to know goes into the folder `notes`."""
+    """Make git in the clone agree with the copied files, and write what a diff will need into the folder `notes`."""
     original, copy = Git(source, as_owner=True), Git(target)
     settings = {name: original.setting(name) for name in (*_SETTINGS, *_SPARSE)}
     append(notes / "start", [copy("rev-parse", "-q", "--verify", "HEAD", check=False).strip()])
@@ -61,13 +61,13 @@ def _is_partial(original: Git) -> bool:
 
 
 def _configure(copy: Git, settings: dict[str, str], names: tuple[str, ...]) -> None:
-    """Only named settings are copied, since others hold keys and commands."""
+    """Copy the named git settings, and no others, since those can hold keys and commands."""
     for name in filter(settings.get, names):
         copy("config", name, settings[name])
 
 
 def _copy_patterns(original: Git, copy: Git) -> None:
-    """The ignore rules and attributes that are in no commit: the repository's own, and the user's."""
+    """Copy the ignore rules and attributes that are in no commit: the repository's own, and the user's."""
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
     for own, setting, name in (
         ("exclude", "core.excludesFile", "ignore"),
@@ -80,7 +80,7 @@ def _copy_patterns(original: Git, copy: Git) -> None:
 
 
 def _take_modes_from_index(copy: Git) -> None:
-    """For an original whose own modes mean nothing, as on a Windows drive."""
+    """Set each file's mode from the index, for an original whose modes mean nothing, as on a Windows drive."""
     for entry in copy.entries("ls-files", "--stage"):
         mode, file = int(entry[:6], 8), copy.folder / entry.partition("\t")[2]
         if stat.S_ISREG(mode) and _is_plain(file, copy):
@@ -88,7 +88,7 @@ def _take_modes_from_index(copy: Git) -> None:
 
 
 def _keep_forms(original: Git, copy: Git, settings: dict[str, str]) -> None:
-    """Sees to each file that git would store or check out in another form than it has."""
+    """Set attributes and filters for each file that git would otherwise store or check out in another form."""
     paths = copy.entries("ls-files", "--cached", "--others")
     attributes: dict[str, dict[str, str]] = {}
     fields = copy.entries("check-attr", "--all", "--stdin", paths=paths)
@@ -127,7 +127,7 @@ def _named_drivers(copy: Git, paths: list[str]) -> list[str]:
 
 
 def _ending_pin(stored: str, found: str, attributes: dict[str, str], settings: dict[str, str]) -> str | None:
-    """The attributes under which a file keeps the line endings that it was found with, if it needs any."""
+    """Return the attributes under which a file keeps the line endings that it was found with, if it needs any."""
     text, autocrlf = attributes.get("text"), settings["core.autocrlf"]
     if text == "unset" or not (text or "eol" in attributes or autocrlf in ("true", "input")):
         return None
@@ -140,7 +140,10 @@ def _ending_pin(stored: str, found: str, attributes: dict[str, str], settings: d
 
 
 def _hide_as_the_original_does(original: Git, copy: Git, changed: list[str], *, sparse: bool) -> list[str]:
-    """Returns the changes that are left. Only skip-worktree outlasts a reset, so assume-unchanged becomes that."""
+    """Hide the changes that the original hides from git, and return the others.
+
+    Only skip-worktree outlasts a reset, so it stands in for assume-unchanged too.
+    """
     flagged = {entry[2:] for entry in original.entries("ls-files", "-v") if entry[0] == "S" or entry[0].islower()}
     # In a sparse checkout, git takes the flag off any file that is there.
     hidden = {path for path in changed if path in flagged and not (sparse and os.path.lexists(copy.folder / path))}
@@ -150,7 +153,7 @@ def _hide_as_the_original_does(original: Git, copy: Git, changed: list[str], *, 
 
 
 def _commit_the_rest(copy: Git, changed: list[str], notes: Path) -> None:
-    """Left uncommitted, the owner's changes would be undone by `git checkout .`, and the diff would undo them too."""
+    """Commit the owner's uncommitted changes. Otherwise `git checkout .` would undo them, and so would the diff."""
     others = copy.entries("ls-files", "--others")
     append(copy.folder / ".git/info/exclude", (pattern(path) for path in others if path.endswith("/")))  # repositories
     new = [path for path in others if not path.endswith("/")]
@@ -173,7 +176,7 @@ def _commit_the_rest(copy: Git, changed: list[str], notes: Path) -> None:
 
 
 def _is_plain(file: Path, copy: Git) -> bool:
-    """A regular file, with no symlink on the way that could lead out of the copy."""
+    """Return whether this is a regular file, with no symlink on the way that could lead out of the copy."""
     return os.path.isfile(file) and file.resolve() == copy.folder.resolve() / file.relative_to(copy.folder)
 
 

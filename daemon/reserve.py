@@ -23,11 +23,11 @@ class Reserve:
         return left < self._of(size)
 
     def size(self, left: int, size: int, held: int) -> float:
-        """A fifth of what others leave to the sandboxes, so that a machine that is full anyway can still build."""
+        """Return the reserve's size: about a fifth of what is left to sandboxes, so a full machine can still build."""
         return min(self._of(size), max(LEAST_BYTES, (left + held) / 5))
 
     def note(self, guard: Guard, held: int, left: int, size: int) -> None:
-        """Call with each new measure. Growth counts from the last one at which the machine had room."""
+        """Record a new measurement. A sandbox's growth counts from the last one at which the machine had room."""
         if guard not in self._marks or held < self._marks[guard].held or not self.is_near(left, size):
             self._marks[guard] = Mark(held, left)
 
@@ -35,7 +35,7 @@ class Reserve:
         self._marks.pop(guard, None)
 
     def takers(self, held: dict[Guard, int], left: int, size: int) -> dict[Guard, int]:
-        """What each sandbox has added, if the reserve is in use and that is mostly their doing. Else empty."""
+        """Return each sandbox's growth if the reserve is in use and that is mostly their doing, or else nothing."""
         grown = {
             guard: held[guard] - mark.held for guard, mark in self._marks.items() if held.get(guard, 0) > mark.held
         }

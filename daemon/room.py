@@ -17,7 +17,7 @@ FREEING_SECONDS = 0.5  # for the files that only the sandbox's processes held
 
 
 def make(root: Path, began: float) -> list[str]:
-    """Blocks. Call once the sandbox that `began` then has ended. Returns the names of the files that it deleted."""
+    """If the disk is full, delete an ended sandbox's newest large files, and return their names. Blocks."""
     if not _is_full(root):
         return []
     time.sleep(FREEING_SECONDS)

@@ -27,7 +27,7 @@ def choose(kind: str, exposure: Exposure) -> Sandbox:
 
 
 def collect_orphans(sandbox: Sandbox | str, sessions: Path) -> None:
-    """Call as the daemon starts. Only containers and cgroups can stay behind with no process in them."""
+    """Remove the containers and cgroups that earlier sandboxes left behind. Call it as the daemon starts."""
     if isinstance(sandbox, Docker):
         sandbox.collect_orphans(sessions)
     elif isinstance(sandbox, Bubblewrap):
@@ -35,7 +35,7 @@ def collect_orphans(sandbox: Sandbox | str, sessions: Path) -> None:
 
 
 def problem(kind: str) -> str | None:
-    """None if this kind works here, or else the remedy."""
+    """Return why this kind of sandbox does not work here, with the remedy, or None."""
     try:
         choose(kind, Exposure())
     except RefusedError as error:

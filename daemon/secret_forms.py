@@ -29,7 +29,7 @@ def spellings(value: str) -> set[str]:
 
 
 def _in_base64(raw: bytes) -> Iterator[str]:
-    """What is certain of its encoding, at each of the three places where it can start in a longer text."""
+    """Yield the certain part of the base64 of `raw`, for each of three places where it can start in a longer text."""
     for shift in range(3):
         encoded = base64.b64encode(b"\0" * shift + raw).decode()
         core = encoded[(shift * 4 + 2) // 3 : (shift + len(raw)) * 4 // 3]
@@ -37,7 +37,7 @@ def _in_base64(raw: bytes) -> Iterator[str]:
 
 
 def private_parts(value: str) -> list[str]:
-    """What is masked even in pieces: all but the addresses in it, which lock files and logs are full of."""
+    """Return the parts of a secret that are masked even in pieces: all but addresses, which logs are full of."""
     keys: list[str] = []
     others: list[str] = []  # a short one, such as the password "postgres", may well be an ordinary word
     end = 0

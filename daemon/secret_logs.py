@@ -33,7 +33,7 @@ def note_given(root: Path) -> None:
 
 
 def mask_all(root: Path, secrets: Secrets) -> None:
-    """Blocks. Sees to the logs that have changed. If the secrets are no longer known, those are deleted."""
+    """Mask the logs that have changed, or delete them if the secrets are no longer known. Blocks."""
     folders, done = Folders.under(root), {}
     with contextlib.suppress(OSError, ValueError):
         done = json.loads(_record(root).read_text())
@@ -86,7 +86,7 @@ def mask(data: bytes, secrets: Secrets) -> bytes:
 
 
 def _places(flat: bytes, value: str) -> Iterator[tuple[int, int]]:
-    """An address is hidden only whole, and not where a longer one starts with it, as logs are full of its host."""
+    """Yield the spans to mask. An address is masked only whole, since logs are full of longer ones on its host."""
     parts = private_parts(value)
     yield from _runs(flat, {spelling for part in parts for spelling in _spellings(part)})
     for spelling in _spellings(value) if parts != [value] else ():
@@ -94,7 +94,7 @@ def _places(flat: bytes, value: str) -> Iterator[tuple[int, int]]:
 
 
 def _runs(flat: bytes, forms: set[bytes]) -> Iterator[tuple[int, int]]:
-    """In one pass, however long the secret is: every long enough run covers a whole block of half that length."""
+    """Yield the spans that match a piece of any form, in one pass: each piece covers a whole block of half its size."""
     for spelling in (each for each in forms if 0 < len(each) < PIECE):
         yield from (found.span() for found in re.finditer(re.escape(spelling), flat))
     half, start, end = PIECE // 2, 0, 0

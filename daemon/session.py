@@ -54,14 +54,14 @@ class Session:
         self.root, self.machine = root, machine
         self.folders = Folders.under(root)
         self.turn = asyncio.Lock()  # fair, so jobs start in the order sent
-        self.secrets: secret_logs.Secrets = set()  # those that it has been given since the daemon started
+        self.secrets: secret_logs.Secrets = set()  # those given since the daemon started
         self._supervisor = Supervisor.find(root)
         self._masking = asyncio.Lock()
         self._untold = ""  # why its last sandbox was ended, if no job was running then
 
     @property
     def dormant(self) -> bool:
-        """Whether all that there is to know of it is on disk."""
+        """Whether all of the session's state is on disk, so that this object can be dropped."""
         return not self._supervisor and not self.turn.locked()
 
     @property
@@ -96,14 +96,14 @@ class Session:
         return self._supervisor
 
     async def take_over(self, sandbox: Sandbox) -> None:
-        """A sandbox outlives the daemon, but its proxy and the watch on it do not."""
+        """Restart the proxy and the limits of a sandbox that an earlier daemon started."""
         async with self.turn:
             if self._supervisor:
                 await self._supervisor.serve_network(sandbox, self.machine.doors)
                 await self._supervisor.limit(sandbox, self.machine.exposure.container, self.machine.watch)
 
     async def warnings(self) -> tuple[list[str], bool]:
-        """What the next command must be told of the limits, and whether it may write only small files."""
+        """Return what the next command must be told about limits, and whether it may write only small files."""
         untold, self._untold = self._untold, ""
         if not (self._guard and await self.machine.watch.is_cramped(self._guard)):
             return [untold], False
@@ -111,7 +111,7 @@ class Session:
         return [untold, f"[This session {held}. Until a command has deleted some, no file can grow past 1 MB.]"], True
 
     async def mask_logs(self) -> None:
-        """While it has a sandbox, secrets that are not known now will come with its next command."""
+        """Mask secrets in the logs. If none is known but a sandbox lives, wait: its next command brings them."""
         if secret_logs.are_given(self.root) and (self.secrets or not self._supervisor):
             async with self._masking:
                 await in_thread(lambda: secret_logs.mask_all(self.root, set(self.secrets)))
@@ -123,7 +123,7 @@ class Session:
 
     @property
     def is_over_a_limit(self) -> bool:
-        """Whether its sandbox was ended for that."""
+        """Whether the sandbox was ended for going over a limit."""
         return bool(self._guard and self._guard.verdict)
 
     @property
@@ -138,7 +138,7 @@ class Session:
         await self.mask_logs()
 
     def commands(self) -> list[Id]:
-        """Those that ran in its present sandbox, and so may have left processes there."""
+        """Return the jobs that ran in the present sandbox, and so may have left processes there."""
         with contextlib.suppress(OSError):
             began = (self.folders.control / "supervisor.sh").stat().st_mtime_ns
             scripts = (path for path in self.folders.control.glob("j*.sh") if Id.PATTERN.fullmatch(path.stem))
@@ -150,7 +150,7 @@ class Session:
             await self._supervisor.halt(job, "stopped")
 
     def stage(self, name: str, body: bytes) -> None:
-        """Does all that could fail before a script starts."""
+        """Write a script and its FIFO, so that whatever could fail does so before the script starts."""
         if not self._supervisor:
             raise RefusedError("The session has no sandbox.")
         self.put(f"{name}.sh", body)
@@ -168,7 +168,7 @@ class Session:
         self._share(self.folders.control / name)
 
     def excludes(self) -> str:
-        """The patterns of new files that a diff leaves out."""
+        """Return the patterns of new files that a diff leaves out."""
         patterns = self.folders.base / "info" / "exclude"
         return patterns.read_text(errors="replace") if patterns.exists() else workspace.LITTER
 
@@ -186,7 +186,7 @@ class Session:
         return process
 
     async def wait(self, process: Process, stop: asyncio.Event, *, parsed: bool = False) -> Result:
-        """The output ends by naming any limit that was met, unless the script succeeded and its output is `parsed`."""
+        """Wait for the script's result. Its output names any limit that was met, unless a success is to be `parsed`."""
         if not (guard := process.supervisor and process.supervisor.guard):
             return await self._wait(process, stop)
         async with self.machine.watch.over(guard):

@@ -1,4 +1,4 @@
-"""The daemon's side of `supervisor.sh`, which documents the requests."""
+"""The daemon's side of a sandbox's supervisor. The supervisor's shell script documents the requests."""
 
 import asyncio
 import contextlib
@@ -63,7 +63,7 @@ class Supervisor:
 
     @classmethod
     def find(cls, root: Path) -> "Supervisor | None":
-        """The session's last sandbox, alive or not, unless it was ended."""
+        """Return the session's last sandbox, alive or not, or None if it was ended."""
         try:
             return cls(root, Record(**json.loads((root / "sandbox.json").read_text())))
         except (FileNotFoundError, ValueError):  # a record is cut short only before the first job
@@ -90,7 +90,7 @@ class Supervisor:
             os.close(writer)
 
     async def limit(self, sandbox: Sandbox, limits: Container, watch: Watch, *, new: bool = False) -> None:
-        """Has the sandbox held to its limits. A repeat does nothing."""
+        """Start holding the sandbox to its limits. A repeat does nothing."""
         if self.guard or not (sandbox.isolated and self._pipes and sandbox.kind == self.kind):
             return
         guard = Guard(self._root, sandbox, self._record.handle, limits, self.end)
@@ -123,7 +123,7 @@ class Supervisor:
             listener.close()
 
     async def ping(self) -> bool:
-        """Once this is answered, earlier requests are done and the supervisor stays while the daemon does."""
+        """Check that the supervisor answers. If so, earlier requests are done, and it stays while the daemon does."""
         return await self._ask("ping")
 
     async def run(self, job: str, deadline: float | None) -> bool:
@@ -205,7 +205,7 @@ async def last_words(alive: int) -> bytes:
 
 
 def _new_prefix() -> str:
-    """Eleven random digits. Limits only go down, so inside another daemon's job they are below its mark."""
+    """Return eleven random digits. A limit can only be lowered, so inside another daemon's job stay below its mark."""
     lowest, highest = 10**10, 10**11
     if sys.platform == "linux":
         inherited = resource.getrlimit(10)[1] // 10**7  # RLIMIT_LOCKS, which `resource` does not name

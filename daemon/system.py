@@ -22,7 +22,7 @@ def script(name: str) -> str:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Uses no pool, so slow work holds up neither other sessions nor the daemon's exit."""
+    """Run `work` on a new thread. With no pool, slow work delays neither other sessions nor the daemon's exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -37,7 +37,7 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 
 def write_durably(path: Path, text: str) -> None:
-    """After a power cut the file is whole or absent."""
+    """Write a file so that after a power cut it is whole or unchanged."""
     draft = path.with_name(path.name + ".draft")
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
@@ -74,7 +74,7 @@ def discard(*paths: Path) -> None:
 
 
 def remove_tree(root: Path) -> None:
-    """Follows no link. Tools such as Go leave read-only folders, which have to be opened up first."""
+    """Delete a tree without following links, first opening up read-only folders such as Go leaves."""
 
     def open_up(folder: Path) -> None:
         with contextlib.suppress(OSError):

@@ -29,7 +29,7 @@ class Shown:
 
 
 def show(data: bytes) -> Shown:
-    """Output that holds no control is returned as it is."""
+    """Return the output as a terminal would show it. Output that holds no control code is unchanged."""
     text = _UNSEEN.sub("", data.decode(errors="surrogateescape")).replace("\r\n", "\n")
     if not _MOVES.search(text):
         data = text.encode(errors="surrogateescape")
@@ -162,7 +162,7 @@ class _Screen:
             self._spliced.add(self._row)
 
     def _erase_screen(self, mode: int) -> None:
-        """The scrollback stays, whatever is asked."""
+        """Erase part or all of the screen, but never the scrollback."""
         if mode in (0, 2):
             del self._rows[self._row + 1 :]
             self._top = min(self._top, self._row)

@@ -55,7 +55,7 @@ class TextFile:
         raise OperationError(f"{path} is marked as {encoding.upper()} but is not, so only a command can use it.")
 
     def edited(self, old: str, new: str) -> bytes:
-        """Any line ending in `old` matches any in the file."""
+        """Return the file's bytes with `old` replaced by `new`. Any line ending in `old` matches any in the file."""
         self._check(old + new)
         if self.mark:
             old, new = old.removeprefix(MARK), new.removeprefix(MARK)
@@ -86,14 +86,14 @@ class TextFile:
         return self._encoded(content.removeprefix(MARK) if self.text or self.mark else content)
 
     def form(self) -> str:
-        """In words, such as "UTF-8 with a byte order mark and CRLF line endings"."""
+        """Describe the file's form, such as "UTF-8 with a byte order mark and CRLF line endings"."""
         ending = self._usual_ending()
         traits = ["a byte order mark"] * bool(self.mark) + ([f"{_ENDINGS[ending]} line endings"] if ending else [])
         return " with ".join(filter(None, [self.encoding.upper(), " and ".join(traits)]))
 
     @property
     def _break(self) -> re.Pattern[str]:
-        """A lone CR ends a line only in a file that has no LF."""
+        """The pattern of a line ending. A lone CR ends a line only in a file that has no LF."""
         return re.compile(r"\r\n?|\n" if "\r" in self.text and "\n" not in self.text else r"\r?\n")
 
     def _plain(self, text: str) -> str:
@@ -103,7 +103,7 @@ class TextFile:
         return next((ending for ending, _ in Counter(self._break.findall(self.text)).most_common(1)), None)
 
     def _ended(self, new: str, replaced: str, usual: str) -> str:
-        """A line that was in the `replaced` text keeps its ending, and any other gets the usual one."""
+        """Set the line endings of `new`. A line that was in `replaced` keeps its own, and others get the usual one."""
         had: defaultdict[str, deque[str]] = defaultdict(deque)
         for line, ending in zip(self._break.split(replaced), self._break.findall(replaced), strict=False):
             had[line].append(ending)

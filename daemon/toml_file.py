@@ -10,7 +10,7 @@ _UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\xa0\xad\u2000-\u200b\u202
 
 
 class TomlFile:
-    """Every fault is a ValueError that starts with its line."""
+    """A parsed TOML file. Every fault is a ValueError whose message starts with the line number."""
 
     def __init__(self, content: bytes) -> None:
         try:
@@ -23,7 +23,7 @@ class TomlFile:
             raise self._syntax_fault(str(error)) from None
 
     def fault(self, key: str, cause: str, item: str = "") -> ValueError:
-        """On the line of this key, or of this item in its list."""
+        """Return an error that names the line of this key, or of this item in its list."""
         named = re.search(rf"""(?m)^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", self._text)
         start = named.start() if named else 0
         listed = re.compile(rf"""["']{re.escape(item)}["']""").search(self._text, start) if item else None
@@ -43,7 +43,7 @@ class TomlFile:
 
 
 def unseen(text: str) -> str | None:
-    """Names a character that a reader of the file would not know to be there."""
+    """Describe the first invisible character in the text, or return None."""
     if not (found := _UNSEEN.search(text)):
         return None
     if found[0] < "\xa0":

@@ -26,7 +26,7 @@ _loading = threading.Lock()  # it is slow, and a job's first connections come to
 
 @functools.cache
 def machines_authorities() -> str:
-    """The system's, and those in SSL_CERT_FILE and SSL_CERT_DIR. Only certificates, as such a file may hold a key."""
+    """Return the system's certificates and those in SSL_CERT_FILE and SSL_CERT_DIR, but no key stored with them."""
     folders = filter(None, os.environ.get("SSL_CERT_DIR", "").split(":"))
     files = [*BUNDLES, ssl.get_default_verify_paths().openssl_cafile, os.environ.get("SSL_CERT_FILE", "")]
     files += [str(path) for folder in folders for path in Path(folder).glob("*.[0-9]")]
@@ -47,7 +47,7 @@ async def verifier() -> ssl.SSLContext:
 
 @functools.cache
 def _verifier() -> ssl.SSLContext:
-    """Without the strict checks of newer Pythons, which many a company's authority fails."""
+    """Return a client's TLS context without the strict checks of newer Pythons, which many company authorities fail."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.set_alpn_protocols(["http/1.1"])
@@ -58,7 +58,7 @@ def _verifier() -> ssl.SSLContext:
 
 @functools.lru_cache(64)
 def presenter(certificate: str) -> ssl.SSLContext:
-    """For the proxy's own side of an opened connection. `ssl` reads a key only from a file."""
+    """Return the TLS context in which the proxy presents this certificate. `ssl` reads a key only from a file."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])
     with tempfile.NamedTemporaryFile("w") as file:

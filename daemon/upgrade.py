@@ -12,7 +12,7 @@ _GIVEN = re.compile(rb"/j[\w-]+\.env'?; ")  # as a command's script reads its se
 
 
 def run(sessions: Path, journal: Journal) -> None:
-    """Call as the daemon starts. The logs of a session that still has a sandbox are seen to with its next command."""
+    """Mask old secrets once, as the daemon starts. A session that still has a sandbox is masked at its next command."""
     with contextlib.suppress(OSError):  # on a full disk, the next start tries again
         if not (done := sessions.with_name("secrets-masked")).exists():
             given = [root for root in sessions.glob("*") if _had_secrets(root)]

@@ -32,7 +32,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Level:
-    """The whole machine's."""
+    """What the whole machine uses, has left, and has in all."""
 
     memory: int
     tasks: int
@@ -44,7 +44,7 @@ class Level:
 
 
 def of_sandbox(top: str, exact_above: int) -> Usage:
-    """Pages that processes share count once for each, unless that comes to more than `exact_above` bytes."""
+    """Measure a sandbox. Shared pages count for each process, unless that comes to more than `exact_above` bytes."""
     processes = [f"{top}/proc/{name}" for name in _names(f"{top}/proc") if name.isdigit()]
     statuses = {process: read(f"{process}/status") for process in processes}
     tasks = sum(number(status, "Threads") for status in statuses.values())
@@ -65,7 +65,7 @@ def of_sandbox(top: str, exact_above: int) -> Usage:
 
 
 def _memory(figures: list[tuple[int, int]], files: int) -> int:
-    """What processes share is mostly the files in memory."""
+    """Add up the processes' own memory and the shared memory, which is mostly the files in memory and counts once."""
     return sum(own for own, _ in figures) + max(sum(shared for _, shared in figures), files)
 
 
@@ -76,12 +76,12 @@ def _share(process: str) -> tuple[int, int]:
 
 
 def _figures(text: str, own: str, swapped: str, shared: str) -> tuple[int, int]:
-    """A process's own bytes, and those of its shared memory."""
+    """Return a process's own bytes, and those of its shared memory."""
     return (number(text, own) + number(text, swapped)) * 1024, number(text, shared) * 1024
 
 
 def _file_systems(processes: list[str]) -> dict[int, int]:
-    """The bytes in each tmpfs of the sandbox's own, by device: /dev/shm, and any that a job has mounted."""
+    """Return the bytes in each of the sandbox's own tmpfs, by device: /dev/shm, and any that a job has mounted."""
     by_namespace, found = {}, {}
     for process in processes:
         with contextlib.suppress(OSError):
@@ -99,7 +99,7 @@ def _file_systems(processes: list[str]) -> dict[int, int]:
 
 
 def _unnamed_files(processes: list[str], counted: dict[int, int]) -> tuple[int, int]:
-    """The bytes of open files that no folder lists: those in memory, and those on disk."""
+    """Return the bytes of open files that no folder lists: those in memory, and those on disk."""
     sizes: dict[bool, dict[tuple[int, int], int]] = {True: {}, False: {}}
     for link in (f"{process}/fd/{name}" for process in processes for name in _names(f"{process}/fd")):
         with contextlib.suppress(OSError):
@@ -109,7 +109,7 @@ def _unnamed_files(processes: list[str], counted: dict[int, int]) -> tuple[int, 
 
 
 def of_folder(folder: Path) -> int:
-    """Bytes on disk. A job can close a folder to its own user, but not to that user as a namespace's root."""
+    """Return a folder's bytes on disk. What a job has closed to its own user is read as a namespace's root."""
 
     def walk(*command: str) -> tuple[int, bool]:
         done = subprocess.run(
@@ -126,13 +126,13 @@ def of_folder(folder: Path) -> int:
 
 
 def taken(path: str | Path) -> int:
-    """The bytes in use on the file system that holds this path."""
+    """Return the bytes in use on the file system that holds this path."""
     disk = os.statvfs(path)
     return (disk.f_blocks - disk.f_bfree) * disk.f_frsize + (disk.f_files - disk.f_ffree) * FILE_BYTES
 
 
 def level(data: Path, ceilings: dict[Path, int]) -> Level:
-    """`ceilings` are the limits on memory of the cgroups that the daemon itself is in."""
+    """Measure the machine. `ceilings` are the memory limits of the cgroups that the daemon itself is in."""
     figures, disk = read("/proc/meminfo"), os.statvfs(data)
     used = sum(number(figures, name) for name in ("AnonPages", "Shmem", "SwapTotal")) - number(figures, "SwapFree")
     left = [number(figures, "MemAvailable") * 1024]
@@ -153,25 +153,25 @@ def level(data: Path, ceilings: dict[Path, int]) -> Level:
 
 
 def most_tasks() -> int:
-    """How many processes and threads the daemon and its sandboxes can have in all."""
+    """Return how many processes and threads the daemon and its sandboxes can have in all."""
     limits = [int(read(f"/proc/sys/kernel/{name}") or 0) for name in ("pid_max", "threads-max")]
     limits += [resource.getrlimit(resource.RLIMIT_NPROC)[0], *cgroups.ceilings("pids").values()]
     return min((limit for limit in limits if limit > 0), default=2**22)
 
 
 def birth(pid: int) -> str | None:
-    """When a process started, which tells it from a later one with its id. None once it has gone."""
+    """Return when a process started, which tells it from a later one with its id, or None once it has gone."""
     return next(iter(read(f"/proc/{pid}/stat").rpartition(") ")[2].split()[19:]), None)
 
 
 def number(text: str, name: str) -> int:
-    """The figure on the line that starts with this name, or 0."""
+    """Return the figure on the line that starts with this name, or 0."""
     found = re.search(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)
     return int(found[1]) if found else 0
 
 
 def read(path: str | Path) -> str:
-    """Empty if it has gone, as processes do."""
+    """Return a file's text, or "" if it has gone, as the files of processes do."""
     try:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read())

@@ -49,7 +49,7 @@ _EACH_ONCE = '/BEGIN CERT/ { one = "" } { one = one $0 "\\n" } /END CERT/ && !se
 
 
 def prelude(session: Session, sandbox: Sandbox, frame: Run, *, proxied: bool) -> bytes:
-    """Shell text to put before a script, on its first line. A sandbox that is running takes changes too."""
+    """Return shell text that sets the variables, for a script's first line. A running sandbox gets changes too."""
     if not all(re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name) for name in frame.variables):
         raise RefusedError("A variable's name must be letters, digits and underscores.")
     inside = sandbox.inside(session.root)
@@ -66,7 +66,7 @@ def prelude(session: Session, sandbox: Sandbox, frame: Run, *, proxied: bool) ->
 
 
 def _trust(session: Session, inside: Folders, frame: Run, *, has_own: bool) -> str:
-    """Has tools trust the proxy's authority, the machine's, and any that an image or a setting names."""
+    """Return shell text that has tools trust the proxy's authority, the machine's, and an image's or a setting's."""
     _keep(session, "authorities.pem", trust.machines_authorities() + frame.authority)
     bundle, text = inside.control / "authorities.pem", ""
     if has_own or frame.variables.keys() & trust.VARIABLES:
@@ -89,7 +89,7 @@ def _trust(session: Session, inside: Folders, frame: Run, *, has_own: bool) -> s
 
 
 def _keep(session: Session, name: str, text: str) -> None:
-    """Jobs may be reading it, so it is replaced whole, and only if it has changed."""
+    """Write a file that jobs may be reading: replace it whole, and only if it has changed."""
     path, content = session.folders.control / name, files.utf8(text, "variable")
     with contextlib.suppress(FileNotFoundError):
         if path.read_bytes() == content:

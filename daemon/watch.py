@@ -25,7 +25,7 @@ TASKS_SHARE = 0.75  # of all that the machine allows, for the sandboxes together
 
 @dataclass
 class Seen:
-    """A sandbox's last measures, as the machine's growth stood then."""
+    """When a sandbox was last measured, and how far the machine's totals had grown by then."""
 
     grown: Counter[str] = field(default_factory=Counter)
     storage: int = 0
@@ -58,7 +58,7 @@ class Watch:
 
     @contextlib.asynccontextmanager
     async def over(self, guard: Guard) -> AsyncIterator[None]:
-        """For as long as a job runs. It ends with a look, since a job can be quicker than a tick."""
+        """Watch the sandbox while a job runs, and measure it at the end, since a job can be quicker than a tick."""
         guard.jobs += 1
         self._wake()
         try:
@@ -71,7 +71,7 @@ class Watch:
             guard.jobs -= 1
 
     async def is_cramped(self, guard: Guard) -> bool:
-        """Whether it has to delete files before it writes more. Ending it again and again would let it creep on."""
+        """Return whether the sandbox must delete files before it writes more. Only ending it would let it creep on."""
 
         def is_so() -> bool:
             level = self._read()
@@ -84,7 +84,7 @@ class Watch:
         return is_so()
 
     def _wake(self) -> None:
-        """The two are apart, so that a slow walk through folders never delays a look at memory."""
+        """Start the loops for memory and disk. They are separate, so that a slow walk never delays a look at memory."""
         for name, due, in_turn in (
             ("memory", self._look_where_due, self._look_in_turn),
             ("disk", self._weigh_where_due, self._weigh_in_turn),
@@ -124,7 +124,7 @@ class Watch:
             self._memory.note(guard, guard.used.memory, level.memory_left, level.memory_size)
 
     async def _look_in_turn(self, busy: list[Guard]) -> float:
-        """Returns when the next turn is due."""
+        """Measure the sandbox that has waited longest, and return when the next one is due."""
         began = time.monotonic()
         await self._look(min(busy, key=lambda guard: self._guards[guard].looked))
         return began + min((time.monotonic() - began) / SHARE, 1)

@@ -44,7 +44,7 @@ class Relay:
 
 
 def relay_for(target: Target, *, tunnel: bool) -> Relay | None:
-    """Reads the variables as curl does."""
+    """Return the company's proxy for this target, or None. The variables are read as curl reads them."""
     named = getproxies_environment()
     scheme = next((each for each in ("https" if tunnel else "http", "all") if each in named), None)
     if not scheme or any(_exempts(entry, target) for entry in named.get("no", "").lower().replace(",", " ").split()):
@@ -68,7 +68,7 @@ def _exempts(entry: str, target: Target) -> bool:
 async def reach(
     target: Target, addresses: list[Address], relay: Relay | None, on_progress: Callable[[], None], *, tunnel: bool
 ) -> Wire:
-    """Without a relay, only to these addresses, which were checked. With one and no tunnel, to the relay itself."""
+    """Connect to one of the checked addresses, or else to the relay and, if `tunnel`, through it to the target."""
     whom, failure = (f"the company's proxy for {target}", RelayError) if relay else (str(target), ProxyError)
     with contextlib.ExitStack() as on_failure:
         try:

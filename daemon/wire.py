@@ -17,7 +17,7 @@ class TooLongError(ValueError):
 
 
 class Wire:
-    """One task may read while another sends. Both must have ended before it is closed."""
+    """A connection on which one task may read while another sends. Both must have ended before it is closed."""
 
     def __init__(self, connection: socket.socket, on_progress: Callable[[], None]) -> None:
         connection.setblocking(False)
@@ -40,7 +40,7 @@ class Wire:
         return False
 
     def has_left(self) -> bool:
-        """Only before TLS. Its end comes after all that it has sent, so that is read ahead."""
+        """Return whether the peer has closed the connection, reading ahead to find out. Use it only before TLS."""
         try:
             while len(self._unread) < _HELD:
                 if not (data := self._socket.recv(PIECE)):
@@ -51,12 +51,12 @@ class Wire:
         return False
 
     async def start_tls(self, context: ssl.SSLContext, server: str | None = None) -> None:
-        """As a client of `server`, or else as the server."""
+        """Turn to TLS, as a client of `server`, or else as the server."""
         self._link, self._unread = _Tls(self._link, context, server, self._unread), b""
         await self._link.shake_hands()
 
     async def peek(self) -> bytes:
-        """Empty only at the end."""
+        """Return the next bytes without consuming them. The result is empty only at the end."""
         if not self._unread:
             self._unread = await self._link.receive()
             self._on_progress()
@@ -68,7 +68,7 @@ class Wire:
         return data[:most]
 
     async def line(self, most: int) -> bytes:
-        """With its ending."""
+        """Read a line of at most `most` bytes, with its ending."""
         line = b""
         while not line.endswith(b"\n"):
             if not (data := await self.peek()):

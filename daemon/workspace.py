@@ -33,7 +33,7 @@ node_modules/
 
 
 def create(root: Path, source: Path | None, exposure: Exposure) -> None:
-    """The copy appears whole or not at all."""
+    """Make the session's copy of `source`. The copy appears whole or not at all."""
     root.mkdir(parents=True, exist_ok=True)
     for abandoned in root.glob("draft-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
@@ -54,7 +54,7 @@ def create(root: Path, source: Path | None, exposure: Exposure) -> None:
 
 
 def untouched(root: Path) -> Path:
-    """A file that is there from the making of the copy until a job first changes anything. No sandbox sees it."""
+    """Return the path of a marker that exists until a job first changes anything. No sandbox sees it."""
     return Folders.under(root).base.with_name("untouched")
 
 
@@ -148,7 +148,7 @@ def _is_repository(folder: Path) -> bool:
 
 
 def _outside_excludes(source: Path, top: Path) -> str:
-    """The patterns from ignore files that are not copied, as far as they apply at any depth."""
+    """Return the patterns from ignore files that are not copied, as far as they apply at any depth."""
     files = [Git(source, as_owner=True).own_file("info/exclude")]
     files += [folder / ".gitignore" for folder in reversed(source.parents) if folder.is_relative_to(top)]
     lines = []

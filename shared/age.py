@@ -17,7 +17,7 @@ _IDENTITY_BYTES = 2**20
 
 
 def checked(text: str) -> str:
-    """For the settings. The error does not repeat the text, which may be the private key by mistake."""
+    """Validate a public key for the settings. The error does not repeat it, as it may be the private key by mistake."""
     import pyrage
 
     try:
@@ -41,7 +41,7 @@ def is_encrypted(file: BinaryIO) -> bool:
 
 
 class _Output:
-    """Raises a failed write's own error at the end. The library rewords one, and loses that of its last write."""
+    """Wraps a file to raise a failed write's own error. The library rewords such errors, and loses its last write's."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -55,7 +55,7 @@ class _Output:
             raise
 
     def flush(self) -> None:
-        """The file's owner does."""
+        """Do nothing: the file's owner flushes it."""
 
     def __enter__(self) -> "_Output":
         return self
@@ -67,7 +67,7 @@ class _Output:
 
 @contextmanager
 def encrypting(target: BinaryIO, recipients: list[str]) -> Iterator[BinaryIO]:
-    """What is written to the result reaches `target` encrypted, by the end of the block."""
+    """Yield a file whose content reaches `target`, encrypted, by the end of the block."""
     import pyrage
 
     keys, (reading, writing) = list(map(_recipient, recipients)), os.pipe()

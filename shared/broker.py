@@ -23,13 +23,13 @@ class Lane(IntEnum):
 
 
 def spare_slots(queue: Queue, slots: int) -> int:
-    """Slots beyond the usual ones that only follow-ups may use, so that a full house can't keep a person waiting."""
+    """Return how many extra slots only follow-ups may use, so that a full queue can't keep a person waiting."""
     return max(2, slots // 10) if queue == "worker" else 0
 
 
 class Bell(asyncio.Event):
     async def next(self, seconds: float) -> None:
-        """Return when rung since the last call, or after `seconds` in case a wake-up was lost."""
+        """Return when set since the last call, or after `seconds` in case a wake-up was lost."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self.wait()
@@ -46,7 +46,7 @@ class Broker(ABC):
 
     @abstractmethod
     def ring(self, queue: Queue, owner: str, lane: Lane) -> None:
-        """Ask for a turn. Ringing twice is harmless: the lease decides who runs."""
+        """Ask for a turn. Asking twice is harmless: the lease decides who runs."""
 
     @abstractmethod
     async def serve(self, queue: Queue, slots: int, take_turn: TakeTurn) -> None:
@@ -54,13 +54,13 @@ class Broker(ABC):
 
     @abstractmethod
     async def queued(self) -> set[str]:
-        """The owners that have been rung for and are waiting for a slot."""
+        """Return the owners that are enqueued and waiting for a slot."""
 
     @abstractmethod
     def _first_waiting(self, queue: Queue) -> Lane | None: ...
 
     async def run(self) -> None:  # noqa: B027 (a broker within one process has nothing to carry)
-        """Carry rings and topics to and from other processes, until cancelled."""
+        """Carry enqueued turns and topics to and from other processes, until cancelled."""
 
     async def flush(self) -> None:  # noqa: B027
         """Send now what `run` has not."""

@@ -30,7 +30,7 @@ async def whole(litellm: ModuleType, request: Json) -> Json:
 
 
 async def streamed(litellm: ModuleType, request: Json, silence_seconds: float) -> Json:
-    """Raises TimeoutError when nothing comes for `silence_seconds`."""
+    """Return a completion put together from a stream. Raise TimeoutError when nothing comes for `silence_seconds`."""
     chunks, events, loop = [], list[Json](), asyncio.get_running_loop()
     async with asyncio.timeout(silence_seconds) as silence:
         stream = await litellm.acompletion(**request, stream=True, stream_options={"include_usage": True})

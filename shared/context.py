@@ -17,7 +17,7 @@ from nightdesk.shared.text import clip, json_line, tokens
 
 ChatMessage = dict[str, Any]
 
-IMAGE_TOKENS = 1600  # about what providers count for the largest that `shared.image_encoding` makes
+IMAGE_TOKENS = 1600  # about what providers count for the largest image that we send
 MOST_IMAGES = 16  # in a request
 IMAGES_OF_TRIGGER = 8
 
@@ -42,7 +42,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Sight:
-    """What a Worker's model makes of images. Other roles have none."""
+    """Whether a Worker's model can see images, and how many. Other roles get none."""
 
     sees: bool
     most: int = MOST_IMAGES
@@ -50,7 +50,7 @@ class Sight:
 
 @dataclass(frozen=True)
 class Reader:
-    """Whom a projection is for."""
+    """The model that a projection is for."""
 
     model: str
     preamble: str = ""  # the system text and tools that come before it
@@ -77,7 +77,7 @@ class Projection:
 
 
 def project(history: History, events: str, reader: Reader, budget: int) -> Projection:
-    """The request for `history` followed by new `events`: within the budget, or else as small as it gets."""
+    """Return the request for `history` followed by new `events`: within the budget, or else as small as it gets."""
     brief, rest = _parts(history, events)
     projection = _measured(_render(brief, rest, history.window, history.rebuilt_at, reader), None)
     most = reader.sight.most if reader.sight else 0
@@ -99,21 +99,21 @@ def summary_room(projection: Projection, budget: int) -> int:
 
 
 def rebuilt(history: History, events: str, reader: Reader, window: Window) -> Projection:
-    """The request that begins this window."""
+    """Return the request that begins this window."""
     brief, rest = _parts(history, events)
     kept = [step for step in rest if step.id >= window.start]
     return _measured(_render(brief, kept, window, (rest or brief)[-1].id + 1, reader), window)
 
 
 def without_reasoning(history: History, events: str, reader: Reader) -> Projection:
-    """A rebuild that leaves out no step."""
+    """Return a rebuilt request that keeps every step, and so drops only the reasoning."""
     brief, rest = _parts(history, events)
     shown = [file for step in (*brief, *rest) for file in _shown(step, history.window, history.rebuilt_at)]
     return rebuilt(history, events, reader, replace(history.window, images=shown))
 
 
 def afresh(history: History, events: str, reader: Reader) -> Projection:
-    """A rebuild that keeps only the new events."""
+    """Return a rebuilt request that keeps only the brief and the new events."""
     return rebuilt(history, events, reader, Window(_parts(history, events)[1][-1].id, omits=True))
 
 
@@ -123,13 +123,13 @@ def has_reasoning(message: ChatMessage) -> bool:
 
 
 class Digest:
-    """Of a request so far. Claude refuses a thinking block if anything before it has changed since it was written."""
+    """A running hash of a request. Claude refuses a thinking block if anything before it has changed."""
 
     def __init__(self, reader: Reader) -> None:
         self._hash, self._count = hashlib.sha256(f"{reader.model}\n{reader.preamble}".encode()), 0
 
     def of(self, messages: Sequence[ChatMessage]) -> str:
-        """Those that it has been given before must be the same."""
+        """Return the hash of the messages, which must begin with those of the previous call."""
         for message in messages[self._count :]:
             self._hash.update(_AS_JSON(message).encode())
         self._count = len(messages)
@@ -151,7 +151,7 @@ def _parts(history: History, events: str) -> tuple[list[Step], list[Step]]:
 
 
 def _smaller_windows(brief: list[Step], rest: list[Step], budget: int, omits: bool) -> Iterator[Window]:
-    """Ever smaller windows: recent whole steps, then their texts shortened, then new events alone."""
+    """Yield ever smaller windows: recent whole steps, then their texts shortened, then new events alone."""
     groups = _groups(rest)
     unanswered = 1 if rest and rest[-1].type == "events" else 0
     # A Worker has yet to read its last results. The Router's only say that its calls were carried out,
@@ -175,7 +175,7 @@ def _smaller_windows(brief: list[Step], rest: list[Step], budget: int, omits: bo
 
 
 def _groups(steps: list[Step]) -> list[list[Step]]:
-    """Each reply with the events before it and the results after it. A group is kept or left out whole."""
+    """Group each reply with the events before it and the results after it. A group is kept or left out whole."""
     groups: list[list[Step]] = []
     for step in steps:
         follows_events = step.type == "reply" and groups and groups[-1][-1].type == "events"
@@ -192,7 +192,7 @@ def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int
     sight, digest, used_ids = reader.sight, Digest(reader), set[str]()
 
     def is_native(reply: Step) -> bool:
-        """Reasoning and call ids hold only for the model, and the very context, that produced them."""
+        """Return whether a reply's reasoning and call ids still hold: only for the same model and context."""
         data, ids = reply.data, {call["id"] for call in reply.data["calls"]}
         if reply.id < rebuilt_at or data["model"] != reader.model or ids & used_ids:
             return False
@@ -243,7 +243,7 @@ def unseen(path: str, cause: str) -> str:
 
 
 def _images(lines: str) -> list[list[tuple[str, str]]]:
-    """The paths and files of each trigger's images. Within a text, the quotes looked for would be escaped."""
+    """Return the path and file of each trigger's images. Users' text can't match, since its quotes are escaped."""
     events = (json.loads(line) for line in lines.split("\n") if line.startswith(_WITH_IMAGES) and '"images": {' in line)
     return [list(event.get("images", {}).items()) for event in events]
 
@@ -295,12 +295,12 @@ def weight(step: Step) -> int:
 
 
 def weight_of(events: str) -> int:
-    """With their images."""
+    """Return the tokens of these event lines and their images."""
     return tokens(events) + IMAGE_TOKENS * len(_showable(events))
 
 
 def size_of(lines: str) -> int:
-    """What these event lines add to a request."""
+    """Return the tokens that these event lines add to a request."""
     return size([{"role": "user", "content": lines}])
 
 

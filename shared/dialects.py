@@ -22,7 +22,7 @@ def tools(definitions: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def messages(model: str, history: list[ChatMessage]) -> list[ChatMessage]:
-    """`model` is its name and address."""
+    """Adapt the history to the provider's rules. `model` holds the model's name and address."""
     adapted: list[ChatMessage] = []
     for message in history:
         # Mistral refuses a user message straight after a tool result.

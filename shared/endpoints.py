@@ -1,4 +1,4 @@
-"""Whose a model's address is, and so which key may go there."""
+"""Tells which provider a model's address belongs to, and so which key may be sent there."""
 
 import re
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ _SAME = {"ollama_chat": "ollama", "vertex_ai_beta": "vertex_ai", "text-completio
 
 
 def provider_of(name: str) -> str:
-    """By a model's name. For one with no prefix, its first word stands for the provider."""
+    """Return the provider in a model's name. With no prefix, the name's first word stands for the provider."""
     prefix, slash, _ = name.partition("/")
     if slash:
         return _SAME.get(prefix, prefix)
@@ -41,12 +41,12 @@ def provider_of(name: str) -> str:
 
 
 def provider_at(name: str) -> str:
-    """Of a model that has an address, where one with no prefix is called as OpenAI's are."""
+    """Return the provider of a model that has an address. One with no prefix is called as OpenAI's are."""
     return provider_of(name) if "/" in name else "openai"
 
 
 def address_of(model: Model) -> str | None:
-    """litellm takes one from the options too."""
+    """Return the model's address, which litellm takes from the options too."""
     return model.options.get("base_url") or model.options.get("api_base") or model.api_base
 
 
@@ -66,7 +66,7 @@ def is_own(provider: str, address: str, environ: Mapping[str, str]) -> bool:
 
 
 def is_keyless(model: Model, environ: Mapping[str, str], name: str | None = None) -> bool:
-    """Whether no key at all was given for its address. `name` is the one that litellm gets."""
+    """Return whether the model has an address for which no key was given. `name` is the name that litellm gets."""
     address = address_of(model)
     given = model.api_key or model.options.get("api_key")
     return bool(address and not given and not is_own(provider_at(name or model.name), address, environ))

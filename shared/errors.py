@@ -9,7 +9,7 @@ class UserError(Exception):
 
 
 def describe_invalid(errors: Iterable[Mapping[str, Any]], unknown: str) -> str:
-    """Pydantic's errors on one line, without the offending values, which may be huge or secret."""
+    """Put pydantic's errors on one line, without the offending values, which may be huge or secret."""
     parts = []
     for error in list(errors)[:5]:
         where = ".".join(str(part)[:80] for part in error["loc"])

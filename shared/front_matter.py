@@ -14,7 +14,7 @@ _ANY_KEY = r"[\w.-]+"
 
 
 def value(front: str, key: str) -> str:
-    """Empty if it is not there."""
+    """Return the value of a key in the front matter, or "" if it is not there."""
     whole = _yaml(front)
     exact = whole.get(key) if isinstance(whole, dict) else None
     indent = re.search(r"(?m)^( *)[^\s#]", front)

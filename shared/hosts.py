@@ -16,7 +16,7 @@ _NAME = re.compile(r"(?=.{1,253}$)[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 
 
 def checked(text: str, *, hosting: bool = False) -> str:
-    """The pattern in its usual form. Raises `ValueError` with the cause. `hosting` lets `*.github.io` pass."""
+    """Return the pattern in its usual form, or raise `ValueError` with the cause. `hosting` lets `*.github.io` pass."""
     pattern = text.strip().lower().removesuffix(".")
     with contextlib.suppress(ValueError):
         if "%" not in pattern:
@@ -52,7 +52,7 @@ def _fault(pattern: str, hosting: bool) -> str | None:
 
 
 def _is_open_to_all(name: str, hosting: bool) -> bool:
-    """By the Public Suffix List, which has endings such as co.uk and github.io. An unknown one is a company's own."""
+    """Return whether anyone can get a name below this one, by the Public Suffix List. An unlisted ending is private."""
     return any(_suffixes(hosting).is_public(each) for each in (name, f"any.{name}", f"s3.{name}"))
 
 

@@ -16,7 +16,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 def data_url(content: bytes) -> str:
-    """The same bytes always give the same URL, so that a request still extends the one before it."""
+    """Return the image as a data URL. The same bytes always give the same URL, so that provider caches still hit."""
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -34,7 +34,7 @@ def data_url(content: bytes) -> str:
 
 
 def _reduced(image: Image.Image, scale: float) -> bytes:
-    """Upright, on white, and without the camera's notes."""
+    """Return a scaled JPEG of the image: upright, on white, and without the camera's metadata."""
     image = ImageOps.exif_transpose(image).convert("RGBA")
     image = image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
     flat = Image.new("RGB", image.size, "white")

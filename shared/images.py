@@ -13,7 +13,7 @@ class UnreadableError(Exception):
 
 
 class Images:
-    """One for a process. Every request repeats its images, so they are kept once they are prepared."""
+    """A process's cache of encoded images, since every request repeats the images of the one before."""
 
     def __init__(self) -> None:
         self._urls: LRUCache[str, str] = LRUCache(_CACHE_BYTES, len)

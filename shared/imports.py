@@ -15,7 +15,7 @@ _YOUNG_OBJECTS = 20_000  # one transaction makes thousands, so the usual 700 wou
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Modules last as long as the process, so the collector need not search them: not now, later, or at exit."""
+    """Keep the garbage collector from searching what the block imports, since modules last as long as the process."""
     gc.disable()
     try:
         yield
@@ -26,7 +26,7 @@ def uncollected() -> Iterator[None]:
 
 
 def load_litellm() -> ModuleType:
-    """Takes seconds. These variables keep litellm from fetching its tables or reading a stray `.env`."""
+    """Import litellm, which takes seconds, without letting it fetch its tables or read a stray `.env`."""
     os.environ["LITELLM_MODE"] = "PRODUCTION"
     for table in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS"):
         os.environ[f"LITELLM_LOCAL_{table}"] = "True"

@@ -26,7 +26,7 @@ _END_OF_TURN = re.compile(rf"(?:\s*(?:<{_BAR}(?:im_end|eot_id|end|return|end.of.
 
 
 def without_thoughts(text: str) -> str:
-    """What follows the reasoning. The tag that opens it is often missing, since it was the prompt's last word."""
+    """Return what follows the reasoning. Its opening tag is often missing, since that was the prompt's last word."""
     start = max((end.end() for end in _THOUGHT_ENDS.finditer(_unquoted(text))), default=0)
     unclosed = _THOUGHT_BEGINS.search(_unquoted(rest := text[start:]))
     return rest[: unclosed.start() if unclosed else None].strip()
@@ -41,7 +41,7 @@ def has_call_marks(text: str) -> bool:
 
 
 def holds_a_call(text: str, tools: Collection[str]) -> bool:
-    """One with no marks of its own, or in a code block, counts if it is how the text ends."""
+    """Return whether the text holds a tool call. An unmarked one, or one in a code block, must end the text."""
     blocks = [block for block in re.finditer(_FENCE, text, re.DOTALL | re.MULTILINE) if block.end() == len(text)]
     body = blocks[0][2].strip() if blocks else text
     if has_call_marks(text) or (blocks and (blocks[0][1] in ("tool_code", "tool_call") or _CALL.match(body))):
@@ -65,5 +65,5 @@ def _names_a_tool(text: str, tools: Collection[str]) -> bool:
 
 
 def _unquoted(text: str) -> str:
-    """Of the same length, so that a place in it is a place in the text."""
+    """Return the text with its quoted parts replaced by dots, so that every position stays the same."""
     return _QUOTED.sub(lambda quoted: "." * len(quoted[0]), text)

@@ -25,7 +25,7 @@ turn_ids: ContextVar[dict[str, str] | None] = ContextVar("turn_ids", default=Non
 
 
 def configure(settings: Settings, *, alone: bool, data: Path | None = None) -> None:
-    """`nightdesk up` talks to a person at a terminal. Separate processes talk to a log collector.
+    """Set up logging: for a person at a terminal if the service runs `alone`, or else for a log collector.
 
     With `data`, a small rotating file there gets at least `info`, and the traceback of a crash.
     """

@@ -14,13 +14,13 @@ _FENCE = re.compile(r"\A```\w*\s|```\Z")
 
 
 def decode(arguments: str) -> Any:
-    """Raises ValueError. Takes raw line breaks within strings, Python's spelling, and JSON that was encoded twice."""
+    """Parse arguments or raise ValueError. Accepts raw line breaks, Python's spelling, and JSON encoded twice."""
     value = _structure(_FENCE.sub("", arguments))
     return _structure(json.loads(arguments, strict=False)) if isinstance(value, str) else value
 
 
 def mend(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Whatever is still wrong is left for validation to name."""
+    """Return the arguments with their form corrected to fit the schema. What is still wrong is left to validation."""
     fields, required = schema["properties"], schema["required"]
     if len(arguments) == 1 and (key := next(iter(arguments))) in ("arguments", "parameters") and key not in fields:
         arguments = inner if isinstance(inner := _structure(arguments[key]), dict) else arguments
@@ -32,7 +32,7 @@ def mend(arguments: Mapping[str, Any], schema: Mapping[str, Any]) -> dict[str, A
 
 
 def _as_text(value: Any) -> Any:
-    """A server that parses a model's calls may take a file's JSON, or a number, for a value."""
+    """Return the value as text. A server that parses a model's calls may have decoded a file's JSON, or a number."""
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
 
 
@@ -55,7 +55,7 @@ def _holds_ids(value: Any) -> bool:
 
 
 def _structure(value: Any) -> Any:
-    """A list or object that was sent as a string, in JSON or as Python writes it."""
+    """Decode a list or object that was sent as a string, in JSON or as Python writes it. Leave anything else alone."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)

@@ -9,7 +9,7 @@ from nightdesk.shared.tools import ToolError
 
 
 def granted(settings: Settings, session: Session) -> dict[str, McpServer]:
-    """None for public work or a personal machine. Speculation gets those that have a read-only tool."""
+    """Return the session's servers: none for public work or a personal machine, read-only ones for speculation."""
     if spaces.is_public(session.space) or (session.machine and session.machine.owner):
         return {}
     names = {session.space, EVERY_PRIVATE} if spaces.person_of(session.space) else {session.space}
@@ -21,7 +21,7 @@ def granted(settings: Settings, session: Session) -> dict[str, McpServer]:
 
 
 def check(settings: Settings, session: Session, name: str, tool: str | None) -> McpServer:
-    """The server, if the session may call this tool of it. With no `tool`, if it may list them."""
+    """Return the server if the session may call this tool (with no `tool`, list its tools), or raise `ToolError`."""
     servers = granted(settings, session)
     if (server := servers.get(name)) is None:
         raise ToolError(f"no server {headline(name, 40)} is granted here. These are: {', '.join(servers) or 'none'}.")

@@ -27,7 +27,7 @@ TURNS = Gauge("nightdesk_turns_running", "Turns in this process", ["queue"])
 
 
 def start_series() -> None:
-    """Rates and alerts miss the first event of a series that did not exist before it."""
+    """Create every series at zero. Rates and alerts miss the first event of a series that did not exist before."""
     for role in get_args(Role):
         for metric in (COST, CALL_SECONDS):
             metric.labels(role)

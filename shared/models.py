@@ -1,7 +1,7 @@
 """Asks a role's model, then its fallbacks, with a context that fits each.
 
-Nothing here waits and tries again. A failed call parks its owner in SQL (see `store.setbacks`), which frees
-the slot and outlasts a restart.
+Nothing here waits and tries again. A failed call parks its owner in SQL (see `model_retries`), which frees the slot and
+outlasts a restart.
 """
 
 import asyncio
@@ -78,7 +78,7 @@ class Meter:
         return self.choices.get(choice or "", self)
 
     def estimate(self, history: History, events: str) -> Estimate:
-        """As if nothing were cached, and the reply were a long one."""
+        """Return what a call could cost if nothing were cached and the reply were a long one."""
         sent = self.fixed + min(self.room, sum(map(weight, history.steps)) + weight_of(events))
         usd = sent * self.input_usd + RESERVED_REPLY_TOKENS * self.output_usd
         return Estimate(sent + RESERVED_REPLY_TOKENS, usd or None)
@@ -122,18 +122,18 @@ class Models:
         return Meter(_budget(self.first(prompt), prompt), tokens(prompt.preamble), dearest[0], dearest[1])
 
     async def ask(self, prompt: Prompt, history: History, events: str) -> Answer:
-        """For a caller that does not try again."""
+        """Ask the model, for a caller that does not try again."""
         return await self._first(prompt, partial(_ask, Question(prompt, history, events)), Bill())
 
     async def answer(self, question: Question, bill: Bill | None = None) -> Answer:
-        """For a caller that tries again. Its error says whether the provider fails only this request.
+        """Ask the model, for a caller that tries again. An error says whether the provider fails only this request.
 
-        What is on `bill` already is counted with it.
+        What is on `bill` already is counted with this call's usage.
         """
         return await self._first(question.prompt, partial(_ask, question), bill or Bill(), probe=question.probe)
 
     async def converse(self, prompt: Prompt, messages: list[ChatMessage]) -> Reply:
-        """For messages that are no trajectory's. They are sent as they are."""
+        """Send messages that belong to no trajectory, exactly as they are, and return the reply."""
         question, projection = Question(prompt, context.NO_HISTORY, ""), Projection(messages, 0, None)
         return (await self._first(prompt, partial(_complete, question, projection), Bill())).reply
 
@@ -165,7 +165,7 @@ class Models:
 
 
 async def _answers(provider: Provider, prompt: Prompt, bill: Bill) -> bool:
-    """Whether it answers a harmless request now."""
+    """Return whether the provider answers a harmless request now."""
     try:
         await provider.probe(prompt.system, prompt.tools, bill)
     except ModelError:
@@ -174,7 +174,7 @@ async def _answers(provider: Provider, prompt: Prompt, bill: Bill) -> bool:
 
 
 def _decisive(errors: dict[Provider, ModelError]) -> tuple[Provider, ModelError]:
-    """A fault of the request's own is final if the first model found it, or any refused it. Otherwise it waits."""
+    """Pick the error to raise. The request is at fault only if the first model says so, or any declines to answer."""
     first = next(iter(errors.items()))
     if first[1].failure in ("too_long", "rejected", "declined"):
         return first
@@ -183,9 +183,9 @@ def _decisive(errors: dict[Provider, ModelError]) -> tuple[Provider, ModelError]
 
 
 async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
-    """A request that is too long is halved and sent again: our count of tokens is only an estimate.
+    """Ask one provider. A request that is too long is halved and sent again, as our count of tokens is an estimate.
 
-    One whose images or reasoning are refused is rebuilt without them, so that later requests go without them too.
+    A request whose images or reasoning are refused is rebuilt without them, so that later ones go without them too.
     """
     prompt, history, events = question.prompt, question.history, question.events
     reader = Reader(provider.name, prompt.preamble, Sight(provider.sees) if question.images else None)
@@ -215,7 +215,7 @@ async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
             if error.failure not in ("too_long", "rejected"):
                 raise
             smaller = await fitted(projection.tokens // 2)
-            # Some servers don't say that length is why they reject. That is worth old steps, but no one's words.
+            # Some servers reject a long request without saying why. On that guess drop old steps, but clip no text.
             clips = smaller.rebuilt is not None and smaller.rebuilt.clip is not None
             if smaller.tokens >= projection.tokens or (clips and error.failure == "rejected"):
                 raise
@@ -224,7 +224,10 @@ async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
 
 
 def _blames_images(error: ModelError) -> bool:
-    """Some servers say with a 404 or a 500 that they take none. The model's name, which comes first, says nothing."""
+    """Return whether images may have caused the error. Some servers say that they take none with a 404 or a 500.
+
+    The error's first word is skipped: it is the model's name, which may itself say "vision".
+    """
     named = _ABOUT_IMAGES.search(str(error).partition(" ")[2])
     return error.failure == "rejected" or (bool(named) and not error.retry_after)
 

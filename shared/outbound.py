@@ -31,7 +31,7 @@ def prepare() -> None:
 
 
 def _proxy(name: str, text: str) -> str:
-    """The error does not repeat the address, which may hold a password."""
+    """Return the proxy's checked address. An error does not repeat the address, which may hold a password."""
     address = text.strip() if "://" in text else f"http://{text.strip()}"
     schemes = ("http", "https", *(("socks5", "socks5h") if find_spec("socksio") else ()))  # as httpx takes them
     with suppress(ValueError):
@@ -45,7 +45,7 @@ def _proxy(name: str, text: str) -> str:
 
 
 def _authorities() -> None:
-    """Without SSL_CERT_FILE, httpx and litellm would use a list of their own, which lacks a company's authority."""
+    """Check SSL_CERT_FILE, or set it to the system's. Without it, httpx and litellm miss a company's authority."""
     if named := os.environ.get("SSL_CERT_FILE"):
         if not os.path.isfile(named):
             raise UserError(f"SSL_CERT_FILE names {named}, which is no file. Unset it to use the system's authorities")
@@ -61,7 +61,7 @@ def _authorities() -> None:
 
 
 def _exempt(text: str) -> str:
-    """httpx fails on an IPv6 range, on brackets and on a port that is no number, and few take `*.example.com`."""
+    """Simplify no_proxy: httpx fails on IPv6 ranges, brackets and ports that are no number; few take `*.name`."""
     entries = [entry for entry in re.split(r"[,;\s]+", text) if entry and not re.search(":.*/", entry)]
     plain = (re.sub(r"^\*(?=\.)|^\[|\](:\d+)?$|:\*$", "", entry) for entry in entries)
     return "*" if "*" in entries else ",".join(dict.fromkeys(plain))

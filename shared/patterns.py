@@ -17,7 +17,7 @@ _BRACE = re.compile(r"(?s)(\\N\{[^}]*\}|\\.)|\{(?!\d*,?\d*\})")
 
 
 def parse(text: str) -> re.Pattern[str]:
-    """In TOML's double quotes, \\b is a backspace. Nobody means that."""
+    """Compile a pattern or raise ValueError. A backspace is read as \\b, which TOML's double quotes turn into one."""
     text = text.replace("\b", r"\b")
     try:
         pattern = re.compile(text)
@@ -31,7 +31,7 @@ def parse(text: str) -> re.Pattern[str]:
 
 
 def size(pattern: re.Pattern[str]) -> int:
-    """With each repeat written out, as `regex` does in memory."""
+    """Return the pattern's size with each repeat written out, as `regex` does in memory."""
 
     def of(node: Any) -> int:
         if isinstance(node, tuple) and node and getattr(node[0], "name", "").endswith("_REPEAT"):
@@ -43,7 +43,7 @@ def size(pattern: re.Pattern[str]) -> int:
 
 
 def found(pattern: re.Pattern[str], text: str, seconds: float) -> bool:
-    """Raises TimeoutError. The limit is on the whole process's time, so no other thread may run meanwhile."""
+    """Return whether the pattern occurs, or raise TimeoutError. Other threads wait, as the limit counts their time."""
     return _compiled(pattern)[0].search(text, timeout=seconds, concurrent=False) is not None
 
 

@@ -16,14 +16,14 @@ Changes = Mapping[str, str | None]  # each path's new text, or None where the fi
 
 
 def added(tx: Tx, role: str, changes: Changes | None = None) -> str:
-    """What follows the built-in text. A public space's turn finds no file, so it gets nothing."""
+    """Return the team's text that follows the built-in one. A public space's turn sees no file, and so gets nothing."""
     texts = {path: mind.text(tx, path) for path in FILES[role]} | dict(changes or {})
     bodies = {path: tidy(texts[path] or "")[:MAX_CHARS] for path in FILES[role]}
     return "".join(f"\n# {_HEADINGS[path]}\n\n{body}\n" for path, body in bodies.items() if body)
 
 
 def tidy(text: str) -> str:
-    """Text with NULs was saved as UTF-16, and would be noise to a model."""
+    """Return the text with plain line endings, or "" if it has NULs: it was saved as UTF-16, and would be noise."""
     return "" if "\0" in text else text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
 
 
@@ -47,7 +47,7 @@ def problems(tx: Tx) -> list[str]:
 
 
 class Voice:
-    """Makes a role's prompt and meter, once for each text that is added."""
+    """Builds a role's prompt and cost estimator, once for each version of the team's text."""
 
     def __init__(self, models: Models, built_in: Prompt, name: str, choices: list[str] | None = None) -> None:
         self._models, self._choices = models, choices or []

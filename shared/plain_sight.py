@@ -7,7 +7,7 @@ _BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\uffa0\uf
 
 
 def visible(text: str) -> str:
-    """Characters that show as nothing, or that move or hide others, are spelled as their escapes."""
+    """Return the text with each character that shows as nothing, or moves or hides others, spelled as its escape."""
     return _UNUSUAL.sub(lambda found: _spelled(found[0]), text)
 
 

@@ -34,7 +34,7 @@ Tools = list[dict[str, Any]]
 
 @dataclass
 class Bill:
-    """What all the tries for one answer used, those that were thrown away or given up on too."""
+    """What all the tries for one answer used, including those that were thrown away or given up on."""
 
     usage: Counter[str] = field(default_factory=Counter)
     cost_usd: float = 0
@@ -58,7 +58,7 @@ class ModelError(Exception):
 
 
 def reply_tokens(window: int) -> int:
-    """How much of a context window is left free for the reply."""
+    """Return how much of a context window is left free for the reply."""
     return min(window // 4, REPLY_TOKENS)
 
 
@@ -125,7 +125,7 @@ class Provider:
     async def _call(
         self, messages: list[ChatMessage], tools: Tools, bill: Bill, limit: int | None, seconds: float | None
     ) -> dict[str, Any]:
-        """With no `seconds` it is streamed, and the time-out is for each silence."""
+        """Make one call. With no `seconds` it is streamed, and the time-out applies to each silence."""
         request, probing = self._request(messages, tools, limit), messages[-1]["content"] == PROBE
         try:
             # litellm's own time-out restarts with every byte that trickles in.
@@ -183,7 +183,7 @@ class Provider:
 
     def _explain(self, error: Exception, reading: provider_errors.Reading) -> ModelError:
         text = re.sub(r"^(litellm\.\w+: )+", "", clean(str(error)))
-        if (cause := _in_the_way(error)) not in text:
+        if (cause := _connection_cause(error)) not in text:
             text += f" {cause}"
         if self._model.api_key:
             text = text.replace(self._model.api_key.get_secret_value(), "[key]")
@@ -194,16 +194,17 @@ class Provider:
 
 
 def _keep_openais_key(litellm: Any) -> None:
-    """litellm gives it to some forty other providers when they have none, unless this stands before it.
+    """Keep OpenAI's key and custom headers from going to other providers.
 
-    OpenAI's client adds the headers in that variable to a call to any of them.
+    litellm gives that key to some forty providers that have none, unless `openai_key` is set, and OpenAI's client adds
+    the headers to a call to any of them.
     """
     litellm.openai_key = "none" if os.environ.get("OPENAI_API_KEY") else None
     os.environ.pop("OPENAI_CUSTOM_HEADERS", None)
 
 
-def _in_the_way(error: BaseException) -> str:
-    """What a proxy or a certificate check said. OpenAI's client calls either a connection error."""
+def _connection_cause(error: BaseException) -> str:
+    """Return what a proxy or a certificate check said, if anything. OpenAI's client calls both a connection error."""
     inner: BaseException | None = error
     for _ in range(20):
         if isinstance(inner, ssl.SSLCertVerificationError) or "Proxy" in type(inner).__name__:

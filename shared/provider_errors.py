@@ -85,7 +85,7 @@ class Reading:
 
 
 def read(error: BaseException) -> Reading:
-    """litellm drops an error's code, and changes some statuses, so this looks at the errors behind it too."""
+    """Classify an error. litellm drops its code and changes some statuses, so the errors behind it are read too."""
     chain = list(_chain(error))
     text = " ".join(f"{each} {json.dumps(getattr(each, 'body', None), default=str)}" for each in chain)
     statuses = [getattr(getattr(each, "response", None), "status_code", None) for each in reversed(chain[1:])]
@@ -102,7 +102,7 @@ def read(error: BaseException) -> Reading:
 
 
 def unfinished(completion: Mapping[str, Any]) -> tuple[Failure, str] | None:
-    """Why a reply that came with a 200 is no answer, if it is none."""
+    """Return why a reply that came with a 200 is no answer, or None if it is one."""
     if not completion.get("choices"):
         return "unavailable", "it answered with no choices"
     choice = completion["choices"][0]
@@ -118,7 +118,7 @@ def unfinished(completion: Mapping[str, Any]) -> tuple[Failure, str] | None:
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """The seconds that a `Retry-After` header asks for, in either of its two forms, or OpenAI's milliseconds."""
+    """Return the seconds that `Retry-After` asks for, in either of its two forms, or in OpenAI's milliseconds."""
     value, milliseconds = headers.get("retry-after", "0"), headers.get("retry-after-ms")
     try:
         if milliseconds:
@@ -131,7 +131,7 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 
 def _wait_in(text: str) -> float:
-    """Gemini says how long to wait only in the body."""
+    """Return the seconds to wait that an error's text asks for. Gemini gives them only in the body."""
     found = _WAIT_IN_TEXT.findall(text)
     waits = (60 * int(minutes or 0) + float(number) / (1000 if unit == "ms" else 1) for minutes, number, unit in found)
     return min(max(waits, default=0), _LONGEST_WAIT)

@@ -30,7 +30,7 @@ class Quotes:
     """Runs of words, and codes such as passwords, that are in `texts` and in none of `others`."""
 
     def __init__(self, mark: str, texts: Iterable[str], others: Iterable[str] = (), *, secrets: bool = False) -> None:
-        """With `secrets`, only what is labelled as one or looks like a key."""
+        """Collect what to look for. With `secrets`, only what is labelled as a secret or looks like a key."""
         self.mark, texts, others = mark, [text.strip() for text in texts], list(others)
         codes = {code for text in texts for code in _LABELLED.findall(text) if len(code) > 5 or not code.isalpha()}
         codes |= {code for text in texts for code in _TOKEN.findall(text) if (_KEY if secrets else _CODE).match(code)}
@@ -49,7 +49,7 @@ class Quotes:
         return bool(self._whole or self._runs or self._tokens or self._phrases)
 
     def remove(self, value: Any) -> Any:
-        """From a text, or from JSON, which stays JSON."""
+        """Return a text or JSON value with the quotations replaced by the mark. JSON stays JSON."""
         if isinstance(value, list):
             return list(map(self.remove, value))
         if isinstance(value, dict):
@@ -84,7 +84,7 @@ class Quotes:
 
 
 def objects(text: str) -> list[dict[str, Any]] | None:
-    """If it is one JSON object, or one on each line."""
+    """Parse a text that is one JSON object, or one on each line. Return None for any other text."""
     for lines in (text.split("\n"), [text]) if text.startswith("{") else ():
         try:
             found = list(map(json.loads, lines))

@@ -62,7 +62,7 @@ class RedisBroker(Broker):
                 await self.flush()
 
     async def flush(self) -> None:
-        """What can't be sent is dropped: the sweep rings again, and subscribers look again by themselves."""
+        """Send what is queued, or drop it: the sweep enqueues again, and subscribers look again by themselves."""
         rings, topics, self._rings, self._topics = self._rings, self._topics, {}, set()
         with suppress(RedisError):
             await asyncio.to_thread(self._send, rings, topics)
@@ -114,7 +114,7 @@ class RedisBroker(Broker):
         return self._waiting.get(queue)
 
     async def _watch_crowd(self, queue: Queue) -> None:
-        """Redis is asked who waits only while every slot here is taken."""
+        """Keep track of the first lane that is waiting. Redis is asked only while every slot here is taken."""
 
         def first() -> Lane | None:
             with suppress(RedisError):

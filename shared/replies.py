@@ -91,7 +91,7 @@ def _parse_call(raw: Mapping[str, Any], call_id: str, tools: list[str], cut_off:
 
 
 def _arguments(written: str) -> tuple[str, str | None]:
-    """As JSON that any provider takes back, and what is wrong with them."""
+    """Return the arguments as JSON that any provider takes back, and what is wrong with them, if anything."""
     try:
         value = loose_arguments.decode(written)
     except (ValueError, RecursionError) as error:

@@ -5,7 +5,7 @@ from nightdesk.shared.settings import Settings
 
 
 def granted(settings: Settings, space: str) -> dict[str, str]:
-    """Each one's name, and its forge. A public repository's own space gets that one alone."""
+    """Return the forge of each repository that the space may use. A public repository's space gets that one alone."""
     return {
         name: source
         for source, forge in (("gitlab", settings.gitlab), ("github", settings.github))

@@ -34,7 +34,7 @@ NO_MODEL = (
 
 
 def choose(models: Models, environ: Mapping[str, str]) -> Chains:
-    """Each role's model and then its fallbacks. Empty when no model is set."""
+    """Return each role's model followed by its fallbacks, or nothing if no model is set."""
     light, strong = models.router, models.worker
     key = next((key for key in DEFAULTS if environ.get(key)), None)
     # An endpoint or key in the settings is not that provider's, so its model names can't be guessed.
@@ -55,14 +55,14 @@ def choose(models: Models, environ: Mapping[str, str]) -> Chains:
 
 
 def on_trial(name: str, models: Models, environ: Mapping[str, str]) -> Model:
-    """A model that the settings don't name. Their address and key stay with the provider that they were given for."""
+    """Return a model that the settings don't name. It gets their address and key only if those are its provider's."""
     model = Model(name=name)
     alone = not (models.router or models.worker)
     return _filled(model, models, _owner(models, environ) or (_provider(model, models) if alone else None))
 
 
 def choices(models: Models) -> list[str]:
-    """The other models that a Worker may fork onto."""
+    """Return the names of the other models that a Worker may fork onto."""
     return list(dict.fromkeys([LIGHT, *models.choices]))
 
 
@@ -75,7 +75,7 @@ def _chain(model: Model) -> list[Model]:
 
 
 def _filled(model: Model, defaults: Models, owner: str | None) -> Model:
-    """With what it leaves out taken from `[models]`. The key there goes only with the address there."""
+    """Return the model with its gaps filled from `[models]`. The key there goes only with the address there."""
     inherited = {key: getattr(defaults, key) for key in Endpoint.model_fields if getattr(model, key) is None}
     if address := endpoints.address_of(model):
         shares = endpoints.same(address, defaults.api_base or owner)
@@ -87,15 +87,15 @@ def _filled(model: Model, defaults: Models, owner: str | None) -> Model:
 
 
 def _provider(model: Model, defaults: Models) -> str:
-    """A server of one's own may call its models anything, such as Qwen/Qwen3."""
+    """Return the model's provider, or `_ANY` at `api_base`, where a name such as Qwen/Qwen3 names no provider."""
     prefix, slash, _ = model.name.partition("/")
     return _ANY if defaults.api_base and not (slash and prefix in PREFIXES) else endpoints.provider_of(model.name)
 
 
 def _owner(models: Models, environ: Mapping[str, str]) -> str | None:
-    """The provider that `api_base` and `api_key` in `[models]` were given for, or the address that a lone key is for.
+    """Return the provider that `api_base` and `api_key` in `[models]` are for, or the address that a lone key is for.
 
-    It is that of the Router's or the Workers' model. Other models count only if neither of those could use them.
+    That is the provider of the Router's or the Workers' model. Others count only if neither of those could use them.
     """
     main = [model for model in (models.router, models.worker) if model]
     named = filter(None, (*main, models.watchdog, models.summary, *models.choices.values()))
@@ -116,14 +116,14 @@ def _owner(models: Models, environ: Mapping[str, str]) -> str | None:
 
 
 def _common_address(main: list[Model]) -> list[str]:
-    """The one that they all name, if none has a key of its own."""
+    """Return the address that all these models name, if there is one and none has a key of its own."""
     first = endpoints.address_of(main[0]) if main else None
     shared = all(endpoints.same(endpoints.address_of(model), first) and not model.api_key for model in main)
     return [first] if first and shared else []
 
 
 def _of_address(providers: list[str], address: str) -> str:
-    """Of several, the one whose address it is, or else the likeliest to be a server of one's own."""
+    """Return the provider that owns the address, or else the one likeliest to be a self-hosted server."""
     own = [provider for provider in providers if endpoints.is_own(provider, address, {})]
     unknown = [provider for provider in providers if provider not in endpoints.HOSTS]
     found = next(each for each in (*own, _ANY, *_SELF_HOSTED, "openai", *unknown, *providers) if each in providers)
@@ -131,7 +131,7 @@ def _of_address(providers: list[str], address: str) -> str:
 
 
 def _of_key(places: list[str], environ: Mapping[str, str]) -> str:
-    """Of several, the one that needs a key and has none in the environment. A guess could give it to a stranger."""
+    """Return the one place that needs a key and has none exported, or raise: a guess could give it to a stranger."""
     places = [place for place in places if place != "ollama"] or places
     lacking = [place for place in places if not environ.get(f"{place.upper()}_API_KEY")]
     if len(places) > 1 and len(lacking) != 1:
@@ -148,7 +148,7 @@ def describe(chains: Chains) -> str:
 
 
 def missing(models: Models, file: Path) -> str:
-    """What to set, when `choose` found nothing."""
+    """Return a message that says what to set, for when `choose` found nothing."""
     if models.api_base or models.api_key:
         given = "api_base" if models.api_base else "api_key"
         return f"No model is set. With models.{given}, also name models.router and models.worker in {file}."

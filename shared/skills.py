@@ -50,7 +50,7 @@ class Skill:
 
 
 def read(name: str, source: Source, members: Sequence[Member]) -> Skill:
-    """A fault that leaves the meaning clear is only noted, since skills written for other agents often have one."""
+    """Read a skill. A fault that leaves the meaning clear is only noted, as skills for other agents often have one."""
     skill = Skill(name, source, members)
     try:
         main = next((member for member in members if member.path == MAIN), None)
@@ -94,7 +94,7 @@ def shipped() -> list[Skill]:
 
 @lru_cache(maxsize=512)
 def _parse(content: bytes) -> tuple[str, str, str]:
-    """Its name, description and instructions."""
+    """Return a skill's name, description and instructions."""
     if fault := written.encoding_fault(MAIN, content):
         raise BrokenError(fault)
     text = re.sub("\r\n?", "\n", content.decode("utf-8-sig"))

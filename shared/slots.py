@@ -26,10 +26,10 @@ def take_turn(owner: str) -> None:
 
 
 class Slot(threading.Thread):
-    """Slots that share `listening` wait on Redis one at a time.
+    """A thread that runs one RQ worker. Slots that share `listening` wait on Redis one at a time.
 
-    Redis hands a job to the client that has waited longest. If every idle slot waited, a frozen process would
-    swallow a hundred rings before a live one got any; this way it swallows one, and processes share the load.
+    Redis hands a job to the client that has waited longest. If every idle slot waited, a frozen process would swallow a
+    hundred turns before a live one got any; this way it swallows one, and processes share the load.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Slot(threading.Thread):
         self._url, self._queues = url, queues
 
     def run(self) -> None:
-        """RQ's `work` gives up on some Redis errors, so it is started again."""
+        """Run the worker until closed, starting it again when it gives up on a Redis error."""
         while not self.closed():
             try:
                 with connect(self._url) as redis:
@@ -69,17 +69,17 @@ class _Worker(rq.SimpleWorker):
             return None if self.slot.closed() else super().dequeue_job_and_maintain_ttl(timeout, max_idle_time)
 
     def _install_signal_handlers(self) -> None:
-        """Signals belong to the process."""
+        """Do nothing: signals belong to the process."""
 
     def subscribe(self) -> None:
-        """RQ's remote commands would cost each slot a second thread and connection."""
+        """Do nothing: RQ's remote commands would cost each slot a second thread and connection."""
 
     def procline(self, message: str) -> None:
-        """Nor does a slot own the process's title."""
+        """Do nothing: a slot does not own the process's title."""
 
 
 def quiet_rq() -> None:
-    """RQ would log every job, and every slot's view of an outage that the broker reports once."""
+    """Silence RQ, which would log every job, and every slot's view of an outage that the broker reports once."""
     for name in ("rq", "rq.worker", "rq.job"):
         logging.getLogger(name).addHandler(logging.NullHandler())
         logging.getLogger(name).setLevel(logging.CRITICAL)

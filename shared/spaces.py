@@ -13,7 +13,7 @@ def is_public(space: str) -> bool:
 
 
 def person_of(space: str) -> str | None:
-    """A person's own space, their direct messages with the agent, is `private:` and their name."""
+    """Return the name after `private:`, or None. In a person's direct messages, that is the person's name."""
     return space.removeprefix("private:") if space.startswith("private:") else None
 
 

@@ -37,7 +37,7 @@ class Summarizer:
         self._meter = models.meter(self._prompt)
 
     async def lines(self, turn: Turn, start: int, tokens: int) -> str:
-        """Event lines, of at most `tokens`, for all of the owner's steps before the id `start`."""
+        """Return event lines, of at most `tokens`, that summarise all of the owner's steps before the id `start`."""
         blocks = tiers.cover(await turn.write(summaries.omitted, start), tokens)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._seconds):

@@ -14,7 +14,7 @@ _LONGEST = 48
 
 
 def fold(text: str) -> str:
-    """Without case, width or accents, however its characters were composed."""
+    """Return the text without case, width or accents, however its characters were composed."""
     if text.isascii():
         return text.lower()
     bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
@@ -22,7 +22,7 @@ def fold(text: str) -> str:
 
 
 def of_text(text: str) -> list[str]:
-    """Words; in an unspaced script, each character with the one after it. A term holds no ASCII punctuation."""
+    """Return a text's terms: words, or in an unspaced script pairs of characters. None holds ASCII punctuation."""
     terms: list[str] = []
     for run, word in _WORD.findall(fold(text)):
         terms += [run[at : at + 2] for at in range(len(run))] if run else [_singular(word[:_LONGEST])]
@@ -30,7 +30,7 @@ def of_text(text: str) -> list[str]:
 
 
 def of_query(text: str) -> list[str]:
-    """Each term once. The last character of a run is left out, since the text that is sought may go on there."""
+    """Return a query's terms, each once. A run's last character is left out, as the text sought may go on there."""
     terms: list[str] = []
     for run, word in _WORD.findall(fold(text)):
         terms += [run[at : at + 2] for at in range(max(1, len(run) - 1))] if run else [_singular(word[:_LONGEST])]

@@ -12,12 +12,12 @@ _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON leaves these bare, yet t
 
 
 def clean(text: str) -> str:
-    """PostgreSQL refuses NUL and UTF-8 has no lone surrogates; both become U+FFFD."""
+    """Replace NULs, which PostgreSQL refuses, and lone surrogates, which UTF-8 lacks, with U+FFFD."""
     return _UNSTORABLE.sub("\ufffd", text)
 
 
 def clip(text: str, limit: int) -> str:
-    """The head and tail of a text longer than `limit` characters."""
+    """Return the text, or only its head and tail if it is longer than `limit` characters."""
     if len(text) <= limit:
         return text
     tail = limit // 3
@@ -30,13 +30,13 @@ def headline(text: str, limit: int = 120) -> str:
 
 
 def short(name: str, limit: int) -> str:
-    """A name of at most `limit` characters that is still its own."""
+    """Return the name cut to at most `limit` characters, with a hash that keeps it unique."""
     name = clean(name)
     return name if len(name) <= limit else f"{name[: limit - 17]}~{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 def json_line(event: Event) -> str:
-    """One event on one line, so that no text inside it can pose as another event."""
+    """Return the event as one line of JSON, so that no text inside it can pose as another event."""
     line = clean(json.dumps(event, ensure_ascii=False))
     return _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
 
@@ -50,11 +50,11 @@ def steer_event(sender: str, text: str) -> Event:
 
 
 def tokens(text: str) -> int:
-    """A cheap estimate that errs high for prose and code. A provider that counts more makes us rebuild."""
+    """Estimate a text's tokens cheaply, erring high for prose and code. If a provider counts more, we rebuild."""
     return len(text.encode()) * 2 // 7 + 1
 
 
 def quoted(text: str) -> str:
-    """A Markdown code block, so that the text is shown as it is and nothing in it becomes a link or a mention."""
+    """Return the text as a Markdown code block, so that nothing in it becomes a link or a mention."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}\n{text}\n{fence}"

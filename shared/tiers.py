@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
 
 def cover(count: int, tokens: int) -> list[Block]:
-    """Blocks that hold each of the first `count` steps once, oldest first. Only the last may be under ten steps.
+    """Return blocks that hold each of the first `count` steps once, oldest first. Only the last may be under ten.
 
     With room, each size keeps a few blocks, so that detail fades with age and doesn't vanish at a round number.
     """
@@ -56,7 +56,7 @@ def _cover(count: int, least: int) -> list[Block]:
 
 
 def render(lines: Sequence[Line], tokens: int) -> str:
-    """Within `tokens`: the texts are shortened first, and then the oldest lines merged."""
+    """Return the summaries as event lines within `tokens`, first shortening the texts and then merging the oldest."""
     chars = _LONGEST_CHARS
     while size_of(text := json_lines(_event(line, chars) for line in lines)) > tokens:
         if chars > _LINE_TOKENS:

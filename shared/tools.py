@@ -37,7 +37,7 @@ class Tool(BaseModel):
 
     @classmethod
     def is_offered(cls, settings: Settings) -> bool:
-        """A tool that can't work in this service costs no tokens."""
+        """Return whether models are told of this tool. One that can't work in this service should cost no tokens."""
         return True
 
 
@@ -117,7 +117,7 @@ class Toolbox(Generic[T]):
 
 
 def _define(name: str, tool: type[Tool]) -> dict[str, Any]:
-    """Only the part of JSON Schema that every provider takes."""
+    """Return the tool's definition, using only the part of JSON Schema that every provider takes."""
     schema = tool.model_json_schema()
     properties = {}
     for key, field in schema["properties"].items():

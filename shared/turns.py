@@ -37,12 +37,12 @@ _RETRY_SECONDS = 0.25
 class Turn:
     store: Store
     lease: Lease
-    bell: Bell  # rung when something new arrives for the owner
+    bell: Bell  # set when something new arrives for the owner
     crowded: Callable[[Lane], bool]  # whether to give up the slot between steps
     keep_alive: Callable[[Tx], None]
 
     async def write(self, work: Callable[Concatenate[Tx, Owner, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """A transaction that commits only if this turn still holds the lease, and sees only what its prompts may.
+        """Run a transaction that commits only if this turn still holds the lease, and sees only what its prompts may.
 
         It waits for a database that is down, which is no fault of the turn's. Work that has begun is never repeated,
         since it may have committed.
@@ -120,12 +120,12 @@ class Turns:
         return owners.renew(tx, set(self._running.copy()), self._seconds)
 
     def _keep_alive(self, tx: Tx) -> None:
-        """A process writes one transaction at a time, so a renewal that is late goes along with any turn's write."""
+        """Renew the leases inside a turn's write if that is overdue, since a process writes one at a time."""
         if tx.now - self._renewed_at > self._seconds / 2:
             self._renew(tx)
 
     async def _take(self, loop: Loop, name: str) -> None:
-        if name in self._claiming:  # or the sweep's rings would put a process that is behind further behind
+        if name in self._claiming:  # or the sweep's repeats would put a process that is behind further behind
             return
         self._claiming.add(name)
         try:
@@ -149,7 +149,7 @@ class Turns:
             self._people.pop(lease.owner, None)
 
     def _claim(self, tx: Tx, loop: Loop, name: str) -> Lease | None:
-        self._claiming.discard(name)  # a later ring may tell of something that this transaction does not see
+        self._claiming.discard(name)  # a later enqueue may tell of something that this transaction does not see
         if loop.queue != "outbox" and halt.current(tx):
             return None
         if loop.queue == "worker" and self._broker.is_full(loop.queue):
@@ -168,7 +168,7 @@ class Turns:
         return Lease(name, owner.generation)
 
     def _fairest(self, tx: Tx, name: str) -> str:
-        """The last free slot goes to the person who holds the fewest, and then to whoever was served longest ago."""
+        """Return who gets the last free slot: the person who holds the fewest, and then the one served longest ago."""
         rung = tx.get(Owner, name)
         if rung is None or rung.due_at is None or rung.due_at > tx.now:
             return name

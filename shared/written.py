@@ -38,7 +38,7 @@ def encoding_fault(name: object, content: bytes) -> str | None:
 
 
 def unseen(text: str) -> str | None:
-    """Names a character that a reader of the file would not know to be there."""
+    """Describe the first invisible character in the text, or return None."""
     if not (found := _UNSEEN.search(text)):
         return None
     if found[0] == "\ufffd":
@@ -49,7 +49,7 @@ def unseen(text: str) -> str | None:
 
 
 def mistyped(text: str) -> str | None:
-    """What a word processor or a web page has put in the place of plain syntax."""
+    """Describe what a word processor or a web page has put in the place of plain syntax, or return None."""
     return 'it has curly quotes; type straight ones (")' if set(text) & set(_CURLY) else unseen(text)
 
 
@@ -76,7 +76,7 @@ class Toml:
         return "; ".join(self.fault(error["loc"], cause_of(error, unknown)) for error in list(errors)[:MOST_FAULTS])
 
     def _syntax_fault(self, said: str) -> str:
-        """It never quotes the line, which may hold a secret."""
+        """Explain a syntax error without quoting its line, which may hold a secret."""
         lines = self._text.split("\n")
         place = re.search(r" \(at (?:line (\d+), column (\d+)|end of document)\)$", said)
         number = int(place[1]) if place and place[1] else self._text.rstrip().count("\n") + 1
@@ -95,7 +95,7 @@ class Toml:
         return f"{self.name} is not valid TOML: {cause} (at line {number}){advice}"
 
     def _line(self, keys: Keys) -> int:
-        """tomllib keeps no places, so find the shortest start of the file that has as much of `keys` as the whole."""
+        """Return the line of `keys`. tomllib keeps no places, so find the shortest start of the file that has them."""
         cuts: list[tuple[int, str]] = []  # each line's end, and the brackets that are open there
         closing = ""
         for token in _TOKEN.finditer(self._text + "\n"):
@@ -130,7 +130,7 @@ def dotted(keys: Keys) -> str:
 
 
 def cause_of(error: Mapping[str, Any], unknown: str) -> str:
-    """One of pydantic's errors, without the value, which may be secret."""
+    """Put one of pydantic's errors in plain words, without the value, which may be secret."""
     given, kind = error.get("input"), error["type"]
     if kind == "extra_forbidden":
         return f"{unknown}: {odd}" if (odd := mistyped(str(error["loc"][-1]))) else unknown

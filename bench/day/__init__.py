@@ -1,1 +1,1 @@
-"""The team day: one workload on real services and a scripted model. docs/team-day.md has the method."""
+"""The team day: one workload on real services and a scripted model."""

@@ -61,7 +61,7 @@ class Played:
 
 
 def play(run: Run, arm: Arm, seed: int) -> Played:
-    """On a service of its own. Arms take turns: sped up, each needs enough of a core to slow another."""
+    """Play one day through an arm, on a service of its own. Run one at a time: sped up, each would slow another."""
     lines, name = workload.day(seed, run.scale), f"Day {seed}, {arm.title}"
     run.progress(f"{name}: starting")
     longest = lines[-1].at / SPEED + _PATIENCE_SECONDS + service.START_SECONDS
@@ -77,7 +77,7 @@ def play(run: Run, arm: Arm, seed: int) -> Played:
 
 
 def faults(arm: Arm, lines: Sequence[Line], messages: Sequence[Json]) -> list[str]:
-    """A line gets its one right answer in its own thread, or none if none is due."""
+    """Return what went wrong. A line must get its one right answer in its own thread, or none if none is due."""
     found = []
     for line in lines:
         got = [message for message in messages if scripts.line_answered(message["text"]) == line.id]

@@ -53,7 +53,7 @@ def _ideal(kinds: Sequence[Kind], share: float, day: Played) -> float:
 
 
 def _over_ideal(kinds: Sequence[Kind], share: float, day: Played) -> float:
-    """Each request over its own ideal."""
+    """Return a percentile of each request's wait divided by its own ideal."""
     return percentile(
         [day.waits[line.id] / ideal(line, day.charges) for line in day.lines if line.kind in kinds], share
     )

@@ -20,7 +20,7 @@ _LINE_SECONDS = 3600  # a model's own time-out ends a call long before this
 
 
 def endpoint(name: str, models: Models, environ: Mapping[str, str]) -> Json:
-    """The Router's settings if it were this model. A scratch service inherits no key, so that is among them."""
+    """Return the Router's settings if it were this model, with its key, since a scratch service inherits none."""
     provider, _, rest = name.partition("/")
     if not (provider and rest):
         raise UserError(f"Name the model with its provider, such as openai/{provider or rest or 'small'}")
@@ -47,7 +47,7 @@ def _row(name: str, repeats: list[list[tuple[str, str]]]) -> list[str | Figure]:
 
 
 def _decide_day(run: Run, router: Json, seed: int) -> list[tuple[str, str]]:
-    """Each line's right decision and the one made. One at a time, so that a slow model scores as a fast one does."""
+    """Return each line's right decision and the one made. Lines go one at a time, so speed does not count."""
     lines = [line for line in workload.day(seed, run.scale) if line.right in _SCORED]
     found: list[tuple[str, str]] = []
     with ScriptedModel(_finish_at_once) as scripted:
@@ -81,7 +81,7 @@ def _decide(running: service.Service, line: Line) -> str:
 
 
 def _finish_at_once(request: Request) -> Answer:
-    """Speculation fails, which is silent, and so costs the Router no call."""
+    """Finish every session at once. Speculation fails, which is silent, and so costs the Router no call."""
     if any(event.get("speculative") for event in request.events):
         return call("finish", outcome="failed", text="I could not reproduce it.")
     return call("finish", outcome="done", text="That is done, and the tests pass.")

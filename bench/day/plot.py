@@ -34,7 +34,7 @@ def draw(tables: Mapping[str, list[Table]], file: Path) -> None:
 
 
 def _arms(axes: Axes, tables: list[Table], measures: list[str]) -> None:
-    """Of two tables with a measure, the first has it in its own unit."""
+    """Draw these measures for each arm. If two tables have a measure, the first has it in its own unit and is used."""
     rows = {str(row[0]): row for table in reversed(tables) for row in table.rows}
     series = {name.split()[-1]: rows[name][1:] for name in measures}
     _bars(axes, [arm.replace(" ", "\n") for arm in tables[0].columns[1:]], series)

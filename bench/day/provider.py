@@ -89,7 +89,7 @@ class Charge:
 
 
 def ideal(line: Line, charges: Iterable[Charge]) -> float:
-    """Its commands, and each call that took it forward as if that call had written nothing else."""
+    """Return a line's ideal seconds: its commands, and its calls as if each had written nothing for other lines."""
     own = ((charge, [move for move in charge.moves if move.line == line.id]) for charge in charges)
     return line.job_seconds + sum(charge.seconds_for(moves) for charge, moves in own if moves)
 
@@ -101,7 +101,7 @@ class Cache:
         self._used: dict[int, float] = {}
 
     def read(self, body: Json, now: float) -> tuple[int, int]:
-        """The request's uncached and cached tokens."""
+        """Return the request's uncached and cached tokens."""
         prefix, total, cached = hash(body["model"]), 0, 0
         for part in (body.get("tools") or [], *body["messages"]):
             prefix, total = hash((prefix, json.dumps(part))), total + count_tokens(part)

@@ -82,7 +82,7 @@ class Team:
         return [self._by_text[text] for text in dict.fromkeys(said) if text in self._by_text]
 
     def _advance(self, lines: Iterable[Line], request: Request) -> Iterator[Move]:
-        """Each line's next command or else its answer, unless the history has that already."""
+        """Yield each line's next command or else its answer, unless the history has that already."""
         proofs, made = _proofs(request), _made(request)
         for line in lines:
             if step := next((step for step in line.steps if step.name not in proofs), None):
@@ -136,12 +136,12 @@ def _relay(trigger: Json) -> Call:
 
 
 def _made(request: Request) -> set[str]:
-    """The commands, answers and briefs in its history."""
+    """Return the commands, answers and briefs in the request's history."""
     return {str(value) for c in request.calls if isinstance(c.arguments, dict) for value in c.arguments.values()}
 
 
 def _proofs(request: Request) -> dict[str, str]:
-    """By step, from commands' output."""
+    """Return the proofs that commands have printed, by step."""
     outputs = [text_of(message) for message in request.messages if message["role"] == "tool"]
     outputs += [event["output"] or "" for event in request.events if event.get("kind") == "job"]
     return {found[1]: found[0] for output in outputs for found in _PROOF.finditer(output.replace("\\n", "\n"))}
@@ -160,5 +160,5 @@ def _is_report(move: Move) -> bool:
 
 
 def _order(move: Move) -> bool:
-    """A reply's calls run in order, and only `bash` holds up the next."""
+    """Sort `bash` calls last: a reply's calls run in order, and only `bash` holds up the next."""
     return isinstance(move.act, Call) and move.act.name == "bash"

@@ -24,7 +24,7 @@ _UNCAPPED: Settings = {f"budget__{cap}_tokens": 10**12 for cap in ("daily", "per
 
 
 def scaled(model_url: str, speed: float) -> Settings:
-    """The default waits at this speed, the windows that well-known models get, and no cap on tokens."""
+    """Return settings with the default waits at this speed, the windows of well-known models, and no cap on tokens."""
     windows = {"router": ("light", 40_000), "worker": ("strong", 160_000)}
     windows |= {"watchdog": ("light", 16_000), "summary": ("light", 24_000)}
     models: Json = {role: {"name": f"openai/{name}", "context_tokens": size} for role, (name, size) in windows.items()}
@@ -39,7 +39,7 @@ def scaled(model_url: str, speed: float) -> Settings:
 
 @contextmanager
 def serving(data: Path, settings: Settings) -> Iterator[Service]:
-    """Jobs outlive a service, so its sessions are stopped first."""
+    """Run a service for the block, and stop its sessions at the end, since their jobs would outlive it."""
     with service.running(data, {"sandbox__kind": "host", **settings}) as running:
         try:
             yield service.ready(running)
@@ -53,7 +53,7 @@ def serving(data: Path, settings: Settings) -> Iterator[Service]:
 
 
 def listed(running: Service, what: str, **filters: str | list[str]) -> list[Json]:
-    """The first 1,000."""
+    """Return the first 1,000 items of a listing."""
     page = running.http.get(f"/v1/{what}", params={"limit": "1000", **filters}).raise_for_status()
     return list(page.json()["items"])
 
@@ -73,7 +73,7 @@ def post(running: Service, trigger: Json) -> str:
 def post_on_time(
     running: Service, triggers: Sequence[tuple[float, Json]], progress: Callable[[int], None]
 ) -> list[str]:
-    """Each at its moment, whether or not the one before has been answered. Returns their ids."""
+    """Post each trigger at its moment, without waiting for the one before, and return their ids."""
     with ThreadPoolExecutor(_CLIENTS) as clients:
         posted = []
         for moment, trigger in triggers:
@@ -85,7 +85,7 @@ def post_on_time(
 
 @contextmanager
 def chat() -> Iterator[tuple[str, dict[str, Json]]]:
-    """The address of a reply webhook, and the messages that it gets, by id, each with when it was `received`."""
+    """Yield a reply webhook's address, and the messages that it gets, by id, each with when it was `received`."""
     messages: dict[str, Json] = {}
 
     class Handler(BaseHTTPRequestHandler):

@@ -133,7 +133,7 @@ WARM_UP = Line(
 
 
 def day(seed: int, scale: float = 1) -> list[Line]:
-    """300 messages. A smaller scale has fewer in less time, and shorter tasks, but some of each kind."""
+    """Return a day's 300 messages. A smaller scale has fewer in less time, and shorter tasks, but some of each kind."""
     draw = _Draw(seed, scale, ARRIVAL_SECONDS * scale)
     for subject in draw.random.sample(_SUBJECTS, draw.count(len(_SUBJECTS))):
         draw.task(subject)
@@ -149,7 +149,7 @@ def day(seed: int, scale: float = 1) -> list[Line]:
 
 
 def flood(seed: int, count: int, seconds: float) -> list[Line]:
-    """Only what the Router settles by itself: one direct question to nine lines of chatter."""
+    """Return lines that the Router settles by itself: one direct question to nine lines of chatter."""
     draw = _Draw(seed, 1, seconds)
     for index in range(count):
         if index % 10 == 9:
@@ -187,7 +187,7 @@ class _Draw:
         self.add("chatter", {"thread": f"talk-{self.random.randint(1, 12)}", "text": self.random.choice(_CHATTER)})
 
     def task(self, subject: str) -> None:
-        """What follows on its thread comes before its jobs alone could have ended, so while it runs in any arm."""
+        """Add a task and its follow-ups. They come before its jobs could have ended, so it is running in any arm."""
         thread, text = {"thread": subject.replace(" ", "-")}, self.random.choice(_TASKS).format(subject)
         task = self.add("task", thread | {"text": text}, self.work())
         asker = thread | {"sender": task.trigger["sender"]}

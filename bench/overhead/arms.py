@@ -15,7 +15,7 @@ PARKED, STEPS_EACH = 10_000, 101
 
 
 class Arms(ExitStack):
-    """Each runs until the block ends. Each has done a task already, since a first one loads much."""
+    """Starts the processes to measure, which run until the block ends. Each first does a task, which loads much."""
 
     def __init__(self, run: Run, stage: Stage) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Arms(ExitStack):
         return self._warm(Subject(self._run, self._stage, started))
 
     def grown(self) -> Subject:
-        """Its parked sessions are all in the space that is measured."""
+        """Start a service whose store is full of parked sessions, all in the space that is measured."""
         parked, chance = self._run.scaled(PARKED), random.Random(1)
         self._run.progress(f"Storing {parked:,} parked sessions, with {STEPS_EACH} steps each")
         (self._run.folder / "grown").mkdir()
@@ -48,7 +48,7 @@ class Arms(ExitStack):
         return self.embedded("host", "grown")
 
     def distributed(self, database_url: str, redis_url: str) -> Subject:
-        """A router, a worker, a watchdog and a daemon."""
+        """Start a router, a worker, a watchdog and a daemon."""
         own = {"database_url": database_url, "redis_url": redis_url, "daemon__pool_token": "bench-pool-token"}
         self._cluster = {**self._stage.settings, **own, "sandbox__kind": "host"}
         data = self._run.folder / "distributed"

@@ -46,7 +46,7 @@ Found = dict[str, dict[Measure, Figure]]
 
 
 def measure(run: Run, sandboxes: Iterable[str] = (), cluster: tuple[str, str] | None = None) -> list[Table]:
-    """`cluster` is the addresses of an empty PostgreSQL database and of Redis."""
+    """Measure every service against the floor. `cluster` is the addresses of an empty PostgreSQL and of Redis."""
     with stage.opened() as played, Arms(run, played) as arms:
         floor, most = arms.floor(), (GAP, START, FIRST, FOLLOW_UP, MANY, MEMORY)
         played.first.clear()

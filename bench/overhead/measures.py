@@ -37,7 +37,7 @@ class Subject:
         return _median_ms(self._gaps(self.run.scaled(_STEPS, least=3)))
 
     def first_gap(self) -> float:
-        """The same, for the command that has to start its session's sandbox."""
+        """Milliseconds from a model's reply to its next request, when the command has to start a sandbox."""
         return _median_ms([self._gaps(1)[0] for _ in range(self.run.scaled(_FIRST_STEPS))])
 
     def _gaps(self, steps: int) -> list[float]:
@@ -64,7 +64,7 @@ class Subject:
         return _median_ms(delays)
 
     def follow_up(self) -> float:
-        """The same, for a message to a parked session. The floor has none, so there it is any message."""
+        """Milliseconds from a message for a parked session (on the floor, any message) to its model request."""
         if self.is_floor:
             return self.first_request()
         task, count, delays = self.stage.task(), self.run.scaled(_MESSAGES), []
@@ -100,7 +100,7 @@ class Subject:
         return megabytes
 
     def storing(self) -> float:
-        """Triggers a second. They are overheard, so the Router takes them up after three seconds."""
+        """Triggers stored a second. They are overheard, so the Router takes them up only after three seconds."""
         each = self.run.scaled(_TRIGGERS) // CLIENTS + 1
 
         def talk(client: int) -> None:
@@ -123,7 +123,7 @@ class Subject:
             task.heard()
 
     def megabytes(self) -> float:
-        """Of the whole process tree. A shared page counts once, where the system can tell."""
+        """The memory of the whole process tree. A shared page counts once, where the system can tell."""
         found = self._of_each(lambda process: getattr(info := process.memory_full_info(), "pss", info.rss))
         return sum(found.values()) / 2**20
 
@@ -162,7 +162,7 @@ class Subject:
 
     @contextmanager
     def _client(self) -> Iterator[Send]:
-        """Sends a message and returns when it began to. httpx would take as long as the floor does."""
+        """Yield a function that sends a message and returns when it began. httpx would take as long as the floor."""
         url, token = self.service.http.base_url, self.service.http.headers["Authorization"]
         headers = {"Authorization": token, "Content-Type": "application/json"}
 

@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 300
 
 @dataclass
 class Task:
-    """Its Worker makes these calls in turn, and then answers. Times are those of `time.monotonic`."""
+    """A task whose Worker makes these calls in turn, and then answers. Times are those of `time.monotonic`."""
 
     name: str  # also its thread, its text and its answer
     calls: Sequence[Call]
@@ -43,7 +43,7 @@ class Task:
 
 
 class Stage:
-    """The Router's model takes no time, so all that a Router costs counts as overhead."""
+    """Scripts the models and takes the answers. The Router's model takes no time, so all of its cost is overhead."""
 
     def __init__(self) -> None:
         self.settings: service.Settings = {}  # which send a service here

@@ -35,7 +35,7 @@ def name_of(engine: sa.Engine) -> str:
 
 @contextmanager
 def connected(engine: sa.Engine, *, create: bool = False) -> Iterator[sa.Connection]:
-    """What is not committed is rolled back."""
+    """Yield a connection, and turn database errors into `UserError`. What is not committed is rolled back."""
     if not create and (file := file_of(engine)) and not file.exists():
         raise UserError(f"There is no store at {file}. Pass the service's --data, or set its database_url")
     try:
@@ -53,7 +53,7 @@ def require_current(connection: sa.Connection) -> None:
 
 
 def feed(tx: Tx) -> None:
-    """What `Store.write` does before it commits. Nobody is rung: a running service's sweep finds what is due."""
+    """Write the change feed, as `Store.write` does, but enqueue nothing: a service's sweep finds what is due."""
     tx.flush()
     if tx.changes:
         tx.connection().execute(sa.insert(Change), tx.changes)
@@ -62,7 +62,7 @@ def feed(tx: Tx) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[BinaryIO]:
-    """Only its owner can read it. It never overwrites."""
+    """Yield a file that appears whole or not at all, and that only its owner can read. It never overwrites."""
     if os.path.lexists(path):
         raise UserError(f"{path} exists already. Name a new file")
     draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
@@ -81,7 +81,7 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def progress() -> Progress:
-    """On a terminal only, and gone when the work is done."""
+    """Return a progress bar that shows only on a terminal, and is gone when the work is done."""
     console = Console(stderr=True)
     return Progress(console=console, transient=True, disable=not console.is_terminal)
 

@@ -1,4 +1,4 @@
-"""The backup file, which every later release must read. docs/operations.md describes it.
+"""The format of the backup file, which every later release must read.
 
 A change that an older release would misread needs a new FORMAT, and the old ones must stay readable.
 """
@@ -46,7 +46,7 @@ def member(table: str) -> str:
 
 
 def tables_of(connection: sa.Connection) -> list[sa.Table]:
-    """As the database has them, which may be at any revision."""
+    """Return the tables as the database has them, which may be at any revision."""
     metadata = sa.MetaData()
     metadata.reflect(connection, only=lambda name, _: not name.startswith(_NOT_COPIED))
     return list(metadata.tables.values())
@@ -67,7 +67,7 @@ def decode(line: bytes, listing: Listing) -> dict[str, Any]:
 
 @contextmanager
 def opened(path: Path, content: BinaryIO) -> Iterator[tuple[zipfile.ZipFile, Manifest]]:
-    """A zip file lists its members at its end and has a checksum for each, so neither a cut nor damage gets by."""
+    """Yield a backup's zip file and manifest. Zip's closing index and checksums show up any cut or damage."""
     try:
         file = zipfile.ZipFile(content)
     except (zipfile.BadZipFile, NotImplementedError):

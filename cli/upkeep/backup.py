@@ -30,7 +30,7 @@ _PLACES = ("NIGHTDESK_DATA", "NIGHTDESK_URL")  # which are no settings
 
 
 def run(data: Path, config: Path | None, target: Path, *, keys: bool, named: bool) -> None:
-    """Unless the operator `named` the target, an encrypted one gets age's suffix."""
+    """Write a backup. An encrypted one gets age's suffix, unless the operator `named` the target."""
     settings = settings_file.load(data, config, warn=aside)
     if (recipients := settings.backup.recipients) and not named:
         target = target.with_name(target.name + age.SUFFIX)
@@ -97,7 +97,7 @@ def _write_table(
 
 
 def _walk(path: Path, links: int) -> Iterator[Path]:
-    """Links are followed only near the top, as the service follows them.
+    """Yield the path and all below it, following links only in the top `links` levels, as the service does.
 
     A git repository's objects come after its references, so a commit made meanwhile leaves none of them dangling.
     """

@@ -16,11 +16,11 @@ from nightdesk.shared.store.tx import Row, Tx
 
 _BY = "an operator's purge"
 _HOUSEKEEPING = ("release", "remove")
-_READERS = ("recall", "mind_branch")  # errands whose results quote the store. The rest act outside it
+_READERS = ("recall", "mind_branch")  # service jobs whose results quote the store. The rest act outside it
 
 
 def run(scope: Scope) -> None:
-    """Whatever is made from something else comes after it."""
+    """Purge all that is in the scope, handling each kind of row before those that are made from it."""
     tx = scope.tx
     # A turn that is under way has read the old rows, and must not write what it makes of them.
     for owner in tx.scalars(select(s.Owner).where(s.Owner.lease_until.is_not(None))).all():
@@ -28,7 +28,7 @@ def run(scope: Scope) -> None:
         if owner.queue != "outbox" and (errand is None or errand.operation["type"] in _READERS):
             owners.park(tx, owner, tx.now)
     stages: list[Callable[[Scope], None]] = [_sessions, _triggers, _approvals, _messages, _memories, _schedules]
-    for stage in (*stages, _stream, trajectories.erase, _inbox, _jobs, _quotations, _files, _tell, _threads):
+    for stage in (*stages, _stream, trajectories.erase, _inbox, _jobs, _quotations, _files, _tell_others, _threads):
         stage(scope)
         access.feed(tx)
     _network(scope)
@@ -39,7 +39,7 @@ def run(scope: Scope) -> None:
 
 
 def _sessions(scope: Scope) -> None:
-    """A session and its forks go together."""
+    """Blank the sessions in scope and their pull requests. A session and its forks go together."""
     tx, families = scope.tx, dict[int, bool]()
     for session in scope.each(s.Session):
         old = session.ended_at is not None and session.ended_at < scope.before
@@ -63,7 +63,7 @@ def _sessions(scope: Scope) -> None:
 
 
 def _triggers(scope: Scope) -> None:
-    """Its state and a digest of its key stay, so that neither a redelivery nor an edit runs it again."""
+    """Blank the triggers in scope. State and a digest of the key stay, so no redelivery or edit runs one again."""
     others = set[str]()
     for trigger in scope.each(s.Trigger, options=[undefer(s.Trigger.original)]):
         released = (trigger.key or "").split("/")
@@ -166,7 +166,7 @@ def _inbox(scope: Scope) -> None:
 
 
 def _jobs(scope: Scope) -> None:
-    """A command that lost some words would be another command, so an open job is stopped."""
+    """Blank the jobs in scope, and stop any that is open: a command that lost some words would be another command."""
     carriers = set(scope.tx.scalars(select(s.Session.id).where(s.Session.space == spaces.THINKERS)))
     for job in scope.each(s.Job):
         if job.operation["type"] in _HOUSEKEEPING or job.operation.get("purged"):
@@ -217,7 +217,7 @@ def _quotations(scope: Scope) -> None:
 
 
 def _files(scope: Scope) -> None:
-    """Of other sessions' files, those that are all that is left of a workspace are never touched."""
+    """Empty the files in scope. Another session's file that is all that is left of its workspace is never touched."""
     tx = scope.tx
     saved = select(s.Job.files).where(s.Job.id.in_(select(s.Session.saved_job_id)))
     kept = {number for numbers in tx.scalars(saved) for number in numbers}
@@ -231,8 +231,8 @@ def _files(scope: Scope) -> None:
             file.name, file.size, file.content = NOBODY, 0, b""
 
 
-def _tell(scope: Scope) -> None:
-    """Others who had asked something of a session that was stopped. What it had not read is back with the Router."""
+def _tell_others(scope: Scope) -> None:
+    """Tell others who had asked something of a stopped session. What it had not read is back with the Router."""
     for ref in scope.stopped:
         asked = (s.Trigger.session_id == s.Session.number_of(ref), s.Trigger.addressed, s.Trigger.sender != NOBODY)
         read = scope.tx.scalars(select(s.Trigger).where(*asked, s.Trigger.state != "pending"))
@@ -241,7 +241,7 @@ def _tell(scope: Scope) -> None:
 
 
 def _threads(scope: Scope) -> None:
-    """One in which nothing is left loses its name, and its address, which for mail holds people and a subject."""
+    """Blank the name of each thread with nothing left, and its address, which for mail holds people and a subject."""
     used = set[int | None]()
     for query in (
         select(s.Trigger.thread_id).where(s.Trigger.text != PURGED),
@@ -257,7 +257,7 @@ def _threads(scope: Scope) -> None:
 
 
 def _network(scope: Scope) -> None:
-    """A host that they allowed for others stays allowed, without their name."""
+    """Delete the connections and hosts in scope. A host that the person allowed for others stays, without the name."""
 
     for connection in scope.each(s.Connection):
         if scope.has_session(connection.session_id) or scope.quotes.find(connection.host, connection.last_at):
@@ -279,7 +279,7 @@ def _formers(scope: Scope) -> None:
 
 
 def _accounts(scope: Scope) -> None:
-    """Sums stay, and so does their name on today's, so that no budget starts afresh."""
+    """Take the person's name off past usage. Sums stay, and today's keep the name, so that no budget starts afresh."""
     today, theirs = budgets.today(scope.tx), [f"person:{name}" for name in scope.names]
     scope.tx.execute(update(s.Usage).where(s.Usage.person.in_(scope.names), s.Usage.day < today).values(person=NOBODY))
     scope.tx.execute(delete(s.Tally).where(s.Tally.scope.in_(theirs), s.Tally.day < today))
@@ -292,7 +292,7 @@ def _search(scope: Scope) -> None:
             tx.delete(passage)
             scope.counts["passages"] += 1
     for ref in sorted(scope.edited):
-        if row := _glance(tx, s.Step, ref) or _glance(tx, s.Trigger, ref) or _glance(tx, s.Message, ref):
+        if row := _load_row(tx, s.Step, ref) or _load_row(tx, s.Trigger, ref) or _load_row(tx, s.Message, ref):
             index.add_again(tx, row)
     if scope.counts["passages"] or scope.edited:
         scope.advance("the search index")
@@ -300,7 +300,7 @@ def _search(scope: Scope) -> None:
     index.overtake(tx)
 
 
-def _glance(tx: Tx, table: type[Row], ref: str) -> Row | None:
-    """`tx.find` would hold each row until the transaction ends."""
+def _load_row(tx: Tx, table: type[Row], ref: str) -> Row | None:
+    """Return the row with this public id. Unlike `tx.find`, this does not hold it until the transaction ends."""
     number = table.number_of(ref)
     return tx.scalar(select(table).where(table.id == number)) if number else None

@@ -32,12 +32,12 @@ _CURSORS = {
 
 
 def past(last_id: int) -> int:
-    """Ids given out since live on in chats, branches and clients: `/approve a12` must not mean something new."""
+    """Return an id beyond any given out since the backup. Those live on: `/approve a12` must not mean something new."""
     return (last_id * 2 // 1000 + 2) * 1000
 
 
 def allow_for(tx: Tx, made: datetime, settings: Settings) -> list[str]:
-    """Returns what to tell the operator."""
+    """Keep restored work from being repeated blindly, and return what to tell the operator."""
     unsent = tx.count(Message, Message.state == "pending")
     live = tx.scalars(select(Session).where(Session.state.in_(LIVE))).all()
     for session in live:
@@ -57,7 +57,7 @@ def allow_for(tx: Tx, made: datetime, settings: Settings) -> list[str]:
 
 
 def _warn(tx: Tx, session: Session, made: datetime) -> None:
-    """Calls that waited behind another would begin as new jobs, which no journal knows."""
+    """Tell a live session of the restore, and close its queued calls, which would begin as jobs no journal knows."""
     calls, results = steps.last_calls(tx, owners.of_session(tx, session))
     if len(calls) - len(results) > bool(session.awaited_job_id):
         sessions.close_calls(tx, session, _RESTORED, _UNKNOWN)
@@ -71,7 +71,7 @@ def _warn(tx: Tx, session: Session, made: datetime) -> None:
 
 
 def _write_off(tx: Tx) -> int:
-    """No journal answers for an errand, or for a job that was yet to get its machine."""
+    """End as unknown the open jobs that no journal answers for: service jobs, and those that have no machine yet."""
     found = tx.scalars(select(Job).where(Job.state == "open", Job.errand | Job.machine_id.is_(None))).all()
     for job in found:
         if job.errand:
@@ -83,7 +83,7 @@ def _write_off(tx: Tx) -> int:
 
 
 def _fail_requests(tx: Tx) -> int:
-    """The Router would hand them to new sessions, which know nothing of the first. Reports only lead to messages."""
+    """Fail pending requests, which new sessions would repeat blindly. Reports stay: they only lead to messages."""
     pending = tx.scalars(select(Trigger).where(Trigger.state == "pending", Trigger.kind != "report")).all()
     for trigger in pending:
         give_up(tx, trigger, "I was restored from a backup, and may have done this already")
@@ -91,7 +91,7 @@ def _fail_requests(tx: Tx) -> int:
 
 
 def _start_from_now(tx: Tx) -> None:
-    """Channels and thinkers, as on their first start."""
+    """Have channels and thinkers skip what came before now, as on their first start."""
     for listener in tx.scalars(select(Listener).where(Listener.source.in_(_CURSORS))):
         stale = _CURSORS[listener.source]
         listener.cursors = {name: value for name, value in listener.cursors.items() if not name.startswith(stale)}

@@ -64,7 +64,7 @@ def _purge(engine: sa.Engine, settings: Settings, order: Order, *, commit: bool)
 
 
 def _names(person: str, settings: Settings) -> frozenset[str]:
-    """What they wrote before `[people]` gave them a name is stored under a channel's id."""
+    """Return the person's name and channel ids. What they wrote before `[people]` named them is under those ids."""
     if person == NOBODY:
         raise UserError(f"{NOBODY} is what a purge leaves in place of a name")
     identities = settings.people.get(person, [])
@@ -87,7 +87,7 @@ def _report(verb: str, scope: Scope) -> bool:
 
 
 def _compact(engine: sa.Engine) -> None:
-    """SQLite keeps deleted text in free pages and in its write-ahead log."""
+    """Rewrite the SQLite file, which keeps deleted text in free pages and in its write-ahead log."""
     try:
         with access.connected(engine) as connection, access.progress() as bar:
             bar.add_task("Rewriting the file", total=None)

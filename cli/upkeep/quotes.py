@@ -17,7 +17,7 @@ _NAMES = {"kind", "type", "state", "outcome", "thread", "threads", "sender", "fr
 
 
 class Quotes:
-    """A run or code counts as theirs from when they first wrote it, unless it is found in something older."""
+    """A person's runs of words and codes. Each counts as theirs from when they wrote it, unless found in older text."""
 
     def __init__(self, literals: Sequence[str] = ()) -> None:
         self._since: dict[int, float] = {}
@@ -41,7 +41,7 @@ class Quotes:
         return sorted(spans)
 
     def remove(self, value: Any, when: float, theirs: Callable[[Event], bool] = lambda event: False) -> Any:
-        """From a text, or from JSON, which stays JSON. An object that is `theirs` goes whole."""
+        """Return a text or JSON value without their words. JSON stays JSON; an object that is `theirs` goes whole."""
         if isinstance(value, list):
             return [self.remove(item, when, theirs) for item in value]
         if isinstance(value, dict):

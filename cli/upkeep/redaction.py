@@ -40,7 +40,7 @@ class Redactor:
             self._known |= {each for each in (secret, *passwords, *map(unquote, passwords)) if len(each) >= _SHORTEST}
 
     def add_named(self, values: Mapping[str, Any]) -> None:
-        """Those, at any depth, whose names suggest a secret."""
+        """Add the values, at any depth, whose names suggest a secret."""
         self.add(*_named(values, secret=False))
 
     def __call__(self, value: Any) -> Any:

@@ -59,7 +59,7 @@ def _options(data: Path, config: Path | None) -> list[str]:
 
 @contextmanager
 def _plain(source: Path, identity: Path | None, data: Path) -> Iterator[BinaryIO]:
-    """A zip file is read from its end, so an encrypted one is first opened into a file that has no name."""
+    """Yield the backup, decrypted if need be into a file with no name, since a zip file is read from its end."""
     with source.open("rb") as stored:
         if not age.is_encrypted(stored):
             yield stored
@@ -73,7 +73,7 @@ def _plain(source: Path, identity: Path | None, data: Path) -> Iterator[BinaryIO
 
 @contextmanager
 def _held(data: Path) -> Iterator[None]:
-    """Locks the folder. One that was made for this goes again if the restore fails."""
+    """Lock the data folder. If it was made for this restore, remove it again when the restore fails."""
     new = not data.exists()
     with folder.locked(data):
         try:
@@ -114,7 +114,7 @@ def _restore(
 
 
 def _backups_settings(unpacked: Path, data: Path) -> Settings:
-    """An older version may have taken a setting that this one refuses."""
+    """Load the backup's settings, or say what to do: an older version may have taken one that this one refuses."""
     try:
         return settings_file.load(unpacked, None, warn=aside)
     except UserError as error:
@@ -156,7 +156,7 @@ def _begin_alone(connection: sa.Connection) -> float:
 
 
 def _load(connection: sa.Connection, file: zipfile.ZipFile, manifest: Manifest, *, gap: bool) -> None:
-    """Rows go into the schema that they came from, which is then migrated like any old store."""
+    """Load the rows into the schema that they came from, and then migrate that like any old store."""
     config = migrate.alembic_config(connection)
     command.upgrade(config, manifest.revision)
     tables = {table.name: table for table in archive.tables_of(connection)}
@@ -176,7 +176,7 @@ def _load(connection: sa.Connection, file: zipfile.ZipFile, manifest: Manifest, 
 def _load_table(
     connection: sa.Connection, file: zipfile.ZipFile, table: sa.Table, listing: Listing, advance: Callable[[int], None]
 ) -> None:
-    """The columns are given no types, so JSON goes in as the text that it was."""
+    """Insert one table's rows. The columns are given no types, so JSON goes in as the text that it was."""
     insert, count = sa.table(table.name, *map(sa.column, listing.columns)).insert(), 0
     with file.open(archive.member(table.name)) as lines:
         while batch := lines.readlines(_BATCH_BYTES):
@@ -190,7 +190,7 @@ def _load_table(
 
 @contextmanager
 def _references_unchecked(connection: sa.Connection, tables: list[sa.Table]) -> Iterator[None]:
-    """Until the end, since a row may name a later one."""
+    """Put off checking foreign keys until the block ends, since a row may name a later one."""
     sqlite = connection.dialect.name == "sqlite"
     references = [] if sqlite else [key for table in tables for key in table.foreign_key_constraints]
     for key in references:

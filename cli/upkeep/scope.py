@@ -44,7 +44,7 @@ class Scope:
         return number is not None and Session.ref_of(number) in self.gone
 
     def is_old(self, moment: float, session: int | None = None) -> bool:
-        """What belongs to a session stays for as long as that does."""
+        """Return whether a row is old enough to purge. What belongs to a session stays for as long as that does."""
         return moment < self.before and (session is None or self.has_session(session))
 
     def take(self, row: Numbered, *texts: str | None, new: bool = True) -> None:
@@ -53,7 +53,7 @@ class Scope:
         self.note(*texts)
 
     def note(self, *texts: str | None) -> None:
-        """So that copies of these are known."""
+        """Remember these texts, so that `is_copy` recognises them."""
         self._heads |= {_head(text) for text in texts if text}
 
     def is_copy(self, text: object) -> bool:
@@ -84,7 +84,7 @@ class Scope:
         return changed
 
     def each(self, table: type[Row], *where: ColumnElement[bool], options: Any = ()) -> Iterator[Row]:
-        """In order, with few in memory. They may be changed or deleted on the way."""
+        """Yield a table's rows in order, with few in memory. They may be changed or deleted on the way."""
         query, after = select(table).where(*where).options(*options).order_by(table.id).limit(_AT_ONCE), 0
         while rows := self.tx.scalars(query.where(table.id > after)).all():
             after = rows[-1].id

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 
 def last(connection: sa.Connection, table: sa.Table) -> int | None:
-    """None for a table without a counter."""
+    """Return the highest id that the table ever gave out, or None if it has no counter."""
     if not (name := _counter(connection, table)):
         return None
     if connection.dialect.name == "sqlite":

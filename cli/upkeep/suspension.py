@@ -23,7 +23,7 @@ def suspend(tx: Tx) -> None:
 
 
 def listed(tx: Tx) -> list[Entry]:
-    """What has been revoked or has run out since the restore is not among them, and so can't be turned on."""
+    """Return the suspended grants. One that was revoked or ran out since the restore is left out, and so stays off."""
     return [entry for entry in _in_force(tx) if entry.row.suspended]
 
 
@@ -33,7 +33,7 @@ def lines(entries: list[Entry]) -> list[str]:
 
 
 def _in_force(tx: Tx) -> Iterator[Entry]:
-    """A pool machine has no grant of its own: it is let in by the token in the settings."""
+    """Yield each grant that is in force. A pool machine has none: it is let in by the token in the settings."""
     for person in tx.scalars(select(Person).where(Person.token_hash.is_not(None)).order_by(Person.name)):
         spaces = f", also for {', '.join(person.spaces)}" if person.spaces else ""
         yield Entry(f"token:{person.name}", f"their token{spaces}", person)
@@ -53,7 +53,7 @@ def _in_force(tx: Tx) -> Iterator[Entry]:
 
 
 def _approvals(tx: Tx) -> Iterator[Entry]:
-    """Those that may yet be granted, and those for a tool that may yet be used."""
+    """Yield the approvals that may yet be granted, and those for a tool that may yet be used."""
     open_to_grant = (Approval.state == "pending") & (Approval.expires_at > tx.now)
     usable = Approval.always | Approval.session_id.in_(select(Session.id).where(Session.state.in_(LIVE)))
     granted = (Approval.state == "approved") & (Approval.kind == "tool") & usable

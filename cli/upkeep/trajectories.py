@@ -49,7 +49,7 @@ def erase(scope: Scope) -> None:
 
 
 def forget_deleted(scope: Scope) -> None:
-    """The change feed must name no missing row."""
+    """Delete the change feed's entries for deleted steps, since it must name no missing row."""
     missing = ~select(Step.id).where(Step.id == Change.row_id).exists()
     scope.tx.execute(delete(Change).where(Change.kind == "step", missing).execution_options(synchronize_session=False))
 
@@ -110,7 +110,7 @@ def _unquoted(scope: Scope, step: Step) -> tuple[str, dict[str, Any]]:
         return scope.quotes.remove(value, step.created_at, scope.is_theirs)
 
     def arguments(text: str) -> Any:
-        """A call may name a purged id without being theirs."""
+        """Remove only quotations, since a call may name a purged id without being the person's."""
         return scope.quotes.remove(text, step.created_at)
 
     data = step.data
@@ -127,18 +127,18 @@ def _events(step: Step) -> list[Event]:
 
 
 def _hears_them(scope: Scope, step: Step) -> bool:
-    """As something to act on, and not as background."""
+    """Return whether the step gave the model one of the person's triggers to act on, and not as background."""
     return any("trigger" in event and scope.is_theirs(event) for event in _events(step))
 
 
 def _judges_them(scope: Scope, step: Step) -> bool:
-    """The judge is shown shortened steps, in which no line can be told from another."""
+    """Return whether a judge's step is about the person. Its lines are shortened, so it can only go whole."""
     subjects = {str(event.get("session")) for event in _events(step) if event.get("kind") == "brief"}
     return bool(subjects & scope.gone) or any(map(scope.is_theirs, _events(step)))
 
 
 def _drop_summaries(scope: Scope, owner: str, positions: list[int]) -> None:
-    """The next rebuild makes them again from what is left."""
+    """Delete the summaries that cover these positions. The next rebuild makes them again from what is left."""
     summaries = scope.tx.scalars(select(Summary).where(Summary.owner_id == owner)).all()
     covering = {(size, at - at % size) for size in {summary.size for summary in summaries} for at in positions}
     for summary in summaries:

@@ -82,6 +82,6 @@ def new_nonce() -> str:
 
 
 def sparse(column: str) -> sa.Index:
-    """Of the few rows in which it is set. With the others in it too, SQLite would use it to look for those."""
+    """Return an index of the rows in which the column is set. SQLite would use a full one to look for the others."""
     is_set = sa.text(f"{column} IS NOT NULL")
     return sa.Index(None, column, sqlite_where=is_set, postgresql_where=is_set)

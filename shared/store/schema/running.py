@@ -29,7 +29,7 @@ class Owner(Base):
     not_before: Mapped[float] = mapped_column(default=0.0)  # a back-off, which new events don't shorten
     failures: Mapped[int] = mapped_column(default=0)  # of outside calls, in a row
     faults: Mapped[int] = mapped_column(default=0)  # those of them in which the model still answered other requests
-    timed_out: Mapped[bool] = mapped_column(default=False)  # one of them did, so the next call is streamed
+    timed_out: Mapped[bool] = mapped_column(default=False)  # one of them timed out, so the next call is streamed
     recoveries: Mapped[int] = mapped_column(default=0)  # turns that died, since the last progress
     held_by: Mapped[str | None]  # the budget cap that it is waiting at
     next_at_cap: Mapped[str | None]  # the scope of a cap that calls in flight fill. It is woken when one ends
@@ -59,7 +59,7 @@ class Step(InSpace, Numbered):
 
 
 class Summary(InSpace, Base):
-    """Of `size` steps of a trajectory, from the position `start`. It is made once, and never changed."""
+    """A summary of `size` steps of a trajectory, from the position `start`. It is made once, and never changed."""
 
     __tablename__ = "summaries"
 

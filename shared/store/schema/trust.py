@@ -45,7 +45,7 @@ class Secret(Grant, Numbered):
 
 
 class Approval(Grant, InSpace, Numbered):
-    """Only its decision ever changes, so what was approved is what is done."""
+    """A request for a person's approval. Only its decision ever changes, so what was approved is what is done."""
 
     __tablename__ = "approvals"
     __table_args__ = table(Index(None, "state", "session_id"), UniqueConstraint("job_id"))
@@ -102,5 +102,5 @@ class Tally(Base):
     usd: Mapped[float]
     tokens: Mapped[int]
     unpriced_tokens: Mapped[int]
-    messages: Mapped[int]  # that nobody asked for
+    messages: Mapped[int]  # how many were sent that nobody asked for
     awaited: Mapped[bool] = mapped_column(default=False)  # an owner may have it as `next_at_cap`

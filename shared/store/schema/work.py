@@ -13,7 +13,9 @@ from nightdesk.shared.text import clean
 
 SenderRole = Literal["member", "bot", "outsider"]
 TriggerState = Literal["pending", "dropped", "forwarded", "ignored", "answered", "dispatched", "failed"]
-Standing = Literal["heard", "noise", "barred"]  # with no operator's rule. One can keep noise, but not what is barred
+Standing = Literal[
+    "heard", "noise", "barred"
+]  # without the operator's rules, which can keep noise but not what is barred
 Withheld = Literal["deleted", "refused"]  # by its author, or by a model's provider
 SessionState = Literal["queued", "running", "waiting", "done", "failed", "stopped"]
 MessageState = Literal["pending", "sent", "failed"]
@@ -97,7 +99,7 @@ class Trigger(InSpace, Numbered):
 
     @staticmethod
     def purged_key(key: str) -> str:
-        """What a purge leaves of a key: enough to know a redelivery."""
+        """Return the digest that a purge leaves in place of a key, which is enough to recognise a redelivery."""
         return f"purged/{hashlib.sha256(clean(key).encode()).hexdigest()}"
 
     @property
@@ -117,12 +119,12 @@ class Trigger(InSpace, Numbered):
 
     @property
     def is_members_own(self) -> bool:
-        """Not so for a release, which is a member's trigger that holds an outsider's words."""
+        """Whether a member wrote the text. A release is a member's trigger that holds an outsider's words."""
         return self.role == "member" and not (self.key or "").startswith("release/")
 
     @property
     def urgent(self) -> bool:
-        """Someone is waiting on it, so it wakes its reader at once and must end visibly."""
+        """Whether someone is waiting on this trigger. If so, it wakes its reader at once and must end visibly."""
         return self.addressed or self.is_report
 
 
@@ -162,7 +164,7 @@ class Session(InSpace, Numbered):
     strikes: Mapped[int] = mapped_column(default=0)  # unusable replies in a row
     rounds: Mapped[int] = mapped_column(default=0)  # times the Router sent it on with no word from a person
     acted_at: Mapped[float] = mapped_column(default=0.0)  # when its model last called a tool
-    judged_at: Mapped[float]  # or, until it has been, when it began
+    judged_at: Mapped[float]  # until it is first judged, when it began
     allowances: Mapped[int] = mapped_column(default=1)  # how many times over it may spend the session budget
     warnings: Mapped[int] = mapped_column(default=0)  # the judge's bad verdicts in a row
     workspace: Mapped[Literal["none", "present", "saving", "removed", "kept"]] = mapped_column(default="none")
@@ -170,7 +172,7 @@ class Session(InSpace, Numbered):
     told_offline: Mapped[float | None]  # which of its machine's absences its requester has heard of
     applied: Mapped[str | None]  # the state of its workspace that was last brought back
     created_at: Mapped[float]
-    began_at: Mapped[float]  # or was last reopened
+    began_at: Mapped[float]  # when it began or was last reopened
     ended_at: Mapped[float | None]
 
     parent: Mapped["Session | None"] = relationship(remote_side="Session.id")
@@ -187,7 +189,7 @@ class Session(InSpace, Numbered):
 
     @property
     def root(self) -> "Session":
-        """The one that the Router dispatched. Its forks share its budget and its audience."""
+        """The session that the Router dispatched. Its forks share its budget and its audience."""
         return self.parent.root if self.parent else self
 
     @property
@@ -198,7 +200,7 @@ class Session(InSpace, Numbered):
 
     @property
     def silent(self) -> bool:
-        """Nobody asked for it, and nobody has heard of it."""
+        """True for unrequested work that follows no pull request. Only its success is reported."""
         return self.speculative and not self.following
 
 
@@ -267,8 +269,8 @@ class Job(InSpace, Numbered):
     nonce: Mapped[str] = mapped_column(default=new_nonce)
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
     machine_id: Mapped[str | None] = mapped_column(ForeignKey("machines.id"))  # None until a machine connects
-    errand: Mapped[bool] = mapped_column(default=False)  # the service runs it, and no machine
-    errand_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"))  # the errand that it is a step of
+    errand: Mapped[bool] = mapped_column(default=False)  # a service job: the service runs it, and no machine
+    errand_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"))  # the service job that it is a step of
     asked: Mapped[bool] = mapped_column(default=False)  # it was put to the machine's owner
     operation: Mapped[dict[str, Any]]
     state: Mapped[Literal["open", "exited", "stopped", "timed_out", "unknown"]]
@@ -285,7 +287,7 @@ class Job(InSpace, Numbered):
 
     @property
     def wire_id(self) -> str:
-        """The nonce keeps a new or restored store from meeting its own numbers in an old journal."""
+        """The job's id on a machine. The nonce keeps a new or restored store from reusing an old journal's ids."""
         return f"{self.ref}-{self.nonce}"
 
     @property
