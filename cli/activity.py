@@ -1,4 +1,4 @@
-"""What a thread's work is doing now, for the line that shows progress."""
+"""Tracks what a thread's work is doing now, for the line that shows progress."""
 
 import time
 
@@ -9,7 +9,7 @@ _ROUTER = "The Router is reading"
 
 
 class Activity:
-    """One thread may call `see` while another calls `describe`."""
+    """What is under way in a conversation. One Python thread may call `see` while another calls `describe`."""
 
     def __init__(self) -> None:
         self._doing: dict[str, str] = {}  # by pending trigger or working session
@@ -29,7 +29,7 @@ class Activity:
             self._doing.pop(item["id"], None)
 
     def describe(self) -> str:
-        """Empty when nothing is under way."""
+        """Return the time taken and the latest activity, or "" when nothing is under way."""
         if not (doing := list(dict.fromkeys(self._doing.copy().values()))):
             return ""
         minutes, seconds = divmod(int(time.monotonic() - self._since), 60)

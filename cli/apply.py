@@ -66,7 +66,7 @@ def _confirmed(target: Path) -> bool:
 
 
 def change(target: Path, patch: bytes) -> str | None:
-    """Applies the patch, or returns git's complaint. git makes each file anew, so their permissions are put back."""
+    """Apply the patch, or return git's complaint. git makes each file anew, so their permissions are put back."""
     listing = _git(target, patch, "--numstat", "-z").stdout
     paths = [target / os.fsdecode(entry.split(b"\t", 2)[-1]) for entry in listing.split(b"\0") if entry]
     before = {file: file.stat().st_mode for file in paths if _is_plain(file)}
@@ -85,7 +85,7 @@ def _is_plain(file: Path) -> bool:
 
 
 def _git_apply(target: Path, patch: bytes, *flags: str) -> str | None:
-    """git's complaint, if it has one. It refuses paths that leave the folder, enter `.git` or cross a link."""
+    """Run `git apply`, and return its complaint, if any. It refuses paths via `..`, `.git` or a link."""
     done = _git(target, patch, *flags)
     return headline(done.stderr.decode(errors="replace"), 300) if done.returncode else None
 

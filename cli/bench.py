@@ -1,4 +1,4 @@
-"""`nightdesk bench`."""
+"""`nightdesk bench`: runs the benchmark's parts and prints their tables."""
 
 import importlib
 import json
@@ -128,7 +128,7 @@ def _measure(part: str) -> Callable[..., list["results.Table"]]:
 
 
 def _check(sandboxes: Collection[str], distributed: tuple[str, str] | None) -> None:
-    """A service's own database would have its real work done by the scripted model."""
+    """Check the sandboxes and servers. The database must be empty, or the scripted model would take real work."""
     import redis
     import sqlalchemy
 
@@ -160,7 +160,7 @@ def _scoring(model: str, data: Path, config: Path | None) -> Measure:
 
 
 def _drawing(file: Path, parts: Collection[str]) -> Callable[[dict[str, list["results.Table"]]], None]:
-    """Whatever would keep the picture from being drawn is said before the long run."""
+    """Return the function that draws the plot, after checking now, before the long run, that it can be drawn."""
     if "day" not in parts and "stress" not in parts:
         raise click.UsageError("--plot draws the parts day and stress, so name one of them")
     if file.suffix.lower() not in _PICTURES:

@@ -1,4 +1,4 @@
-"""`nightdesk chat`."""
+"""`nightdesk chat`: an interactive conversation in one thread."""
 
 import sys
 import threading
@@ -22,7 +22,7 @@ def run(conversation: Conversation) -> int:
     aside(f"Thread {conversation.thread}.{keys}")
     warn(status)
     if not typed:
-        return _play(conversation)
+        return _run_piped(conversation)
     said = conversation.client.items(path("messages"), thread=conversation.thread)
     earlier = [message for message in said if message["space"] == conversation.space]
     for message in earlier[-5:]:
@@ -34,8 +34,8 @@ def run(conversation: Conversation) -> int:
     return 0
 
 
-def _play(conversation: Conversation) -> int:
-    """A script has no way to see the answers unless each line waits for its own."""
+def _run_piped(conversation: Conversation) -> int:
+    """Send each line of piped input, waiting for its answer before the next, so that a script sees every answer."""
     for raw in sys.stdin.buffer:
         if line := raw.decode("utf-8-sig", "replace").strip():
             before = conversation.status()
@@ -63,7 +63,7 @@ class Prompt:
                     except UserError as error:
                         self._tell(f"Not sent: {error}")
                         unsent = line
-            self._printing.acquire()  # for good: Python aborts if it exits while another thread is printing
+            self._printing.acquire()  # never released: Python aborts if it exits while another thread is printing
 
     def _listen(self, after: int) -> None:
         while True:
@@ -85,7 +85,7 @@ class Prompt:
 
 @contextmanager
 def _editor(activity: Activity) -> Iterator[Callable[[str], str]]:
-    """Gives a function that reads a line, starting from a draft. What is printed meanwhile goes above it."""
+    """Yield a function that reads a line, starting from a draft. What is printed meanwhile goes above the line."""
     if not screen.is_terminal(sys.stdout):
         yield lambda draft: input()
         return

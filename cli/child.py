@@ -31,7 +31,9 @@ _INHERITED = (
     *OWNERS_VARIABLES,
 )
 # For the daemon's own connections. Like the rest, they go no further: a job's environment is made afresh.
-_COMPANY = re.compile(r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS")
+_PROXY_VARIABLES = re.compile(
+    r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Local:
 
 
 async def keep_running(url: str, token: str, data: Path, local: Local, sandbox: Sandbox) -> None:
-    """The daemon exits when our end of its input closes, however we die. Its jobs carry on."""
+    """Run the daemon, restarting it when it exits. It exits when we die, as its input closes. Its jobs carry on."""
     command = [
         sys.executable,
         "-P",
@@ -74,7 +76,7 @@ async def keep_running(url: str, token: str, data: Path, local: Local, sandbox: 
 
 
 def _is_inherited(name: str) -> bool:
-    return name in _INHERITED or bool(_COMPANY.fullmatch(name) or index_tools.VARIABLES.fullmatch(name))
+    return name in _INHERITED or bool(_PROXY_VARIABLES.fullmatch(name) or index_tools.VARIABLES.fullmatch(name))
 
 
 def sandbox_flags(sandbox: Sandbox) -> list[str]:

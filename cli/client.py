@@ -59,25 +59,25 @@ class Client:
 
     @property
     def url(self) -> str:
-        """Looked up each time, since a restarted service may be on another port."""
+        """Return the service's address. It is looked up each time, since a restarted service may be on another port."""
         if url := self._remote or folder.read(self.data, folder.ADDRESS):
             return url.rstrip("/")
         raise self._not_running()
 
     @cached_property
     def person(self) -> str:
-        """Whom this client speaks for: its token's person, or with the operator's token, the local user."""
+        """Return whom this client speaks for: its token's person, or with the operator's token, the local user."""
         if (caller := self.get(path("status"))["caller"]) != "operator":
             return str(caller)
         return local_user()
 
     def link(self) -> str:
-        """Signs one browser in to the dashboard."""
+        """Return a link that signs one browser in to the dashboard."""
         made = self.post(path("links"), sender=self.person)
         return str(self.url + made["path"] if self.remote or not made["url"] else made["url"])
 
     def command(self, *words: str) -> str:
-        """A command line that reaches this same service."""
+        """Return a command line that reaches this same service."""
         return command_line(*words, *([] if self.remote else folder.option(self.data)))
 
     def get(self, route: str, **params: Any) -> Any:
@@ -103,7 +103,7 @@ class Client:
             raise UnreachableError(f"Cannot reach Nightdesk at {url} ({error}). Is `nightdesk up` running?") from None
 
     def lines(self, route: str, body: Json) -> Iterator[Json]:
-        """An answer in JSON lines, as they come."""
+        """Post `body`, and yield the answer's JSON lines as they come."""
         url, patient = self.url, httpx.Timeout(None, connect=5)
         try:
             with self._http.stream("POST", url + route, json=body, timeout=patient) as response:
@@ -112,7 +112,7 @@ class Client:
             raise UnreachableError(f"Cannot reach Nightdesk at {url} ({error}). Is `nightdesk up` running?") from None
 
     def follow(self, after: int, tell: Callable[[str], None] = aside) -> Iterator[tuple[int, str, Json]]:
-        """Every event after this id, with none missed or repeated across a restart of the service."""
+        """Yield every event after this id, with none missed or repeated across a restart of the service."""
         lost_at = None
         while lost_at is None or time.monotonic() - lost_at < _RECONNECT_SECONDS:
             with suppress(httpx.TransportError, UnreachableError):

@@ -26,7 +26,7 @@ _REFUSAL = (
 
 
 def raise_file_limit() -> None:
-    """Many systems start a process with 1,024 or 256, and allow it far more."""
+    """Raise the limit on open files. Many systems start a process with 1,024 or 256, and allow it far more."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (_OPEN_FILES, 10240):  # macOS may refuse the first
         with suppress(ValueError, OSError):
@@ -36,21 +36,21 @@ def raise_file_limit() -> None:
 
 
 def most() -> int:
-    """Two thirds of the descriptors are kept for the store, models and channels, and for connections on their way."""
+    """Return how many connections to hold. Two thirds of the file descriptors are kept for all else."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return _CONNECTIONS if soft < 0 else min(_CONNECTIONS, soft // 3)
 
 
 class Http(H11Protocol):
-    """When the process is full, a new connection replaces the one that has kept us waiting longest."""
+    """HTTP with time limits. In a full process, a new connection replaces the spare one that is longest silent."""
 
     heard_at = 0.0
-    _head: asyncio.TimerHandle | None = None
-    _deaf: asyncio.TimerHandle | None = None
+    _head_timer: asyncio.TimerHandle | None = None
+    _write_timer: asyncio.TimerHandle | None = None
 
     @property
     def spare(self) -> bool:
-        """Whether it is idle, or has yet to finish asking."""
+        """Return whether the connection may be dropped: it is idle, or has yet to finish its request."""
         return self._idle or (self.cycle.more_body and not self.cycle.response_started)
 
     @property
@@ -61,7 +61,7 @@ class Http(H11Protocol):
         super().connection_made(transport)
         transport.max_size = _READ_BYTES  # what asyncio reads at once, and so holds of a body that is made to wait
         self.heard_at = time.monotonic()
-        self._head = self.loop.call_later(_HEAD_SECONDS, transport.abort)
+        self._head_timer = self.loop.call_later(_HEAD_SECONDS, transport.abort)
         if len(self.connections) <= most():
             return
         spare = (each for each in self.connections if isinstance(each, Http | Socket) and each.spare)
@@ -77,29 +77,29 @@ class Http(H11Protocol):
         self.heard_at, before = time.monotonic(), self.cycle
         super().data_received(data)
         if self.cycle is not before or self.transport.get_protocol() is not self:
-            if self._head:
-                self._head.cancel()
-            self._head = None
-        elif self._idle and not self._head:  # part of a head, or the rest of a body that was refused
-            self._head = self.loop.call_later(_HEAD_SECONDS, self.transport.abort)
+            if self._head_timer:
+                self._head_timer.cancel()
+            self._head_timer = None
+        elif self._idle and not self._head_timer:  # part of a head, or the rest of a body that was refused
+            self._head_timer = self.loop.call_later(_HEAD_SECONDS, self.transport.abort)
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._deaf = self.loop.call_later(_DEAF_SECONDS, self.transport.abort)
+        self._write_timer = self.loop.call_later(_DEAF_SECONDS, self.transport.abort)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self._deaf:
-            self._deaf.cancel()
+        if self._write_timer:
+            self._write_timer.cancel()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        for timer in filter(None, (self._head, self._deaf)):
+        for timer in filter(None, (self._head_timer, self._write_timer)):
             timer.cancel()
 
 
 class Socket(WebSocketsSansIOProtocol):
-    """The app asks for a frame only once it knows the machine. Until then, little is read."""
+    """A WebSocket that reads little until the app asks for a frame, which it does once it knows the machine."""
 
     heard_at = 0.0
     spare = True

@@ -17,7 +17,7 @@ _RETRY_SECONDS = 1
 
 
 def run(arguments: list[str]) -> None:
-    """Becomes the daemon, which leaves this process's imports behind. Flags that were typed come last, and win."""
+    """Replace this process with the daemon, which sheds our imports. Flags that were typed come last, and win."""
     given = options.parse(arguments)
     for pattern in given.allow_host:
         try:
@@ -34,7 +34,7 @@ def run(arguments: list[str]) -> None:
 
 
 def _followed(given: argparse.Namespace, settings: Settings) -> Sandbox:
-    """The service's `[sandbox]`, under what this machine's own settings say."""
+    """Return the service's `[sandbox]` settings, overridden by this machine's own."""
     if not (given.url and settings.daemon.pool_token):
         raise UserError("daemon.follow_service is for a pool machine, with --url and daemon.pool_token")
     try:
@@ -52,7 +52,7 @@ def _followed(given: argparse.Namespace, settings: Settings) -> Sandbox:
 
 
 def _fetch(url: str, token: str) -> bytes:
-    """Waits for a service that is down. To start without its limits would be to start with none."""
+    """Fetch the service's sandbox settings, waiting while it is down: without them jobs would have no limits."""
     import httpx
 
     headers, told = {"Authorization": f"Bearer {token}"}, False

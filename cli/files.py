@@ -1,4 +1,4 @@
-"""`nightdesk download`."""
+"""`nightdesk download`: saves a file that a Worker attached."""
 
 from pathlib import Path
 from urllib.parse import unquote

@@ -27,7 +27,7 @@ def create(data: Path) -> None:
 
 @contextmanager
 def in_turn(data: Path) -> Iterator[None]:
-    """Processes that share a data folder, and start together, make its files one after the other."""
+    """Lock the folder briefly, so that processes that start together make its files one after the other."""
     descriptor = os.open(data, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -38,7 +38,7 @@ def in_turn(data: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(data: Path) -> Iterator[None]:
-    """The kernel drops the lock with its process, so a crash leaves nothing to clear."""
+    """Hold the lock that allows one `up` per folder. The kernel drops it with the process, even after a crash."""
     create(data)
     try:
         lock = (data / "service.lock").open("a")
@@ -58,12 +58,12 @@ def locked(data: Path) -> Iterator[None]:
 
 
 def option(data: Path) -> list[str]:
-    """What a command needs in order to find this folder, from any terminal."""
+    """Return the flags that a command needs in order to find this folder, from any terminal."""
     return [] if data == (Path.home() / ".nightdesk").resolve() else ["--data", str(data)]
 
 
 def secret(data: Path, name: str, configured: "SecretStr | None", *, keep: bool) -> str:
-    """The configured value, or else one made for this folder. With `keep`, the folder holds a configured one too."""
+    """Return the configured secret, or else one made for this folder. `keep` saves a configured one there too."""
     with in_turn(data):
         value = configured.get_secret_value() if configured else read(data, name) or secrets.token_urlsafe(32)
         if keep or not configured:

@@ -1,4 +1,4 @@
-"""`nightdesk traj` and `nightdesk recap`: looking back."""
+"""`nightdesk traj` and `nightdesk recap`: reading and searching what has happened."""
 
 import re
 from collections import defaultdict

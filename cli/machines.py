@@ -14,7 +14,7 @@ from nightdesk.shared.errors import UserError
 def add(
     client: Client, name: str | None, owner: str | None, url: str | None, policy: list[str], *, insecure: bool
 ) -> None:
-    """The line to paste is all that goes to standard output."""
+    """Make a pairing code, and print the line to paste on the machine. Only that line goes to standard output."""
     if url and not url.startswith(("https://", "http://")):
         raise UserError("--url must start with https://")
     owner = owner or client.person

@@ -1,4 +1,4 @@
-"""An answer's Markdown, for a terminal. Unlike rich's own, it hides nothing: no tag, address or end of a cell."""
+"""Renders an answer's Markdown in a terminal. Unlike rich's own renderer, it hides no tag, address or end of a cell."""
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -14,7 +14,7 @@ _DEEPEST = 6  # lists and quotes within each other. Far deeper ones are left no 
 
 class _Code(CodeBlock):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """With no margin or background, so that it can be copied."""
+        """Render the code with no margin or background, so that it can be copied."""
         code = str(self.text).rstrip()
         text = Syntax(code, self.lexer_name, theme="ansi_dark", word_wrap=True).highlight(code)
         text.rstrip()

@@ -1,4 +1,4 @@
-"""`nightdesk mcp`."""
+"""`nightdesk mcp`: listing and ending the standing approvals of MCP tools."""
 
 from pathlib import Path
 from typing import Any

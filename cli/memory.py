@@ -1,4 +1,4 @@
-"""`nightdesk mem`: what the agent keeps in mind."""
+"""`nightdesk mem`: listing and changing the agent's memories."""
 
 from pathlib import Path
 from typing import Any

@@ -76,7 +76,7 @@ def remove(hosts: tuple[str, ...], space: str, data: Path) -> None:
 
 
 def describe(state: dict[str, Any]) -> list[str]:
-    """`state` is as `GET /v1/network` gives it."""
+    """Return lines that say what jobs can reach. `state` is as `GET /v1/network` gives it."""
     lines = [MODES[state["mode"]]]
     if state["only"] and state["mode"] != "none":
         lines = [f"Jobs reach only sandbox.allow_hosts, and nobody is asked: {', '.join(state['only'])}."]

@@ -1,4 +1,4 @@
-"""`nightdesk replay`."""
+"""`nightdesk replay`: shows what a changed Router would have decided."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What only a terminal gets: Markdown, tables and a sign of progress. Anything else gets plain text."""
+"""Output that only a terminal gets: Markdown, tables and a sign of progress. Anything else gets plain text."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ def is_terminal(*streams: TextIO) -> bool:
 
 @cache
 def console() -> "Console":
-    """Pass it `Text`, since a table would read markup in a bare string."""
+    """Return the shared rich console. Pass it `Text`, since a table would read markup in a bare string."""
     from rich.console import Console
 
     return Console(markup=False, emoji=False, highlight=False)
@@ -43,7 +43,7 @@ def answer(text: str, speaker: str | None = None) -> None:
 
 
 def note(text: str) -> None:
-    """An aside that can be made while `progress` shows."""
+    """Print a dim hint, in a way that is safe while `progress` shows."""
     if is_terminal(sys.stdout, sys.stderr):
         console().print(inert(text), style="dim", soft_wrap=True)
     else:
@@ -56,7 +56,7 @@ def spinning(text: str) -> str:
 
 @contextmanager
 def progress(describe: Callable[[], str]) -> Iterator[None]:
-    """One line under all that `answer` and `note` print, gone at the end."""
+    """Show a spinner line under all that `answer` and `note` print, and remove it at the end."""
     if not is_terminal(sys.stdout, sys.stderr):
         yield
         return

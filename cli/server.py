@@ -36,11 +36,11 @@ class Server(uvicorn.Server):
             listener.listen(2048)  # asyncio has given the kernel's queue that small number too
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """uvicorn's own handler raises the signal again, which would end the process before its turns park."""
+        """Install no handlers. uvicorn's raise the signal again, which would end the process before turns park."""
         return nullcontext()
 
     async def until_signalled(self, listener: socket.socket, drain: Callable[[], Coroutine[None, None, None]]) -> None:
-        """The first SIGTERM drains, while machines and clients are still served. Any other signal stops at once."""
+        """Serve until a signal. The first SIGTERM runs `drain` while still serving; any other stops at once."""
         draining: list[asyncio.Task[None]] = []
 
         def signalled(number: int) -> None:

@@ -114,7 +114,7 @@ class Process:
         return probes.create_app(self._store, self._broker, self._model_problem, self._settings, self._data), []
 
     async def _router(self, client: httpx.AsyncClient) -> tuple[FastAPI, list[Work]]:
-        """All that a router does with no model."""
+        """Return the router's HTTP app, and the background work of a router that needs no model."""
         settings, store, serve = self._settings, self._store, self._serve
         token = folder.secret(self._data, folder.TOKEN, settings.api_token, keep=True)  # local clients read it there
         vault = Vault(folder.secret(self._data, folder.SECRET_KEY, settings.secret_key, keep=False))
@@ -156,7 +156,7 @@ class Process:
         settings = self._settings
         work: list[Work] = [keep_going(self._broker.run), keep_going(self._turns.keep_leases)]
         if self._chains:  # with no model there are no turns to take, and triggers stay pending
-            work.append(self._think())
+            work.append(self._run_model_loops())
         if "router" in self._parts or "watchdog" in self._parts:
             work.append(keep_going(sweep.sweep, self._store, self._broker, settings))
         if self._local and self._pool_token:
@@ -165,7 +165,7 @@ class Process:
             )
         return work
 
-    async def _think(self) -> None:
+    async def _run_model_loops(self) -> None:
         settings, serve = self._settings, self._serve
         models = self._models = await Models.load(self._chains)
         self._thinkers.use(models)

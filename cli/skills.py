@@ -1,4 +1,4 @@
-"""`nightdesk skills`."""
+"""`nightdesk skills`: lists the service's skills, or checks skills' folders."""
 
 import sys
 from pathlib import Path

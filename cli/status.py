@@ -1,4 +1,4 @@
-"""`nightdesk status`."""
+"""`nightdesk status`: shows the service's health and sessions, or one session's steps."""
 
 import sys
 from collections.abc import Sequence
@@ -71,7 +71,7 @@ def _show_tables(status: Json) -> None:
 
 
 def _table(title: str, rows: Sequence[tuple[str, Sequence[str]]]) -> None:
-    """Each row is a style and its cells. The last cell wraps."""
+    """Print a table whose rows are each a style and its cells. The last cell wraps."""
     from rich.table import Column, Table
     from rich.text import Text
 

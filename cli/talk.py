@@ -29,7 +29,7 @@ class Conversation:
         self._sessions: set[str] = set()
 
     def command(self, name: str) -> str:
-        """The command line that goes on with this conversation."""
+        """Return the command line that goes on with this conversation."""
         return self.client.command(name, "--thread", self.thread, *([] if self.space == spaces.TEAM else ["--private"]))
 
     def status(self) -> Json:
@@ -43,7 +43,7 @@ class Conversation:
         return str(self.client.post(path("triggers"), body | ({"files": _attached(files)} if files else {}))["id"])
 
     def hears(self, kind: str, item: Json) -> bool:
-        """Take note of any event. True if it is a trigger, message or session of this thread."""
+        """Take note of any event, and return whether it is a trigger, message or session of this thread."""
         threads = item.get("threads", [item.get("thread")])
         ours = kind != "step" and item["space"] == self.space and self.thread in threads
         if ours or kind == "step":
@@ -51,7 +51,7 @@ class Conversation:
         return ours
 
     def print(self, kind: str, item: Json, speaker: str | None = None) -> bool:
-        """Show an event of this thread, if it is worth a line. True if it was a message."""
+        """Show an event of this thread, if it is worth a line. Return whether it was a message."""
         if kind == "message" and item["state"] == "pending":
             screen.answer(item["text"], speaker)
             for file in item["files"]:
@@ -89,7 +89,7 @@ class Conversation:
         self.failed |= failed if state in _WITH_WORK_TO_COME else state in ("failed", "dropped")
 
     def _last_event(self, *, settled: bool) -> int | None:
-        """The event to read up to, once nothing later can be part of the answer."""
+        """Return the event to read up to, or None while later events may still be part of the answer."""
         status = self.status()
         busy = (status["pending_triggers"] or status["working_sessions"]) and not status["halted"]
         return None if busy and not settled else int(status["last_event"])

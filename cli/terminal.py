@@ -1,4 +1,4 @@
-"""Printing. Text from people, models and commands must not be able to drive the terminal."""
+"""Prints text safely, since text from people, models and commands must not be able to drive the terminal."""
 
 import getpass
 import re
@@ -25,12 +25,12 @@ def show(text: str, colour: str | None = None) -> None:
 
 
 def aside(text: str) -> None:
-    """Progress and hints go to standard error, which leaves standard output to the answer."""
+    """Print progress or a hint to standard error, which leaves standard output to the answer."""
     click.secho(inert(text), dim=True, err=True)
 
 
 def show_json(*items: dict[str, Any]) -> None:
-    """One object a line. What JSON leaves bare, yet a terminal obeys, is escaped, so no character is lost."""
+    """Print one JSON object a line, escaping the characters that JSON leaves bare but a terminal obeys."""
     for item in items:
         click.echo(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_line(item)).encode())
 
@@ -49,7 +49,7 @@ def listing(
 
 
 def command_line(*words: str) -> str:
-    """A command of this program that can be pasted into the user's shell."""
+    """Return a command of this program that can be pasted into the user's shell."""
     program = "nightdesk" if shutil.which("nightdesk") else str(Path(sys.executable).with_name("nightdesk"))
     return shlex.join([program, *words])
 

@@ -109,7 +109,7 @@ def status(name: str | None, last: int, as_json: bool, data: Path) -> None:
 @data_option
 def start(names: tuple[str, ...], data: Path) -> None:
     """Turn stopped thinkers on again; with no NAME, all of them. They get the messages that came meanwhile."""
-    _turn(names, "start", data)
+    _switch(names, "start", data)
 
 
 @thinkers.command()
@@ -117,10 +117,10 @@ def start(names: tuple[str, ...], data: Path) -> None:
 @data_option
 def stop(names: tuple[str, ...], data: Path) -> None:
     """End thinkers' runs, and keep them off until `start`; with no NAME, all of them."""
-    _turn(names, "stop", data)
+    _switch(names, "stop", data)
 
 
-def _turn(names: tuple[str, ...], verb: str, data: Path) -> None:
+def _switch(names: tuple[str, ...], verb: str, data: Path) -> None:
     from nightdesk.cli.client import Client, path
 
     client = Client(data)

@@ -79,7 +79,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def _sandbox_kind(settings: Settings, data: Path) -> str:
-    """With no sandbox at hand, a person at a terminal is offered `host`, and their answer is remembered."""
+    """Return the sandbox to use. With none at hand, a person at a terminal is offered `host`, once."""
     kind = settings.sandbox.kind
     problem = sandbox.problem(kind)
     if problem and kind == "auto":

@@ -1,4 +1,4 @@
-"""What waits for a person's word, or is kept from a reader, under these settings, and how to allow it."""
+"""Notes for `doctor` on what needs approval, or is kept from a reader, under these settings, and how to allow it."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The proxy that is in force, what the defaults for metrics and restores keep shut, and how to open each."""
+"""Notes for `doctor` on the proxy in force, and on what the defaults for metrics and restores keep shut."""
 
 import os
 from pathlib import Path

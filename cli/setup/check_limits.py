@@ -1,4 +1,4 @@
-"""The limits at which a sandbox is stopped."""
+"""A note for `doctor` on the limits at which a sandbox's jobs are stopped."""
 
 from nightdesk.cli.setup.checks import Check
 from nightdesk.daemon.isolation import Container

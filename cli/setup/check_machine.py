@@ -71,7 +71,7 @@ def _choose(kind: str, exposure: Exposure, data: Path) -> Sandbox:
 
 
 async def _run_job(chosen: Sandbox, exposure: Exposure, scratch: Path, command: str) -> Result:
-    """By the same code as a session's job."""
+    """Run a command by the same code as a session's job, and return its result."""
     (scratch / "sessions").mkdir()
     job, ended = Id("j1"), asyncio.Event()
     jobs = Jobs(Journal(scratch / "journal"), scratch / "sessions", chosen, exposure)

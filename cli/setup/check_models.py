@@ -51,7 +51,7 @@ _OLLAMA_PORT = 11434
 
 
 def checks(settings: Settings, config: Path) -> list[Check]:
-    """One for each model and fallback, however many roles share it."""
+    """Return one check for each model and fallback, however many roles share it."""
     try:
         chains = roles.choose(settings.models, os.environ)
     except UserError as error:
@@ -88,7 +88,7 @@ def _unusable(detail: str, remedy: str) -> Check:
 
 
 def _withheld(model: Model, settings: Settings) -> str:
-    """Which key or address it does not get, though there is one, and how to give it."""
+    """Return a note on any key or address that is set but not sent to this model, and how to send it."""
     variable, shared = f"{endpoints.provider_at(model.name).upper()}_API_KEY", settings.models
     if endpoints.is_keyless(model, os.environ) and (shared.api_key or os.environ.get(variable)):
         name = "models.api_key" if shared.api_key else variable
@@ -121,7 +121,7 @@ async def _check(provider: Provider, served: dict[str, Prompt], withheld: str) -
 
 
 async def _try(provider: Provider, prompt: Prompt) -> FaultError | None:
-    """A Router and a Worker are also sent their reply back, since providers have rules for that too."""
+    """Give the model a role's task, and return any fault. A reply is sent back too, as providers check that as well."""
     models = Models({prompt.role: [provider]})
     if models.meter(prompt).room < _LEAST_ROOM:
         detail = f"The prompt and tools take {tokens(prompt.preamble):,} tokens, which leaves no room in its window."

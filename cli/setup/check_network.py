@@ -1,4 +1,4 @@
-"""What jobs can reach, and what they have been refused."""
+"""A check of what jobs can reach, and what they have been refused."""
 
 import contextlib
 from pathlib import Path

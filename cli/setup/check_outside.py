@@ -17,7 +17,7 @@ _NEED_PEOPLE = ("telegram", "email")
 
 
 def sources(settings: Settings) -> list[str]:
-    """The channels that have any setting."""
+    """Return the channels that have any setting."""
     fields = Settings.model_fields
     return [source for source, name in modules.SECTIONS.items() if getattr(settings, name) != fields[name].default]
 

@@ -1,4 +1,4 @@
-"""Which secrets a command can read, and how to keep them outside the sandbox."""
+"""A check of which secrets a command can read, with how to keep them outside the sandbox."""
 
 import os
 from pathlib import Path
@@ -47,7 +47,7 @@ def _served(data: Path) -> dict[str, bool]:
 
 
 def _stored(settings: Settings, data: Path) -> dict[str, bool]:
-    """It only reads, and a store that is not migrated yet has no hosts."""
+    """Return whether each stored secret has hosts, without migrating the store. An older schema has no hosts."""
     address = settings.database_url.get_secret_value() if settings.database_url else data / "nightdesk.db"
     engine = create_engine(address, settings.watchdog.lease_seconds)
     if engine.dialect.name == "sqlite":
@@ -66,6 +66,6 @@ def _stored(settings: Settings, data: Path) -> dict[str, bool]:
 
 
 def _read_only(file: Path) -> sa.Engine:
-    """Even a reader would make the write-ahead log's files. Where there are none, nobody has the store open."""
+    """Open a SQLite file so as to make no write-ahead log. Where there is no log, nobody has the store open."""
     mode = {"mode": "ro"} if Path(f"{file}-wal").exists() else {"immutable": "1"}
     return sa.create_engine(sa.URL.create("sqlite", database=file.as_uri(), query={"uri": "true", **mode}))

@@ -38,7 +38,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Check:
-    """Making one does its slow imports, so that they don't count against a time limit."""
+    """One named check. The function that builds it does any slow imports, so they don't count against its timeout."""
 
     name: str
     run: Callable[[], Awaitable[str]]  # returns what it saw working
@@ -83,7 +83,7 @@ async def _run(check: Check, seconds: float) -> Finding:
 
 
 def secrets_in(settings: Settings) -> list[str]:
-    """Also what is only named like a secret: in a model's options, or in the environment."""
+    """Return the values to mask: the settings' secrets, and model options and variables named like secrets."""
     found = [*logs.secrets_of(settings), *_named_like_secrets([settings.models.model_dump(), dict(os.environ)])]
     return sorted({each.strip() for each in found if len(each.strip()) >= _SHORTEST_SECRET}, key=len, reverse=True)
 
@@ -116,7 +116,7 @@ def any_fault(findings: list[Finding]) -> bool:
 
 @contextmanager
 def last_act() -> Iterator[asyncio.Runner]:
-    """An event loop for checks, after which the process ends: with 1 if the block raised `SystemExit(1)`.
+    """Yield an event loop for checks, and then end the process: with 1 if the block raised `SystemExit(1)`.
 
     A library's thread may still be waiting for a server that its check gave up on, and Python would wait for it.
     """

@@ -1,4 +1,4 @@
-"""`nightdesk doctor`."""
+"""`nightdesk doctor`: runs every check, and reports each fault with its remedy."""
 
 import sys
 from asyncio import Runner

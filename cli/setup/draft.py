@@ -71,9 +71,9 @@ def _typed(key: str, answer: str) -> object:
 
 
 def settings(answers: Answers, *, mail: bool) -> Settings:
-    """As the service would read the file in this environment, for a check.
+    """Return the settings as the service would read the drafted file in this environment.
 
-    Only with `mail` are its variables read: a password may be set while its server is still to be asked for.
+    Mail's variables are read only with `mail`: a password may be set while its server is still to be asked for.
     """
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if not mail and name.startswith(_MAIL)}
     try:
@@ -86,7 +86,7 @@ def settings(answers: Answers, *, mail: bool) -> Settings:
 
 
 def validate(answers: Answers, key: str) -> None:
-    """One answer, while others are still to come."""
+    """Raise `UserError` if the answer for `key` is invalid, ignoring faults due to answers still to come."""
     try:
         _parse(answers)
     except ValidationError as error:
@@ -107,7 +107,7 @@ def _parse(answers: Answers) -> Settings:
 
 
 def save(file: Path, content: str, *, replace: bool) -> Path | None:
-    """Only the owner can read what is written. Returns where the file that it replaced is kept."""
+    """Write the file so that only its owner can read it. Return where any file that it replaced is kept."""
     try:
         if not (replace and file.exists()):
             _create(file, content.encode())

@@ -1,4 +1,4 @@
-"""`nightdesk init`."""
+"""`nightdesk init`: asks the questions, tries the answers, and writes the settings file."""
 
 import dataclasses
 import os
@@ -27,7 +27,7 @@ _ADDRESS, _KEY = "models.api_base", "models.api_key"
 
 
 def run(data: Path, config: Path | None, given: Answers, seconds: int | None, *, ask: bool, force: bool) -> None:
-    """With no `seconds`, answers are validated and not tried."""
+    """Interview the user and write the settings. With no `seconds`, answers are validated but not tried."""
     file = Path(os.path.realpath(config or data / FILE))
     with checks.last_act() as runner:
         if ask and not sys.stdin.isatty():
@@ -38,7 +38,7 @@ def run(data: Path, config: Path | None, given: Answers, seconds: int | None, *,
         if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
             raise UserError(f"Cannot write {file}: {file.parent} is not a folder that this user can write in")
         interview = Interview(runner, dict(given), seconds, ask)
-        interview.hold(data, file)
+        interview.run(data, file)
         if kept := draft.save(file, draft.text(interview.answers), replace=replace):
             show(f"\nThe earlier file is kept as {kept}.")
         options = [*folder.option(data), *(["--config", str(file)] if config else [])]
@@ -66,7 +66,7 @@ class Interview:
         default_factory=dict
     )  # those that failed a check, as defaults for the next try
 
-    def hold(self, data: Path, file: Path) -> None:
+    def run(self, data: Path, file: Path) -> None:
         self._part("Name", lambda: [questions.NAME])
         self._part("Models", self._model_questions, lambda settings: check_models.checks(settings, file))
         self._part(

@@ -27,7 +27,7 @@ class Question:
 
     @property
     def variable(self) -> str | None:
-        """The one that is set, and would override any answer."""
+        """Return the environment variable that would override any answer, if it is set."""
         name = PREFIX + self.key.upper().replace(".", "__")
         return name if os.environ.get(name) else None
 
@@ -100,14 +100,14 @@ CHANNELS = {
 
 
 def provider(given: Answers) -> Question:
-    """The default is the provider whose key is set, unless models of some other kind are named."""
+    """Return the provider's question. It defaults to the one whose key is set, unless other models are named."""
     own = any(each.key in given or each.variable for each in models(OTHER) if not each.secret)
     keyed = (name for name, variable in PROVIDERS.items() if os.environ.get(variable))
     return Question("models.provider", "The provider", OTHER if own else next(keyed, ""), choices=(*PROVIDERS, OTHER))
 
 
 def models(provider: str, address: str | None = None) -> list[Question]:
-    """`address` is an api_base that is known already."""
+    """Return the questions about a provider's models. `address` is an api_base that is known already."""
     variable = PROVIDERS.get(provider)
     light, strong = roles.DEFAULTS[variable] if variable else ("", "")
     elsewhere = not variable or bool(address and not endpoints.is_own(provider, address, os.environ))
@@ -128,7 +128,7 @@ def every() -> dict[str, Question]:
 
 
 def given(pairs: Iterable[str]) -> Answers:
-    """From `--set`. No error repeats a value, which may be a secret."""
+    """Return the answers in `--set` pairs. No error repeats a value, which may be a secret."""
     known, answers = every(), {}
     for key, equals, value in (pair.partition("=") for pair in pairs):
         if not equals:

@@ -39,7 +39,7 @@ from nightdesk.shared.text import clean
 
 
 def create_app(service: Service, connections: int) -> FastAPI:
-    """`connections` is how many the process holds at most."""
+    """Build the router's HTTP app. `connections` is the most connections that the process holds at once."""
     # FastAPI's own documentation pages load scripts from a CDN; /openapi.json does not.
     app = FastAPI(title="Nightdesk", version=version("nightdesk"), docs_url=None, redoc_url=None)
     app.state.service = service

@@ -1,4 +1,4 @@
-"""`/v1/approvals`: actions that wait for a person's word."""
+"""`/v1/approvals`: listing and deciding the actions that wait for a person's approval."""
 
 from typing import Any, Literal
 
@@ -29,7 +29,7 @@ async def get_approval(id: str, service: Served) -> views.Approval:
 async def decide(
     id: str, decision: Literal["approve", "deny"], service: Served, person: Acting, always: bool = False
 ) -> views.Approval:
-    """Only the approval's `approver` may, and only once. `always` approves a host or a tool for its space."""
+    """Approve or deny, once, as the `approver`. `always` approves a host or a tool for its space from then on."""
     always = always and decision == "approve"
 
     def settle(tx: Tx) -> views.Approval:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fastapi import HTTPException
 from starlette.types import Receive
 
-SMALL_BYTES = 2**17  # a body or answer of this size needs no room
+SMALL_BYTES = 2**17  # a body or answer up to this size counts against no quota
 
 _GRACE_SECONDS = 10
 _SLOWEST = 2**15  # bytes a second
@@ -26,7 +26,7 @@ class Limit:
 async def read(
     receive: Receive, length: int | None, limit: Limit, make_room: Callable[[int], Awaitable[None]]
 ) -> bytes:
-    """A large body is not read until there is room for it, so its sender waits with it."""
+    """Return the request's body. A large one is read only once `make_room` returns, so its sender waits meanwhile."""
     buffer, room, more = io.BytesIO(), SMALL_BYTES, True
     clock = asyncio.get_running_loop().time
     deadline = clock() + _GRACE_SECONDS
@@ -57,9 +57,10 @@ async def read(
 
 
 def structure(data: bytes | str, values: int) -> str | None:
-    """If this is JSON of more than so many values, its start without the strings.
+    """Return the JSON's start without its strings if it has more than `values` values, else None.
 
-    Parsing would turn each value of a few bytes into a hundred, and an unknown field's error into a thousand.
+    This counts without parsing, which would turn each value of a few bytes into a hundred, and an unknown field's error
+    into a thousand.
     """
     if isinstance(data, bytes):
         encoding = json.detect_encoding(data)

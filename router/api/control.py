@@ -1,4 +1,4 @@
-"""`/v1/halt`, `/v1/resume` and `/v1/usage`: stopping everything, and what it has cost."""
+"""`/v1/halt`, `/v1/resume` and `/v1/usage`: stopping all work, resuming it, and what it has cost."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal
@@ -33,7 +33,7 @@ class Spending(BaseModel):
 
 @routes.post("/halt", status_code=204)
 async def halt_everything(service: Served) -> None:
-    """Stops all model calls and jobs until `resume`. Any member may. Triggers are still stored."""
+    """Stop all model calls and jobs until `resume`. Any member may. Triggers are still stored."""
     await service.store.write(halt.halt, service.caller.name)
 
 
@@ -49,7 +49,7 @@ async def usage(
     days: Annotated[int, Query(ge=1, le=3660, description="Counting today, in UTC")] = 7,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Spending:
-    """The latest days first, or the costliest first. Calls in flight count at what is reserved for them."""
+    """Sum model calls, latest days first or costliest first. Calls in flight count at what is reserved for them."""
 
     def load(tx: Tx) -> Spending:
         since = (datetime.fromtimestamp(tx.now, UTC) - timedelta(days - 1)).date().isoformat()

@@ -1,4 +1,4 @@
-"""What every route is given, and what list routes share."""
+"""The dependencies that routes are given, such as the service and the caller, and helpers for paging."""
 
 import secrets
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ from nightdesk.shared.text import clean, headline
 View = TypeVar("View", bound=BaseModel)
 
 _ROWS_AT_ONCE = 101
-_PAGE_CHARS = 8 * 2**20  # a page ends early after so many
+_PAGE_CHARS = 8 * 2**20  # a page ends early once it has this many characters
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Service:
     vault: Vault
     channels: Mapping[str, Channel]
     thinkers: Calls
-    models: Callable[[], Models | None]  # once they are loaded
+    models: Callable[[], Models | None]  # returns None until the models are loaded
     caller: Caller = field(default_factory=Caller)
 
 
 async def _service(connection: HTTPConnection) -> Service:
-    """The service as this caller may see it. `Guard` has identified everyone who reaches `/v1`."""
+    """Return the service as this caller may see it. `Guard` has identified everyone who reaches `/v1`."""
     service: Service = connection.app.state.service
     caller: Caller | None = connection.scope.get("caller")
     return replace(service, store=service.store.seen_by(caller.audience), caller=caller) if caller else service
@@ -84,7 +84,10 @@ async def identify(service: Service, connection: HTTPConnection) -> Caller | Non
 
 
 async def visitor_of(service: Service, connection: HTTPConnection) -> Visitor | None:
-    """Another site can make a browser send its cookie, but can't read the page that holds the CSRF token."""
+    """Return who is signed in by cookie, or None. A write must also bring the CSRF token.
+
+    Another site can make a browser send its cookie, but can't read the page that holds that token.
+    """
     cookie = connection.cookies.get(sign_in.cookie_name(connection))
     if not (visitor := await service.store.read(sign_in.identify, cookie, service.api_token) if cookie else None):
         return None
@@ -144,6 +147,7 @@ def page_by_name(
 
 
 def found(tx: Tx, table: type[Row], ref: str) -> Row:
+    """Return the row with this id, such as `s7`, or answer 404."""
     row = tx.find(table, ref)
     if row is None:
         raise HTTPException(404, f"There is no {table.__name__.lower()} {headline(clean(ref), 40)}")

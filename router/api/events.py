@@ -33,7 +33,7 @@ routes = APIRouter(tags=["events"])
 async def stream_events(
     request: Request, service: Served, last_event_id: Annotated[int | None, Header(ge=0, lt=2**63)] = None
 ) -> EventSourceResponse:
-    """Events named `trigger`, `message`, `session`, `step` and `approval`: on its making, and each new state.
+    """Stream events named `trigger`, `message`, `session`, `step` and `approval`, when made and at each new state.
 
     The stream starts from now, or after `Last-Event-ID`; 0 replays everything.
     """

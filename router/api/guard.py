@@ -1,4 +1,4 @@
-"""Finds out who is calling, and holds them to their share, before a request's body is read."""
+"""Middleware that identifies each caller, and holds them to their quotas, before a request's body is read."""
 
 import re
 from collections.abc import Hashable
@@ -50,7 +50,7 @@ class Guard:
             return await self._app(scope, self._receiver(held, request, who), self._sender(held, request, who, send))
 
     async def _admit(self, held: ExitStack, request: Request) -> Hashable:
-        """A caller is a person. Those who name none are told apart by their address, and by what they call."""
+        """Identify the caller and take their quotas. Return their name, or for a stranger their address and route."""
         scope, shares, path = request.scope, self._shares, request.scope["path"]
         held.callback(read_share.reset, read_share.set(shares.reads(None)))
         if path.startswith("/v1"):
@@ -72,7 +72,7 @@ class Guard:
         return who
 
     def _receiver(self, held: ExitStack, request: Request, who: Hashable) -> Receive:
-        """The body is read only when a route asks for it, which a webhook with the wrong headers never does."""
+        """Return a `receive` that reads the body only when a route asks, which a badly signed webhook never does."""
         shares, known, unread = self._shares, request.scope.get("caller"), request.method not in ("GET", "HEAD")
 
         async def receive() -> Message:
@@ -95,7 +95,7 @@ class Guard:
         return _TRIGGER if path == "/v1/triggers" else _API if path.startswith("/v1") else _FORM
 
     def _sender(self, held: ExitStack, request: Request, who: Hashable, send: Send) -> Send:
-        """A large answer goes in pieces, so that it counts against its caller until they have read it."""
+        """Return a `send` that sends a large answer in pieces, so it counts against its caller until it is read."""
         refused = False
 
         async def in_pieces(message: Message) -> None:
@@ -133,7 +133,7 @@ class Guard:
 
 
 def store_down(request: Request, error: DBAPIError) -> Response:
-    """Only a known caller is told what the database said."""
+    """Return the 503 for a database failure. Only a known caller is told what the database said."""
     if "text/html" in request.headers.get("accept", ""):
         return html("unavailable", 503)
     cause = f": {headline(str(error.orig), 200)}" if request.scope.get("caller") else ""

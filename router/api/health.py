@@ -1,4 +1,4 @@
-"""Whether the service is alive, whether it can run a task, and what it is doing."""
+"""`/healthz`, `/readyz`, `/metrics` and `/v1/status`: whether the service is alive and ready, and what it is doing."""
 
 import asyncio
 from collections.abc import Callable
@@ -83,7 +83,7 @@ async def healthz() -> dict[str, bool]:
 
 @routes.get("/readyz", responses={503: {"model": Readiness}})
 async def readyz(service: Served, response: Response) -> Readiness:
-    """Needs no token, so it leaves out what a provider said; `/v1/status` has that."""
+    """Say whether the service can run a task. This needs no token, so a provider's words are only in `/v1/status`."""
     problems = await probe(service.store, lambda tx: problems_of(tx, service, detailed=False))
     if problems is None:
         problems = [NO_DATABASE]
@@ -92,7 +92,7 @@ async def readyz(service: Served, response: Response) -> Readiness:
 
 
 def admit_scraper(request: Request, api_token: str | None, settings: Settings) -> None:
-    """It asks no database, so that metrics can tell of one that is down."""
+    """Answer 401 unless the request may read metrics. No database is asked, so metrics work while it is down."""
     metrics_token = settings.metrics_token.get_secret_value() if settings.metrics_token else None
     if not (has_token(request, api_token) or has_token(request, metrics_token)):
         detail = "/metrics needs a bearer token: the operator's, or the setting metrics_token"
@@ -101,7 +101,7 @@ def admit_scraper(request: Request, api_token: str | None, settings: Settings) -
 
 @routes.get("/metrics", response_class=Response, dependencies=[Depends(HTTPBearer(auto_error=False))])
 async def prometheus_metrics(request: Request, service: Served) -> Response:
-    """This process's counters, and the whole service's gauges. For the operator's token or the metrics token."""
+    """Give this process's counters and the service's gauges. Needs the operator's token or the metrics token."""
     admit_scraper(request, service.api_token, service.settings)
     families = await probe(service.store, gauges.read) or []
     families.append(gauges.plain("store_up", "1 if this router can use the database", bool(families)))
@@ -113,7 +113,7 @@ async def prometheus_metrics(request: Request, service: Served) -> Response:
 
 @routes.get(SANDBOX_PATH, include_in_schema=False)
 async def sandbox_settings(request: Request, service: Served) -> dict[str, object]:
-    """For a pool machine that must not have the settings file, since that may hold keys."""
+    """Give the `[sandbox]` settings to a pool machine, which must not have the settings file and its keys."""
     if not has_token(request, service.pool_token):
         raise HTTPException(401, "This needs daemon.pool_token", {"WWW-Authenticate": "Bearer"})
     return service.settings.sandbox.model_dump(mode="json", exclude_unset=True, exclude={"kind", "variables"})
@@ -121,12 +121,12 @@ async def sandbox_settings(request: Request, service: Served) -> dict[str, objec
 
 @status_routes.get("/status")
 async def status(service: Served, thread: Filter = None) -> Status:
-    """The counts come from one snapshot: when all are zero, nothing more is coming. `thread` narrows them."""
+    """Report health and pending work, optionally of one `thread`. When all counts are zero, nothing more is coming."""
     return await service.store.read(status_of, service, thread)
 
 
 async def probe(store: Store, read: Callable[[Tx], T]) -> T | None:
-    """None if the database can't be used, or is too slow for whoever checks on us."""
+    """Return the result of `read`, or None if the database fails or is too slow for a health check."""
     with suppress(DBAPIError, TimeoutError):
         async with asyncio.timeout(_PROBE_SECONDS):
             await store.check()

@@ -1,4 +1,4 @@
-"""`/v1/trajectories`, `/v1/search` and `/v1/recap`: looking back."""
+"""`/v1/trajectories`, `/v1/search` and `/v1/recap`: reading and searching what has happened."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -47,7 +47,7 @@ class Hits(BaseModel):
 
 @routes.get("/trajectories", response_model=Page[Trajectory])
 async def list_trajectories(service: Served, paging: Paged, space: Filter = None) -> Page[Any]:
-    """In the order of their ids, as text."""
+    """List trajectories, sorted by id as text."""
     query = _trajectories() if space is None else _trajectories().where(Owner.space == space)
     return await service.store.read(page_by_name, query, Owner.id, _trajectory, paging)
 
@@ -56,7 +56,7 @@ async def list_trajectories(service: Served, paging: Paged, space: Filter = None
 async def list_trajectory_steps(
     id: str, service: Served, paging: Paged, last: Annotated[int | None, Query(ge=1, le=1000)] = None
 ) -> Page[Any]:
-    """With `last`, only that many of the newest."""
+    """List a trajectory's steps, or with `last` only that many of the newest."""
 
     def load(tx: Tx) -> Page[Any]:
         own = Step.owner_id == _known(tx, id)
@@ -76,7 +76,7 @@ async def search_history(
     space: Filter = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Hits:
-    """Steps and talk, best first."""
+    """Search steps and conversations, best match first."""
 
     def find(tx: Tx) -> list[Hit]:
         where = [] if space is None else [Passage.space == space]
@@ -90,12 +90,12 @@ async def search_history(
 
 @routes.post("/recap")
 async def make_recap(period: recap.Period, service: Served) -> recap.Recap:
-    """A period's episodes, and the summary model's account of them. Costs one model call."""
+    """Return a period's episodes, and the summary model's account of them. Costs one model call."""
     return await recap.make(service.store, service.models(), service.settings, service.caller, period)
 
 
 def _trajectories() -> Select[Owner]:
-    """An owner has no space filter of its own. Its steps do."""
+    """Select the owners that have a visible step. The space filter applies to steps, and not to owners."""
     return select(Owner).where(select(Step.id).where(Step.owner_id == Owner.id).exists())
 
 

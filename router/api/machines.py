@@ -31,7 +31,7 @@ class Invitation(BaseModel):
 
 @routes.post("/machines", status_code=201)
 async def add_machine(new: NewMachine, service: Served) -> Invitation:
-    """A one-time code that pairs a personal machine."""
+    """Make a one-time code that pairs a personal machine."""
     code = await service.store.write(pairing.invite, new.name, acting_as(service.caller, new.owner))
     url = service.settings.public_url
     return Invitation(code=code, seconds=pairing.CODE_SECONDS, url=str(url).rstrip("/") if url else None)
@@ -39,7 +39,7 @@ async def add_machine(new: NewMachine, service: Served) -> Invitation:
 
 @routes.get("/machines")
 async def list_machines(service: Served, paging: Paged) -> Page[views.Machine]:
-    """By name, which is also what `after` takes."""
+    """List machines by name, which is also what `after` takes."""
     return await service.store.read(page_by_name, visible_to(service.caller), Machine.id, views.machine, paging)
 
 
@@ -51,7 +51,7 @@ def visible_to(caller: Caller) -> Select[Machine]:
 
 @routes.post("/machines/{name}/revoke")
 async def revoke_machine(name: str, service: Served) -> views.Machine:
-    """Cuts a personal machine off at once, and fails its sessions."""
+    """Cut a personal machine off at once, and fail its sessions."""
 
     def revoke(tx: Tx) -> views.Machine:
         if (machine := tx.scalars(visible_to(service.caller).where(Machine.id == name)).first()) is None:
@@ -66,5 +66,5 @@ async def revoke_machine(name: str, service: Served) -> views.Machine:
 
 @open_routes.get(protocol.ZIPAPP_PATH, response_class=Response)
 def download_daemon() -> Response:
-    """The daemon as one file. It holds no secret, so it needs no token."""
+    """Download the daemon as one file. It holds no secret, so this needs no token."""
     return Response(zipapp.build(), media_type="application/octet-stream")

@@ -36,7 +36,7 @@ async def list_standing(service: Served, paging: Paged) -> Page[Any]:
 
 @routes.delete("/mcp/standing/{id}", status_code=204)
 async def end_standing(id: str, service: Served) -> None:
-    """Anyone in its space may. The tool's next call asks again."""
+    """End a standing approval, so that the tool's next call asks again. Anyone in its space may."""
 
     def end(tx: Tx) -> None:
         if (approval := found(tx, Approval, id)) not in approvals.standing(tx):

@@ -1,4 +1,4 @@
-"""`/v1/memories`: what the agent keeps in mind, for people to read and put right."""
+"""`/v1/memories`: the agent's memories, for people to read and correct."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -53,7 +53,7 @@ async def list_memories(
 
 @routes.post("/memories", status_code=201)
 async def add_memory(new: NewMemory, service: Served, person: Acting) -> Memory:
-    """A repeat returns the memory that is there."""
+    """Add a memory. A repeat returns the memory that is already there."""
     if service.caller.audience and not service.caller.audience.sees(new.space):
         raise HTTPException(403, f"{person} may add memories only to their own spaces")
     return await service.store.write(
@@ -68,7 +68,7 @@ async def get_memory(id: str, service: Served) -> Memory:
 
 @routes.patch("/memories/{id}")
 async def edit_memory(id: str, edit: Edit, service: Served, person: Acting) -> Memory:
-    """Whoever edits a memory becomes its source."""
+    """Change a memory's text or kind. Whoever edits it becomes its source."""
     if not (edit.text or edit.kind):
         raise HTTPException(422, "Give a new text or kind")
     return await service.store.write(
@@ -80,7 +80,7 @@ async def edit_memory(id: str, edit: Edit, service: Served, person: Acting) -> M
 
 @routes.delete("/memories/{id}", status_code=204)
 async def delete_memory(id: str, service: Served) -> None:
-    """Erases its text. Steps and talk that hold the same words stay as they are."""
+    """Erase a memory's text. Steps and conversations that hold the same words stay as they are."""
     await service.store.write(lambda tx: memories.forget(tx, _kept(tx, id)))
 
 

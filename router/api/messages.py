@@ -25,7 +25,7 @@ async def list_messages(
 
 @routes.get("/files/{id}", response_class=Response)
 async def download_file(id: str, service: Served) -> Response:
-    """Always as a download: a Worker's file must never run as a page of this site."""
+    """Download a file. It is never shown inline, since a Worker's file must not run as a page of this site."""
 
     def load(tx: Tx) -> Response:
         file = found(tx, File, id)

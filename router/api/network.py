@@ -1,4 +1,4 @@
-"""`/v1/network`: the hosts that jobs may reach. And the connections that a session has made."""
+"""`/v1/network`: the hosts that jobs may reach, and the connections that a session has made."""
 
 from typing import Annotated, Any
 
@@ -50,14 +50,14 @@ async def get_network(service: Served) -> Network:
 
 @routes.get("/network/hosts", response_model=Page[views.Host])
 async def list_hosts(service: Served, paging: Paged, space: Filter = None) -> Page[Any]:
-    """One that was allowed once is listed while its task is live."""
+    """List the allowed hosts. A host that was allowed for one task is listed while that task is live."""
     current = Host.session_id.is_(None) | Host.session_id.in_(select(Session.id).where(Session.state.in_(LIVE)))
     return await service.store.read(page, Host, views.host, paging, current, *([Host.space == space] if space else []))
 
 
 @routes.post("/network/hosts", status_code=201)
 async def allow_host(new: NewHost, service: Served, person: Acting) -> views.Host:
-    """The operator may for any space, and a person for their private ones. It applies at once."""
+    """Allow a host at once. The operator may do so for any space, and a person for their private ones."""
     audience, only = service.caller.audience, service.settings.sandbox.allow_hosts
     if audience and not (spaces.person_of(new.space) and audience.sees(new.space)):
         raise HTTPException(403, f"Only the operator's token may allow a host for {new.space}")
@@ -72,7 +72,7 @@ async def allow_host(new: NewHost, service: Served, person: Acting) -> views.Hos
 
 @routes.delete("/network/hosts", status_code=204)
 async def remove_host(host: Annotated[Pattern, Query()], service: Served, space: Filter = spaces.TEAM) -> None:
-    """Also where it was allowed for one task or one project. Connections that it let through are cut."""
+    """Remove a host from a space's list, also for single tasks and projects, and cut its open connections."""
 
     def remove(tx: Tx) -> None:
         if not (rows := tx.rows(Host, space=space, pattern=host)):
@@ -85,7 +85,7 @@ async def remove_host(host: Annotated[Pattern, Query()], service: Served, space:
 
 @routes.get("/sessions/{id}/connections", response_model=Page[views.Connection])
 async def list_connections(id: str, service: Served, paging: Paged) -> Page[Any]:
-    """One item for each host."""
+    """List a session's connections, with one item for each host."""
     return await service.store.read(
         lambda tx: page(tx, Connection, views.connection, paging, Connection.session_id == found(tx, Session, id).id)
     )

@@ -1,4 +1,4 @@
-"""`/v1/people` and `/v1/secrets`: what the operator grants."""
+"""`/v1/people` and `/v1/secrets`: the tokens and secrets that the operator grants."""
 
 from typing import Annotated
 
@@ -72,7 +72,7 @@ class SecretView(BaseModel):
 
 @routes.post("/people/{name}/token", status_code=201)
 async def issue_token(name: PersonName, service: Served, new: NewToken | None = None) -> Issued:
-    """Adds the person if they are new. The token is shown only now, and ends any that they had."""
+    """Issue a token, adding the person if they are new. It is shown only now, and ends any that they had."""
     if name == people.OPERATOR:
         raise HTTPException(422, f"name: {name} is the name of the operator's own token")
     return Issued(name=name, token=await service.store.write(people.issue, name, new.spaces if new else None))
@@ -98,7 +98,7 @@ async def list_people(service: Served, paging: Paged) -> Page[PersonView]:
 
 @routes.put("/secrets/{name}", status_code=204)
 async def put_secret(name: SecretName, new: NewSecret, service: Served) -> None:
-    """Commands in these spaces get it, or its placeholder, as the variable `name`. No route returns its value."""
+    """Store a secret. Commands in its spaces get it, or its placeholder, as `$name`. No route returns the value."""
     if name in ("PATH", "HOME"):
         raise HTTPException(422, f"name: commands need {name} for themselves")
     await service.store.write(service.vault.put, name, new.value, new.spaces, new.hosts)

@@ -21,7 +21,7 @@ _LINES = "application/x-ndjson"
 
 @routes.post("/replay", response_class=StreamingResponse, responses={200: {"content": {_LINES: {}}}})
 async def replay(trial: Trial, service: Served) -> StreamingResponse:
-    """JSON lines: any number with `progress`, then one with `report` or `error`. Hanging up ends the replay."""
+    """Stream JSON lines: any number with `progress`, then one with `report` or `error`. Hanging up ends the replay."""
     if trial.model not in (None, *roles.choices(service.settings.models)) and not service.caller.is_operator:
         raise HTTPException(403, "Only the operator's token may try a model that is not in models.choices")
     if stray := next((path for path in trial.files if not bears_on_router(path)), None):

@@ -58,13 +58,13 @@ async def list_steps(id: str, service: Served, paging: Paged) -> Page[Any]:
 
 @routes.get("/router/steps", response_model=Page[views.Step])
 async def list_router_steps(service: Served, paging: Paged, space: Filter = "team") -> Page[Any]:
-    """The trajectory of a space's Router."""
+    """List the steps of a space's Router."""
     return await service.store.read(page, Step, views.step, paging, Step.owner_id == f"router:{space}")
 
 
 @routes.post("/sessions/{id}/stop")
 async def stop_session(id: str, service: Served) -> views.Session:
-    """Stops the session and its jobs. One that has ended is left as it is."""
+    """Stop the session and its jobs. A session that has ended is left as it is."""
 
     def stop(tx: Tx) -> views.Session:
         session = found(tx, Session, id)
@@ -79,7 +79,7 @@ async def stop_session(id: str, service: Served) -> views.Session:
 
 @routes.post("/sessions/{id}/resume")
 async def resume_session(id: str, service: Served) -> views.Session:
-    """Lets a session that has spent its own budget spend it once more."""
+    """Let a session that has spent its own budget spend it once more."""
 
     def resume(tx: Tx) -> views.Session:
         if not sessions.extend_budget(tx, session := found(tx, Session, id)):
@@ -91,7 +91,7 @@ async def resume_session(id: str, service: Served) -> views.Session:
 
 @routes.post("/sessions/{id}/diff")
 async def diff_session(id: str, service: Served, everything: bool = False) -> Diff:
-    """What the session has changed in its workspace since its changes were last applied, or in all."""
+    """Return what the session changed since its changes were last applied, or with `everything`, in all."""
     number = await service.store.write(_start_diff, id, everything)
     if number is None:
         return Diff(patch=None, workspace=None, state=None)
@@ -106,7 +106,7 @@ async def diff_session(id: str, service: Served, everything: bool = False) -> Di
 
 @routes.post("/sessions/{id}/applied", status_code=204)
 async def mark_applied(id: str, applied: Applied, service: Served) -> None:
-    """Later diffs start from this state."""
+    """Record that a diff was applied, so that later diffs start from this state."""
 
     def mark(tx: Tx) -> None:
         found(tx, Session, id).applied = applied.state

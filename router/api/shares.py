@@ -1,4 +1,4 @@
-"""What one caller may have of a router at once."""
+"""Quotas on how much of a router one caller may use at once."""
 
 import asyncio
 from collections import Counter
@@ -16,17 +16,17 @@ _AGAIN = {"Retry-After": "5"}
 
 
 class Room:
-    """An amount of which each caller may hold so much, and all of them together so much."""
+    """A resource with a limit for each caller, and another for all callers together."""
 
     def __init__(self, what: str, each: int, total: float = float("inf"), *, seconds: float = 0) -> None:
-        """A caller who finds no room waits `seconds` for some, and longer while their own queue moves."""
+        """A caller over the limit waits `seconds` for room, and longer while their own earlier requests finish."""
         self._what, self._each, self._total, self._seconds = what, each, total, seconds
         self._held: Counter[Hashable] = Counter()
         self._taken_at: dict[Hashable, float] = {}
         self._freed = asyncio.Event()
 
     async def take(self, until: ExitStack, who: Hashable, amount: int = 1) -> None:
-        """Or refuse the request. What is larger than a caller's share takes the whole of it."""
+        """Hold `amount` until `until` closes, or refuse the request. More than a caller's limit counts as all of it."""
         amount, clock = min(amount, self._each), asyncio.get_running_loop().time
         asked_at = clock()
         try:
@@ -53,17 +53,17 @@ class Room:
 
 class Shares:
     def __init__(self, connections: int) -> None:
-        """`connections` is how many the process holds at most."""
+        """`connections` is the most connections that the process holds at once."""
         self.requests = Room("requests", min(256, connections // 2))
         self.streams = Room("event streams", min(32, connections // 4), connections // 2)
         self.sockets = Room("connections", 4)
         self.slow = Room("slow requests", 4, seconds=_WAIT_SECONDS)
         self.answers = Room("unread answers", 64 * MIB, 256 * MIB)
-        # Two rooms, since a webhook's signature is known to be wrong only once its body is read.
+        # Webhooks have a quota apart, since a wrong signature shows only once the body is read.
         self.uploads = Room("uploads", 32 * MIB, 64 * MIB, seconds=_WAIT_SECONDS)
         self.hook_bodies = Room("webhook bodies", 32 * MIB, 64 * MIB, seconds=_WAIT_SECONDS)
         self._reads: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
     def reads(self, who: Hashable) -> asyncio.Semaphore:
-        """Half of the store's reading threads."""
+        """Return the semaphore that keeps one caller to half of the store's reading threads."""
         return self._reads.setdefault(who, asyncio.Semaphore(2))

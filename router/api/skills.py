@@ -1,4 +1,4 @@
-"""`/v1/skills`: what Workers can load, and what is wrong with the rest."""
+"""`/v1/skills`: the skills that Workers can load, and what is wrong with the rest."""
 
 from typing import Literal
 
@@ -27,6 +27,6 @@ class Skills(BaseModel):
 
 @routes.get("/skills")
 async def list_skills(service: Served) -> Skills:
-    """All of them, by name."""
+    """List all skills, by name."""
     every = await service.store.read(skills.every, spaces.TEAM)
     return Skills(items=[Skill.model_validate(skill, from_attributes=True) for skill in every])

@@ -1,4 +1,4 @@
-"""Talking to one session, and watching its commands as they run."""
+"""Routes for talking to one session, and for watching its commands as they run."""
 
 import time
 
@@ -34,7 +34,7 @@ class JobOutput(BaseModel):
 
 @routes.post("/sessions/{id}/steer", status_code=202)
 async def steer_session(id: str, steering: Steering, service: Served, person: Acting) -> Accepted:
-    """A follow-up, in a thread named after the session. If the session has ended, the Router may reopen it."""
+    """Send a follow-up, in a thread named after the session. If the session has ended, the Router may reopen it."""
 
     def steer(tx: Tx) -> Accepted:
         session, key = found(tx, Session, id).root, steering.key and f"{service.caller.name}:{steering.key}"
@@ -54,7 +54,7 @@ async def steer_session(id: str, steering: Steering, service: Served, person: Ac
 
 @routes.post("/sessions/{id}/jobs/{job}/output")
 async def job_output(id: str, job: str, service: Served) -> JobOutput:
-    """The end of what a running command has printed, masked as its result will be."""
+    """Return the end of what a running command has printed, masked as its result will be."""
 
     def ask(tx: Tx) -> int:
         session, running = found(tx, Session, id), found(tx, Job, job)

@@ -1,4 +1,4 @@
-"""`/v1/thinkers`: how each is doing, its log, and turning it on and off."""
+"""`/v1/thinkers`: each thinker's state and log, and turning it on and off."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
@@ -75,17 +75,17 @@ async def thinker_log(
 
 @routes.post("/thinkers/{name}/start", dependencies=[Depends(operator_only)])
 async def start_thinker(name: str, service: Served) -> ThinkerView:
-    """It goes on from where it was stopped."""
-    return await service.store.write(_turn, name, service.caller.name, on=True)
+    """Turn a thinker on. It goes on from where it was stopped."""
+    return await service.store.write(_switch, name, service.caller.name, on=True)
 
 
 @routes.post("/thinkers/{name}/stop")
 async def stop_thinker(name: str, service: Served) -> ThinkerView:
-    """Ends its run, and keeps it off until `start`. Any member may."""
-    return await service.store.write(_turn, name, service.caller.name, on=False)
+    """End a thinker's run, and keep it off until `start`. Any member may."""
+    return await service.store.write(_switch, name, service.caller.name, on=False)
 
 
-def _turn(tx: Tx, name: str, by: str, *, on: bool) -> ThinkerView:
+def _switch(tx: Tx, name: str, by: str, *, on: bool) -> ThinkerView:
     folder = _found(tx, name)
     if on and folder.has("disabled"):
         raise UserError(f"{name} is turned off by the file thinkers/{name}/disabled in the data folder. Delete that")

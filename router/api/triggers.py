@@ -1,4 +1,4 @@
-"""`/v1/triggers`: the way in."""
+"""`/v1/triggers`: sending the agent a trigger, and seeing what became of it."""
 
 import base64
 from typing import Annotated, Any, Literal
@@ -84,7 +84,7 @@ class Accepted(BaseModel):
 
 @routes.post("/triggers", status_code=202)
 async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
-    """Answers only once the trigger is committed."""
+    """Store a trigger. The answer comes only once it is committed."""
     caller = service.caller
     if caller.audience and (new.role != "member" or not caller.audience.sees(new.space)):
         raise HTTPException(403, f"{caller.name} may speak only as a member, and only in their own spaces")
@@ -119,7 +119,7 @@ async def get_trigger(id: str, service: Served) -> views.Trigger:
 
 @routes.post("/triggers/{id}/release", status_code=202)
 async def release_trigger(id: str, service: Served, person: Acting) -> Accepted:
-    """Passes an outsider's message on as a member's own request: where it was held, or else in the team's space."""
+    """Pass an outsider's message on as a member's own request: where it was held, or else in the team's space."""
 
     def pass_on(tx: Tx) -> Accepted:
         request = release.as_request(tx, found(tx, Trigger, id).ref, person, None)

@@ -1,4 +1,4 @@
-"""`/hooks/alerts`, for Alertmanager and Grafana."""
+"""The alerts channel, which takes Alertmanager's and Grafana's webhooks at `/hooks/alerts`."""
 
 import asyncio
 import base64

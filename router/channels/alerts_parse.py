@@ -1,4 +1,4 @@
-"""Alertmanager's and Grafana's notifications. Each is one trigger, on its group's thread."""
+"""Parses Alertmanager's and Grafana's notifications. Each becomes one trigger, on its alert group's thread."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -27,7 +27,7 @@ class _Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, value: object) -> object:
-        """Go writes an empty map or list as null."""
+        """Drop null fields, because Go writes an empty map or list as null."""
         return {name: each for name, each in value.items() if each is not None} if isinstance(value, dict) else value
 
 
@@ -61,7 +61,7 @@ class _Match(_Part):
 
 
 class _Rule(_Part):
-    """Grafana's legacy alerting."""
+    """A notification from Grafana's legacy alerting."""
 
     model_config = ConfigDict(alias_generator=to_camel)
 
@@ -76,7 +76,7 @@ class _Rule(_Part):
 
 
 def read(payload: bytes) -> tuple[Incoming, bool]:
-    """The trigger, and whether its key tells one firing from the next. Grafana's legacy alerts carry no times."""
+    """Return the trigger, and whether its key tells one firing from the next (Grafana's legacy alerts don't)."""
     body = json_object(payload)
     try:
         if "alerts" in body:
@@ -161,6 +161,7 @@ def _of_rule(rule: _Rule) -> Incoming:
 
 
 def _own(pairs: Mapping[str, str], shared: Mapping[str, str]) -> dict[str, str]:
+    """Return the pairs that differ from those that the whole group shares."""
     return {name: value for name, value in pairs.items() if shared.get(name) != value}
 
 

@@ -13,13 +13,13 @@ _TIMEOUT_SECONDS = 15
 
 
 class ApiChannel:
-    """Clients read messages from the API, so storing one delivers it, unless a webhook wants it too."""
+    """Delivers a message to the outbox webhook, if there is one. API clients read stored messages themselves."""
 
     def __init__(self, settings: Outbox, client: httpx.AsyncClient) -> None:
         self._settings, self._client = settings, client
 
     def passes_over(self, space: str) -> bool:
-        """Whether there is a webhook that was not given this space, by name or as `private:*` or `public:*`."""
+        """Return whether a webhook is set but was not given this space, by name or as `private:*` or `public:*`."""
         names = {space, f"{space.partition(':')[0]}:*"}
         return self._settings.webhook_url is not None and names.isdisjoint(self._settings.webhook_spaces)
 

@@ -33,11 +33,11 @@ class ChannelError(Exception):
 
 
 class NeedsApprovalError(ChannelError):
-    """Outsiders would read a message that was not written for them. The text says who, and a member is asked."""
+    """Outsiders would read a message not written for them, so a member is asked. The error's text names the readers."""
 
 
 class CredentialsError(ChannelError):
-    """The service refuses our token or login. Answers wait, however long it takes to replace that."""
+    """The service refuses our token or login. Outgoing messages wait, however long it takes to replace it."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,15 @@ class Outgoing:
     address: Address
     text: str  # Markdown
     files: Sequence[Attachment]
-    approval: str | None  # what it asks for
+    approval: str | None  # the id of the approval that it asks for
     parts_sent: int  # by earlier tries, which this one skips
-    posted: Callable[[str | None], Awaitable[None]]  # to call after each part, with its `ref` if it can be replied to
+    posted: Callable[[str | None], Awaitable[None]]  # call after each part, with its `ref` if it can be replied to
     approved: bool = False  # a member has let outsiders read it
-    standing: bool = False  # what it asks for can be approved from then on, by `/approve ID always`
+    standing: bool = False  # the approval can also be granted for good, by `/approve ID always`
 
     @property
     def buttons(self) -> dict[str, str]:
-        """The label of each answer to its request, and the message that this stands for."""
+        """Return the approval's buttons: each label, and the command that pressing it sends."""
         if not self.approval:
             return {}
         always = {"Always": f"/approve {self.approval} always"} if self.standing else {}
@@ -70,7 +70,7 @@ class Outgoing:
 
 
 class Channel:
-    """Override what the service can do."""
+    """The base class of every channel. A channel overrides only the methods that its service supports."""
 
     max_hook_bytes: ClassVar[int] = 2**20
 
@@ -79,10 +79,10 @@ class Channel:
         return False
 
     def screen(self, headers: Mapping[str, str]) -> None:
-        """Raise `UnverifiedError` if the headers alone show that, so that the body is never read."""
+        """Raise `UnverifiedError` if the headers alone show a webhook to be unverified, so its body is never read."""
 
     async def receive(self, hook: Hook) -> Mapping[str, Any] | None:
-        """Verify, parse and store. Returns the JSON to answer with, if any. `ChannelError` becomes a 503."""
+        """Verify, parse and store a webhook. Return the JSON to answer with, if any. `ChannelError` becomes a 503."""
         raise UnverifiedError("this channel takes no webhooks")
 
     async def listen(self) -> None:
@@ -93,18 +93,18 @@ class Channel:
         """
 
     async def acknowledge(self, incoming: Incoming) -> None:
-        """Show lightly that a request was taken. A `ChannelError` is only logged."""
+        """Show the sender that a request was taken, such as with a reaction. A `ChannelError` is only logged."""
 
     def address_of(self, place: str) -> Address:
-        """The address of the home thread, from what follows the colon in the setting `home`."""
+        """Return the home thread's address. `place` is what follows the colon in the setting `home`."""
         raise UserError("this channel can't be the home thread")
 
     async def deliver(self, message: Outgoing) -> None:
-        """Return once the service has all of it, or raise `ChannelError`. The outbox waits and tries again."""
+        """Send the whole message, or raise `ChannelError`, after which the outbox waits and tries again."""
         raise ChannelError("this channel carries no answers", permanent=True)
 
     async def check(self) -> str | None:
-        """Try the credentials without saying anything. Returns whom the service takes us for."""
+        """Try the credentials without posting anything. Return the account that the service knows us as."""
         return None
 
     async def close(self) -> None:
@@ -139,26 +139,26 @@ class Followed:
 
 
 class Forge(Channel, ABC):
-    """Repositories are named as in the settings. Each method may raise `ChannelError`."""
+    """A channel that also hosts repositories, named as in the settings. Each method may raise `ChannelError`."""
 
     @abstractmethod
     async def remote(self, repository: str) -> Remote: ...
 
     @abstractmethod
     def space_of(self, repository: str) -> str:
-        """The one that it is granted to."""
+        """Return the space that the repository is granted to."""
 
     @abstractmethod
     async def guests(self, repository: str) -> str | None:
-        """Which outsiders can read a private repository, if any can."""
+        """Return a sentence naming the outsiders who can read a private repository, or None if there are none."""
 
     @abstractmethod
     async def open_pull_request(self, repository: str, branch: str, base: str, title: str, body: str) -> Opened:
-        """If the branch has one open already, return that one: this is repeated after a crash."""
+        """Open a pull request, or return the branch's open one, since this call is repeated after a crash."""
 
     @abstractmethod
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
-        """The failed steps of a run, named as a CI trigger's text gives it. Or one job's log, from a line on."""
+        """Return the log of a run's failed steps, or one job's log from `line` on. `run` is as in a CI trigger."""
 
 
 def public_space(source: str, place: str) -> str:
@@ -166,5 +166,5 @@ def public_space(source: str, place: str) -> str:
 
 
 def private_space(source: str, place: str) -> str:
-    """Of a room. A person's own space is `private:` and their sender name."""
+    """Return a private room's space. A person's own space is `private:` and their sender name instead."""
     return f"private:{source}/{place}"

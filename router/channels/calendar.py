@@ -1,4 +1,4 @@
-"""iCalendar feeds. Each occurrence becomes one reminder when it is due, or is recorded as missed."""
+"""The calendar channel. Each occurrence in an iCalendar feed becomes a reminder when due, or is recorded as missed."""
 
 import asyncio
 import hashlib
@@ -26,7 +26,7 @@ def open_channel(hub: Hub) -> Channel | None:
 
 
 def parse_between(payload: bytes, start: date, end: date) -> list[Incoming]:
-    """What starts on the days from `start` until before `end`, in UTC, and then the unreadable entries."""
+    """Return triggers for the occurrences from `start` until before `end` (UTC), then for the unreadable entries."""
     first, last = (datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp() for day in (start, end))
     if not date(1, 1, 3) < start <= end < date(9999, 12, 29):
         raise UserError("The dates must be in order, and within the years 2 to 9998")
@@ -69,7 +69,7 @@ class _Copy:
 
 
 class Feed:
-    """One calendar. Keys make everything here safe to repeat, so the cursor only says where to start looking."""
+    """Follows one calendar. Triggers' keys make every step safe to repeat, so the cursor only says where to start."""
 
     def __init__(self, hub: Hub, name: str) -> None:
         self._hub, self._name, self._settings = hub, name, hub.settings.calendars[name]
@@ -78,7 +78,7 @@ class Feed:
         self.problem: str | None = None
 
     async def step(self, now: float) -> None:
-        """Poll if it is time to, and store what is due. While the feed is away, its last copy serves."""
+        """Poll if it is time to, and store the reminders that are due. An unreachable feed's last copy is used."""
         cursor = None
         if self._polled is None or not 0 <= now - self._polled < self._settings.poll_seconds:
             try:
@@ -95,7 +95,7 @@ class Feed:
             await self._hub.accept(cursors={self._name: cursor})
 
     async def _poll(self, now: float) -> dict[str, float]:
-        """Returns the cursor to save once all that is due is stored."""
+        """Fetch and expand the feed. Return the cursor to save once all due reminders are stored."""
         if not (cursor := (await self._hub.cursors()).get(self._name)):
             await self._hub.accept(cursors={self._name: (cursor := {"since": now, "read": now})})
         since, read = min(cursor["since"], now), min(cursor["read"], now)  # the clock may have been set back
@@ -115,6 +115,7 @@ class Feed:
         return {"since": since, "read": now}
 
     def _settled(self, occurrence: Occurrence, now: float) -> Incoming:
+        """Return a due occurrence's trigger: dropped as missed if too late, else with how soon it starts."""
         trigger = _reminder(self._name, occurrence)
         late = now - occurrence.start
         if not trigger.drop and late > max(self._settings.late_seconds, _DAY if occurrence.all_day else 0):

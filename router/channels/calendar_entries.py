@@ -48,7 +48,7 @@ class Occurrence:
 
 @dataclass(frozen=True)
 class Fault:
-    """An entry that can't be read."""
+    """A calendar entry that can't be read."""
 
     id: str
     title: str
@@ -56,11 +56,14 @@ class Fault:
 
 
 class _TooSlow(BaseException):
-    """Not an `Exception`, which the libraries might swallow."""
+    """An entry used up its CPU time. This is not an `Exception`, because the libraries might swallow one."""
 
 
 def expand(payload: bytes, start: float, end: float, zone: str | None) -> tuple[list[Occurrence], list[Fault]]:
-    """What starts from `start` until before `end`, in order. Raises `UserError` if the whole feed is unreadable."""
+    """Return the occurrences from `start` until before `end`, in order, and the unreadable entries.
+
+    Raises `UserError` if the whole feed is unreadable.
+    """
     feed = _unfolded(payload)
     icalendar.timezone.tzp.use_zoneinfo()  # which forgets the zones of the feed before
     for block in _blocks(feed, b"VTIMEZONE"):
@@ -91,7 +94,7 @@ def expand(payload: bytes, start: float, end: float, zone: str | None) -> tuple[
 
 
 def _unfolded(payload: bytes) -> bytes:
-    """Still bytes, since a fold may split a character, and one entry's bad bytes must not spoil the rest."""
+    """Join folded lines, as bytes: a fold may split a character, and one entry's bad bytes must not spoil the rest."""
     if len(payload) > MAX_FEED_BYTES:
         raise UserError(f"the feed is larger than {MAX_FEED_BYTES // 2**20} MiB")
     lines = payload.removeprefix(b"\xef\xbb\xbf").strip().splitlines()
@@ -105,7 +108,7 @@ def _unfolded(payload: bytes) -> bytes:
 
 
 def _blocks(feed: bytes, name: bytes) -> Iterator[bytes]:
-    """Each is parsed alone, because icalendar gives up on a whole feed at some faults."""
+    """Yield each `name` component, to be parsed alone, because icalendar gives up on a whole feed at some faults."""
     for rest in re.split(rb"(?im)^BEGIN:%b\n" % name, feed)[1:]:
         end = re.search(rb"(?im)^END:%b\n" % name, rest)
         yield b"BEGIN:%b\n%b" % (name, rest[: end.end()] if end else rest)
@@ -118,6 +121,8 @@ def _value(block: bytes, name: bytes) -> str:
 
 @contextmanager
 def _guard(faults: list[Fault], block: bytes) -> Iterator[None]:
+    """Limit the CPU time spent on one entry, and record any error in `faults` instead of raising it."""
+
     def interrupt(*_: object) -> None:
         raise _TooSlow
 
@@ -180,7 +185,7 @@ def _words(event: Any, name: str) -> str:
 
 
 def _check_zones(event: Any) -> None:
-    """icalendar reads a time in an unknown zone as floating, which would fire at the wrong hour."""
+    """Refuse a time in an unknown zone. icalendar would read it as floating, which fires at the wrong hour."""
     for value in (value for name in _TIMES for value in _all(event, name)):
         for moment in (each.dt for each in getattr(value, "dts", [value])):
             first = moment[0] if isinstance(moment, tuple) else moment
@@ -189,7 +194,7 @@ def _check_zones(event: Any) -> None:
 
 
 def _settle_times(event: Any, local: tzinfo) -> None:
-    """Put right what real feeds get wrong and the libraries would misread."""
+    """Correct the times that real feeds get wrong and the libraries would misread."""
     for name in ("DTSTART", "DTEND"):
         value = event.get(name)
         if (
@@ -209,7 +214,7 @@ def _settle_times(event: Any, local: tzinfo) -> None:
 
 
 def _until(until: date, start: date, local: tzinfo) -> datetime:
-    """In the form that `start` calls for. The library would take any other for UTC, and could lose the last day."""
+    """Return UNTIL in the form that `start` calls for. The library takes any other for UTC, and can lose a day."""
     zone = start.tzinfo if isinstance(start, datetime) else None
     if not isinstance(until, datetime):
         until = datetime.combine(until, time(23, 59, 59))
@@ -263,7 +268,7 @@ def _occurrence(event: Any, local: tzinfo, *, cancelled: bool) -> Occurrence:
 
 
 def _placed(moment: date, local: tzinfo) -> datetime:
-    """In its own zone if it names one, else in the calendar's."""
+    """Return the moment in its own time zone if it names one, else in the calendar's."""
     if not isinstance(moment, datetime):
         return datetime.combine(moment, time(), local)
     if moment.tzinfo is None:

@@ -20,7 +20,7 @@ _EXPAND_SECONDS = 180
 
 
 async def fetch(calendar: Calendar, http: httpx.AsyncClient) -> bytes:
-    """The feed, cut off soon after the limit. No error holds its URL, which is often its only protection."""
+    """Return the feed, cut off soon after the size limit. No error holds its URL, often its only protection."""
     try:
         async with asyncio.timeout(_FETCH_SECONDS):
             if calendar.url:

@@ -1,4 +1,4 @@
-"""Mail: in by IMAP or webhook, out by SMTP."""
+"""The email channel. Mail comes in by IMAP or webhook, and goes out by SMTP."""
 
 import asyncio
 import hashlib
@@ -67,7 +67,7 @@ class Email(Channel):
         return bool(self._secret and email_forms.has_secret(headers, self._secret.get_secret_value()))
 
     async def receive(self, hook: Hook) -> None:
-        """One credential is enough, but a signature for which a key is set must be right."""
+        """Store a mail. One valid credential is enough, but a signature for which a key is set must be right."""
         self.screen(hook.headers)
         verified = self._has_secret(hook.headers)
         from_sendgrid = verified and email_proof.provider(self._mailbox.settings.authserv_id) == "sendgrid"
@@ -95,7 +95,7 @@ class Email(Channel):
         await self._hub.accept(incoming, cursors=cursors)
 
     async def _spend_token(self, form: email_forms.Form) -> dict[str, object]:
-        """Mailgun signs a token and not the mail, so a token is good only for the first mail that it came with."""
+        """Return cursors that tie Mailgun's token to this mail. Mailgun signs only the token, so reuse is refused."""
         name = f"mailgun/{hashlib.sha256(form.fields.get('token', b'')).hexdigest()[:32]}"
         mail, now = hashlib.sha256(form.mime()).hexdigest(), time.time()
         spent = {key: value for key, value in (await self._hub.cursors()).items() if key.startswith("mailgun/")}
@@ -123,7 +123,10 @@ class Email(Channel):
             await self._writer.send(message, await self._store_id())
 
     async def _store_id(self) -> str:
-        """A new store counts its messages from the start again, and mail programs hide a repeated Message-ID."""
+        """Return this store's random id, made at first use, which keeps Message-IDs unique.
+
+        A new store counts its messages from the start again, and mail programs hide a repeated Message-ID.
+        """
         async with self._naming:
             if not (known := (await self._hub.cursors()).get("store")):
                 await self._hub.accept(cursors={"store": (known := secrets.token_hex(16))})

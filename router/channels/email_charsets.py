@@ -1,4 +1,4 @@
-"""Bytes as text, in the charset that a mail names. Mail programs name one, and then use Windows' superset of it."""
+"""Decodes a mail's bytes in the charset that it names, or in Windows' superset, which mail programs really use."""
 
 import base64
 import codecs
@@ -33,7 +33,7 @@ _WIDER = {
 
 
 def codecs_for(label: str) -> list[str]:
-    """The likeliest first. An unknown label, such as `unknown-8bit`, says as much as none."""
+    """Return the codecs to try for a charset, likeliest first. An unknown one, such as `unknown-8bit`, is UTF-8."""
     label = re.split("[(*]", label)[0].strip()
     names = []
     with suppress(LookupError, ValueError):
@@ -56,14 +56,14 @@ def decode(content: bytes, label: str) -> str:
 
 
 def _respelled(content: bytes, codec: str) -> bytes:
-    """Windows has a byte for the euro sign in Chinese, which Python knows only by others."""
+    """Replace Windows' one-byte euro sign in Chinese text with the two bytes that Python's codec knows."""
     if codec == "gb18030" and b"\x80" in content:
         return re.sub(rb"(?s)((?:[\x81-\xfe].)++)|\x80", lambda found: found[1] or b"\xa2\xe3", content)
     return content
 
 
 def _windows_jis(error: UnicodeError) -> tuple[str, int]:
-    """Windows' Japanese characters, such as ① and 髙, which Python knows only by their place in Shift JIS."""
+    """Decode one of Windows' Japanese characters, such as ① or 髙, which Python knows only in Shift JIS."""
     assert isinstance(error, UnicodeDecodeError)
     pair = error.object[error.start : error.start + 2]
     if re.fullmatch(rb"[\xa1-\xfe]{2}" if error.encoding == "euc_jp" else rb"[!-~]{2}", pair):
@@ -75,13 +75,13 @@ def _windows_jis(error: UnicodeError) -> tuple[str, int]:
 
 
 def words(value: str) -> str:
-    """A header's text on one line. The library takes labels narrowly, so it is given UTF-8."""
+    """Return a header's decoded text on one line. The library knows few charsets, so it is given UTF-8."""
     text = str(_UNSTRUCTURED("text", _ENCODED_WORDS.sub(_in_utf8, value)))
     return " ".join(normalize("NFC", clean(text)).split())
 
 
 def _in_utf8(run: re.Match[str]) -> str:
-    """Neighbours in one charset are decoded together, since a character may be split between them."""
+    """Re-encode adjacent encoded words as one in UTF-8. They are decoded together, as a character may span two."""
     try:
         text = "".join(decode(content, label or "") for content, label in decode_header(run[0]))
     except (HeaderParseError, LookupError, ValueError):

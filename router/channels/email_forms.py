@@ -54,7 +54,7 @@ class Form:
 
 
 def read(payload: bytes) -> Form:
-    """The form shows in its first bytes, so that a saved payload needs no headers."""
+    """Parse a webhook's body. Its first bytes show its format, so that a saved payload needs no headers."""
     payload = payload.removeprefix(codecs.BOM_UTF8).lstrip()
     try:
         if payload.startswith(b"{"):
@@ -75,7 +75,7 @@ def read(payload: bytes) -> Form:
 
 
 def _unquoted(text: bytes) -> bytes:
-    """In pieces that end before an escape, since urllib takes some 200 bytes of memory for each escape."""
+    """Percent-decode the text in pieces, since urllib takes some 200 bytes of memory for each escape."""
     pieces = re.finditer(rb"(?s).{1,65536}[^%]*", text.replace(b"+", b" "))
     return b"".join(unquote_to_bytes(piece[0]) for piece in pieces)
 
@@ -105,7 +105,7 @@ def _multipart(payload: bytes) -> dict[str, bytes]:
 
 
 def has_secret(headers: Mapping[str, str], secret: str) -> bool:
-    """As a bearer token, or as the password of any user, which is what a provider makes of `user:secret@` in a URL."""
+    """Return whether the request has the secret as a bearer token or as any user's password (`user:secret@` URLs)."""
     scheme, _, value = headers.get("authorization", "").partition(" ")
     try:
         given = base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else value.encode()
@@ -115,10 +115,10 @@ def has_secret(headers: Mapping[str, str], secret: str) -> bool:
 
 
 def screen_mailgun(payload: bytes, key: str | None) -> None:
-    """Looks for a good signature in a form that is still unparsed, since parsing takes many times its size."""
+    """Raise `UnverifiedError` unless the raw form holds a good signature. Parsing first would take much memory."""
 
     def values(name: bytes) -> list[bytes]:
-        """A few from each end, as the mail's own text may look like a field."""
+        """Return a few candidates for a field from each end, as the mail's own text may look like a field."""
         found = (
             match[1] for match in re.finditer(name + rb'(?:=|"\s+(?:Content-.{,99}\s+){,3})([\w-]{1,200})', payload)
         )

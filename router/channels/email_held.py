@@ -1,6 +1,6 @@
-"""Gives a member the mail that is held in their name where the whole team reads it.
+"""Moves held mail that claims a member's address from a public space, which the team reads, to that member's.
 
-It is there if it came before their address was listed, or to a version that held all such mail in public spaces.
+Such mail came before the address was listed, or was stored by a version that held all unproven mail in public spaces.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _UNPROVEN = public_space(SOURCE, "unverified:")  # and an address
 
 
 def move(tx: Tx, person: Callable[[str], str | None]) -> None:
-    """A thread that the agent heard, under `public`, was never held, and stays. A repeat changes nothing."""
+    """Move each such thread, unless the agent heard it under the `public` policy. A repeat changes nothing."""
     for thread in tx.scalars(select(Thread).where(Thread.source == SOURCE, Thread.space.startswith(_UNPROVEN))).all():
         written = thread.space.removeprefix(_UNPROVEN)
         listed = next(filter(person, (written, untagged(written))), None)
@@ -26,7 +26,7 @@ def move(tx: Tx, person: Callable[[str], str | None]) -> None:
 
 
 def _move(tx: Tx, thread: Thread, space: str, address: str) -> None:
-    """As with new mail, it may be forged, so it keeps no name or id by which it could join a thread of theirs."""
+    """Move a thread and its rows to `space`. It may be forged, so it loses the name and ids that join threads."""
     held = tx.rows(Trigger, thread_id=thread.id)
     files = tx.rows(File, id=[number for trigger in held for number in trigger.files])
     rows: list[InSpace] = [thread, *held, *files, *tx.rows(Message, thread_id=thread.id)]

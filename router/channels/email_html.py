@@ -1,4 +1,4 @@
-"""HTML mail as the text that its plain alternative would have held."""
+"""Converts HTML mail to the text that its plain alternative would have held."""
 
 import re
 

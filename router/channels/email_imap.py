@@ -33,8 +33,8 @@ logging.getLogger("imapclient").setLevel(logging.WARNING)  # below that it logs 
 class Cursor:
     folder: str  # with its account and server
     validity: int
-    uid: int  # all up to this one is stored
-    arrived: int  # when the last of those arrived, for the day that the server renumbers them
+    uid: int  # all mail up to this UID is stored
+    arrived: int  # when the last stored mail arrived; used if the server renumbers the folder
 
 
 class Reader:
@@ -56,7 +56,7 @@ class Reader:
                 await asyncio.sleep(self._settings.poll_seconds)
 
     async def check(self) -> None:
-        await self._connected(self._examine)
+        await self._connected(self._open_folder)
 
     async def _connected(self, work: Callable[[IMAPClient], Awaitable[object]]) -> None:
         client = None
@@ -99,15 +99,15 @@ class Reader:
         except UnicodeError:  # whose message would show a piece of the password
             raise LoginError("the user or the password is not valid text") from None
 
-    async def _examine(self, client: IMAPClient) -> int:
-        """Returns the folder's UIDVALIDITY."""
+    async def _open_folder(self, client: IMAPClient) -> int:
+        """Open the folder read-only, and return its UIDVALIDITY."""
         return int((await asyncio.to_thread(client.select_folder, self._settings.folder, True))[b"UIDVALIDITY"])
 
     async def _poll(self, client: IMAPClient) -> None:
         stored = (await self._hub.cursors()).get("imap")
         cursor = Cursor(**stored) if stored and stored["folder"] == self._folder else None
         while True:
-            validity = await self._examine(client)
+            validity = await self._open_folder(client)
             if cursor is None or cursor.validity != validity:
                 cursor = await self._start(client, validity, cursor.arrived if cursor else self._started)
             found = await asyncio.to_thread(client.search, ["UID", f"{cursor.uid + 1}:*"])
@@ -119,7 +119,7 @@ class Reader:
             await asyncio.sleep(self._settings.poll_seconds)
 
     async def _start(self, client: IMAPClient, validity: int, since: int) -> Cursor:
-        """Go to the end of a new or renumbered folder, taking what arrived `since`. Keys absorb any overlap."""
+        """Store what arrived `since` in a new or renumbered folder, and return a cursor at the folder's end."""
         now = int(time.time())
         newest = max(await asyncio.to_thread(client.search, ["UID", "*"]), default=0)
         day_before = datetime.fromtimestamp(since - 86400, UTC).date()  # SINCE knows no time or zone
@@ -132,7 +132,7 @@ class Reader:
         return cursor
 
     def _read(self, client: IMAPClient, validity: int, uid: int, since: int = 0) -> tuple[list[Incoming], int]:
-        """The mail's trigger and when it arrived. It has none if it is older than `since`, or was deleted just now."""
+        """Return a mail's trigger and arrival time. There is no trigger if it is older than `since` or is gone."""
         key = f"{self._folder}/{validity}/{uid}"
         if self._failures[key] >= _TRIES:
             return [email_parse.unreadable(key, f"the server failed {_TRIES} times to hand over UID {uid}")], 0

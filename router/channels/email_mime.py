@@ -1,4 +1,4 @@
-"""Raw MIME as a `Mail`: headers and text decoded, and attachments apart."""
+"""Parses raw MIME into a `Mail`, with its headers and text decoded and its attachments set apart."""
 
 import mimetypes
 import re
@@ -46,7 +46,7 @@ class Mail:
         return next(iter(self.headers.get(name, ())), "")
 
     def addresses(self, *names: str) -> list[tuple[str, str]]:
-        """Display names and addresses."""
+        """Return each display name and address in the named headers."""
         values = [value for name in names for value in self.headers.get(name, ())[:5]]
         return [(words(name), address) for value in values for name, address in getaddresses([value]) if address]
 
@@ -55,7 +55,7 @@ class Mail:
 
     @property
     def author(self) -> tuple[str, str]:
-        """An unquoted display name can read as an address of its own, so one in angle brackets comes first."""
+        """Return the From name and address. One in angle brackets wins, as a display name can look like one."""
         found = sorted(self.addresses("from"), key=lambda each: f"<{each[1]}>" not in self.header("from"))
         return next(iter(found), ("", ""))
 
@@ -65,7 +65,7 @@ class Mail:
 
 
 class _PlainHeaders(EmailPolicy):
-    """Headers as bounded lines of text. The library's structured ones take seconds, or raise, on odd input."""
+    """Reads headers as bounded lines of text. The library's structured ones take seconds, or raise, on odd input."""
 
     def header_fetch_parse(self, name: str, value: str) -> str:
         unfolded = re.sub("[\r\n]", "", value[: 2_000 if name.lower().startswith("content-") else 16_000])
@@ -73,7 +73,7 @@ class _PlainHeaders(EmailPolicy):
 
 
 def read(raw: bytes, *, transcoded: bool = False) -> Mail:
-    """`transcoded` says that a provider has turned the mail's 8-bit text into UTF-8, whatever its headers say."""
+    """Parse a mail. `transcoded` means that a provider turned its 8-bit text into UTF-8, whatever its headers say."""
     if len(raw) > MAX_MAIL_BYTES:
         raise too_large(len(raw))
     made = count()
@@ -104,7 +104,7 @@ class _Body:
         self.notes: list[str] = []
 
     def text_of(self, part: EmailMessage, *, wanted: bool = True) -> str:
-        """Collects files on the way, also from an alternative whose text is not wanted."""
+        """Return a part's text and collect its files. An alternative that is not `wanted` gives only its files."""
         kind = part.get_content_type()
         if kind in ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime"):
             self.notes.append("The mail is encrypted or wrapped in a signature, and its text could not be read")
@@ -162,7 +162,7 @@ class _Body:
 
 
 def _is_base64(text: str) -> bool:
-    """The library also complains of spaces at the ends of lines, which do no harm."""
+    """Return whether the text is base64 but for white space, which is harmless though the library reports it."""
     packed = "".join(text.split())
     return len(packed) % 4 == 0 and bool(re.fullmatch("[A-Za-z0-9+/]*={0,2}", packed))
 
@@ -176,7 +176,7 @@ def _file_name(part: EmailMessage) -> str:
 
 
 def _unflowed(text: str, *, delete_space: bool) -> str:
-    """RFC 3676: a line that ends in a space goes on in the next. Quoted lines are left as they are."""
+    """Join each line that ends in a space to the next, as RFC 3676 says. Quoted lines are left as they are."""
     pieces = []
     for line, following in pairwise([*text.split("\n"), ""]):
         flows = line.endswith(" ") and line != "-- " and not line.startswith(">") and following[:1] not in ("", ">")

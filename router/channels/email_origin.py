@@ -1,4 +1,4 @@
-"""Whether a person wrote a mail."""
+"""Tells mail that a person wrote from bounces, automatic replies, bulk mail and our own."""
 
 import re
 
@@ -21,7 +21,7 @@ def is_ours(message_id: str) -> bool:
 
 
 def automatic(mail: Mail, address: str) -> str | None:
-    """`bounce`, `auto_reply` or `bulk`, if no person wrote this to us. Many lack `Auto-Submitted`."""
+    """Return `bounce`, `auto_reply` or `bulk`, or None if a person wrote the mail. Many lack `Auto-Submitted`."""
     precedence = mail.header("precedence").lower()
     if (
         _DAEMON.match(address)

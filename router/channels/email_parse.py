@@ -1,4 +1,4 @@
-"""A mail as a trigger."""
+"""Turns a mail into a trigger."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ _REFERENCES = 20
 
 @dataclass(frozen=True)
 class Mailbox:
-    """Whom the mail came to. Without one, as in `nightdesk parse`, every sender is a member."""
+    """The agent's mailbox, which identifies senders. Without one, as in `nightdesk parse`, every sender is a member."""
 
     settings: Email
     person: Callable[[str], str | None]
@@ -34,7 +34,7 @@ class Mailbox:
         return bool(own & {address.lower(), untagged(address.lower())})
 
     def identify(self, mail: Mail, address: str) -> tuple[str, bool]:
-        """The sender's name in Nightdesk, and whether they are a member."""
+        """Return the sender's name in Nightdesk, and whether they are a member."""
         # A signature stays valid when whoever got the mail sends it on, so the signed headers must name us.
         meant = any(self.is_own(recipient) for _, recipient in mail.addresses("to", "cc"))
         if not (meant and email_proof.is_proven(mail, address, self.settings.authserv_id, self.sendgrid_dkim)):
@@ -43,13 +43,13 @@ class Mailbox:
         return person or f"{SOURCE}:{address}", person is not None
 
     def claimed(self, mail: Mail) -> str | None:
-        """The member's address that its `From` names, truly or not."""
+        """Return the member's address that the mail's `From` names, proven or not, or None."""
         written = [address.lower() for _, address in mail.addresses("from")]
         return next(filter(self.person, [*written, *map(untagged, written)]), None)
 
 
 def trigger(raw: bytes, mailbox: Mailbox | None, *, transcoded: bool = False) -> Incoming:
-    """Never raises: a mail that can't be read is a drop that says why."""
+    """Return the mail's trigger. This never raises: an unreadable mail becomes a dropped trigger that says why."""
     try:
         return _trigger(email_mime.read(raw, transcoded=transcoded), mailbox)
     except UnreadableError as error:
@@ -60,7 +60,7 @@ def trigger(raw: bytes, mailbox: Mailbox | None, *, transcoded: bool = False) ->
 
 
 def unreadable(key: str, cause: str, raw: bytes = b"") -> Incoming:
-    """It may be a member's, so only the operator sees it."""
+    """Return a dropped trigger for an unreadable mail. The mail may be a member's, so only the operator sees it."""
     log.warning("email: a mail could not be read: %s", cause)
     return Incoming(
         source=SOURCE,
@@ -126,7 +126,7 @@ def _trigger(mail: Mail, mailbox: Mailbox | None) -> Incoming:
 
 
 def _contents(mail: Mail, chain: Sequence[str]) -> tuple[str, list[Attachment]]:
-    """The text for the prompt, and the files for the Worker."""
+    """Return the text for the prompt, and the files for the Worker."""
     body = email_quotes.trimmed(mail.text, mail.subject, has_parent=bool(chain))
     if command := COMMAND.fullmatch(email_quotes.own_words(body) or ("" if body else mail.subject)):
         return command[0].strip(), []

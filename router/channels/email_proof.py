@@ -34,7 +34,7 @@ class _Result:
 
 
 def provider(authserv_id: str | None) -> str | None:
-    """The setting holds a provider's name, or the name of any one of its servers."""
+    """Return the provider that the setting `authserv_id` names, directly or by one of its servers, or None."""
     given = (authserv_id or "").lower()
     return next((name for name, servers in _PROVIDERS.items() if given == name or re.fullmatch(servers, given)), None)
 
@@ -71,7 +71,10 @@ def _signer(result: _Result) -> str | None:
 
 
 def _stayed_inside(mail: Mail, results: Sequence[_Result]) -> bool:
-    """Microsoft 365 neither signs nor checks mail between colleagues. Mail from outside always gets an SPF result."""
+    """Return whether this is Microsoft 365 mail between colleagues, which it neither signs nor checks.
+
+    Mail from outside always gets an SPF result.
+    """
     marks = [mark.lower() for mark in mail.headers.get("x-ms-exchange-organization-authas", ())]
     return marks == ["internal"] and {(each.method, each.outcome) for each in results} == {
         ("dkim", "none"),
@@ -87,7 +90,7 @@ def _own_results(mail: Mail, authserv_id: str) -> list[_Result]:
         top = mail.header(_HEADER)
         return _results(top) if re.fullmatch(f"|{_PROVIDERS[name]}", _server(top)) else []
     results: list[_Result] = []
-    for header in _run(mail, _PROVIDERS[name] if name else re.escape(authserv_id)):
+    for header in _own_headers(mail, _PROVIDERS[name] if name else re.escape(authserv_id)):
         results += (found := _results(header))
         # Fastmail and iCloud write several headers. What follows the one with their last check is the sender's.
         last = {"fastmail": {"dkim", "dmarc", "spf"}, "icloud": {"spf"}}.get(name or "")
@@ -96,8 +99,8 @@ def _own_results(mail: Mail, authserv_id: str) -> list[_Result]:
     return results
 
 
-def _run(mail: Mail, servers: str) -> Iterator[str]:
-    """These servers' topmost header, and those that follow it before another server's or an earlier hop."""
+def _own_headers(mail: Mail, servers: str) -> Iterator[str]:
+    """Yield these servers' topmost results header, and those that follow before another server's or a `Received`."""
     begun = False
     for name, value in mail.lines:
         if name == _HEADER and _server(value) and re.fullmatch(servers, _server(value)):
@@ -108,13 +111,13 @@ def _run(mail: Mail, servers: str) -> Iterator[str]:
 
 
 def _server(header: str) -> str:
-    """Empty if the header starts with a result."""
+    """Return the name of the server that wrote a results header, or "" if the header starts with a result."""
     first = re.split(r"[\s;(]", header, maxsplit=1)[0].lower()
     return "" if "=" in first else first
 
 
 def _results(header: str) -> list[_Result]:
-    """Most providers depart from RFC 8601, so words that it has no place for are passed over."""
+    """Parse a results header. Most providers depart from RFC 8601, so words that don't fit it are skipped."""
     results = []
     for first, *rest in filter(None, _clauses(header.lower())):
         if stated := re.fullmatch(r"([\w-]+)(?:/\d+)?=(\w+)", first):
@@ -124,7 +127,7 @@ def _results(header: str) -> list[_Result]:
 
 
 def _clauses(header: str) -> list[list[str]]:
-    """The words between semicolons, less comments. None at all if a comment or a quotation is left open."""
+    """Return the words of each clause between semicolons, less comments, or [] if a comment or quote is unclosed."""
     clauses, depth, quoted = [[""]], 0, False
     for piece in _PIECE.findall(header):
         if not depth and (quoted or piece == '"'):

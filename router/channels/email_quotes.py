@@ -34,7 +34,7 @@ def topic(subject: str) -> str:
 
 
 def trimmed(text: str, subject: str, *, has_parent: bool) -> str:
-    """The text without the history at its end, or all of it."""
+    """Return the text without the quoted history at its end, or the whole text if in doubt."""
     if _FORWARD_PREFIX.match(subject):
         return text
     lines, reply = text.split("\n"), has_parent or bool(REPLY_PREFIX.match(subject))
@@ -49,7 +49,7 @@ def trimmed(text: str, subject: str, *, has_parent: bool) -> str:
 
 
 def own_words(text: str) -> str:
-    """A short text without any quote, its introduction or a signature."""
+    """Return a short text without any quote, the quote's introduction or a signature."""
     lines = text.split("\n")
     if (start := next((at for at, line in enumerate(lines) if line.startswith(">")), None)) is not None:
         introduction = _introduction(lines, start, reply=True)
@@ -66,7 +66,7 @@ def _unsigned(text: str) -> str:
 
 
 def _marked_history(lines: Sequence[str], *, reply: bool) -> int | None:
-    """Where a last quote of `>` lines starts, if a mail program introduced it and at most a signature follows."""
+    """Return where the last `>` quote starts, if a mail program introduced it and at most a signature follows."""
     end = max((at for at, line in enumerate(lines) if line.startswith(">")), default=None)
     if end is None or not _is_signature(lines[end + 1 :]):
         return None
@@ -88,7 +88,7 @@ def _is_signature(lines: Sequence[str]) -> bool:
 
 
 def _introduction(lines: Sequence[str], quote: int, *, reply: bool) -> int | None:
-    """Where the "On ..., someone wrote:" before a quote starts. It may be wrapped over three lines."""
+    """Return the line where "On ..., someone wrote:" starts before a quote. It may wrap over three lines."""
     end = quote
     while end and not lines[end - 1]:
         end -= 1
@@ -108,7 +108,7 @@ def _introduces(line: str, *, reply: bool) -> bool:
 
 
 def _unmarked_history(lines: Sequence[str], topic: str) -> int | None:
-    """Where Outlook and its like repeat the earlier mail's headers, and go on with its text as it was."""
+    """Return the line where Outlook and its like repeat the earlier mail's headers, before its unquoted text."""
     for at, line in enumerate(lines[:_SEARCHED]):
         if _FIELD.match(line) and _is_header_block(lines[at : at + 7], topic):
             fenced = sum(each.startswith("```") for each in lines[:at]) % 2
@@ -118,7 +118,7 @@ def _unmarked_history(lines: Sequence[str], topic: str) -> int | None:
 
 
 def _is_header_block(lines: Sequence[str], topic: str = "") -> bool:
-    """A list in someone's own words may also have a Date and a To, but hardly the subject or an address too."""
+    """Return whether the lines are a mail's headers. A person's own list rarely has the subject or an address too."""
     block = [line[:_LINE].strip() for line in lines if not line.startswith("Reply-To:")]
     fields = block[: block.index("")] if "" in block else block
     text = "\n".join(fields)

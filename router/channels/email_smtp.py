@@ -30,7 +30,7 @@ def message_id(sender: str, *parts: str) -> str:
 
 
 def refusal(said: str, server: MailServer) -> str:
-    """A server's reason for refusing a login. Some repeat what they were sent."""
+    """Return a server's reason for refusing a login, with the password masked, since some servers repeat it."""
     if server.password and (password := server.password.get_secret_value()):
         said = said.replace(password, "[password]")
     return headline(clean(said), 300) or "it gave no reason"
@@ -45,7 +45,7 @@ class Writer:
             pass
 
     async def send(self, message: Outgoing, store_id: str) -> None:
-        """To the one address that its thread has. A repeat has the same Message-ID, so mail programs show it once."""
+        """Mail the message to its thread's address. A repeat has the same Message-ID, so programs show it once."""
         if not ADDRESS.fullmatch(to := message.address["to"]):
             raise ChannelError(f"{to!r} is not a mail address", permanent=True)
         ref = message_id(self._sender, store_id, message.id)
@@ -88,7 +88,7 @@ class Writer:
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[aiosmtplib.SMTP]:
-        """A fault up to the login is not the mail's, so it is never permanent."""
+        """Connect and log in. A failure to do so is not the mail's fault, so it is never permanent."""
         settings = self._settings
         client = aiosmtplib.SMTP(
             hostname=settings.host,
@@ -137,9 +137,9 @@ class Writer:
 
 
 class _TooLargeError(Exception):
-    """With its files."""
+    """The server refused the mail as too large, and it has files that can be left out."""
 
 
 def _header_text(text: str) -> str:
-    """One line. The library decodes `=?...?=` in what it is given, which could bring a line break back."""
+    """Return the text as one line. `=?` is broken up, since the library would decode it, perhaps to a line break."""
     return " ".join(re.sub(r"[\x00-\x1f\x7f]", " ", clean(text)).split()).replace("=?", "= ?")

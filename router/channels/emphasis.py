@@ -1,4 +1,4 @@
-"""Which of a text's asterisks, underscores and tildes are emphasis. Pure.
+"""Decides which of a text's asterisks, underscores and tildes are emphasis.
 
 CommonMark's rule does not suit what a model writes to programmers. It finds emphasis in `shop/__init__.py`, in globs
 and in arithmetic, and finds none beside the punctuation of scripts that have no spaces.
@@ -35,7 +35,7 @@ class _Opener:
 
 
 def marks(text: str) -> list[Mark]:
-    """In order. Every other character is meant as it stands."""
+    """Return the emphasis marks in order. Every other character is literal text."""
     names = {at for name in _DUNDER.finditer(text) for at in range(*name.span())}
     addresses = {at for address in _ADDRESS.finditer(text) for at in range(*address.span())}
     found: list[Mark] = []
@@ -54,7 +54,7 @@ def marks(text: str) -> list[Mark]:
 
 
 def _close(text: str, start: int, end: int, waiting: list[_Opener], found: list[Mark]) -> int:
-    """Pairs the run with those that wait, and returns where its unused part begins."""
+    """Pair a closing run with the waiting openers, and return where the run's unused part begins."""
     ends_pattern = text[start - 1] in "/\\_-" or (text[start - 1] == "." and text[start] == "*" and end - start == 1)
     while start < end and waiting:
         recent = range(len(waiting) - 1, max(-1, len(waiting) - 9), -1)
@@ -106,12 +106,12 @@ def _can_close(text: str, start: int, end: int) -> bool:
 
 
 def _in_word(character: str) -> bool:
-    """Scripts without spaces have no word for an underscore to be inside of."""
+    """Return whether an underscore beside this character is inside a word. In scripts without spaces it never is."""
     return character.isalnum() and not ("\u2e80" <= character <= "\ud7af" or "\u0e00" <= character <= "\u0eff")
 
 
 def _is_stray(text: str, opener: _Opener) -> bool:
-    """Bold that was never closed. Before a name, as in `**kwargs`, it may be code."""
+    """Return whether the opener is bold that was never closed. Before a name, as in `**kwargs`, it is kept."""
     after = text[opener.end : opener.end + 1]
     in_name = _NAME_CHARACTER.match(text[opener.start - 1 : opener.start])
     return opener.end - opener.start == 2 and after.isalpha() and not ("a" <= after <= "z" or in_name)

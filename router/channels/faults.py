@@ -1,4 +1,4 @@
-"""Who is shown the text of a channel's fault, which may name a repository, a room or an address."""
+"""Decides who may read the text of a channel's fault, which may name a repository, a room or an address."""
 
 from nightdesk.shared.settings import Settings
 from nightdesk.shared.store import listeners
@@ -8,7 +8,7 @@ HIDDEN = "It has a fault, which the operator can read."
 
 
 def shown(tx: Tx, source: str, settings: Settings) -> str | None:
-    """What the transaction's reader is told. Everyone learns that there is a fault."""
+    """Return the channel's fault if the transaction's audience may read it, else only that there is one."""
     problem = listeners.problem(tx, source)
     if problem is None or tx.audience is None:
         return problem
@@ -17,7 +17,7 @@ def shown(tx: Tx, source: str, settings: Settings) -> str | None:
 
 
 def _spaces(source: str, settings: Settings) -> list[str] | None:
-    """Those that the channel was given. None for one that carries anybody's direct messages."""
+    """Return the spaces that the channel serves, or None if it can carry anybody's direct messages."""
     if forge := {"github": settings.github, "gitlab": settings.gitlab}.get(source):
         return [repository.space for repository in forge.repositories.values()]
     if source in ("slack", "telegram", "email"):

@@ -1,4 +1,4 @@
-"""How the GitHub and GitLab channels speak: who would read a text, posting it, and checking the token."""
+"""The sending half of the GitHub and GitLab channels: checks of who would read a text, posting, and token checks."""
 
 import asyncio
 import re
@@ -29,19 +29,19 @@ class HostedForge(ListeningForge):
 
     @abstractmethod
     async def _outside_readers(self, repository: str) -> list[str]:
-        """The accounts outside its organisation that can read a private repository, and not write to it."""
+        """Return the accounts outside a private repository's organisation that can read it but not write to it."""
 
     async def _is_mailed(self, place: Place) -> bool:
-        """Whether its comments are mailed to people who have no account."""
+        """Return whether comments on this issue are mailed to people who have no account."""
         return False
 
     @abstractmethod
     async def _comment(self, address: Address, text: str) -> str:
-        """Returns the new comment's `Event.ref`."""
+        """Post a comment, and return its `Event.ref`."""
 
     @abstractmethod
     async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
-        """The number and link of the branch's open pull request, made now if it has none."""
+        """Return the number and link of the branch's open pull request, opening one if it has none."""
 
     def address_of(self, place: str) -> Address:
         found = re.fullmatch(r"(.+)([#!])([1-9][0-9]{0,9})", place)
@@ -55,18 +55,18 @@ class HostedForge(ListeningForge):
         repository = message.address["repository"]
         if not message.address["public"] and (await self.remote(repository)).public:
             raise ChannelError(f"outsiders can read {repository}, and this was not written for them", permanent=True)
-        if not message.approved and (readers := await self._strangers(message.address)):
+        if not message.approved and (readers := await self._unapproved_readers(message.address)):
             raise NeedsApprovalError(readers)
         if self.quick_actions:
-            await self._greet()
-        text = await asyncio.to_thread(self._worded, message)
+            await self._learn_own_account()
+        text = await asyncio.to_thread(self._safe_text, message)
         for part in (await self._parts(text))[message.parts_sent :]:
             with self._answers():
                 ref = await self._comment(message.address, part)
             await message.posted(f"{repository.lower()}/{ref}")
 
-    async def _strangers(self, address: Address) -> str | None:
-        """Who would read a comment there, as things are now, without a member or the settings having allowed it."""
+    async def _unapproved_readers(self, address: Address) -> str | None:
+        """Return which outsiders would now read a comment at this address without having been allowed, or None."""
         name = address["repository"]
         if address.get("mailed") and (policy := self._settings.repositories.get(name)) and policy.auto_reply:
             return None
@@ -89,7 +89,7 @@ class HostedForge(ListeningForge):
             logins = [login for login in await self._outside_readers(repository) if not self._hub.person(login)]
         return f"outsiders can read {repository} ({headline(', '.join(logins), 100)})" if logins else None
 
-    def _worded(self, message: Outgoing) -> str:
+    def _safe_text(self, message: Outgoing) -> str:
         name, text = message.address["repository"], message.text
         own = () if message.address["pull"] else (f"{name}#{message.address['number']}".lower(),)
         text = forge_text.outside_code(text, lambda prose: forge_closing.inert(prose, name, own))
@@ -121,7 +121,7 @@ class HostedForge(ListeningForge):
         return me.login
 
     async def _check_push(self, repository: str, remote: Remote) -> None:
-        """By asking git's server, since the API tells of the account's rights and not of the token's."""
+        """Check that the token can push, by asking git's server: the API tells only of the account's rights."""
         try:
             async with git.scratch(remote) as scratch:
                 await scratch.try_push()

@@ -26,7 +26,7 @@ _STANDARD = re.compile(r"(utf|sha|iso|rfc|cve|pep|aes)-[0-9]+")  # these look li
 
 
 def inert(text: str, repository: str, allowed: Collection[str]) -> str:
-    """The same to a reader, but it closes only the `allowed` issues. Code is not spared, since GitLab acts on it."""
+    """Return the text with invisible breaks, so it closes only `allowed` issues. GitLab acts on code, so that too."""
     breaks = []
     for keyword in _KEYWORD.finditer(text):
         found, at = _FIRST.match(text, keyword.end()), keyword.start() + 1
@@ -45,7 +45,7 @@ def named_in(text: str, repository: str) -> set[str]:
 
 
 def _name(found: re.Match[str], repository: str) -> str:
-    """Empty for a link to anything but an issue."""
+    """Return the name of the matched issue, or "" for a link to anything but an issue."""
     if found["url"]:
         link = _LINK.match(found["url"])
         return f"{link[1]}#{link[2]}".lower() if link else ""

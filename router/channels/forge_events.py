@@ -1,4 +1,4 @@
-"""What happens on a forge, in words that GitHub and GitLab share, and the trigger that it becomes."""
+"""The events that GitHub and GitLab have in common, and the trigger that each becomes."""
 
 import hashlib
 import json
@@ -76,10 +76,10 @@ class Place(_Frozen):
 class Run(_Frozen):
     workflow: str
     commit: str
-    branch: str | None  # None: a fork's
+    branch: str | None  # None for a run on a fork
     link: str | None
     id: str | None = None  # what `ci_log` takes
-    job: int | None = None  # set if one failed job told of it, so that the rest has to be asked for
+    job: int | None = None  # set if the event came from one failed job; the run's details must then be fetched
 
 
 class Event(_Frozen):
@@ -87,7 +87,7 @@ class Event(_Frozen):
     key: str  # unique in the repository
     kind: str = "message"
     author: Account = NOBODY
-    editors: tuple[Account, ...] = ()  # whose words it may hold too, as far as the forge tells
+    editors: tuple[Account, ...] = ()  # others who edited the text, as far as the forge tells
     text: str = ""
     status: str | None = None
     drop: str | None = None
@@ -102,7 +102,7 @@ class Event(_Frozen):
     version: str = ""  # makes a poll look again at an event whose key is not final
 
     def edited(self, when: object, by: Account | None = None) -> "Event":
-        """`when` tells it from an earlier edit to the same words. Another's edit counts only once it is judged."""
+        """Return this event as an edit. `when` keeps its key unique. An edit by another is dropped until judged."""
         key = f"{self.key}/edit/{digest([self.title, self.text, when])}"
         event = self.but(kind="edit", key=key, status=None)
         return event.but(editors=(by,), drop=BY_OTHER) if by and not by.same(self.author) else event
@@ -116,19 +116,19 @@ def digest(value: object) -> str:
 
 
 def ignored(place: Place, author: Account, what: str, payload: Json, reason: str, kind: str = "message") -> Event:
-    """Its key is its own, so that it never hides an event that counts."""
+    """Return a dropped event, under a key of its own so that it never hides an event that counts."""
     return Event(place=place, key=f"ignored/{digest(payload)}", kind=kind, author=author, text=what, drop=reason)
 
 
 def assignment(place: Place, author: Account, assignee: Account, time: str, link: str) -> Event:
-    """It quotes nothing: the issue's words may be an outsider's, and must not pass for those of who assigned it."""
+    """Return an assignment event. It quotes nothing, or an outsider's words could pass for the assigner's."""
     key = f"{'pull' if place.pull else 'issue'}/{place.number}/assigned/{assignee.login}/{time}"
     text = f"Assigned this {place.noun} to {assignee.login}: {link}"
     return Event(place=place, key=key, author=author, assignee=assignee, text=text)
 
 
 def ending(place: Place, author: Account, *, merged: bool, version: str) -> Event:
-    """`version` tells this end from an earlier one of a pull request that was reopened."""
+    """Return a merge or close event. `version` tells it from an earlier end of a reopened pull request."""
     status = "merged" if merged else "closed"
     text = "The pull request was merged." if merged else "The pull request was closed without being merged."
     key = f"pull/{place.number}/{status}/{version}"
@@ -137,6 +137,7 @@ def ending(place: Place, author: Account, *, merged: bool, version: str) -> Even
 
 @contextmanager
 def reading(service: str) -> Iterator[None]:
+    """Turn any error from a payload of the wrong shape into `UnreadableError`."""
     try:
         yield
     except KeyError as error:
@@ -152,7 +153,7 @@ def load(body: bytes | str) -> Json:
 
 
 def trigger(source: str, event: Event, me: Account | None, role: SenderRole, sender: Callable[[str], str]) -> Incoming:
-    """Under no policy, and in `team` unless anybody can read it. The repository's settings may say otherwise."""
+    """Return the event's trigger, in `team` or a public space. The caller applies the repository's settings."""
     place, run = event.place, event.run
     text, addressed = _words(event, me)
     kind, drop = event.kind, event.drop
@@ -200,7 +201,7 @@ def trigger(source: str, event: Event, me: Account | None, role: SenderRole, sen
 
 
 def offline(source: str, events: list[Event]) -> list[Incoming]:
-    """With no settings we don't know our own name, and take it for the product's."""
+    """Return the events' triggers with no settings at hand, taking our own login to be `nightdesk`."""
     me = Account(login="nightdesk")
     first, *rest = (
         trigger(source, event, me, "bot" if event.author.bot else "member", lambda login: f"{source}:{login}")
@@ -210,7 +211,7 @@ def offline(source: str, events: list[Event]) -> list[Incoming]:
 
 
 def _words(event: Event, me: Account | None) -> tuple[str, bool]:
-    """The trigger's text, and whether it is for us."""
+    """Return the trigger's text, and whether it is addressed to us."""
     if run := event.run:
         outcome = _OUTCOMES.get(event.status or "", f"is {event.status}")
         where = f"{run.branch or 'a fork'} at {run.commit[:12]}"

@@ -1,4 +1,4 @@
-"""HTTP as both forges speak it. A token goes to the server that it was meant for, and to no other."""
+"""The HTTP client of both forges. It sends a token only to the server that the token is meant for."""
 
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -26,7 +26,7 @@ class RefusedError(ChannelError):
         self.status = status
 
     def is_(self, *statuses: int) -> bool:
-        """A rate limit may come as a 403, and says nothing of what was asked for."""
+        """Return whether this is a lasting refusal with one of these statuses. A rate limit's 403 is not."""
         return self.permanent and self.status in statuses
 
 
@@ -35,7 +35,7 @@ class Client:
     service: str
     credential: str  # the setting that a 401 is about
     http: httpx.AsyncClient
-    refusal: Callable[[httpx.Response, str], ChannelError]  # of an error status, and what was asked
+    refusal: Callable[[httpx.Response, str], ChannelError]  # makes the error from a response and its request line
 
     async def send(self, method: str, url: str, headers: Mapping[str, str], **body: Any) -> httpx.Response:
         async with self._open(method, url, headers, body, anywhere=False) as response:
@@ -43,7 +43,7 @@ class Client:
             return response
 
     async def download(self, url: str, headers: Mapping[str, str]) -> bytes:
-        """It may be stored on another server. Of a very long one, only the end is kept."""
+        """Download a file, following redirects to other servers without the token. Only a long file's end is kept."""
         content, cut = bytearray(), False
         async with self._open("GET", url, headers, {}, anywhere=True) as response:
             async for chunk in response.aiter_bytes():
@@ -56,7 +56,7 @@ class Client:
     async def _open(
         self, method: str, url: str, headers: Mapping[str, str], body: dict[str, Any], *, anywhere: bool
     ) -> AsyncIterator[httpx.Response]:
-        """Repeats the request where a redirect points. httpx would turn a POST into a GET, and pass on a token."""
+        """Send the request, and repeat it where a redirect points. httpx would make a POST a GET, and leak a token."""
         at = httpx.URL(url)
         try:
             for _ in range(_MOST_REDIRECTS + 1):
@@ -84,7 +84,7 @@ class Client:
 
 
 def _same_server(here: httpx.URL, there: httpx.URL) -> bool:
-    """A step up from HTTP to HTTPS on the usual ports is one too."""
+    """Return whether both URLs name one server. A step up from HTTP to HTTPS on the usual ports counts as one."""
     secured = here.scheme == there.scheme or (there.scheme == "https" and there.port is None)
     return secured and (here.host, here.port) == (there.host, there.port)
 

@@ -1,4 +1,4 @@
-"""What we have stored of a forge's threads, to compare with what is there now. Not every deletion is reported."""
+"""Reads what is stored of a forge's threads, to compare with the forge, which does not report every deletion."""
 
 from dataclasses import dataclass
 
@@ -16,17 +16,19 @@ _MOST_WATCHED = 20
 
 @dataclass(frozen=True)
 class Said:
-    trigger: int  # its present version
+    """A stored comment or description."""
+
+    trigger: int  # the id of its present version
     text: str
 
     def differs(self, event: Event, now: Incoming) -> bool:
-        """The line of an inline comment moves with the code, and that is no edit."""
+        """Return whether the text has changed. An inline comment's line moves with the code, which is no edit."""
         texts = self.text, clean(clip(now.text, MAX_TEXT_CHARS))
         return len({text.split("\n", 1)[-1] if event.line else text for text in texts}) > 1
 
 
 def said(tx: Tx, source: str, place: Place) -> dict[str, Said]:
-    """What people wrote there and have not been seen to delete, by `Event.ref`."""
+    """Return what people wrote in the thread and have not been seen to delete, by `Event.ref`."""
     own = select(Thread.id).where(Thread.source == source, Thread.name == place.thread(source))
     query = select(Trigger).where(Trigger.thread_id.in_(own), Trigger.withheld.is_(None))
     triggers = {trigger.id: trigger for trigger in tx.scalars(query) if trigger.reason != "deleted"}
@@ -39,7 +41,7 @@ def said(tx: Tx, source: str, place: Place) -> dict[str, Said]:
 
 
 def watched(tx: Tx, source: str) -> list[Place]:
-    """The threads whose words a model may soon read: those with work under way, then those that were lately used."""
+    """Return the threads that a model may soon read: those with work under way, then those lately used."""
     latest = select(Trigger.thread_id).where(Trigger.source == source, Trigger.created_at > tx.now - _RECENT_SECONDS)
     latest = latest.group_by(Trigger.thread_id).order_by(func.max(Trigger.id).desc()).limit(_MOST_WATCHED)
     waiting = select(Trigger.thread_id).filter_by(state="pending", source=source).limit(_MOST_WATCHED)

@@ -1,4 +1,4 @@
-"""How the GitHub and GitLab channels hear: who and where an event is from, its history, and polling."""
+"""The receiving half of the GitHub and GitLab channels: an event's sender and space, its history, and polling."""
 
 import asyncio
 import logging
@@ -46,6 +46,8 @@ _KEEP_SECONDS = 86400
 
 @dataclass(frozen=True)
 class Window:
+    """The span of time that one polling round covers."""
+
     began: datetime  # when the repository was first listened to. What is older is never replayed
     since: datetime  # what has not changed since then was seen by an earlier round
 
@@ -58,7 +60,7 @@ class Window:
     def written(self, made: str, changed: str, event: Event) -> Iterator[Event]:
         if self.has(made):
             yield event
-            if changed != made:  # perhaps not in its words, which the core finds out
+            if changed != made:  # the text may be the same, which intake finds out
                 yield event.edited(changed)
 
 
@@ -93,23 +95,23 @@ class ListeningForge(Forge):
 
     @abstractmethod
     async def _locate(self, repository: str) -> Place:
-        """Its id and present name."""
+        """Return the repository's id and present name."""
 
     async def _inquire(self, event: Event) -> Event:
-        """Ask for what a webhook doesn't say of who wrote a text, and who reads it."""
+        """Return the event with what a webhook omits about who wrote its text and who can read it."""
         return event
 
     @abstractmethod
     async def _ask_for(self, place: Place, ref: str) -> None:
-        """Raises the forge's refusal if what has this `Event.ref` is gone."""
+        """Fetch the comment or issue with this `Event.ref`, raising the forge's refusal if it is gone."""
 
     @abstractmethod
     async def _complete(self, event: Event) -> Event:
-        """Ask for what a CI event doesn't say, such as its pull request."""
+        """Return a CI event with what it omits filled in, such as its pull request."""
 
     @abstractmethod
     async def _conversation(self, place: Place) -> list[Event]:
-        """An issue's or pull request's opening words, and then its comments."""
+        """Return an issue's or pull request's description, and then its comments."""
 
     @abstractmethod
     def _poll(self, repository: str, window: Window) -> AsyncIterator[Event]: ...
@@ -125,7 +127,7 @@ class ListeningForge(Forge):
         return self._settings.webhook_secret is not None
 
     async def _receive(self, events: Sequence[Event]) -> None:
-        """A forge never sends a webhook again, so one that can't be judged now is stored for `listen` to finish."""
+        """Store a webhook's events. A forge never resends, so one that can't be judged now is kept for `listen`."""
         for index, event in enumerate(events):
             event = event.but(text=clean(clip(event.text, MAX_TEXT_CHARS)))
             try:
@@ -141,7 +143,7 @@ class ListeningForge(Forge):
                     await self._hub.accept(*await self._history(event, incoming), incoming)
 
     async def _named(self, event: Event) -> Event:
-        """Under its repository's name in the settings, which threads keep after that is renamed or moved."""
+        """Return the event under its repository's name in the settings, which threads keep after a rename."""
         place = event.place
 
         def known() -> str | None:
@@ -169,17 +171,18 @@ class ListeningForge(Forge):
         self._aliases, self._aliases_due = aliases, time.monotonic() + _NAMES_SECONDS
 
     def _unjudged(self, event: Event) -> Incoming:
-        """Of an event that is dropped whoever sent it."""
+        """Return the trigger of an event that is dropped whoever sent it, without asking the forge."""
         role: SenderRole = "member" if self._hub.person(event.author.login) else "bot"
         return replace(trigger(self._hub.source, event, None, role, self._hub.sender), address=None, unheard=None)
 
     async def _judge(self, event: Event) -> Incoming:
+        """Return the event's trigger, asking the forge for its sender's role and its audience."""
         with self._answers():
             if event.drop == "unknown_repository":
                 return self._unjudged(event)
             if event.drop not in (None, BY_OTHER):
                 return await self._placed(event, self._unjudged(event))
-            await self._greet()
+            await self._learn_own_account()
             event = await (self._complete(event) if event.run else self._inquire(event))
             event, role = await self._credited(event)
             if event.place.public:
@@ -190,14 +193,17 @@ class ListeningForge(Forge):
             return await self._placed(event, incoming)
 
     async def _note_readers(self, repository: str) -> None:
-        """Sessions in its public space have the open network only while the whole world is known to read it."""
+        """Record whether the whole world can read the repository. Only then do its sessions get the open network."""
         if repository not in self._noted:
             world = (await self.remote(repository)).world
             await self._hub.accept(cursors={WORLD + repository.lower(): world or None})
             self._noted[repository] = world
 
     async def _credited(self, event: Event) -> tuple[Event, SenderRole]:
-        """A text is a member's only if members wrote all of it. Their edit is then the editor's own."""
+        """Return the event under the right author, and their role.
+
+        A text is a member's only if members wrote all of it. A member's edit is then credited to the editor.
+        """
         if event.kind in ("ci", "closed"):
             return event, "bot"
         name, author = event.place.repository, event.author
@@ -231,7 +237,7 @@ class ListeningForge(Forge):
         return replace(incoming, space=space, policy=policy)
 
     async def _history(self, event: Event, incoming: Incoming) -> list[Incoming]:
-        """What is to be stored before it: for a request, the thread as it reads now."""
+        """Return the triggers to store before this one: for a request, the thread as it reads now."""
         if event.drop == DELETED and event.ref == f"issue/{event.place.number}":
             known = await self._hub.read(forge_known.said, event.place)
             return [await self._deletion(event.place, ref) for ref in known if ref != event.ref]
@@ -262,7 +268,7 @@ class ListeningForge(Forge):
         return found
 
     async def _deletions(self, place: Place, missing: Iterable[str]) -> list[Incoming]:
-        """Each is asked for by itself, since a list may lag, or shift between its pages."""
+        """Return a deletion for each missing ref that is gone. Each is fetched, since a list may lag or shift."""
         found = []
         for ref in sorted(missing):
             try:
@@ -298,7 +304,7 @@ class ListeningForge(Forge):
             await asyncio.sleep(max([self._settings.poll_seconds, *(error.retry_after for error in errors)]))
 
     async def _round(self) -> list[ChannelError]:
-        """One repository's fault holds up no other. A rate limit ends the round."""
+        """Poll every repository once, and return the errors. Only a rate limit ends the round early."""
         now, cursors, errors = int(time.time()), await self._hub.cursors(), list[ChannelError]()
 
         async def attempt(work: Callable[..., Awaitable[None]], *arguments: object) -> bool:
@@ -317,7 +323,7 @@ class ListeningForge(Forge):
         if changes:
             await self._hub.accept(cursors=changes)
             cursors |= changes
-        await attempt(self._greet)
+        await attempt(self._learn_own_account)
         for key in sorted((key for key in cursors if key.startswith("later/")), key=lambda key: cursors[key]["at"]):
             await attempt(self._finish, key, cursors[key])
         followed = await self._hub.followed()
@@ -337,7 +343,7 @@ class ListeningForge(Forge):
                 await attempt(self._recheck, place)
         return errors
 
-    async def _greet(self) -> None:
+    async def _learn_own_account(self) -> None:
         with self._answers():
             self._me = self._me or await self._identify()
 
@@ -369,7 +375,7 @@ class ListeningForge(Forge):
     @classmethod
     @contextmanager
     def _answers(cls) -> Iterator[None]:
-        """An answer of the wrong shape, such as a proxy's page, is the service's fault like any other."""
+        """Turn an answer of the wrong shape, such as a proxy's page, into a `ChannelError`."""
         try:
             with reading(cls.service):
                 yield

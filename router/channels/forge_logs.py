@@ -1,4 +1,4 @@
-"""A CI job's log as a model reads it: the step that failed, and then any page of the rest."""
+"""Shortens a CI job's log for a model: first the step that failed, and then any page of the rest."""
 
 import asyncio
 import itertools
@@ -42,13 +42,13 @@ class Log:
     cause: str = ""  # in the runner's own words
 
     def add(self, raw: str) -> None:
-        """Without colours, and a progress bar as it was last drawn."""
+        """Append a line without its colours, keeping only the last drawing of a progress bar."""
         line = _CONTROL.sub("", raw).rstrip("\r").rpartition("\r")[2]
         self.lines += [line[at : at + _LINE_CHARS] for at in range(0, len(line) or 1, _LINE_CHARS)]
 
 
 def of_actions(text: str, job: Json) -> Log:
-    """A step that is allowed to fail logs an error too, so the times of those that did fail decide."""
+    """Parse a GitHub Actions log. Steps allowed to fail log errors too, so the failed steps' times decide."""
     failed = [step for step in job.get("steps") or () if step.get("conclusion") in ("failure", "timed_out")]
     times = [(step["started_at"][:19], step["completed_at"][:19]) for step in failed if step.get("completed_at")]
     log = Log(cause="; ".join(f"Failed step: {step['name']}" for step in failed))
@@ -72,7 +72,7 @@ def of_actions(text: str, job: Json) -> Log:
 
 
 def of_runner(text: str, job: Json) -> Log:
-    """GitLab's runner stops at the section that fails, and then only cleans up."""
+    """Parse a GitLab runner's log. The runner stops at the section that fails, and then only cleans up."""
     log, start, end = Log(), 0, None
     for raw in _RUNNER_STAMP.sub("", _RUNNER_GOES_ON.sub("", text)).removesuffix("\n").split("\n"):
         for edge, name in _SECTION.findall(raw):
@@ -89,7 +89,7 @@ def of_runner(text: str, job: Json) -> Log:
 
 @dataclass(frozen=True)
 class Logs:
-    """Those of one run's failed jobs."""
+    """The logs of one run's failed jobs."""
 
     jobs: Sequence[Json]
     download: Callable[[Json], Awaitable[bytes]]
@@ -154,7 +154,7 @@ def _failure(log: Log, job: object, room: int) -> str:
 
 
 def _excerpt(lines: list[str], step: range, room: int) -> list[str]:
-    """All of a step, or else its command, its end, and the first lines between them that look like errors."""
+    """Return a whole step if it fits, else its command, its end, and the first error lines between them."""
     own = lines[step.start : step.stop]
     if len(_fitting(own, room)) == len(own):
         return own

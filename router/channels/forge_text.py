@@ -1,4 +1,4 @@
-"""Markdown on a forge: finding a mention of us, and posting text that does nothing but say something."""
+"""Markdown on a forge: finding mentions of us, and making text safe to post, so that it has no side effect."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ _COMMAND = re.compile(rf"(?<![\w/.`-])(`?)/({WITH_ID})\b\1")
 
 
 def mentions(markdown: str, handle: str) -> bool:
-    """Whether the pattern `handle` is said, and not merely quoted or shown as code."""
+    """Return whether the pattern `handle` occurs in the prose, and not merely in a quotation or code."""
     pattern = re.compile(rf"(?i)(?<![\w/]){handle}")
     if not pattern.search(markdown):
         return False
@@ -39,7 +39,7 @@ def mentions(markdown: str, handle: str) -> bool:
 
 
 def _prose(markdown: str) -> Iterator[str]:
-    """What is not code, a quotation or HTML."""
+    """Yield the text that is not code, a quotation or HTML."""
     quoted = 0
     for block in _MARKDOWN.parse(markdown):
         if block.tag == "blockquote":
@@ -48,7 +48,7 @@ def _prose(markdown: str) -> Iterator[str]:
 
 
 def _lines(markdown: str) -> list[tuple[bool, str]]:
-    """Each line, after whether it is in a code block."""
+    """Return a pair for each line: whether it is in a code block, and the line."""
     markdown = re.sub(r"\r\n?", "\n", markdown)
     blocks = [block.map for block in _MARKDOWN.parse(markdown) if block.type in ("fence", "code_block") and block.map]
     code = {number for start, end in blocks for number in range(start, end)}
@@ -61,15 +61,16 @@ def outside_code(markdown: str, change: Callable[[str], str]) -> str:
 
 
 def respelled(markdown: str, login: str) -> str:
-    """Our commands as they are typed on GitLab, which takes a line that starts with a slash for one of its own."""
+    """Rewrite our commands as `@login command`, since GitLab takes a line that starts with a slash for its own."""
     return outside_code(markdown, lambda prose: _COMMAND.sub(lambda found: f"`@{login} {found[2]}`", prose))
 
 
 def inert(markdown: str, *, quick_actions: bool) -> str:
-    """It mentions nobody, shows no image and runs no quick action. Code stays fit to be copied.
+    """Return the text changed so that it mentions nobody, shows no image and runs no quick action.
 
-    No mention is spared: on GitLab a group's looks like a person's, and a list of people is a mass mention too.
-    An image is fetched as soon as it is shown, which would hand whatever is in its address to any server.
+    Code stays fit to be copied. No mention is spared: on GitLab a group's looks like a person's, and a list of people
+    is a mass mention too. An image is fetched as soon as it is shown, which would hand whatever is in its address to
+    any server.
     """
     lines = []
     for code, line in _lines(_undrawn(markdown)):
@@ -86,7 +87,7 @@ def inert(markdown: str, *, quick_actions: bool) -> str:
 
 
 def _undrawn(markdown: str) -> str:
-    """A forge draws a diagram, and fetches what that names. With a break before its language, it stays code."""
+    """Keep a diagram that names an address as code, since a forge that drew it would fetch that address."""
     if not _DIAGRAM.search(markdown):
         return markdown
     lines = re.split(r"\r\n?|\n", markdown)
@@ -116,12 +117,12 @@ def inert_title(title: str) -> str:
 
 
 def inert_commit(message: str) -> str:
-    """A forge shows it as text, but may copy it into a pull request's description."""
+    """Disarm images in a commit message, which a forge may copy into a pull request's description."""
     return re.sub(rf"!(?=\[[^\]\n]{{0,500}}\]\()|{_MEDIA}(?=[^>]{{0,500}}=)", rf"\g<0>{BREAK}", message)
 
 
 def parts(markdown: str, limit: int, *, quick_actions: bool) -> list[str]:
-    """Inert comments of at most `limit` bytes, which is within the limit however a forge counts characters."""
+    """Split the text into inert comments of at most `limit` bytes, which fit however a forge counts characters."""
 
     def fits(part: str) -> bool:
         return len(part.encode()) + len(BREAK.encode()) * sum(map(part.count, "@&/!<")) <= limit
@@ -130,7 +131,7 @@ def parts(markdown: str, limit: int, *, quick_actions: bool) -> list[str]:
 
 
 def with_files(markdown: str, files: Sequence[Attachment]) -> str:
-    """A comment can't have attachments, so small text files are shown in it, and the others named."""
+    """Append small text files to the comment, and name the others, since a comment can't have attachments."""
     return "\n\n".join([markdown, *map(_shown, files)])
 
 

@@ -1,4 +1,4 @@
-"""`/hooks/generic`: any JSON object, signed as Standard Webhooks says. For other CI, and for scripts."""
+"""The generic channel, for scripts and other CI: any JSON object at `/hooks/generic`, signed as Standard Webhooks."""
 
 import asyncio
 import base64
@@ -76,7 +76,7 @@ def _text(body: Mapping[str, Any], name: str) -> str:
 
 
 def _name(text: str) -> str:
-    """Long names that begin alike stay apart."""
+    """Return the text as a thread's name. A shortened name gets a hash, so names that begin alike stay apart."""
     return text if text == headline(text) else f"{headline(text)}-{digest(text)[:6]}"
 
 

@@ -1,4 +1,4 @@
-"""GitHub and GitHub Enterprise Server."""
+"""The channel for GitHub and GitHub Enterprise Server."""
 
 import base64
 import re
@@ -115,7 +115,7 @@ class GitHub(HostedForge):
         return [github_parse.opening(place, issue), *(event for _, _, event in await self._comments(place))]
 
     async def _comments(self, place: Place) -> list[tuple[str, str, Event]]:
-        """Comments and reviews, each after when it was made and last changed, oldest first."""
+        """Return the time made, the time changed and the event of each comment and review, oldest first."""
         name, found = place.repository, []
         for kind in ("issues", "pulls") if place.pull else ("issues",):
             async for data in self._api.each(name, f"/{kind}/{place.number}/comments"):
@@ -190,7 +190,7 @@ class GitHub(HostedForge):
         return list((await self._ci(repository, path, **query)).get(field, ()))
 
     async def _ci(self, repository: str, path: str, **query: object) -> Json:
-        """The newest hundred. Actions may be off, a repository empty, and a fine-grained token barred from checks."""
+        """Return the newest hundred CI results, or {} if Actions is off, the repository empty or checks barred."""
         try:
             return dict(await self._api.get(repository, path, per_page=100, **query))
         except RefusedError as error:
@@ -241,6 +241,6 @@ class GitHub(HostedForge):
 
 
 def _branch(pull: Json) -> str | None:
-    """None for a fork's, whose name anybody can choose."""
+    """Return the pull request's branch, or None for a fork's, whose name anybody can choose."""
     ours = (pull["head"]["repo"] or {}).get("id") == pull["base"]["repo"]["id"]
     return pull["head"]["ref"] if ours else None

@@ -24,7 +24,7 @@ _TOKEN_SECONDS = 45 * 60  # an installation's token lasts an hour
 
 
 class Api(abc.GitHubAPI):
-    """A `path` is below the repository's own."""
+    """GitHub's REST API. Each `path` argument is relative to the repository's own URL."""
 
     def __init__(self, http: httpx.AsyncClient, settings: GitHub) -> None:
         super().__init__("nightdesk", base_url=settings.api_url, cache=LRUCache(500))
@@ -58,7 +58,7 @@ class Api(abc.GitHubAPI):
         return token
 
     async def _new_token(self, repository: str) -> str:
-        """For that repository alone. Its old name is refused here, so a renamed one is asked for by its id."""
+        """Make a token for this repository alone. GitHub refuses an old name here, so a renamed one goes by id."""
         installation = await self.getitem(f"/repos/{repository}/installation", jwt=self._jwt())
 
         async def make(**only: object) -> str:

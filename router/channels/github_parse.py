@@ -1,4 +1,4 @@
-"""GitHub's objects as events. A webhook and the REST API give the same objects, and so the same keys."""
+"""Turns GitHub's objects into events. A webhook and the REST API give the same objects, and so the same keys."""
 
 from nightdesk.router.channels.forge_events import (
     BY_OTHER,
@@ -36,7 +36,7 @@ def account(user: Json | None) -> Account:
 
 
 def repository(name: str, data: Json) -> Place:
-    """An `internal` repository counts as private to GitHub, yet a whole enterprise reads it."""
+    """Return the repository's place. An `internal` one counts as public, since a whole enterprise reads it."""
     public = not data["private"] or data.get("visibility") == "internal"
     return Place(repository=name, public=public, id=data.get("id"))
 
@@ -50,7 +50,7 @@ def webhook(name: str, payload: Json) -> Event:
     place = repository(data["full_name"], data) if data else Place(repository="github", public=False)
     if issue := payload.get("issue") or payload.get("pull_request"):
         place = thread(place, issue)
-    found = (_ci(name, place, payload) if name in _CI else _talk(name, place, payload, sender)) if data else None
+    found = (_ci(name, place, payload) if name in _CI else _discussion(name, place, payload, sender)) if data else None
     if isinstance(found, Event) and found.drop in (None, BY_OTHER, DELETED):
         return found.but(author=sender) if name in _CI else found
     reason = found.drop if isinstance(found, Event) else found
@@ -60,8 +60,8 @@ def webhook(name: str, payload: Json) -> Event:
     return ignored(place, sender, what, payload, reason, kind)
 
 
-def _talk(name: str, place: Place, payload: Json, sender: Account) -> Event | str | None:
-    """An event, or why there is none."""
+def _discussion(name: str, place: Place, payload: Json, sender: Account) -> Event | str | None:
+    """Return the event for a webhook about an issue, comment or review, or else the reason to drop it, if known."""
     action = payload.get("action")
     match name, action:
         case "issues" | "pull_request", "opened" | "edited":
@@ -185,7 +185,7 @@ def _result(place: Place, key: str, conclusion: str | None, run: Run, detail: st
 
 
 def _pull_of(place: Place, data: Json) -> Place:
-    """The list also has pull requests that strangers opened from our branch to their forks."""
+    """Return the place of a run's pull request, skipping any that strangers opened from our branch to a fork."""
     for pull in data.get("pull_requests") or ():
         if pull and pull["head"]["repo"]["id"] == pull["base"]["repo"]["id"]:
             return place.but(number=pull["number"], pull=True)

@@ -1,4 +1,4 @@
-"""GitLab, hosted or self-managed. A merge request is a pull request here, and a project a repository."""
+"""The GitLab channel, hosted or self-managed. Merge requests are called pull requests, and projects repositories."""
 
 import base64
 import hmac
@@ -110,7 +110,7 @@ class GitLab(HostedForge):
         return gitlab_parse.project(data.get("path_with_namespace", repository), data)
 
     async def _outside_readers(self, repository: str) -> list[str]:
-        """The organisation is the project's group and those above it."""
+        """Return the accounts that can only read the project, and are not in its group or a group above it."""
         members = await self._api.all(repository, "/members/all")
         accounts = (gitlab_parse.account(member) for member in members if member["access_level"] < _DEVELOPER)
         if not (readers := [account for account in accounts if not account.bot]):
@@ -132,7 +132,7 @@ class GitLab(HostedForge):
         return bool(opening and _mailed_now(opening, notes))
 
     async def _inquire(self, event: Event) -> Event:
-        """A webhook tells neither who gets an issue by mail, nor who wrote and changed an edited description."""
+        """Add what a webhook omits: who gets an issue by mail, and who wrote and changed an edited description."""
         described = event.kind == "edit" and event.title is not None
         if event.place.mailed is not None or not event.place.number or (event.place.pull and not described):
             return event
@@ -142,7 +142,7 @@ class GitLab(HostedForge):
         return event.but(place=event.place.but(mailed=bool(opening and _mailed_now(opening, notes))))
 
     async def _fetch(self, place: Place) -> tuple[Event | None, Notes]:
-        """Nothing, if it was deleted."""
+        """Return an issue's or merge request's description and notes, or (None, []) if it was deleted."""
         try:
             return await self._read(place, await self._api.get(place.repository, _path(place.number, pull=place.pull)))
         except RefusedError as error:
@@ -175,13 +175,13 @@ class GitLab(HostedForge):
         return event
 
     async def _failed_jobs(self, repository: str, pipeline: str | None) -> list[Json]:
-        """In the order in which they failed. GitLab leaves out those that were tried again."""
+        """Return a pipeline's failed jobs in the order that they failed. GitLab leaves out retried ones."""
         jobs = await self._api.all(repository, f"/pipelines/{pipeline}/jobs", scope="failed")
         failed = [job for job in jobs if not job["allow_failure"]]
         return sorted(failed, key=lambda job: (job["finished_at"] or "", job["id"]))
 
     async def _read(self, place: Place, data: Json) -> tuple[Event, Notes]:
-        """An issue's or merge request's opening words and its notes, each placed by who could read it when written."""
+        """Return an issue's or merge request's description and notes, each placed by who could read it then."""
         discussions = await self._api.all(place.repository, f"{_path(place.number, pull=place.pull)}/discussions")
         found = sorted(((note, each["id"]) for each in discussions for note in each["notes"]), key=lambda n: n[0]["id"])
         ticket = not place.pull and gitlab_parse.is_ticket(data)
@@ -221,7 +221,7 @@ class GitLab(HostedForge):
             yield self._polled(where, data)
 
     def _said(self, place: Place, data: Json, notes: Notes, window: Window, *, assignments: bool) -> Iterator[Event]:
-        """Notes, and then the end of a merge request. The API tells of approvals and assignments in system notes."""
+        """Yield events for the notes, then a merge request's end. Approvals and assignments are system notes."""
         for note, event in notes:
             if not note["system"]:
                 yield from window.written(note["created_at"], note["updated_at"], event)

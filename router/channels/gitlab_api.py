@@ -12,7 +12,7 @@ from nightdesk.router.channels.forge_http import Client, RefusedError
 
 
 class Api:
-    """A `path` is below the project's own."""
+    """GitLab's REST API. Each `path` argument is relative to the project's own URL."""
 
     def __init__(self, http: httpx.AsyncClient, url: str, token: str) -> None:
         self._client = Client("GitLab", "gitlab.token", http, _refusal)
@@ -34,7 +34,7 @@ class Api:
         return await self._pages(f"{self._url}/groups/{quote(group, safe='')}/members/all", {})
 
     async def _pages(self, url: str, query: dict[str, object]) -> list[Json]:
-        """By number, because the link to the next page names the server as it knows itself, which may be wrong."""
+        """Fetch every page by number. The `next` link names the server as it knows itself, which may be wrong."""
         items: list[Json] = []
         for page in itertools.count(1):
             paged = urlencode(query | {"per_page": 100, "page": page})

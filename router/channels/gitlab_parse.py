@@ -1,4 +1,4 @@
-"""GitLab's objects as events. A webhook and the REST API shape them differently, but give the same keys."""
+"""Turns GitLab's objects into events. A webhook and the REST API shape them differently, but give the same keys."""
 
 import re
 from collections import Counter
@@ -35,20 +35,21 @@ def account(user: Json | None) -> Account:
 
 
 def project(name: str, data: Json) -> Place:
-    """Whoever can sign in reads an `internal` project."""
+    """Return the project's place. An `internal` one counts as public, since whoever can sign in reads it."""
     public = data.get("visibility_level", data.get("visibility")) not in (0, "private")
     return Place(repository=name, public=public, id=data.get("id"))
 
 
 def is_ticket(issue: Json) -> bool:
-    """Whether it is the Service Desk's, so that its comments are mailed to a customer."""
+    """Return whether the issue came from the Service Desk, so that its comments are mailed to a customer."""
     return bool(issue.get("service_desk_reply_to") or _SUPPORT.fullmatch(account(issue["author"]).login))
 
 
 def participants_after(system_note: str, before: Counter[str]) -> Counter[str]:
-    """An issue's external participants, of whom only such notes tell. Two hidden addresses may look the same.
+    """Return an issue's external participants after a system note, the only record of them.
 
-    A note is in its author's language, so any few words about an address add it, unless they say `removed`.
+    They are counted, since two hidden addresses may look the same. A note is in its author's language, so any few words
+    about an address add it, unless they say `removed`.
     """
     named = Counter(_ADDRESS.findall(system_note.lower()))
     words = [word for word in _ADDRESS.sub("", system_note).split() if word not in (",", "and")]
@@ -137,7 +138,7 @@ def opening(place: Place, data: Json, author: Account) -> Event:
 
 
 def editors(notes: Sequence[Json]) -> tuple[Account, ...]:
-    """Who last changed the title, and the description. A Reporter may change anyone's."""
+    """Return who last changed the title, and who the description. A Reporter may change anyone's."""
     changes = ((_CHANGE.match(note["body"]), note["author"]) for note in notes if note["system"])
     return tuple({change[1]: account(author) for change, author in changes if change}.values())
 
@@ -160,7 +161,7 @@ def note(place: Place, data: Json, author: Account, discussion: str | None) -> E
 
 
 def pipeline(place: Place, data: Json) -> Event:
-    """A merge request's own pipeline may be a fork's, so it has no branch until `on_pull` gives it one."""
+    """Return a pipeline's event. A merge request's may be a fork's, so it has no branch until `on_pull` sets one."""
     outcome, source = _OUTCOMES.get(data["status"]), data.get("source") or ""
     number = re.fullmatch(r"refs/merge-requests/(\d+)/\w+", data["ref"])
     run = Run(
@@ -189,7 +190,7 @@ def on_pull(event: Event, pull: Json) -> Event:
 
 
 def branch_of(pull: Json) -> str | None:
-    """None for a fork's, whose name anybody can choose."""
+    """Return the merge request's branch, or None for a fork's, whose name anybody can choose."""
     return pull["source_branch"] if pull["source_project_id"] == pull["target_project_id"] else None
 
 

@@ -1,4 +1,4 @@
-"""What the service offers a channel."""
+"""The `Hub`, through which a channel reads settings, stores triggers and cursors, and reports faults."""
 
 import asyncio
 import logging
@@ -35,15 +35,15 @@ class Hub:
         self._people = {identity.lower(): name for name, known in settings.people.items() for identity in known}
 
     def person(self, account: str) -> str | None:
-        """The member whom `[people]` gives this verified account of the channel."""
+        """Return the member to whom `[people]` gives this verified account, or None."""
         return self._people.get(f"{self.source}:{account}".lower())
 
     def sender(self, account: str) -> str:
-        """The name by which a verified account is known everywhere."""
+        """Return the name by which a verified account is known everywhere."""
         return self.person(account) or f"{self.source}:{account}"
 
     async def wants(self, incoming: Incoming) -> bool:
-        """Whether it is new and a model will read it, so that its files and history are worth fetching."""
+        """Return whether the trigger is new and a model will read it, so its files and history are worth fetching."""
         return await self._store.read(intake.wanted, incoming, self.settings)
 
     async def fetch_earlier(self, incoming: Incoming, fetch: Fetch) -> None:
@@ -63,7 +63,7 @@ class Hub:
                     room -= sum(len(file.content) for file in files)
 
     async def accept(self, *triggers: Incoming, cursors: dict[str, Any] | None = None) -> None:
-        """Store these in order, and with them any `cursors` (JSON; None removes one), in one transaction."""
+        """Store the triggers in order, and any `cursors` (JSON; None removes one), in one transaction."""
 
         def store(tx: Tx) -> list[Incoming]:
             stored = [(each, *intake.accept(tx, each, self.settings, limit="drop")) for each in triggers]
@@ -79,14 +79,14 @@ class Hub:
             self.on_request(request)
 
     async def read(self, query: Callable[..., T], *arguments: Any) -> T:
-        """For a channel's own look at what it has stored."""
+        """Run `query(tx, source, *arguments)` in a read transaction."""
         return await self._store.read(query, self.source, *arguments)
 
     async def cursors(self) -> dict[str, Any]:
         return await self._store.read(listeners.cursors, self.source)
 
     async def report(self, problem: str | None) -> None:
-        """Show what is wrong with the channel, or that nothing is. Cheap when that is not news."""
+        """Record the channel's problem, or None if it works. Nothing is written unless that has changed."""
         if await self._store.read(listeners.listening_problem, self.source) != problem:
             log.warning("%s: %s", self.source, problem or "it works again")
             await self._store.write(listeners.report, self.source, problem)

@@ -1,4 +1,4 @@
-"""Markdown as a flat list of styled spans, which a chat writes in its own markup. Pure.
+"""Parses Markdown into a flat list of styled spans, which each chat writes in its own markup.
 
 A long answer is cut once it is spans, so code stays code and bold stays bold on both sides of a cut.
 """
@@ -42,7 +42,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Chat:
-    """How chats differ."""
+    """The ways in which chats' markup differs."""
 
     link: re.Pattern[str]  # the addresses that may be links
     indent: str  # of a list within a list
@@ -50,14 +50,14 @@ class Chat:
 
 
 def read(markdown: str, chat: Chat) -> list[Span]:
-    """Never empty for a text with anything in it, since chats refuse an empty message."""
+    """Return the text's spans. Only a blank text has none, since chats refuse an empty message."""
     parser = _PARSER if _WHOLE_LINK.sub("", markdown).count("[") < _MAX_BRACKETS else _LINKLESS
     spans = _trimmed(list(_blocks(iter(parser.parse(markdown)), re.split(r"\r\n?|\n", markdown), chat)))
     return spans or _trimmed([Span(markdown)])
 
 
 def cut(spans: Sequence[Span], fits: Callable[[list[Span]], bool]) -> Iterator[list[Span]]:
-    """At the widest gap in the second half of what fits. It is always the same parts for the same spans."""
+    """Split spans into parts that fit, at the widest gap in each part's second half. A repeat gives the same parts."""
     text, starts = "".join(span.text for span in spans), [0, *accumulate(len(span.text) for span in spans)]
 
     def between(start: int, end: int) -> list[Span]:
@@ -93,7 +93,7 @@ def cut(spans: Sequence[Span], fits: Callable[[list[Span]], bool]) -> Iterator[l
 
 
 def _trimmed(spans: list[Span]) -> list[Span]:
-    """Without white space at either end, but for a block's indentation."""
+    """Return the spans without white space at either end, except a code block's indentation."""
     filled = [at for at, span in enumerate(spans) if span.text.strip()]
     if not filled:
         return []
@@ -157,7 +157,7 @@ def _inline(tokens: Sequence[Token], chat: Chat, styles: tuple[str, ...]) -> lis
 
 
 def _flattened(children: Sequence[Token], chat: Chat) -> tuple[str, Iterator[Span]]:
-    """The text in which to look for emphasis, and what each `ATOM` in it stands for."""
+    """Return the text in which to look for emphasis, and the span that each `ATOM` in it stands for."""
     source = [token.markup if token.type == "text_special" else token.content or " " for token in children]
     verbatim = [word.span() for word in _WORD.finditer("".join(source)) if _KEEPS_BACKSLASHES.search(word[0])]
     verbatim_at = {at for span in verbatim for at in range(*span)}
@@ -200,7 +200,7 @@ def _plain(tokens: Sequence[Token], chat: Chat) -> str:
 
 
 def _table(tokens: Sequence[Token], lines: Sequence[str], chat: Chat) -> str:
-    """Chats have no tables, so columns are lined up as code."""
+    """Return a table as lined-up columns, to be shown as code, since chats have no tables."""
     rows: list[list[str]] = []
     for token in tokens:
         if token.type == "tr_open":

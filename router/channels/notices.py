@@ -1,4 +1,4 @@
-"""What alerts, generic events and reminders share: a program sends them, and nobody is there to be answered."""
+"""Helpers for alerts, generic events and reminders: triggers that a program sends, with nobody to be answered."""
 
 import hashlib
 import json
@@ -32,12 +32,12 @@ def digest(*parts: object) -> str:
 
 
 def slug(text: str, limit: int = 60) -> str:
-    """For a thread's name, which people and models have to type."""
+    """Return the text in a form fit for a thread's name, which people and models have to type."""
     return re.sub(r"[^\w.]+", "-", text)[:limit].strip("-")
 
 
 def field_lines(fields: Mapping[str, object], limit: int = 1000) -> list[str]:
-    """`name: value` for each field that has a value, with `limit` characters of it."""
+    """Return a `name: value` line for each field that has a value, clipped to `limit` characters."""
     shown = {
         name: value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in fields.items()

@@ -30,7 +30,7 @@ class Channels:
         self.open: dict[str, Channel] = {}
         self._settings, self._store, self._lease_seconds = settings, store, settings.watchdog.lease_seconds
         self._hubs: dict[str, Hub] = {}
-        self._signs: set[asyncio.Task[None]] = set()
+        self._acknowledgements: set[asyncio.Task[None]] = set()
         for source, section in modules.SECTIONS.items():
             hub = self._hubs[source] = Hub(source, settings, store, http)
             is_set = getattr(settings, section) != Settings.model_fields[section].default
@@ -53,7 +53,7 @@ class Channels:
                 await self._store.write(outbox.try_again, [API, *self._hubs])
             async with asyncio.TaskGroup() as tasks:
                 for source in self.open:
-                    tasks.create_task(self._listen_in_turn(source, holder))
+                    tasks.create_task(self._listen_with_lease(source, holder))
             await asyncio.Event().wait()
         finally:
             for channel in self.open.values():
@@ -69,16 +69,17 @@ class Channels:
             raise UserError(f"Bad setting: home: {error}") from None
 
     def _acknowledge(self, channel: Channel, incoming: Incoming) -> None:
-        async def sign() -> None:
+        async def acknowledge() -> None:
             try:
                 await channel.acknowledge(incoming)
             except ChannelError as error:
                 log.info("%s: could not show that a request was taken: %s", incoming.source, error)
 
-        self._signs.add(task := asyncio.create_task(sign()))
-        task.add_done_callback(self._signs.discard)
+        self._acknowledgements.add(task := asyncio.create_task(acknowledge()))
+        task.add_done_callback(self._acknowledgements.discard)
 
-    async def _listen_in_turn(self, source: str, holder: str) -> None:
+    async def _listen_with_lease(self, source: str, holder: str) -> None:
+        """Listen to the channel while this router holds its lease, so that only one router listens at a time."""
         listening: asyncio.Task[None] | None = None
         try:
             while not (listening and listening.done()):

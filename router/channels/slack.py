@@ -68,7 +68,7 @@ class Slack(Channel):
         return await self._take(slack_events.decode(hook.body))
 
     async def _take(self, payload: Payload) -> Mapping[str, Any] | None:
-        """Returns what to acknowledge it with."""
+        """Store a payload, and return the body to acknowledge it with, if any."""
         if payload.get("type") == "url_verification":
             await self._intake.take(slack_events.read(payload, Us()))
             return {"challenge": payload.get("challenge")}
@@ -119,7 +119,7 @@ class Slack(Channel):
                 await message.posted(await self._upload(message.address, part))
 
     async def _check_audience(self, address: Address) -> None:
-        """A guest may have joined, or the channel been made public, since we were asked."""
+        """Refuse to post if the room has gained readers since the request, as by a guest or by being made public."""
         room = await self._directory.room(address["channel"], seconds=_AUDIENCE_SECONDS)
         if spaces.is_wider(room.space, than=address["space"]):
             readers = "Outsiders" if room.outside else "All members"
@@ -168,7 +168,7 @@ class Slack(Channel):
 
 
 def _with_buttons(text: str, answers: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Slack wants each button to have an `action_id` of its own."""
+    """Return blocks for the text and its buttons. Slack wants each button to have its own `action_id`."""
     buttons = [
         {
             "type": "button",

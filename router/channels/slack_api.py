@@ -30,7 +30,7 @@ _REMEDIES = {
 
 
 class RefusedError(ChannelError):
-    """Slack understood, and would say the same again."""
+    """Slack refused the request, and would refuse it again."""
 
     def __init__(self, code: str, needed: str | None) -> None:
         remedy = f"give the app the scope {needed}, and install it again" if needed else _REMEDIES.get(code)
@@ -53,7 +53,7 @@ class Api:
         return await answer(self.client.api_call(method, http_verb="GET", params=params))
 
     async def ask_patiently(self, method: str, **params: Any) -> dict[str, Any]:
-        """For one of many calls that belong together, where giving up would mean starting over."""
+        """Call a method, waiting out rate limits. Use it in a series of calls that would have to start over."""
         for _ in range(_WAITS):
             try:
                 return await self.ask(method, **params)
@@ -64,7 +64,7 @@ class Api:
         return await self.ask(method, **params)
 
     async def page(self, method: str, field: str, cursor: str | None, **params: Any) -> tuple[list[Any], str | None]:
-        """Its items, and the next one's cursor."""
+        """Return one page's items, and the next page's cursor."""
         page = await self.ask_patiently(method, limit=PAGE, cursor=cursor, **params)
         return page[field], page.get("response_metadata", {}).get("next_cursor")
 
@@ -76,7 +76,7 @@ class Api:
         return items
 
     def owns(self, url: httpx.URL) -> bool:
-        """Whether it is on the API's own host or one below it, such as files.slack.com."""
+        """Return whether the URL is on the API's own host or one below it, such as files.slack.com."""
         api = httpx.URL(self._url)
         return (url.scheme, url.port) == (api.scheme, api.port) and f".{url.host}".endswith(f".{api.host}")
 
@@ -86,7 +86,7 @@ class Api:
 
 
 async def answer(call: Awaitable[AsyncSlackResponse]) -> dict[str, Any]:
-    """The library's own messages hold addresses and whole responses, so none is passed on."""
+    """Return a call's data, or raise `ChannelError`. The library's errors hold URLs, so their text is not used."""
     try:
         return dict((await call).data)  # type: ignore[arg-type]
     except SlackApiError as error:

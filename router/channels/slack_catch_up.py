@@ -27,7 +27,7 @@ _GONE = ("channel_not_found", "not_in_channel", "thread_not_found")
 
 
 class CatchUp:
-    """The cursor is a time before which everything is stored. Reading a message again changes nothing."""
+    """Reads rooms' history from a cursor, a time before which all is stored. Rereading a message changes nothing."""
 
     def __init__(self, hub: Hub, api: Api, directory: Directory, intake: Intake) -> None:
         self._hub, self._api, self._directory, self._intake = hub, api, directory, intake
@@ -37,7 +37,7 @@ class CatchUp:
         self._due.set()
 
     async def run(self) -> NoReturn:
-        """Now, whenever an event could not be taken, and every so often."""
+        """Catch up now, then whenever an event could not be stored, and at intervals."""
         while True:
             self._due.clear()
             await self._once()
@@ -63,7 +63,7 @@ class CatchUp:
         await self._hub.accept(cursors={"since": max(since, started - _OVERLAP)})
 
     async def _rooms(self, since: float, done: set[str]) -> ChannelError | None:
-        """Reads those that are not done. One that fails holds up no other."""
+        """Read the rooms that are not in `done`, and return the last error. A failing room holds up no other."""
         try:
             rooms = await self._directory.joined()
         except ChannelError as error:
@@ -98,7 +98,7 @@ class CatchUp:
                     await self._intake.take(event)
 
     async def _read(self, method: str, *, until: float = 0, **params: Any) -> list[Message]:
-        """History comes newest first. The page that reaches back past `until` shows which older threads have news."""
+        """Return messages, newest first, through the page that passes `until`: it shows older threads with news."""
         messages: list[Message] = []
         cursor = None
         while True:

@@ -36,7 +36,7 @@ class Commands:
         self._tasks: dict[str, asyncio.Task[str | None]] = {}
 
     async def take(self, payload: Payload, event: Event) -> Mapping[str, Any] | None:
-        """Returns the acknowledgement in time. What has not been taken in by then goes on being tried."""
+        """Store a command or press, and return its acknowledgement in time. If storing is slow, it carries on."""
         late = asyncio.Event()
         task = self._start(payload, event, late)
         try:
@@ -50,7 +50,7 @@ class Commands:
         return {"response_type": "ephemeral", "text": notice} if notice else {"response_type": "in_channel"}
 
     async def resume(self) -> None:
-        """Take those that a router had acknowledged when it stopped."""
+        """Store the commands that a router had acknowledged but not yet stored when it stopped."""
         (late := asyncio.Event()).set()
         for name, payload in (await self._hub.cursors()).items():
             if name.startswith(_HELD):
@@ -62,12 +62,15 @@ class Commands:
 
     def _start(self, payload: Payload, event: Event, late: asyncio.Event) -> asyncio.Task[str | None]:
         if event.key not in self._tasks:
-            self._tasks[event.key] = asyncio.create_task(self._see_through(payload, event, late))
+            self._tasks[event.key] = asyncio.create_task(self._store_with_retries(payload, event, late))
             self._tasks[event.key].add_done_callback(lambda _: self._tasks.pop(event.key))
         return self._tasks[event.key]
 
-    async def _see_through(self, payload: Payload, event: Event, late: asyncio.Event) -> str | None:
-        """Returns what its sender alone is to be told. It is stored as it came first, since Slack may be slow too."""
+    async def _store_with_retries(self, payload: Payload, event: Event, late: asyncio.Event) -> str | None:
+        """Try to store the command until it works, and return any notice for its sender alone.
+
+        The raw payload is saved first, since Slack's directory may be slow too.
+        """
         name, deadline = _HELD + event.key, time.monotonic() + _GIVE_UP_SECONDS
         notice: str | None = _LOST
         for failures in itertools.count(1):

@@ -1,4 +1,4 @@
-"""Who an account is, and who can read a room. Slack is asked, and its answers are kept for a short while."""
+"""Asks Slack who an account is and who can read a room, and caches the answers for a short while."""
 
 import asyncio
 import time
@@ -49,7 +49,7 @@ class Room:
 
 
 class Directory:
-    """Each method may raise `ChannelError`. None guesses."""
+    """Looks up accounts and rooms. When Slack can't answer, a method raises `ChannelError` and never guesses."""
 
     def __init__(self, api: Api, hub: Hub) -> None:
         self._api, self._hub = api, hub
@@ -70,7 +70,7 @@ class Directory:
         return Us(identity["user_id"], identity.get("bot_id"))
 
     async def joined(self) -> list[dict[str, Any]]:
-        """The rooms that we are in."""
+        """Return the rooms that the app is in."""
         types = "public_channel,private_channel,mpim,im"
         return await self._api.all("users.conversations", "channels", types=types, exclude_archived=True)
 
@@ -86,7 +86,7 @@ class Directory:
         return self._users[account][1]
 
     async def room(self, room: str, *, seconds: float = _ROOM_SECONDS) -> Room:
-        """As it was at most `seconds` ago."""
+        """Return the room as it was at most `seconds` ago."""
         async with self._looking[room]:
             now = time.monotonic()
             if room not in self._rooms or self._rooms[room][0] + seconds <= now:
@@ -106,7 +106,7 @@ class Directory:
         return Room(room, info.get("name", ""), private, outside, joined=info.get("is_member", True))
 
     async def _has_outsider(self, room: str) -> bool:
-        """False only when every reader has been checked, even those who joined while the checking went on."""
+        """Return whether an outsider reads the room, checking even those who join while the check goes on."""
         checked: set[str] = set()
         while True:
             started = time.monotonic()
@@ -128,7 +128,7 @@ class Directory:
         return sum(not self._knows(account) for account in accounts) > _FEW
 
     async def _list_users(self) -> None:
-        """It goes on from the page that failed. Accounts are noted at the end, or the first would be stale by then."""
+        """Cache every account, resuming at a page that failed. They are cached at the end, so that none is stale."""
         if not self._cursor or time.monotonic() > self._listed_at + _USER_SECONDS:
             self._listed, self._cursor = [], None
         while True:

@@ -1,4 +1,4 @@
-"""Slack's payloads as events: what happened, before we ask who the sender is and who can read the room."""
+"""Parses Slack's payloads into events: what happened, before we ask who the sender is and who can read the room."""
 
 import hashlib
 import json
@@ -26,6 +26,8 @@ _JOINS = ("channel_join", "channel_leave", "group_join", "group_leave", "member_
 
 @dataclass(frozen=True)
 class Us:
+    """The ids by which Slack knows our app."""
+
     user: str = ""
     bot: str | None = None
     app: str | None = None
@@ -117,7 +119,7 @@ class Event:
 
 
 def decode(body: bytes) -> Payload:
-    """Events are JSON. A slash command is a form, and an interaction is JSON in a form's `payload`."""
+    """Parse a request body. An event is JSON, a slash command a form, and an interaction JSON in a form's `payload`."""
     try:
         text = body.decode("utf-8-sig").strip()
         if text.startswith(("{", "[")):
@@ -133,7 +135,7 @@ def decode(body: bytes) -> Payload:
 
 
 def named_us(payload: Payload) -> Us:
-    """Whom the payload was sent to, by its own word."""
+    """Return our own ids as the payload gives them."""
     match payload.get("authorizations"):
         case [{"user_id": str(user), "is_bot": True}, *_]:
             return Us(user, app=payload.get("api_app_id"))
@@ -163,7 +165,7 @@ def read(payload: Payload, us: Us) -> Event:
 
 
 def said(room: str, message: Message, us: Us) -> Event:
-    """A message, whether it came as an event or from a room's history. Its key is the same either way."""
+    """Return a message's event, with the same key whether the message was pushed or read from a room's history."""
     if message.subtype == "tombstone":  # a thread's first message was deleted
         return _deleted(room, message.ts, None)
     text = slack_text.whole(message.text or "", message.blocks or (), message.attachments or ())
@@ -188,7 +190,7 @@ def said(room: str, message: Message, us: Us) -> Event:
 
 
 def edited(room: str, message: Message, us: Us) -> Event:
-    """An edit's time counts whole seconds, so its key also has the text."""
+    """Return an edit's event. An edit's time counts whole seconds, so its key also covers the text."""
     event = said(room, message, us)
     if event.drop == "deleted":
         return event
@@ -256,7 +258,7 @@ def _press(payload: Payload, room: str, action: Payload) -> Event:
 
 
 def _command(command: _Command) -> Event:
-    """Slack keeps a leading slash for itself, so `/nightdesk stop s7` stands for `/stop s7`."""
+    """Return a slash command's event. Slack keeps a leading slash, so `/nightdesk stop s7` means `/stop s7`."""
     text = command.text.strip() or "status"
     found = COMMAND.fullmatch(f"/{text}")
     if found and (not found[2] or found[2].split()[0][1:].isdecimal()):
@@ -266,7 +268,7 @@ def _command(command: _Command) -> Event:
 
 
 def _id(value: Any) -> str | None:
-    """Some events give an id where others give the whole object."""
+    """Return a valid id from a field that holds either the id or the whole object, else None."""
     found = value.get("id") if isinstance(value, dict) else value
     return found if isinstance(found, str) and found.isalnum() and len(found) <= 64 else None
 

@@ -20,7 +20,7 @@ class Files:
         self._hub, self._api = hub, api
 
     async def fetch(self, files: Sequence[File]) -> tuple[list[Attachment], list[str]]:
-        """One message's files, and a note of each that was left out."""
+        """Return one message's files, and a note for each that was left out."""
         fetched, notes, left = [], [], MAX_FILES_BYTES
         for file in files:
             try:
@@ -44,7 +44,7 @@ class Files:
             raise ChannelError(f"the download failed ({type(error).__name__})") from None
 
     async def _download(self, url: httpx.URL, file: File, most: int) -> bytes:
-        """Slack's own hosts want the token at every hop. Once a redirect has left them, no later hop gets it."""
+        """Download a file. The token follows redirects among Slack's hosts, and is dropped once one leaves them."""
         headers = {"Authorization": f"Bearer {self._api.client.token}"}
         for _ in range(_REDIRECTS + 1):
             request = self._hub.http.stream("GET", url, headers=headers, follow_redirects=False, timeout=TIMEOUT)

@@ -29,7 +29,7 @@ _NAMED = 20  # mentions in one message that are looked up
 
 
 def room_key(name: str) -> str:
-    """A room's id or name in the settings, as it is compared."""
+    """Return a room's id or name in the form in which settings are compared."""
     return name.lower().removeprefix("#")
 
 
@@ -38,11 +38,11 @@ class Intake:
         self._hub, self._api, self._directory = hub, api, directory
         self._files = Files(hub, api)
         self._policies = {room_key(name): policy for name, policy in hub.settings.slack.rooms.items()}
-        self._turns: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._room_locks: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def take(self, event: Event, cursors: dict[str, Any] | None = None) -> Incoming:
-        """Stores it with any `cursors`, or raises `ChannelError`. A room's events keep their order."""
-        async with self._turns[event.room]:
+        """Store the event with any `cursors`, or raise `ChannelError`. A room's events keep their order."""
+        async with self._room_locks[event.room]:
             incoming, room = await self._trigger(event)
             if room and (event.spoken or event.command) and await self._hub.wants(incoming):
                 if history := await self._history(event, room):
@@ -101,7 +101,7 @@ class Intake:
         return names
 
     async def _history(self, event: Event, room: Room) -> list[Incoming]:
-        """The thread's first message and the latest before this one."""
+        """Return triggers for the thread's first message and the latest ones before this event."""
         if not event.root:
             return []
         history = []
@@ -123,5 +123,5 @@ class Intake:
 
 
 def _with_note(incoming: Incoming, event: Event) -> Incoming:
-    """Its files are fetched only if a later request may be about them."""
+    """Note the event's files on the trigger, to be fetched only if a later request may be about them."""
     return replace(incoming, unfetched={"files": [file.model_dump() for file in event.files]} if event.files else None)

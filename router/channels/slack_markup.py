@@ -23,7 +23,7 @@ _CLOSES = re.compile(r"(?<=\S)[*_~](?![A-Za-z0-9])")
 
 
 def parts(markdown: str) -> list[str]:
-    """The messages that say it. Slack doesn't name its unit of length, so this counts in the strictest."""
+    """Return the text as Slack messages. Slack doesn't name its unit of length, so this counts in the strictest."""
     pieces = markup.cut(markup.read(markdown, _CHAT), lambda p: len(_written(p).encode("utf-16-le")) <= 2 * MAX_PART)
     return list(map(_written, pieces))
 
@@ -60,7 +60,7 @@ def _lines(spans: Iterator[Span]) -> list[list[Span]]:
 
 
 def _line(spans: list[Span]) -> str:
-    """A zero-width space gives a marker the edge that it needs inside a word, or in a script without spaces."""
+    """Write one line. A marker inside a word, or in a script without spaces, needs a zero-width space beside it."""
     plain = "".join(span.text for span in spans)
     if {*"*_~()"}.isdisjoint(plain) and not any(span.styles or span.code or span.link for span in spans):
         return escape(plain)
@@ -86,7 +86,7 @@ def _styled(spans: list[Span], styles: list[str]) -> str:
 
 
 def _guarded(spans: list[Span]) -> Iterator[Span]:
-    """A word whose own markers Slack would pair becomes code, or if it is an address, a link."""
+    """Yield the spans, making code of any word whose own markers Slack would pair, or a link if it is an address."""
     line = "".join(" " * len(span.text) if span.code or span.link else span.text for span in spans)
     last = {found[0]: found.start() for found in _CLOSES.finditer(line)}
     last |= {_MARKS[style]: len(line) for span in spans for style in span.styles}
@@ -109,7 +109,7 @@ def _guarded(spans: list[Span]) -> Iterator[Span]:
 
 
 def _core(word: re.Match[str]) -> tuple[int, int]:
-    """Where it lies, without the sentence's punctuation."""
+    """Return a word's start and end, without the sentence's punctuation."""
     text = word[0].lstrip("(\"'")
     start, text = word.end() - len(text), text.rstrip(".,:;!?\"'")
     surplus = min(text.count(")") - text.count("("), len(text) - len(text.rstrip(")")))

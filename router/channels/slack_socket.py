@@ -40,7 +40,7 @@ async def connected(url: str, ping_seconds: float) -> AsyncIterator[ClientConnec
 
 
 async def serve(socket: ClientConnection, take: Take) -> None:
-    """Returns when Slack asks for a new connection, and raises `ChannelError` when this one is lost."""
+    """Handle envelopes until Slack asks for a new connection. Raise `ChannelError` if this one is lost."""
     async with asyncio.TaskGroup() as envelopes:
         problem = await _read(socket, lambda frame: envelopes.create_task(_answer(socket, frame, take)))
     if problem:
@@ -62,7 +62,7 @@ async def _read(socket: ClientConnection, start: Callable[[Payload], object]) ->
 
 
 async def _answer(socket: ClientConnection, envelope: Payload, take: Take) -> None:
-    """What could not be stored is not acknowledged, so Slack sends it again."""
+    """Store an envelope and acknowledge it. One that can't be stored is not acknowledged, so Slack resends it."""
     response = None
     try:
         response = await take(envelope["payload"])

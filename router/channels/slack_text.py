@@ -1,4 +1,4 @@
-"""What a Slack message says, as plain text. Blocks are first written as mrkdwn, and then all is read alike."""
+"""Converts a Slack message to plain text. Blocks are first written as mrkdwn, and then all is read alike."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,13 +16,13 @@ def mentioned(mrkdwn: str) -> list[str]:
 
 
 def without_leading(mrkdwn: str, user: str) -> str:
-    """A mention that is all that was said stays."""
+    """Remove a leading mention of `user`, unless the mention is the whole message."""
     mention = _USER.match(mrkdwn := mrkdwn.strip())
     return (mention and mention[1] == user and mrkdwn[mention.end() :].lstrip(",:").strip()) or mrkdwn
 
 
 def readable(mrkdwn: str, names: Mapping[str, str]) -> str:
-    """`names` are by user id."""
+    """Return mrkdwn as plain text. `names` maps user ids to names."""
 
     def read(found: re.Match[str]) -> str:
         if found[3]:
@@ -45,7 +45,7 @@ def readable(mrkdwn: str, names: Mapping[str, str]) -> str:
 
 
 def whole(text: str, blocks: Sequence[Any], attachments: Sequence[Mapping[str, Any]]) -> str:
-    """A person's `text` repeats their rich text. An app's is often only a headline for its blocks."""
+    """Join a message's text, blocks and attachments. A person's `text` repeats their rich text, so that is skipped."""
     shown = [_element(block) for block in blocks if not (text and _type(block) == "rich_text")]
     lines = [text, *(each for each in shown if each not in text)]
     for attachment in attachments:
@@ -72,7 +72,7 @@ def _field(field: Any) -> str:
 
 
 def _element(node: Any) -> str:
-    """Of a kind that Slack adds later, whatever text is in the usual places."""
+    """Return a block or element as mrkdwn. For an unknown kind, take whatever text is in the usual fields."""
     if not isinstance(node, dict):
         return escape(node) if isinstance(node, str) else ""
     inner = [_element(each) for each in _list(node.get("elements"))]

@@ -1,4 +1,4 @@
-"""An event as a trigger, once its sender and its room are known."""
+"""Turns a Slack event into a trigger, once its sender and its room are known."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from nightdesk.shared.channel_settings import OPEN, Policy
 
 
 def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
-    """Only Slack's directory knows of guests, and a mention's event does not say that its channel is private."""
+    """Parse a payload without asking Slack, so guests, and a mention in a private channel, are not recognised."""
     decoded = slack_events.decode(payload)
     found = slack_events.read(decoded, slack_events.named_us(decoded))
     user = User(f"{SOURCE}:{found.account}" if found.account else SOURCE, "bot" if found.bot else "member", found.name)
@@ -25,7 +25,7 @@ def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
 
 
 def trigger(event: Event, user: User, room: Room | None, policy: Policy, names: Mapping[str, str]) -> Incoming:
-    """`names` are those of the users whom it mentions."""
+    """Return the event's trigger. `names` has the names of the users whom it mentions, by id."""
     top = event.root or event.ts
     # What is not itself a message, such as a button's press, belongs where the message that it is about does.
     parents = [event.root] if event.spoken else dict.fromkeys([event.ts, event.root])
@@ -53,5 +53,5 @@ def trigger(event: Event, user: User, room: Room | None, policy: Policy, names: 
 
 
 def _address(event: Event, room: Room) -> Address:
-    """A DM is answered where it was spoken to, so that it reads as a conversation. Elsewhere we start a thread."""
+    """Return where to answer: in a thread, except that a DM is answered in line so that it reads as a conversation."""
     return {"channel": room.id, "thread_ts": event.root or (None if room.partner else event.ts), "space": room.space}

@@ -9,9 +9,9 @@ _CARRIED = 20  # characters of a fence, and of its language, that the next part 
 
 
 def split(markdown: str, fits: Callable[[str], bool]) -> Iterator[str]:
-    """Each part is Markdown of its own: a code block that is cut is closed, and opened again in the next.
+    """Yield parts that are each valid Markdown: a code block that is cut is closed, and opened again in the next.
 
-    `fits` judges a part as the channel will, so after rendering. It is always the same parts for the same text.
+    `fits` judges a part as the channel will, so after rendering. The same text always gives the same parts.
     """
     opening, rest = "", markdown.replace("\r\n", "\n").strip("\n")
     while rest.strip():
@@ -42,7 +42,7 @@ def _cut(opening: str, rest: str, fits: Callable[[str], bool]) -> int:
 
 
 def _resumed(fence: re.Match[str] | None, rest: str) -> tuple[str, str]:
-    """The next part's opening and text. A block that was indented in a list now stands without that list."""
+    """Return the next part's opening fence and text. A code block that was in a list loses the list's indentation."""
     rest = re.sub(r"\A\s*\n", "", rest)
     following = _FENCE.match(rest)
     if fence and following and _closes(following, fence):

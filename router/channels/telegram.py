@@ -1,4 +1,4 @@
-"""Telegram, by long polling or by webhook."""
+"""The Telegram channel, which hears by long polling or by webhook."""
 
 import asyncio
 import hmac
@@ -68,11 +68,12 @@ class Telegram(Channel):
         await (self._watch_hook() if self._secret else self._poll())
 
     async def _poll(self) -> None:
-        """Telegram keeps our place: an offset confirms all before it, so it is sent only once those are stored.
+        """Poll for updates. An offset confirms all updates before it, so it is sent only once those are stored.
 
-        It is sent once and then forgotten, because after a quiet week ids start again at random, perhaps below it.
+        The offset is sent once and then forgotten, because after a quiet week ids start again at random, perhaps below
+        it.
         """
-        if await self._own_hook():  # left from when `webhook_secret` was set
+        if await self._has_own_webhook():  # left from when `webhook_secret` was set
             await self._api.call(self._bot.delete_webhook())
         offset, wait = None, 0
         while True:
@@ -84,8 +85,8 @@ class Telegram(Channel):
             offset = updates[-1]["update_id"] + 1 if updates else None
             wait = 1 if await self._inbox.close_albums(asked_at) else self._settings.poll_seconds
 
-    async def _own_hook(self) -> bool:
-        """Whether a webhook is in polling's way. Another program's is not ours to remove."""
+    async def _has_own_webhook(self) -> bool:
+        """Return whether our own webhook is in polling's way. Raise if another program's is: we must not remove it."""
         url = (await self._api.call(self._bot.get_webhook_info())).url
         if url and not url.endswith(_HOOK_PATH):
             raise ChannelError(
@@ -95,7 +96,7 @@ class Telegram(Channel):
         return bool(url)
 
     async def _watch_hook(self) -> None:
-        """Telegram repeats what it could not deliver for a day, so there is only the fault to show."""
+        """Set the webhook, then report its faults and close albums. Telegram itself resends failures for a day."""
         if self._hook_url:
             await self._api.call(
                 self._bot.set_webhook(self._hook_url, allowed_updates=UPDATES, secret_token=self._secret)
@@ -146,7 +147,7 @@ class Telegram(Channel):
             await message.posted(ref(address["chat"], sent))
 
     async def _current(self, address: Address) -> Address:
-        """Follows a group to its new id, and keeps a private conversation out of a group that anyone can read now."""
+        """Return the address with its group's present id. Refuse a private conversation in a group now public."""
         if address["chat"] > 0:  # a person
             return address
         reader = await self._inbox.reader()
@@ -187,7 +188,7 @@ class Telegram(Channel):
     async def check(self) -> str:
         me = await self._api.call(self._bot.get_me())
         if not self._secret:
-            await self._own_hook()
+            await self._has_own_webhook()
         if me.can_read_all_group_messages:
             return me.name
         return f"{me.name} (privacy mode is on: it hears no mentions in groups where it is not an administrator)"
@@ -202,7 +203,7 @@ def _keyboard(buttons: Mapping[str, str]) -> InlineKeyboardMarkup:
 
 
 def _sendable(file: Attachment) -> str | Attachment:
-    """The file, or a note in its place if Telegram would refuse it."""
+    """Return the file, or a note in its place if Telegram would refuse it."""
     if 0 < len(file.content) <= FileSizeLimit.FILESIZE_UPLOAD:
         return file
     why = "over the 50 MB that Telegram takes" if file.content else "empty"

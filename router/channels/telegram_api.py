@@ -71,7 +71,7 @@ class Api:
         return self._me
 
     async def updates(self, offset: int | None, wait: int, seconds: float) -> list[dict[str, Any]]:
-        """As plain JSON. Telegram ignores the case of a method's name, and the library warns at its own spelling."""
+        """Return updates as plain JSON. The method's name is in lower case, as the library warns at `getUpdates`."""
         arguments = {"offset": offset, "timeout": wait, "allowed_updates": UPDATES}
         return list(await self.call(self.bot.do_api_request("getupdates", arguments), seconds))
 

@@ -36,7 +36,7 @@ class Inbox:
         return Reader(await self._api.me(), self._hub.person, self._hub.settings.telegram.rooms, former)
 
     async def take(self, raw: Mapping[str, Any]) -> None:
-        """The update is stored when this returns. A repeat changes nothing."""
+        """Store an update, or hold it if it is part of an album. A repeat changes nothing."""
         update = typed(raw)
         message = update and (update.message or update.edited_message)
         if update and update.message and update.message.media_group_id:
@@ -62,7 +62,7 @@ class Inbox:
         await self._hub.accept(cursors={f"{_FORMER}{new}": old})
 
     async def close_albums(self, heard_until: float) -> bool:
-        """Make a trigger of each album that was whole by then. Returns whether any other is still held."""
+        """Make a trigger of each album that was whole by `heard_until`. Return whether any other is still held."""
         albums = await self._albums()
         for album, held in list(albums.items()):
             if all(item["at"] + _ALBUM_SECONDS < heard_until for item in held.values()):
@@ -88,7 +88,7 @@ class Inbox:
         return albums
 
     async def _completed(self, reader: Reader, trigger: Incoming, items: Sequence[Message]) -> list[Incoming]:
-        """The trigger with its files, after its history."""
+        """Return the trigger's history, and then the trigger with its files."""
         history, files = reader.history(items[0], trigger), reader.files(items)
         if COMMAND.fullmatch(trigger.text):  # a note about a file would make it no command
             files = []
@@ -102,7 +102,7 @@ class Inbox:
         return (await self._fetch([File.model_validate(file) for file in note["files"]]))[0]
 
     async def _fetch(self, files: Sequence[File]) -> tuple[list[Attachment], list[str]]:
-        """One message's files, and a note of each that was left out."""
+        """Return one message's files, and a note for each that was left out."""
         fetched, notes = [], []
         room, deadline = MAX_FILES_BYTES, time.monotonic() + _FILES_SECONDS
         for file in files:
@@ -119,7 +119,7 @@ class Inbox:
 
 
 def _with_note(trigger: Incoming, files: Sequence[File]) -> Incoming:
-    """They are fetched only if a later request may be about them."""
+    """Note the files on the trigger, to be fetched only if a later request may be about them."""
     return replace(trigger, unfetched={"files": [file.model_dump() for file in files]} if files else None)
 
 

@@ -48,7 +48,7 @@ def _written(spans: Sequence[Span]) -> str:
 
 
 def _span(span: Span) -> str:
-    """Each gets its own tags, because code may not stand inside any other."""
+    """Write one span as HTML. Each gets its own tags, because code may not stand inside any other tag."""
     text = escape(span.text)
     if span.block is not None:
         return f'<pre><code class="language-{span.block}">{text}</code></pre>' if span.block else f"<pre>{text}</pre>"

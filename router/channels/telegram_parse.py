@@ -32,7 +32,7 @@ def load(payload: bytes) -> dict[str, Any]:
 
 
 def typed(raw: Mapping[str, Any]) -> Update | None:
-    """None if it can't be read. It must still be taken, or Telegram would hold back all that follows it."""
+    """Parse an update, or return None. An unreadable one must still be stored, or Telegram holds back the rest."""
     try:
         return Update.model_validate(raw)
     except ValidationError:
@@ -45,7 +45,7 @@ def ref(chat: int, message: int | str) -> str:
 
 @dataclass(frozen=True)
 class Reader:
-    """The defaults read a payload with no settings: everyone is a member, and any bot's name is taken for ours."""
+    """Turns updates into triggers. By default everyone is a member, and any bot's name is taken for ours."""
 
     me: User | None = None
     person: Callable[[str], str | None] | None = None
@@ -104,7 +104,7 @@ class Reader:
         )
 
     def album(self, items: Sequence[Message]) -> list[Incoming]:
-        """One trigger for all of it, and then a record of each other item, so that a reply to any finds the thread."""
+        """Return one trigger for the album, then a dropped one per other item, so a reply to any finds the thread."""
         captions = [self.message(item) for item in items if item.caption]
         first = next((each for each in captions if each.addressed), (captions or [self.message(items[0])])[0])
         whole = replace(first, text="\n".join(each.text for each in captions) or first.text)
@@ -112,14 +112,14 @@ class Reader:
         return [whole, *(replace(each, drop="album_item", addressed=False) for each in others)]
 
     def history(self, message: Message, trigger: Incoming) -> list[Incoming]:
-        """Bots can't read a chat's past. All that they get is the message that this one answers."""
+        """Return the message that this one answers, as history. That is all that a bot can read of a chat's past."""
         if not message.parent or self._is_ours(message.parent) or not (quoted := self.message(message.parent)).text:
             return []
         place: dict[str, Any] = {"thread": trigger.thread, "room": trigger.room, "parents": trigger.parents[1:]}
         return [replace(quoted, **place, key=f"history/{quoted.key}", drop="history", addressed=False, unheard=None)]
 
     def files(self, items: Sequence[Message]) -> list[File]:
-        """With that of the message answered, since "look at this" is often said to somebody's screenshot."""
+        """Return the messages' files and that of the message answered, as "look at this" often means that one."""
         quoted = items[0].parent if self._quotable(items[0]) and not self._is_ours(items[0].parent) else None
         return [file for message in (*items, quoted) if message and (file := message.file)]
 
@@ -144,7 +144,7 @@ class Reader:
         return replace(pressed, text=press.data, addressed=True, key=f"press/{press.id}", parents=parents)
 
     def _by(self, author: User | Chat | None, message: Message) -> Incoming:
-        """An empty trigger from this author, where the message is."""
+        """Return a trigger with no text from this author, in the message's chat and thread."""
         chat, parent = message.chat, message.parent
         # Outside a forum's topics, `message_thread_id` is the start of a chain of replies.
         root = message.message_thread_id if parent and not message.is_topic_message else None
@@ -207,7 +207,7 @@ class Reader:
         return Policy() if chat.type == "private" else self.room(chat.id)
 
     def _quotable(self, message: Message) -> bool:
-        """An outsider's words and files don't ride in on a member's reply, unless outsiders are heard there."""
+        """Return whether the message answered may be quoted. An outsider's may be only where outsiders are heard."""
         if (parent := message.parent) is None:
             return False
         quoted = self._by(parent.sender_chat or parent.user, parent)

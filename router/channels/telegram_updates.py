@@ -127,7 +127,7 @@ class Message(BaseModel):
 
     @property
     def parent(self) -> "Message | None":
-        """In a forum, a message that answers nothing is a reply to its topic's creation."""
+        """Return the message that this one answers. In a forum, a reply to the topic's creation answers nothing."""
         parent = self.reply_to_message
         return parent if parent and parent.message_id != self.topic else None
 
@@ -166,7 +166,7 @@ class Update(BaseModel):
 
 
 def content(message: Message) -> str:
-    """What a message says, in Markdown. Empty for the service's own notices, and for kinds that we don't know."""
+    """Return what a message says, in Markdown, or "" for Telegram's own notices and for unknown kinds."""
     text = _written(message) or _described(message)
     if text and (origin := message.forward_origin):
         author = origin.sender_user or origin.sender_chat or origin.chat
@@ -175,7 +175,7 @@ def content(message: Message) -> str:
 
 
 def mentions(message: Message, is_us: Callable[[str], bool]) -> bool:
-    """By Telegram's own marks, so that our name in code, or in what somebody else wrote, doesn't count."""
+    """Return whether Telegram marks a mention of us, so our name in code or in a forward doesn't count."""
     units = _encode(message.text or message.caption)
     return not message.forward_origin and any(
         is_us(_decode(units, entity.offset, entity.offset + entity.length).partition("@")[2])
@@ -221,7 +221,7 @@ def _described(message: Message) -> str:
 
 
 def _flattened(rich: object, gap: str = "") -> str:
-    """The words of a rich message: a line for each block, item and table row."""
+    """Return the words of a rich message: a line for each block, item and table row."""
     if isinstance(rich, list):
         return gap.join(_flattened(part, " | " if gap else "") for part in rich)
     if isinstance(rich, dict):

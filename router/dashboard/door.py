@@ -1,4 +1,4 @@
-"""Signing in and out."""
+"""The dashboard's login: signing in by link or token, and signing out."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Home: what needs you, what is running, what finished, and a chat."""
+"""The home page: what needs you, what is running, what finished, and a chat."""
 
 from sqlalchemy import ColumnElement, select
 

@@ -1,4 +1,4 @@
-"""The pages that show the whole service: its timeline, spending, mind and health."""
+"""The pages that show the whole service: its timeline, spending, memories and health."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -45,7 +45,7 @@ def timeline(tx: Tx, visit: Visit) -> Values:
 
 
 def spend(tx: Tx, visit: Visit) -> Values:
-    """The whole service's for the operator. A person sees their own, as the rest includes private work."""
+    """Load the whole service's spending for the operator. Others see their own, as the rest includes private work."""
     caps, whole = visit.service.settings.budget, visit.service.caller.is_operator
     today = datetime.fromtimestamp(tx.now, UTC).date()
     names = [(today - timedelta(back)).isoformat() for back in range(_DAYS)]

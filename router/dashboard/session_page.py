@@ -1,4 +1,4 @@
-"""Sessions: the list, and one with its steps."""
+"""The pages that list sessions, and show one session with its steps."""
 
 from sqlalchemy import ColumnElement, select
 

@@ -1,4 +1,4 @@
-"""A trajectory's steps, in the pieces that a person reads."""
+"""Splits a trajectory's steps into labelled pieces for a person to read."""
 
 import json
 from dataclasses import dataclass

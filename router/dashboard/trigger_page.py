@@ -1,4 +1,4 @@
-"""Triggers: the list, and one's whole path from arrival to delivery."""
+"""The pages that list triggers, and show one trigger's whole path from arrival to delivery."""
 
 import json
 from typing import get_args
@@ -39,7 +39,7 @@ def load(tx: Tx, visit: Visit) -> Values:
 
 
 def _decision(tx: Tx, trigger: Trigger) -> list[Piece] | None:
-    """The Router's calls that name it or its thread, each with its result. None if the Router never saw it."""
+    """Return the Router's calls about the trigger or its thread, with results, or None if it never saw the trigger."""
     if not (reply := tx.get(Step, trigger.decided_in) if trigger.decided_in else None):
         return None
     calls = reply.data["calls"]

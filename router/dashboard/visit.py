@@ -1,4 +1,4 @@
-"""What a page is given."""
+"""The `Visit` that each page's loader is given: the service, the visitor and the request's parameters."""
 
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -22,7 +22,7 @@ class Visit:
     asked: dict[str, str]  # the address's parameters
 
     def newest(self, tx: Tx, table: type[Row], query: Select[Row], rows: int = ROWS) -> tuple[list[Row], str | None]:
-        """A page of rows, newest first, and the link to older ones."""
+        """Return a page of rows, newest first, and the link to older ones."""
         if before := table.number_of(self.asked.get("before", "")):
             query = query.where(table.id < before)
         found = list(tx.scalars(query.order_by(table.id.desc()).limit(rows + 1)))
