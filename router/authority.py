@@ -1,4 +1,4 @@
-"""The certificate authority that only sandboxes trust, so that their proxy can open TLS."""
+"""The certificate authority that only sandboxes trust, so that their proxy can read HTTPS requests."""
 
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
@@ -15,7 +15,7 @@ _SKEW, _LIFE = timedelta(days=7), timedelta(days=365)
 
 
 class Authority:
-    """Its key follows from `seed`, so every router has the same authority and nothing is stored."""
+    """A certificate authority whose key is derived from `seed`, so all routers share it and nothing is stored."""
 
     def __init__(self, seed: bytes) -> None:
         self._key = ec.derive_private_key(int.from_bytes(seed[:31]) + 1, ec.SECP256R1())
@@ -31,7 +31,7 @@ class Authority:
         self.certificate = self._signed(draft, self._key)
 
     def issue(self, host: str, now: float) -> str:
-        """A certificate for this host alone and then its key, in PEM. It has all that strict clients ask for."""
+        """Return a PEM certificate for this host alone, then its key. It has all that strict clients ask for."""
         key, today = ec.generate_private_key(ec.SECP256R1()), datetime.fromtimestamp(now, UTC)
         draft = (
             x509.CertificateBuilder(subject_name=_name("Nightdesk sandbox proxy"))

@@ -1,4 +1,4 @@
-"""What the Router's model is shown: the triggers to decide, and lines of context."""
+"""Chooses the triggers for the Router's next model call, and writes them out with their context."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from nightdesk.shared.text import Event, clip, json_line, json_lines, steer_even
 
 MAX_TRIGGERS = 50
 _LOOKED_AT = 2 * MAX_TRIGGERS
-_PARTS = 7  # into which overheard triggers are split after a failed call. Urgent ones go one by one
+_PARTS = 7  # overheard triggers are split this many ways after a failed call. Urgent ones go one by one
 _TEXT_CHARS = 6000  # enough to route by; a Worker gets the whole text, and a report is passed on whole
 _SESSIONS = 40
 _MACHINES = 10
@@ -35,19 +35,19 @@ class Batch:
     history: History
     events: str
     triggers: list[int]
-    noted: list[int]  # forwarded triggers that `events` tells of
+    noted: list[int]  # the forwarded triggers that `events` mentions
     bare: str = ""  # the events with no context but the time
     threads: Sequence[int] = ()
     suspect: bool = False  # its triggers were in a call that failed
     probe: bool = False  # if its call fails, find out whether the model answers other requests
-    usage: int = 0  # what is reserved for deciding it
+    usage: int = 0  # the id of the budget reservation for its call
 
 
 def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigger], float | None]:
-    """The candidates for the next batch, and when the first of those that wait for another try is due.
+    """Return the candidates for the next batch, and the time at which the first trigger that awaits a retry is due.
 
-    Urgent triggers go first, with every fourth place kept for an overheard one. Those that were in a failed call
-    are tried apart from the rest, and in turn with it.
+    Urgent triggers go first, with every fourth place kept for an overheard one. Triggers that were in a failed call are
+    tried apart from the rest, and in turn with it.
     """
     taken = {number for batch in slow for number in batch.triggers}
     held = {thread for batch in slow if not batch.suspect for thread in batch.threads}  # to keep their order
@@ -65,7 +65,7 @@ def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigge
 
 
 def _in_turns(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]:
-    """Each person's first, then each one's second, and so on, so that one person's flood holds up nobody else."""
+    """Return each person's first pending trigger, then their second, and so on, so that no flood holds up others."""
     found = tx.rows(Trigger, sort, state="pending", space=space, limit=_LOOKED_AT)
     if len(found) == _LOOKED_AT:
         person = case((Trigger.kind == "report", Session.requester), else_=Trigger.sender)
@@ -77,11 +77,11 @@ def _in_turns(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]:
     seen, places = Counter[str](), {}
     for trigger, name in people.items():
         places[trigger], seen[name] = seen[name], seen[name] + 1
-    return sorted(found, key=lambda trigger: (places[trigger], seen[people[trigger]]))  # the fewer, the sooner
+    return sorted(found, key=lambda trigger: (places[trigger], seen[people[trigger]]))  # people with fewer go first
 
 
 def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settings: Settings) -> Batch:
-    """As many candidates as fit half the budget, and at least one, shown in the order that they came."""
+    """Build a batch of the candidates that fit half the token budget (at least one), in their order of arrival."""
     lines: dict[Trigger, str] = {}
     room = budget // 2
     for trigger in candidates:

@@ -1,4 +1,4 @@
-"""Commands that code answers, from the verified sender. They work when no model does, and no model can give one."""
+"""Slash commands such as /stop. Code answers them, so they work when no model does, and no model can give one."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ COMMAND = re.compile(
     r"\s*/(status|halt|stop|resume|approve|deny|release|cancel)(?:\s+(a[0-9]+\s+(?:once|always)|\S+))?\s*",
     re.IGNORECASE,
 )
-# These need no slash to be plain.
+# Commands that name an id, and so are unambiguous without a slash.
 WITH_ID = r"(?:approve a[0-9]+(?: always)?|(?:deny a|release t|cancel r|(?:stop|resume) s)[0-9]+)"
 _LISTED = 20
 _EXAMPLES = {"release": "t41", "cancel": "r3"}
@@ -28,7 +28,7 @@ Accept = Callable[[Incoming], tuple[Trigger, bool]]
 
 
 def answer(tx: Tx, trigger: Trigger, accept: Accept) -> bool:
-    """Carry out the trigger if it is a command for us, and say whether it was."""
+    """Carry out the trigger if it is a command for the agent, and return whether it was."""
     if not (command := COMMAND.fullmatch(trigger.text)) or trigger.role == "bot":
         return False
     name, ref = command[1].lower(), command[2] and command[2].lower()
@@ -72,7 +72,7 @@ def _run(tx: Tx, trigger: Trigger, name: str, ref: str | None, accept: Accept) -
 
 
 def _on_pull(tx: Tx, trigger: Trigger, session: Session, name: str, ref: str | None) -> str:
-    """Its readers may be outside the session's space, so a command reaches that session alone, and quotes nothing."""
+    """Answer a command on a pull request. Outsiders may read there, so it reaches one session and quotes nothing."""
     if name not in ("status", "stop", "resume") or ref not in (None, session.ref):
         return "A command here reaches only this pull request's session. Give this one where the work was asked for."
     if name == "stop":
@@ -111,7 +111,7 @@ def _status(tx: Tx, trigger: Trigger) -> str:
 
 
 def _named(tx: Tx, trigger: Trigger, ref: str | None) -> list[Session]:
-    """The named live session, or else all that this thread has asked for. An outsider reaches only their own."""
+    """Return the named live session, or else all that this thread asked for. An outsider reaches only their own."""
     query = select(Session).where(Session.state.in_(LIVE), Session.space == trigger.space)
     if ref:
         query = query.where(Session.id == Session.number_of(ref))
@@ -123,7 +123,7 @@ def _named(tx: Tx, trigger: Trigger, ref: str | None) -> list[Session]:
 
 
 def _only_one_in_room(tx: Tx, trigger: Trigger) -> list[Session]:
-    """In a flat direct chat, a bare command is a thread of its own."""
+    """Return the room's live session if it has exactly one. In a flat direct chat, a command is its own thread."""
     if not trigger.thread.room or spaces.person_of(trigger.space) != trigger.sender:
         return []
     query = select(Session).join(Link).join(Thread, Thread.id == Link.thread_id).where(Session.state.in_(LIVE))
@@ -148,6 +148,6 @@ def _stop(tx: Tx, trigger: Trigger, ref: str | None) -> str:
 
 
 def _undecided(tx: Tx, trigger: Trigger) -> list[Trigger]:
-    """The sender's own requests in this thread that have not reached a Worker."""
+    """Return the sender's own requests in this thread that have not reached a Worker."""
     pending = select(Trigger).filter_by(thread_id=trigger.thread_id, state="pending", sender=trigger.sender)
     return list(tx.scalars(pending.where(Trigger.addressed).order_by(Trigger.id)))

@@ -1,4 +1,4 @@
-"""A session's record of connections, by host, and what its Worker is told of the refused ones."""
+"""Counts each session's network connections by host, and tells its Worker about the refused ones."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -44,7 +44,7 @@ def record(tx: Tx, machine: str, frame: Connections, vault: Vault) -> None:
 
 
 def note_indexes(tx: Tx, machine: str, frame: Indexes) -> None:
-    """Only to show. Each knock says for itself whether it is for an index."""
+    """Store the machine's package indexes, for display only: each host question says itself if it is for one."""
     tx.get_one(Machine, machine).indexes = [headline(clean(host), 253) for host in frame.hosts[:50]]
 
 
@@ -54,7 +54,10 @@ def row_for(tx: Tx, session: Session, host: str) -> Connection:
 
 
 def masked(tx: Tx, session: Session, host: str, vault: Vault) -> str:
-    """A name comes in lower case, and whole: the spaces keep its ends from being taken for those of a cut secret."""
+    """Return the host's name with any secret in it masked.
+
+    Host names arrive in lower case. The padding keeps the name's ends from being taken for the ends of a cut secret.
+    """
     secrets = [(name, type(value)(value.lower())) for name, value in vault.to_mask(tx, session.space)]  # Whole stays so
     return masking.mask(f" {host} ", secrets).strip()
 
@@ -67,7 +70,10 @@ def pending(host: str, question: Approval) -> str:
 
 
 def with_refusals(tx: Tx, result: Result) -> Result:
-    """Of a refused HTTPS connection, most programs show only the number. Only a checkout's steps are for the Worker."""
+    """Append to a job's output why its connections were refused, since most programs show only a status code.
+
+    Among the steps of service jobs only a checkout's get this, since the Worker reads no others.
+    """
     job = tx.find(Job, result.job.partition("-")[0])
     if not job or (job.errand_id and tx.get_one(Job, job.errand_id).operation["type"] != "checkout"):
         return result
@@ -79,7 +85,7 @@ def with_refusals(tx: Tx, result: Result) -> Result:
 
 
 def _asked_meanwhile(tx: Tx, job: Job) -> Iterator[str]:
-    """A daemon that has restarted knows nothing of the connections that waited."""
+    """Yield a notice for each host asked about since the job began. A restarted daemon has forgotten them."""
     for row in tx.rows(Connection, session_id=job.session_id):
         question = tx.get(Approval, row.approval_id) if row.approval_id else None
         if question and question.state == "pending" and question.created_at >= job.created_at:

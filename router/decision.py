@@ -40,7 +40,7 @@ class Decision:
         self._recalling = bool(found) and any(trigger.recalls < MAX_RECALLS for trigger in self._batch)
 
     def carry_out(self, calls: Sequence[Call], delay: float) -> list[str]:
-        """Returns each call's result. Acts go first, so that a reply settles only what they leave."""
+        """Carry out the calls and return each one's result. Actions go first, so replies settle only what is left."""
         tools: dict[int, RouterTool] = {}
         results: dict[int, str] = {}
         for index, call in enumerate(calls):
@@ -67,7 +67,7 @@ class Decision:
         return [results[index] for index in range(len(calls))]
 
     def _sole_unnamed(self, tools: Iterable[RouterTool]) -> Trigger | None:
-        """The trigger that a `steer` or `stop` which names none can only be about."""
+        """Return the one request that no call names, if any. A `steer` or `stop` without triggers is about it."""
         named = {ref for tool in tools for ref in getattr(tool, "triggers", None) or []}
         unnamed = [trigger for trigger in self._batch if trigger.ref not in named]
         return unnamed[0] if len(unnamed) == 1 and unnamed[0].addressed else None
@@ -115,7 +115,7 @@ class Decision:
                 return self._reply(tool, named)
 
     def _only_observed(self, tool: Dispatch | Reply | Steer | Stop | Attach, named: list[Trigger]) -> bool:
-        """If so, what the Router would have done is recorded on the triggers."""
+        """Return whether the call is about observed rooms only. If so, record on the triggers what it would do."""
         about = named or [t for t in self._batch if not isinstance(tool, Reply) or t.thread.name == tool.thread]
         if not about or any(trigger.urgent or trigger.thread.mode != "observe" for trigger in about):
             return False
@@ -158,7 +158,7 @@ class Decision:
         return "Sent."
 
     def _share(self, tool: Share) -> str:
-        """The request for approval is the answer to the member who asked."""
+        """Ask for approval to share. That request also serves as the answer to the member who asked."""
         asking = self._sole_asker("sharing")
         approval = approvals.ask_to_share(self._tx, tool, asking[0].thread, asking[0].sender, None)
         for trigger in asking:
@@ -181,7 +181,7 @@ class Decision:
         return lists.page(self._tx, self._space, tool, self._settings) or self._found[tool]
 
     def _change_memory(self, tool: Remember | Forget) -> str:
-        """Only a member's own words in this batch do. Talk that was overheard can add, but not remove."""
+        """Remember or forget, on a member's own words in this batch. Overheard talk can add, but not remove."""
         named, _ = self._resolve([tool.trigger] if tool.trigger else [])
         said = next(iter(named if tool.trigger else self._sole_asker("a change to memory")), None)
         if said is None or not said.is_members_own or said.kind == "reminder":
@@ -254,7 +254,7 @@ class Decision:
         return error.result
 
     def _resolve(self, refs: list[str]) -> tuple[list[Trigger], list[Trigger]]:
-        """The named triggers of this batch, and the space's older ones."""
+        """Return the named triggers in two lists: those of this batch, and the space's older ones."""
         older = []
         for ref in sorted(set(refs) - {trigger.ref for trigger in self._batch}):
             trigger = self._tx.find(Trigger, ref)
@@ -284,7 +284,7 @@ class Decision:
 
 
 def _ignore(triggers: list[Trigger]) -> str:
-    """A Worker's report on work that a person asked for is their answer, so it stays to be passed on."""
+    """Mark the triggers as ignored, except a Worker's report that a person waits for, which must be passed on."""
     awaited = [t for t in triggers if t.is_report and t.source == "worker" and t.session and not t.session.speculative]
     for trigger in triggers:
         if trigger not in awaited:
@@ -299,7 +299,7 @@ def _is_request(trigger: Trigger) -> bool:
 
 
 def _answers_comments(trigger: Trigger) -> bool:
-    """Such a report goes out as written: a pull request's readers may be outside the Router's space."""
+    """Return whether this report answers pull request comments. It goes out as written: outsiders may read it."""
     return trigger.is_report and trigger.session is not None and pulls.on_thread(trigger.session, trigger.thread)
 
 

@@ -1,4 +1,4 @@
-"""Where a message goes: its own thread, or home if that can't be answered."""
+"""Chooses where a message goes: to its own thread, or to the home channel if that thread can't be answered."""
 
 from dataclasses import dataclass
 
@@ -40,13 +40,13 @@ def of(tx: Tx, message: Message, home: Destination) -> Destination:
 
 
 def text_of(message: Message) -> str:
-    """Away from its thread, a message says what it is about."""
+    """Return the text to send. A message that goes somewhere other than its thread begins with the thread's name."""
     thread = message.thread
     return message.text if thread.via or thread.source in (HOME, API) else f"{thread.name}:\n\n{message.text}"
 
 
 def _told_at_home(tx: Tx, message: Message) -> bool:
-    """Several alerts about one incident each get its outcome, and the team needs it once."""
+    """Return whether the same text went home lately. Each alert of one incident gets its outcome; one is enough."""
     same = select(Message).join(Thread).where(Thread.via.is_(None), Thread.space == spaces.TEAM)
     same = same.where(Message.session_id == message.session_id, Message.text == message.text)
     same = same.where(Message.id.between(message.id - 100, message.id - 1))

@@ -38,7 +38,7 @@ _FOLLOW = (
 def dispatch(
     tx: Tx, tool: Dispatch, triggers: Sequence[Trigger], quoted: Sequence[Trigger], settings: Settings
 ) -> Session:
-    """`triggers` are in the batch; `quoted` are older ones that the Router named as well."""
+    """Start a session for `triggers`, which are in the batch. `quoted` are older ones that the Router also named."""
     reporters = [trigger.session for trigger in triggers if trigger.is_report and trigger.session]
     from_person = any(trigger.role == "member" and trigger.kind != "reminder" for trigger in triggers)
     rounds = max(reporter.rounds for reporter in reporters) + 1 if reporters and not from_person else 0
@@ -84,7 +84,7 @@ def dispatch(
 
 
 def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
-    """Gives a pull request's follower its task and its checkout, just before the first thing that it has to read."""
+    """Give a pull request's follower its task and its checkout, just before the first event that it has to read."""
     if not pulls.is_follower(session) or tx.first(InboxItem, session_id=session.id, kind="task"):
         return
     brief, *rest = _setting(tx, session, settings)
@@ -131,7 +131,7 @@ def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, a
 
 
 def attach(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
-    """Their threads are the session's from now on, and get its outcome."""
+    """Give the triggers' threads to the session, so that they get its outcome."""
     if not session.live or session.following:
         raise ToolError(f"{session.ref} has given its outcome. Reply with it, steer, or dispatch.")
     if not all(inbox.accepts(session, trigger) and not trigger.is_report for trigger in triggers):
@@ -153,7 +153,7 @@ def catch_up(tx: Tx, threads: set[Thread], batch: Sequence[int], delay: float) -
 
 
 def _check_machine(tx: Tx, name: str, space: str, requester: str, triggers: Sequence[Trigger]) -> None:
-    """Only its owner's own request starts work on a personal machine: never a guess, a report, a clock or a bot."""
+    """Refuse a machine that can't be used here. Only its owner's own request starts work on a personal machine."""
     machine = tx.get(Machine, name)
     if machine is None or not placement.may_use(machine, space, requester):
         raise ToolError(
@@ -166,7 +166,7 @@ def _check_machine(tx: Tx, name: str, space: str, requester: str, triggers: Sequ
 
 
 def _asks(trigger: Trigger) -> bool:
-    """Whether a person waits on this trigger: their own request, or a report on one."""
+    """Return whether a person waits on this trigger: it is their own request, or a report on one."""
     return trigger.addressed or (trigger.is_report and trigger.session is not None and not trigger.session.speculative)
 
 
@@ -212,7 +212,7 @@ def _setting(tx: Tx, session: Session, settings: Settings) -> list[Event]:
 
 
 def _memories(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> list[Event]:
-    """Work on someone's own computer listens to them alone, so it gets nobody else's."""
+    """Return the memory events for a new session. Work on a personal machine gets only its owner's memories."""
     owner = session.machine.owner if session.machine else None
     chosen, left_out = memories.chosen(
         tx, session.space, triggers, memories.PROMPT_TOKENS, session.brief, only_from=owner

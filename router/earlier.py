@@ -1,4 +1,4 @@
-"""What was said and posted before a request, so that "fix that" and "look at that" work."""
+"""Gives a session the messages and files from before its request, so that "fix that" and "look at that" work."""
 
 from collections.abc import Sequence
 
@@ -42,7 +42,7 @@ def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence
 
 
 def give_files(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
-    """To a session that is steered: those posted in these threads, or their rooms, since it began."""
+    """Give a steered session the files that it lacks from these threads, or from their rooms since it began."""
     if not triggers:
         return
     given = select(InboxItem.trigger_id).where(InboxItem.session_id == session.id, InboxItem.trigger_id.is_not(None))
@@ -55,7 +55,7 @@ def give_files(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
 
 
 def unfetched(tx: Tx, thread: Thread | None, space: str, room: str | None) -> list[Trigger]:
-    """The messages, newest first, whose files a request here would bring to a Worker if they were fetched."""
+    """Return the messages, newest first, with unfetched files that a request in this thread would bring along."""
     talk = _talk([])
     where = _in_threads({thread} if thread else set())
     if room and not _newest(tx, talk, where, 1):
@@ -65,7 +65,7 @@ def unfetched(tx: Tx, thread: Thread | None, space: str, room: str | None) -> li
 
 
 def _talk(triggers: Sequence[Trigger]) -> Select[Trigger]:
-    """Nothing else that a rule dropped may reach a prompt."""
+    """Return a query for the messages before these triggers, without dropped ones that no prompt may hold."""
     # A dropped edit is read through its message, unless it is all that we have of that.
     overheard = Trigger.reason.in_(("edit", *NOT_FOR_US)) & ((Trigger.kind != "edit") | Trigger.edit_of.is_(None))
     shown = or_(Trigger.state != "dropped", overheard)
@@ -84,7 +84,7 @@ def _in_rooms(threads: set[Thread]) -> ColumnElement[bool]:
 
 
 def _lately(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool]) -> ColumnElement[bool]:
-    """A thread is one subject from its start, and a room is not."""
+    """Return a condition for only the latest messages. A thread is one subject from its start, but a room is not."""
     return Trigger.id.in_([trigger.id for trigger in _newest(tx, talk, where, _MESSAGES)])
 
 
@@ -100,7 +100,7 @@ def _latest(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool]) -> list[T
 
 
 def _put(tx: Tx, session: Session, rows: Sequence[Trigger | Message], kind: inbox.Kind) -> None:
-    """Each image costs tokens at every step, so only those that were posted last are shown."""
+    """Put the rows into the inbox as `earlier` events. Images cost tokens at every step, so only the last are shown."""
     rows = sorted(set(rows), key=_age)
     posts = [row for row in rows if isinstance(row, Trigger) and row.files]
     for row in rows:

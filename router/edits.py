@@ -1,4 +1,4 @@
-"""What an edit or a deletion does to the message that it is about, in any channel."""
+"""Applies an edit or a deletion to the message that it is about, in any channel."""
 
 import json
 
@@ -15,11 +15,11 @@ from nightdesk.shared.text import clip, json_line
 
 DELETED = "deleted"
 _MARK = "[edited]"
-_RESTARTS = 3  # of a Router that is deciding it, or edits could keep it from ever finishing
+_RESTARTS = 3  # edits that may restart the Router's turn. More could keep it from ever finishing
 
 
 def same_message(tx: Tx, incoming: Incoming) -> list[Trigger]:
-    """The triggers that have its `ref`, in any space: a room's readers may have changed since."""
+    """Return the triggers with the same `ref`, from any space, since a room's readers may have changed."""
     if not incoming.ref:
         return []
     with tx.everywhere():
@@ -28,12 +28,12 @@ def same_message(tx: Tx, incoming: Incoming) -> list[Trigger]:
 
 
 def is_deleted(known: list[Trigger]) -> bool:
-    """News of a deletion may overtake the message."""
+    """Return whether the message has been deleted. News of a deletion can arrive before the message does."""
     return any(DELETED in (each.withheld, each.reason) for each in known)
 
 
 def apply(tx: Tx, trigger: Trigger, incoming: Incoming, known: list[Trigger]) -> None:
-    """`trigger` has just been stored, and `known` is what `same_message` found before that."""
+    """Apply the newly stored trigger if it edits or deletes. `known` is what `same_message` found before it."""
     if incoming.drop == DELETED:
         for each in known:
             withholding.withhold(tx, each, "deleted")
@@ -47,7 +47,7 @@ def apply(tx: Tx, trigger: Trigger, incoming: Incoming, known: list[Trigger]) ->
 
 
 def _counts(edit: Trigger, original: Trigger) -> bool:
-    """Nothing reaches a model by an edit that it would not have read as a message from that editor."""
+    """Return whether the edit takes effect. It does only if a model would have read a message from that editor."""
     own = (edit.sender, edit.role) == (original.sender, original.role)
     heard = (
         edit.state != "dropped" or edit.reason in ("edit", *NOT_FOR_US) or edit.reason == original.reason == "outsider"
@@ -83,7 +83,7 @@ def _replace(tx: Tx, edit: Trigger) -> None:
 
 
 def _refresh_unread(tx: Tx, older: list[Trigger], edit: Trigger) -> None:
-    """In the lines that sessions have yet to read, and in a brief that was written from the old text."""
+    """Put the edited text into the inbox lines that sessions have yet to read, and into briefs that quote it."""
     refs, texts = {each.ref for each in older if not each.withheld}, [each.text for each in older]
     live = select(Session.id).where(Session.space == edit.space, Session.ended_at.is_(None))
     unread = tx.scalars(select(InboxItem).where(InboxItem.session_id.in_(live), InboxItem.unread)).all()

@@ -1,4 +1,4 @@
-"""The state of the whole service, for Prometheus. It is read from SQL, so every router reports the same."""
+"""Prometheus gauges for the whole service. They are read from SQL, so every router reports the same."""
 
 from collections.abc import Iterable
 from typing import Any, get_args

@@ -17,7 +17,10 @@ from nightdesk.shared.text import headline
 
 
 def is_needed(tx: Tx, pull: Pull, *, public: bool) -> bool:
-    """A follower in a private space may speak freely only on the pull request that it was made for."""
+    """Return whether the pull request needs a follower, because its session knows more than its readers may.
+
+    A follower in a private space may speak freely only on the pull request that it was made for.
+    """
     if spaces.is_public(pull.space):
         return False
     handed_to_it = pulls.is_follower(pull.session) and tx.first(Pull, session_id=pull.session_id) is pull
@@ -25,7 +28,7 @@ def is_needed(tx: Tx, pull: Pull, *, public: bool) -> bool:
 
 
 def opened(tx: Tx, pull: Pull, there: Opened, granted_to: str) -> Pull:
-    """Gives a pull request that is now on the forge to the session that is to follow it. Returns that one's row."""
+    """Give a newly opened pull request to the session that is to follow it, and return that session's row for it."""
     pull.number, pull.url = there.number, there.url
     public = bool(there.address.get("public"))
     with tx.everywhere():
@@ -47,7 +50,7 @@ def catch_up_all(tx: Tx, settings: Settings) -> None:
 
 
 def catch_up(tx: Tx, pull: Pull, settings: Settings) -> None:
-    """For a pull request that its opener still follows, as in a store from a version that had no followers."""
+    """Hand a pull request to a follower if its opener still has it, as in a store from before there were followers."""
     session, thread = pull.session, pull.thread
     if not (thread and pull.number and is_needed(tx, pull, public=bool(thread.address.get("public")))):
         return
@@ -65,7 +68,7 @@ def catch_up(tx: Tx, pull: Pull, settings: Settings) -> None:
 
 
 def _take_comments(tx: Tx, session: Session, thread: Thread) -> list[Trigger]:
-    """What was said there, and the session has yet to read or to answer."""
+    """Remove from the session, and return, the thread's comments that it has yet to read or to answer."""
     found = tx.rows(Trigger, id=list(session.owed), thread_id=thread.id)
     session.owed = [number for number in session.owed if number not in {each.id for each in found}]
     for item in inbox.unread(tx, session):
@@ -76,7 +79,7 @@ def _take_comments(tx: Tx, session: Session, thread: Thread) -> list[Trigger]:
 
 
 def _follower(tx: Tx, pull: Pull, space: str, name: str) -> Session:
-    """It rests, at no cost, until something happens there. Of the opener's words it gets only the posted ones."""
+    """Create the follower, parked until something happens. Of the opener's words it gets only the posted ones."""
     opener = pull.session
     session = Session(space=space, requester=opener.requester, state="waiting", following=True, links=[])
     session.brief, session.result = f"Follow {pull.url}: {headline(pull.title)}", f"Took over {pull.url}"

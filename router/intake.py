@@ -24,7 +24,7 @@ class TooFastError(Exception):
 
 
 def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | None = None) -> tuple[Trigger, bool]:
-    """Returns the trigger, and whether it was known. A repeat changes nothing."""
+    """Store and route a trigger. Return it, and whether it was already known, in which case nothing changes."""
     incoming = _bounded(incoming)
     if known := _known(tx, incoming):
         return known, True
@@ -54,20 +54,20 @@ def wanted(tx: Tx, incoming: Incoming, settings: Settings) -> bool:
 
 
 def unfetched(tx: Tx, incoming: Incoming) -> dict[int, dict[str, Any]]:
-    """The notes of earlier messages' files that this one may be about, by trigger, newest first."""
+    """Return how to fetch the earlier files that this message may be about, by trigger id, newest first."""
     thread, incoming = threads.find(tx, _bounded(incoming))
     found = earlier.unfetched(tx, thread, incoming.space, incoming.room)
     return {trigger.id: trigger.unfetched for trigger in found if trigger.unfetched}
 
 
 def add_files(tx: Tx, number: int, files: Sequence[Attachment]) -> None:
-    """To a trigger that `unfetched` gave. A repeat changes nothing."""
+    """Store the fetched files of a trigger that `unfetched` named. A repeat changes nothing."""
     if (trigger := tx.get_one(Trigger, number)).unfetched:
         trigger.files, trigger.unfetched = [_store_file(tx, trigger.space, file) for file in files], None
 
 
 def _bounded(incoming: Incoming) -> Incoming:
-    """A channel's ids may be of any length, and an index's entries may not."""
+    """Shorten the trigger's ids and text. A channel's ids may be of any length, and an index's entries may not."""
     return replace(
         incoming,
         thread=short(incoming.thread, 200),
@@ -162,7 +162,10 @@ def _needs_own_hand(trigger: Trigger) -> bool:
 
 
 def _quiet_ci(tx: Tx, trigger: Trigger, session: Session) -> bool:
-    """Green CI ends speculation on its failure, and is no reason to wake a session that only follows a pull request."""
+    """Settle CI that did not fail, and return whether it is settled.
+
+    Green CI ends speculation on its failure, and is no reason to wake a session that only follows a pull request.
+    """
     if session.following and pulls.on_thread(session, trigger.thread):
         trigger.state, trigger.reason, trigger.standing = "dropped", "ci_not_failed", "barred"
     elif session.silent and trigger.thread.over and trigger.outcome == "success":
@@ -172,7 +175,7 @@ def _quiet_ci(tx: Tx, trigger: Trigger, session: Session) -> bool:
 
 
 def _pass_over_failures(tx: Tx, thread: Thread) -> None:
-    """Those that wait for the Router, or that the speculation which has just ended left unread."""
+    """Ignore the thread's CI failures that are still pending, now that it is green again."""
     waiting = select(Trigger).filter_by(thread_id=thread.id, kind="ci", outcome="failure", state="pending")
     for failure in tx.scalars(waiting).all():
         failure.state, failure.reason = "ignored", "green again"

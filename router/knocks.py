@@ -1,4 +1,4 @@
-"""Answers one machine's knocks, and tells it when its rulings may no longer hold."""
+"""Answers one machine's questions about hosts, and tells it when earlier decisions may no longer hold."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -28,17 +28,17 @@ class Knocks:
         self._store, self._settings, self._vault, self._machine, self._send = store, settings, vault, machine, send
         self._open: set[Knock] = set()
         self._gathered: dict[int, set[Knock]] = {}  # by task
-        self._stamp: object = None  # of the lists, when the machine was last sent a ruling
-        self._sending = asyncio.Lock()  # so that no ruling arrives after the news that it is out of date
+        self._stamp: object = None  # the host lists' version when the machine was last sent a decision
+        self._sending = asyncio.Lock()  # so that no decision arrives after the news that it is out of date
 
     def take(self, knock: Knock) -> bool:
-        """False for a repeat of one that is being answered."""
+        """Register a question. Return False if it is being answered already, or if too many are."""
         if is_new := knock not in self._open and len(self._open) < _MOST_AT_ONCE:
             self._open.add(knock)
         return is_new
 
     async def answer(self, knock: Knock) -> None:
-        """At once. If a person has to be asked, the machine is told to wait, and to knock again when that is done."""
+        """Answer at once. If a person must decide, tell the machine to wait, and to ask again once they are asked."""
 
         def read(tx: Tx) -> tuple[object, Ruling | None, int | None]:
             ruling = rulings.rule(tx, self._machine, knock, self._settings.sandbox, self._vault)

@@ -28,7 +28,7 @@ from nightdesk.shared.turns import GAVE_UP, Turn
 CONTEXT_TOKENS = 40_000
 SLOTS = 20
 SLOW = 1 / 20  # of the model's time-out: 15 s by default
-_ORDER_SECONDS = 60  # for which a slow call keeps later triggers of its thread waiting
+_ORDER_SECONDS = 60  # how long a slow call keeps later triggers of its thread waiting
 _SHORTEST_SLOW_SECONDS = 5
 _MOST_SLOW_CALLS = 8
 _LOOK_SECONDS = 1
@@ -89,7 +89,7 @@ class RouterLoop:
         return prompt, batch, owner.lease_until is None
 
     async def _conclude(self, turn: Turn, batch: Batch, outcome: Answer | ModelError) -> bool:
-        """Returns whether the turn goes on."""
+        """Commit the call's answer or failure, and return whether the turn goes on."""
         if isinstance(outcome, ModelError):
             return await turn.write(state.model_failed, batch, outcome, self._settings)
         found = await recall.for_router(turn.store, batch.space, outcome.reply.calls)
@@ -109,7 +109,7 @@ class RouterLoop:
             stuck.cancel()
 
     async def _ask(self, turn: Turn, prompt: Prompt, batch: Batch, bill: Bill) -> Answer | ModelError:
-        """If a lone trigger is refused, the cause may lie in the history, so it is asked once more without that."""
+        """Call the model. If it refuses a lone trigger, ask once more without the history, which may be the cause."""
         summaries = partial(self._summarizer.lines, turn)
         question = Question(prompt, batch.history, batch.events, summaries, probe=batch.probe)
         try:
@@ -123,7 +123,10 @@ class RouterLoop:
             return error
 
     async def _until_stuck(self, turn: Turn, prompt: Prompt, call: _Call) -> ModelError:
-        """Ends only for a call about several triggers. A model that is slow for every request is waited for."""
+        """Return an error once a call about several triggers is slow while the model answers others promptly.
+
+        A slow call about one trigger is only marked as slow. A model that is slow for every request is waited for.
+        """
         provider = self._models.first(prompt)
         patience = max(provider.timeout * SLOW, _SHORTEST_SLOW_SECONDS)
         while True:

@@ -1,4 +1,4 @@
-"""What a machine's frames change in the store, and which frames it is due."""
+"""Applies a machine's frames to the store, and works out which frames to send it."""
 
 import base64
 import binascii
@@ -39,7 +39,7 @@ REVOKED = "this machine has been revoked. To use it again, pair it with a new co
 
 
 def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) -> tuple[str, str]:
-    """Returns the machine's name, and a name for this connection, which displaces any earlier one."""
+    """Register the machine. Return its name, and a name for this connection, which displaces any earlier one."""
     machine = tx.get(Machine, personal or hello.name) or Machine(id=hello.name)
     if machine.owner and not personal:
         raise RefusalError(f"the name {hello.name} belongs to a personal machine; choose another --name")
@@ -75,7 +75,7 @@ def instruct(tx: Tx, name: str, text: str) -> None:
 
 
 def keep_online(tx: Tx, name: str, connection: str | None, seconds: float) -> None:
-    """For this much longer; 0 marks it offline. With no `connection`, whichever it has."""
+    """Mark the machine online for `seconds` (0: offline), unless it is revoked or `connection` was replaced."""
     machine = tx.get(Machine, name)
     if machine and connection in (None, machine.connection) and not machine.revoked:
         machine.online_until = tx.now + seconds
@@ -84,7 +84,7 @@ def keep_online(tx: Tx, name: str, connection: str | None, seconds: float) -> No
 def due(
     tx: Tx, name: str, connection: str, sent: Sent, vault: Vault, variables: Mapping[str, str] | None = None
 ) -> tuple[list[Run | Stop | Answer], Sent]:
-    """The frames to send, given what this connection has `sent` of each open job, and what it has after them."""
+    """Return the frames to send, and the new value of `sent`: what this connection has sent of each open job."""
     machine = tx.get_one(Machine, name)
     if machine.revoked:
         raise RefusalError(REVOKED, revoked=True)
@@ -134,7 +134,7 @@ def _operation(tx: Tx, job: Job) -> protocol.Operation:
 
 
 def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
-    """A repeat, or a result for a job that is not this machine's, changes nothing."""
+    """Store a job's result. A repeat, or a result for a job that is not this machine's, changes nothing."""
     if not (job := _own_open_job(tx, name, result.job)):
         return
     if len(result.files) > _MOST_FILES:

@@ -1,4 +1,4 @@
-"""Hides secrets in what jobs print. It is a net for accidents: a job that sets out to disguise one can."""
+"""Hides secrets in what jobs print. This catches accidents only: a job that sets out to disguise one can."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,13 +19,13 @@ class Whole(str):
 
 
 def found_in(content: bytes, secrets: list[tuple[str, str]]) -> str | None:
-    """The name of a secret that this file holds. Files are refused, since masking would corrupt them."""
+    """Return the name of a secret that this file holds, or None. Masking would corrupt a file, so it is refused."""
     text = content.decode(errors="replace")
     return next((name for name, value in secrets if any(_wholes(text, value))), None)
 
 
 def mask(text: str, secrets: list[tuple[str, str]], *, spliced: bool = False) -> str:
-    """Line breaks don't count, so a secret is found also when it is wrapped, as `base64` wraps.
+    """Replace each secret, and each piece of one, with its name. Line breaks don't count, since `base64` wraps.
 
     A text is `spliced` if a line of it was drawn over in part, which can cut a secret anywhere.
     """
@@ -48,7 +48,7 @@ def mask(text: str, secrets: list[tuple[str, str]], *, spliced: bool = False) ->
 
 
 def _wholes(text: str, value: str) -> Iterator[tuple[int, int]]:
-    """An address with nothing private in it is let be where it only starts a longer one."""
+    """Yield the spans of the whole value, except where a URL with nothing private in it only starts a longer one."""
     bare = (url := URL.fullmatch(value)) and not (url["user"] or url["rest"]) and _WORD.fullmatch(url["path"] or "")
     for spelling in spellings(value):
         at = text.find(spelling)

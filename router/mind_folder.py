@@ -1,4 +1,4 @@
-"""Copies the mind's files from the data folder to the store whenever they change, so that edits need no restart."""
+"""Copies the agent files from the data folder to the store whenever they change, so that edits need no restart."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ Listing = dict[str, tuple[int, int, int]]  # each path's size, time of change an
 
 
 async def keep_copying(store: Store, data: Path) -> None:
-    """A router whose data folder has none of these folders leaves the copy to the others."""
+    """Copy the files at each change. A router whose data folder has none of the folders leaves that to others."""
     copied: Listing | None = None
     while True:
         listing = await asyncio.to_thread(_list, data)
@@ -45,7 +45,7 @@ def contents(data: Path) -> dict[str, tuple[bytes, bool]]:
 
 
 def _list(data: Path) -> Listing:
-    """A link is followed at the top only, where people keep a skill or a rule of another repository."""
+    """List the agent files. Links are followed only at the top, where people link in another repository's files."""
     listing: Listing = {}
     for top in (entry for name in FOLDERS for entry in sorted((data / name).glob("*"))):
         paths = [top]

@@ -1,4 +1,4 @@
-"""The rules in the mind's rules/*.toml, which are tried after the settings' own."""
+"""Reads the rules in the agent files' rules/*.toml, which are tried after those in the settings."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ def is_rules(path: str) -> bool:
 
 
 def parse(path: str, text: str) -> Parsed:
-    """Each rule's name gains its file's, so that none can pose as a built-in reason, which code acts on."""
+    """Parse a rules file. Each rule's name gains its file's, so none can pose as a built-in reason for a drop."""
     if len(text) > MAX_CHARS:
         raise UserError(f"{path} is longer than the limit of {MAX_CHARS:,} characters")
     file = written.Toml(path, text)
@@ -58,7 +58,7 @@ def parse(path: str, text: str) -> Parsed:
 
 
 def current(tx: Tx, changes: Changes | None = None) -> list[Rule]:
-    """In the order of their files' names. A broken file has none."""
+    """Return the files' rules, with `changes` applied, in the order of the files' names. A broken file has none."""
     by_path = {path: parsed.rules for path, parsed in _files(tx).items()}
     by_path |= {path: parse(path, text or "").rules for path, text in (changes or {}).items() if is_rules(path)}
     return [rule for path in sorted(by_path) for rule in by_path[path]]
@@ -78,7 +78,7 @@ def _files(tx: Tx) -> Mapping[str, Parsed]:
 
 
 def _load(tx: Tx, entry: MindFile) -> Parsed:
-    """In a file that is not UTF-8, the rules that are ASCII still apply."""
+    """Parse the file, or reuse the last result. In a file that is not UTF-8, the rules that are ASCII still apply."""
     digest, parsed = _parsed.get(entry.path, (None, None))
     if parsed is None or digest != entry.digest:
         misread = mind.encoding_fault(tx, entry.path)

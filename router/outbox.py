@@ -109,7 +109,7 @@ def _next(tx: Tx, owner: Owner, home: Destination) -> Parcel | None:
 
 
 def _relay(tx: Tx, message: Message) -> None:
-    """From a pull request's follower to those who asked for the work. No model of theirs reads a public one's words."""
+    """Copy a follower's message to those who asked for the work. No model of theirs reads a public follower's words."""
     message.state = "sent"
     with tx.everywhere():
         for thread in tx.rows(Thread, id=message.thread.address.get("threads", [])):
@@ -127,7 +127,7 @@ def _hold(tx: Tx, owner: Owner, readers: str) -> None:
 
 
 def _part_sent(tx: Tx, owner: Owner, source: str, ref: str | None) -> None:
-    """Replies to it will find its thread. Those to a notice at home are conversations of their own."""
+    """Count a sent part, and remember its id so that replies find its thread. Replies at home start new threads."""
     if message := _oldest(tx, owner):
         message.parts_sent += 1
         owners.progressed(owner)
@@ -145,7 +145,7 @@ def try_again(tx: Tx, sources: Iterable[str]) -> None:
 
 
 def _refused(tx: Tx, owner: Owner, source: str, error: CredentialsError) -> None:
-    """It tries less often as the message ages, since a service may lock an account that keeps failing."""
+    """Back off after refused credentials, more as the message ages: a service may lock out one who keeps failing."""
     age = 0.0
     if message := _oldest(tx, owner):
         log.warning("%s waits: %s", message.ref, error)
@@ -163,7 +163,7 @@ def _sent(tx: Tx, owner: Owner, source: str | None = None) -> None:
 
 
 def _not_sent(tx: Tx, owner: Owner, error: ChannelError) -> bool:
-    """Returns whether the outbox is parked, to try again later."""
+    """Record a failed delivery, and return whether the outbox is parked to try again later."""
     if message := _oldest(tx, owner):
         log.warning("%s was not delivered: %s", message.ref, error)
         message.error = str(error)

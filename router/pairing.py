@@ -1,4 +1,4 @@
-"""Personal machines: a one-time code admits one, and its own token serves from then on. Only hashes are stored."""
+"""Pairs personal machines: a one-time code admits one, and its own token serves after. Only hashes are stored."""
 
 import hashlib
 import secrets
@@ -18,7 +18,7 @@ _SUSPENDED = "the service was restored from a backup, and this machine is off un
 
 
 def invite(tx: Tx, name: str, owner: str) -> str:
-    """Returns a new code. The name may be one that was never paired, or a revoked one of the same owner."""
+    """Return a new pairing code. The name may be one that was never paired, or a revoked one of the same owner."""
     machine = tx.get(Machine, name) or Machine(id=name, owner=owner)
     if machine.token_hash and not machine.revoked:
         raise UserError(f"{name} is paired already. Choose another name, or revoke it first")
@@ -32,7 +32,7 @@ def invite(tx: Tx, name: str, owner: str) -> str:
 
 
 def identify(tx: Tx, token: str, code: str | None) -> str:
-    """The name of the personal machine that has this token, or that this code now gives it to."""
+    """Return the name of the personal machine that has this token, or that this code now gives it to."""
     known = tx.scalars(select(Machine).where(Machine.token_hash == digest(token))).first()
     invited = tx.scalars(select(Machine).where(Machine.code_hash == digest(code))).first() if code else None
     if (machine := known if known and not known.revoked else invited) and machine.suspended:
@@ -55,7 +55,7 @@ def identify(tx: Tx, token: str, code: str | None) -> str:
 
 
 def revoke(tx: Tx, machine: Machine) -> None:
-    """Its sessions fail visibly. Its token's hash is kept, so that it can be told why it is refused."""
+    """Revoke the machine and fail its sessions. Its token's hash is kept, so that it can be told why it is refused."""
     machine.revoked, machine.code_hash, machine.online_until = True, None, min(machine.online_until, tx.now)
     for session in tx.scalars(select(Session).where(Session.machine_id == machine.id, Session.state.in_(LIVE))).all():
         sessions.fail(tx, session, f"its machine, {machine.id}, was revoked", resumable=False)
@@ -64,5 +64,5 @@ def revoke(tx: Tx, machine: Machine) -> None:
 
 
 def digest(secret: str) -> str:
-    """These are long and random, so a fast hash is enough."""
+    """Return the hash of a token or code. These are long and random, so a fast hash is enough."""
     return hashlib.sha256(secret.strip().encode()).hexdigest()

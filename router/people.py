@@ -25,7 +25,7 @@ class Caller:
 
 
 def issue(tx: Tx, name: str, spaces: list[str] | None) -> str:
-    """A new token, which replaces any that the person had. With no `spaces`, they keep the ones they have."""
+    """Return a new token, which replaces any that the person had. With no `spaces`, they keep the ones they have."""
     person, token = tx.get(Person, name) or Person(name=name), f"nd_{secrets.token_urlsafe(32)}"
     person.token_hash, person.suspended = digest(token), False
     if spaces is not None:

@@ -1,4 +1,4 @@
-"""A period's episodes, one for each thread, and the summary model's account of them."""
+"""Recaps a period: one episode for each thread, and the summary model's account of them."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -62,7 +62,7 @@ class Recap(BaseModel):
 
 
 async def make(store: Store, models: Models | None, settings: Settings, caller: Caller, period: Period) -> Recap:
-    """`store` is as the caller sees it."""
+    """Return the period's recap. `store` must be filtered to what the caller may see."""
     recap, ranked = await store.read(_gather, period)
     if period.plain or not ranked:
         return recap
@@ -88,7 +88,7 @@ async def make(store: Store, models: Models | None, settings: Settings, caller: 
 
 
 def _reserve(tx: Tx, settings: Settings, estimate: budgets.Estimate, caller: Caller) -> int | str:
-    """The reservation's id, or why there is none."""
+    """Reserve budget for the call. Return the reservation's id, or why there is none."""
     if halt.current(tx):
         return "all work is halted"
     space, person = (spaces.TEAM, None) if caller.is_operator else (f"private:{caller.name}", caller.name)
@@ -106,7 +106,7 @@ def _material(episodes: list[Episode]) -> str:
 
 
 def _gather(tx: Tx, period: Period) -> tuple[Recap, list[Episode]]:
-    """The episodes in order of time, and again with the most requests first."""
+    """Return a recap with the episodes in order of time, and the same episodes with the most requests first."""
     since, until = period.since.timestamp(), period.until.timestamp() if period.until else tx.now
     if until <= since:
         raise UserError("The period must begin before it ends.")

@@ -12,7 +12,10 @@ from nightdesk.shared.text import headline
 
 
 def as_request(tx: Tx, ref: str, member: str, thread: Thread | None) -> Incoming:
-    """The member's own request, quoting the message. With no `thread`, where it was held, or in the team's space."""
+    """Return a request from the member that quotes the outsider's message.
+
+    With no `thread`, it goes to the thread where the message was held, or to the team's space if that is public.
+    """
     held = tx.scalars(select(Trigger).where(Trigger.id == Trigger.number_of(ref), Trigger.role == "outsider")).first()
     if held is None or (thread and held.space != thread.space and not spaces.is_public(held.space)):
         raise UserError(f"There is no outsider's message {headline(ref, 40)} here.")

@@ -1,4 +1,4 @@
-"""Which memories the Router is shown with a batch, and whose words may change them."""
+"""Chooses the memories that the Router is shown with a batch, and checks those that it makes from overheard talk."""
 
 import json
 import re
@@ -19,10 +19,10 @@ _CORRECTIONS = 20
 
 
 def lines(tx: Tx, space: str, triggers: Sequence[Trigger], history: History, budget: int, used: int) -> list[Event]:
-    """They come with the batch, so the request still extends the last. `used` is what else the batch holds.
+    """Return the memory events for a batch whose other lines take `used` tokens.
 
-    A memory is not repeated while a rebuild would keep its last showing. One that has been changed or forgotten
-    since it was shown is corrected.
+    They come with the batch, so the request still extends the last. A memory is not repeated while a rebuild would keep
+    its last showing. One that has been changed or forgotten since it was shown is corrected.
     """
     shown, room = _shown(history.steps), budget // 8
     changed = tx.scalars(select(Memory).where(Memory.id.in_(shown)).order_by(Memory.id)).all() if shown else []
@@ -34,14 +34,14 @@ def lines(tx: Tx, space: str, triggers: Sequence[Trigger], history: History, bud
 
 
 def check_overheard(trigger: Trigger, text: str) -> None:
-    """Or a bot in the same batch could have its own words remembered under any member's passing remark."""
+    """Refuse a memory that strays from the trigger's words, or a bot could plant its own under a member's remark."""
     kept = set(terms.of_query(text))
     if 3 * len(kept & set(terms.of_text(f"{trigger.sender} {trigger.wording}"))) < len(kept):
         raise ToolError(f"{trigger.ref} does not say that. Keep to its words.")
 
 
 def _shown(steps: Sequence[Step]) -> dict[int, str]:
-    """Each memory's last line. No one's text can pose as one, since it is escaped within a line of its own."""
+    """Return the line that last showed each memory. Nobody's text can pose as one, since it is escaped as JSON."""
     texts = (step.content for step in steps if step.type != "reply" and '"memory"' in step.content)
     return {int(line[1]): line[0] for text in texts for line in _LINE.finditer(text)}
 

@@ -1,4 +1,4 @@
-"""Turns schedules into triggers. Firing one and moving it on are one transaction, so any router may."""
+"""Turns due schedules into triggers. Firing and advancing one is a single transaction, so any router may do it."""
 
 from collections.abc import Sequence
 from math import inf
@@ -44,7 +44,7 @@ def fire(tx: Tx, settings: Settings, *only: ColumnElement[bool]) -> None:
 
 
 def _due(tx: Tx) -> tuple[Sequence[int], float]:
-    """The schedules to fire now, and the seconds until the first of the others."""
+    """Return the schedules to fire now, and the seconds until the first of the others."""
     due = tx.scalars(select(Schedule.id).where(Schedule.next_at <= tx.now).order_by(Schedule.next_at)).all()
     first = tx.scalar(select(func.min(Schedule.next_at)).where(Schedule.next_at > tx.now))
     return due, inf if first is None else first - tx.now

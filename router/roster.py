@@ -34,7 +34,7 @@ _COUNT = select(func.count()).select_from(Session).where(*_LIVE)
 
 
 def events(tx: Tx, space: str, triggers: Sequence[Trigger], most: int) -> list[Event]:
-    """Those on the batch's threads go first, then its senders' own, then the newest."""
+    """Return events for up to `most` live sessions: first the batch's threads', then its senders', then the newest."""
     near, senders = list({t.thread_id for t in triggers}), list({t.sender for t in triggers})
     listed = sorted(tx.columns(_NEAREST, space=space, most=most, threads=near, senders=senders))
     threads = defaultdict(list)

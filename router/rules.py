@@ -19,7 +19,7 @@ _KEEP_ALL = Rule(name="all", action="keep", source="*")
 
 
 def drop_reason(trigger: Incoming, rules: Sequence[Rule], *, owned: bool) -> str | None:
-    """The name of the rule that drops this trigger. `owned` says that a live session has its thread."""
+    """Return the name of the rule that drops this trigger, or None. `owned` means a live session has its thread."""
     # No operator's rule overrides what guards confidences or prevents a loop, nor what a channel could not read.
     unheard = trigger.role == "outsider" and not (spaces.is_public(trigger.space) and trigger.policy.public)
     if trigger.kind == "echo":
@@ -37,14 +37,14 @@ def drop_reason(trigger: Incoming, rules: Sequence[Rule], *, owned: bool) -> str
 
 
 def standing(trigger: Incoming, *, owned: bool) -> Standing:
-    """All that a replay needs to know of the channel, room and thread as they were."""
+    """Return how the trigger fares without the team's rules, which is all that a replay needs of its context."""
     if drop_reason(trigger, [_KEEP_ALL], owned=owned):
         return "barred"
     return "noise" if drop_reason(trigger, [], owned=owned) else "heard"
 
 
 def in_force(trigger: Incoming | Trigger, own: Sequence[Rule], minds: Sequence[Rule]) -> list[Rule]:
-    """The settings' rules, then the mind's. The agent may have written those, so they never drop a command."""
+    """Return the settings' rules, then the agent files'. The agent may have written those, so they drop no command."""
     if trigger.role != "bot" and COMMAND.fullmatch(trigger.text):
         minds = [rule for rule in minds if rule.action == "keep"]
     return [*own, *minds]

@@ -1,4 +1,4 @@
-"""Whether a session may connect to a host, and the one question that its task may ask."""
+"""Decides whether a session may connect to a host, and asks a person the one question that its task may ask."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ _SHOWN_COMMANDS, _COMMAND_CHARS = 5, 1000
 
 
 def rule(tx: Tx, machine: str, knock: Knock, sandbox: Sandbox, vault: Vault) -> Ruling | None:
-    """None if a person has to be asked."""
+    """Return the decision on a connection, or None if a person has to be asked."""
     refused = Ruling(knock.session, knock.host, knock.ground, "refused")
     if not (session := connections.session_on(tx, machine, knock.session)):
         return replace(refused, reason="the service does not know this session")
@@ -36,7 +36,7 @@ def rule(tx: Tx, machine: str, knock: Knock, sandbox: Sandbox, vault: Vault) -> 
 
 
 def ask(tx: Tx, machine: str, knocks: list[Knock], sandbox: Sandbox, vault: Vault) -> None:
-    """Makes one question of a task's knocks, or joins one that covers them. It outlasts the fork that knocked."""
+    """Ask one question for a task's hosts, or join one that covers them. It outlasts the fork that wanted them."""
     unruled = [each for each in knocks if not rule(tx, machine, each, sandbox, vault)]
     askers = [
         (session, each.host) for each in unruled if (session := connections.session_on(tx, machine, each.session))
@@ -58,7 +58,7 @@ def ask(tx: Tx, machine: str, knocks: list[Knock], sandbox: Sandbox, vault: Vaul
 
 
 def _own_question(tx: Tx, task: Session) -> Approval | None:
-    """The one that it has asked since a member last spoke to it."""
+    """Return the question that the task has asked since a member last spoke to it, if any."""
     asked = select(Approval).filter_by(kind="host", session_id=task.id)
     return tx.scalars(asked.where(Approval.created_at >= _last_word(tx, task))).first()
 
@@ -116,7 +116,7 @@ def _why_not_ask(tx: Tx, session: Session, host: str, vault: Vault) -> str | Non
 
 
 def _question_about(tx: Tx, session: Session, host: str) -> Approval | None:
-    """One that is decided counts only until a member next speaks to the task."""
+    """Return the session's question about the host. A decided one counts until a member next speaks to the task."""
     row = tx.first(Connection, session_id=session.id, host=host)
     question = tx.get(Approval, row.approval_id) if row and row.approval_id else None
     is_current = question and (question.state == "pending" or question.created_at >= _last_word(tx, session))
@@ -134,7 +134,7 @@ def _approver(tx: Tx, task: Session) -> str:
 
 
 def _commands(tx: Tx, sessions: list[int]) -> str:
-    """All that are running, since a sandbox's processes share one way out."""
+    """List the sessions' running commands for the approver. Any may be the one, as they share one way out."""
     if shown := [*filter(None, map(_shown, tx.rows(Job, session_id=sessions, state="open")))]:
         more = [f"and {len(shown) - _SHOWN_COMMANDS} more"] if len(shown) > _SHOWN_COMMANDS else []
         return "\n".join(shown[-_SHOWN_COMMANDS:] + more)

@@ -26,7 +26,7 @@ class Visitor:
 
 
 def cookie_name(connection: HTTPConnection) -> str:
-    """Browsers share cookies between a host's ports."""
+    """Return the cookie's name. It includes the port, since browsers share cookies between a host's ports."""
     return f"nightdesk-{connection.url.port or 0}"
 
 
@@ -38,7 +38,7 @@ def issue(tx: Tx, kind: Literal["link", "cookie"], token_hash: str, person: str)
 
 
 def with_token(tx: Tx, token: str, operator_token: str) -> str | None:
-    """A new cookie, if the token is good."""
+    """Return a new cookie if the token is good, and otherwise None."""
     caller = _caller(tx, digest(token), operator_token)
     return issue(tx, "cookie", digest(token), caller.name) if caller else None
 

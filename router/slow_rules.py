@@ -1,4 +1,4 @@
-"""Keeps rules' patterns from holding up the process, and remembers which ones tried."""
+"""Limits the time that rules' patterns may take, and remembers which ones were too slow."""
 
 import logging
 import time
@@ -17,7 +17,7 @@ _slow: dict[Rule, float] = {}  # until when each gets only the least time
 
 
 def matches(rule: Rule, text: str, deadline: float) -> bool:
-    """Out of time, a `keep` rule matches and a `drop` rule does not, so that slowness loses no request."""
+    """Return whether the pattern matches. Out of time, `keep` does and `drop` does not, so no request is lost."""
     if rule.text is None:
         return True
     now = time.monotonic()
@@ -32,7 +32,7 @@ def matches(rule: Rule, text: str, deadline: float) -> bool:
 
 
 def problems(minds: Container[Rule]) -> list[str]:
-    """Of the settings' rules, and of those in the mind's files that have not been changed since."""
+    """Describe the slow rules: those of the settings, and those that are still in the agent files unchanged."""
     return [_problem(rule) for rule in list(_slow) if rule in minds or ".toml:" not in rule.name]
 
 

@@ -19,7 +19,7 @@ from nightdesk.shared.store.schema import Owner, Trigger
 
 
 def next_batch(tx: Tx, owner: Owner, settings: Settings, meter: Meter, slow: Sequence[Batch] = ()) -> Batch | None:
-    """The triggers to decide now. With none, and no `slow` call under way, the Router is parked."""
+    """Return the batch to decide now. If there is none, and no `slow` call is under way, park the Router."""
     candidates, retry_at = batches.pending(tx, owner.space, slow)
     company = settings.router.batch_seconds
     times = [tx.now if t.urgent or t.failures else t.created_at + company for t in candidates]
@@ -53,7 +53,7 @@ def _pass_over(trigger: Trigger) -> None:
 
 
 def _go_without(tx: Tx, owner: Owner) -> None:
-    """With no budget, reports go out as written, talk is passed over, and requests wait."""
+    """Do what needs no budget: reports go out as written, talk is ignored, and requests are told to wait."""
     for trigger in tx.scalars(_pending(owner)).all():
         if trigger.is_report:
             give_up(tx, trigger, "the budget is spent")
@@ -81,7 +81,7 @@ def commit(tx: Tx, owner: Owner, batch: Batch, answer: Answer, settings: Setting
 
 
 def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings: Settings) -> bool:
-    """Returns whether the turn goes on."""
+    """Handle a failed call, and return whether the turn goes on."""
     budgets.settle(tx, batch.usage, error)
     setbacks.note(tx, owner, error)
     if setbacks.holds_up_everyone(error) or (error.isolated is None and len(batch.triggers) > 1):
@@ -97,7 +97,7 @@ def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings
 
 
 def model_is_silent(tx: Tx, owner: Owner, error: ModelError) -> float:
-    """Returns the seconds until another try. Reports need no model, so they don't wait for one that is down."""
+    """Pause the Router and return the seconds until the next try. In a long pause, reports go out as written."""
     pause = setbacks.pause(tx, owner, error)
     if setbacks.lasts(pause, tx.now + error.retry_after):
         for trigger in tx.scalars(_pending(owner).where(Trigger.addressed | (Trigger.kind == "report"))).all():
@@ -109,7 +109,7 @@ def model_is_silent(tx: Tx, owner: Owner, error: ModelError) -> float:
 
 
 def _failed_alone(tx: Tx, owner: Owner, trigger: Trigger, error: ModelError, attempts: int) -> None:
-    """It waits by itself for its next try, if it gets one."""
+    """Give up on a trigger whose call failed, or set the time of its next try."""
     hopeless = setbacks.is_hopeless(error, trigger.failures, attempts, timed_out_before=trigger.failures > 1)
     if hopeless or (trigger.is_report and trigger.failures > 2):  # a report can go out as written
         give_up(tx, trigger, setbacks.CAUSES[error.failure], quote=error.failure != "declined")

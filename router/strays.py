@@ -9,7 +9,7 @@ from nightdesk.shared.store.schema import Job, Session
 
 
 def find(tx: Tx, name: str, hello: Hello) -> Strays | None:
-    """The jobs and sandboxes that nothing else would ever end, if there are any."""
+    """Return the jobs and sandboxes that nothing else would ever end, or None if there are none."""
     stop: list[Id] = []
     release: list[Id] = []
     halted = halt.current(tx) is not None

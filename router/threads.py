@@ -1,4 +1,4 @@
-"""Which thread a trigger belongs to, and what that thread makes of it."""
+"""Finds the thread that a trigger belongs to, and adjusts the trigger and the thread to each other."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ _SPOKEN = ("message", "review")
 
 
 def find(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
-    """Its thread, if that exists yet, and the trigger as it reads there. Changes nothing."""
+    """Return the trigger's thread, if it exists yet, and the trigger as it reads there. Nothing is changed."""
     if (pull := followed(tx, incoming)) and pull.thread:
         incoming = _on_pull(incoming, pull)
         if incoming.kind == "edit" and (own := alias(tx, incoming, incoming.ref)) and own.trigger_id:
@@ -43,7 +43,7 @@ def create(tx: Tx, incoming: Incoming) -> Thread:
 
 
 def record(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
-    """Note what a stored trigger says of its thread."""
+    """Update the thread from a trigger that has just been stored."""
     thread, heard = trigger.thread, trigger.state != "dropped"
     if incoming.address is not None and (heard or not thread.via) and not followed(tx, incoming):
         thread.via, thread.address = incoming.source, dict(incoming.address)
@@ -70,12 +70,12 @@ def record(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
 
 
 def alias(tx: Tx, incoming: Incoming, ref: str | None) -> Alias | None:
-    """Within its own space only, so that nobody reaches another audience by quoting an id."""
+    """Look up a channel's message id in the trigger's space only, so that quoting an id reaches no other audience."""
     return tx.get(Alias, (incoming.source, incoming.space, ref)) if ref else None
 
 
 def followed(tx: Tx, incoming: Incoming) -> Pull | None:
-    """The pull request that it is about, if a live session owns that."""
+    """Return the pull request that the trigger is about, if a live session owns it."""
     if not incoming.repository:
         return None
     about = Pull.number == incoming.number if incoming.number else Pull.branch == (incoming.branch or "")
@@ -84,7 +84,7 @@ def followed(tx: Tx, incoming: Incoming) -> Pull | None:
 
 
 def _on_pull(incoming: Incoming, pull: Pull) -> Incoming:
-    """Whatever is said on our pull request is said to us. It lives in its session's space."""
+    """Move the trigger to the space of the pull request's session. Whatever is said there is said to the agent."""
     asks = incoming.kind in _SPOKEN and incoming.status != "approved"
     stale = incoming.kind == "ci" and incoming.commit is not None and incoming.commit in pull.earlier_heads
     unheard = "outsider" if incoming.role == "outsider" else None
@@ -98,7 +98,7 @@ def _on_pull(incoming: Incoming, pull: Pull) -> Incoming:
 
 
 def _episode(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
-    """Failures of one workflow on one branch are one thread until it is green again."""
+    """Return a CI result's thread. Failures of one workflow on one branch share a thread until it is green again."""
     same = (Thread.space == incoming.space, Thread.source == incoming.source, Thread.room == incoming.room)
     latest = tx.scalars(select(Thread).where(*same).order_by(Thread.id.desc()).limit(1)).first()
     if latest and latest.over and incoming.status == "failure" and not incoming.drop:
@@ -107,7 +107,7 @@ def _episode(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
 
 
 def _edited(incoming: Incoming, original: Trigger) -> Incoming:
-    """An edit makes a request only by adding a mention. Mending a typo must not start the work twice."""
+    """Adjust an edit so that it is a request only if it adds a mention. Mending a typo must not start work twice."""
     if original.current.text == incoming.text and (original.addressed or not incoming.addressed):
         return replace(incoming, drop=incoming.drop or "unchanged")
     if original.addressed and original.state != "dropped":
@@ -116,7 +116,7 @@ def _edited(incoming: Incoming, original: Trigger) -> Incoming:
 
 
 def _goes_on(tx: Tx, thread: Thread, sender: str) -> bool:
-    """Someone who asked us something, and is the first to speak after our answer, needs no mention."""
+    """Return whether the sender asked the agent last and is first to speak after its answer, so needs no mention."""
     spoken = select(Trigger).where(Trigger.thread_id == thread.id, Trigger.kind.in_(_SPOKEN), Trigger.role != "bot")
     last = tx.scalars(spoken.order_by(Trigger.id.desc()).limit(1)).first()
     answered_at = tx.scalar(select(func.max(Message.created_at)).where(Message.thread_id == thread.id)) or 0

@@ -1,4 +1,4 @@
-"""What is said, by code alone, about a trigger that no model will read."""
+"""Notices about triggers that no model will read, such as an outsider's message."""
 
 from sqlalchemy import or_
 
@@ -25,7 +25,7 @@ def tell(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
 
 
 def _is_news(tx: Tx, trigger: Trigger, incoming: Incoming) -> bool:
-    """So is an edit of what members were shown or have released, since they may be acting on the old text."""
+    """Return whether to show this to members. An edit of what they saw or released counts, as they may act on it."""
     if not trigger.edit_of:
         return incoming.unheard == "show" and incoming.kind in ("message", "review")
     copies = [Trigger.key.startswith(f"release/{each.ref}/") for each in withholding.versions(tx, trigger)]

@@ -31,7 +31,7 @@ class Vault:
 
     @cached_property
     def _fernet(self) -> "Fernet":
-        """A service with no secrets is spared the library's memory."""
+        """The cipher. It is imported late, so that a service with no secrets is spared the library's memory."""
         from cryptography.fernet import Fernet
 
         return Fernet(self._key)
@@ -53,15 +53,15 @@ class Vault:
         tx.add(Secret(name=name, sealed=sealed, spaces=spaces, hosts=list(dict.fromkeys(patterns))))
 
     def environment(self, tx: Tx, session: Session) -> dict[str, str]:
-        """The secrets that have no hosts, which a job gets as they are."""
+        """Return the secrets that have no hosts, which a job gets as they are."""
         return {secret.name: self._open(secret) for secret in grants.usable_by(tx, session) if not secret.hosts}
 
     def placeholders(self, tx: Tx, session: Session) -> dict[str, str]:
-        """What a job gets for the others."""
+        """Return the placeholders that a job gets for the secrets that have hosts."""
         return {secret.name: self._placeholder(secret) for secret in grants.usable_by(tx, session) if secret.hosts}
 
     def equip(self, tx: Tx, session: Session, ruling: Ruling) -> Ruling:
-        """Adds the host's secrets, and a certificate if the proxy has to read the requests."""
+        """Add the host's secrets to the decision, and a certificate if the proxy has to read the requests."""
         if ruling.access not in ("open", "downloads"):
             return ruling
         secrets = {
@@ -74,7 +74,7 @@ class Vault:
         return replace(ruling, secrets=secrets, certificate=self.authority.issue(ruling.host, tx.now))
 
     def to_mask(self, tx: Tx, space: str) -> list[tuple[str, str]]:
-        """Retired values too: they may still lie in a workspace or a job's log."""
+        """Return the space's secrets as (name, value). Retired ones count: a workspace or log may still hold them."""
         opened = [(secret, self._open(secret)) for secret in tx.rows(Secret) if space in secret.spaces]
         outside = {value for secret, value in opened if secret.hosts}
         outside -= {value for secret, value in opened if not secret.hosts and not secret.retired}
@@ -84,7 +84,7 @@ class Vault:
         return [self._open(secret) for secret in tx.scalars(select(Secret))]
 
     def _placeholder(self, secret: Secret) -> str:
-        """It goes by the name, so a job that is running, or a file that holds it, gets a new value at once."""
+        """Return the secret's placeholder. It depends only on the name, so running jobs get a new value at once."""
         return f"nightdesk_placeholder_{self._derived(f'placeholder {secret.name}').hex()[:24]}"
 
     def _derived(self, purpose: str) -> bytes:

@@ -21,7 +21,7 @@ sys.exit(main(sys.argv[1:]))
 
 @functools.cache
 def build() -> bytes:
-    """The same bytes from every process of one version: entries are sorted and carry no dates."""
+    """Return the file. Every process of one version gives the same bytes: entries are sorted and carry no dates."""
     entries = {"__main__.py": _MAIN.encode()}
     for file in files("nightdesk.daemon").iterdir():
         if file.is_file():

@@ -1,1 +1,1 @@
-"""Keeps work moving when a process dies."""
+"""Keeps work moving when a process dies or a session is stuck."""

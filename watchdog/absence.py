@@ -12,7 +12,7 @@ PERSONAL_GONE_SECONDS = 14 * 86400  # a laptop may be shut for a holiday
 
 
 def due(tx: Tx, settings: Daemon, uptime: float) -> list[tuple[Session, float, bool]]:
-    """The sessions to act on, each with when its machine was last seen and whether it counts as gone.
+    """Return the sessions to act on, each with when its machine was last seen and whether it counts as gone.
 
     A machine can't be blamed for the time that the service itself was down, hence `uptime`.
     """
@@ -50,7 +50,7 @@ def act(tx: Tx, settings: Daemon, uptime: float) -> None:
 
 
 def _give_up(tx: Tx, session: Session) -> None:
-    """Its jobs stay open as stops, which the machine carries out should it ever return."""
+    """Fail the session. Its jobs stay open as stops, which the machine carries out should it ever return."""
     machine = session.machine
     cause = machine and f"its machine, {machine.id}, is gone, so I can't tell how its last commands ended"
     sessions.fail(tx, session, cause or "no machine came online", resumable=False)

@@ -34,11 +34,11 @@ class Case:
     ref: str
     events: str
     quiet: bool  # it has only been waiting for a job
-    usage: int = 0  # what is reserved for judging it
+    usage: int = 0  # the id of the budget reservation for its call
 
 
 def due(tx: Tx, period: float, space: str | None = None) -> list[Session]:
-    """Sessions that have done something since their last judgement, and quiet ones that are overdue."""
+    """Return the sessions that have done something since their last judgement, and quiet ones that are overdue."""
     query = select(Session).where(Session.state.in_(LIVE), Session.question.is_(None))
     query = query.where(Session.judged_at <= tx.now - period, *([Session.space == space] if space else []))
     child = aliased(Session)
@@ -66,7 +66,7 @@ def _is_due(tx: Tx, session: Session, period: float) -> bool:
 
 
 def _is_quiet(tx: Tx, session: Session, period: float) -> bool:
-    """A Worker that loops through slow jobs is waiting too, but it has made a call lately."""
+    """Return whether the session only waits. One that loops through slow jobs has made a call lately, so is not."""
     awaits = session.awaited_job_id is not None or session.state == "waiting"
     return awaits and (tx.now - session.acted_at >= period / 2 or session.acted_at <= session.judged_at)
 
@@ -104,7 +104,7 @@ def _step_event(tx: Tx, step: Step) -> Event:
 
 
 def rule(tx: Tx, case: Case, verdict: Verdict | None) -> str:
-    """Nudge, then tell the Router, then stop. Returns what was done. With no verdict, nothing is."""
+    """Act on the verdict and return what was done. Bad ones in a row nudge, then tell the Router, then stop."""
     session = tx.get_one(Session, case.session)
     session.judged_at = tx.now
     if verdict is None or not session.live or session.question:

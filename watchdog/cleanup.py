@@ -24,7 +24,7 @@ def due(tx: Tx, settings: Daemon) -> list[Session]:
 
 
 def act(tx: Tx, settings: Daemon) -> None:
-    """One step for each session: ask for its diff, or, with the diff stored, remove it."""
+    """Take one step for each due session: ask for its diff, or, with the diff stored, remove its workspace."""
     for session in due(tx, settings):
         own = tx.scalars(select(Job).where(Job.session_id == session.id).order_by(Job.id)).all()
         diff = next((job for job in own if job.id == session.saved_job_id), None)

@@ -54,7 +54,7 @@ class JudgeLoop:
         self._meter = models.meter(self._prompt)
 
     async def run(self, turn: Turn) -> None:
-        """A few cases at a time; then it goes to the back of the queue."""
+        """Judge a few sessions. If there may be more, go to the back of the queue."""
         docket = await turn.write(self._docket)
         answers = await asyncio.gather(*map(self._ask, docket))
         await turn.write(_commit, list(zip(docket, answers, strict=True)))
@@ -63,7 +63,7 @@ class JudgeLoop:
         owners.back_off(tx, owner, self._period)
 
     def _docket(self, tx: Tx, owner: Owner) -> list[Case]:
-        """A case that there is no budget for is passed over."""
+        """Return the next cases, with budget reserved. A case that there is no budget for is passed over."""
         docket, room = [], min(self._meter.room, CONTEXT_TOKENS) * 3 // 4
         for session in cases.due(tx, self._period, owner.space)[:_AT_ONCE]:
             case = cases.open_case(tx, session, self._period, room)
@@ -98,7 +98,7 @@ def _commit(tx: Tx, owner: Owner, heard: list[tuple[Case, Answer | ModelError]])
 
 
 def _verdict(answer: Answer) -> Verdict | None:
-    """Anything but one well-formed call counts as no verdict."""
+    """Return the reply's verdict. Anything but one well-formed call counts as none."""
     try:
         return TOOLS.parse(answer.reply.calls[0]) if len(answer.reply.calls) == 1 else None
     except ToolError:

@@ -15,7 +15,7 @@ from nightdesk.watchdog import absence, cleanup
 
 
 async def sweep(store: Store, broker: Broker, settings: Settings) -> None:
-    """Ring for every expired lease and every turn that is due. Recovery is then an ordinary turn."""
+    """Keep enqueuing every expired lease and every turn that is due. Recovery is then an ordinary turn."""
     started = time.monotonic()  # an outage starts this loop again, and machines can't connect during one either
     while True:
         if unclaimed := await store.read(_unclaimed):

@@ -16,10 +16,10 @@ class Act(Tool):
 
     @abstractmethod
     def begin(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
-        """Its result, or a job to await. A job that is slow answers `Started`, and its result comes as an event."""
+        """Return the result, or a job to await. A slow job answers `Started`, and its result comes as an event."""
 
     def conclude(self, tx: Tx, session: Session, job: Job) -> str:
-        """The result of a job that ended in time."""
+        """Return the result of a job that ended in time."""
         if job.state != "exited":
             return json_line(jobs.event(job))
         if not job.succeeded:

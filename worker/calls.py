@@ -34,7 +34,7 @@ FILE_SECONDS = 60  # file operations are quick, but a session's first job waits 
 
 
 def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float | None:
-    """Go through the open calls. Returns the seconds left to wait if one of them awaits a job."""
+    """Carry out the open calls. Return the seconds left to wait if one of them awaits a job."""
     if session.following and any(job.operation.get("first") for job in jobs.running(tx, session)):
         session.state = "waiting"  # a follower begins once its branch is checked out
         owners.park(tx, owner)
@@ -68,13 +68,13 @@ def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float
 
 
 def _left_running(tx: Tx, owner: Owner) -> bool:
-    """Whether a call of the latest reply was to give a result, and answered before its job had ended."""
+    """Return whether a call of the latest reply was to give a result, and answered before its job had ended."""
     (reply,) = tx.copies(Step, owner_id=owner.id, type="reply", newest=True, limit=1)
     return any("running" in step.data for step in tx.copies(Step, owner_id=owner.id, type="result", after=reply.id))
 
 
 def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> str | None:
-    """The call's result, or None once the session awaits a job."""
+    """Return the call's result, or None once the session awaits a job."""
 
     def run(operation: protocol.Operation) -> Job:
         check_machine(session)

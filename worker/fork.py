@@ -59,7 +59,7 @@ def _lineage(session: Session) -> list[Session]:
 
 
 def _setting(tx: Tx, child: Session, ancestors: list[Session]) -> list[Event]:
-    """What its root was told of its surroundings holds for it too, but not what people said."""
+    """Return the fork's first events: what its root was told of its surroundings, but not what people said."""
     given = select(InboxItem.line).filter_by(session_id=child.root.id, kind="task", trigger_id=None)
     told = [json.loads(line) for line in tx.scalars(given.order_by(InboxItem.id))]
     brief, *rest = told or [{"kind": "brief"}]  # a purge leaves none, and the session may be reopened

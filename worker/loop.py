@@ -71,7 +71,7 @@ def _content(tx: Tx, owner: Owner, ref: str) -> bytes:
 
 
 async def keep_beating(store: Store, lease_seconds: float) -> None:
-    """Lets routers know that there is a worker to run a task."""
+    """Keep recording a heartbeat, so that routers know that there is a worker to run a task."""
     while True:
         await store.write(heartbeats.beat, "worker")
         await asyncio.sleep(lease_seconds / 3)

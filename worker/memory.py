@@ -15,7 +15,7 @@ class Recall(tools.Recall, Act):
     __doc__ = tools.Recall.__doc__
 
     def begin(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
-        """A search is an errand, so that it does not hold the store's write lock."""
+        """Open a list at once. A search is a service job, so that it does not hold the store's write lock."""
         if page := lists.page(tx, session.space, self, settings):
             return page
         return jobs.errand(tx, session, {"type": "recall", "space": session.space, "arguments": self.model_dump()})
@@ -39,7 +39,7 @@ class Forget(tools.Forget, Act):
 
 
 def _asker(tx: Tx, session: Session) -> str:
-    """The member whose request this work goes back to."""
+    """Return the member whose request this work goes back to. Raise if there is none."""
     root = session.root
     given = select(Trigger).where(Trigger.session_id == root.id, Trigger.state.in_(("dispatched", "forwarded")))
     request = tx.scalar(given.where(Trigger.addressed).order_by(Trigger.id.desc()).limit(1))

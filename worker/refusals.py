@@ -1,4 +1,4 @@
-"""Takes what a provider won't answer out of its session. It would fail for as long as it is shown it."""
+"""Takes what a provider won't answer out of a session, which would otherwise fail on it at every call."""
 
 import json
 
@@ -23,9 +23,9 @@ _LEFT_OUT = "[Left out, because your provider refused to go on after it.]"
 
 
 def leave_out(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem], failure: Failure) -> None:
-    """`shown` are the new events of the call that failed. The session goes on if the cause may be a message alone.
+    """Drop the likeliest cause among `shown`, the failed call's new events, or fail the session if none is left.
 
-    The likeliest causes go first, one at each failure: talk from before the task, then a follow-up.
+    One cause goes at each failure: first talk from before the task, then a follow-up.
     """
     shown, cause = [item for item in shown if item.unread], setbacks.CAUSES[failure]
     earlier = [item for item in shown if json.loads(item.line).get("kind") == "earlier"]
@@ -54,7 +54,7 @@ def _has_work(tx: Tx, session: Session) -> bool:
 def _fail_follow_up(
     tx: Tx, owner: Owner, session: Session, item: InboxItem, shown: list[InboxItem], cause: str
 ) -> None:
-    """The Router's steer that came with it would say the same."""
+    """Fail and withhold the message, and drop the Router's steer that came with it, which would say the same."""
     for each in shown:
         each.unread = each is not item and each.kind != "steer"
     assert item.trigger
@@ -67,7 +67,7 @@ def _fail_follow_up(
 
 
 def _fail_refused(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem], cause: str) -> None:
-    """All that was new in the call is left out, so that the session can be reopened."""
+    """Fail the session, leaving out all that was new in the call, so that it can be reopened."""
     last = tx.first(Step, owner_id=owner.id, type="reply", newest=True)
     results = tx.rows(Step, owner_id=owner.id, type="result", after=last.id) if last else []
     for result in results:

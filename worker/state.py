@@ -62,7 +62,7 @@ def session_of(tx: Tx, owner: Owner) -> Session:
 
 
 def next_move(tx: Tx, owner: Owner, settings: Settings, meter: Meter, crowded: Crowded | None = None) -> Move:
-    """When it is `crowded`, a session that would call its model goes to the back of its lane instead."""
+    """Return what the session does next. If its lane is `crowded`, it goes to the back instead of calling a model."""
     session, generation = session_of(tx, owner), owner.generation
     if forks.awaits_workspace(tx, session):
         owners.park(tx, owner)
@@ -151,7 +151,7 @@ def commit(
 
 
 def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Settings) -> None:
-    """Ends the turn."""
+    """Handle a failed call, and end the turn."""
     session, generation = session_of(tx, owner), owner.generation
     # In an outage where calls hang, each try would be booked in full, and spend the session's budget on nothing.
     budgets.settle(tx, ask.usage, None if error.timed_out and owner.timed_out and not error.isolated else error)
@@ -185,7 +185,7 @@ def _lane(session: Session, unread: list[InboxItem]) -> Lane:
 
 
 def _next_events(items: list[InboxItem], budget: int, *, one_by_one: bool) -> list[InboxItem]:
-    """All of the task, then what fits in a third of the budget, so that a flood is read and not cut.
+    """Return all of the task, then what fits in a third of the budget, so that a flood is read and not cut.
 
     After a failed call, messages come `one_by_one`, in case one of them was the cause.
     """
@@ -222,7 +222,7 @@ def _usable(call: Call) -> bool:
 
 
 def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhile: bool) -> None:
-    """A reply with no call waits while anything is open, and is otherwise the final report."""
+    """Handle a reply with no call: the session waits while anything is open, and otherwise this is its report."""
     unseen_result = any(item.kind == "job" for item in inbox.unread(tx, session))
     still_open = session.question or jobs.running(tx, session) or approvals.awaited_by(tx, session)
     waits = (
@@ -240,7 +240,7 @@ def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhi
 
 
 def _problem(reply: Reply, session: Session, *, is_read: bool) -> str | None:
-    """Why a reply with no call can't be taken. `is_read` is whether a person would get it."""
+    """Return why a reply with no call can't be taken, or None. `is_read` is whether a person would get it."""
     if reply.cut_off:
         return "was cut off at your output limit"
     if reply.wrote_a_call:
@@ -263,7 +263,7 @@ def _park(tx: Tx, owner: Owner, session: Session, items: list[InboxItem], settin
 
 
 def _remind(tx: Tx, session: Session) -> None:
-    """Once per wait: a person may have missed the question, or the model forgotten a server that never ends."""
+    """Send the wait's one reminder: a person may have missed the question, or the model forgotten an endless job."""
     session.remind_at, session.reminded = None, True
     if session.question:
         sessions.notify(tx, session, f"{session.ref} is still waiting for an answer: {headline(session.question, 300)}")

@@ -1,4 +1,4 @@
-"""When a waiting session reads what people say to each other beside it.
+"""Decides when a waiting session reads what people say to each other in its threads.
 
 Each reading is a call to the strong model. So until there is news, or the session speaks, they come ever further apart.
 """
@@ -13,7 +13,7 @@ _NO_WORK = ("hand_back", "output", "read", "recall")
 
 
 def is_talk(item: InboxItem) -> bool:
-    """A failed build or a review is overheard too, but it is news."""
+    """Return whether the item is an overheard message. A failed build or a review is overheard too, but is news."""
     trigger = item.trigger if item.kind == "trigger" else None
     return trigger is not None and trigger.kind in ("message", "edit") and not trigger.addressed
 
@@ -25,7 +25,7 @@ def due_at(item: InboxItem, owner: Owner) -> float:
 
 
 def is_only_cause(unread: list[InboxItem], owner: Owner, history: History, *, continues: bool) -> bool:
-    """Whether nothing but talk calls for the model now. Work that talk has set off again is work."""
+    """Return whether nothing but talk calls for the model now. Work that talk has set off again counts as work."""
     if continues:
         last = next((step for step in reversed(history.steps) if step.type == "reply"), None)
         if not (owner.rests and last and all(call.name in _NO_WORK for call in calls_of(last.data))):

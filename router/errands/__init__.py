@@ -1,1 +1,1 @@
-"""Jobs that a router runs for a session, because they need credentials that no machine gets."""
+"""Service jobs: jobs that a router runs for a session, because they need credentials that no machine gets."""

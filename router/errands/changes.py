@@ -1,4 +1,4 @@
-"""All that a push would publish, as text for the person who approves it."""
+"""Describes everything that a push would publish, as text for the person who approves it."""
 
 import os
 
@@ -12,7 +12,7 @@ _DIFF = ("--literal-pathspecs", "diff-tree", "--no-commit-id", "--root", "-r")
 
 
 async def describe(repository: Scratch, head: str, bases: list[str]) -> str:
-    """A list of the files, and then each commit by itself, since what a later one removes is pushed all the same."""
+    """Return a list of the files, and then each commit by itself, since what a later one removes is still pushed."""
     new = head, "--not", *bases
     commits = (await repository.run("rev-list", "--reverse", "--topo-order", *new)).decode().split()
     if len(commits) > MOST_COMMITS:
@@ -28,9 +28,9 @@ async def describe(repository: Scratch, head: str, bases: list[str]) -> str:
 
 
 async def _diff(repository: Scratch, commit: str, raw: bytes) -> bytes:
-    """`--text` spells out binary files, and `-t` names even an empty folder.
+    """Return one commit's diff. `--text` spells out binary files, and `-t` names even an empty folder.
 
-    Of a merge, it has the files that are like none of its parents': the rest is on the forge, or in another commit.
+    A merge's diff has only the files that differ from all its parents: the rest is on the forge, or in another commit.
     """
     if not raw.split(b"\n", 3)[2].startswith(b"parent "):
         return await repository.run(*_DIFF, "-t", "--summary", "--patch", "--text", commit)

@@ -83,7 +83,7 @@ def _text(unpacking: Job) -> str:
 
 
 def _report(setup: Job) -> str:
-    """Empty if there was none to run."""
+    """Return what the Worker is told of the project's setup command, or nothing if there was none to run."""
     opening = f"\n[The setup command in {_SETTINGS} on {setup.operation['branch']} "
     if setup.state == "exited" and setup.exit_code is None:
         why = "was not run, as these files may be someone else's. If you trust them, run it in their folder:]"
@@ -128,7 +128,7 @@ def _pull(tx: Tx, owner: Owner) -> Pull | None:
 
 
 def _refs(tx: Tx, job: Job) -> set[str]:
-    """All that the session has named in this repository. A later checkout leaves an earlier one's files in place."""
+    """Return every ref that the session has checked out here. A later checkout leaves earlier files in place."""
     errands = (each.operation for each in tx.rows(Job, session_id=job.session_id, errand=True))
     ours = (
         each for each in errands if (each["type"], each.get("repository")) == ("checkout", job.operation["repository"])

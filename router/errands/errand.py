@@ -1,4 +1,4 @@
-"""What the code of one errand is given."""
+"""The context that a service job's code is given, and helpers for running steps on the session's machine."""
 
 import shlex
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ SPOOL = "~/.nightdesk"  # in the sandbox
 
 
 class ErrandError(Exception):
-    """It failed for good. The message is its result, for the model."""
+    """The service job failed for good. The message becomes its result, which the model reads."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def job_of(tx: Tx, owner: Owner) -> Job:
 
 
 def take_steps(tx: Tx, owner: Owner, *operations: dict[str, Any]) -> None:
-    """Run these on the session's machine, and come back when they have ended."""
+    """Start these operations on the session's machine, and park the service job until they have ended."""
     errand = job_of(tx, owner)
     for operation in operations:
         jobs.create(tx, errand.session, operation).errand_id = errand.id
@@ -55,5 +55,5 @@ def script(body: str, **variables: str) -> dict[str, Any]:
 
 
 def folder(repository: str) -> str:
-    """Where it is checked out, within the sandbox's home."""
+    """Return where the repository is checked out, relative to the sandbox's home."""
     return f"repos/{repository}"

@@ -13,7 +13,7 @@ _PATHS_AT_ONCE = 200
 
 
 async def refuse(repository: Scratch, head: str, bases: list[str]) -> None:
-    """Every commit's rules count, so that dropping a rule along the way lets nothing through."""
+    """Raise if a new file has a git filter. Every commit's rules count, so dropping a rule lets nothing through."""
     new = head, "--not", *bases
     listed = await repository.run("rev-list", "--objects", "--filter=object:type=blob", *new)
     paths = sorted({os.fsdecode(line.partition(b" ")[2]) for line in listed.split(b"\n")} - {""})

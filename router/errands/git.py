@@ -1,4 +1,4 @@
-"""The service's own git. It works in a scratch repository that no job can reach, and only it has the token."""
+"""Runs git for the service, in a scratch repository that no job can reach. Only this git has the forge's token."""
 
 import asyncio
 import os
@@ -51,7 +51,7 @@ class Scratch:
         return self._root / "git.tar"
 
     async def unbundle(self, bundle: bytes) -> tuple[str, list[str]]:
-        """Takes in a job's commits, as data. Returns their head, and the forge's commits that they build on."""
+        """Import a job's commits as data. Return their head, and the forge's commits that they build on."""
         header = bundle.partition(b"\n\n")[0]
         bases = [base.decode() for base in re.findall(rb"^-([0-9a-f]{40,64})\b", header, re.MULTILINE)]
         if not 0 < len(bases) <= _MOST_PREREQUISITES:
@@ -62,16 +62,16 @@ class Scratch:
         return await self.commit_of("refs/heads/proposed"), bases
 
     async def push(self, commit: str, branch: str, expected: str) -> None:
-        """Only if the branch is where we last saw it, so that nobody else's commits are lost. A repeat is harmless."""
+        """Push only if the branch is still at `expected`, so that nobody's commits are lost. A repeat is harmless."""
         ref = f"refs/heads/{branch}"
         await self._on_forge(["push", "-q", f"--force-with-lease={ref}:{expected}"], [f"{commit}:{ref}"])
 
     async def try_push(self) -> None:
-        """Fails as a push would if the token may not make one, and changes nothing."""
+        """Raise as a push would if the token may not make one, without changing anything."""
         await self._on_forge(["push", "-q", "--dry-run"], [":refs/heads/nightdesk/check"])
 
     async def reword(self, head: str, bases: list[str], change: Callable[[str], str]) -> str:
-        """The head of the same commits with changed messages. The same commits always give the same result."""
+        """Rewrite the commits' messages and return the new head. The same commits always give the same result."""
         messages = (await self.run("log", "-z", "--format=%B", head, "--not", *bases)).decode(errors="replace")
         if change(messages) == messages:
             return head
@@ -85,7 +85,7 @@ class Scratch:
         return made[head]
 
     async def _on_forge(self, command: list[str], refspecs: list[str]) -> None:
-        """git would take the token along to wherever a redirect points, so we follow that ourselves."""
+        """Run git against the forge, following a redirect ourselves: git would take the token wherever it points."""
         try:
             await self.run(*command, "--", self._url, *refspecs)
         except ChannelError as error:

@@ -1,4 +1,4 @@
-"""An errand's turns. It parks while a step runs on the session's machine, and may be repeated after a crash."""
+"""Runs service jobs' turns. One parks while a step runs on the machine, and may be repeated after a crash."""
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping

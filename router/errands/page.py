@@ -44,7 +44,7 @@ echo Downloaded:; cat about
 
 @dataclass(frozen=True)
 class Download:
-    """What curl told of it."""
+    """What curl reported about a download."""
 
     before: str  # what the sandbox had to say before its first command
     url: str
@@ -72,7 +72,7 @@ class Download:
 
 
 def download(url: str, offset: int, seconds: int = SECONDS) -> dict[str, Any]:
-    """Reading on uses the copy that the first call made, so that offsets hold in a page that changes."""
+    """Return the command that downloads a page. A later offset reuses the first copy, in case the page changes."""
     return script(_DOWNLOAD, url=url, key=_key(url), offset=str(offset), seconds=str(seconds))
 
 

@@ -1,4 +1,4 @@
-"""A downloaded page as readable text."""
+"""Converts a downloaded page to readable text."""
 
 import re
 from contextlib import suppress
@@ -19,7 +19,7 @@ def is_binary(content_type: str) -> bool:
 
 
 def convert(body: bytes, content_type: str, url: str) -> str | None:
-    """None if it is not text."""
+    """Return the page as readable text, or None if it is not text."""
     header = Message()
     header["Content-Type"] = content_type
     is_html = header.get_content_subtype() in ("html", "xhtml+xml")

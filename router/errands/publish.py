@@ -39,7 +39,7 @@ async def propose(errand: Errand) -> str | None:
 
 
 async def publish(errand: Errand) -> None:
-    """Sends what was held until the session was done, or until a member approved."""
+    """Send the pull requests that were held until the session was done, or until a member approved."""
     results = [await _send(errand, pull) for pull in await errand.turn.write(_waiting)]
     await errand.turn.write(_published, "\n".join(results))
 
@@ -88,7 +88,7 @@ async def _send(errand: Errand, pull: Pull) -> str:
 
 
 def _is_shared(tx: Tx, owner: Owner, number: int) -> bool:
-    """Whether another session pushes to its branch, under the same name. Then it may rewrite no commit there."""
+    """Return whether another session pushes to this branch as the same author. Then no commit may be rewritten."""
     pull = tx.get_one(Pull, number)
     with tx.everywhere():
         opener_went_on = any(first.earlier_heads for first in pulls.of_opener(tx, pull))
@@ -96,7 +96,7 @@ def _is_shared(tx: Tx, owner: Owner, number: int) -> bool:
 
 
 def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:
-    """New commits or words need a new approval."""
+    """Record the commits and words to be pushed. New commits cancel any pending approval."""
     operation = job_of(tx, owner).operation
     pull = tx.get_one(Pull, operation["pull"])
     if pull.state in ("merged", "closed"):
@@ -111,7 +111,7 @@ def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:
 
 
 def _waiting(tx: Tx, owner: Owner) -> list[Pull]:
-    """An approval holds only for the commits that it showed."""
+    """Return the pull requests to send now. An approval holds only for the commits that it showed."""
     job = job_of(tx, owner)
     if "approved" not in job.operation:
         return pulls.of_session(tx, job.session, "held")
@@ -121,7 +121,7 @@ def _waiting(tx: Tx, owner: Owner) -> list[Pull]:
 
 
 def _wider_readers(tx: Tx, owner: Owner, number: int, public: bool) -> str | None:
-    """Why this push needs an approval, if the repository has no guests."""
+    """Return why this push needs an approval, or None. The caller has checked the repository's guests."""
     pull = tx.get_one(Pull, number)
     if not public:
         return "it comes from a private conversation" if handover.is_needed(tx, pull, public=False) else None
@@ -133,7 +133,7 @@ def _wider_readers(tx: Tx, owner: Owner, number: int, public: bool) -> str | Non
 
 
 def _hold(tx: Tx, owner: Owner, read: Pull, closing: bool, readers: str | None, shown: str, public: bool) -> str | None:
-    """Why it may not go out yet. `read` is the pull request as it was when its commits were read."""
+    """Return why the push must wait, or None, asking for approval if needed. `read` is the row as first read."""
     pull = tx.get_one(Pull, read.id)
     if pull.bundle_id != read.bundle_id:
         return "Nothing was pushed: newer commits have taken the place of these."
@@ -156,7 +156,7 @@ def _pushed(tx: Tx, owner: Owner, number: int, head: str) -> None:
 
 
 def _opened(tx: Tx, owner: Owner, sent: Pull, there: Opened, granted_to: str) -> str:
-    """The session may have proposed other words since these were read, and a follower must not get those."""
+    """Record the opened pull request with the words that were sent, so that a follower gets no later, unsent ones."""
     pull = tx.get_one(Pull, sent.id)
     pull.title, pull.body = sent.title, sent.body
     handover.opened(tx, pull, there, granted_to)
@@ -172,7 +172,7 @@ def _link(tx: Tx, pull: Pull) -> str:
 
 
 def _published(tx: Tx, owner: Owner, result: str) -> None:
-    """A session that has said its last needs no model to add a link."""
+    """End the job and announce the links. This needs no model, since the session may have given its last report."""
     job = job_of(tx, owner)
     session, operation = job.session, job.operation
     links = "\n".join(_link(tx, pull) for pull in pulls.of_session(tx, session) if pull.url)

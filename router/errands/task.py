@@ -1,4 +1,4 @@
-"""Which issues a session's task was, and so which ones its pull request may close."""
+"""Works out which issues a session's task was about, and so which ones its pull request may close."""
 
 from sqlalchemy import select
 
@@ -8,7 +8,7 @@ from nightdesk.shared.store.schema import Pull, Trigger
 
 
 def issues_of(tx: Tx, pull: Pull) -> set[str]:
-    """Those in which the work was asked for, or else the one that its request names. A model's brief has no say."""
+    """Return the issues in which the work was asked for, or else the one that its request names. Briefs don't count."""
     own = select(Trigger).where(Trigger.session_id == pull.session_id, Trigger.kind != "report")
     given = tx.scalars(own.where(Trigger.addressed | (Trigger.state == "dispatched"))).all()
     places, named = set[str](), set[str]()

@@ -1,4 +1,4 @@
-"""What the agent may do unasked, and how often."""
+"""The tools of idle thinking, and their daily limits."""
 
 from pydantic import Field
 
@@ -62,7 +62,7 @@ def carry_out(tx: Tx, tool: IdleTool, settings: Settings) -> str:
 
 
 def take_one(tx: Tx, what: str, most: int) -> bool:
-    """Of today's allowance."""
+    """Use one of today's allowance for `what`. Return False if none is left."""
     taken = budgets.tally(tx, budgets.today(tx), f"{SOURCE}:{what}")
     if taken.messages >= most:
         return False
@@ -76,7 +76,7 @@ def _allow(tx: Tx, what: str, most: int, settings: Settings) -> None:
 
 
 def _remember(tx: Tx, tool: Remember) -> str:
-    """Only a member's words become a memory, so that a bot or a web page can't plant one."""
+    """Store a fact that a member stated. Only a member's words count, so a bot or a web page can't plant a memory."""
     step = tx.find(StreamStep, tool.step)
     said = step and step.source == "chat" and tx.find(Trigger, str(step.fields.get("trigger")))
     if not said or not said.is_members_own:
@@ -92,7 +92,7 @@ def _remember(tx: Tx, tool: Remember) -> str:
 
 
 def _work(tx: Tx, tool: Work, settings: Settings) -> str:
-    """As speculation on a thread of its own, whose report goes home."""
+    """Dispatch the idea as speculative work, on a thread of its own whose report goes to the home channel."""
     name = f"Idea {tx.count(Thread, Thread.space == spaces.TEAM, Thread.source == SOURCE) + 1}"
     idea = Trigger(source=SOURCE, kind="idea", space=spaces.TEAM, sender=stream.AGENT, role="bot", text=tool.brief)
     idea.thread = tx.insert(Thread(space=spaces.TEAM, source=SOURCE, name=name))

@@ -1,4 +1,4 @@
-"""When the agent next thinks: soon after news, and ever more rarely while there is none."""
+"""Schedules idle thinking: soon after news, and ever more rarely while there is none."""
 
 from nightdesk.shared import spaces
 from nightdesk.shared.settings import Idle
@@ -17,7 +17,7 @@ def start(tx: Tx, settings: Idle) -> None:
 
 
 def reset(tx: Tx, trigger: Trigger, settings: Idle) -> None:
-    """A thought that is under way is dropped: it would act on a picture that is out of date."""
+    """Schedule the next thought soon, and drop one that is under way, since it would act on outdated events."""
     if settings.enabled and trigger.space == spaces.TEAM:
         owner = owners.of_idle(tx)
         owner.rests = 0
@@ -25,7 +25,7 @@ def reset(tx: Tx, trigger: Trigger, settings: Idle) -> None:
 
 
 def rest(tx: Tx, owner: Owner, settings: Idle) -> None:
-    """Its own thoughts are no news, or a talkative model would never slow down."""
+    """Park for twice as long as last time. The agent's own thoughts are not news, or it would never slow down."""
     owner.rests += 1
     owners.progressed(owner)
     owners.park(tx, owner, tx.now + min(settings.first_seconds * 2 ** min(owner.rests, 40), settings.longest_seconds))

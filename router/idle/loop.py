@@ -56,7 +56,7 @@ class IdleLoop:
 
 
 def begin(tx: Tx, owner: Owner, settings: Settings, meter: Meter) -> Wake | None:
-    """It passes while the Router has work, when there is nothing to think about, and once its share is spent."""
+    """Prepare a model call, or park and return None if the Router has work, nothing happened or a limit is reached."""
     busy = tx.count(Trigger, Trigger.state == "pending", Trigger.space == spaces.TEAM)
     events = "" if busy else _picture(tx, settings, min(meter.room, CONTEXT_TOKENS))
     if events and acts.take_one(tx, "calls", settings.idle.daily_calls):
@@ -96,7 +96,7 @@ def _picture(tx: Tx, settings: Settings, room: int) -> str:
 
 
 def _sessions(tx: Tx) -> list[Event]:
-    """The live ones, and its own earlier tries, whose failures nobody else has heard of."""
+    """Return events for the live sessions and for the agent's own earlier tries, whose failures nobody heard of."""
     own = select(Session).where(Session.space == spaces.TEAM, Session.parent_id.is_(None))
     own = own.where(Session.state.in_(LIVE) | (Session.requester == stream.AGENT))
     return [

@@ -1,4 +1,4 @@
-"""One listing or call, with the SDK's client, whatever the server does."""
+"""Makes one MCP listing or call with the SDK's client, and turns whatever the server does into an outcome."""
 
 import asyncio
 import logging

@@ -31,7 +31,7 @@ async def connect(server: McpServer) -> AsyncIterator[Connection]:
 
 
 async def _check(response: httpx2.Response) -> None:
-    """The SDK bounds no JSON body, and names no status."""
+    """Explain a refusal and bound the response's size. The SDK names no status, and bounds no JSON body."""
     if response.request.method == "POST" and response.status_code in (401, 403):
         raise ServerError(f"the server refused the service's credentials (HTTP {response.status_code}).")
     if response.headers.get("Content-Encoding", "identity") != "identity":

@@ -1,4 +1,4 @@
-"""The turns of MCP calls. They are errands with slots of their own, since a call holds its slot while it waits."""
+"""Runs MCP calls. They are service jobs with slots of their own, since a call holds its slot while it waits."""
 
 import json
 from collections import Counter
@@ -34,7 +34,7 @@ class McpLoop:
     def __init__(self, settings: Settings, vault: Vault) -> None:
         self._settings, self._vault = settings, vault
         self._busy: Counter[str] = Counter()
-        # The one more keeps the queue moving while every server is full, and tells a worker that has other settings.
+        # The extra slot keeps the queue moving while every server is full, and refuses calls to unknown servers.
         self.slots = SLOTS_PER_SERVER * len(settings.mcp) + 1
         if settings.mcp:
             with uncollected():
@@ -60,7 +60,7 @@ class McpLoop:
         self._end(tx, owner, Outcome.failed(GAVE_UP, sent=job_of(tx, owner).operation.get("sent", False)))
 
     def _next(self, tx: Tx, owner: Owner) -> tuple[Job, McpServer] | None:
-        """A call that an earlier turn may have sent is never sent again. One that it had not starts afresh."""
+        """Return the call and its server if it may go now. One that an earlier turn may have sent is never resent."""
         job = job_of(tx, owner)
         if job.state != "open":
             owners.park(tx, owner)
@@ -99,7 +99,7 @@ class McpLoop:
 
 
 def _verdict(tx: Tx, job: Job, server: McpServer) -> str:
-    """The state of the call's approval, which is asked for now if it needs one. A listing needs none."""
+    """Return the state of the call's approval, asking for one now if it needs one. A listing needs none."""
     name, tool = job.operation["server"], job.operation["call"]
     if own := tx.first(Approval, job_id=job.id):
         return "from before a restore, so call again" if own.suspended and own.state == "approved" else own.state
@@ -114,7 +114,7 @@ def _verdict(tx: Tx, job: Job, server: McpServer) -> str:
 
 
 def _refused_hosts(tx: Tx, job: Job) -> str:
-    """A stdio server's own words on a connection that the sandbox refused seldom name the cause."""
+    """Return a note on the hosts that the sandbox refused during the call. Servers seldom name that cause."""
     since = Connection.session_id == job.session_id, Connection.refused > 0, Connection.last_at >= job.created_at
     if not (names := tx.scalars(select(Connection.host).where(*since).order_by(Connection.id).limit(10)).all()):
         return ""
@@ -125,7 +125,10 @@ def _refused_hosts(tx: Tx, job: Job) -> str:
 
 
 def _has_one_ahead(tx: Tx, job: Job) -> bool:
-    """A stdio server takes its session's calls one at a time, and in order, but for those that wait for a person."""
+    """Return whether another call must go first.
+
+    A stdio server takes its session's calls one at a time and in order, except for those that wait for a person.
+    """
     return any(
         other.operation.get("begun") or (other.id < job.id and not tx.first(Approval, job_id=other.id, state="pending"))
         for other in tx.rows(Job, session_id=job.session_id, state="open", errand=True)

@@ -1,4 +1,4 @@
-"""How an MCP call ends."""
+"""The outcome of an MCP call, and the words for its failures."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""What a server said, as text for the model."""
+"""Turns an MCP server's answers into text for the model."""
 
 import json
 from contextlib import suppress
@@ -21,7 +21,7 @@ def of_call(result: types.CallToolResult) -> Outcome:
 
 
 def _spells(text: str, structured: object) -> bool:
-    """Servers are asked to repeat structured content as text, and the SDK wraps a plain value as `result`."""
+    """Return whether the text repeats the structured content, which the SDK may have wrapped as `result`."""
     values: list[object] = [text]
     with suppress(ValueError, RecursionError):
         values.append(json.loads(text))
@@ -41,7 +41,7 @@ def _text(block: types.ContentBlock) -> str:
 
 
 def listing(tools: list[types.Tool], instructions: str | None, only: str | None, allowed: list[str] | None) -> Outcome:
-    """One tool a line, in the fullest form that fits. With `allowed`, only those."""
+    """List one tool a line, in the fullest form that fits. With `allowed`, list only those tools."""
     tools = [tool for tool in tools if allowed is None or tool.name in allowed]
     names = ", ".join(tool.name for tool in tools) or "none"
     if not (tools := [tool for tool in tools if only in (None, tool.name)]):

@@ -1,7 +1,7 @@
 """A connection to a stdio server in the session's own sandbox. Its bytes travel as jobs, so any router will do.
 
-The server is itself a job, on two FIFOs, and lasts from call to call. During a call it counts as one of the
-errand's steps, so whatever cuts the call short (a stop, a time-out, junk, a crash) also ends the server.
+The server is itself a job, on two FIFOs, and lasts from call to call. During a call it counts as one of the service
+job's steps, so whatever cuts the call short (a stop, a time-out, junk, a crash) also ends the server.
 """
 
 import shlex
@@ -66,7 +66,7 @@ async def connect(turn: Turn, job: Job, server: McpServer) -> AsyncIterator[Conn
 
 
 async def _greet(session: ClientSession, saved: dict[str, str] | None) -> dict[str, str]:
-    """A server is greeted once. `initialize` goes first, since older servers ignore `discover` or die of it."""
+    """Do the handshake, or reuse the `saved` one. `initialize` goes first: `discover` can kill older servers."""
     if saved:
         kind = types.InitializeResult if saved["by"] == "initialize" else types.DiscoverResult
         session.adopt(kind.model_validate_json(saved["result"]))
@@ -99,7 +99,7 @@ def _find_or_start(tx: Tx, owner: Owner, server: McpServer) -> Job:
 
 
 def _is_released(tx: Tx, process: Job) -> bool:
-    """Whether its sandbox has been told to end, and it has not been heard of since."""
+    """Return whether the server's sandbox has been told to end, and has not yet confirmed it."""
     later = select(Job).where(Job.session_id == process.session_id, Job.state == "open", Job.id > process.id)
     return any(job.operation["type"] == "release" for job in tx.scalars(later))
 
@@ -117,7 +117,7 @@ def _keep(tx: Tx, _: Owner, number: int, greeting: dict[str, str]) -> None:
 
 
 def _look(tx: Tx, _: Owner, *watched: Job | None) -> list[Job | None]:
-    """Those of these jobs that have ended."""
+    """Return each watched job if it has ended, and None in its place if it has not."""
     found = [job and tx.get_one(Job, job.id) for job in watched]
     return [job if job and job.state != "open" else None for job in found]
 
@@ -130,7 +130,10 @@ def _take_file(tx: Tx, _: Owner, number: int) -> str:
 
 
 class _Pipes:
-    """At most one job writes and one reads at a time. Request ids are shifted, as the server outlives the client."""
+    """Carries messages to and from the server, with at most one job writing and one reading at a time.
+
+    Request ids are shifted, since the server outlives the client.
+    """
 
     def __init__(self, turn: Turn, process: Job, shift: int) -> None:
         self._turn, self._process, self._shift = turn, process, shift
@@ -194,7 +197,7 @@ class _Pipes:
         return await self._turn.write(_take_file, read.files[0]) if read.files else read.output
 
     def _parse(self, text: str) -> list[types.JSONRPCMessage]:
-        """The awaited answer, and the server's own requests. Many servers print other things too."""
+        """Return the awaited answer and the server's own requests. Many servers print other things too."""
         messages: list[types.JSONRPCMessage] = []
         for line in text.split("\n"):
             if '"jsonrpc"' not in line or '"id"' not in line or not line.lstrip().startswith("{"):

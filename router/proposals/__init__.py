@@ -1,1 +1,1 @@
-"""The agent changes its own mind only by proposing a commit, which a member approves."""
+"""Proposals: the agent changes its own files only by proposing a commit, which a member approves."""

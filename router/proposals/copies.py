@@ -1,4 +1,4 @@
-"""A session's copy of the mind, on its way to the sandbox and back. What comes back is data that a job wrote."""
+"""Packs the agent files for a sandbox, and unpacks and checks the copy that comes back, which a job wrote."""
 
 import io
 import re
@@ -33,7 +33,7 @@ def pack(base: str, files: Mapping[str, Content]) -> bytes:
 
 
 def unpack(packed: bytes) -> tuple[str, dict[str, Content]]:
-    """Nothing is extracted to a disk."""
+    """Return the copy's base commit and its files. Nothing is extracted to a disk."""
     files: dict[str, Content] = {}
     room = MAX_BYTES + 100
     try:
@@ -53,7 +53,7 @@ def unpack(packed: bytes) -> tuple[str, dict[str, Content]]:
 
 
 def texts(changes: Changes) -> dict[str, str | None]:
-    """Refuses what lies outside the four folders, and what a member could not read in a diff."""
+    """Return each changed file's text. Refuse paths outside the four folders, and what a diff would not show."""
     if len(changes) > _MOST_CHANGED:
         raise ErrandError(f"This changes {len(changes)} files, and the limit is {_MOST_CHANGED}.")
     found: dict[str, str | None] = dict.fromkeys(changes)

@@ -1,6 +1,6 @@
 """`propose`: a copy goes to the sandbox, comes back as a branch, is replayed, and is merged once approved.
 
-Each errand is safe to repeat. Git's work runs on a thread, so cancelling a turn can't cut a merge in half.
+Each service job is safe to repeat. Git's work runs on a thread, so cancelling a turn can't cut a merge in half.
 """
 
 import asyncio
@@ -108,7 +108,7 @@ class Proposals:
         return commit, diff, texts
 
     async def _replay(self, errand: Errand, files: dict[str, str | None]) -> str:
-        """The session and the whole team read the result, so it holds nothing of other spaces, not even a count."""
+        """Return what a replay of the team's space finds. The whole team reads it, so other spaces are left out."""
         store = errand.turn.store.seen_by(Audience.of_prompts(spaces.TEAM))
         run = replay.Replay(store, self._settings, Trial.model_validate({"files": files}), errand.job.session_id)
         async for _ in run.run():
@@ -132,7 +132,7 @@ class Proposals:
             history.merge(approval.proposal["commit"], f"Merge {approval.proposal['branch']}, as {approval.ref}")
 
     async def _is_here(self, errand: Errand) -> bool:
-        """A router that lacks the folders passes the errand on: if it made them, they would replace the real ones."""
+        """Return whether this router has the folders. If not, pass the job on: new ones would replace the real."""
         if any((self._data / name).is_dir() for name in (*mind_folder.FOLDERS, repository.NAME)):
             return True
         return await errand.turn.write(_pass_on, errand.job.operation["type"] == "mind_copy")

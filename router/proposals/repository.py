@@ -1,4 +1,4 @@
-"""The history of the mind's folders, in a bare repository beside them.
+"""The history of the agent files, in a bare repository beside them.
 
 Git has no work tree here. It is handed the files of the four folders as data, so it can't reach anything else in the
 data folder, and runs no hook or filter. The files are the truth, and `main` follows them.
@@ -31,7 +31,7 @@ class Content(NamedTuple):
 
     @property
     def entry(self) -> str:
-        """As a tree lists it."""
+        """The file's mode and hash, as `git ls-tree` lists them."""
         blob = hashlib.sha1(b"blob %d\0" % len(self.data) + self.data, usedforsecurity=False).hexdigest()
         return f"{self.mode} blob {blob}"
 
@@ -45,7 +45,7 @@ Changes = Mapping[str, Content | None]  # None deletes
 
 @contextmanager
 def opened(data: Path) -> Iterator["Repository"]:
-    """Made on first need, and held by one errand at a time."""
+    """Open the repository, creating it if need be, and lock it so that one service job uses it at a time."""
     try:
         (data / NAME).mkdir(mode=0o700, exist_ok=True)
         with (data / NAME / "nightdesk.lock").open("w") as lock:
@@ -61,7 +61,7 @@ class Repository:
         self._git("init", "-q", "--bare", "--template=", "--object-format=sha1", "--initial-branch=main")
 
     def record(self) -> tuple[str, dict[str, Content]]:
-        """Commits the folders as they stand. Returns `main`, and its files."""
+        """Commit the folders as they stand. Return the head of `main`, and its files."""
         files = {
             path: Content(*content)
             for path, content in mind_folder.contents(self._data).items()
@@ -74,7 +74,7 @@ class Repository:
         return head, files
 
     def changes(self, base: str, files: Mapping[str, Content]) -> dict[str, Content | None]:
-        """What turns the commit `base` into these files."""
+        """Return the changes that turn the commit `base` into these files."""
         tree = self._tree(base)
         changed = {path: content for path, content in files.items() if tree.get(path) != content.entry}
         return {**dict.fromkeys(sorted(tree.keys() - files.keys())), **changed}
@@ -83,7 +83,7 @@ class Repository:
         return commit in self._git("rev-list", MAIN).decode().split() if self._head() else False
 
     def branch(self, name: str, base: str, changes: Changes, message: str) -> tuple[str, str]:
-        """Commits changes that were made to `base` on top of today's files. Returns that commit, and its diff."""
+        """Commit changes that were made to `base` on top of today's files. Return that commit, and its diff."""
         head, _ = self.record()
         if not (changes := self._outstanding(self._tree(base), changes)):
             raise ErrandError("Nothing differs from the present files.")
@@ -91,7 +91,7 @@ class Repository:
         return commit, self._git("diff-tree", "-p", "--text", head, commit).decode(errors="replace")
 
     def merge(self, commit: str, message: str) -> None:
-        """Every file ends up exactly as that commit has it, or none is touched. A repeat finishes what is left."""
+        """Apply the commit to the files on disk, wholly or not at all. A repeat finishes what a crash left undone."""
         head, _ = self.record()
         if self.contains(commit):
             return
@@ -104,7 +104,7 @@ class Repository:
         self._commit(MAIN, [head, commit], message, changes)
 
     def _outstanding(self, before: Mapping[str, str], changes: Changes) -> Changes:
-        """The changes that the disk doesn't have yet. Any other state of their files is somebody's edit."""
+        """Return the changes that are not yet on disk. Raise if someone has edited one of their files."""
         found = {path: self._on_disk(path) for path in changes}
         left = {path: content for path, content in changes.items() if found[path] != (content and content.entry)}
         if conflicts := [path for path in left if found[path] != before.get(path)]:
@@ -129,7 +129,7 @@ class Repository:
         return any((self._data / part).is_symlink() for part in (Path(path), *Path(path).parents))
 
     def _write(self, changes: Changes) -> None:
-        """All files are staged before any is replaced, so a full disk or a read-only folder changes none."""
+        """Write the changes, staging all files first so that a full disk or a read-only folder changes none."""
         staged: dict[Path, Path] = {}
         try:
             for path, content in changes.items():

@@ -41,7 +41,7 @@ async def keep_up(store: Store) -> None:
 
 
 async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, giving_way: bool = False) -> bool:
-    """Whether it got to the end in time. Any number of processes may do this at once, or die in the middle."""
+    """Index new rows, and return whether all were done in time. Processes may do this at once, or die midway."""
     store, deadline = store.seen_by(None), time.monotonic() + seconds
     for table, end in await store.read(_behind):
         while stretch := await store.read(prepare, table, end):
@@ -54,7 +54,7 @@ async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, g
 
 
 def matching(tx: Tx, wanted: Sequence[str], joined: Literal["AND", "OR"] = "AND") -> sa.ColumnElement[bool]:
-    """The passages with these terms. A term holds no quote or operator, so it is only ever a word to find."""
+    """Return a condition for passages with these terms. A term holds no quote or operator, so it is only a word."""
     if _is_sqlite(tx):
         query = f" {joined} ".join(f'"{term}"' + "*" * terms.is_prefix(term) for term in wanted)
         found = "SELECT rowid AS id FROM passage_terms WHERE passage_terms MATCH :query"
@@ -65,7 +65,7 @@ def matching(tx: Tx, wanted: Sequence[str], joined: Literal["AND", "OR"] = "AND"
 
 
 def prepare(tx: Tx, table: Any, end: int) -> _Stretch | None:
-    """The next rows' passages. Cutting them is the slow part, so it is done without the write lock."""
+    """Cut the next rows into passages. This is the slow part, so it is done without the write lock."""
     if (after := _mark(tx, table.__tablename__)) >= end:
         return None
     first = tx.scalar(sa.select(sa.func.min(table.id)).where(table.id > after)) or end  # a restore leaves a gap
@@ -79,7 +79,7 @@ def prepare(tx: Tx, table: Any, end: int) -> _Stretch | None:
 
 
 def add(tx: Tx, stretch: _Stretch) -> None:
-    """Does nothing if another process has added it meanwhile, or if a message was edited or deleted."""
+    """Index the prepared passages, unless another process has, or a message has been edited or deleted since."""
     if _mark(tx, stretch.table) != stretch.after or _rewrites(tx) != stretch.rewrites:
         return
     tx.merge(IndexMark(name=stretch.table, last=stretch.last))
@@ -87,14 +87,14 @@ def add(tx: Tx, stretch: _Stretch) -> None:
 
 
 def refresh(tx: Tx, trigger: Trigger) -> None:
-    """For one that has been edited."""
+    """Index an edited trigger again, and hide its old passages."""
     withholding.hide_passages(tx, [trigger.ref])
     if trigger.id <= _mark(tx, Trigger.__tablename__) and tx.count(Trigger, Trigger.id == trigger.id, originals.HEARD):
         _store(tx, list(passages.of(trigger)))
 
 
 def add_again(tx: Tx, row: originals.Original) -> None:
-    """For a row that a purge has changed, and whose passages it has deleted. Call `rebuild` afterwards."""
+    """Make new passages for a row that a purge has changed and whose old ones it deleted. Call `rebuild` after."""
     table = type(row)
     if row.id <= _mark(tx, table.__tablename__) and tx.count(table, table.id == row.id, _TABLES[table]):
         for passage, _ in passages.of(row):
@@ -103,7 +103,7 @@ def add_again(tx: Tx, row: originals.Original) -> None:
 
 
 def rebuild(tx: Tx) -> None:
-    """Makes the terms afresh from the passages. FTS5 would keep a deleted row's terms until its next merge."""
+    """Make the terms afresh from the passages. FTS5 would keep a deleted row's terms until its next merge."""
     clear = "INSERT INTO passage_terms (passage_terms) VALUES ('delete-all')"
     tx.execute(sa.text(clear if _is_sqlite(tx) else "TRUNCATE passage_terms"))
     query, after = sa.select(Passage.id, Passage.text).order_by(Passage.id).limit(5 * _AT_ONCE), 0
@@ -113,7 +113,7 @@ def rebuild(tx: Tx) -> None:
 
 
 def overtake(tx: Tx) -> None:
-    """Moves the marks on, which voids whatever another process has prepared from rows as they were."""
+    """Advance the index's marks, which voids whatever another process has prepared from rows as they were."""
     for table, end in _behind(tx):
         if stretch := prepare(tx, table, end):
             add(tx, stretch)
@@ -137,7 +137,7 @@ def _add_terms(tx: Tx, found: dict[int, list[str]]) -> None:
 
 
 def _behind(tx: Tx) -> list[tuple[Any, int]]:
-    """Each table's last id. Ids follow commit order, so no row can turn up behind a mark."""
+    """Return each table with unindexed rows, and its last id. Ids follow commit order, so none turns up late."""
     ends = {table: tx.scalar(sa.select(sa.func.max(table.id))) or 0 for table in _TABLES}
     return [(table, end) for table, end in ends.items() if _mark(tx, table.__tablename__) < end]
 

@@ -48,7 +48,7 @@ def author_of(row: Original) -> str:
 
 
 def speaker(event: Event) -> str:
-    """The role comes first, where no sender's name can imitate or hide it."""
+    """Return the sender's role and name. The role comes first, where no sender's name can imitate or hide it."""
     return f"{event.get('role', 'member')} {event['sender']}"
 
 
@@ -57,14 +57,14 @@ def when(moment: float) -> str:
 
 
 def offset_of(tx: Tx, ref: str, passage: str) -> int:
-    """Where to open a long original so that the page holds this passage of it."""
+    """Return the offset at which to open a long original so that the page holds this passage."""
     text, start = text_of(row) if (row := _find(tx, ref)) else "", passage[:80]
     at = max(text.find(form) for form in (start, json_line({"": start})[6:-2], json.dumps(start)[1:-1]))
     return at - 500 if at > PAGE_CHARS - 1500 else 0
 
 
 def page(tx: Tx, what: str, offset: int) -> list[Event]:
-    """From `offset` characters into the first row. A last line says how to go on."""
+    """Return a page of `what`, from `offset` characters into its first row. A last line says how to read on."""
     if Thread.number_of(what.strip()):
         return _thread_page(tx, what.strip(), offset)
     rows, last = _rows(tx, what.strip())
@@ -88,7 +88,7 @@ def page(tx: Tx, what: str, offset: int) -> list[Event]:
 
 
 def _thread_page(tx: Tx, ref: str, offset: int) -> list[Event]:
-    """What was said in a thread, oldest first. `offset` counts messages."""
+    """Return a page of what was said in a thread, oldest first. `offset` counts messages."""
     number, end = Thread.number_of(ref), offset + _PAGE_STEPS + 1
     heard = select(Trigger).where(Trigger.thread_id == number, HEARD, Trigger.kind != "report")
     said = select(Message).where(Message.thread_id == number, SAID)
@@ -103,7 +103,10 @@ def _thread_page(tx: Tx, ref: str, offset: int) -> list[Event]:
 
 
 def _rows(tx: Tx, what: str) -> tuple[Sequence[Original], str | None]:
-    """A range keeps to the trajectory of its first step, since all trajectories share one series of ids."""
+    """Return the first rows that `what` names, and the id of its last step if it is a range or a session.
+
+    A range keeps to the trajectory of its first step, since all trajectories share one series of ids.
+    """
     steps = select(Step).where(_FOR_MODELS)
     if ends := re.fullmatch(r"st([0-9]{1,18}) *(?:-|\u2013|\.\.) *(?:st)?([0-9]{1,18})", what):
         steps = steps.where(Step.id >= int(ends[1]), Step.id <= int(ends[2]))

@@ -24,7 +24,7 @@ _IDS = ("kind", "trigger", "triggers", "thread", "sender", "role", "job", "state
 
 
 def of(row: Original) -> Iterator[tuple[Passage, list[str]]]:
-    """Each with its terms."""
+    """Yield the row's passages, each with its search terms."""
     kind = row.type if isinstance(row, Step) else "trigger" if isinstance(row, Trigger) else "message"
     common = {"space": row.space, "origin": row.ref, "kind": kind, "place": originals.place_of(row)}
     for by, text in _texts(row):
@@ -39,7 +39,7 @@ def numberless(found: list[str]) -> list[str]:
 
 
 def _texts(row: Original) -> Iterator[tuple[str, str]]:
-    """Who said what. JSON is read, or an escaped line break would be glued to the word after it."""
+    """Yield the row's texts with their authors. JSON is parsed, or an escaped line break would join the next word."""
     by = originals.author_of(row)
     if not isinstance(row, Step):
         yield by, originals.text_of(row)
@@ -76,7 +76,7 @@ def _plain(text: str) -> str:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cut at a line's end, else a sentence's, else a word's; where there is none, pieces overlap."""
+    """Cut the text at line ends, else at sentence ends, else between words. Where there are none, pieces overlap."""
     start = 0
     while len(text) - start > _CHARS:
         cuts = (text.rfind(mark, start + _CHARS // 3, start + _CHARS) for mark in ("\n", ". ", "。", " "))

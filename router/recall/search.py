@@ -33,7 +33,7 @@ class Hit:
 
 
 def find(tx: Tx, query: str, limit: int, *where: ColumnElement[bool]) -> list[Hit]:
-    """Best first: those with all of the query's words, then those with its rarer ones."""
+    """Return the best hits: first those with all of the query's words, then those with its rarer ones."""
     if not (wanted := terms.of_query(query)[:_TERMS]):
         raise UserError("The query has no word or number to search for.")
     where += (Passage.kind != HIDDEN,)
@@ -54,7 +54,7 @@ def _count(tx: Tx, term: str, where: Sequence[ColumnElement[bool]]) -> int:
 
 
 def _looser(tx: Tx, counts: dict[str, int]) -> ColumnElement[bool]:
-    """Any of the rarer terms; or if all are common, all that occur at all."""
+    """Return a condition for any of the rarer terms, or, if none is rare, for all the terms that occur at all."""
     rare: list[str] = []
     for term in sorted(counts, key=counts.__getitem__):
         if counts[term] + sum(map(counts.__getitem__, rare)) < _COMMON:
@@ -63,7 +63,7 @@ def _looser(tx: Tx, counts: dict[str, int]) -> ColumnElement[bool]:
 
 
 def _candidates(tx: Tx, *where: ColumnElement[bool]) -> list[Hit]:
-    """One for each shape, so that a line printed a million times takes one place."""
+    """Return one hit for each passage shape, so that a line printed a million times takes one place."""
     first, last = func.min(Passage.id), func.max(Passage.id)
     shapes = select(first, last, func.count()).where(*where).group_by(Passage.shape).limit(_SHAPES)
     rows = set(tx.execute(shapes.order_by(last.desc())).all())
@@ -75,7 +75,7 @@ def _candidates(tx: Tx, *where: ColumnElement[bool]) -> list[Hit]:
 
 
 def _ranked(hits: list[Hit], query: str, weights: dict[str, float]) -> list[Hit]:
-    """By the rarity of the terms held, how close together they are, the query as typed, people's words, and age."""
+    """Sort hits by their terms' rarity and closeness, then an exact match, then members' words, then recency."""
     starts = {term: re.compile(("(?<![a-z0-9])" if term.isascii() else "") + re.escape(term)) for term in weights}
 
     def worth(text: str) -> float:

@@ -1,4 +1,4 @@
-"""Answers `recall`, for the Router and, as an errand, for Workers. It only reads, so a repeat does no harm."""
+"""Answers `recall`, for the Router and, as a service job, for Workers. It only reads, so a repeat does no harm."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -44,7 +44,7 @@ async def errand(errand: Errand) -> str:
 
 
 async def for_router(store: Store, space: str, calls: Sequence[Call]) -> dict[Recall, str]:
-    """Looked up before the reply is committed, so that no search holds the write lock."""
+    """Answer the reply's `recall` calls before it is committed, so that no search holds the write lock."""
     found: dict[Recall, str] = {}
     for call in [call for call in calls if call.name == "recall"][:_IN_ONE_REPLY]:
         with suppress(ToolError):  # the decision tells of a malformed call
@@ -57,7 +57,7 @@ async def for_router(store: Store, space: str, calls: Sequence[Call]) -> dict[Re
 
 
 def _found(tx: Tx, space: str, query: str, offset: int) -> tuple[list[Event], bool]:
-    """The hits from the `offset`th on, and whether there are more."""
+    """Return the hits from the `offset`th on, and whether there are more."""
     lines = [] if offset else [memories.event(memory) for memory in memories.search(tx, space, query, _MEMORIES)]
     hits = search.find(tx, query, offset + _HITS + 1, Passage.kind != "note")[offset:]
     for hit in hits[:_HITS]:

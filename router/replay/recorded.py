@@ -27,7 +27,7 @@ class Request:
 
 
 def latest(tx: Tx, triggers: Collection[str], spaces: Collection[str], most: int) -> list[tuple[str, int]]:
-    """The space and `events` step of the last calls that were about these triggers, oldest first."""
+    """Return the space and `events` step of the last calls that were about these triggers, oldest first."""
     routers = select(Owner.id).where(Owner.queue == "router", Owner.space.in_(spaces))
     query = select(Step).where(Step.owner_id.in_(routers), Step.type == "events").order_by(Step.id.desc())
     found: list[tuple[str, int]] = []
@@ -41,7 +41,7 @@ def latest(tx: Tx, triggers: Collection[str], spaces: Collection[str], most: int
 
 
 def request(tx: Tx, number: int, dropped: Collection[str]) -> Request:
-    """As it was sent, less the triggers that the changed rules drop, and less the reasoning of the model of the day."""
+    """Rebuild a past request, without the triggers that the changed rules drop, or the old model's reasoning."""
     events = tx.get_one(Step, number)
     own = select(Step).where(Step.owner_id == events.owner_id)
     reply = tx.scalars(own.where(Step.id > number, Step.type == "reply").order_by(Step.id).limit(1)).one()
@@ -62,7 +62,7 @@ def _ref(line: str) -> str:
 
 
 def decision(trigger: Trigger, calls: Sequence[Call]) -> tuple[str, str | None]:
-    """What a reply's calls do about a trigger, and their words. Two models never word a thing alike."""
+    """Return a label for what the calls do about a trigger, and apart from it their words, which always differ."""
     tools: list[tuple[str, Tool]] = []
     for call in calls:
         with suppress(ToolError):

@@ -1,4 +1,4 @@
-"""What a replay is asked, and what it finds."""
+"""The request, the progress and the report of a replay."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -51,7 +51,7 @@ class Difference(BaseModel):
 
     @property
     def rank(self) -> tuple[bool, bool, int]:
-        """Lost requests, then whatever else was acted on and would not be. The newest first."""
+        """The sort key: lost requests, then whatever else would no longer be acted on, and the newest first."""
         silenced = _is_silence(self.after) and not _is_silence(self.before)
         return not self.lost, not silenced, -(Trigger.number_of(self.trigger) or 0)
 

@@ -1,4 +1,4 @@
-"""Recorded triggers under changed rules."""
+"""Applies changed rules to recorded triggers."""
 
 import time
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def dropped_by(trigger: Trigger, own: Sequence[Rule], minds: Sequence[Rule]) -> 
 
 
 def difference(trigger: Trigger, changed: str | None, present: str | None) -> Difference | None:
-    """Given what drops it under the changed rules, and under today's."""
+    """Return how the trigger would fare otherwise, if so, given what drops it under the changed and present rules."""
     was_dropped = trigger.state == "dropped"
     if was_dropped == bool(changed):
         return None
@@ -32,7 +32,7 @@ def difference(trigger: Trigger, changed: str | None, present: str | None) -> Di
 
 
 def check_speed(untried: Sequence[Rule], triggers: Sequence[Trigger]) -> None:
-    """Refuses a pattern that would run out of time in earnest, or that is slow on the whole."""
+    """Refuse a pattern that would run out of time in real use, or that is slow over all the triggers."""
     deadline = time.thread_time() + _CPU_SECONDS
     for rule in untried:
         try:

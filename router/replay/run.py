@@ -49,7 +49,7 @@ class Replay:
         self.report = Report()
 
     async def run(self) -> AsyncIterator[Progress]:
-        """Fills `report`."""
+        """Run the replay, yielding its progress and filling in `report`."""
         async for progress in self._rules():
             yield progress
         if self._chain:
@@ -110,7 +110,7 @@ class Replay:
         yield Progress(stage="model calls", done=len(batches), total=len(batches))
 
     def _reserve(self, tx: Tx, voice: Voice, space: str, request: recorded.Request) -> tuple[Prompt, int] | str:
-        """Or why no call may be made. It counts as unasked work, so it never uses up what requests need."""
+        """Reserve budget, or return why not. It counts as unasked work, so it never uses up what requests need."""
         if halt.current(tx):
             return "all work is halted"
         prompt, meter = voice.read(tx, {} if spaces.is_public(space) else self._prompts)
@@ -125,7 +125,7 @@ class Replay:
 
 
 def _chain(settings: Settings, name: str | None) -> list[Model]:
-    """A model under trial has no fallback, whose answers would pass for its own."""
+    """Return the models to ask. A model under trial has no fallback, whose answers would pass for its own."""
     models = settings.models
     if name in roles.choices(models):
         chain = roles.choose(models, os.environ).get(roles.choice_key(name or ""), [])[:1]

@@ -42,7 +42,7 @@ def reply(caps: Budget, tx: Tx, thinker: Thinker, words: Words) -> str:
 
 
 def _asked(tx: Tx, name: str, ref: str | None) -> Trigger | None:
-    """What is being answered: that step's trigger, or else the person's latest."""
+    """Return the trigger that is being answered: that of the step `ref`, or else the person's latest."""
     if ref and not ref.startswith("idle-") and (step := traj.find(tx, ref)).thread_id and "trigger" in step.fields:
         return tx.find(Trigger, step.fields["trigger"])
     query = select(Trigger).where(Trigger.sender == name, Trigger.role == "member", Trigger.state != "dropped")
@@ -83,7 +83,7 @@ def _listing(found: Iterable[Memory]) -> str:
 
 
 def start_worker(tx: Tx, thinker: Thinker, words: Words) -> str:
-    """As speculation: it has no secrets, speaks to nobody, and is the first to be cut."""
+    """Start a speculative session, which has no secrets, speaks to nobody, and is the first to lose its budget."""
     brief, requester = _bounded(words), sessions.THINKER + thinker.name
     working = Session.state.in_(LIVE), Session.requester == requester, Session.parent_id.is_(None), ~Session.following
     if tx.count(Session, *working) >= MOST_WORKERS:

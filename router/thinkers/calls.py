@@ -60,7 +60,7 @@ class Calls:
         self._loaded.set()
 
     async def answer(self, machine: str, call: Call) -> Return:
-        """A repeat changes nothing, except that `llm` is asked again."""
+        """Run a thinker's command and return its output. A repeat changes nothing, except that `llm` is asked again."""
         prefix = ""
         try:
             if len(request := base64.b64decode(call.request)) > MAX_CALL_BYTES:

@@ -39,7 +39,7 @@ class Subscription(BaseModel):
     @field_validator("types")
     @classmethod
     def _can_match(cls, types: list[str] | None) -> list[str] | None:
-        """A thinker may make up any type, so only those that Nightdesk writes are taken in any case."""
+        """Check the types. Those that Nightdesk writes match in any case; one that a thinker made up does not."""
         for name in types or ():
             if cause := written.odd_value(name) or (not re.fullmatch(r"\S{1,64}", name) and "a type is one word"):
                 raise ValueError(cause)
@@ -52,7 +52,7 @@ class Subscription(BaseModel):
 
     @property
     def quiet_seconds(self) -> float:
-        """0 for never."""
+        """The seconds of quiet after which the thinker gets an idle step, or 0 for never."""
         if self.watchdog_secs is None:
             return SELF_WATCHDOG_SECONDS if self.trigger_self else 0
         return self.watchdog_secs and max(self.watchdog_secs, 1)
@@ -90,7 +90,7 @@ def load(tx: Tx) -> dict[str, Folder]:
 
 
 def _read(tx: Tx, folder: Folder, size: int) -> str | None:
-    """Fills in its subscriptions, or returns why it can't run."""
+    """Fill in the folder's subscriptions, or return why the thinker can't run."""
     if not re.fullmatch(NAME, folder.name):
         return "its name must be up to 64 lower-case letters, digits and hyphens"
     if missing := [name for name in ("step", "subscriptions.jsonl") if not folder.has(name)]:

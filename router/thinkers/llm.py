@@ -26,7 +26,7 @@ class _Said(BaseModel):
 
 
 def prompt_of(words: Words, chains: roles.Chains) -> tuple[Prompt, str]:
-    """And a warning. A script from elsewhere may name a model that this service does not have."""
+    """Return the prompt, and a warning if the script names a model that this service does not have."""
     named = {chain[0].name.rpartition("/")[2]: key for key, chain in reversed(list(chains.items()))}
     key = "worker" if words.model == STRONG else roles.choice_key(words.model)
     key = key if key in chains else named.get(words.model.rpartition("/")[2], "")

@@ -9,7 +9,7 @@ from nightdesk.shared.store import halt, mind, stream
 from nightdesk.shared.store.database import Store
 from nightdesk.shared.store.writer import CHANGES
 
-_LOOK_SECONDS = 2  # nothing rings when a machine comes online
+_LOOK_SECONDS = 2  # no signal comes when a machine goes online
 _CHANGES_SECONDS = 0.25  # a busy service has many, and most are no news to a thinker
 
 

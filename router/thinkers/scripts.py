@@ -40,7 +40,7 @@ def archive(tx: Tx, folder: Folder) -> bytes:
 
 
 def install(name: str) -> str:
-    """What the thinker has written stays."""
+    """Return the script that unpacks the thinker's files. What the thinker itself has written stays."""
     return f"""set -e
 command -v bash >/dev/null || {{ echo "the sandbox has no bash"; exit 1; }}
 mkdir -p ~/identity/trajectories ~/identity/memories
@@ -53,7 +53,7 @@ rm {ARCHIVE}
 
 
 def run(name: str, script: str, step: Mapping[str, object] | None = None) -> str:
-    """It exits with REFUSED only if it never began."""
+    """Return the script that runs `start`, `step` or `stop`. The job exits with REFUSED only if it never began."""
     given = f"printf '%s\\n' {shlex.quote(line(step))} | " if step else ""
     return f"""export IDENTITY_NAME={stream.AGENT} IDENTITY_DIR="$HOME/identity" THINKER_NAME={name}
 export THINKERS_DIR="$IDENTITY_DIR/thinkers" SKILLS_DIR="$IDENTITY_DIR/skills" MEM_DIR="$IDENTITY_DIR/memories"
@@ -68,5 +68,5 @@ exit $((status == {REFUSED} ? 127 : status))
 
 
 def line(step: object) -> str:
-    """Spelled as `jq -c` would, since scripts also read steps with grep."""
+    """Return compact JSON, as `jq -c` would write it, since scripts also read steps with grep."""
     return clean(json.dumps(step, ensure_ascii=False, separators=(",", ":")))

@@ -27,7 +27,7 @@ Doing = Literal["install", "start", "step", "idle", "stop"]
 
 
 def seconds_left(tx: Tx, settings: Thinkers) -> float | None:
-    """Until `advance` has something to do. None when there is no thinker."""
+    """Return the seconds until `advance` has something to do, or None if there is no thinker."""
     found, known = folders.load(tx), tx.scalars(select(Thinker)).all()
     if not (found or known):
         return None
@@ -51,7 +51,7 @@ def advance(tx: Tx, settings: Thinkers) -> None:
 
 
 def enrol(tx: Tx, name: str) -> Thinker:
-    """A new thinker watches from now on."""
+    """Add a thinker, which sees only the steps from now on."""
     stream.catch_up(tx)
     tx.add(thinker := Thinker(name=name, cursor=stream.last_id(tx)))
     tx.flush()
@@ -63,7 +63,7 @@ def is_off(tx: Tx, thinker: Thinker, folder: Folder | None) -> bool:
 
 
 def machine_of(tx: Tx, thinker: Thinker) -> Machine | None:
-    """Where it runs, or will."""
+    """Return the machine on which the thinker runs, or will run."""
     machine = thinker.session.machine if thinker.session else None
     return machine if machine and not machine.revoked else placement.least_loaded(tx)
 
@@ -122,7 +122,7 @@ def _install(tx: Tx, thinker: Thinker, folder: Folder, machine: Machine, version
 
 
 def _new_session(tx: Tx, thinker: Thinker, machine: Machine) -> Session:
-    """It is never live, so it takes no turns. Like all unasked work it is given no secrets."""
+    """Create the session that holds the thinker's sandbox. It is never live, takes no turns and has no secrets."""
     session = Session(space=spaces.THINKERS, requester=sessions.THINKER + thinker.name, state="stopped", links=[])
     session.brief, session.machine = f"The sandbox of the thinker {thinker.name}", machine
     session.speculative = session.began_speculative = True
@@ -160,7 +160,7 @@ def _shut_down(tx: Tx, thinker: Thinker) -> None:
 
 
 def _release(tx: Tx, thinker: Thinker) -> None:
-    """Ends whatever it left running, and the Workers that it was waiting for."""
+    """End whatever the thinker left running, and the Workers that it was waiting for."""
     if thinker.session:
         jobs.release(tx, thinker.session)
     asked = select(Session).where(Session.state.in_(LIVE), Session.requester == sessions.THINKER + thinker.name)

@@ -10,7 +10,7 @@ QUEUED = ("message", "action")
 
 
 def next_step(tx: Tx, thinker: Thinker, folder: Folder) -> StreamStep | None:
-    """Of what came while it was busy: every message and action, and the newest of each other type."""
+    """Return the next step. Of those that came while it was busy, it gets all messages and actions, else the newest."""
     waiting = _waiting(thinker, folder)
     first = tx.scalars(select(StreamStep).where(waiting).order_by(StreamStep.id).limit(1)).first()
     if first is None or first.type in QUEUED or first.id > thinker.busy_through:

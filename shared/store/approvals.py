@@ -1,4 +1,4 @@
-"""An approval names one exact action and who may grant it. Granting it and doing it are one transaction."""
+"""Approvals, each of one exact action by a named person. Granting one and acting on it are one transaction."""
 
 from collections.abc import Collection
 from typing import Any, Literal
@@ -45,14 +45,14 @@ def ask_to_share(tx: Tx, tool: Share, here: Thread, approver: str, session: Sess
 
 
 def ask_to_run(tx: Tx, job: Job, summary: str, text: str) -> None:
-    """For a personal machine whose policy trusts approvals given here. A repeat asks nothing."""
+    """Ask to run a job, for a personal machine whose policy trusts the server's approvals. A repeat asks nothing."""
     if not tx.count(Approval, Approval.job_id == job.id):
         approval = Approval(kind="job", summary=summary, text=text, job_id=job.id)
         ask(tx, approval, job.session.audience[0], job.session.requester, job.session)
 
 
 def ask_to_call(tx: Tx, job: Job, arguments: str) -> None:
-    """For an MCP call. The job's tool and arguments never change, so what is approved is what is sent."""
+    """Ask to make an MCP call. The job's tool and arguments never change, so what is approved is what is sent."""
     session, server, tool = job.session, job.operation["server"], job.operation["call"]
     summary = f"call the tool {tool!r} of the MCP server {server} with these arguments"
     approval = Approval(kind="tool", summary=summary, text=arguments, job_id=job.id)
@@ -61,7 +61,7 @@ def ask_to_call(tx: Tx, job: Job, arguments: str) -> None:
 
 
 def standing(tx: Tx, **where: Any) -> list[Approval]:
-    """Those that let a space call an MCP tool without asking. Clearing `always` ends one, as does a purge."""
+    """Return the approvals that let a space call an MCP tool unasked. Clearing `always`, or a purge, ends one."""
     return [each for each in tx.rows(Approval, kind="tool", state="approved", always=True, **where) if each.proposal]
 
 
@@ -74,7 +74,7 @@ def ask_to_send(tx: Tx, draft: Message) -> None:
 
 
 def hold(tx: Tx, message: Message, readers: str) -> None:
-    """For a message whose channel has found that outsiders would read it. The request is made at home, not there."""
+    """Hold a message that its channel found outsiders would read, and ask for approval in the home thread."""
     public = spaces.is_public(message.space)
     with tx.everywhere():
         home = messages.home(tx, spaces.TEAM if public else message.space)
@@ -92,7 +92,7 @@ def hold(tx: Tx, message: Message, readers: str) -> None:
 
 
 def _whole(tx: Tx, message: Message) -> str:
-    """With its files, which would go out too."""
+    """Return the message's text with the contents of its files, which would go out too."""
     parts = [message.text]
     for file in (tx.get_one(File, number) for number in message.files):
         shown = file.content.decode(errors="backslashreplace") if file.size <= _SHOWN_BYTES else "It is not shown here."
@@ -101,7 +101,7 @@ def _whole(tx: Tx, message: Message) -> str:
 
 
 def _asker(tx: Tx, message: Message) -> str:
-    """The member whom the message answers, if it is for one."""
+    """Return the member whom the message answers, or ANY_MEMBER if there is none."""
     for trigger in tx.rows(Trigger, id=list(message.triggers)):
         if trigger.addressed and trigger.role == "member":
             return trigger.sender
@@ -117,7 +117,7 @@ def _asker(tx: Tx, message: Message) -> str:
 
 
 def ask_to_open(tx: Tx, pull: Pull, changes: str, readers: str, *, public: bool) -> Approval:
-    """Or to push to one that is open. A request is never made where outsiders would read it, nor of an outsider."""
+    """Ask to open a pull request or push to one. It is never asked of an outsider, or where one would read it."""
     session = pull.session
     if pull.number:
         summary, text = f"push these commits to {pull.url}, though {readers}", changes
@@ -134,7 +134,7 @@ def ask_to_open(tx: Tx, pull: Pull, changes: str, readers: str, *, public: bool)
 
 
 def ask_to_merge(tx: Tx, session: Session, text: str, proposal: dict[str, object]) -> Approval:
-    """It takes the place of the session's earlier proposal, if that is still open."""
+    """Ask to merge a proposal. It takes the place of the session's earlier one, if that is still open."""
     cancel(tx, kind="merge", session_id=session.id)
     summary = f"change my own files, by merging the commit {str(proposal['commit'])[:10]}"
     approval = Approval(kind="merge", summary=summary, text=text, proposal=proposal)
@@ -147,13 +147,13 @@ def awaited_by(tx: Tx, session: Session) -> bool:
 
 
 def is_asked_in(approval: Approval, space: str) -> bool:
-    """The home thread may be a mailbox or a group, whose answers come from a private space."""
+    """Return whether this space may answer. The home thread may be a mailbox or group, which is a private space."""
     at_home = approval.space == spaces.TEAM and approval.thread.via is None
     return approval.space == space or (at_home and not spaces.is_public(space))
 
 
 def refusal(tx: Tx, approval: Approval, person: str, *, approve: bool = True, always: bool = False) -> str | None:
-    """Why this person can't decide it now."""
+    """Return why this person can't decide the approval now, or None if they can."""
     if approval.approver not in (person, ANY_MEMBER):
         return f"Only {approval.approver} can decide {approval.ref}."
     if always and approval.kind not in STANDING:
@@ -211,7 +211,7 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
 
 
 def _decide_call(tx: Tx, approval: Approval) -> None:
-    """The call's own turn reads the decision. `always` also answers the other calls that wait for the same tool."""
+    """Wake the MCP call, which reads the decision. `always` also approves other waiting calls to the same tool."""
     owners.wake(tx, owners.of_errand(tx, tx.get_one(Job, approval.job_id)))
     for other in tx.rows(Approval, kind="tool", state="pending", space=approval.space) if approval.always else []:
         if other.proposal == approval.proposal and not other.suspended:
@@ -227,7 +227,7 @@ def _decide_draft(tx: Tx, draft: Message, state: Verdict) -> None:
 
 
 def cancel(tx: Tx, *, spared: Collection[str] = (), **where: Any) -> None:
-    """The pending ones with these values, unless they are of a `spared` kind."""
+    """Cancel the pending approvals that match `where`, except those of a `spared` kind."""
     with tx.everywhere():
         for approval in tx.rows(Approval, state="pending", **where):
             if approval.kind not in spared:
@@ -246,7 +246,7 @@ def expire(tx: Tx) -> None:
 def ask(
     tx: Tx, approval: Approval, here: Thread, approver: str = ANY_MEMBER, session: Session | None = None
 ) -> Approval:
-    """The request is worded by code, and its instructions come before any of the model's words."""
+    """Store the approval and post its request. Code words the request, and puts it before any of the model's words."""
     approval.space, approval.thread, approval.approver = here.space, here, approver
     approval.session_id, approval.state = session.id if session else None, "pending"
     approval.created_at, approval.expires_at = tx.now, tx.now + LIFETIME_SECONDS
@@ -264,7 +264,7 @@ def ask(
 
 
 def _for_chat(tx: Tx, approval: Approval) -> tuple[str, list[int]]:
-    """Its text as a message shows it, and a file with the whole if that is long. A cut is never silent."""
+    """Return the text that the request shows, and a file with the whole if it is long. A cut is never silent."""
     whole = approval.text
     if len(whole) <= _CHAT_CHARS or approval.kind not in ("pull", "tool", "draft"):
         return quoted(visible(whole)), []

@@ -58,9 +58,10 @@ def reserve(
     person: str | None = None,
     overheard: bool = False,
 ) -> Usage | Refusal:
-    """`person` pays for a call that belongs to no session.
+    """Reserve a call's estimated cost, or return which cap refuses it.
 
-    One that only reads `overheard` talk leaves a share of each cap for requests, the session's own cap too.
+    `person` pays for a call that belongs to no session. A call that only reads `overheard` talk leaves a share of each
+    cap for requests, the session's own cap too.
     """
     usage = Usage(day=today(tx), space=owner.space, role=owner.queue, owner_id=owner.id, generation=owner.generation)
     usage.person = person
@@ -111,7 +112,7 @@ def wait(tx: Tx, owner: Owner, refusal: Refusal) -> None:
 
 
 def _wake_next(tx: Tx, tallies: Iterable[Tally]) -> None:
-    """One owner at each cap. If it finds more room than it needs, it wakes the next."""
+    """Wake the first owner that waits at each of these caps. If it finds room to spare, it wakes the next."""
     for row in tallies:
         if row.awaited:
             first = tx.scalar(select(Owner).where(Owner.next_at_cap == row.scope).order_by(Owner.due_at).limit(1))
@@ -122,7 +123,7 @@ def _wake_next(tx: Tx, tallies: Iterable[Tally]) -> None:
 
 
 def tell(tx: Tx, thread: Thread, person: str) -> None:
-    """One notice a day for each person in a space, however much of their work waits."""
+    """Say that the budget is reached, once a day for each person in a space, however much of their work waits."""
     text = (
         "I've reached a daily budget. Your requests are kept, and go on after midnight UTC, or sooner if "
         "whoever runs me raises it."
@@ -131,7 +132,7 @@ def tell(tx: Tx, thread: Thread, person: str) -> None:
 
 
 def is_spent(tx: Tx, caps: Budget) -> bool:
-    """Whether the whole service's budget for today is."""
+    """Return whether the whole service's budget for today is spent."""
     row = tx.get(Tally, (today(tx), "")) or Tally(usd=0, tokens=0, unpriced_tokens=0)
     return _is_full(caps, "daily", 1, row, _in_flight(tx, Usage(day=today(tx)), "daily"))
 
@@ -169,7 +170,7 @@ def _is_full(caps: Budget, cap: str, scale: float, row: Tally, without: list[Usa
 
 
 def _in_flight(tx: Tx, like: Usage, cap: str) -> list[Usage]:
-    """The reservations under this cap whose turns are still alive."""
+    """Return the reservations under this cap whose turns are still alive."""
     scope = {"person_daily": [Usage.person == like.person], "session": [Usage.session_id == like.session_id]}
     alive = (Owner.id == Usage.owner_id) & (Owner.generation == Usage.generation)
     with tx.everywhere():

@@ -29,9 +29,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _READERS = 4
-_LONGEST_TIMER = 60  # the sweep rings for anything later
+_LONGEST_TIMER = 60  # seconds. The sweep enqueues any turn that is due later
 
-# Reads wait at this first, so that those of one HTTP caller can't take every thread, or fill the queue for them.
+# Reads wait on this semaphore first, so that one HTTP caller can't take every thread, or fill their queue.
 read_share: ContextVar[asyncio.Semaphore | None] = ContextVar("read_share", default=None)
 
 
@@ -55,7 +55,7 @@ class Store:
         return self._outages.stop_writes
 
     def seen_by(self, audience: Audience | None) -> "Store":
-        """The same store, with every query filtered."""
+        """Return a view of the store in which every query sees only the audience's spaces."""
         view = copy.copy(self)
         view._audience = audience
         return view
@@ -80,7 +80,7 @@ class Store:
         return result
 
     async def check(self) -> None:
-        """Raises `OutageError` if writes have been failing, and still do. A read would not show that."""
+        """Raise `OutageError` if writes have been failing, and still do. A read would not show that."""
         if self.stuck:
             await self.write(lambda tx: None)
 
@@ -107,7 +107,7 @@ def _call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 
 
 def create_engine(address: str | Path, lease_seconds: float, *, serving: bool = False) -> sa.Engine:
-    """One that is `serving` gives up soon, since callers wait. A migration, backup or purge takes its time."""
+    """Create the engine. One for `serving` times out soon, as callers wait; a migration, backup or purge does not."""
     try:
         url = sa.URL.create("sqlite", database=str(address)) if isinstance(address, Path) else sa.make_url(address)
     except (sa.exc.ArgumentError, ValueError):

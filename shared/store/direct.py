@@ -1,7 +1,7 @@
-"""The plainest reads and writes of the ORM's rows, through statements that are made once.
+"""Fast, simple reads and writes of the ORM's rows, through statements that are compiled once.
 
-A step needs some fifty, and through the ORM they would be most of the service's work. Anything less plain, such as
-a join, a deletion or a change to a collection, is left to the ORM, and the rows are its own objects either way.
+A step needs some fifty, and through the ORM they would be most of the service's work. Anything less plain, such as a
+join, a deletion or a change to a collection, is left to the ORM, and the rows are its own objects either way.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -71,7 +71,7 @@ def select(
     order: tuple[int | None, bool],
     values: dict[str, object],
 ) -> list[Stored]:
-    """Rows that belong to no session yet. `values` are for `fixed`, and `order` is a limit and whether to descend."""
+    """Return rows that no ORM session holds yet. `values` are for `fixed`; `order` is (limit, whether to descend)."""
     shape, forms = shape_of(kind), list[tuple[str, str | int | None]]()
     for name, value in where.items():
         if isinstance(value, list | tuple):
@@ -91,7 +91,7 @@ def select(
 
 
 def attach(session: orm.Session, row: Stored, key: tuple[Any, ...]) -> Stored:
-    """What the ORM does with a row that it has read."""
+    """Add the row to the session's identity map, as the ORM does with a row that it has read."""
     state = instance_state(row)
     state.key, state.session_id = (type(row), key, None), session.hash_key
     session.identity_map.add(state)
@@ -99,7 +99,7 @@ def attach(session: orm.Session, row: Stored, key: tuple[Any, ...]) -> Stored:
 
 
 def insert(session: orm.Session, connection: sa.Connection, row: Base) -> bool:
-    """False, with nothing done, if it points to a row that is not stored, or holds others."""
+    """Insert the row. Return False, with nothing done, if it points to an unstored row or has rows in a collection."""
     shape, values = shape_of(row.__class__), row.__dict__
     if any(map(values.get, shape.collections)) or not _point(row, shape, tuple(values)):
         return False
@@ -114,13 +114,13 @@ def insert(session: orm.Session, connection: sa.Connection, row: Base) -> bool:
 
 
 def append(connection: sa.Connection, kind: type[Base], rows: Sequence[Mapping[str, object]]) -> None:
-    """Rows that nothing goes on to use, as their columns' values."""
+    """Insert rows from their columns' values, without making objects for them."""
     for values in rows:
         _insert(connection.dialect, shape_of(kind), tuple(values)).run(connection, values)
 
 
 def update(session: orm.Session, connection: sa.Connection, row: Base) -> Collection[str]:
-    """The columns that it wrote. If more than columns have changed, the row is left for the ORM."""
+    """Write the row's changed columns and return their names. A row with any other change is left for the ORM."""
     shape, before, values = shape_of(row.__class__), instance_state(row).committed_state, row.__dict__
     if not before.keys().isdisjoint(shape.collections + shape.key) or not _point(row, shape, tuple(before)):
         return ()
@@ -134,12 +134,12 @@ def update(session: orm.Session, connection: sa.Connection, row: Base) -> Collec
 
 
 def _saved(session: orm.Session, row: Base) -> None:
-    """The ORM has no public way to be told, which is why its minor version is pinned."""
+    """Tell the ORM that the row is stored. It has no public way to be told, so its minor version is pinned."""
     instance_state(row)._commit_all(row.__dict__, session.identity_map)
 
 
 def _point(row: Base, shape: Shape, assigned: Collection[str]) -> bool:
-    """Gives each assigned relationship's column its target's id."""
+    """Set the foreign key of each assigned relationship. Return False if a target is not stored yet."""
     targets = {pointer.column: getattr(row, name) for name, pointer in shape.pointers.items() if name in assigned}
     if any(target and not instance_state(target).persistent for target in targets.values()):
         return False
@@ -156,7 +156,7 @@ def _select(
     forms: tuple[tuple[str, str | int | None], ...],
     order: tuple[int | None, bool],
 ) -> Statement:
-    """Truth values and NULL are written into it, so that partial indexes apply."""
+    """Compile a query. Truth values and NULL are written into its text, so that partial indexes apply."""
     columns, where, (limit, newest) = shape.table.c, list(fixed), order
     for name, form in forms:
         if name == "after":

@@ -1,4 +1,4 @@
-"""Whose session gets a slot when there are too few."""
+"""Chooses whose session gets a slot when there are too few."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ def requester(tx: Tx, owner: Owner) -> str:
 
 
 def next_in_lane(tx: Tx, lane: int, rank: Callable[[str], tuple[int, int]]) -> Owner | None:
-    """Of the sessions that are due, the longest waiting one of the person whose `rank` is lowest."""
+    """Return the owner of the due session that has waited longest, of the person whose `rank` is lowest."""
     owns = Owner.id == literal(Session.prefix) + cast(Session.id, Text)
     due = select(Session.requester, Owner.id).join(Owner, owns)
     due = due.where(Session.state.in_(("queued", "running")), Owner.lane == lane, Owner.due_at <= tx.now)

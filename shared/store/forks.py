@@ -16,7 +16,7 @@ def live(tx: Tx, session: Session) -> list[Session]:
 
 
 def family(tx: Tx, session: Session) -> list[Session]:
-    """It and all its descendants."""
+    """Return the session and all its descendants."""
     return [session, *(member for child in children(tx, session) for member in family(tx, child))]
 
 
@@ -31,7 +31,7 @@ def tell_parent(tx: Tx, child: Session, outcome: str, text: str, files: Sequence
 
 
 def inherit(tx: Tx, child: Session, parent: Session) -> None:
-    """The child gets its parent's diff as a cleaned-up session gets its own."""
+    """Ask for the parent's diff. The child restores it as a cleaned-up session restores its own."""
     if parent.workspace != "none" and not (parent.machine and parent.machine.owner):
         child.saved_job_id = jobs.create(tx, parent, {"type": "diff", "wakes": child.id}).id
 

@@ -6,7 +6,7 @@ from nightdesk.shared.store.schema import Secret, Session
 
 
 def usable_by(tx: Tx, session: Session) -> list[Secret]:
-    """None for speculation, which must have no outside effect, nor for public work or a personal machine."""
+    """Return the session's secrets. Public work, a personal machine and speculation (no outside effects) get none."""
     if session.speculative or spaces.is_public(session.space) or (session.machine and session.machine.owner):
         return []
     current = sorted(tx.rows(Secret, retired=False, suspended=False), key=lambda secret: secret.name)

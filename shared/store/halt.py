@@ -16,7 +16,7 @@ def current(tx: Tx) -> Halt | None:
 
 
 def halt(tx: Tx, by: str) -> None:
-    """Running turns lose their leases, so a reply that is on its way changes nothing. A repeat does nothing."""
+    """Halt all work. Running turns lose their leases, so replies on their way change nothing. A repeat does nothing."""
     if current(tx):
         return
     tx.add(Halt(id=1, by=by, since=tx.now))
@@ -43,7 +43,7 @@ def resume(tx: Tx) -> None:
 
 
 def tell(tx: Tx, trigger: Trigger) -> None:
-    """Once for each person who asks for something meanwhile."""
+    """Tell the sender of a request that work is halted, once for each person and space."""
     if trigger.addressed and (halted := current(tx)):
         text = "I've been halted. Your request is kept, and I'll take it up when I'm resumed."
         messages.say_once(tx, trigger.thread, text, key=f"halt:{halted.since}:{trigger.space}:{trigger.sender}")

@@ -1,4 +1,4 @@
-"""Each space's list of hosts, and what a decision on a question about some does to it."""
+"""Each space's list of allowed hosts, and how answers to questions about hosts change it."""
 
 from collections.abc import Iterable
 
@@ -11,13 +11,13 @@ from nightdesk.shared.store import inbox, pulls
 from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import Approval, Connection, Host, Pull, Secret, Session
 
-TOPIC = "hosts"  # rung whenever a ruling on a connection may have changed
+TOPIC = "hosts"  # published whenever a decision on a connection may have changed
 _BRIEFED = 20
 _ANOTHERS = "That was for another task only. Connect again to ask for this one."
 
 
 def of_session(tx: Tx, session: Session) -> list[Host]:
-    """Its space's and the team's, with those of its task and its projects."""
+    """Return the entries that apply to the session: its space's and the team's, with its task's and projects'."""
     task = or_(Host.session_id.is_(None), Host.session_id == session.root.id)
     project = or_(Host.project.is_(None), Host.project.in_(projects_of(tx, session)))
     listed = select(Host).where(Host.space.in_((session.space, spaces.TEAM)), task, project, ~Host.suspended)
@@ -25,19 +25,19 @@ def of_session(tx: Tx, session: Session) -> list[Host]:
 
 
 def projects_of(tx: Tx, session: Session) -> list[str]:
-    """The workspace that it has a copy of, and the repositories that it has checked out."""
+    """Return the workspace that the session has a copy of, and the repositories that it has checked out."""
     copied = [session.machine.workspace] if session.machine and session.machine.workspace else []
     return copied + [pull.repository for pull in tx.rows(Pull, session_id=session.id)]
 
 
 def covering(listed: Iterable[Host], host: str) -> Host | None:
-    """The entry that allows it the most, and a person's before a setup's."""
+    """Return the entry that allows the host the most, preferring a person's entry to a setup's."""
     found = (row for row in listed if matches(row.pattern, host))
     return min(found, key=lambda row: (row.access != "open", row.project is not None), default=None)
 
 
 def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
-    """What its Worker should know of the network, unless that is open."""
+    """Return what the session's Worker should know of the network's limits, or None if there are none."""
     if sandbox.network == "none":
         return "Commands have no network."
     if sandbox.allow_hosts:
@@ -55,18 +55,18 @@ def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
 
 
 def is_open_to(tx: Tx, session: Session) -> bool:
-    """A session that holds nothing private has nothing to leak."""
+    """Return whether the session may reach any host, because it holds nothing private that it could leak."""
     return spaces.is_public(session.space) and not pulls.holds_private(tx, session)
 
 
 def awaited_by(tx: Tx, session: Session) -> bool:
-    """Whether it waits on a question about a host, which may be another task's."""
+    """Return whether the session waits on a question about a host, which may be another task's question."""
     asked = select(Connection.approval_id).filter_by(session_id=session.id)
     return bool(tx.count(Approval, Approval.state == "pending", Approval.id.in_(asked)))
 
 
 def stamp(tx: Tx) -> object:
-    """Changes whenever a ruling may have, for when a wake-up was lost."""
+    """Return a value that changes whenever a decision on a host may have changed, in case a wake-up was lost."""
     asked = select(Approval.id).filter_by(state="pending", kind="host")
     parts = (select(Host.id).where(~Host.suspended), select(Secret.id).where(~Secret.retired, ~Secret.suspended), asked)
     ids = [part.subquery().c.id for part in parts]
@@ -75,7 +75,7 @@ def stamp(tx: Tx) -> object:
 
 
 def allow(tx: Tx, new: Host) -> Host:
-    """It takes the place of an entry for the same host and the same work."""
+    """Add an entry, replacing any for the same host, task and project."""
     same = select(Host).filter_by(space=new.space, pattern=new.pattern, session_id=new.session_id, project=new.project)
     for row in tx.scalars(same).all():
         remove(tx, row)
@@ -89,7 +89,7 @@ def allow(tx: Tx, new: Host) -> Host:
 
 
 def _settle(tx: Tx, person: str | None) -> None:
-    """A question whose hosts have all been put on its space's list has had its answer."""
+    """Approve each pending question whose hosts are now all on its space's list."""
     for question in tx.rows(Approval, kind="host", state="pending"):
         listed = of_session(tx, tx.get_one(Session, question.session_id))
         for_all = [row for row in listed if row.session_id is None and row.project is None]
@@ -113,7 +113,7 @@ def decided(tx: Tx, approval: Approval) -> None:
 
 
 def _wake(tx: Tx, question: Approval) -> None:
-    """Its task, and every session that waited on it. One that is not covered by the answer is told so."""
+    """Tell the question's task and each waiting session the answer. Any that it does not cover must ask again."""
     tx.topics.add(TOPIC)
     event: dict[str, object] = {"kind": "approval", "approval": question.ref, "state": question.state}
     event |= {"hosts": question.proposal.get("hosts", [])}

@@ -32,7 +32,7 @@ def who(trigger: Trigger) -> dict[str, object]:
 
 
 def attachments(tx: Tx, trigger: Trigger) -> dict[str, int]:
-    """The files that a person sent, by where a Worker finds them."""
+    """Return the ids of the files that a person sent, by the path at which a Worker finds each."""
     paths: dict[str, int] = {}
     for number in [] if trigger.is_report or trigger.withheld else trigger.files:
         path = f"~/attachments/{trigger.ref}/{tx.get_one(File, number).name}"
@@ -41,7 +41,7 @@ def attachments(tx: Tx, trigger: Trigger) -> dict[str, int]:
 
 
 def files_of(tx: Tx, trigger: Trigger, *, images: bool = True) -> dict[str, object]:
-    """The fields of an event that name its files."""
+    """Return the fields of an event that name the trigger's files."""
     paths = attachments(tx, trigger)
     seen = {path: File.ref_of(file) for path, file in paths.items() if _IMAGE.search(tx.get_one(File, file).name)}
     fields: dict[str, object] = {"files": list(paths)} if paths else {}
@@ -53,7 +53,7 @@ def for_worker(tx: Tx, trigger: Trigger) -> Event:
 
 
 def put(tx: Tx, session: Session, kind: Kind, event: Event, trigger: Trigger | None = None, delay: float = 0) -> None:
-    """An ended session is not woken; it reads the event if it is reopened."""
+    """Add an event to the inbox and wake the session. An ended session reads it only if it is reopened."""
     item = InboxItem(session_id=session.id, kind=kind, line=json_line(event), due_at=tx.now + delay)
     item.space, item.trigger = session.space, trigger
     tx.insert(item)

@@ -18,7 +18,10 @@ def machine_topic(machine: str) -> str:
 
 
 def create(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
-    """A session is pinned to its machine from its first job on, for as long as it has a workspace there."""
+    """Open a job on the session's machine, first choosing a machine or restoring the workspace if need be.
+
+    A session is pinned to its machine from its first job on, for as long as it has a workspace there.
+    """
     machine = session.machine
     unpinned = session.workspace in ("none", "removed")
     if machine is None or (unpinned and machine.owner is None and not machine.online(tx.now)):
@@ -36,7 +39,7 @@ def create(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
 
 
 def errand(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
-    """A job that a router runs, because it needs a credential that no machine gets."""
+    """Open a service job: one that a router runs, because it needs a credential that no machine gets."""
     job = _new(tx, session, operation, errand=True)
     owners.wake(tx, owners.of_errand(tx, job))
     return job
@@ -66,7 +69,7 @@ def end_errand(tx: Tx, errand: Job, state: Ending, output: str, exit_code: int |
 
 
 def stop(tx: Tx, job: Job) -> None:
-    """Housekeeping is left to finish: a restore that was stopped would lose the session's saved changes."""
+    """Stop a job, unless it is housekeeping: a restore that was stopped would lose the session's saved changes."""
     if job.operation["type"] == "mind_merge":  # it is the approver's act, not the session's
         return
     if job.errand:
@@ -103,7 +106,7 @@ def _open(session: Session) -> tuple[ColumnElement[bool], ...]:
 
 
 def running(tx: Tx, session: Session) -> list[Job]:
-    """The jobs whose results the session's model expects as events."""
+    """Return the open jobs whose results the session's model expects as events."""
     return tx.rows(Job, session_id=session.id, state="open", announce=True)
 
 
@@ -126,13 +129,13 @@ def ended(tx: Tx, job: Job) -> None:
 
 
 def _discard_temporary(tx: Tx, job: Job) -> None:
-    """Files that were stored only for the way to or from the sandbox."""
+    """Delete the job's files if they were stored only for the way to or from the sandbox."""
     if job.operation.get("temporary"):
         tx.execute(delete(File).where(File.id.in_(job.files or [job.operation.get("file")])))
 
 
 def write_off(tx: Tx, machine: str, cause: str) -> None:
-    """No result will come for this machine's open jobs, and none of them may be sent again."""
+    """End the machine's open jobs as unknown. No result will come for them, and none may be sent again."""
     for job in tx.rows(Job, state="open", machine_id=machine):
         job.state, job.output = "unknown", f"{cause}, so it is not known whether this ran."
         ended(tx, job)

@@ -24,7 +24,7 @@ def save(tx: Tx, source: str, changes: dict[str, Any]) -> None:
 
 
 def problem(tx: Tx, source: str) -> str | None:
-    """What is wrong with it, in sending or in listening."""
+    """Return what is wrong with the channel, in sending or in listening, or None."""
     return listener.refusal or listener.problem if (listener := tx.get(Listener, source)) else None
 
 
@@ -37,7 +37,7 @@ def refuse(tx: Tx, source: str, cause: str) -> None:
 
 
 def clear_refusal(tx: Tx, source: str) -> bool:
-    """Returns whether there was one."""
+    """Forget that the channel refused to send, and return whether it had."""
     if (listener := tx.get(Listener, source)) is None or listener.refusal is None:
         return False
     listener.refusal = None

@@ -1,4 +1,4 @@
-"""The lists of which a prompt may hold only a part. It then says so, and `recall` opens the whole, a page at a time."""
+"""Lists of which a prompt may hold only a part. The prompt then says so, and `recall` pages through the whole."""
 
 from collections.abc import Callable
 
@@ -16,12 +16,12 @@ PAGE = 50
 
 
 def unlisted(name: str, count: int) -> list[Event]:
-    """The line that follows a list from which `count` entries were left out."""
+    """Return the line that follows a list from which `count` entries were left out, if any were."""
     return [{"kind": f"unlisted_{name}", "count": count, "recall": {"open": name}}] if count > 0 else []
 
 
 def page(tx: Tx, space: str, tool: Recall, settings: Settings) -> str | None:
-    """None unless the call opens a list. Its `offset` counts entries."""
+    """Return a page of the list that the call opens, or None if it opens no list. Its `offset` counts entries."""
     name, start = (tool.open or "").strip().lower(), tool.offset or 0
     if name not in _LISTS:
         return None
@@ -35,7 +35,7 @@ def of_schedules(tx: Tx, space: str, length: int = 120) -> list[Event]:
 
 
 def of_machines(tx: Tx, space: str) -> list[Event]:
-    """Without these the Router can't know that "our project" is something that a Worker can look at."""
+    """Return an event for each usable machine. They tell the Router that a Worker can look at "our project"."""
     machines = [] if spaces.is_public(space) else [*placement.personal(tx, space), *placement.pool(tx)]
     return [_machine(machine, tx.now) for machine in machines]
 

@@ -22,7 +22,7 @@ PROMPT_TOKENS = 800
 
 
 def add(tx: Tx, space: str, kind: MemoryKind, text: str, *, source: str, person: str) -> Memory:
-    """A repeat returns the memory that is there. Raises UserError past a limit."""
+    """Store a memory, or return the same one if it is there already. Raise UserError past a limit."""
     text = _checked(text)
     here = Memory.space == space, ~Memory.forgotten
     if known := tx.scalars(select(Memory).where(*here, Memory.kind == kind, Memory.text == text)).first():
@@ -40,7 +40,7 @@ def find(tx: Tx, ref: str) -> Memory | None:
 
 
 def listed(tx: Tx, space: str, kind: MemoryKind | None = None) -> list[Memory]:
-    """Those that a prompt in this space may hold, oldest first."""
+    """Return the memories that a prompt in this space may hold, oldest first."""
     known = tx.rows(Memory, space=list(Audience.of_prompts(space).spaces), forgotten=False)
     return [memory for memory in known if kind in (None, memory.kind)]
 
@@ -50,7 +50,7 @@ def search(tx: Tx, space: str, query: str, limit: int = 10) -> list[Memory]:
 
 
 def ranked(memories: Sequence[Memory], query: str) -> list[Memory]:
-    """Those that share a term with the query, best first. A term counts for more the fewer memories have it."""
+    """Return the memories that share a term with the query, best first. Rarer terms count for more."""
     wanted = set(terms.of_query(query))
     shared = {memory: _terms(memory.text) & wanted for memory in memories}
     spread = Counter(term for each in shared.values() for term in each)
@@ -64,7 +64,7 @@ def ranked(memories: Sequence[Memory], query: str) -> list[Memory]:
 def edit(
     tx: Tx, memory: Memory, *, text: str | None = None, kind: MemoryKind | None = None, source: str, person: str
 ) -> Memory:
-    """Whoever changes a memory becomes its source."""
+    """Change a memory's text or kind. Whoever changes it becomes its source."""
     memory.text, memory.kind = memory.text if text is None else _checked(text), kind or memory.kind
     memory.source, memory.person, memory.updated_at = source, person, tx.now
     return memory
@@ -82,7 +82,7 @@ def remember(tx: Tx, tool: tools.Remember, space: str, *, source: str, person: s
 
 
 def own(tx: Tx, ref: str, space: str) -> Memory:
-    """A model changes only its own space's memory, though it may see the team's."""
+    """Return the memory if it is this space's own. A model may see the team's from elsewhere, but not change them."""
     if (memory := find(tx, ref)) is None or not Audience.of_prompts(space).sees(memory.space):
         raise ToolError(f"there is no memory {headline(ref, 40)}. A memory's id is like mem3.")
     if memory.space != space:
@@ -93,9 +93,9 @@ def own(tx: Tx, ref: str, space: str) -> Memory:
 def chosen(
     tx: Tx, space: str, triggers: Sequence[Trigger], room: int, brief: str = "", *, only_from: str | None = None
 ) -> tuple[list[Memory], int]:
-    """What a prompt gets, and how many that leaves out.
+    """Return the memories that fit a prompt, and how many are left out.
 
-    By turns the most relevant, and standing preferences and goals; then the newest facts.
+    It takes by turns the most relevant, and standing preferences and goals; then the newest facts.
     """
     known = [memory for memory in listed(tx, space) if only_from in (None, memory.person)]
     if not known:

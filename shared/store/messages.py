@@ -15,19 +15,19 @@ HOME = "home"
 
 
 def home(tx: Tx, space: str = spaces.TEAM) -> Thread:
-    """Where the team, or a private space, is told what belongs to no conversation."""
+    """Return the home thread, where the team or a private space is told what belongs to no conversation."""
     key = {"space": space, "source": HOME, "name": HOME}
     with tx.everywhere():
         return tx.scalars(select(Thread).filter_by(**key)).first() or tx.insert(Thread(**key))
 
 
 def common_address(triggers: Sequence[Trigger]) -> dict[str, Any]:
-    """Where an answer to all of these belongs, if that is one place."""
+    """Return the address for an answer to all of these triggers, or {} if they don't share one."""
     return triggers[0].address if triggers and all(t.address == triggers[0].address for t in triggers) else {}
 
 
 def say(tx: Tx, thread: Thread, text: str, about: Sequence[Trigger] = (), session: Session | None = None) -> Message:
-    """A message about a report carries that report's files, and names its session."""
+    """Put a message into the outbox. One about a report carries that report's files, and names its session."""
     sessions = [trigger.session_id for trigger in about if trigger.session_id]
     message = Message(
         space=thread.space,

@@ -32,7 +32,7 @@ def is_known(revision: str) -> bool:
 
 
 def revision_of(connection: sa.Connection) -> str | None:
-    """None for a new store. Raises UserError for one that is newer than this code."""
+    """Return the store's schema revision, or None if it is new. Raise UserError if it is newer than this code."""
     revision = MigrationContext.configure(connection).get_current_revision()
     if revision and not is_known(revision):
         raise UserError(
@@ -47,7 +47,7 @@ def head() -> str | None:
 
 
 def migrate(engine: sa.Engine) -> None:
-    """Runs as one transaction under the write lock, so processes may start together or die half way.
+    """Migrate in one transaction under the write lock, so processes may start together or die half way.
 
     With nothing to do it takes no lock, so a process that is slow to start holds up no other.
     """
@@ -66,7 +66,7 @@ def migrate(engine: sa.Engine) -> None:
 
 
 def begin_long(connection: sa.Connection, *, write: bool) -> float:
-    """A transaction that may take its time."""
+    """Start a transaction with no limit on idle time, and return the database's time."""
     now = begin(connection, write=write)
     if connection.dialect.name == "postgresql":
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
@@ -74,7 +74,7 @@ def begin_long(connection: sa.Connection, *, write: bool) -> float:
 
 
 def _copy(engine: sa.Engine, target: Path) -> None:
-    """The caller holds the write lock, so this is the very state that is migrated."""
+    """Copy the SQLite store to `target`. The caller holds the write lock, so this is the state that is migrated."""
     draft = target.with_name(f"{target.name}.partial")
     try:
         draft.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The agent's skills, prompts, rules and thinkers, as a router last copied them from its data folder."""
+"""The agent files (skills, prompts, rules and thinkers), as a router last copied them from its data folder."""
 
 import hashlib
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def _under(prefix: str) -> ColumnElement[bool]:
 
 
 def content(tx: Tx, path: str) -> bytes | None:
-    """These belong to the team, so a public space's turn finds none."""
+    """Return an agent file's bytes, or None. They belong to the team, so a public space's turn finds none."""
     entry = tx.get(MindFile, path)
     return tx.scalar(select(File.content).where(File.id == entry.file_id)) if entry else None
 
@@ -37,7 +37,7 @@ def encoding_fault(tx: Tx, path: str) -> str | None:
 
 
 def replace(tx: Tx, contents: Mapping[str, tuple[bytes, bool]]) -> None:
-    """With these, each a path's content and whether it is executable."""
+    """Make the stored agent files match `contents` (bytes, and whether executable), deleting any others."""
     stored = {entry.path: entry for entry in files(tx)}
     for path in stored.keys() - contents.keys():
         tx.delete(stored[path])

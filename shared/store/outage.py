@@ -25,7 +25,7 @@ class OutageError(sa.exc.OperationalError):
 
 
 class Outages:
-    """Reads and writes are watched apart, since a locked database can still be read."""
+    """Tracks database outages, for reads and writes separately, since a locked database can still be read."""
 
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
@@ -38,7 +38,7 @@ class Outages:
 
     @contextmanager
     def transaction(self, asked_at: float, *, write: bool) -> Iterator[tuple[sa.Connection, float]]:
-        """A connection and the database's time. Whatever was queued behind a failure fails with it, untried."""
+        """Yield a connection and the database's time. Work queued behind a failure fails with it, untried."""
         if (failed := self._failed.get(write)) and failed[0] >= asked_at:
             raise OutageError(failed[1])
         begun, started = False, time.monotonic()
@@ -74,7 +74,7 @@ class Outages:
 
 
 def _begin(connection: sa.Connection, *, write: bool) -> float:
-    """On PostgreSQL only our own work, such as a purge or a migration, takes the write lock, so it gets longer."""
+    """Start a transaction. PostgreSQL's write lock gets a longer wait: only our own work, such as a purge, holds it."""
     deadline = time.monotonic() + _OWN_LOCK_SECONDS
     while True:
         try:
@@ -86,5 +86,5 @@ def _begin(connection: sa.Connection, *, write: bool) -> float:
 
 
 def _is_locked(error: sa.exc.DBAPIError) -> bool:
-    """PostgreSQL's `lock_not_available`, or its like in SQLite."""
+    """Return whether the error is PostgreSQL's `lock_not_available` or SQLite's `SQLITE_BUSY`."""
     return getattr(error.orig, "sqlstate", getattr(error.orig, "sqlite_errorname", None)) in ("55P03", "SQLITE_BUSY")

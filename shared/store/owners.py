@@ -1,4 +1,4 @@
-"""Who may take a turn, and when."""
+"""Owners and their leases: who may take a turn, and when."""
 
 from dataclasses import dataclass
 
@@ -60,7 +60,7 @@ def wake(tx: Tx, owner: Owner, delay: float = 0) -> None:
 
 
 def promote(tx: Tx, owner: Owner, lane: Lane) -> None:
-    """If it is already waiting in a slower lane, ring in this one too."""
+    """Raise the owner's priority to `lane`, and enqueue it again if a turn is scheduled."""
     if lane < owner.lane:
         owner.lane = lane.value
         if owner.due_at is not None:

@@ -12,7 +12,7 @@ def pool(tx: Tx) -> list[Machine]:
 
 
 def personal(tx: Tx, space: str) -> list[Machine]:
-    """The machines of the person whose own space this is."""
+    """Return the machines of the person whose own space this is."""
     if (person := spaces.person_of(space)) is None:
         return []
     query = select(Machine).where(Machine.owner == person, ~Machine.revoked, Machine.journal.is_not(None))
@@ -20,13 +20,16 @@ def personal(tx: Tx, space: str) -> list[Machine]:
 
 
 def may_use(machine: Machine, space: str, requester: str) -> bool:
-    """A personal machine serves only its owner, and only in their own space."""
+    """Return whether the machine may take this work. A personal one serves only its owner, in their own space."""
     theirs = machine.owner == requester == spaces.person_of(space) and machine.journal is not None
     return not machine.revoked and (machine.owner is None or theirs)
 
 
 def least_loaded(tx: Tx) -> Machine | None:
-    """A pool machine that is online, with a sandbox if any has one. With none, the next to connect takes the work."""
+    """Return the online pool machine with the fewest sessions, preferring one with a sandbox.
+
+    If none is online, return None; the next to connect takes the work.
+    """
     machines = [machine for machine in pool(tx) if machine.online(tx.now)]
     if len(machines) > 1:
         with tx.everywhere():

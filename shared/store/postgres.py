@@ -39,7 +39,7 @@ class _Connection(psycopg.Connection[Any]):
         raise SilenceError
 
     def _watched(self, exchange: PQGen[T]) -> PQGen[T]:
-        """psycopg wakes an exchange ten times a second, also when its socket is not ready."""
+        """Wrap an exchange, calling `on_quiet` while nothing is heard. psycopg wakes it ten times a second."""
         try:
             wanted = next(exchange)
             heard = looked = time.monotonic()
@@ -61,7 +61,7 @@ class Connector:
         self._silent_at = float("-inf")
 
     def connect(self, _dialect: object, _record: object, _arguments: object, options: dict[str, Any]) -> _Connection:
-        """For SQLAlchemy's `do_connect`. Its pool replaces a lost connection at once, which would double the wait."""
+        """Connect, for SQLAlchemy's `do_connect`. Fail at once just after a silence, or the pool would wait twice."""
         if time.monotonic() - self._silent_at < _PAUSE_SECONDS:
             raise SilenceError
         # A name, since a pooler hides the server's process ids. PostgreSQL keeps 63 bytes of it.

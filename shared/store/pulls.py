@@ -8,18 +8,18 @@ from nightdesk.shared.store.database import Tx
 from nightdesk.shared.store.schema import LIVE, InboxItem, Pull, Session, Thread, Trigger
 
 RELAY = "relay"  # the source of a follower's own thread. What is said there is passed to those who asked for the work
-WORLD = "world/"  # and a repository: a forge's cursor, which is true if anyone at all can read that
+WORLD = "world/"  # prefix of a forge's cursor for a repository, which is true if anyone at all can read it
 _FINISHED = "its session has finished with it"
 
 
 def of_session(tx: Tx, session: Session, *states: str) -> list[Pull]:
-    """In these states; by default, all that have not been merged or closed."""
+    """Return the session's pull requests in these states; by default, all that are not merged or closed."""
     every = tx.rows(Pull, session_id=session.id)
     return [pull for pull in every if (pull.state in states if states else pull.state not in ("merged", "closed"))]
 
 
 def outstanding(tx: Tx, session: Session) -> bool:
-    """Whether one is open, or only waits for approval to be."""
+    """Return whether the session has a pull request that is open, or that only waits for approval."""
     return bool(of_session(tx, session, "asked", "approved", "open"))
 
 
@@ -28,13 +28,13 @@ def followed() -> Select[Pull]:
 
 
 def of_opener(tx: Tx, pull: Pull) -> list[Pull]:
-    """The row of the session that opened a follower's pull request, if it has not ended."""
+    """Return the opener's row for a follower's pull request, unless that row is merged or closed."""
     same = select(Pull).filter_by(source=pull.source, repository=pull.repository, branch=pull.branch)
     return list(tx.scalars(same.where(Pull.id < pull.id, Pull.state.not_in(("merged", "closed")))))
 
 
 def follower_of(tx: Tx, pull: Pull) -> Session | None:
-    """The session to which its opener has handed it."""
+    """Return the session to which the opener has handed this pull request, if any."""
     same = select(Pull).filter_by(source=pull.source, repository=pull.repository, branch=pull.branch)
     with tx.everywhere():
         later = tx.scalars(same.where(Pull.id > pull.id)).first()
@@ -46,12 +46,12 @@ def is_follower(session: Session) -> bool:
 
 
 def is_kept_apart(session: Session) -> bool:
-    """A follower whose repository is granted to a private space lives in that space, and is told nothing of it."""
+    """Return whether this is a follower in a person's private space, of which it must be told nothing."""
     return spaces.person_of(session.space) is not None and is_follower(session)
 
 
 def is_invited(tx: Tx, pull: Pull) -> bool:
-    """Whether failed CI or a member called for a push, and no one else has asked since the session finished that."""
+    """Return whether failed CI or a member called for a push, with nobody else asking since that was finished."""
     asked_since = False
     for trigger in _heard(tx, pull):
         if trigger and _invites(trigger, pull):
@@ -61,14 +61,14 @@ def is_invited(tx: Tx, pull: Pull) -> bool:
 
 
 def note_finished(tx: Tx, session: Session) -> None:
-    """For `is_invited`, when a public session has done what it had read."""
+    """Mark a public session's latest call for a push as finished, for `is_invited` to read."""
     for pull in of_session(tx, session, "open") if spaces.is_public(session.space) else []:
         if latest := next((each for each in _heard(tx, pull) if each and _invites(each, pull)), None):
             latest.reason = _FINISHED
 
 
 def _heard(tx: Tx, pull: Pull) -> list[Trigger | None]:
-    """What its session has read since its task, newest first. None is a steer."""
+    """Return the triggers that the session has read since its task, newest first. None stands for a steer."""
     read = tx.rows(InboxItem, session_id=pull.session_id, unread=False, kind=["trigger", "steer"], newest=True)
     return [item.trigger for item in read]
 
@@ -81,7 +81,7 @@ def _invites(trigger: Trigger, pull: Pull) -> bool:
 
 
 def holds_private(tx: Tx, session: Session) -> bool:
-    """Whether its public space is a forge's that the world is not known to read, as an internal repository's is."""
+    """Return whether the session's public space is a repository that not everyone is known to be able to read."""
     source, _, place = session.space.removeprefix("public:").partition("/")
     return source in ("github", "gitlab") and not listeners.cursors(tx, source).get(WORLD + place.lower())
 

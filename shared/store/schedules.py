@@ -33,7 +33,7 @@ def add(tx: Tx, tool: tools.Schedule, thread: Thread, person: str, zone: str) ->
 
 
 def check_asked_by_person(tx: Tx, session: Session) -> None:
-    """Work that a clock, a report or the Router set off adds no schedule, or it could multiply by itself."""
+    """Raise unless a member's own request set off this work. Otherwise schedules could multiply unasked."""
     read = select(InboxItem).outerjoin(Trigger).where(InboxItem.session_id == session.id, ~InboxItem.unread)
     last = tx.scalar(read.where(Trigger.addressed | (InboxItem.kind == "steer")).order_by(InboxItem.id.desc()).limit(1))
     order = last and last.trigger
@@ -68,7 +68,10 @@ def when(moment: float, zone: str) -> str:
 
 
 def after(schedule: Schedule, moment: float) -> float | None:
-    """As Debian's cron does it: a fixed time that the clocks skip comes at the change, and one they repeat, once."""
+    """Return the schedule's first time after `moment`, or None if it does not repeat.
+
+    As in Debian's cron, a fixed time that the clocks skip comes at the change, and one that they repeat comes once.
+    """
     if not schedule.cron:
         return None
     times = CronSim(schedule.cron, datetime.fromtimestamp(moment, ZoneInfo(schedule.zone)))

@@ -24,7 +24,7 @@ def title(session: Session) -> str:
 
 
 def report(tx: Tx, session: Session, outcome: Outcome, text: str, files: Sequence[int] = ()) -> None:
-    """A report that can only be an answer to comments on its pull request goes there, and no other does."""
+    """Report to those who asked for the work, or on the pull request if it can only be an answer to comments there."""
     owed = [tx.get_one(Trigger, number) for number in session.owed]
     comments = [trigger for trigger in owed if pulls.on_thread(session, trigger.thread)]
     final = outcome == "failed" or (outcome == "done" and not session.following)
@@ -50,7 +50,7 @@ def tell_router(
     threads: Sequence[Thread] = (),
     answers: Sequence[Trigger] = (),
 ) -> None:
-    """One report for each thread that asked. Of speculation, only its success is told."""
+    """Give the Router one report for each thread that asked. A fork tells its parent; speculation, only success."""
     if session.parent_id:
         forks.tell_parent(tx, session, outcome, text, files)
         return
@@ -122,7 +122,7 @@ def _last_report(tx: Tx, session: Session) -> Trigger | None:
 
 
 def pull_ended(tx: Tx, pull: Pull, trigger: Trigger) -> bool:
-    """Returns whether that ended its session. One that is at work is told instead, and ends by itself."""
+    """Record a merge or closing, and return whether it ended the session. One at work is left to end by itself."""
     session = pull.session
     end_pull(tx, pull, trigger.outcome)
     if not _only_follows(tx, session) or pulls.outstanding(tx, session):
@@ -133,7 +133,7 @@ def pull_ended(tx: Tx, pull: Pull, trigger: Trigger) -> bool:
 
 
 def end_pull(tx: Tx, pull: Pull, outcome: str | None) -> None:
-    """If it was handed to a follower, those who asked for it are told, since they can't see that session end."""
+    """Mark the pull request merged or closed. If a follower had it, tell those who asked, who can't see it end."""
     pull.state = "merged" if outcome == "merged" else "closed"
     with tx.everywhere():
         for first in pulls.of_opener(tx, pull):
@@ -145,18 +145,18 @@ def end_pull(tx: Tx, pull: Pull, outcome: str | None) -> None:
 
 
 def end_if_idle(tx: Tx, session: Session) -> None:
-    """For one that has given its report, and stayed only for a pull request that is no longer its own."""
+    """End a session that has given its report, and stayed only for a pull request that is no longer its own."""
     if _only_follows(tx, session) and not pulls.outstanding(tx, session):
         _end(tx, session, "done", session.result or "")
 
 
 def waiting_for(tx: Tx, session: Session) -> Awaited | None:
-    """What only a person can give it."""
+    """Return what the session needs from a person (answer, approval, budget, review), or None."""
     return waits(tx)(session) if session.state == "waiting" else None
 
 
 def waits(tx: Tx) -> Callable[[Session], Awaited | None]:
-    """`waiting_for`, with its queries made once for any number of sessions."""
+    """Return a function like `waiting_for` whose queries are made once, for any number of sessions."""
     with tx.everywhere():
         held = set(tx.scalars(select(Owner.id).where(Owner.held_by.is_not(None))))
         asking = set(tx.scalars(select(Approval.session_id).where(Approval.state == "pending")))
@@ -268,7 +268,11 @@ def _stop_children(tx: Tx, session: Session) -> None:
 
 
 def _return_unread(tx: Tx, session: Session, trigger: Trigger) -> None:
-    """A second failure is final, or the Router would reopen a failing session for ever. Its notice has gone out."""
+    """Give the Router a trigger that the session left unread.
+
+    After a second failure the trigger fails too, or the Router would reopen a failing session for ever. The failure
+    notice has gone out by then.
+    """
     reason = f"{session.ref} ended before reading this"
     if pulls.on_thread(session, trigger.thread):  # the Router knows things that its readers may not
         trigger.state, trigger.reason = "failed" if trigger.addressed else "ignored", reason
@@ -283,7 +287,7 @@ def _return_unread(tx: Tx, session: Session, trigger: Trigger) -> None:
 
 
 def _close_calls(tx: Tx, session: Session) -> None:
-    """So that the history is valid should the session be reopened."""
+    """Record a result for each unanswered tool call; providers reject histories without one."""
     close_calls(tx, session, "The session ended", "Never started: the session ended first.")
 
 

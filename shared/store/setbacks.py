@@ -36,14 +36,14 @@ def backoff(failures: int, longest: float = _LONGEST_BACKOFF) -> float:
 
 
 def cause_of(error: ModelError) -> str:
-    """For a person, of a call that is not tried again."""
+    """Return, in words for a person, why a call that is not tried again failed."""
     if holds_up_everyone(error):
         return f"my model provider {REMEDIES[error.cause][0] if error.cause else 'is not answering'}"
     return CAUSES[error.failure]
 
 
 def is_worth_a_probe(owner: Owner, attempts: int) -> bool:
-    """Whether to look into the next failure. Most first ones pass by themselves."""
+    """Return whether to probe the provider if the next call fails. Most first failures pass by themselves."""
     return owner.failures + 1 >= min(_PROBED_FROM, attempts)
 
 
@@ -52,14 +52,14 @@ def holds_up_everyone(error: ModelError) -> bool:
 
 
 def is_hopeless(error: ModelError, faults: int, attempts: int, *, timed_out_before: bool) -> bool:
-    """Of a request that has failed `faults` times while the model answered others. A time-out is dear to repeat."""
+    """Return whether to give up a request that failed `faults` times while others passed. Time-outs cost most."""
     if error.failure != "unavailable" or (error.timed_out and timed_out_before):
         return True
     return faults >= attempts * (_BUSY_FACTOR if error.busy else 1)
 
 
 def note(tx: Tx, owner: Owner, error: ModelError) -> None:
-    """Only the first of a long run of failures are recorded."""
+    """Count a failed call and record it, unless it is one more in a long outage."""
     owner.recoveries, owner.failures = 0, owner.failures + 1
     if owner.failures <= _NOTED_FAILURES or not holds_up_everyone(error):
         log.warning("%s: model call failed: %s", owner.id, error)
@@ -67,7 +67,7 @@ def note(tx: Tx, owner: Owner, error: ModelError) -> None:
 
 
 def pause(tx: Tx, owner: Owner, error: ModelError) -> Pause:
-    """Records that the owner's role waits for its provider, and until when. There is no last try."""
+    """Record that the owner's role waits for its provider, and until when. A paused role never gives up."""
     cause, row = error.cause or OUTAGE, tx.get(Pause, owner.queue)
     if row is None or row.cause != cause or tx.now > row.until + _STALE_SECONDS:
         row = row or tx.insert(Pause(role=owner.queue, reason="", since=0))
@@ -79,12 +79,12 @@ def pause(tx: Tx, owner: Owner, error: ModelError) -> Pause:
 
 
 def lasts(row: Pause, until: float) -> bool:
-    """Whether a pause that goes on until then is worth a word."""
+    """Return whether a pause that goes on until then is worth telling people about."""
     return row.cause != OUTAGE or until - row.since >= BLIP_SECONDS
 
 
 def tell(tx: Tx, threads: Iterable[Thread], row: Pause | None = None) -> None:
-    """Says why their requests wait: once in a pause, and never twice in a row, since a restart begins a new pause."""
+    """Tell the threads why they wait: once in a pause, and never twice in a row, since a restart begins a new pause."""
     text = "My model provider is not answering. Your request is kept, and I'll pick it up as soon as it does."
     if row and row.cause != OUTAGE:
         what, remedy = REMEDIES[row.cause]
@@ -100,14 +100,14 @@ def tell(tx: Tx, threads: Iterable[Thread], row: Pause | None = None) -> None:
 
 
 def tell_newcomer(tx: Tx, owner: Owner, trigger: Trigger) -> None:
-    """A request that comes during a pause would otherwise hear of it only at the next try, which may be an hour off."""
+    """Tell a request that comes during a pause at once, since the next try may be an hour off."""
     waits = trigger.addressed and owner.not_before > tx.now
     if waits and (row := tx.get(Pause, owner.queue)) and lasts(row, owner.not_before):
         tell(tx, [trigger.thread], row)
 
 
 def resume(tx: Tx, owner: Owner) -> None:
-    """A call went through, so its role is not paused."""
+    """End the pause of the owner's role, since a call went through."""
     if row := tx.get(Pause, owner.queue):
         if lasts(row, tx.now):
             log.warning("The %s's model answers again", row.role)
@@ -115,13 +115,13 @@ def resume(tx: Tx, owner: Owner) -> None:
 
 
 def current(tx: Tx) -> list[Pause]:
-    """The pauses that hold up work now."""
+    """Return the pauses that hold up work now."""
     found = tx.scalars(select(Pause).where(Owner.has_work_for(Pause.role), Pause.until > tx.now - _STALE_SECONDS))
     return [row for row in found if lasts(row, row.until)]
 
 
 def describe(row: Pause, *, detailed: bool) -> str:
-    """Only the `detailed` form has the provider's words."""
+    """Describe a pause for people. Only the `detailed` form has the provider's words."""
     if row.cause == OUTAGE:
         text = f"The {row.role}'s model provider is not answering. Work waits, and goes on when it does."
     else:

@@ -17,7 +17,7 @@ _DESCRIPTION_CHARS = (1024, 400, 200, 100, 50)
 
 
 def every(tx: Tx, space: str) -> list[Skill]:
-    """Broken ones too. A team's skill takes the place of a shipped one only if it works."""
+    """Return the space's skills, broken ones too. A team's skill replaces a shipped one only if it works."""
     own = [] if spaces.is_public(space) else _of_team(tx)
     taken = {skill.name for skill in own if skill.state == "ready"}
     shipped = [replace(skill, state="overridden") if skill.name in taken else skill for skill in skills.shipped()]
@@ -25,7 +25,7 @@ def every(tx: Tx, space: str) -> list[Skill]:
 
 
 def events(tx: Tx, space: str) -> list[Event]:
-    """What a new session is told. Descriptions are shortened before any name is left out."""
+    """Return the event that lists skills for a new session. Descriptions are shortened before any name is left out."""
     ready = [skill for skill in every(tx, space) if skill.state == "ready"]
     for limit in _DESCRIPTION_CHARS:
         text = "\n".join(f"{skill.name}: {headline(skill.description, limit)}" for skill in ready)

@@ -10,7 +10,7 @@ Convert = Callable[[Any], Any] | None
 
 class Statement:
     def __init__(self, clause: sa.Select[Any] | sa.Insert | sa.Update, dialect: sa.Dialect) -> None:
-        """Its lists must have a fixed length."""
+        """Compile the clause. Any list of parameters in it must have a fixed length."""
         compiled = clause.compile(dialect=dialect)
         self._sql, self._positional, self._dialect = str(compiled), dialect.positional, dialect
         self._constants = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
@@ -20,7 +20,7 @@ class Statement:
         self._decoders: list[Convert] = []
 
     def run(self, connection: sa.Connection, values: Mapping[str, object]) -> list[Sequence[Any]]:
-        """The rows that it returns. It fails as `connection.execute` would."""
+        """Run the statement and return its rows. It fails as `connection.execute` would."""
         values = {**self._constants, **values}
         encoded = [encode(values[name]) if encode else values[name] for name, encode in self._encoders]
         named = encoded if self._positional else {n: v for (n, _), v in zip(self._encoders, encoded, strict=True)}

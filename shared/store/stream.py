@@ -27,7 +27,7 @@ def append(tx: Tx, kind: str, source: str, content: str, fields: Mapping[str, ob
 
 
 def recent(tx: Tx, limit: int, types: Collection[str] = (), after: int = 0, of: str = ROOT) -> list[StreamStep]:
-    """The last steps, oldest first. For the very latest, call `catch_up` before."""
+    """Return the last steps, oldest first. For the very latest, call `catch_up` before."""
     query = select(StreamStep).where(StreamStep.id > after, *([StreamStep.type.in_(types)] if types else []))
     query = query.where(StreamStep.trajectory == of)
     return list(tx.scalars(query.order_by(StreamStep.id.desc()).limit(limit)))[::-1]
@@ -38,7 +38,7 @@ def last_id(tx: Tx) -> int:
 
 
 def view(step: StreamStep) -> dict[str, object]:
-    """As a thinker reads it."""
+    """Return the step as a thinker reads it."""
     known = {"type": step.type, "step_id": step.ref, "ts": timestamp(step.created_at), "source": step.source}
     return known | {"content": step.content} | step.fields
 

@@ -14,7 +14,7 @@ _EXCERPT_CHARS = 140
 
 
 def omitted(tx: Tx, owner: Owner, start: int) -> int:
-    """How many shown steps come before the one with this id."""
+    """Return how many shown steps come before the one with this id."""
     later = select(Step.position).where(Step.owner_id == owner.id, Step.id >= start, Step.position.is_not(None))
     position = tx.scalar(later.order_by(Step.id).limit(1))
     return owner.shown_steps if position is None else position
@@ -27,7 +27,7 @@ def known(tx: Tx, owner: Owner, blocks: Sequence[Block]) -> dict[Block, str]:
 
 
 def next_to_make(tx: Tx, owner: Owner, blocks: Sequence[Block], most: int) -> list[Block]:
-    """Those that are missing, newest first. A hundred steps are read whole; a larger block first needs its parts."""
+    """Return the blocks that lack a summary, newest first. One of over a hundred steps needs its parts first."""
     have, wanted = known(tx, owner, blocks), list[Block]()
     for block in reversed(blocks):
         if block.size >= FAN and block not in have and len(wanted) < most:
@@ -37,7 +37,7 @@ def next_to_make(tx: Tx, owner: Owner, blocks: Sequence[Block], most: int) -> li
 
 
 def material(tx: Tx, owner: Owner, block: Block, chars: int) -> str:
-    """The summaries of its parts if there are all ten, or else its steps."""
+    """Return the text to summarize: the summaries of the block's parts if there are all ten, or else its steps."""
     if block.size > FAN and len(known(tx, owner, block.parts)) == FAN:
         parts = lines(tx, owner, block.parts)
         return json_lines({"steps": f"{p.first}-{p.last}", "summary": clip(p.text, chars // FAN)} for p in parts)
@@ -52,7 +52,7 @@ def save(tx: Tx, owner: Owner, block: Block, text: str) -> None:
 
 
 def lines(tx: Tx, owner: Owner, blocks: Sequence[Block]) -> list[Line]:
-    """A block with no summary is shown by its two ends, or if it is short, by the start of each step."""
+    """Return a line for each block. One with no summary gets excerpts: of each step if short, else of its two ends."""
     have = known(tx, owner, blocks)
     shown = {b: range(b.start, b.end) if b.size <= FAN and b not in have else (b.start, b.end - 1) for b in blocks}
     positions = {position for each in shown.values() for position in each}
@@ -71,7 +71,7 @@ def _text(step: Step) -> str:
 
 
 def _fair_share(lengths: list[int], chars: int) -> int:
-    """The longest that a text may be, if short ones leave their room to the long."""
+    """Return the length to which texts must be cut to fit `chars`, if short ones leave their room to the long."""
     for index, length in enumerate(sorted(lengths)):
         if length > (share := chars // (len(lengths) - index)):
             return max(share, 40)

@@ -46,7 +46,7 @@ def begin(connection: sa.Connection, *, write: bool) -> float:
 
 
 class Tx(orm.Session):
-    """An open transaction. Its rings and topics reach the broker only once it has committed."""
+    """An open transaction. What it enqueues and publishes reaches the broker only once it has committed."""
 
     def __init__(self, connection: sa.Connection, now: float, audience: Audience | None = None) -> None:
         super().__init__(connection, expire_on_commit=False, join_transaction_mode="rollback_only")
@@ -60,12 +60,12 @@ class Tx(orm.Session):
         self._kept: set[object] = set()  # the ORM holds rows weakly, and would read one again
 
     def after_commit(self, call: Callable[..., object], *arguments: object) -> None:
-        """For logs, metrics and notes in memory, which must not tell of what was rolled back."""
+        """Call this once committed. Logs, metrics and notes in memory must not tell of what was rolled back."""
         self.afterwards.append(partial(call, *arguments))
 
     @contextmanager
     def everywhere(self) -> Iterator[None]:
-        """Lifts the space filter, for bookkeeping that shows its reader nothing."""
+        """Lift the space filter, for bookkeeping that shows its reader nothing."""
         audience, self.audience = self.audience, None
         try:
             yield
@@ -75,10 +75,10 @@ class Tx(orm.Session):
     def rows(
         self, table: type[Stored], *fixed: Condition, limit: int | None = None, newest: bool = False, **where: object
     ) -> list[Stored]:
-        """Far quicker than `scalars`. They come in the order of their keys, with the rows that they point to.
+        """Return the matching rows in key order, with the rows that they point to. This is far quicker than `scalars`.
 
-        In `where`, a column equals its value or one of a list, and `after` is an id. Any other condition has to
-        be a constant, since a statement is kept for each.
+        In `where`, a column equals its value or one of a list, and `after` is an id. Any other condition has to be a
+        constant, since a statement is kept for each.
         """
         shape, found = direct.shape_of(table), []
         for copy in self.copies(table, *fixed, limit=limit, newest=newest, **where):
@@ -90,7 +90,7 @@ class Tx(orm.Session):
     def copies(
         self, table: type[Stored], *fixed: Condition, limit: int | None = None, newest: bool = False, **where: object
     ) -> list[Stored]:
-        """As `rows`, and quicker still, for reading their own columns. A change to one is not stored."""
+        """Return detached rows, quicker still than `rows`, for reading their own columns. Changes are not stored."""
         self.flush()
         values: dict[str, object] = {}
         if self.audience and issubclass(table, InSpace):
@@ -100,7 +100,7 @@ class Tx(orm.Session):
         return direct.select(self._connection, table, fixed, where, (limit, newest), values)
 
     def columns(self, query: sa.Select[*tuple[Any, ...]], **values: object) -> Sequence[sa.Row[*tuple[Any, ...]]]:
-        """A query for columns that is a constant, with `bindparam`s for these values. It is filtered only once."""
+        """Run a constant query for columns, with these values for its `bindparam`s. Its space filter is cached."""
         self.flush()
         return self._connection.execute(_with_criteria(query, self.audience) if self.audience else query, values).all()
 
@@ -148,7 +148,7 @@ class Tx(orm.Session):
         return self.identity_map.get((table, key, None))
 
     def _keep(self, row: Base) -> bool:
-        """With the rows that it points to. False if one that it is joined to is hidden."""
+        """Keep the row and the rows that it points to in memory. Return False if one that it is joined to is hidden."""
         if row in self._kept:
             return True
         for name, pointer in direct.shape_of(type(row)).pointers.items():
@@ -160,7 +160,7 @@ class Tx(orm.Session):
 
 
 def _visible(space: Any, named: list[Any], wild: Any) -> Condition:
-    """The one space filter."""
+    """Return the one space filter's condition on a `space` column."""
     return sa.or_(space.in_(named), space.like(wild))
 
 
@@ -188,7 +188,10 @@ def _with_criteria(query: sa.Select[*tuple[Any, ...]], audience: Audience) -> sa
 
 @sa.event.listens_for(Tx, "do_orm_execute")
 def _filter_spaces(query: orm.ORMExecuteState) -> None:
-    """It reaches joins, subqueries and related rows too. A row is changed one by one only once it has been read."""
+    """Add the space filter to an ORM statement, with its joins, subqueries and related rows.
+
+    A change to a single row needs no filter, since the row had to be read first.
+    """
     if not (audience := cast(Tx, query.session).audience) or query.is_column_load:
         return
     statement = query.statement
@@ -211,7 +214,7 @@ def _feed_flushed(tx: Tx, _: object) -> None:
 
 
 def _feed(tx: Tx, row: Any) -> None:
-    """Notes a row that is new, or whose state has changed."""
+    """Add a row that is new, or whose state has changed, to the change feed."""
     if type(row) not in FEED or (isinstance(row, Session) and row.space == THINKERS):
         return
     kind, state = FEED[type(row)], getattr(row, "state", None)

@@ -32,7 +32,7 @@ _SETTING = ("conventions", "skills", "workspace")  # lines that are made from fi
 
 
 def withhold(tx: Tx, trigger: s.Trigger, why: Withheld, *, by: s.Owner | None = None) -> None:
-    """With its edits and released copies. A repeat changes nothing.
+    """Withhold the trigger, with its edits and released copies. A repeat changes nothing.
 
     Turns that have read it begin again, except that of `by`, which is the caller's own.
     """
@@ -52,20 +52,20 @@ def withhold(tx: Tx, trigger: s.Trigger, why: Withheld, *, by: s.Owner | None = 
 
 
 def versions(tx: Tx, trigger: s.Trigger) -> list[s.Trigger]:
-    """The message as it first came, and its edits."""
+    """Return the message as it first came, and then its edits."""
     first = tx.get_one(s.Trigger, trigger.edit_of) if trigger.edit_of else trigger
     return [first, *tx.rows(s.Trigger, edit_of=first.id)]
 
 
 def quotes_in(tx: Tx, session: s.Session) -> Quotes:
-    """Of what was withheld after this session was given it, for its commands, which can't be rewritten."""
+    """Return a remover of the withheld words that this session was given, for commands, which can't be rewritten."""
     given = select(s.InboxItem.trigger_id).where(s.InboxItem.session_id == session.root.id)
     gone = select(s.Trigger.text).where(s.Trigger.id.in_(given), s.Trigger.withheld.is_not(None))
     return Quotes("[withheld]", tx.scalars(gone))
 
 
 def hide_passages(tx: Tx, origins: Collection[str]) -> None:
-    """They keep their ids, which the index's terms point to."""
+    """Blank the passages of these rows. They keep their ids, which the index's terms point to."""
     tx.execute(update(s.Passage).where(s.Passage.origin.in_(origins)).values(kind=HIDDEN, text=""))
 
 
@@ -78,7 +78,7 @@ def _quotes(tx: Tx, own: Sequence[s.Trigger], mark: str) -> Quotes:
 
 
 def said_by_others(tx: Tx, own: Sequence[s.Trigger]) -> list[str]:
-    """Words that stay when these versions of a message go: work may rest on them, or they are its correction."""
+    """Return nearby messages, whose words stay when `own` goes: work may rest on them, or they may correct it."""
     first = own[0]
     ours = s.Trigger.kind.in_(("report", "idea")) | (
         (s.Trigger.kind == "reminder") & (s.Trigger.thread_id == first.thread_id)
@@ -130,7 +130,7 @@ class Scrub:
                 owners.park(self._tx, owner, self._tx.now)  # or it would store what it makes of the old rows
 
     def _was_read(self) -> bool:
-        """Most talk reaches no model, and an outsider's must not change what anyone else wrote."""
+        """Return whether a model may have read the words. If none did, they must not change what others wrote."""
         places = (s.Step, s.Step.created_at, s.Step.content), (s.InboxItem, s.InboxItem.due_at, s.InboxItem.line)
         return self._heard or any(
             self._tx.scalar(
@@ -140,7 +140,7 @@ class Scrub:
         )
 
     def _follow(self, suspects: set[str]) -> None:
-        """From Routers to their sessions, and by those sessions' reports to Routers that had yet to see the words."""
+        """Scrub the Routers, then their sessions, then the Routers that those reported to, until none is left."""
         while True:
             self._trajectories({name for name in suspects if not s.Session.number_of(name)})
             self._inboxes()
@@ -177,13 +177,13 @@ class Scrub:
         return text if kept == events else json_lines(kept)
 
     def _may_quote(self, event: dict[str, Any]) -> bool:
-        """What other people said is theirs, and stays."""
+        """Return whether the event may quote the words. What other people said is theirs, and stays."""
         if "sender" in event and (ref := event.get("trigger") or event.get("id")):
             return str(ref) in self._own
         return event.get("kind") not in _SETTING
 
     def _inboxes(self) -> None:
-        """A fork is made from its root's lines, so those that were read count too."""
+        """Scrub inbox lines, including those already read, since a fork is made from its root's lines."""
         ours = s.InboxItem.session_id.in_(select(s.Session.id).where(self._sees(s.Session)))
         for item in self.since(s.InboxItem, s.InboxItem.due_at, ours):
             session = self._tx.get_one(s.Session, item.session_id)
@@ -221,7 +221,7 @@ class Scrub:
         return changed
 
     def _begin_afresh(self, owner: s.Owner, changed: list[s.Step]) -> None:
-        """A rebuild, after which no earlier reasoning goes back to the model. That can't be searched or changed."""
+        """Rebuild the owner's context, so that earlier reasoning, which can't be scrubbed, is not sent again."""
         tx = self._tx
         for position in {step.position for step in changed if step.position is not None}:
             covers = s.Summary.start <= position, s.Summary.start + s.Summary.size > position
@@ -254,7 +254,7 @@ class Scrub:
                 self._unquote(job, "output")
 
     def _reports(self) -> set[str]:
-        """Returns the Routers whose reports or ideas had the words."""
+        """Scrub reports and ideas, and return the Routers of those that had the words."""
         routers = set[str]()
         ours = s.Trigger.kind.in_(("report", "idea"))
         for report in self.since(s.Trigger, s.Trigger.created_at, ours, self._sees(s.Trigger)):
@@ -263,7 +263,7 @@ class Scrub:
         return routers
 
     def _talk(self) -> None:
-        """People still get our messages whole. A thinker may have read anything that the team said."""
+        """Scrub the team's trajectory, memories and schedules. Our messages are only flagged: people get them whole."""
         reached = self._spaces | {owner.space for name in self.shown if (owner := self._tx.get(s.Owner, name))}
         for step in self.since(s.StreamStep, s.StreamStep.created_at, self._sees(s.StreamStep)):
             if str(step.fields.get("trigger")) in self._gone:
@@ -296,12 +296,12 @@ class Scrub:
                     passage.kind, passage.text = HIDDEN, ""
 
     def _sees(self, table: Any) -> ColumnElement[bool]:
-        """The rows of the spaces whose prompts could hold the words."""
+        """Return a condition for the rows of the spaces whose prompts could hold the words."""
         among: ColumnElement[bool] = table.space.in_(self._spaces)
         return among | table.space.like("private:%") if spaces.TEAM in self._spaces else among
 
     def _last_before(self, table: type[s.Numbered], time: Any) -> int:
-        """Ids follow time, so this looks at no older row."""
+        """Return the table's last id from before the message. Ids follow time, so no older row is looked at."""
         older = select(table.id).where(time < self._first.created_at).order_by(table.id.desc())
         return self._tx.scalar(older.limit(1)) or 0
 

@@ -63,7 +63,7 @@ class Writer:
         return bool(self._waiting)
 
     def submit(self, work: Callable[[Tx], Any], audience: Audience | None) -> asyncio.Future[Any]:
-        """Cancelling the future keeps work from beginning, but never cuts it short."""
+        """Queue the work and return its future. Cancelling that keeps work from beginning, but never cuts it short."""
         self._waiting.append(write := _Write(work, audience, asyncio.get_running_loop().create_future()))
         self._thread.submit(self._serve)
         return write.future
@@ -84,7 +84,7 @@ class Writer:
             write.future.get_loop().call_soon_threadsafe(self._answer, write, context=write.context)
 
     def _commit(self, group: list[_Write]) -> None:
-        """The group comes with one write, and takes in others."""
+        """Run the group's one write, add to the group any others that wait, and commit them all."""
         with self._outages.transaction(group[0].asked_at, write=True) as (connection, now):
             started = time.monotonic()
             group[0].run(connection, now)
@@ -93,7 +93,7 @@ class Writer:
             connection.commit()
 
     def _add_others(self, connection: sa.Connection, group: list[_Write], now: float, started: float) -> None:
-        """A failed flush ends the ORM's savepoint at once, so an outer one catches whatever the work does next."""
+        """Run waiting writes, each in two savepoints: a failed flush ends the ORM's at once, and work may go on."""
         while (taken := time.monotonic() - started) < _SHARE_SECONDS and (write := self._next()):
             group.append(write)
             connection.exec_driver_sql("SAVEPOINT one_write")
@@ -128,7 +128,7 @@ class Writer:
 
 
 def _undo(savepoint: sa.NestedTransaction, error: Exception) -> None:
-    """Raises if the whole group is lost, as it is with a connection, or in SQLite after a full disk."""
+    """Roll back one write. Raise if the whole group is lost, as with a lost connection, or SQLite's full disk."""
     try:
         if savepoint.is_active:
             savepoint.rollback()
