@@ -51,7 +51,7 @@ def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigge
     """
     taken = {number for batch in slow for number in batch.triggers}
     held = {thread for batch in slow if not batch.suspect for thread in batch.threads}  # to keep their order
-    found = [[t for t in _in_turns(tx, space, sort) if t.id not in taken] for sort in (_URGENT, _OVERHEARD)]
+    found = [[t for t in _round_robin(tx, space, sort) if t.id not in taken] for sort in (_URGENT, _OVERHEARD)]
     retry_at = min((t.not_before for sort in found for t in sort if t.not_before > tx.now), default=None)
     urgent, overheard = ((t for t in sort if t.not_before <= tx.now and t.thread_id not in held) for sort in found)
     ordered: list[Trigger] = []
@@ -64,7 +64,7 @@ def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigge
     return [trigger for trigger in ordered if not trigger.failures][:MAX_TRIGGERS], retry_at
 
 
-def _in_turns(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]:
+def _round_robin(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]:
     """Return each person's first pending trigger, then their second, and so on, so that no flood holds up others."""
     found = tx.rows(Trigger, sort, state="pending", space=space, limit=_LOOKED_AT)
     if len(found) == _LOOKED_AT:

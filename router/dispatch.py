@@ -70,7 +70,7 @@ def dispatch(
     tx.insert(session)
     owners.of_session(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
     known = [*skills.events(tx, session.space), *_memories(tx, session, triggers)]
-    for event in (*_setting(tx, session, settings), *known):
+    for event in (*_opening_events(tx, session, settings), *known):
         inbox.put(tx, session, "task", event)
     earlier.give(tx, session, triggers, quoted)
     for trigger in triggers:
@@ -87,7 +87,7 @@ def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
     """Give a pull request's follower its task and its checkout, just before the first event that it has to read."""
     if not pulls.is_follower(session) or tx.first(InboxItem, session_id=session.id, kind="task"):
         return
-    brief, *rest = _setting(tx, session, settings)
+    brief, *rest = _opening_events(tx, session, settings)
     pull = tx.rows(Pull, session_id=session.id)[0]
     about = {"kind": "pull_request", "text": _FOLLOW, "repository": pull.repository, "url": pull.url}
     about |= {"base": pull.base, "title": pull.title, "body": pull.body}
@@ -170,7 +170,7 @@ def _asks(trigger: Trigger) -> bool:
     return trigger.addressed or (trigger.is_report and trigger.session is not None and not trigger.session.speculative)
 
 
-def _setting(tx: Tx, session: Session, settings: Settings) -> list[Event]:
+def _opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
     brief: dict[str, object] = {"kind": "brief", "text": session.brief, "requester": session.requester}
     if session.speculative:
         brief["speculative"] = True

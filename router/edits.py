@@ -40,13 +40,13 @@ def apply(tx: Tx, trigger: Trigger, incoming: Incoming, known: list[Trigger]) ->
     elif before := next((each for each in known if each.space == trigger.space), None):
         if trigger.kind == "edit" and trigger.reason != "unchanged":
             trigger.edit_of = before.edit_of or before.id
-            if _counts(trigger, before):
+            if _takes_effect(trigger, before):
                 _replace(tx, trigger)
-        elif trigger.kind != "edit" and before.kind == "edit" and _counts(before, trigger):  # the edit came first
+        elif trigger.kind != "edit" and before.kind == "edit" and _takes_effect(before, trigger):  # the edit came first
             trigger.edit_of, trigger.replaced_by = before.edit_of or before.id, before.current.id
 
 
-def _counts(edit: Trigger, original: Trigger) -> bool:
+def _takes_effect(edit: Trigger, original: Trigger) -> bool:
     """Return whether the edit takes effect. It does only if a model would have read a message from that editor."""
     own = (edit.sender, edit.role) == (original.sender, original.role)
     heard = (

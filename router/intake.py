@@ -148,7 +148,7 @@ def _settled_by_code(tx: Tx, trigger: Trigger, incoming: Incoming, settings: Set
         return sessions.pull_ended(tx, pull, trigger)
     if trigger.kind == "ci" and trigger.outcome != "failure" and session:
         return _quiet_ci(tx, trigger, session)
-    if incoming.relayed and _needs_own_hand(trigger):
+    if incoming.relayed and _grants_authority(trigger):
         trigger.state, trigger.reason = "answered", "command"
         text = "Another app posted that in your name, so it can't approve, deny or release. Please type it yourself."
         messages.say(tx, trigger.thread, text, [trigger])
@@ -156,7 +156,7 @@ def _settled_by_code(tx: Tx, trigger: Trigger, incoming: Incoming, settings: Set
     return trigger.kind == "message" and commands.answer(tx, trigger, lambda released: accept(tx, released, settings))
 
 
-def _needs_own_hand(trigger: Trigger) -> bool:
+def _grants_authority(trigger: Trigger) -> bool:
     command = commands.COMMAND.fullmatch(trigger.text)
     return command is not None and command[1].lower() in ("approve", "deny", "release")
 

@@ -21,7 +21,7 @@ class Whole(str):
 def found_in(content: bytes, secrets: list[tuple[str, str]]) -> str | None:
     """Return the name of a secret that this file holds, or None. Masking would corrupt a file, so it is refused."""
     text = content.decode(errors="replace")
-    return next((name for name, value in secrets if any(_wholes(text, value))), None)
+    return next((name for name, value in secrets if any(_whole_spans(text, value))), None)
 
 
 def mask(text: str, secrets: list[tuple[str, str]], *, spliced: bool = False) -> str:
@@ -39,7 +39,10 @@ def mask(text: str, secrets: list[tuple[str, str]], *, spliced: bool = False) ->
         found = [span for spelling in spelled for span in _pieces(flat, re.sub("[\r\n]", "", spelling))]
         spans = [(places[start], places[end - 1] + 1) for start, end in found]
         if parts != [value]:
-            spans += [*_wholes(text, value), *((places[a], places[b - 1] + 1) for a, b in _wholes(flat, value))]
+            spans += [
+                *_whole_spans(text, value),
+                *((places[a], places[b - 1] + 1) for a, b in _whole_spans(flat, value)),
+            ]
         spans += [span for spelling in spelled for span in _ends(text, spelling, cuts)]
         spans += [span for part in parts for span in _remains(text, part)] if spliced else []
         for start, end in spans:
@@ -47,7 +50,7 @@ def mask(text: str, secrets: list[tuple[str, str]], *, spliced: bool = False) ->
     return _replace(text, hidden) if hidden else text
 
 
-def _wholes(text: str, value: str) -> Iterator[tuple[int, int]]:
+def _whole_spans(text: str, value: str) -> Iterator[tuple[int, int]]:
     """Yield the spans of the whole value, except where a URL with nothing private in it only starts a longer one."""
     bare = (url := URL.fullmatch(value)) and not (url["user"] or url["rest"]) and _WORD.fullmatch(url["path"] or "")
     for spelling in spellings(value):

@@ -34,7 +34,7 @@ _LEAST_TRIES = 10  # for a message that spent its day waiting for new credential
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Delivery:
     view: views.Message
     to: Destination
     text: str
@@ -52,33 +52,33 @@ class OutboxLoop:
         self._api, self._channels, self._home = api, channels, home
 
     async def run(self, turn: Turn) -> None:
-        while parcel := await turn.write(_next, self._home):
+        while delivery := await turn.write(_next, self._home):
             try:
-                await self._deliver(turn, parcel)
+                await self._deliver(turn, delivery)
             except NeedsApprovalError as readers:
                 await turn.write(_hold, str(readers))
             except CredentialsError as error:
-                await turn.write(_refused, parcel.to.source, error)
+                await turn.write(_refused, delivery.to.source, error)
                 return
             except ChannelError as error:
                 if await turn.write(_not_sent, error):
                     return
             else:
-                untried = parcel.to.source == API and self._api.passes_over(parcel.view.space)
-                await turn.write(_sent, None if untried else parcel.to.source)
+                untried = delivery.to.source == API and self._api.passes_over(delivery.view.space)
+                await turn.write(_sent, None if untried else delivery.to.source)
 
-    async def _deliver(self, turn: Turn, parcel: Parcel) -> None:
+    async def _deliver(self, turn: Turn, delivery: Delivery) -> None:
         async def posted(ref: str | None) -> None:
-            await turn.write(_part_sent, parcel.to.source, ref)
+            await turn.write(_part_sent, delivery.to.source, ref)
 
-        if parcel.to.source == API:
-            await self._api.deliver(parcel.view)
-        elif channel := self._channels.get(parcel.to.source):
-            details = parcel.text, parcel.files, parcel.approval, parcel.parts_sent
-            flags = parcel.approved, parcel.standing
-            await channel.deliver(Outgoing(parcel.view.id, parcel.to.address, *details, posted, *flags))
+        if delivery.to.source == API:
+            await self._api.deliver(delivery.view)
+        elif channel := self._channels.get(delivery.to.source):
+            details = delivery.text, delivery.files, delivery.approval, delivery.parts_sent
+            flags = delivery.approved, delivery.standing
+            await channel.deliver(Outgoing(delivery.view.id, delivery.to.address, *details, posted, *flags))
         else:
-            raise ChannelError(f"{parcel.to.source} is not set up")
+            raise ChannelError(f"{delivery.to.source} is not set up")
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         if message := _oldest(tx, owner):
@@ -90,7 +90,7 @@ def _oldest(tx: Tx, owner: Owner) -> Message | None:
     return tx.first(Message, thread_id=Thread.number_of(owner.id), state="pending")
 
 
-def _next(tx: Tx, owner: Owner, home: Destination) -> Parcel | None:
+def _next(tx: Tx, owner: Owner, home: Destination) -> Delivery | None:
     while (message := _oldest(tx, owner)) and message.thread.source == pulls.RELAY:
         _relay(tx, message)
     if message and message.thread.drafts and message.draft is None:
@@ -105,7 +105,7 @@ def _next(tx: Tx, owner: Owner, home: Destination) -> Parcel | None:
     asked = tx.find(Approval, message.asks) if message.asks else None
     standing = asked is not None and asked.kind in approvals.STANDING
     details = attached, message.asks, message.parts_sent, message.draft == "approved", standing
-    return Parcel(view, to, destinations.text_of(message), *details)
+    return Delivery(view, to, destinations.text_of(message), *details)
 
 
 def _relay(tx: Tx, message: Message) -> None:

@@ -43,11 +43,11 @@ def standing(trigger: Incoming, *, owned: bool) -> Standing:
     return "noise" if drop_reason(trigger, [], owned=owned) else "heard"
 
 
-def in_force(trigger: Incoming | Trigger, own: Sequence[Rule], minds: Sequence[Rule]) -> list[Rule]:
+def in_force(trigger: Incoming | Trigger, own: Sequence[Rule], from_files: Sequence[Rule]) -> list[Rule]:
     """Return the settings' rules, then the agent files'. The agent may have written those, so they drop no command."""
     if trigger.role != "bot" and COMMAND.fullmatch(trigger.text):
-        minds = [rule for rule in minds if rule.action == "keep"]
-    return [*own, *minds]
+        from_files = [rule for rule in from_files if rule.action == "keep"]
+    return [*own, *from_files]
 
 
 def first_match(rules: Sequence[Rule], trigger: Incoming | Trigger) -> Rule | None:

@@ -60,7 +60,7 @@ def ask(tx: Tx, machine: str, knocks: list[Knock], sandbox: Sandbox, vault: Vaul
 def _own_question(tx: Tx, task: Session) -> Approval | None:
     """Return the question that the task has asked since a member last spoke to it, if any."""
     asked = select(Approval).filter_by(kind="host", session_id=task.id)
-    return tx.scalars(asked.where(Approval.created_at >= _last_word(tx, task))).first()
+    return tx.scalars(asked.where(Approval.created_at >= _last_request_at(tx, task))).first()
 
 
 def _shared_question(tx: Tx, task: Session, wanted: list[str]) -> Approval | None:
@@ -119,11 +119,11 @@ def _question_about(tx: Tx, session: Session, host: str) -> Approval | None:
     """Return the session's question about the host. A decided one counts until a member next speaks to the task."""
     row = tx.first(Connection, session_id=session.id, host=host)
     question = tx.get(Approval, row.approval_id) if row and row.approval_id else None
-    is_current = question and (question.state == "pending" or question.created_at >= _last_word(tx, session))
+    is_current = question and (question.state == "pending" or question.created_at >= _last_request_at(tx, session))
     return question if is_current else None
 
 
-def _last_word(tx: Tx, session: Session) -> float:
+def _last_request_at(tx: Tx, session: Session) -> float:
     said = select(func.max(Trigger.created_at)).filter_by(session_id=session.root.id, role="member", addressed=True)
     return tx.scalars(said.where(Trigger.state.in_(("dispatched", "forwarded")), Trigger.kind != "reminder")).one() or 0
 

@@ -31,9 +31,9 @@ def matches(rule: Rule, text: str, deadline: float) -> bool:
         return rule.action == "keep"
 
 
-def problems(minds: Container[Rule]) -> list[str]:
+def problems(from_files: Container[Rule]) -> list[str]:
     """Describe the slow rules: those of the settings, and those that are still in the agent files unchanged."""
-    return [_problem(rule) for rule in list(_slow) if rule in minds or ".toml:" not in rule.name]
+    return [_problem(rule) for rule in list(_slow) if rule in from_files or ".toml:" not in rule.name]
 
 
 def _problem(rule: Rule) -> str:

@@ -39,7 +39,7 @@ def next_batch(tx: Tx, owner: Owner, settings: Settings, meter: Meter, slow: Seq
         return next_batch(tx, owner, settings, meter, slow)
     if not slow:
         if granted.spent:
-            _go_without(tx, owner)
+            _handle_without_budget(tx, owner)
         budgets.wait(tx, owner, granted)
     return None
 
@@ -52,7 +52,7 @@ def _pass_over(trigger: Trigger) -> None:
     trigger.state, trigger.reason = "ignored", "the budget for unasked work is spent"
 
 
-def _go_without(tx: Tx, owner: Owner) -> None:
+def _handle_without_budget(tx: Tx, owner: Owner) -> None:
     """Do what needs no budget: reports go out as written, talk is ignored, and requests are told to wait."""
     for trigger in tx.scalars(_pending(owner)).all():
         if trigger.is_report:

@@ -32,7 +32,7 @@ def find(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
         return thread, _edited(incoming, tx.get_one(Trigger, own.trigger_id))
     if thread and incoming.address and incoming.kind == "message" and not incoming.addressed:
         to_us = parent is not None and parent.trigger_id is None and parent.ref == incoming.parents[0]
-        return thread, replace(incoming, addressed=to_us or _goes_on(tx, thread, incoming.sender))
+        return thread, replace(incoming, addressed=to_us or _continues_conversation(tx, thread, incoming.sender))
     return thread, incoming
 
 
@@ -115,7 +115,7 @@ def _edited(incoming: Incoming, original: Trigger) -> Incoming:
     return incoming
 
 
-def _goes_on(tx: Tx, thread: Thread, sender: str) -> bool:
+def _continues_conversation(tx: Tx, thread: Thread, sender: str) -> bool:
     """Return whether the sender asked the agent last and is first to speak after its answer, so needs no mention."""
     spoken = select(Trigger).where(Trigger.thread_id == thread.id, Trigger.kind.in_(_SPOKEN), Trigger.role != "bot")
     last = tx.scalars(spoken.order_by(Trigger.id.desc()).limit(1)).first()

@@ -55,24 +55,24 @@ class JudgeLoop:
 
     async def run(self, turn: Turn) -> None:
         """Judge a few sessions. If there may be more, go to the back of the queue."""
-        docket = await turn.write(self._docket)
-        answers = await asyncio.gather(*map(self._ask, docket))
-        await turn.write(_commit, list(zip(docket, answers, strict=True)))
+        opened = await turn.write(self._open_cases)
+        answers = await asyncio.gather(*map(self._ask, opened))
+        await turn.write(_commit, list(zip(opened, answers, strict=True)))
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         owners.back_off(tx, owner, self._period)
 
-    def _docket(self, tx: Tx, owner: Owner) -> list[Case]:
+    def _open_cases(self, tx: Tx, owner: Owner) -> list[Case]:
         """Return the next cases, with budget reserved. A case that there is no budget for is passed over."""
-        docket, room = [], min(self._meter.room, CONTEXT_TOKENS) * 3 // 4
+        opened, room = [], min(self._meter.room, CONTEXT_TOKENS) * 3 // 4
         for session in cases.due(tx, self._period, owner.space)[:_AT_ONCE]:
             case = cases.open_case(tx, session, self._period, room)
             granted = budgets.reserve(tx, owner, self._caps, self._meter.estimate(NO_HISTORY, case.events))
             if isinstance(granted, budgets.Refusal):
                 cases.rule(tx, case, None)
             else:
-                docket.append(replace(case, usage=granted.id))
-        return docket
+                opened.append(replace(case, usage=granted.id))
+        return opened
 
     async def _ask(self, case: Case) -> Answer | ModelError:
         try:

@@ -48,7 +48,7 @@ class Fork(Act):
         child.speculative = child.began_speculative = session.speculative
         child.judged_at = child.began_at = child.created_at = tx.now
         owners.of_session(tx, tx.insert(child)).lane = max(owners.of_session(tx, session).lane, Lane.ASKED.value)
-        for event in _setting(tx, child, ancestors):
+        for event in _opening_events(tx, child, ancestors):
             inbox.put(tx, child, "task", event)
         forks.inherit(tx, child, session)
         return f"Forked {child.ref}. Do other work, or reply with no tool call to wait for it."
@@ -58,7 +58,7 @@ def _lineage(session: Session) -> list[Session]:
     return [session, *(_lineage(session.parent) if session.parent else [])]
 
 
-def _setting(tx: Tx, child: Session, ancestors: list[Session]) -> list[Event]:
+def _opening_events(tx: Tx, child: Session, ancestors: list[Session]) -> list[Event]:
     """Return the fork's first events: what its root was told of its surroundings, but not what people said."""
     given = select(InboxItem.line).filter_by(session_id=child.root.id, kind="task", trigger_id=None)
     told = [json.loads(line) for line in tx.scalars(given.order_by(InboxItem.id))]

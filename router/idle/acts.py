@@ -61,7 +61,7 @@ def carry_out(tx: Tx, tool: IdleTool, settings: Settings) -> str:
             return "Sent."
 
 
-def take_one(tx: Tx, what: str, most: int) -> bool:
+def use_allowance(tx: Tx, what: str, most: int) -> bool:
     """Use one of today's allowance for `what`. Return False if none is left."""
     taken = budgets.tally(tx, budgets.today(tx), f"{SOURCE}:{what}")
     if taken.messages >= most:
@@ -71,7 +71,7 @@ def take_one(tx: Tx, what: str, most: int) -> bool:
 
 
 def _allow(tx: Tx, what: str, most: int, settings: Settings) -> None:
-    if not (budgets.may_speak_unasked(tx, settings.budget) and take_one(tx, what, most)):
+    if not (budgets.may_speak_unasked(tx, settings.budget) and use_allowance(tx, what, most)):
         raise ToolError(f"today's limit on unasked {what} is reached.")
 
 

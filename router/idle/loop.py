@@ -58,8 +58,8 @@ class IdleLoop:
 def begin(tx: Tx, owner: Owner, settings: Settings, meter: Meter) -> Wake | None:
     """Prepare a model call, or park and return None if the Router has work, nothing happened or a limit is reached."""
     busy = tx.count(Trigger, Trigger.state == "pending", Trigger.space == spaces.TEAM)
-    events = "" if busy else _picture(tx, settings, min(meter.room, CONTEXT_TOKENS))
-    if events and acts.take_one(tx, "calls", settings.idle.daily_calls):
+    events = "" if busy else _events(tx, settings, min(meter.room, CONTEXT_TOKENS))
+    if events and acts.use_allowance(tx, "calls", settings.idle.daily_calls):
         granted = budgets.reserve(tx, owner, settings.budget, meter.estimate(NO_HISTORY, events), unasked=True)
         if not isinstance(granted, budgets.Refusal):
             return Wake(events, granted.id)
@@ -71,7 +71,7 @@ def commit(tx: Tx, owner: Owner, wake: Wake, reply: Reply | ModelError, settings
     budgets.settle(tx, wake.usage, reply)
     if isinstance(reply, ModelError):
         steps.note(tx, owner, f"Model call failed: {reply}")
-    elif reply.calls:  # an empty wake would store the same picture over and over
+    elif reply.calls:  # an empty wake would store the same events over and over
         steps.record_reply(tx, owner, wake.events, reply, None)
         for call in reply.calls:
             try:
@@ -82,7 +82,7 @@ def commit(tx: Tx, owner: Owner, wake: Wake, reply: Reply | ModelError, settings
     clock.rest(tx, owner, settings.idle)
 
 
-def _picture(tx: Tx, settings: Settings, room: int) -> str:
+def _events(tx: Tx, settings: Settings, room: int) -> str:
     stream.catch_up(tx)
     known = sorted(memories.listed(tx, spaces.TEAM), key=lambda memory: (memory.kind == "goal", memory.id))
     kept: list[Event] = [{"kind": memory.kind, "text": memory.text} for memory in known[-_MEMORIES:]]

@@ -15,12 +15,12 @@ _ABRIDGED = "These are too many to show in full. Give `tool` to see one's argume
 
 def of_call(result: types.CallToolResult) -> Outcome:
     parts = [_text(block) for block in result.content]
-    if result.structured_content is not None and not any(_spells(part, result.structured_content) for part in parts):
+    if result.structured_content is not None and not any(_repeats(part, result.structured_content) for part in parts):
         parts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return Outcome("exited", "\n".join(parts) or "(no content)", 1 if result.is_error else 0)
 
 
-def _spells(text: str, structured: object) -> bool:
+def _repeats(text: str, structured: object) -> bool:
     """Return whether the text repeats the structured content, which the SDK may have wrapped as `result`."""
     values: list[object] = [text]
     with suppress(ValueError, RecursionError):

@@ -26,7 +26,7 @@ _TABLES: dict[Any, sa.ColumnElement[bool]] = {Trigger: originals.HEARD, Message:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Prepared:
     table: str
     after: int
     last: int
@@ -44,10 +44,10 @@ async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, g
     """Index new rows, and return whether all were done in time. Processes may do this at once, or die midway."""
     store, deadline = store.seen_by(None), time.monotonic() + seconds
     for table, end in await store.read(_behind):
-        while stretch := await store.read(prepare, table, end):
+        while prepared := await store.read(prepare, table, end):
             if time.monotonic() > deadline:
                 return False
-            await store.write(add, stretch)
+            await store.write(add, prepared)
             if giving_way and store.busy:
                 return False
     return True
@@ -64,7 +64,7 @@ def matching(tx: Tx, wanted: Sequence[str], joined: Literal["AND", "OR"] = "AND"
     return Passage.id.in_(sa.text(found).bindparams(query=query).columns(sa.column("id")))
 
 
-def prepare(tx: Tx, table: Any, end: int) -> _Stretch | None:
+def prepare(tx: Tx, table: Any, end: int) -> _Prepared | None:
     """Cut the next rows into passages. This is the slow part, so it is done without the write lock."""
     if (after := _mark(tx, table.__tablename__)) >= end:
         return None
@@ -74,16 +74,16 @@ def prepare(tx: Tx, table: Any, end: int) -> _Stretch | None:
     for row in tx.scalars(query.order_by(table.id).options(undefer("*"))).all():
         found += passages.of(row)
         if len(found) >= _AT_ONCE:
-            return _Stretch(table.__tablename__, after, row.id, found, _rewrites(tx))
-    return _Stretch(table.__tablename__, after, last, found, _rewrites(tx))
+            return _Prepared(table.__tablename__, after, row.id, found, _rewrites(tx))
+    return _Prepared(table.__tablename__, after, last, found, _rewrites(tx))
 
 
-def add(tx: Tx, stretch: _Stretch) -> None:
+def add(tx: Tx, prepared: _Prepared) -> None:
     """Index the prepared passages, unless another process has, or a message has been edited or deleted since."""
-    if _mark(tx, stretch.table) != stretch.after or _rewrites(tx) != stretch.rewrites:
+    if _mark(tx, prepared.table) != prepared.after or _rewrites(tx) != prepared.rewrites:
         return
-    tx.merge(IndexMark(name=stretch.table, last=stretch.last))
-    _store(tx, stretch.passages)
+    tx.merge(IndexMark(name=prepared.table, last=prepared.last))
+    _store(tx, prepared.passages)
 
 
 def refresh(tx: Tx, trigger: Trigger) -> None:
@@ -115,8 +115,8 @@ def rebuild(tx: Tx) -> None:
 def overtake(tx: Tx) -> None:
     """Advance the index's marks, which voids whatever another process has prepared from rows as they were."""
     for table, end in _behind(tx):
-        if stretch := prepare(tx, table, end):
-            add(tx, stretch)
+        if prepared := prepare(tx, table, end):
+            add(tx, prepared)
 
 
 def _store(tx: Tx, found: list[tuple[Passage, list[str]]]) -> None:

@@ -13,10 +13,10 @@ from nightdesk.shared.store.schema import Trigger
 _CPU_SECONDS = 2
 
 
-def dropped_by(trigger: Trigger, own: Sequence[Rule], minds: Sequence[Rule]) -> str | None:
+def dropped_by(trigger: Trigger, own: Sequence[Rule], from_files: Sequence[Rule]) -> str | None:
     if trigger.standing in (None, "barred"):
         return trigger.reason if trigger.state == "dropped" else None
-    if rule := rules.first_match(rules.in_force(trigger, own, minds), trigger):
+    if rule := rules.first_match(rules.in_force(trigger, own, from_files), trigger):
         return rule.name if rule.action == "drop" else None
     return "a built-in rule" if trigger.standing == "noise" else None
 

@@ -70,7 +70,9 @@ class Replay:
 
     def _rule_on(self, page: list[Trigger], changed: list[Rule], present: list[Rule]) -> None:
         for trigger in page:
-            after, now = (ruling.dropped_by(trigger, self._settings.rules, minds) for minds in (changed, present))
+            after, now = (
+                ruling.dropped_by(trigger, self._settings.rules, from_files) for from_files in (changed, present)
+            )
             if difference := ruling.difference(trigger, after, now):
                 self.report.differences.append(difference)
             if after:
