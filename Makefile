@@ -46,7 +46,7 @@ test-long: $(INSTALLED)
 
 test-model: $(INSTALLED)
 	@sh scripts/install-programs.sh bubblewrap
-	$(BIN)/pytest -m model -s tests/test_real_model.py $(ARGS)
+	$(BIN)/pytest -m model -s tests/promises/test_real_model.py $(ARGS)
 
 bench: $(INSTALLED)
 	@sh scripts/install-programs.sh bubblewrap postgresql redis-server docker.io debootstrap
@@ -54,7 +54,7 @@ bench: $(INSTALLED)
 
 chaos: $(INSTALLED)
 	@sh scripts/install-programs.sh bubblewrap postgresql redis-server
-	@$(BIN)/python -m tests.chaos $(ARGS)
+	@$(BIN)/python -m tests.promises.chaos $(ARGS)
 
 lint: $(INSTALLED) tree
 	$(BIN)/ruff check .

@@ -10,12 +10,12 @@ from typing import Any
 
 from sqlalchemy import func, insert, select
 
-from nightdesk.shared.replies import Call, Reply
-from nightdesk.shared.store.database import Tx, create_engine
-from nightdesk.shared.store.migrate import migrate
-from nightdesk.shared.store.schema import IndexMark, Link, Message, Owner, Session, Step, Thread, Trigger
-from nightdesk.shared.store.tx import begin
-from nightdesk.shared.text import json_line
+from nightdesk.shared.base.text import json_line
+from nightdesk.shared.db.database import Tx, create_engine
+from nightdesk.shared.db.migrate import migrate
+from nightdesk.shared.db.schema import IndexMark, Link, Message, Owner, Session, Step, Thread, Trigger
+from nightdesk.shared.db.tx import begin
+from nightdesk.shared.model.replies import Call, Reply
 
 _WORDS = ("the", "export", "build", "fails", "invoice", "deploy", "since", "test", "review", "please", "date", "fix")
 _DAYS = 90

@@ -8,12 +8,12 @@ from functools import partial
 
 from nightdesk.bench import filling
 from nightdesk.bench.results import Run, Table, compared, side_by_side
-from nightdesk.shared import context, tiers
-from nightdesk.shared.context import Projection, Window
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.store import steps, summaries
-from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Owner, Step
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Owner, Step
+from nightdesk.shared.domain.history import steps, summaries
+from nightdesk.shared.model import context, tiers
+from nightdesk.shared.model.context import Projection, Window
 
 SIZES = (1000, 10_000, 100_000)
 BUDGET = 32_000

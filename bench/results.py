@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
 
 NIGHTDESK = (sys.executable, "-P", "-m", "nightdesk.cli")
 START_SECONDS = 180

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
 
 if TYPE_CHECKING:
     from pydantic import SecretStr

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from nightdesk.cli import bench, channels, history, mcp, memory, network, replay, skills, thinkers, trust
+from nightdesk.cli.client import channels, history, mcp, memory, network, replay, skills, thinkers, trust
 from nightdesk.cli.options import (
     config_option,
     data_option,
@@ -16,10 +16,11 @@ from nightdesk.cli.options import (
     private_option,
     thread_option,
 )
+from nightdesk.cli.serve import bench
 from nightdesk.cli.setup import commands as setup
 from nightdesk.cli.terminal import aside, inert, listing, show, show_json
 from nightdesk.cli.upkeep import commands as upkeep
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
 
 NO_MODEL_EXIT = 3
 
@@ -60,7 +61,7 @@ def nightdesk() -> None:
 )
 def up(data: Path, config: Path | None, host: str, port: int, workspace: Path | None) -> None:
     """Run the whole service on this machine."""
-    from nightdesk.cli import up
+    from nightdesk.cli.serve import up
 
     up.run(data, config, host, port, workspace)
 
@@ -73,12 +74,13 @@ def models(data: Path, config: Path | None, as_json: bool) -> None:
     """Show the models that would be used. Exits with 3 if none is set."""
     import os
 
-    from nightdesk.shared import roles, settings
+    from nightdesk.shared.settings import main as settings_file
+    from nightdesk.shared.settings import roles
 
-    named = settings.load(data, config, warn=aside).models
+    named = settings_file.load(data, config, warn=aside).models
     chains = roles.choose(named, os.environ)
     if not chains:
-        (aside if as_json else show)(roles.missing(named, config or data / settings.FILE))
+        (aside if as_json else show)(roles.missing(named, config or data / settings_file.FILE))
     elif as_json:
         for role, (first, *rest) in chains.items():
             show_json({"role": role, "model": first.name, "fallbacks": [model.name for model in rest]})
@@ -109,12 +111,14 @@ def say(
     A TEXT of - is read from standard input. Only answers go to standard output. Exits with 1 if the
     request failed, was stopped, or was dropped by a rule.
     """
-    from nightdesk.cli import talk
-    from nightdesk.cli.client import Client
+    from nightdesk.cli.client.http import Client
+    from nightdesk.cli.client.talk import conversation
 
     client = Client(data)
     request = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if text == ("-",) else " ".join(text)
-    sys.exit(talk.say(talk.Conversation(client, thread, private=private), request, files, wait=not no_wait))
+    sys.exit(
+        conversation.say(conversation.Conversation(client, thread, private=private), request, files, wait=not no_wait)
+    )
 
 
 @nightdesk.command()
@@ -123,10 +127,10 @@ def say(
 @data_option
 def chat(thread: str | None, private: bool, data: Path) -> None:
     """Talk in one thread, and keep typing while work runs."""
-    from nightdesk.cli import chat, talk
-    from nightdesk.cli.client import Client
+    from nightdesk.cli.client.http import Client
+    from nightdesk.cli.client.talk import chat, conversation
 
-    sys.exit(chat.run(talk.Conversation(Client(data), thread, private=private)))
+    sys.exit(chat.run(conversation.Conversation(Client(data), thread, private=private)))
 
 
 @nightdesk.command()
@@ -135,8 +139,8 @@ def chat(thread: str | None, private: bool, data: Path) -> None:
 @data_option
 def status(session: str | None, as_json: bool, data: Path) -> None:
     """Show what needs you and what is running, or a SESSION's steps."""
-    from nightdesk.cli import status
-    from nightdesk.cli.client import Client
+    from nightdesk.cli.client import status
+    from nightdesk.cli.client.http import Client
 
     if session:
         status.show_session(Client(data), session, as_json=as_json)
@@ -148,7 +152,7 @@ def status(session: str | None, as_json: bool, data: Path) -> None:
 @data_option
 def dashboard(data: Path) -> None:
     """Print a link that signs your browser in to the dashboard."""
-    from nightdesk.cli.client import Client
+    from nightdesk.cli.client.http import Client
 
     click.echo(Client(data).link())
 
@@ -158,7 +162,7 @@ def dashboard(data: Path) -> None:
 @data_option
 def stop(session: str, data: Path) -> None:
     """Stop a session and its jobs."""
-    from nightdesk.cli.client import Client, path
+    from nightdesk.cli.client.http import Client, path
 
     stopped = Client(data).post(path("sessions", session, "stop"))
     click.echo(f"{stopped['id']} is {stopped['state']}.")
@@ -178,8 +182,8 @@ def stop(session: str, data: Path) -> None:
 @data_option
 def apply(session: str, to: Path | None, yes: bool, dry_run: bool, everything: bool, data: Path) -> None:
     """Show a session's changes and bring them back to your folder."""
-    from nightdesk.cli import apply
-    from nightdesk.cli.client import Client
+    from nightdesk.cli.client.http import Client
+    from nightdesk.cli.client.talk import apply
 
     apply.run(Client(data), session, to, yes=yes, dry_run=dry_run, everything=everything)
 
@@ -190,8 +194,8 @@ def apply(session: str, to: Path | None, yes: bool, dry_run: bool, everything: b
 @data_option
 def download(file: str, to: Path | None, data: Path) -> None:
     """Save a FILE, such as f3, that a Worker attached. Never overwrites."""
-    from nightdesk.cli import files
-    from nightdesk.cli.client import Client
+    from nightdesk.cli.client.http import Client
+    from nightdesk.cli.client.talk import files
 
     files.download(Client(data), file, to)
 
@@ -221,8 +225,8 @@ def add_machine(
     data: Path,
 ) -> None:
     """Print a line that, pasted on your own computer, lets the agent work there."""
-    from nightdesk.cli import machines
-    from nightdesk.cli.client import Client
+    from nightdesk.cli.client import machines
+    from nightdesk.cli.client.http import Client
 
     policy = [*(f"--folder={path}" for path in folder), *(f"--allow={command}" for command in allow)]
     machines.add(Client(data), name, owner, url, policy, insecure=insecure)
@@ -233,8 +237,8 @@ def add_machine(
 @data_option
 def list_machines(as_json: bool, data: Path) -> None:
     """Show every machine and its state."""
-    from nightdesk.cli import machines
-    from nightdesk.cli.client import Client, path
+    from nightdesk.cli.client import machines
+    from nightdesk.cli.client.http import Client, path
 
     found = Client(data).items(path("machines"), id="name")
     listing(found, machines.describe, as_json=as_json, empty="No machine has connected.")
@@ -245,7 +249,7 @@ def list_machines(as_json: bool, data: Path) -> None:
 @data_option
 def revoke_machine(name: str, data: Path) -> None:
     """Cut a personal machine off, and end its sessions."""
-    from nightdesk.cli.client import Client, path
+    from nightdesk.cli.client.http import Client, path
 
     click.echo(f"{Client(data).post(path('machines', name, 'revoke'))['name']} is revoked.")
 
@@ -257,7 +261,7 @@ def revoke_machine(name: str, data: Path) -> None:
 @port_option(default=7420, help="0: any.")
 def router(data: Path, config: Path | None, host: str, port: int) -> None:
     """Run one of a distributed service's routers."""
-    from nightdesk.cli import part
+    from nightdesk.cli.serve import part
 
     part.run("router", data, config, host, port)
 
@@ -270,7 +274,7 @@ def router(data: Path, config: Path | None, host: str, port: int) -> None:
 @click.option("--slots", type=click.IntRange(1), metavar="N", help="Turns at once.  [default: worker.slots]")
 def worker(data: Path, config: Path | None, host: str, port: int, slots: int | None) -> None:
     """Run one of a distributed service's workers."""
-    from nightdesk.cli import part
+    from nightdesk.cli.serve import part
 
     part.run("worker", data, config, host, port, slots)
 
@@ -282,7 +286,7 @@ def worker(data: Path, config: Path | None, host: str, port: int, slots: int | N
 @port_option(default=0, help="For /metrics and health checks. 0: any.")
 def watchdog(data: Path, config: Path | None, host: str, port: int) -> None:
     """Run a distributed service's watchdog, which checks on sessions."""
-    from nightdesk.cli import part
+    from nightdesk.cli.serve import part
 
     part.run("watchdog", data, config, host, port)
 
@@ -291,7 +295,7 @@ def watchdog(data: Path, config: Path | None, host: str, port: int) -> None:
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def daemon(arguments: tuple[str, ...]) -> None:
     """Run a service's jobs on this machine."""
-    from nightdesk.cli import daemon
+    from nightdesk.cli.serve import daemon
 
     daemon.run(list(arguments))
 
@@ -299,7 +303,7 @@ def daemon(arguments: tuple[str, ...]) -> None:
 @nightdesk.command()
 def demo() -> None:
     """Play a team conversation on a scripted model."""
-    from nightdesk.cli import demo
+    from nightdesk.cli.serve import demo
 
     demo.run()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from nightdesk.shared.text import json_line
+from nightdesk.shared.base.text import json_line
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 

@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from . import protocol
-from .asking import visible
-from .door import Doors
-from .jobs import Jobs
-from .protocol import (
+from nightdesk.daemon.jobs.runner import Jobs
+from nightdesk.daemon.network.access import Doors
+from nightdesk.daemon.personal.asking import visible
+from nightdesk.daemon.protocol import frames
+from nightdesk.daemon.protocol.frames import (
     Ack,
     Answer,
     Asking,
@@ -78,7 +78,7 @@ def socket_url(url: str, *, insecure: bool) -> str:
         raise FatalError(f"--url must look like http://HOST:PORT or https://HOST, not {url!r}.") from None
     if scheme == "ws" and not insecure and not is_loopback(url):
         raise FatalError(f"{url} is not encrypted. Use https://, or pass --insecure on a network that you trust.")
-    return f"{scheme}://{parts.netloc}{parts.path.rstrip('/')}{protocol.SOCKET_PATH}"
+    return f"{scheme}://{parts.netloc}{parts.path.rstrip('/')}{frames.SOCKET_PATH}"
 
 
 def is_loopback(url: str) -> bool:
@@ -92,7 +92,7 @@ def is_loopback(url: str) -> bool:
 async def stay_connected(dial: Dial, hello: Hello, jobs: Jobs, instructions: Callable[[], str]) -> None:
     """Keep a connection to the service and serve its frames. Ends only by raising `FatalError`."""
     pause, last_seen, warned = FIRST_PAUSE_SECONDS, time.monotonic(), False
-    headers = {"Authorization": f"Bearer {dial.token}"} | ({protocol.CODE_HEADER: dial.code} if dial.code else {})
+    headers = {"Authorization": f"Bearer {dial.token}"} | ({frames.CODE_HEADER: dial.code} if dial.code else {})
     while True:
         welcomed = asyncio.Event()
         try:
@@ -100,12 +100,12 @@ async def stay_connected(dial: Dial, hello: Hello, jobs: Jobs, instructions: Cal
                 dial.url,
                 additional_headers=headers,
                 proxy=None if is_loopback(dial.url) else True,
-                max_size=protocol.MAX_FRAME_BYTES,
+                max_size=frames.MAX_FRAME_BYTES,
                 compression=None,
                 close_timeout=1,
             ) as socket:
                 hello = replace(hello, instructions=instructions(), sessions=jobs.at_work())
-                await socket.send(protocol.encode(hello))
+                await socket.send(frames.encode(hello))
                 watcher = asyncio.create_task(_watch(socket, hello, instructions))
                 try:
                     await _serve(socket, jobs, welcomed)
@@ -135,7 +135,7 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
     try:
         async for message in socket:
             try:
-                frame = protocol.from_service(message)
+                frame = frames.from_service(message)
             except ProtocolError as error:
                 log.warning("Ignored a frame from the service: %s", error)
                 continue
@@ -189,14 +189,14 @@ async def _watch(socket: ClientConnection, hello: Hello, instructions: Callable[
         while hello.workspace:
             await asyncio.sleep(LOOK_SECONDS)
             if (text := instructions()) != sent:
-                await socket.send(protocol.encode(Instructions(sent := text)))
+                await socket.send(frames.encode(Instructions(sent := text)))
 
 
 async def _send(socket: ClientConnection, jobs: Jobs, results: asyncio.Queue[Outgoing]) -> None:
     while True:
         job = await results.get()
         try:
-            await socket.send(jobs.journal.result_frame(job) if isinstance(job, str) else protocol.encode(job))
+            await socket.send(jobs.journal.result_frame(job) if isinstance(job, str) else frames.encode(job))
         except WebSocketException:
             return
         except OSError as error:

@@ -16,17 +16,21 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from . import instructions, link, personal, protocol, sandbox
-from . import options as command_line
-from .asking import Questions
-from .gate import Gate
-from .isolation import Exposure, RefusedError, Sandbox
-from .jobs import Jobs
-from .journal import Journal
-from .link import Dial, FatalError, RevokedError
-from .options import TOKEN_VARIABLE
-from .policy import Policy, PolicyError
-from .system import in_thread
+from nightdesk.daemon import link
+from nightdesk.daemon import options as command_line
+from nightdesk.daemon.isolation import Exposure, RefusedError, Sandbox
+from nightdesk.daemon.jobs.journal import Journal
+from nightdesk.daemon.jobs.runner import Jobs
+from nightdesk.daemon.link import Dial, FatalError, RevokedError
+from nightdesk.daemon.options import TOKEN_VARIABLE
+from nightdesk.daemon.personal import pairing
+from nightdesk.daemon.personal.asking import Questions
+from nightdesk.daemon.personal.gate import Gate
+from nightdesk.daemon.personal.policy import Policy, PolicyError
+from nightdesk.daemon.protocol import frames
+from nightdesk.daemon.sandboxes import sandbox_kinds
+from nightdesk.daemon.system import in_thread
+from nightdesk.daemon.workspace import instructions
 
 LOCK_WAIT_SECONDS = 4
 OPEN_FILES = 4096  # a session needs two, and a running job one more
@@ -47,7 +51,7 @@ def main(argv: list[str]) -> int:
 
 
 def _answer(options: argparse.Namespace) -> None:
-    if not personal.is_paired(options.data):
+    if not pairing.is_paired(options.data):
         raise FatalError(f"No personal machine keeps its data in {options.data}. Pass its --data.")
     questions = Questions(options.data)
     if options.questions:
@@ -58,8 +62,8 @@ def _answer(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     """Run the daemon. Only this machine's own files and flags decide whether a personal policy applies."""
-    is_personal = options.code is not None or personal.is_paired(options.data)
-    if not (address := options.url or personal.saved_url(options.data)):
+    is_personal = options.code is not None or pairing.is_paired(options.data)
+    if not (address := options.url or pairing.saved_url(options.data)):
         raise FatalError("Give the service's address with --url.")
     url, exposure = link.socket_url(address, insecure=options.insecure), command_line.exposure(options)
     if is_personal and options.workspace:
@@ -73,8 +77,8 @@ def _run(options: argparse.Namespace) -> None:
     lock = _lock(options.data)
     try:
         if dial is None:
-            policy = personal.load_policy(options.data, options.folder, options.allow)
-            dial = Dial(url, personal.token(options.data, address), options.code)
+            policy = pairing.load_policy(options.data, options.folder, options.allow)
+            dial = Dial(url, pairing.token(options.data, address), options.code)
             os.chdir("/")  # so that /proc/self/cwd can't make an outside path look like an allowed one
             exposure = replace(exposure, folders=policy.folders)
         asyncio.run(_serve(options, dial, exposure, policy, lock))
@@ -113,8 +117,8 @@ async def _serve(options: argparse.Namespace, dial: Dial, exposure: Exposure, po
     sessions.mkdir(mode=0o700, exist_ok=True)
     chosen = _sandbox(options.sandbox, exposure, policy)
     jobs = Jobs(journal, sessions, chosen, exposure, _gate(options, policy) if policy else None)
-    hello = protocol.Hello(
-        version=protocol.VERSION,
+    hello = frames.Hello(
+        version=frames.VERSION,
         name=options.name or f"{command_line.host_name()}-{journal.id[:4]}",
         instance=secrets.token_hex(8),
         journal=journal.id,
@@ -130,10 +134,10 @@ async def _serve(options: argparse.Namespace, dial: Dial, exposure: Exposure, po
         if hello.sandbox != "host" and options.sandbox == "auto":
             options.sandbox = hello.sandbox or "auto"  # a machine that has had a sandbox never falls back to none
         command_line.remember(options)
-        if personal.folders_changed(options.data, policy):
+        if pairing.folders_changed(options.data, policy):
             await jobs.end_all()
-        personal.remember_folders(options.data, policy)
-        print(hello.problem or personal.summary(options.data, policy, sandboxed=hello.sandbox != "host"), flush=True)
+        pairing.remember_folders(options.data, policy)
+        print(hello.problem or pairing.summary(options.data, policy, sandboxed=hello.sandbox != "host"), flush=True)
 
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -154,10 +158,10 @@ async def _serve(options: argparse.Namespace, dial: Dial, exposure: Exposure, po
 def _sandbox(kind: str, exposure: Exposure, policy: Policy | None) -> Sandbox | str:
     """Return the sandbox, or why there is none. A personal machine may go without, since its policy guards it."""
     try:
-        return sandbox.choose(kind, exposure)
+        return sandbox_kinds.choose(kind, exposure)
     except RefusedError as error:
         unrestricted = exposure.network.enabled and not exposure.network.allow_hosts
-        return sandbox.choose("host", exposure) if policy and kind == "auto" and unrestricted else str(error)
+        return sandbox_kinds.choose("host", exposure) if policy and kind == "auto" and unrestricted else str(error)
 
 
 def _gate(options: argparse.Namespace, policy: Policy) -> Gate:

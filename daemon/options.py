@@ -7,11 +7,11 @@ import platform
 import re
 from pathlib import Path
 
-from . import network as network_rule
-from . import sandbox
-from .isolation import Container, Exposure, Network
-from .link import FatalError
-from .system import write_durably
+from nightdesk.daemon.isolation import Container, Exposure, Network
+from nightdesk.daemon.link import FatalError
+from nightdesk.daemon.network import targets as network_rule
+from nightdesk.daemon.sandboxes import sandbox_kinds
+from nightdesk.daemon.system import write_durably
 
 TOKEN_VARIABLE = "NIGHTDESK_DAEMON__POOL_TOKEN"
 DEFAULT_DATA = "~/.nightdesk-machine"
@@ -42,7 +42,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     add = parser.add_argument_group("sandbox").add_argument
     kind = os.environ.get("NIGHTDESK_SANDBOX__KIND") or "auto"
-    add("--sandbox", choices=["auto", *sandbox.KINDS], default=kind, help="host isolates nothing")
+    add("--sandbox", choices=["auto", *sandbox_kinds.KINDS], default=kind, help="host isolates nothing")
     add("--workspace", type=_resolved, metavar="DIR", help="give each session a copy of this folder")
     add(
         "--mount",

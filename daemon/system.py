@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @functools.cache
 def script(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return resources.files(__package__).joinpath("scripts", name).read_text(encoding="utf-8")
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import settings
 
 from nightdesk.bench.model import ScriptedModel
-from nightdesk.daemon import sandbox
-from tests import programs
-from tests.cluster import Cluster
-from tests.scripts import run_and_report, team
-from tests.service import Service, on_model
+from nightdesk.daemon.sandboxes import sandbox_kinds
+from tests.support import programs
+from tests.support.cluster import Cluster
+from tests.support.scripts import run_and_report, team
+from tests.support.service import Service, on_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -41,7 +41,7 @@ def postgres():
 @pytest.fixture(scope="session")
 def sandbox_kind():
     """The tests' commands are their own, so where there is no sandbox they can run without one."""
-    return "host" if sandbox.problem("bubblewrap") else "bubblewrap"
+    return "host" if sandbox_kinds.problem("bubblewrap") else "bubblewrap"
 
 
 def pytest_generate_tests(metafunc):
@@ -129,7 +129,7 @@ def model(shared_service, desk):
 @pytest.fixture
 def world():
     """The service's transactions with no process around them, and a clock that the test moves."""
-    from tests.test_state_machine import Service
+    from tests.promises.test_state_machine import Service
 
     world = Service()
     yield world

@@ -4,16 +4,19 @@ A call either has its result at once, or opens a job that the session then await
 transaction that begins the call, so after a crash the call is picked up and never begun again.
 """
 
-from nightdesk.daemon import protocol
-from nightdesk.shared import spaces
-from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import approvals, forks, inbox, jobs, owners, pulls, schedules, sessions, steps
-from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Approval, Job, Owner, Session, Step, Trigger
-from nightdesk.shared.text import json_line
-from nightdesk.shared.tools import Recall, Schedule, Share, ToolError, Unschedule
-from nightdesk.worker.act import Act, check_machine
-from nightdesk.worker.tools import (
+from nightdesk.daemon.protocol import frames
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import json_line
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Approval, Job, Owner, Session, Step, Trigger
+from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.team import schedules
+from nightdesk.shared.domain.work import approvals, forks, inbox, jobs, pulls, sessions
+from nightdesk.shared.model.tools import Recall, Schedule, Share, ToolError, Unschedule
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
+from nightdesk.worker.tools.act import Act, check_machine
+from nightdesk.worker.tools.catalog import (
     TOOLS,
     Bash,
     Edit,
@@ -76,15 +79,15 @@ def _left_running(tx: Tx, owner: Owner) -> bool:
 def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> str | None:
     """Return the call's result, or None once the session awaits a job."""
 
-    def run(operation: protocol.Operation) -> Job:
+    def run(operation: frames.Operation) -> Job:
         check_machine(session)
-        return jobs.create(tx, session, protocol.to_json(operation))
+        return jobs.create(tx, session, frames.to_json(operation))
 
     match tool:
         case Start():
-            return _started(run(protocol.Command(tool.command, tool.timeout_seconds)))
+            return _started(run(frames.Command(tool.command, tool.timeout_seconds)))
         case Bash():
-            job = run(protocol.Command(tool.command, tool.timeout_seconds))
+            job = run(frames.Command(tool.command, tool.timeout_seconds))
         case Stop() if child := next((each for each in forks.live(tx, session) if each.ref == tool.job), None):
             sessions.stop(tx, child, sessions.PARENT)
             return f"Stopped {child.ref}."
@@ -97,13 +100,13 @@ def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> st
         case Output():
             if (job := _command(tx, session, tool.job)).errand:
                 return f"{job.ref} is still running." if job.state == "open" else job.output
-            job = run(protocol.Output(job.wire_id, tool.offset))
+            job = run(frames.Output(job.wire_id, tool.offset))
         case Read():
-            job = run(protocol.Read(tool.path, tool.line))
+            job = run(frames.Read(tool.path, tool.line))
         case Write():
-            job = run(protocol.Write(tool.path, tool.content))
+            job = run(frames.Write(tool.path, tool.content))
         case Edit():
-            job = run(protocol.Edit(tool.path, tool.old, tool.new))
+            job = run(frames.Edit(tool.path, tool.old, tool.new))
         case HandBack():
             return _hand_back(tx, session, tool)
         case Recall() if pulls.is_kept_apart(session):
@@ -130,7 +133,7 @@ def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> st
         case Report() | Finish():
             if not tool.files:
                 return _deliver(tx, session, tool, [])
-            job = run(protocol.Fetch(tool.files))
+            job = run(frames.Fetch(tool.files))
     session.awaited_job_id = job.id
     own = tool.wait_seconds if isinstance(tool, Act) else None
     session.await_until = tx.now + (own or (BASH_SECONDS if isinstance(tool, Bash) else FILE_SECONDS))

@@ -5,28 +5,30 @@ from dataclasses import replace
 from functools import partial
 from importlib.resources import files
 
-from nightdesk.shared import roles
-from nightdesk.shared.broker import Queue
-from nightdesk.shared.images import Images
-from nightdesk.shared.models import Meter, Models, Prompt, Question
-from nightdesk.shared.persona import Voice
-from nightdesk.shared.provider import ModelError
-from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import heartbeats, sessions
-from nightdesk.shared.store.database import Store, Tx
-from nightdesk.shared.store.schema import File, Owner
-from nightdesk.shared.summarizer import Summarizer
-from nightdesk.shared.turns import GAVE_UP, Turn
-from nightdesk.worker import forge, state
-from nightdesk.worker.tools import TOOLS
+from nightdesk.shared.base.broker import Queue
+from nightdesk.shared.db.database import Store, Tx
+from nightdesk.shared.db.schema import File, Owner
+from nightdesk.shared.domain.calls.summarizer import Summarizer
+from nightdesk.shared.domain.team.persona import Voice
+from nightdesk.shared.domain.work import sessions
+from nightdesk.shared.model.images import Images
+from nightdesk.shared.model.models import Meter, Models, Prompt, Question
+from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.settings import roles
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import heartbeats
+from nightdesk.shared.turns.runner import GAVE_UP, Turn
+from nightdesk.worker import state
+from nightdesk.worker.tools import forge
+from nightdesk.worker.tools.catalog import TOOLS
 
 CONTEXT_TOKENS = 160_000
 
 
 def prompt(settings: Settings) -> Prompt:
-    system = files("nightdesk.worker").joinpath("prompt.md").read_text("utf-8")
+    system = files(__package__).joinpath("prompt.md").read_text("utf-8")
     if forge.Checkout.is_offered(settings):
-        system += files("nightdesk.worker").joinpath("forge.md").read_text("utf-8")
+        system += files(__package__).joinpath("forge.md").read_text("utf-8")
     return Prompt("worker", system, TOOLS.offered(settings), CONTEXT_TOKENS)
 
 

@@ -2,22 +2,14 @@
 
 import json
 
-from nightdesk.shared.provider_errors import Failure
-from nightdesk.shared.store import (
-    approvals,
-    forks,
-    inbox,
-    jobs,
-    messages,
-    owners,
-    sessions,
-    setbacks,
-    steps,
-    withholding,
-)
-from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Former, InboxItem, Owner, Session, Step
-from nightdesk.shared.text import json_line
+from nightdesk.shared.base.text import json_line
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Former, InboxItem, Owner, Session, Step
+from nightdesk.shared.domain.calls import model_retries, withholding
+from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.work import approvals, forks, inbox, jobs, messages, sessions
+from nightdesk.shared.model.provider_errors import Failure
+from nightdesk.shared.turns import owners
 
 _LEFT_OUT = "[Left out, because your provider refused to go on after it.]"
 
@@ -27,7 +19,7 @@ def leave_out(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem], fa
 
     One cause goes at each failure: first talk from before the task, then a follow-up.
     """
-    shown, cause = [item for item in shown if item.unread], setbacks.CAUSES[failure]
+    shown, cause = [item for item in shown if item.unread], model_retries.CAUSES[failure]
     earlier = [item for item in shown if json.loads(item.line).get("kind") == "earlier"]
     follow_ups = [item for item in shown if item.kind == "trigger" and item.trigger]
     if earlier:

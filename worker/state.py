@@ -3,33 +3,24 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from nightdesk.shared.broker import Lane
-from nightdesk.shared.context import History, weight_of
-from nightdesk.shared.models import Answer, Meter
-from nightdesk.shared.provider import ModelError
-from nightdesk.shared.provider_errors import REMEDIES
-from nightdesk.shared.replies import INNER_TEXT, Call, Reply
-from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import (
-    approvals,
-    budgets,
-    forks,
-    hosts,
-    inbox,
-    jobs,
-    messages,
-    owners,
-    sessions,
-    setbacks,
-    steps,
-)
-from nightdesk.shared.store.budgets import Refusal
-from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import InboxItem, Owner, Session
-from nightdesk.shared.text import headline, steer_event
-from nightdesk.shared.tools import ToolError
+from nightdesk.shared.base.broker import Lane
+from nightdesk.shared.base.text import headline, steer_event
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import InboxItem, Owner, Session
+from nightdesk.shared.domain.calls import model_retries
+from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.work import approvals, budgets, forks, hosts, inbox, jobs, messages, sessions
+from nightdesk.shared.domain.work.budgets import Refusal
+from nightdesk.shared.model.context import History, weight_of
+from nightdesk.shared.model.models import Answer, Meter
+from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.model.provider_errors import REMEDIES
+from nightdesk.shared.model.replies import INNER_TEXT, Call, Reply
+from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
 from nightdesk.worker import calls, refusals, talk
-from nightdesk.worker.tools import TOOLS
+from nightdesk.worker.tools.catalog import TOOLS
 
 MAX_STRIKES = 5
 _ANSWER_STEPS = 5  # a follow-up that takes more than this is ordinary work
@@ -105,7 +96,9 @@ def _ask(
     if not isinstance(granted, Refusal):
         session.state, numbers = "running", [item.id for item in items]
         ask = Ask(history, events, numbers, session.speculative, granted.id, session.model, for_talk)
-        return replace(ask, stream=owner.timed_out, probe=setbacks.is_worth_a_probe(owner, settings.models.attempts))
+        return replace(
+            ask, stream=owner.timed_out, probe=model_retries.is_worth_a_probe(owner, settings.models.attempts)
+        )
     if for_talk and granted.spent:  # it is read with whatever wakes the session next
         session.continues = False
         _park(tx, owner, session, [], settings)
@@ -133,7 +126,7 @@ def commit(
     steps.record_reply(tx, owner, ask.events, reply, answer.rebuilt)
     budgets.settle(tx, ask.usage, reply)
     if not session.model:
-        setbacks.resume(tx, owner)
+        model_retries.resume(tx, owner)
     read = [tx.get_one(InboxItem, number) for number in ask.items]
     talk.count(owner, read, reply, for_talk=ask.for_talk)
     session.steps += bool(reply.calls) or not ask.for_talk
@@ -155,24 +148,26 @@ def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Se
     session, generation = session_of(tx, owner), owner.generation
     # In an outage where calls hang, each try would be booked in full, and spend the session's budget on nothing.
     budgets.settle(tx, ask.usage, None if error.timed_out and owner.timed_out and not error.isolated else error)
-    setbacks.note(tx, owner, error)
+    model_retries.note(tx, owner, error)
     waiting = [] if session.silent or ask.for_talk else session.audience
     timed_out_before, owner.timed_out = owner.timed_out and owner.faults > 0, owner.timed_out or error.timed_out
     if session.model and error.cause:  # the other Workers' model is fine, so nothing is paused
         sessions.fail(tx, session, f"the provider of {session.model} {REMEDIES[error.cause][0]}")
-    elif setbacks.holds_up_everyone(error) and not session.model:  # a fork's parent can go on without it
-        if setbacks.lasts(pause := setbacks.pause(tx, owner, error), tx.now + error.retry_after):
-            setbacks.tell(tx, waiting, pause)
+    elif model_retries.holds_up_everyone(error) and not session.model:  # a fork's parent can go on without it
+        if model_retries.lasts(pause := model_retries.pause(tx, owner, error), tx.now + error.retry_after):
+            model_retries.tell(tx, waiting, pause)
         owners.back_off(tx, owner, pause.until - tx.now)
-    elif setbacks.is_hopeless(error, owner.faults + 1, settings.models.attempts, timed_out_before=timed_out_before):
+    elif model_retries.is_hopeless(
+        error, owner.faults + 1, settings.models.attempts, timed_out_before=timed_out_before
+    ):
         refusals.leave_out(tx, owner, session, [tx.get_one(InboxItem, number) for number in ask.items], error.failure)
         if owner.generation == generation:
             owners.park(tx, owner, tx.now)
     else:
         owner.faults += 1
         if error.busy and owner.faults >= settings.models.attempts:
-            setbacks.tell(tx, waiting)
-        owners.back_off(tx, owner, max(error.retry_after, setbacks.backoff(owner.faults)))
+            model_retries.tell(tx, waiting)
+        owners.back_off(tx, owner, max(error.retry_after, model_retries.backoff(owner.faults)))
     if session.live:
         session.state = "queued"
 

@@ -3,9 +3,9 @@
 Each reading is a call to the strong model. So until there is news, or the session speaks, they come ever further apart.
 """
 
-from nightdesk.shared.context import History
-from nightdesk.shared.replies import Reply, calls_of
-from nightdesk.shared.store.schema import InboxItem, Owner
+from nightdesk.shared.db.schema import InboxItem, Owner
+from nightdesk.shared.model.context import History
+from nightdesk.shared.model.replies import Reply, calls_of
 
 _FIRST_SECONDS = 15
 _LONGEST_SECONDS = 900

@@ -15,7 +15,7 @@ from nightdesk.bench.day.workload import WARM_UP, Line
 from nightdesk.bench.exchange import Json
 from nightdesk.bench.model import ScriptedModel
 from nightdesk.bench.results import Run
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
 
 SPEED = 10
 _PATIENCE_SECONDS = 180  # of wall time, after the last message

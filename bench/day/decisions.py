@@ -10,9 +10,9 @@ from nightdesk.bench.day.workload import Line
 from nightdesk.bench.exchange import Answer, Json, Request, call
 from nightdesk.bench.model import ScriptedModel
 from nightdesk.bench.results import Figure, Run, Table
-from nightdesk.shared import endpoints, roles
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import Models
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.settings import endpoints, roles
+from nightdesk.shared.settings.main import Models
 
 _SCORED = ("dispatch", "speculate", "reply", "ignore")  # code decides the rest
 _BY_STATE = {"answered": "reply", "ignored": "ignore", "forwarded": "steer"}

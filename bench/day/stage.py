@@ -16,8 +16,8 @@ from nightdesk.bench import service
 from nightdesk.bench.day.provider import sleep_until
 from nightdesk.bench.exchange import Json
 from nightdesk.bench.service import Service, Settings
-from nightdesk.shared import settings as defaults
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.settings import main as defaults
 
 _CLIENTS = 32
 _UNCAPPED: Settings = {f"budget__{cap}_tokens": 10**12 for cap in ("daily", "person_daily", "session")}

@@ -10,7 +10,7 @@ from nightdesk.bench.overhead import stage
 from nightdesk.bench.overhead.arms import PARKED, STEPS_EACH, Arms
 from nightdesk.bench.overhead.measures import CLIENTS, TASKS, Subject
 from nightdesk.bench.results import Figure, Run, Table, compared, verdict
-from nightdesk.shared.imports import load_litellm
+from nightdesk.shared.base.imports import load_litellm
 
 _IDLE_SECONDS = 15  # the longest of a service's timers
 _GROWN_TARGET = 1.2

@@ -16,7 +16,7 @@ import httpx
 import uvicorn
 from fastapi import FastAPI
 
-from nightdesk.shared.imports import load_litellm
+from nightdesk.shared.base.imports import load_litellm
 
 BASH = {"name": "bash", "parameters": {"type": "object", "properties": {"command": {"type": "string"}}}}
 

@@ -15,7 +15,7 @@ from nightdesk.bench.exchange import call
 from nightdesk.bench.overhead.stage import Stage, Task
 from nightdesk.bench.results import Run, percentile
 from nightdesk.bench.service import Service, until
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
 
 TASKS, CLIENTS = 100, 32
 _STEPS, _FIRST_STEPS, _MESSAGES, _TRIGGERS = 20, 3, 10, 960

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from fastapi import FastAPI
 
 from nightdesk.bench.overhead.floor import serve
-from nightdesk.shared.store.database import create_engine
+from nightdesk.shared.db.database import create_engine
 
 
 def add_route(app: FastAPI, data: Path) -> None:

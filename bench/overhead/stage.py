@@ -13,7 +13,7 @@ from nightdesk.bench import service
 from nightdesk.bench.exchange import Answer, Call, Request, call
 from nightdesk.bench.model import ScriptedModel
 from nightdesk.bench.wire import Response, Server
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
 
 _PATIENCE_SECONDS = 300
 

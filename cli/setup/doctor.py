@@ -6,36 +6,36 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nightdesk.cli import screen
-from nightdesk.cli.setup import (
-    check_approvals,
-    check_defaults,
-    check_limits,
-    check_machine,
-    check_models,
-    check_network,
-    check_outside,
-    check_secrets,
-    check_stores,
-    checks,
+from nightdesk.cli.setup.checks import (
+    approvals,
+    checking,
+    defaults,
+    limits,
+    machine,
+    models,
+    network,
+    outside,
+    secrets,
+    stores,
 )
-from nightdesk.cli.setup.checks import Check, Finding
+from nightdesk.cli.setup.checks.checking import Check, Finding
 from nightdesk.cli.terminal import show, show_json
-from nightdesk.shared import settings as settings_file
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import Settings
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.settings import main as settings_file
+from nightdesk.shared.settings.main import Settings
 
 
 def run(data: Path, config: Path | None, seconds: float, *, as_json: bool) -> None:
-    with checks.last_act() as runner:
+    with checking.last_act() as runner:
         with screen.progress(lambda: "Checking"):
             findings = _examine(runner, data, config, seconds)
         if as_json:
             show_json(*map(asdict, findings))
         else:
-            checks.report(findings)
+            checking.report(findings)
             faults, warnings = (sum(one.state == state for one in findings) for state in ("fault", "warning"))
             show(f"\nFaults: {faults or 'none'}. Warnings: {warnings or 'none'}.")
-        sys.exit(checks.any_fault(findings))
+        sys.exit(checking.any_fault(findings))
 
 
 def _examine(runner: Runner, data: Path, config: Path | None, seconds: float) -> list[Finding]:
@@ -45,7 +45,9 @@ def _examine(runner: Runner, data: Path, config: Path | None, seconds: float) ->
     except UserError as error:
         remedy = "Correct it by docs/settings.md, or start afresh with `nightdesk init`. The other checks need it."
         return [Finding("settings", "fault", str(error), remedy)]
-    first, *rest = runner.run(checks.run(_plan(settings, data, config or data / settings_file.FILE), settings, seconds))
+    first, *rest = runner.run(
+        checking.run(_plan(settings, data, config or data / settings_file.FILE), settings, seconds)
+    )
     strays = [
         Finding("settings", "warning", each.removeprefix("Warning: "), "Correct or remove it.") for each in ignored
     ]
@@ -54,19 +56,19 @@ def _examine(runner: Runner, data: Path, config: Path | None, seconds: float) ->
 
 def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
     return [
-        *check_machine.files(settings, data, config),
-        *check_models.checks(settings, config),
-        check_machine.sandbox(settings, data),
-        check_network.check(settings.sandbox, data),
-        check_limits.check(settings.sandbox),
-        check_machine.git(),
-        check_stores.database(settings, data),
-        *([check_stores.redis(settings.redis_url.get_secret_value())] if settings.redis_url else []),
-        *(check_outside.channel(settings, source) for source in check_outside.sources(settings)),
-        check_outside.home(settings),
-        *(check_outside.mcp(name, server) for name, server in settings.mcp.items()),
-        *check_defaults.checks(settings, data),
-        *check_approvals.checks(settings),
-        check_secrets.secrets(settings, data),
-        check_stores.service(data),
+        *machine.files(settings, data, config),
+        *models.checks(settings, config),
+        machine.sandbox(settings, data),
+        network.check(settings.sandbox, data),
+        limits.check(settings.sandbox),
+        machine.git(),
+        stores.database(settings, data),
+        *([stores.redis(settings.redis_url.get_secret_value())] if settings.redis_url else []),
+        *(outside.channel(settings, source) for source in outside.sources(settings)),
+        outside.home(settings),
+        *(outside.mcp(name, server) for name, server in settings.mcp.items()),
+        *defaults.checks(settings, data),
+        *approvals.checks(settings),
+        secrets.secrets(settings, data),
+        stores.service(data),
     ]

@@ -15,8 +15,8 @@ from nightdesk.cli import folder
 from nightdesk.cli.setup import questions
 from nightdesk.cli.setup.questions import Answers
 from nightdesk.cli.terminal import local_user
-from nightdesk.shared.errors import UserError, describe_invalid
-from nightdesk.shared.settings import PERSON, PREFIX, Settings
+from nightdesk.shared.base.errors import UserError, describe_invalid
+from nightdesk.shared.settings.main import PERSON, PREFIX, Settings
 
 _MAIL = f"{PREFIX}EMAIL__"
 _HEAD = """\

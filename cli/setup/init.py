@@ -11,15 +11,16 @@ from pathlib import Path
 import click
 
 from nightdesk.cli import folder, screen
-from nightdesk.cli.setup import check_machine, check_models, check_outside, checks, draft, questions
-from nightdesk.cli.setup.checks import Check
+from nightdesk.cli.serve.up import HOST_WARNING
+from nightdesk.cli.setup import draft, questions
+from nightdesk.cli.setup.checks import checking, machine, models, outside
+from nightdesk.cli.setup.checks.checking import Check
 from nightdesk.cli.setup.questions import Answers, Question
 from nightdesk.cli.terminal import command_line, inert, show
-from nightdesk.cli.up import HOST_WARNING
-from nightdesk.shared import endpoints
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import FILE, PREFIX, Settings
-from nightdesk.shared.text import clean
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import clean
+from nightdesk.shared.settings import endpoints
+from nightdesk.shared.settings.main import FILE, PREFIX, Settings
 
 Plan = Callable[[Settings], list[Check]]
 
@@ -29,7 +30,7 @@ _ADDRESS, _KEY = "models.api_base", "models.api_key"
 def run(data: Path, config: Path | None, given: Answers, seconds: int | None, *, ask: bool, force: bool) -> None:
     """Interview the user and write the settings. With no `seconds`, answers are validated but not tried."""
     file = Path(os.path.realpath(config or data / FILE))
-    with checks.last_act() as runner:
+    with checking.last_act() as runner:
         if ask and not sys.stdin.isatty():
             raise UserError("init asks questions, and this is no terminal. Pass --yes, with flags for the answers")
         replace = _may_replace(file, ask=ask, force=force)
@@ -68,11 +69,11 @@ class Interview:
 
     def run(self, data: Path, file: Path) -> None:
         self._part("Name", lambda: [questions.NAME])
-        self._part("Models", self._model_questions, lambda settings: check_models.checks(settings, file))
+        self._part("Models", self._model_questions, lambda settings: models.checks(settings, file))
         self._part(
             "Sandbox",
             [questions.SANDBOX, questions.NETWORK].copy,
-            lambda settings: [check_machine.sandbox(settings, data)],
+            lambda settings: [machine.sandbox(settings, data)],
         )
         for name in self._channels():
             title = f"{name} (see docs/channels/{name}.md)"
@@ -133,9 +134,9 @@ class Interview:
             return True
         settings = draft.settings(self.answers, mail=mail)
         with screen.progress(lambda: "Checking"):
-            findings = self.runner.run(checks.run(plan(settings), settings, self.seconds))
-        checks.report(findings)
-        return not checks.any_fault(findings)
+            findings = self.runner.run(checking.run(plan(settings), settings, self.seconds))
+        checking.report(findings)
+        return not checking.any_fault(findings)
 
     def _answer(self, question: Question) -> None:
         flagged = self.given.pop(question.key, None)
@@ -189,4 +190,4 @@ class Interview:
 
 
 def _channel(name: str, settings: Settings) -> list[Check]:
-    return [check_outside.channel(settings, name)]
+    return [outside.channel(settings, name)]

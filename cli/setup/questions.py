@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nightdesk.shared import endpoints, roles
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import PREFIX, Budget
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.settings import endpoints, roles
+from nightdesk.shared.settings.main import PREFIX, Budget
 
 Answers = dict[str, str]
 

@@ -11,12 +11,12 @@ import sqlalchemy as sa
 from rich.console import Console
 from rich.progress import Progress
 
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import migrate
-from nightdesk.shared.store.database import Tx, create_engine
-from nightdesk.shared.store.schema import Change
-from nightdesk.shared.text import headline
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import headline
+from nightdesk.shared.db import migrate
+from nightdesk.shared.db.database import Tx, create_engine
+from nightdesk.shared.db.schema import Change
+from nightdesk.shared.settings.main import Settings
 
 
 def engine_of(settings: Settings, data: Path) -> sa.Engine:

@@ -12,20 +12,20 @@ from typing import Any
 import sqlalchemy as sa
 
 from nightdesk.cli import folder
-from nightdesk.cli.client import Client, path
+from nightdesk.cli.client.http import Client, path
 from nightdesk.cli.terminal import aside, show
 from nightdesk.cli.upkeep import access
 from nightdesk.cli.upkeep.access import counted
 from nightdesk.cli.upkeep.redaction import HIDDEN, Redactor
-from nightdesk.router.vault import Vault
-from nightdesk.shared import logs
-from nightdesk.shared import settings as settings_file
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import migrate
-from nightdesk.shared.store.database import Tx
-from nightdesk.shared.store.schema import Connection, Host, Job, Owner, Session, Step
-from nightdesk.shared.text import clean, headline
+from nightdesk.router.access.vault import Vault
+from nightdesk.shared.base import logs
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import clean, headline
+from nightdesk.shared.db import migrate
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Connection, Host, Job, Owner, Session, Step
+from nightdesk.shared.settings import main as settings_file
+from nightdesk.shared.settings.main import Settings
 
 _LOG_LINES = 2000
 _STEPS = 1000

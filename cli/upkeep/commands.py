@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from nightdesk.cli.options import config_option, data_option
-from nightdesk.shared.errors import UserError
+from nightdesk.shared.base.errors import UserError
 
 _PATH = click.Path(path_type=Path)
 _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
@@ -24,7 +24,7 @@ def backup(file: Path | None, no_keys: bool, data: Path, config: Path | None) ->
     FILE may be a folder, and is by default this one. Never overwrites. With backup.recipients in the settings,
     it is encrypted with age.
     """
-    from nightdesk.cli.upkeep import backup
+    from nightdesk.cli.upkeep.backups import backup
 
     backup.run(data, config, _named(file, "backup"), keys=not no_keys, named=bool(file and not file.is_dir()))
 
@@ -41,7 +41,7 @@ def restore(file: Path, latest: bool, identity: Path | None, data: Path, config:
     Without --latest, work that was under way is not started again, since it may have been done after the backup.
     And tokens, machines, secrets and approvals are off until `nightdesk reinstate`, since they may have been revoked.
     """
-    from nightdesk.cli.upkeep import restore
+    from nightdesk.cli.upkeep.backups import restore
 
     restore.run(data, config, file, identity, latest=latest)
 
@@ -54,7 +54,7 @@ def restore(file: Path, latest: bool, identity: Path | None, data: Path, config:
 @config_option
 def reinstate(spared: tuple[str, ...], dry_run: bool, yes: bool, data: Path, config: Path | None) -> None:
     """List the tokens, machines, secrets, hosts and approvals that a restore left off, and turn them on."""
-    from nightdesk.cli.upkeep import reinstate
+    from nightdesk.cli.upkeep.backups import reinstate
 
     reinstate.run(data, config, spared, dry_run=dry_run, yes=yes)
 
@@ -86,7 +86,7 @@ def purge(
     if any(len(each.strip()) < 4 for each in text):
         raise UserError("--text needs at least 4 characters, or it would match too much")
     age = _seconds(older_than) if older_than else None
-    from nightdesk.cli.upkeep import purge
+    from nightdesk.cli.upkeep.purging import purge
 
     purge.run(data, config, purge.Order(person, text, age), dry_run=dry_run, yes=yes)
 

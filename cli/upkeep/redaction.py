@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from nightdesk.router import masking
+from nightdesk.router.access import masking
 
 HIDDEN = "[secret]"
 _NAME = re.compile("key|token|secret|passw|credential|auth|header", re.IGNORECASE)

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from nightdesk.router.incoming import Attachment, Incoming
-from nightdesk.shared.errors import UserError
+from nightdesk.router.intake.incoming import Attachment, Incoming
+from nightdesk.shared.base.errors import UserError
 
 Address = Mapping[str, Any]
 

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import httpx
 
-from nightdesk.router import intake
 from nightdesk.router.channels.base import Followed
-from nightdesk.router.commands import COMMAND
-from nightdesk.router.incoming import MAX_FILES_BYTES, Attachment, Incoming
-from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import listeners, pulls
-from nightdesk.shared.store.database import Store, Tx
-from nightdesk.shared.store.schema import Pull
+from nightdesk.router.intake import pipeline
+from nightdesk.router.intake.commands import COMMAND
+from nightdesk.router.intake.incoming import MAX_FILES_BYTES, Attachment, Incoming
+from nightdesk.shared.db.database import Store, Tx
+from nightdesk.shared.db.schema import Pull
+from nightdesk.shared.domain.work import listeners, pulls
+from nightdesk.shared.settings.main import Settings
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Hub:
 
     async def wants(self, incoming: Incoming) -> bool:
         """Return whether the trigger is new and a model will read it, so its files and history are worth fetching."""
-        return await self._store.read(intake.wanted, incoming, self.settings)
+        return await self._store.read(pipeline.wanted, incoming, self.settings)
 
     async def fetch_earlier(self, incoming: Incoming, fetch: Fetch) -> None:
         """Store the files of the earlier messages that this one may be about. `fetch` is given their `unfetched`.
@@ -55,18 +55,18 @@ class Hub:
             return
         room, deadline = 2 * MAX_FILES_BYTES, asyncio.get_running_loop().time() + _EARLIER_SECONDS
         with suppress(TimeoutError):
-            for number, note in (await self._store.read(intake.unfetched, incoming)).items():
+            for number, note in (await self._store.read(pipeline.unfetched, incoming)).items():
                 async with asyncio.timeout_at(deadline):
                     files = await fetch(note) if room > 0 else ()
                 if files:
-                    await self._store.write(intake.add_files, number, files)
+                    await self._store.write(pipeline.add_files, number, files)
                     room -= sum(len(file.content) for file in files)
 
     async def accept(self, *triggers: Incoming, cursors: dict[str, Any] | None = None) -> None:
         """Store the triggers in order, and any `cursors` (JSON; None removes one), in one transaction."""
 
         def store(tx: Tx) -> list[Incoming]:
-            stored = [(each, *intake.accept(tx, each, self.settings, limit="drop")) for each in triggers]
+            stored = [(each, *pipeline.accept(tx, each, self.settings, limit="drop")) for each in triggers]
             if cursors:
                 listeners.save(tx, self.source, cursors)
             return [

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from nightdesk.router.channels.base import UnreadableError
-from nightdesk.router.incoming import Incoming
-from nightdesk.shared import spaces
-from nightdesk.shared.text import clip
+from nightdesk.router.intake.incoming import Incoming
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import clip
 
 MAX_NOTICE_CHARS = 8000
 

@@ -7,18 +7,20 @@ from functools import partial
 import httpx
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.router import destinations, handover, outbox
-from nightdesk.router.channels import email_held, modules
+from nightdesk.router.channels import registry
 from nightdesk.router.channels.base import Channel, ChannelError, Forge
+from nightdesk.router.channels.email import held_mail
 from nightdesk.router.channels.hub import Hub
-from nightdesk.router.incoming import Incoming
-from nightdesk.shared.background import surviving
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import Settings
-from nightdesk.shared.store import listeners
-from nightdesk.shared.store.database import Store
-from nightdesk.shared.store.messages import API
-from nightdesk.shared.store.setbacks import backoff
+from nightdesk.router.intake import handover
+from nightdesk.router.intake.incoming import Incoming
+from nightdesk.router.outbox import destinations, sender
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.db.database import Store
+from nightdesk.shared.domain.calls.model_retries import backoff
+from nightdesk.shared.domain.work import listeners
+from nightdesk.shared.domain.work.messages import API
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns.background import surviving
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +33,10 @@ class Channels:
         self._settings, self._store, self._lease_seconds = settings, store, settings.watchdog.lease_seconds
         self._hubs: dict[str, Hub] = {}
         self._acknowledgements: set[asyncio.Task[None]] = set()
-        for source, section in modules.SECTIONS.items():
+        for source, section in registry.SECTIONS.items():
             hub = self._hubs[source] = Hub(source, settings, store, http)
             is_set = getattr(settings, section) != Settings.model_fields[section].default
-            if is_set and (channel := modules.of(source).open_channel(hub)):
+            if is_set and (channel := registry.of(source).open_channel(hub)):
                 self.open[source] = channel
                 hub.on_request = partial(self._acknowledge, channel)
         self.home = self._home(settings.home) if settings.home else destinations.STORED
@@ -46,11 +48,11 @@ class Channels:
     async def run(self, holder: str) -> None:
         try:
             with surviving("Moving members' held mail"):
-                await self._store.write(email_held.move, self._hubs["email"].person)
+                await self._store.write(held_mail.move, self._hubs["email"].person)
             with surviving("Handing over pull requests"):
                 await self._store.write(handover.catch_up_all, self._settings)
             with surviving("Sending held answers"):  # the answers would only go out later
-                await self._store.write(outbox.try_again, [API, *self._hubs])
+                await self._store.write(sender.try_again, [API, *self._hubs])
             async with asyncio.TaskGroup() as tasks:
                 for source in self.open:
                     tasks.create_task(self._listen_with_lease(source, holder))

@@ -5,9 +5,9 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from tests.engine import engine
-from tests.programs import Postgres, Redis
-from tests.service import NIGHTDESK
+from tests.support.engine import engine
+from tests.support.programs import Postgres, Redis
+from tests.support.service import NIGHTDESK
 
 with ExitStack() as servers:
     servers.callback((postgres := Postgres()).remove)

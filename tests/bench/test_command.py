@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from tests.programs import Redis
-from tests.service import NIGHTDESK, environment
+from tests.support.programs import Redis
+from tests.support.service import NIGHTDESK, environment
 
 
 def bench(folder, *arguments):

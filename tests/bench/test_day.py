@@ -9,9 +9,9 @@ from nightdesk.bench.day import arms, decisions, scripts, workload
 from nightdesk.bench.day.provider import CACHE_SECONDS, Cache, Charge, Move, Provider, Tier, Tokens, ideal
 from nightdesk.bench.model import ScriptedModel, call
 from nightdesk.bench.results import Run
-from nightdesk.shared.errors import UserError
-from nightdesk.shared.settings import Models
-from tests.service import NIGHTDESK, environment
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.settings.main import Models
+from tests.support.service import NIGHTDESK, environment
 
 SYSTEM = {"role": "system", "content": "x" * 8000}
 

@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from nightdesk.bench.model import Call, Failure, Reply, Request, ScriptedModel, call
-from nightdesk.shared.imports import load_litellm
+from nightdesk.shared.base.imports import load_litellm
 
 USER = {"role": "user", "content": "hello"}
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import pyte
 
-from tests.service import NIGHTDESK, environment, eventually
+from tests.support.service import NIGHTDESK, environment, eventually
 
 ROWS, COLUMNS = 100, 80
 

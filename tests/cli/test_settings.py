@@ -2,7 +2,7 @@
 
 import pytest
 
-from nightdesk.shared.roles import DEFAULTS
+from nightdesk.shared.settings.roles import DEFAULTS
 from tests.cli.command import complaint, nightdesk
 
 ENDPOINT = '[models]\napi_base = "http://127.0.0.1:9/v1"\n'

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from nightdesk.daemon import sandbox
+from nightdesk.daemon.sandboxes import sandbox_kinds
 from tests.daemon.machine import Machine, eventually, running
-from tests.engine import docker_engine  # noqa: F401 (a fixture)
+from tests.support.engine import docker_engine  # noqa: F401 (a fixture)
 
-problem = functools.cache(sandbox.problem)
+problem = functools.cache(sandbox_kinds.problem)
 
 
 @pytest.fixture(params=["bubblewrap", "host"])

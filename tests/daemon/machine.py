@@ -16,8 +16,8 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
-from nightdesk.daemon import protocol
-from nightdesk.daemon.protocol import (
+from nightdesk.daemon.protocol import frames
+from nightdesk.daemon.protocol.frames import (
     Ack,
     Command,
     Connections,
@@ -30,7 +30,7 @@ from nightdesk.daemon.protocol import (
     Run,
     Welcome,
 )
-from tests import service
+from tests.support import service
 
 TOKEN = "pool-token-for-tests"
 PATIENCE = 40
@@ -63,13 +63,13 @@ class Machine:
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def _authorize(self, socket, request):
-        if (request.path, request.headers["Authorization"]) != (protocol.SOCKET_PATH, f"Bearer {TOKEN}"):
+        if (request.path, request.headers["Authorization"]) != (frames.SOCKET_PATH, f"Bearer {TOKEN}"):
             return socket.respond(HTTPStatus.UNAUTHORIZED, "Unknown token.")
         return None
 
     def _handle(self, socket):
         with contextlib.suppress(ConnectionClosed):
-            for frame in map(protocol.from_machine, socket):
+            for frame in map(frames.from_machine, socket):
                 if isinstance(frame, Hello):
                     self.socket = socket
                     self.send(self.greeting)
@@ -112,7 +112,7 @@ class Machine:
         shutil.rmtree(self.data, ignore_errors=True)
 
     def send(self, frame):
-        self.socket.send(protocol.encode(frame))
+        self.socket.send(frames.encode(frame))
 
     def submit(self, operation, session="s1", **options):
         operation = Command(operation) if isinstance(operation, str) else operation
@@ -126,7 +126,7 @@ class Machine:
         self._early.remove(found[0])
         if ack:
             self.send(Ack(frame.job))
-        assert len(found[0].output) <= protocol.MAX_OUTPUT_CHARS
+        assert len(found[0].output) <= frames.MAX_OUTPUT_CHARS
         return found[0]
 
     def do(self, operation, session="s1", **options):
@@ -148,7 +148,7 @@ class Machine:
     def patch(self, since=None, session="s1"):
         result = self.do(Diff(since), session)
         assert result.exit_code == 0, result
-        return base64.b64decode(result.files[protocol.PATCH])
+        return base64.b64decode(result.files[frames.PATCH])
 
     def workspace(self, session="s1"):
         return self.data / "sessions" / session / "copy" / "workspace"

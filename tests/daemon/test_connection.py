@@ -1,6 +1,6 @@
 import pytest
 
-from nightdesk.daemon.protocol import REFUSED, Refused
+from nightdesk.daemon.protocol.frames import REFUSED, Refused
 from tests.daemon.machine import linux_only
 
 

@@ -6,8 +6,8 @@ import shutil
 from nightdesk.bench.model import call
 from tests.cli.command import nightdesk
 from tests.daemon.machine import running
-from tests.scripts import team
-from tests.service import Service, eventually
+from tests.support.scripts import team
+from tests.support.service import Service, eventually
 
 
 def test_later_jobs_their_children_and_their_sandboxes_end_and_known_jobs_go_on(new_service, own_model, tmp_path):

@@ -1,0 +1,63 @@
+"""`nightdesk parse` and `nightdesk held`: what comes in from channels."""
+
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from nightdesk.cli.options import data_option, json_option
+from nightdesk.cli.terminal import listing
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import headline, json_line
+
+_SOURCES = ("slack", "telegram", "github", "gitlab", "alerts", "email", "generic", "calendar")
+_MOST_BYTES = 64 * 2**20
+_DATE = click.DateTime(["%Y-%m-%d"])
+
+
+@click.command()
+@click.argument("source", type=click.Choice(_SOURCES))
+@click.argument("file", type=click.File("rb"))
+@click.option("--event", metavar="TYPE", help="Stands for a forge's event header.")
+@click.option("--from", "start", type=_DATE, metavar="DATE", help="A calendar's first day.  [default: today]")
+@click.option("--to", "end", type=_DATE, metavar="DATE", help="The day after its last.  [default: 30 days on]")
+def parse(source: str, file: BinaryIO, event: str | None, start: datetime | None, end: datetime | None) -> None:
+    """Print a payload's triggers as JSON lines, with what the built-in rules make of each. Needs no service."""
+    from nightdesk.router.channels import registry
+    from nightdesk.router.intake.filtering.rules import drop_reason
+
+    if len(payload := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+        raise UserError(f"{file.name} is larger than the limit of {_MOST_BYTES // 2**20} MiB")
+    if source == "calendar":
+        first = (start or datetime.now().astimezone()).date()
+        if (last := end.date() if end else first + timedelta(30)) < first:
+            raise UserError("--to is before --from")
+        triggers = registry.of(source).parse_between(payload, first, last)
+    else:
+        triggers = registry.of(source).parse(payload, event)
+    for trigger in triggers:
+        reason = drop_reason(trigger, [], owned=False)
+        line = {
+            name: getattr(trigger, name) for name in ("source", "kind", "thread", "space", "sender", "role", "text")
+        }
+        line |= {"addressed": trigger.addressed and trigger.role != "bot", "key": trigger.key, "status": trigger.status}
+        line |= {"files": [attachment.name for attachment in trigger.files]}
+        click.echo(json_line(line | {"state": "dropped" if reason else "pending", "reason": reason}).encode())
+
+
+@click.command()
+@json_option
+@data_option
+def held(as_json: bool, data: Path) -> None:
+    """List outsiders' messages that no model has read. `release` passes one on."""
+    from nightdesk.cli.client.http import Client, path
+
+    listing(
+        Client(data).items(path("triggers"), state="dropped", reason="outsider"),
+        lambda one: f"{one['id']:<7}{one['ts'][:10]}  {one['sender']}: {headline(one['text'], 80)}",
+        as_json=as_json,
+    )
+
+
+COMMANDS = [parse, held]

@@ -1,0 +1,43 @@
+"""`nightdesk machine`: adding and listing machines."""
+
+import secrets
+import shlex
+
+from nightdesk.cli.client.http import Client, Json, path
+from nightdesk.cli.terminal import aside, show
+from nightdesk.daemon.link import is_loopback
+from nightdesk.daemon.options import DEFAULT_DATA
+from nightdesk.daemon.protocol import frames
+from nightdesk.shared.base.errors import UserError
+
+
+def add(
+    client: Client, name: str | None, owner: str | None, url: str | None, policy: list[str], *, insecure: bool
+) -> None:
+    """Make a pairing code, and print the line to paste on the machine. Only that line goes to standard output."""
+    if url and not url.startswith(("https://", "http://")):
+        raise UserError("--url must start with https://")
+    owner = owner or client.person
+    name = name or f"machine-{secrets.token_hex(2)}"
+    invitation = client.post(path("machines"), {"name": name, "owner": owner})
+    url = (url or invitation["url"] or client.url).rstrip("/")
+    if url.startswith("http://") and not is_loopback(url) and not insecure:
+        raise UserError(f"{url} is not encrypted. Put TLS in front and pass its --url, or pass --insecure")
+    program = f"{DEFAULT_DATA}/daemon.pyz"
+    flags = ["--url", url, "--code", invitation["code"], *policy, *(["--insecure"] if insecure else [])]
+    aside(f"The code {invitation['code']} works once, for {invitation['seconds'] // 60} minutes. On {name}, run:\n")
+    show(
+        f"curl -fsS --create-dirs -o {program} {shlex.quote(url + frames.ZIPAPP_PATH)} "
+        f"&& python3 {program} {shlex.join(flags)}"
+    )
+    if is_loopback(url):
+        aside("\nThat address works only on this computer. For another, set public_url or pass --url.")
+    aside(f"\nIt serves only {owner}, in private: {client.command('say', '--private', f'On {name}, ...')}")
+
+
+def describe(machine: Json) -> str:
+    facts = [machine["state"], *([f"personal machine of {machine['owner']}"] if machine["owner"] else [])]
+    facts += [f"sandbox {machine['sandbox'] or 'none'}"] if machine["system"] else []
+    facts += [f"workspace {machine['workspace']}"] if machine["workspace"] else []
+    facts += [f"folders {' '.join(machine['folders'])}"] if machine["folders"] else []
+    return f"{machine['name']}: {', '.join(facts)}"

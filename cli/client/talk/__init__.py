@@ -1,0 +1,1 @@
+"""Talking to the agent, and fetching what it made."""

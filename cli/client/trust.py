@@ -1,0 +1,205 @@
+"""The commands for sharing a service: people, secrets, approvals, usage and the panic button."""
+
+import sys
+from pathlib import Path
+from textwrap import indent
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nightdesk.cli.options import data_option, json_option
+from nightdesk.cli.terminal import aside, listing, show, show_json
+
+if TYPE_CHECKING:
+    from nightdesk.cli.client.http import Client
+
+
+def _client(data: Path) -> "Client":
+    from nightdesk.cli.client.http import Client
+
+    return Client(data)
+
+
+def _path(*parts: str) -> str:
+    from nightdesk.cli.client.http import path
+
+    return path(*parts)
+
+
+@click.group()
+def person() -> None:
+    """Give people API tokens of their own."""
+
+
+@person.command("add")
+@click.argument("name")
+@click.option("--space", multiple=True, metavar="private:ID", help="A shared private space that they belong to.")
+@data_option
+def add_person(name: str, space: tuple[str, ...], data: Path) -> None:
+    """Print a new token for NAME, which ends any that they had."""
+    issued = _client(data).post(_path("people", name, "token"), {"spaces": list(space) or None})
+    aside(f"{name} sets NIGHTDESK_URL, and this as NIGHTDESK_API_TOKEN. It is shown only once.")
+    show(issued["token"])
+
+
+@person.command("list")
+@json_option
+@data_option
+def list_people(as_json: bool, data: Path) -> None:
+    """Show everyone who has been given a token."""
+    listing(
+        _client(data).items(_path("people"), id="name"),
+        lambda one: " ".join([one["name"], *one["spaces"], *(["(revoked)"] if one["revoked"] else [])]),
+        as_json=as_json,
+    )
+
+
+@person.command("revoke")
+@click.argument("name")
+@data_option
+def revoke_person(name: str, data: Path) -> None:
+    """End NAME's token at once."""
+    _client(data).post(_path("people", name, "revoke"))
+    show(f"{name}'s token is revoked.")
+
+
+@click.group()
+def secret() -> None:
+    """Give commands secrets that no model sees."""
+
+
+@secret.command("set")
+@click.argument("name")
+@click.option("--space", multiple=True, default=["team"], show_default=True, help="Whose commands get it.")
+@click.option("--host", multiple=True, help="Send it only to this host, and give commands a placeholder.")
+@data_option
+def set_secret(name: str, space: tuple[str, ...], host: tuple[str, ...], data: Path) -> None:
+    """Store the variable NAME. Its value is asked for, or read from standard input."""
+    client = _client(data)
+    if sys.stdin.isatty():
+        value = click.prompt(name, hide_input=True, err=True)
+    else:
+        value = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
+    client.request("PUT", _path("secrets", name), json={"value": value, "spaces": list(space), "hosts": list(host)})
+    if host:
+        show(f"Commands in {', '.join(space)} now have a placeholder in ${name}, which works for {', '.join(host)}.")
+    else:
+        show(f"Commands in {', '.join(space)} now have ${name}.")
+        aside("They can read its value. With --host, it stays outside the sandbox.")
+
+
+@secret.command("list")
+@json_option
+@data_option
+def list_secrets(as_json: bool, data: Path) -> None:
+    """Show the secrets' names, spaces and hosts."""
+    found = _client(data).items(_path("secrets"), id="name")
+    listing(found, _secret_line, as_json=as_json)
+
+
+def _secret_line(one: dict[str, Any]) -> str:
+    where = f" (only for {', '.join(one['hosts'])})" if one["hosts"] else ""
+    return f"{one['name']}: {', '.join(one['spaces'])}{where}"
+
+
+@secret.command("remove")
+@click.argument("name")
+@data_option
+def remove_secret(name: str, data: Path) -> None:
+    """Stop giving NAME to commands."""
+    _client(data).request("DELETE", _path("secrets", name))
+    show(f"New commands no longer get ${name}.")
+
+
+@click.command()
+@json_option
+@data_option
+def approvals(as_json: bool, data: Path) -> None:
+    """Show the actions that wait for someone's approval."""
+    pending = list(_client(data).items(_path("approvals"), state="pending"))
+    if as_json:
+        show_json(*pending)
+        return
+    for one in pending:
+        show(f"{one['id']}, for {one['approver']} to decide: {one['summary']}", "yellow")
+        show(indent(one["text"], "  | ", lambda line: True))
+    if not pending:
+        show("Nothing waits for approval.")
+
+
+@click.command()
+@click.argument("approval")
+@click.option("--always", is_flag=True, help="For a host or an MCP tool: don't ask again in that space.")
+@data_option
+def approve(approval: str, always: bool, data: Path) -> None:
+    """Let an action that waits for you go ahead."""
+    _decide(data, approval, "approve", always=always)
+
+
+@click.command()
+@click.argument("approval")
+@data_option
+def deny(approval: str, data: Path) -> None:
+    """Refuse an action that waits for you."""
+    _decide(data, approval, "deny")
+
+
+def _decide(data: Path, approval: str, verb: str, *, always: bool = False) -> None:
+    client = _client(data)
+    decided = client.post(_path("approvals", approval, verb), sender=client.person, always=always)
+    show(f"{decided['id']} is {decided['state']}{' from now on' if decided['always'] else ''}.")
+
+
+@click.command()
+@click.argument("trigger")
+@data_option
+def release(trigger: str, data: Path) -> None:
+    """Pass an outsider's message on to the agent, as your own request."""
+    client = _client(data)
+    released = client.post(_path("triggers", trigger, "release"), sender=client.person)
+    show(f"{trigger} {'was released before' if released['duplicate'] else 'is released'}, as {released['id']}.")
+
+
+@click.command()
+@click.option("--by", type=click.Choice(["day", "person", "role", "session"]), multiple=True, help="[default: all]")
+@click.option("--days", type=click.IntRange(1, 3660), default=7, show_default=True, help="Counting today, in UTC.")
+@json_option
+@data_option
+def usage(by: tuple[str, ...], days: int, as_json: bool, data: Path) -> None:
+    """Show what model calls have cost."""
+    client, unpriced = _client(data), False
+    for key in by or ("day", "person", "role", "session"):
+        page = client.get(_path("usage"), by=key, days=days, limit=1000 if by or as_json else 10)
+        if as_json:
+            show_json(*({"by": key} | row for row in page["items"]))
+            if page["more"]:
+                aside(f"Only the first 1,000 rows by {key} are shown. Pass fewer --days.")
+            continue
+        show(f"{key.capitalize():<22}{'Calls':>8}{'Tokens':>14}{'Cached':>14}{'USD':>10}", "cyan")
+        for row in page["items"]:
+            amounts = f"{row['calls']:>8,}{row['tokens']:>14,}{row['cached_tokens']:>14,}{row['usd']:>10.2f}"
+            show(f"{row['key'] or '(Router and judge)':<22}{amounts}{'*' if row['unpriced_tokens'] else ''}")
+            unpriced |= row["unpriced_tokens"] > 0
+        show(f"... more with --by {key}\n" if page["more"] else "")
+    if unpriced:
+        aside("* Leaves out calls to a model whose price is unknown.")
+
+
+@click.command()
+@data_option
+def halt(data: Path) -> None:
+    """Stop all model calls and jobs, until `resume`."""
+    _client(data).post(_path("halt"))
+    show("Halted. Requests are still stored. A machine that is offline stops its jobs when it is back.")
+
+
+@click.command()
+@click.argument("session", required=False)
+@data_option
+def resume(session: str | None, data: Path) -> None:
+    """End a halt, or give a SESSION its budget again."""
+    _client(data).post(_path("sessions", session, "resume") if session else _path("resume"))
+    show(f"Resumed {session}." if session else "Resumed.")
+
+
+COMMANDS = [person, secret, approvals, approve, deny, release, usage, halt, resume]

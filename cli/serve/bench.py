@@ -1,0 +1,182 @@
+"""`nightdesk bench`: runs the benchmark's parts and prints their tables."""
+
+import importlib
+import json
+import math
+import os
+import platform
+import signal
+import tempfile
+from collections.abc import Callable, Collection
+from dataclasses import asdict
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from nightdesk.cli.options import config_option, data_option
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import headline
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from nightdesk.bench import results
+
+_PARTS = {
+    "day": "day.compare",
+    "stress": "day.stress",
+    "overhead": "overhead.compare",
+    "soak": "overhead.soak",
+    "context": "long_context",
+    "pages": "pages",
+}
+_ARMS = ("nightdesk", "no-forwarding", "no-rules", "single")
+_SANDBOXES = ("bubblewrap", "docker")
+_PICTURES = (".png", ".svg", ".pdf")
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+Measure = Callable[["results.Run"], list["results.Table"]]
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
+@click.option("--scale", type=click.FloatRange(0.001, 1), default=1.0, help="Shrink the work, for a quick look.")
+@click.option("--repeats", type=click.IntRange(1, 100), help="[default: 5, and 1 for --model]")
+@click.option(
+    "--arm", "arms", multiple=True, type=click.Choice(_ARMS), help="Play the day in this arm only. Repeatable."
+)
+@click.option(
+    "--sandbox", "sandboxes", multiple=True, type=click.Choice(_SANDBOXES), help="Measure its overhead too. Repeatable."
+)
+@click.option(
+    "--distributed",
+    nargs=2,
+    metavar="DATABASE_URL REDIS_URL",
+    help="Measure the overhead of separate processes too, on an empty database and a Redis that nothing else uses.",
+)
+@click.option("--model", metavar="NAME", help="Score this real model as the Router, at your own cost.")
+@click.option("--json", "file", type=_FILE, help="Also write the results here.")
+@click.option("--plot", type=_FILE, help="Draw the parts day and stress here.")
+@data_option
+@config_option
+def bench(
+    parts: tuple[str, ...],
+    scale: float,
+    repeats: int | None,
+    arms: tuple[str, ...],
+    sandboxes: tuple[str, ...],
+    distributed: tuple[str, str] | None,
+    model: str | None,
+    file: Path | None,
+    plot: Path | None,
+    data: Path,
+    config: Path | None,
+) -> None:
+    """Measure the service in a scratch folder, on a scripted model. Only --model needs a key or reads settings."""
+    from rich.console import Console
+
+    from nightdesk.bench.results import Run
+
+    if math.isnan(scale):
+        raise click.UsageError("--scale needs a number")
+    for path in filter(None, (file, plot)):
+        if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise click.UsageError(f"Cannot write {path}: its folder is missing, or it is read-only")
+    measures = {part: _measure(part) for part in parts or (_PARTS if model is None else ())}
+    if arms:
+        if "day" not in measures:
+            raise click.UsageError("--arm is for the part day")
+        measures["day"] = partial(measures["day"], arms=arms)
+    if sandboxes or distributed:
+        if "overhead" not in measures:
+            raise click.UsageError("--sandbox and --distributed are for the part overhead")
+        _check(sandboxes, distributed)
+        measures["overhead"] = partial(measures["overhead"], sandboxes=dict.fromkeys(sandboxes), cluster=distributed)
+    if model is not None:
+        measures["model"] = _scoring(model, data, config)
+    draw = _drawing(plot, measures) if plot else None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its services and its folder go too
+    tables = {}
+    try:
+        for part, measure in measures.items():
+            with (
+                tempfile.TemporaryDirectory(prefix="nightdesk-bench-") as folder,
+                Console(stderr=True).status(part) as status,
+            ):
+                run = Run(Path(folder), status.update, scale, repeats or (1 if part == "model" else 5))
+                tables[part] = measure(run)
+            for table in tables[part]:
+                Console(markup=False).print(_drawn(table))
+            if run.failures:
+                click.echo(f"The part {part} was cut short, so its figures are of fewer repeats.", err=True)
+                raise run.failures[0]
+    finally:  # a part that fails loses none before it
+        if file and tables:
+            about = {"scale": scale, "system": platform.platform(), "cores": os.cpu_count()}
+            found = {part: list(map(asdict, each)) for part, each in tables.items()}
+            file.write_text(json.dumps({"run": about, **found}, indent=1))
+        if draw and tables.keys() & {"day", "stress"}:
+            draw(tables)
+
+
+def _measure(part: str) -> Callable[..., list["results.Table"]]:
+    measure: Measure = importlib.import_module(f"nightdesk.bench.{_PARTS[part]}").measure
+    return measure
+
+
+def _check(sandboxes: Collection[str], distributed: tuple[str, str] | None) -> None:
+    """Check the sandboxes and servers. The database must be empty, or the scripted model would take real work."""
+    import redis
+    import sqlalchemy
+
+    from nightdesk.daemon.sandboxes import sandbox_kinds
+    from nightdesk.shared.db.database import create_engine
+    from nightdesk.shared.turns.slots import connect
+
+    for kind in sandboxes:
+        if problem := sandbox_kinds.problem(kind):
+            raise UserError(problem)
+    try:
+        if distributed and sqlalchemy.inspect(create_engine(distributed[0], 15)).get_table_names():
+            raise UserError("The benchmark fills the database that it is given, so that has to be empty")
+    except sqlalchemy.exc.DBAPIError as error:
+        raise UserError(f"Cannot reach the database: {headline(str(error.orig), 200)}") from None
+    try:
+        if distributed:
+            connect(distributed[1]).ping()
+    except (ValueError, redis.RedisError) as error:
+        raise UserError(f"Cannot reach Redis: {headline(str(error), 200)}") from None
+
+
+def _scoring(model: str, data: Path, config: Path | None) -> Measure:
+    from nightdesk.bench.day import decisions
+    from nightdesk.shared.settings import main as settings_file
+
+    models = settings_file.load(data, config, warn=partial(click.echo, err=True)).models
+    return partial(decisions.measure, router=decisions.endpoint(model, models, os.environ))
+
+
+def _drawing(file: Path, parts: Collection[str]) -> Callable[[dict[str, list["results.Table"]]], None]:
+    """Return the function that draws the plot, after checking now, before the long run, that it can be drawn."""
+    if "day" not in parts and "stress" not in parts:
+        raise click.UsageError("--plot draws the parts day and stress, so name one of them")
+    if file.suffix.lower() not in _PICTURES:
+        raise click.UsageError(f"The name after --plot must end in one of {', '.join(_PICTURES)}")
+    if not find_spec("matplotlib"):
+        raise click.UsageError("--plot needs matplotlib: install it, or Nightdesk with its extra `plot`")
+    from nightdesk.bench.day import plot
+
+    return partial(plot.draw, file=file)
+
+
+def _drawn(found: "results.Table") -> "Table":
+    from rich import box
+    from rich.table import Table
+
+    table = Table(*found.columns, title=found.title, caption=found.note, box=box.SIMPLE_HEAD)
+    for row in found.rows:
+        table.add_row(*map(str, row))
+    return table

@@ -1,0 +1,189 @@
+"""Puts a process together from the parts that it runs: all of them for `up`, or one."""
+
+import asyncio
+import os
+import secrets
+import socket
+from collections.abc import Callable, Collection, Coroutine
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Literal
+
+import httpx
+from fastapi import FastAPI
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import configure_mappers
+
+from nightdesk.cli import folder
+from nightdesk.cli.serve import child, connections, probes
+from nightdesk.cli.serve.server import Server, local_url
+from nightdesk.cli.terminal import local_user
+from nightdesk.router.access import sign_in
+from nightdesk.router.access.vault import Vault
+from nightdesk.router.agent_files import agent_folder
+from nightdesk.router.agent_files.proposals.service_jobs import Proposals
+from nightdesk.router.agent_files.thinkers.calls import Calls
+from nightdesk.router.agent_files.thinkers.loop import keep_thinking
+from nightdesk.router.channels.running import Channels
+from nightdesk.router.decide import loop as router
+from nightdesk.router.decide.idle.loop import IdleLoop
+from nightdesk.router.intake import idle_clock, reminders
+from nightdesk.router.machines import registry
+from nightdesk.router.machines.pairing import digest
+from nightdesk.router.outbox import sender
+from nightdesk.router.outbox.api_channel import ApiChannel
+from nightdesk.router.search import index
+from nightdesk.router.service_jobs import loop as errands
+from nightdesk.router.service_jobs.mcp.loop import McpLoop
+from nightdesk.router.web.app import create_app
+from nightdesk.router.web.dashboard import login
+from nightdesk.router.web.deps import Service
+from nightdesk.router.web.health import LOADING
+from nightdesk.shared.base import metrics, outbound
+from nightdesk.shared.base.broker import Broker, LocalBroker
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import headline
+from nightdesk.shared.db.database import Store, create_engine
+from nightdesk.shared.db.migrate import migrate
+from nightdesk.shared.model.models import Models
+from nightdesk.shared.settings import roles
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns.background import keep_going
+from nightdesk.shared.turns.runner import Loop, Turns
+from nightdesk.watchdog.judge import loop as judge
+from nightdesk.watchdog.sweep import sweeper
+from nightdesk.worker import loop as worker
+
+Part = Literal["router", "worker", "watchdog"]
+Work = Coroutine[None, None, None]
+
+
+class Process:
+    def __init__(self, settings: Settings, data: Path, parts: Collection[Part], local: child.Local | None) -> None:
+        """With a `local` machine this is `nightdesk up`, which holds the data folder's lock."""
+        self._settings, self._data, self._parts, self._local = settings, data, parts, local
+        self._first_page = ""
+        connections.raise_file_limit()
+        outbound.prepare()
+        self._chains, self._loaded = roles.choose(settings.models, os.environ), False
+        self._models: Models | None = None
+        self._pool_token = settings.daemon.pool_token.get_secret_value() if settings.daemon.pool_token else None
+        if local:
+            self._pool_token = self._pool_token or secrets.token_hex(32)
+        self._broker: Broker = LocalBroker()
+        if settings.redis_url:
+            from nightdesk.shared.turns.redis_broker import RedisBroker
+
+            self._broker = RedisBroker(settings.redis_url.get_secret_value())
+        address = settings.database_url.get_secret_value() if settings.database_url else data / "nightdesk.db"
+        engine = create_engine(address, settings.watchdog.lease_seconds)
+        # SQLite doesn't wait for its lock while a new file is being switched to WAL.
+        with nullcontext() if settings.database_url else folder.in_turn(data):
+            migrate(engine)
+        engine.dispose()
+        configure_mappers()  # or the first query would, in a transaction that has a time limit
+        self._store = Store(create_engine(address, settings.watchdog.lease_seconds, serving=True), self._broker)
+        self._thinkers = Calls(self._store, settings, self._chains)
+        # The lock makes `up` the only process of its name, so it can take its predecessor's leases at once.
+        self._holder = f"{socket.gethostname()}:{data if local else secrets.token_hex(4)}"
+        self._turns = Turns(self._store, self._broker, self._holder, settings.watchdog.lease_seconds)
+
+    async def run(self, listener: socket.socket, greet: Callable[[str], None]) -> None:
+        metrics.start_series()
+        try:
+            async with httpx.AsyncClient() as client:
+                app, work = await self._start(client)
+                server, url = Server(app), local_url(listener)
+                if "router" in self._parts:
+                    folder.write(self._data, folder.ADDRESS, url)
+                greet(url + self._first_page)
+                async with asyncio.TaskGroup() as tasks:
+                    background = [tasks.create_task(each) for each in (*work, *self._work(url))]
+                    seconds = self._settings.worker.drain_seconds
+                    await server.until_signalled(listener, lambda: self._turns.drain(seconds))
+                    for task in background:
+                        task.cancel()
+            await asyncio.sleep(0)  # lets the last transactions' rings reach the broker
+            await self._broker.flush()
+        finally:
+            self._store.close()
+
+    async def _start(self, client: httpx.AsyncClient) -> tuple[FastAPI, list[Work]]:
+        try:
+            await self._store.write(sweeper.take_over, self._holder)
+            if self._local:
+                await self._store.write(registry.keep_online, child.NAME, None, 0)
+            if "router" in self._parts:
+                return await self._router(client)
+        except DBAPIError as error:
+            raise UserError(f"The database failed during start-up: {headline(str(error.orig), 200)}") from None
+        return probes.create_app(self._store, self._broker, self._model_problem, self._settings, self._data), []
+
+    async def _router(self, client: httpx.AsyncClient) -> tuple[FastAPI, list[Work]]:
+        """Return the router's HTTP app, and the background work of a router that needs no model."""
+        settings, store, serve = self._settings, self._store, self._serve
+        token = folder.secret(self._data, folder.TOKEN, settings.api_token, keep=True)  # local clients read it there
+        vault = Vault(folder.secret(self._data, folder.SECRET_KEY, settings.secret_key, keep=False))
+        await store.read(vault.check)
+        await store.write(idle_clock.start, settings.idle)
+        if self._local:
+            self._first_page = login.link_path(await store.write(sign_in.issue, "link", digest(token), local_user()))
+        channels, mcp = Channels(settings, store, client), McpLoop(settings, vault)
+        service = Service(
+            store,
+            self._broker,
+            settings,
+            token,
+            self._pool_token,
+            self._model_problem,
+            vault,
+            channels.open,
+            self._thinkers,
+            lambda: self._models,
+        )
+        return create_app(service, connections.most()), [
+            serve(sender.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home), sender.SLOTS),
+            serve(errands.ErrandLoop(channels.forges, vault, Proposals(self._data, settings).kinds), errands.SLOTS),
+            serve(mcp, mcp.slots),
+            keep_going(channels.run, self._holder),
+            keep_going(agent_folder.keep_copying, store, self._data),
+            keep_going(keep_thinking, store, self._broker, settings),
+            keep_going(index.keep_up, store),
+            keep_going(reminders.keep_time, store, self._broker, settings),
+        ]
+
+    def _serve(self, loop: Loop, slots: int) -> Work:
+        return keep_going(self._turns.serve, loop, slots)
+
+    def _model_problem(self) -> str | None:
+        return None if self._loaded else LOADING if self._chains else roles.NO_MODEL
+
+    def _work(self, url: str) -> list[Work]:
+        settings = self._settings
+        work: list[Work] = [keep_going(self._broker.run), keep_going(self._turns.keep_leases)]
+        if self._chains:  # with no model there are no turns to take, and triggers stay pending
+            work.append(self._run_model_loops())
+        if "router" in self._parts or "watchdog" in self._parts:
+            work.append(keep_going(sweeper.sweep, self._store, self._broker, settings))
+        if self._local and self._pool_token:
+            work.append(
+                keep_going(child.keep_running, url, self._pool_token, self._data, self._local, settings.sandbox)
+            )
+        return work
+
+    async def _run_model_loops(self) -> None:
+        settings, serve = self._settings, self._serve
+        models = self._models = await Models.load(self._chains)
+        self._thinkers.use(models)
+        async with asyncio.TaskGroup() as tasks:
+            if "router" in self._parts:
+                tasks.create_task(serve(router.RouterLoop(models, settings), router.SLOTS))
+                if settings.idle.enabled:
+                    tasks.create_task(serve(IdleLoop(models, settings), 1))
+            if "worker" in self._parts:
+                tasks.create_task(serve(worker.WorkerLoop(models, settings), settings.worker.slots))
+                tasks.create_task(keep_going(worker.keep_beating, self._store, settings.watchdog.lease_seconds))
+            if "watchdog" in self._parts:
+                tasks.create_task(serve(judge.JudgeLoop(models, settings), judge.SLOTS))
+                tasks.create_task(keep_going(judge.keep_watch, self._store, settings.watchdog))
+            self._loaded = True

@@ -1,0 +1,77 @@
+"""Notes for `doctor` on what needs approval, or is kept from a reader, under these settings, and how to allow it."""
+
+import json
+from contextlib import suppress
+
+from nightdesk.cli.setup.checks.checking import Check
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.settings.mcp import McpServer
+
+_PULLS = (
+    "One from a private space, or for a public repository, waits for its asker, who is shown the diff and answers "
+    "/approve. A fresh session then follows it, and the first needs a new approval to push. Where a private repository "
+    "has outside readers, each push and comment needs one; list those that are members under [people]."
+)
+_MAIL = (
+    "A member's mail that fails a check is held where only they and the operator see it. They pass it on with "
+    "/release. For it to pass, set email.authserv_id, and have the agent in To or Cc."
+)
+_FAULTS = (
+    "A forge's or calendar's fault is spelled out only for those in all of its spaces, and a chat's or mailbox's only "
+    "for the operator. `nightdesk person add NAME --space SPACE` adds someone to a space."
+)
+
+
+def checks(settings: Settings) -> list[Check]:
+    forges = bool(settings.github.repositories or settings.gitlab.repositories)
+    chats = settings.email.address or settings.slack.bot_token or settings.telegram.token
+    notes = {
+        "pull requests": forges and _PULLS,
+        "held mail": settings.email.address and _MAIL,
+        "channel faults": (forges or chats or settings.calendars) and _FAULTS,
+        "reply webhook": settings.outbox.webhook_url and _webhook(settings.outbox.webhook_spaces),
+    }
+    return [
+        *(_note(name, text) for name, text in notes.items() if isinstance(text, str) and text),
+        *(_tools(name, server) for name, server in settings.mcp.items()),
+    ]
+
+
+def _note(name: str, text: str) -> Check:
+    async def run() -> str:
+        return text
+
+    return Check(name, run, "")
+
+
+def _webhook(given: list[str]) -> str:
+    return (
+        f"It gets the messages of: {', '.join(given) or 'no space'}. Those of other spaces are read from the API. "
+        'To send it more, add to outbox.webhook_spaces a space, "private:*" or "public:*".'
+    )
+
+
+def _tools(name: str, server: McpServer) -> Check:
+    from nightdesk.router.service_jobs.mcp import http
+
+    async def run() -> str:
+        if "*" in server.allow:
+            return "No tool needs an approval, since `allow` has *."
+        listed = ", ".join([*server.allow, *server.read_only])
+        lines = [
+            f"Each call{f', except of {listed},' if listed else ''} waits for its asker's approval. To allow a tool, "
+            f"answer with `/approve ID always`, or add it to mcp.{name}.allow."
+        ]
+        if server.command:
+            lines.append("It runs in the sandbox, so the hosts that it needs must be allowed: `nightdesk network`.")
+            return "\n".join(lines)
+        with suppress(Exception):  # the server's own check reports why it can't be reached
+            async with http.connect(server) as (session, _):
+                tools = (await session.list_tools()).tools
+            hinted = [tool.name for tool in tools if tool.annotations and tool.annotations.read_only_hint]
+            if more := [tool for tool in hinted if not server.lists(tool)]:
+                suggestion = json.dumps([*server.allow, *more])
+                lines.append(f"The server says that these only read. If you trust that, set allow = {suggestion}")
+        return "\n".join(lines)
+
+    return Check(f"mcp {name} tools", run, f"Check the url of [mcp.{name}].")

@@ -1,0 +1,101 @@
+"""Checks of outside services: channels, the home thread and MCP servers. They post nothing."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from nightdesk.cli.setup.checks.checking import Check, FaultError
+from nightdesk.router.channels import registry
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.settings.mcp import McpServer
+
+if TYPE_CHECKING:
+    from nightdesk.router.channels.base import Channel
+
+_NEED_PEOPLE = ("telegram", "email")
+
+
+def sources(settings: Settings) -> list[str]:
+    """Return the channels that have any setting."""
+    fields = Settings.model_fields
+    return [source for source, name in registry.SECTIONS.items() if getattr(settings, name) != fields[name].default]
+
+
+def channel(settings: Settings, source: str) -> Check:
+    registry.of(source)
+    section = f"[{registry.SECTIONS[source]}]"
+
+    async def run() -> str:
+        async with _opened(settings, source) as opened:
+            if opened is None:
+                raise FaultError(f"{section} has no credentials, so the channel is off.", state="warning")
+            identity = await opened.check()
+        listed = any(each.startswith(f"{source}:") for known in settings.people.values() for each in known)
+        if source in _NEED_PEOPLE and not listed:
+            remedy = f'List the members under [people], as in member-1 = ["{source}:..."].'
+            raise FaultError(f"Set up as {identity}, but nobody there is a member.", remedy, state="warning")
+        return f"Set up as {identity}." if identity else f"Takes /hooks/{source}. Only a sender can try its secret."
+
+    return Check(source, run, f"Check {section} in the settings against docs/channels/{source}.md.")
+
+
+def home(settings: Settings) -> Check:
+    source, _, place = (settings.home or "").partition(":")
+    if source:
+        registry.of(source)
+
+    async def run() -> str:
+        if not source:
+            detail = "None is set, so notices and reports on alerts reach only the API and the dashboard."
+            if {"alerts", "calendar", "generic"} & set(sources(settings)):
+                raise FaultError(detail, state="warning")
+            return detail
+        async with _opened(settings, source) as opened:
+            if opened is None:
+                raise FaultError(f"[{source}] is not set up.")
+            opened.address_of(place)
+        return f"{settings.home} is a valid address. Nothing was posted there."
+
+    return Check("home", run, "Set home to a place in a channel that is set up, as in slack:C0123456789.")
+
+
+@asynccontextmanager
+async def _opened(settings: Settings, source: str) -> AsyncIterator["Channel | None"]:
+    import httpx
+    import sqlalchemy as sa
+
+    from nightdesk.router.channels.base import ChannelError
+    from nightdesk.router.channels.hub import Hub
+    from nightdesk.shared.base.broker import LocalBroker
+    from nightdesk.shared.db.database import Store
+
+    nowhere = Store(sa.create_engine("sqlite://"), LocalBroker())  # so that no check can touch the real store
+    async with httpx.AsyncClient() as http:
+        opened: Channel | None = registry.of(source).open_channel(Hub(source, settings, nowhere, http))
+        try:
+            yield opened
+        except ChannelError as error:
+            raise UserError(str(error)) from None
+        finally:
+            if opened:
+                await opened.close()
+
+
+def mcp(name: str, server: McpServer) -> Check:
+    remedy = f"Check the url, token and headers of [mcp.{name}], and that the server is up."
+    if server.command:
+
+        async def untried() -> str:
+            remedy = "It runs in a session's sandbox: ask the agent to list its tools."
+            raise FaultError("Not tried, since starting it could install or change things.", remedy, state="warning")
+
+        return Check(f"mcp {name}", untried, remedy)
+    from nightdesk.router.service_jobs.mcp import http
+
+    async def run() -> str:
+        async with http.connect(server) as (session, _):
+            page = await session.list_tools()
+        return f"Tools listed: {len(page.tools)}{' and more' if page.next_cursor else ''}."
+
+    return Check(f"mcp {name}", run, remedy)

@@ -1,0 +1,1 @@
+"""Running jobs: commands, file operations and a project's setup."""

@@ -1,0 +1,102 @@
+"""The durable record of which jobs have started and how they ended. No sandbox can see it.
+
+`open/JOB.start` is written before a job can have any effect, and `open/JOB.result` when it ends.
+An acknowledged result moves to `done/JOB`, so that starting up reads only unsettled jobs. If `open/JOB.secret`
+says that its output may hold a secret, it moves without that.
+"""
+
+import contextlib
+import json
+import logging
+import secrets
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from nightdesk.daemon.protocol.frames import Id, ProtocolError, Result, encode, from_machine
+from nightdesk.daemon.system import discard, in_thread, write_durably
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    job: Id
+    session: Id
+    deadline: float | None  # Unix time
+    background: bool  # whether the session's next job may start before this one ends
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._open, self._done = folder / "open", folder / "done"
+        self._unsaved: dict[Id, str] = {}
+        self._open.mkdir(parents=True, exist_ok=True)
+        self._done.mkdir(exist_ok=True)
+        if not (folder / "id").exists():
+            write_durably(folder / "id", secrets.token_hex(16))
+        self.id = (folder / "id").read_text()
+
+    async def start(self, start: Start) -> None:
+        await in_thread(lambda: write_durably(self._open / f"{start.job}.start", json.dumps(asdict(start))))
+
+    async def finish(self, result: Result, *, secret: bool = False) -> None:
+        """Record a job's result. On a full disk it is kept in memory, and still reported."""
+        frame = encode(result)
+        try:
+            if secret:
+                (self._open / f"{result.job}.secret").touch()
+            await in_thread(lambda: write_durably(self._open / f"{result.job}.result", frame))
+        except OSError as error:
+            log.warning("The result of job %s could not be saved: %s", result.job, error)
+            self._unsaved[result.job] = frame
+
+    def acknowledge(self, job: Id) -> None:
+        result, secret = self._open / f"{job}.result", self._open / f"{job}.secret"
+        try:
+            if secret.exists():
+                write_durably(result, _without_output(job, result.read_text()))
+            result.replace(self._done / job)
+        except OSError:
+            return
+        discard(self._open / f"{job}.start", secret)
+
+    def drop_output(self) -> None:
+        """Drop the output of every result so far, each as soon as it is acknowledged."""
+        for job in self.unacknowledged():
+            (self._open / f"{job}.secret").touch()
+        for path in self._done.iterdir():
+            path.write_text(_without_output(Id(path.name), path.read_text()))
+        discard(*self._open.glob("*.draft"))
+
+    def shrink(self, jobs: list[Id]) -> None:
+        """Drops these jobs' output. Their ids stay, so that not even a restored store can run them again."""
+        for job in jobs:
+            if (self._done / job).exists():
+                (self._done / job).write_text(encode(Result(job, "unknown", output="This job ended long ago.")))
+
+    def has_ended(self, job: Id) -> bool:
+        return job in self._unsaved or any(path.exists() for path in self._results(job))
+
+    def result_frame(self, job: Id) -> str:
+        pending, acknowledged = self._results(job)
+        return self._unsaved.get(job) or (pending if pending.exists() else acknowledged).read_text()
+
+    def unacknowledged(self) -> list[Id]:
+        saved = sorted(self._open.glob("*.result"), key=lambda path: path.stat().st_mtime_ns)
+        return [*(Id(path.stem) for path in saved), *self._unsaved]
+
+    def unfinished(self) -> list[Start]:
+        starts = (Start(**json.loads(path.read_text())) for path in self._open.glob("*.start"))
+        return [start for start in starts if not self.has_ended(start.job)]
+
+    def _results(self, job: Id) -> tuple[Path, Path]:
+        return self._open / f"{job}.result", self._done / job
+
+
+def _without_output(job: Id, frame: str) -> str:
+    """Return the result frame without its output. Only a store restored from a backup asks for it again."""
+    note = "[Its output may have held a secret, and is no longer kept.]"
+    with contextlib.suppress(ProtocolError):
+        if isinstance(result := from_machine(frame), Result) and not result.files:
+            return encode(Result(job, result.state, result.exit_code, result.signal, note))
+    return encode(Result(job, "unknown", output=note))

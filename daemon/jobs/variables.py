@@ -1,0 +1,103 @@
+"""The variables that every command and a project's setup get. None of them is a secret."""
+
+import contextlib
+import os
+import re
+import shlex
+from pathlib import Path
+
+from nightdesk.daemon.isolation import Folders, RefusedError, Sandbox
+from nightdesk.daemon.jobs import files
+from nightdesk.daemon.jobs.session import Session
+from nightdesk.daemon.network import trust
+from nightdesk.daemon.protocol.frames import Command, Run
+
+# Node before 22.21 ignores the proxy variables. A sandbox has no other way out, so this only replaces a failure.
+NODE_PROXY = r"""
+const proxy = /^http:\/\/([\d.]+):(\d+)\/?$/.exec(process.env.https_proxy || "");
+if (proxy && !process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
+  const net = require("net"), tls = require("tls"), { Duplex } = require("stream"), direct = tls.connect;
+  const own = (process.env.no_proxy || "").split(",");
+  tls.connect = function (...given) {
+    const [port, name] = typeof given[0] === "object" ? [] : given;
+    const options = { port, host: typeof name === "string" && name, ...given.find((each) => typeof each === "object") };
+    const { host } = options;
+    if (!host || own.includes(host) || options.socket || options.path) return direct.apply(this, given);
+    const raw = net.connect(+proxy[2], proxy[1]), place = `${net.isIPv6(host) ? `[${host}]` : host}:${options.port}`;
+    let head = "", open = false, held;
+    const tunnel = new Duplex({
+      read: () => raw.resume(),
+      write: (data, _, done) => (open ? raw.write(data, done) : (held = [data, done])),
+      final: (done) => raw.end(done),
+      destroy: (error, done) => (raw.destroy(), done()),
+    });
+    const secure = direct({ ...options, socket: tunnel }, given.find((each) => typeof each === "function"));
+    raw.write(`CONNECT ${place} HTTP/1.1\r\nHost: ${place}\r\n\r\n`);
+    raw.on("data", (data) => {
+      if (open) return tunnel.push(data) || raw.pause();
+      if (!(head += data).includes("\r\n\r\n")) return;
+      if (!(open = head.startsWith("HTTP/1.1 200"))) return secure.destroy(new Error(head.slice(9).split("\r")[0]));
+      if (held) raw.write(...held);
+    });
+    raw.on("end", () => tunnel.push(null)).on("error", (error) => secure.destroy(error));
+    secure.on("close", () => raw.destroy());
+    for (const verb of ["ref", "unref"]) secure[verb] = () => (raw[verb](), secure);
+    return secure;
+  };
+}
+"""
+_EACH_ONCE = '/BEGIN CERT/ { one = "" } { one = one $0 "\\n" } /END CERT/ && !seen[one]++ { printf "%s", one }'
+
+
+def prelude(session: Session, sandbox: Sandbox, frame: Run, *, proxied: bool) -> bytes:
+    """Return shell text that sets the variables, for a script's first line. A running sandbox gets changes too."""
+    if not all(re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name) for name in frame.variables):
+        raise RefusedError("A variable's name must be letters, digits and underscores.")
+    inside = sandbox.inside(session.root)
+    text = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in frame.variables.items())
+    if frame.authority and proxied and sandbox.isolated:
+        text += _trust(session, inside, frame, has_own=sandbox.kind == "docker")
+    if not text:
+        return b""
+    _keep(session, "variables.sh", text)
+    line = f". {_quoted(inside.control / 'variables.sh')}; "
+    if isinstance(frame.operation, Command) and re.search(r"\s--cert[ =]|PIP_CERT=", frame.operation.command):
+        line += "unset REQUESTS_CA_BUNDLE CURL_CA_BUNDLE; "  # pip would put them above what it is told
+    return os.fsencode(line)
+
+
+def _trust(session: Session, inside: Folders, frame: Run, *, has_own: bool) -> str:
+    """Return shell text that has tools trust the proxy's authority, the machine's, and an image's or a setting's."""
+    _keep(session, "authorities.pem", trust.machines_authorities() + frame.authority)
+    bundle, text = inside.control / "authorities.pem", ""
+    if has_own or frame.variables.keys() & trust.VARIABLES:
+        sources = " ".join([*(f'"${name}"' for name in trust.VARIABLES), *trust.BUNDLES, _quoted(bundle)])
+        ours, settings = _quoted(bundle), _quoted(inside.control / "variables.sh")
+        merged = _quoted(bundle := inside.spool / "authorities.pem")
+        text = (
+            f"[ {merged} -nt {ours} ] && [ {merged} -nt {settings} ] || (\n"
+            f'    all() {{ for file in {sources}; do [ -f "$file" ] && cat "$file" && echo; done; }}\n'
+            f"    {{ all | awk '{_EACH_ONCE}' || all; }} >{merged}.$$ && mv -f {merged}.$$ {merged}\n"
+            ") 2>/dev/null\n"
+        )
+    _keep(session, "wgetrc", f"ca_certificate = {bundle}\n")
+    _keep(session, "node-proxy.cjs", NODE_PROXY)
+    return (
+        f"{text}export {' '.join(f'{name}={_quoted(bundle)}' for name in trust.VARIABLES)}\n"
+        f"export SYSTEM_WGETRC={_quoted(inside.control / 'wgetrc')}\n"
+        f'export NODE_OPTIONS="--require {inside.control}/node-proxy.cjs${{NODE_OPTIONS:+ $NODE_OPTIONS}}"\n'
+    )
+
+
+def _keep(session: Session, name: str, text: str) -> None:
+    """Write a file that jobs may be reading: replace it whole, and only if it has changed."""
+    path, content = session.folders.control / name, files.utf8(text, "variable")
+    with contextlib.suppress(FileNotFoundError):
+        if path.read_bytes() == content:
+            return
+    session.put(f"{name}.new", content)
+    path.with_name(f"{name}.new").replace(path)
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))

@@ -1,0 +1,1 @@
+"""A personal machine: its owner's policy, and the questions put to them."""

@@ -1,0 +1,39 @@
+"""The `host` sandbox: a workspace, home and environment of its own, and no isolation."""
+
+import socket
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from nightdesk.daemon.isolation import SYSTEM_PATH, Exposure, Folders, Network, environment, supervisor_command
+from nightdesk.daemon.sandboxes import processes
+from nightdesk.daemon.system import script
+
+
+class Host:
+    kind = "host"
+    isolated = False
+
+    def __init__(self, exposure: Exposure) -> None:
+        self._exposure = replace(exposure, network=Network(enabled=False))  # no proxy: jobs have the machine's network
+
+    def problem(self) -> str | None:
+        return None
+
+    def inside(self, root: Path) -> Folders:
+        return Folders.under(root)
+
+    def start(self, root: Path, prefix: str) -> str:
+        inside = self.inside(root)
+        # Not in the data folder, where the path of a socket would be too long. The supervisor removes it.
+        (tmp := Path(f"/tmp/nightdesk-{prefix}")).mkdir(mode=0o700)
+        variables = environment(inside, self._exposure) | {"TMPDIR": str(tmp)}
+        return str(processes.launch(supervisor_command(inside, prefix), variables))
+
+    def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
+        return None
+
+    def end(self, handle: str, prefix: str) -> None:
+        processes.end_group(int(handle), prefix)
+        sweep = ["/bin/sh", "-c", script("supervisor.sh"), "supervisor.sh", "sweep", prefix]
+        subprocess.run(sweep, env={"PATH": SYSTEM_PATH}, stdin=subprocess.DEVNULL)

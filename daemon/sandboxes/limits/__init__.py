@@ -1,0 +1,1 @@
+"""Limits on a sandbox's memory, processes and disk."""

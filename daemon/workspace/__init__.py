@@ -1,0 +1,1 @@
+"""A session's own copy of a project."""

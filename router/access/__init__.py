@@ -1,0 +1,1 @@
+"""Who is calling, and the secrets that only routers hold."""

@@ -1,0 +1,44 @@
+"""People, and the tokens by which the API knows them."""
+
+import secrets
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from nightdesk.router.machines.pairing import digest
+from nightdesk.shared.base.spaces import Audience
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Person
+from nightdesk.shared.domain.work import approvals
+
+OPERATOR = "operator"
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str = OPERATOR
+    audience: Audience | None = None  # None for the operator, who sees every space
+
+    @property
+    def is_operator(self) -> bool:
+        return self.audience is None
+
+
+def issue(tx: Tx, name: str, spaces: list[str] | None) -> str:
+    """Return a new token, which replaces any that the person had. With no `spaces`, they keep the ones they have."""
+    person, token = tx.get(Person, name) or Person(name=name), f"nd_{secrets.token_urlsafe(32)}"
+    person.token_hash, person.suspended = digest(token), False
+    if spaces is not None:
+        person.spaces = spaces
+    tx.add(person)
+    return token
+
+
+def revoke(tx: Tx, person: Person) -> None:
+    person.token_hash = None
+    approvals.cancel(tx, approver=person.name)
+
+
+def identify(tx: Tx, token_hash: str) -> Caller | None:
+    person = tx.scalars(select(Person).where(Person.token_hash == token_hash, ~Person.suspended)).first()
+    return Caller(person.name, Audience.of_person(person.name, person.spaces)) if person else None

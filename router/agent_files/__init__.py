@@ -1,0 +1,1 @@
+"""The prompts, rules, skills and thinkers that the team writes."""

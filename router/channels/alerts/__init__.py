@@ -1,0 +1,1 @@
+"""Alertmanager's and Grafana's alerts."""

@@ -1,0 +1,1 @@
+"""Mail, in by IMAP or webhook and out by SMTP."""

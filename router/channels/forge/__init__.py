@@ -1,0 +1,1 @@
+"""What the GitHub and GitLab channels share."""

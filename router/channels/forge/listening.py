@@ -1,0 +1,384 @@
+"""The receiving half of the GitHub and GitLab channels: an event's sender and space, its history, and polling."""
+
+import asyncio
+import logging
+import re
+import time
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import ClassVar
+
+from cachetools import LRUCache, TTLCache
+
+from nightdesk.router.channels.base import (
+    ChannelError,
+    CredentialsError,
+    Forge,
+    UnreadableError,
+    public_space,
+)
+from nightdesk.router.channels.forge import known_threads
+from nightdesk.router.channels.forge.client import RefusedError
+from nightdesk.router.channels.forge.events import BY_OTHER, Account, Event, Json, Place, digest, reading, trigger
+from nightdesk.router.channels.hub import Hub
+from nightdesk.router.intake.edits import DELETED
+from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Incoming
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import clean, clip
+from nightdesk.shared.db.schema import SenderRole
+from nightdesk.shared.domain.work.pulls import WORLD
+from nightdesk.shared.settings import channels
+
+log = logging.getLogger(__name__)
+
+_HOOK_SECONDS = 5  # a forge waits ten for our answer
+_HISTORY_SECONDS = 3
+_HISTORY = 30
+_MEMBER_SECONDS = 300
+_NAMES_SECONDS = 60
+_RECHECKS = 10  # threads that one round looks through for deletions
+_OVERLAP = 300  # covers clocks that differ, and lists that lag
+_KEEP_SECONDS = 86400
+
+
+@dataclass(frozen=True)
+class Window:
+    """The span of time that one polling round covers."""
+
+    began: datetime  # when the repository was first listened to. What is older is never replayed
+    since: datetime  # what has not changed since then was seen by an earlier round
+
+    def has(self, stamp: str | None) -> bool:
+        return stamp is not None and datetime.fromisoformat(stamp) >= self.began
+
+    def is_fresh(self, stamp: str | None) -> bool:
+        return stamp is not None and datetime.fromisoformat(stamp) >= self.since
+
+    def written(self, made: str, changed: str, event: Event) -> Iterator[Event]:
+        if self.has(made):
+            yield event
+            if changed != made:  # the text may be the same, which intake finds out
+                yield event.edited(changed)
+
+
+class ListeningForge(Forge):
+    max_hook_bytes = 25 * 2**20
+    service: ClassVar[str]
+    tells_of_deletions: ClassVar[bool] = False  # by webhook
+
+    def __init__(self, hub: Hub, settings: channels.Forge) -> None:
+        self._hub, self._settings = hub, settings
+        self._names = {name.lower(): name for name in settings.repositories}
+        self._aliases: dict[str | int, str] = {}  # the settings' names, by their repositories' ids and present names
+        self._aliases_due = 0.0
+        self._me: Account | None = None
+        self._writers = TTLCache[tuple[str, str], bool](10_000, _MEMBER_SECONDS)
+        self._seen = LRUCache[tuple[str, str], str](50_000)  # spares the store; it is the keys that deduplicate
+        self._noted = TTLCache[str, bool](1000, _MEMBER_SECONDS)
+        self._checked = LRUCache[Place, float](1000)
+        if settings.webhook_secret is not None and not settings.webhook_secret.get_secret_value():
+            raise UserError(f"{hub.source}.webhook_secret is empty. Leave it out to poll instead")
+        if settings.token and not re.fullmatch("[!-~]+", settings.token.get_secret_value()):
+            raise UserError(f"{hub.source}.token has a character that no token has, such as a space or a line break")
+        for name in settings.repositories:
+            if not re.fullmatch(r"[\w.-]+(/[\w.-]+)+", name):
+                raise UserError(f"{hub.source}.repositories: {name!r} is not a name like owner/repository")
+
+    @abstractmethod
+    async def _identify(self) -> Account: ...
+
+    @abstractmethod
+    async def _can_write(self, repository: str, account: Account) -> bool: ...
+
+    @abstractmethod
+    async def _locate(self, repository: str) -> Place:
+        """Return the repository's id and present name."""
+
+    async def _inquire(self, event: Event) -> Event:
+        """Return the event with what a webhook omits about who wrote its text and who can read it."""
+        return event
+
+    @abstractmethod
+    async def _ask_for(self, place: Place, ref: str) -> None:
+        """Fetch the comment or issue with this `Event.ref`, raising the forge's refusal if it is gone."""
+
+    @abstractmethod
+    async def _complete(self, event: Event) -> Event:
+        """Return a CI event with what it omits filled in, such as its pull request."""
+
+    @abstractmethod
+    async def _conversation(self, place: Place) -> list[Event]:
+        """Return an issue's or pull request's description, and then its comments."""
+
+    @abstractmethod
+    def _poll(self, repository: str, window: Window) -> AsyncIterator[Event]: ...
+
+    @abstractmethod
+    def _reconcile(self, repository: str, number: int, window: Window) -> AsyncIterator[Event]: ...
+
+    def space_of(self, repository: str) -> str:
+        return self._settings.repositories[repository].space
+
+    @property
+    def takes_hooks(self) -> bool:
+        return self._settings.webhook_secret is not None
+
+    async def _receive(self, events: Sequence[Event]) -> None:
+        """Store a webhook's events. A forge never resends, so one that can't be judged now is kept for `listen`."""
+        for index, event in enumerate(events):
+            event = event.but(text=clean(clip(event.text, MAX_TEXT_CHARS)))
+            try:
+                async with asyncio.timeout(_HOOK_SECONDS):
+                    event = await self._named(event)
+                    incoming = await self._judge(event)
+            except (ChannelError, TimeoutError) as error:
+                log.warning("%s: an event is kept for later: %s", self._hub.source, str(error) or "no answer in time")
+                kept = {"at": time.time(), "event": event.model_dump()}
+                await self._hub.accept(cursors={f"later/{digest([event.place.repository, event.key])}": kept})
+            else:
+                if not (index and incoming.drop):  # one record of a webhook is enough
+                    await self._hub.accept(*await self._history(event, incoming), incoming)
+
+    async def _named(self, event: Event) -> Event:
+        """Return the event under its repository's name in the settings, which threads keep after a rename."""
+        place = event.place
+
+        def known() -> str | None:
+            name = place.repository.lower()
+            return self._names.get(name) or self._aliases.get(place.id or name) or self._aliases.get(name)
+
+        if not known() and time.monotonic() >= self._aliases_due:
+            await self._learn_names()
+        if name := known():
+            return event.but(place=place.but(repository=name))
+        unknown = event.but(key=f"unknown/{event.key}", drop="unknown_repository", ref=None)
+        return unknown.but(text="", title=None, line=None, run=None)
+
+    async def _learn_names(self) -> None:
+        aliases: dict[str | int, str] = {}
+        for name in self._settings.repositories:
+            try:
+                with self._answers():
+                    place = await self._locate(name)
+            except RefusedError as error:
+                if not error.is_(403, 404):
+                    raise
+            else:
+                aliases |= {place.repository.lower(): name, place.id or name: name}
+        self._aliases, self._aliases_due = aliases, time.monotonic() + _NAMES_SECONDS
+
+    def _unjudged(self, event: Event) -> Incoming:
+        """Return the trigger of an event that is dropped whoever sent it, without asking the forge."""
+        role: SenderRole = "member" if self._hub.person(event.author.login) else "bot"
+        return replace(trigger(self._hub.source, event, None, role, self._hub.sender), address=None, unheard=None)
+
+    async def _judge(self, event: Event) -> Incoming:
+        """Return the event's trigger, asking the forge for its sender's role and its audience."""
+        with self._answers():
+            if event.drop == "unknown_repository":
+                return self._unjudged(event)
+            if event.drop not in (None, BY_OTHER):
+                return await self._placed(event, self._unjudged(event))
+            await self._learn_own_account()
+            event = await (self._complete(event) if event.run else self._inquire(event))
+            event, role = await self._credited(event)
+            if event.place.public:
+                await self._note_readers(event.place.repository)
+            incoming = trigger(self._hub.source, event, self._me, role, self._hub.sender)
+            if not all(editor.login for editor in event.editors):  # nobody makes a request in another's name
+                incoming = replace(incoming, addressed=False)
+            return await self._placed(event, incoming)
+
+    async def _note_readers(self, repository: str) -> None:
+        """Record whether the whole world can read the repository. Only then do its sessions get the open network."""
+        if repository not in self._noted:
+            world = (await self.remote(repository)).world
+            await self._hub.accept(cursors={WORLD + repository.lower(): world or None})
+            self._noted[repository] = world
+
+    async def _credited(self, event: Event) -> tuple[Event, SenderRole]:
+        """Return the event under the right author, and their role.
+
+        A text is a member's only if members wrote all of it. A member's edit is then credited to the editor.
+        """
+        if event.kind in ("ci", "closed"):
+            return event, "bot"
+        name, author = event.place.repository, event.author
+        role = await self._role(name, author)
+        others = {await self._role(name, editor): editor for editor in event.editors if not editor.same(author)}
+        event = event.but(drop=None)
+        if "outsider" in (role, *others):
+            return event.but(author=author if role == "outsider" else others["outsider"]), "outsider"
+        if event.kind != "edit" or not others:
+            return event, role
+        if "bot" in (role, *others):
+            return event.but(drop=BY_OTHER, ref=None), role
+        return event.but(author=others["member"] if others["member"].login else author), role
+
+    async def _role(self, repository: str, account: Account) -> SenderRole:
+        if account.bot or (self._me and self._me.same(account)):
+            return "bot"
+        if self._hub.person(account.login):
+            return "member"
+        key = (repository, f"{account.id}/{account.login}")
+        if (writes := self._writers.get(key)) is None:
+            writes = self._writers[key] = await self._can_write(repository, account)
+        return "member" if writes else "outsider"
+
+    async def _placed(self, event: Event, incoming: Incoming) -> Incoming:
+        place, policy = event.place, self._settings.repositories[event.place.repository]
+        space = incoming.space if spaces.is_public(incoming.space) else policy.space
+        confided = place.public and not event.internal and place.confided_by
+        if confided and await self._role(place.repository, confided) != "member":
+            space = public_space(incoming.source, incoming.thread)  # its author reads it, but no other outsider may
+        return replace(incoming, space=space, policy=policy)
+
+    async def _history(self, event: Event, incoming: Incoming) -> list[Incoming]:
+        """Return the triggers to store before this one: for a request, the thread as it reads now."""
+        if event.drop == DELETED and event.ref == f"issue/{event.place.number}":
+            known = await self._hub.read(known_threads.said, event.place)
+            return [await self._deletion(event.place, ref) for ref in known if ref != event.ref]
+        if not incoming.addressed or event.title is not None or not await self._hub.wants(incoming):
+            return []
+        known = await self._hub.read(known_threads.said, event.place)
+        try:
+            async with asyncio.timeout(_HISTORY_SECONDS):
+                with self._answers():
+                    opening, *comments = await self._conversation(event.place)
+                    found = await self._deletions(
+                        event.place, known.keys() - {each.ref for each in (opening, *comments)}
+                    )
+                refs = [comment.ref for comment in comments]
+                earlier = comments[: refs.index(event.ref)] if event.ref in refs else comments
+                judged = [(each, await self._judge(each)) for each in (opening, *earlier[-_HISTORY:])]
+        except (ChannelError, TimeoutError) as error:
+            log.warning("%s: no history for %s: %s", self._hub.source, incoming.thread, str(error) or "too slow")
+            return []
+        for each, read in judged:
+            read, before = replace(read, addressed=False, unheard=None), known.get(each.ref or "")
+            if read.kind == "echo" or read.space != incoming.space:
+                continue
+            if before and before.differs(each, read):
+                key = f"{read.key}/edit/{digest([read.text, before.trigger])}"
+                found.append(replace(read, kind="edit", status=None, key=key))
+            found.append(replace(read, key=f"history/{read.key}", drop="history"))
+        return found
+
+    async def _deletions(self, place: Place, missing: Iterable[str]) -> list[Incoming]:
+        """Return a deletion for each missing ref that is gone. Each is fetched, since a list may lag or shift."""
+        found = []
+        for ref in sorted(missing):
+            try:
+                await self._ask_for(place, ref)
+            except RefusedError as error:
+                if not error.is_(404, 410):
+                    raise
+                found.append(await self._deletion(place, ref))
+        if found:
+            await self._locate(place.repository)  # a repository that we can't see gives 404 too, and that is a fault
+        return found
+
+    async def _deletion(self, place: Place, ref: str) -> Incoming:
+        return await self._judge(Event(place=place, key=ref, ref=ref).deleted())
+
+    async def _recheck(self, place: Place) -> None:
+        self._checked[place] = time.monotonic()
+        known = await self._hub.read(known_threads.said, place)  # first, so that nothing newer seems to be missing
+        with self._answers():
+            try:
+                present = {each.ref for each in await self._conversation(place)} if known else set()
+            except RefusedError as error:
+                if not error.is_(404, 410):
+                    raise
+                present = set()
+            if deletions := await self._deletions(place, known.keys() - present):
+                await self._hub.accept(*deletions)
+
+    async def listen(self) -> None:
+        while True:
+            errors = await self._round()
+            await self._hub.report("; ".join(dict.fromkeys(map(str, errors[:3]))) or None)
+            await asyncio.sleep(max([self._settings.poll_seconds, *(error.retry_after for error in errors)]))
+
+    async def _round(self) -> list[ChannelError]:
+        """Poll every repository once, and return the errors. Only a rate limit ends the round early."""
+        now, cursors, errors = int(time.time()), await self._hub.cursors(), list[ChannelError]()
+
+        async def attempt(work: Callable[..., Awaitable[None]], *arguments: object) -> bool:
+            if any(error.retry_after for error in errors):
+                return False
+            try:
+                await work(*arguments)
+            except ChannelError as error:
+                errors.append(error)
+                return False
+            return True
+
+        keys = {name: f"repository/{name.lower()}" for name in self._settings.repositories}
+        changes: Json = {key: {"began": now, "since": now} for key in keys.values() if key not in cursors}
+        changes |= {key: None for key in cursors if key.startswith("repository/") and key not in keys.values()}
+        if changes:
+            await self._hub.accept(cursors=changes)
+            cursors |= changes
+        await attempt(self._learn_own_account)
+        for key in sorted((key for key in cursors if key.startswith("later/")), key=lambda key: cursors[key]["at"]):
+            await attempt(self._finish, key, cursors[key])
+        followed = await self._hub.followed()
+        for name, key in keys.items():
+            cursor = cursors[key]
+            window = Window(*(datetime.fromtimestamp(cursor[field], UTC) for field in ("began", "since")))
+            for pull in followed:
+                if pull.repository == name:
+                    await attempt(self._take, self._reconcile(name, pull.number, window))
+            # It moves in steps, so that most rounds repeat their requests, which GitHub then doesn't count.
+            since = max(cursor["since"], (now // _OVERLAP - 1) * _OVERLAP)
+            if (self.takes_hooks or await attempt(self._take, self._poll(name, window))) and since > cursor["since"]:
+                await self._hub.accept(cursors={key: cursor | {"since": since}})
+        if not (self.takes_hooks and self.tells_of_deletions):
+            watched = [p for p in await self._hub.read(known_threads.watched) if p.repository in keys]
+            for place in sorted(watched, key=lambda place: self._checked.get(place, 0))[:_RECHECKS]:
+                await attempt(self._recheck, place)
+        return errors
+
+    async def _learn_own_account(self) -> None:
+        with self._answers():
+            self._me = self._me or await self._identify()
+
+    async def _finish(self, key: str, kept: Json) -> None:
+        event = Event.model_validate(kept["event"])
+        try:
+            event = await self._named(event)
+            incoming = await self._judge(event)
+        except ChannelError as error:
+            if isinstance(error, CredentialsError) or time.time() < kept["at"] + _KEEP_SECONDS:
+                raise
+            event = event.but(key=key, drop="forge_unreachable", text="", title=None, ref=None)
+            incoming = self._unjudged(event)
+        await self._hub.accept(*await self._history(event, incoming), incoming, cursors={key: None})
+
+    async def _take(self, events: AsyncIterator[Event]) -> None:
+        with self._answers():
+            async for event in events:
+                told = event.kind == "edit" and self.takes_hooks  # by a webhook, which also knows who edited
+                # Much else changes an issue's time, so an edit is known by its words.
+                edit = event.kind == "edit"
+                key = event.place.repository, f"{event.ref}/edit" if edit else event.key + event.version
+                words = digest([event.title, event.text]) if edit else ""
+                if not (event.drop or told) and self._seen.get(key) != words:
+                    incoming = await self._judge(event)
+                    await self._hub.accept(*await self._history(event, incoming), incoming)
+                    self._seen[key] = words
+
+    @classmethod
+    @contextmanager
+    def _answers(cls) -> Iterator[None]:
+        """Turn an answer of the wrong shape, such as a proxy's page, into a `ChannelError`."""
+        try:
+            with reading(cls.service):
+                yield
+        except UnreadableError as error:
+            raise ChannelError(f"an answer could not be read, as {error}") from None

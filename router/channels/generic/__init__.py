@@ -1,0 +1,1 @@
+"""A signed webhook for any other service."""

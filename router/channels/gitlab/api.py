@@ -1,0 +1,70 @@
+"""Requests to GitLab."""
+
+import itertools
+import time
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import httpx
+
+from nightdesk.router.channels.forge.client import Client, RefusedError
+from nightdesk.router.channels.forge.events import Json
+
+
+class Api:
+    """GitLab's REST API. Each `path` argument is relative to the project's own URL."""
+
+    def __init__(self, http: httpx.AsyncClient, url: str, token: str) -> None:
+        self._client = Client("GitLab", "gitlab.token", http, _refusal)
+        self._url, self._headers = f"{url.rstrip('/')}/api/v4", {"private-token": token}
+
+    def _at(self, project: object, path: str) -> str:
+        return f"{self._url}/projects/{quote(str(project), safe='')}{path}"
+
+    async def user(self) -> Any:
+        return (await self._client.send("GET", f"{self._url}/user", self._headers)).json()
+
+    async def get(self, project: str, path: str = "") -> Any:
+        return (await self._client.send("GET", self._at(project, path), self._headers)).json()
+
+    async def all(self, project: str, path: str, **query: object) -> list[Json]:
+        return await self._pages(self._at(project, path), query)
+
+    async def members_of_group(self, group: str) -> list[Json]:
+        return await self._pages(f"{self._url}/groups/{quote(group, safe='')}/members/all", {})
+
+    async def _pages(self, url: str, query: dict[str, object]) -> list[Json]:
+        """Fetch every page by number. The `next` link names the server as it knows itself, which may be wrong."""
+        items: list[Json] = []
+        for page in itertools.count(1):
+            paged = urlencode(query | {"per_page": 100, "page": page})
+            response = await self._client.send("GET", f"{url}?{paged}", self._headers)
+            items += response.json()
+            if "next" not in response.links:
+                break
+        return items
+
+    async def create(self, project: str, path: str, **data: object) -> Any:
+        try:
+            return (await self._client.send("POST", self._at(project, path), self._headers, json=data)).json()
+        except RefusedError as error:
+            if not error.is_(405):
+                raise
+        moved = self._at((await self.get(project))["id"], path)  # only a GET is redirected from a project's old path
+        return (await self._client.send("POST", moved, self._headers, json=data)).json()
+
+    async def download(self, project: str, path: str) -> bytes:
+        return await self._client.download(self._at(project, path), self._headers)
+
+
+def _refusal(response: httpx.Response, what: str) -> RefusedError:
+    try:
+        data = response.json()
+        message = data.get("message") or data.get("error_description") or data["error"]
+    except (AttributeError, KeyError, ValueError):
+        message = response.reason_phrase
+    headers, wait = response.headers, None
+    if response.status_code == 429:
+        after, reset = headers.get("Retry-After", ""), headers.get("RateLimit-Reset", "")
+        wait = float(after) if after.isdecimal() else max(1, int(reset) - time.time()) if reset.isdecimal() else 60
+    return RefusedError("GitLab", response.status_code, what, message, wait)

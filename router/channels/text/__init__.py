@@ -1,0 +1,1 @@
+"""Markdown and HTML, as the channels need them."""

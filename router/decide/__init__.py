@@ -1,0 +1,1 @@
+"""The Router's turn: a light model decides what each trigger needs."""

@@ -1,0 +1,131 @@
+"""Chooses the triggers for the Router's next model call, and writes them out with their context."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from sqlalchemy import ColumnElement, case, func, or_, select
+
+from nightdesk.router.decide import remembering, roster
+from nightdesk.shared.base.text import Event, clip, json_line, json_lines, steer_event, tokens
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Owner, Session, Trigger
+from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.team import lists, schedules
+from nightdesk.shared.domain.work import inbox
+from nightdesk.shared.model.context import History
+from nightdesk.shared.settings import repositories
+from nightdesk.shared.settings.main import Settings
+
+MAX_TRIGGERS = 50
+_LOOKED_AT = 2 * MAX_TRIGGERS
+_PARTS = 7  # overheard triggers are split this many ways after a failed call. Urgent ones go one by one
+_TEXT_CHARS = 6000  # enough to route by; a Worker gets the whole text, and a report is passed on whole
+_SESSIONS = 40
+_MACHINES = 10
+_SCHEDULES = 20
+_FORWARDS = 500
+_URGENT_PER_OVERHEARD = 3
+_URGENT = or_(Trigger.addressed, Trigger.kind == "report")
+_OVERHEARD = ~_URGENT
+
+
+@dataclass(frozen=True)
+class Batch:
+    space: str
+    history: History
+    events: str
+    triggers: list[int]
+    noted: list[int]  # the forwarded triggers that `events` mentions
+    bare: str = ""  # the events with no context but the time
+    threads: Sequence[int] = ()
+    suspect: bool = False  # its triggers were in a call that failed
+    probe: bool = False  # if its call fails, find out whether the model answers other requests
+    usage: int = 0  # the id of the budget reservation for its call
+
+
+def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigger], float | None]:
+    """Return the candidates for the next batch, and the time at which the first trigger that awaits a retry is due.
+
+    Urgent triggers go first, with every fourth place kept for an overheard one. Triggers that were in a failed call are
+    tried apart from the rest, and in turn with it.
+    """
+    taken = {number for batch in slow for number in batch.triggers}
+    held = {thread for batch in slow if not batch.suspect for thread in batch.threads}  # to keep their order
+    found = [[t for t in _round_robin(tx, space, sort) if t.id not in taken] for sort in (_URGENT, _OVERHEARD)]
+    retry_at = min((t.not_before for sort in found for t in sort if t.not_before > tx.now), default=None)
+    urgent, overheard = ((t for t in sort if t.not_before <= tx.now and t.thread_id not in held) for sort in found)
+    ordered: list[Trigger] = []
+    while more := list(chain(islice(urgent, _URGENT_PER_OVERHEARD), islice(overheard, 1))):
+        ordered += more
+    first = next(iter(ordered), None)
+    if first and first.failures:
+        alike = [t for t in ordered if (t.failures, t.urgent) == (first.failures, first.urgent)]
+        return alike[: max(1, MAX_TRIGGERS // _PARTS**first.failures) if not first.urgent else 1], retry_at
+    return [trigger for trigger in ordered if not trigger.failures][:MAX_TRIGGERS], retry_at
+
+
+def _round_robin(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]:
+    """Return each person's first pending trigger, then their second, and so on, so that no flood holds up others."""
+    found = tx.rows(Trigger, sort, state="pending", space=space, limit=_LOOKED_AT)
+    if len(found) == _LOOKED_AT:
+        person = case((Trigger.kind == "report", Session.requester), else_=Trigger.sender)
+        place = func.row_number().over(partition_by=person, order_by=Trigger.id)
+        query = select(Trigger.id).outerjoin(Session, Trigger.session_id == Session.id)
+        query = query.where(sort, Trigger.state == "pending", Trigger.space == space)
+        found = tx.rows(Trigger, id=list(tx.scalars(query.order_by(place, Trigger.id).limit(_LOOKED_AT))))
+    people = {t: t.session.requester if t.is_report and t.session else t.sender for t in found}
+    seen, places = Counter[str](), {}
+    for trigger, name in people.items():
+        places[trigger], seen[name] = seen[name], seen[name] + 1
+    return sorted(found, key=lambda trigger: (places[trigger], seen[people[trigger]]))  # people with fewer go first
+
+
+def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settings: Settings) -> Batch:
+    """Build a batch of the candidates that fit half the token budget (at least one), in their order of arrival."""
+    lines: dict[Trigger, str] = {}
+    room = budget // 2
+    for trigger in candidates:
+        line = json_line(_event(trigger))
+        if (room := room - tokens(line)) < 0 and lines:
+            break
+        lines[trigger] = line
+    triggers = sorted(lines, key=lambda trigger: trigger.id)
+    forwarded = tx.rows(Trigger, unnoted=True, space=owner.space, limit=_FORWARDS)
+    context: list[Event] = [{"kind": "clock", "now": schedules.when(tx.now, settings.zone)}]
+    if names := list(repositories.granted(settings, owner.space)):
+        context.append({"kind": "repositories", "workers_can_check_out": names[:_SESSIONS]})
+        context += lists.unlisted("repositories", len(names) - _SESSIONS)
+    if any(trigger.addressed for trigger in triggers):
+        context += _first("schedules", lists.of_schedules(tx, owner.space), _SCHEDULES)
+    context += _first("machines", lists.of_machines(tx, owner.space), _MACHINES)
+    context += roster.events(tx, owner.space, triggers, min(_SESSIONS, max(3, budget // 300)))
+    if forwarded:
+        counts = Counter(Session.ref_of(trigger.session_id) for trigger in forwarded if trigger.session_id)
+        context.append({"kind": "forwarded", "messages_by_session": dict(counts)})
+    history, used = steps.history(tx, owner), budget // 2 - room + tokens(json_lines(context))
+    context += remembering.lines(tx, owner.space, triggers, history, budget, used)
+    if again := ", ".join(trigger.ref for trigger in triggers if trigger.corrected):
+        text = f"Your last reply left {again} unhandled. Handle each now with a tool call; a report needs `reply`."
+        context.append(steer_event(steps.SERVICE, text))
+    events = "\n".join([json_lines(context), *(lines[trigger] for trigger in triggers)])
+    bare = "\n".join([json_line(context[0]), *(lines[trigger] for trigger in triggers)])
+    numbers, noted, threads = [t.id for t in triggers], [t.id for t in forwarded], [t.thread_id for t in triggers]
+    return Batch(owner.space, history, events, numbers, noted, bare, threads, any(t.failures for t in triggers))
+
+
+def _event(trigger: Trigger) -> Event:
+    event = inbox.trigger_event(trigger)
+    del event["text"]
+    if trigger.files:
+        event["files"] = len(trigger.files)
+    if not trigger.is_report and (session := trigger.session or trigger.thread.session):
+        event |= {"session": session.ref, "outcome": session.state}
+        if trigger.reason:
+            event["note"] = trigger.reason
+    return event | {"text": clip(trigger.wording, _TEXT_CHARS)}
+
+
+def _first(name: str, entries: list[Event], most: int) -> list[Event]:
+    return [*entries[:most], *lists.unlisted(name, len(entries) - most)]

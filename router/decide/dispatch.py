@@ -1,0 +1,211 @@
+"""Hands triggers to sessions: a new one by `dispatch`, an existing one by `steer`."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select
+
+from nightdesk.router.decide.tools import Dispatch
+from nightdesk.router.intake import earlier
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.broker import Lane
+from nightdesk.shared.base.text import Event, headline, steer_event
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import InboxItem, Machine, Pull, Session, Thread, Trigger
+from nightdesk.shared.domain.team import grants, lists, mcp_grants, memories, placement, skills
+from nightdesk.shared.domain.work import hosts, inbox, jobs, pulls, sessions
+from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.settings import repositories, roles
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
+
+MAX_ROUNDS = 5
+_ROUNDS_SPENT = "this work has gone round too often with no word from a person. Reply with where it stands."
+_FOLLOW = (
+    "Another session opened this pull request, and it is yours now. Answer its reviewers and fix its CI. Its branch "
+    "has been checked out for you, as that job's event says. Don't guess at how it came about."
+)
+
+
+def dispatch(
+    tx: Tx, tool: Dispatch, triggers: Sequence[Trigger], quoted: Sequence[Trigger], settings: Settings
+) -> Session:
+    """Start a session for `triggers`, which are in the batch. `quoted` are older ones that the Router also named."""
+    reporters = [trigger.session for trigger in triggers if trigger.is_report and trigger.session]
+    from_person = any(trigger.role == "member" and trigger.kind != "reminder" for trigger in triggers)
+    rounds = max(reporter.rounds for reporter in reporters) + 1 if reporters and not from_person else 0
+    if rounds > MAX_ROUNDS:
+        raise ToolError(_ROUNDS_SPENT)
+    for reporter in reporters:  # so that one session's many reports can't each start a chain of full length
+        reporter.rounds = max(reporter.rounds, rounds)
+    asking = [trigger for trigger in triggers if _asks(trigger)]
+    # Work that someone asked for must end visibly. Unasked work is silent unless a member's words prompt it.
+    vouched = tool.speculative is False and any(trigger.role == "member" for trigger in triggers)
+    first = (asking or [trigger for trigger in triggers if trigger.role == "member"] or triggers)[0]
+    requester = first.session.requester if first.is_report and first.session else first.sender
+    if tool.machine:
+        _check_machine(tx, tool.machine, first.space, requester, triggers)
+    session = Session(
+        space=first.space,
+        requester=requester,
+        brief=tool.brief,
+        speculative=not (asking or vouched),
+        began_speculative=not (asking or vouched),
+        machine=tx.get(Machine, tool.machine) if tool.machine else placement.least_loaded(tx),
+        state="queued",
+        rounds=rounds,
+        judged_at=tx.now,
+        began_at=tx.now,
+        created_at=tx.now,
+        links=[],
+    )
+    tx.insert(session)
+    owners.of_session(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
+    known = [*skills.events(tx, session.space), *_memories(tx, session, triggers)]
+    for event in (*_opening_events(tx, session, settings), *known):
+        inbox.put(tx, session, "task", event)
+    earlier.give(tx, session, triggers, quoted)
+    for trigger in triggers:
+        inbox.link(session, trigger.thread, asked=trigger in asking).attached |= trigger.kind in ("alert", "ci")
+        trigger.state, trigger.reason, trigger.session = "dispatched", None, session
+        inbox.put(tx, session, "task", inbox.for_worker(tx, trigger), trigger)
+        # Speculation never takes a thread from work that is under way.
+        if not (session.speculative and trigger.thread.live_session):
+            trigger.thread.session = session
+    return session
+
+
+def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
+    """Give a pull request's follower its task and its checkout, just before the first event that it has to read."""
+    if not pulls.is_follower(session) or tx.first(InboxItem, session_id=session.id, kind="task"):
+        return
+    brief, *rest = _opening_events(tx, session, settings)
+    pull = tx.rows(Pull, session_id=session.id)[0]
+    about = {"kind": "pull_request", "text": _FOLLOW, "repository": pull.repository, "url": pull.url}
+    about |= {"base": pull.base, "title": pull.title, "body": pull.body}
+    brief = {key: value for key, value in brief.items() if key not in ("requester", "speculative")}
+    for event in (brief, *rest, *skills.events(tx, session.space), about):
+        inbox.put(tx, session, "task", event)
+    checkout = {"type": "checkout", "source": pull.source, "repository": pull.repository, "ref": None, "first": True}
+    jobs.errand(tx, session, checkout).announce = True
+
+
+def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, after_report: bool) -> None:
+    if pulls.is_follower(session) and not tx.first(InboxItem, session_id=session.id, kind="task"):
+        raise ToolError(f"{session.ref} only waits for reviews and CI on its pull request. Reply or dispatch.")
+    if pulls.is_kept_apart(session):
+        raise ToolError(f"{session.ref} answers a pull request's readers, and hears only them. Reply or dispatch.")
+    if not all(inbox.accepts(session, trigger) for trigger in triggers):
+        raise ToolError(f"{session.ref} can't take these triggers from their senders. Reply or dispatch.")
+    if session.machine and session.machine.owner and not session.live:
+        _check_machine(tx, session.machine.id, session.space, session.requester, triggers)
+    if after_report and all(trigger.is_report for trigger in triggers):
+        if session.rounds >= MAX_ROUNDS:
+            raise ToolError(_ROUNDS_SPENT)
+        session.rounds += 1
+    threads = {trigger.thread for trigger in triggers}
+    if other := next((t for t in triggers if t.addressed and t.sender != session.requester), None):
+        notice = f"{other.sender} added to {sessions.title(session)}: {headline(other.wording, 200)}"
+        sessions.notify(tx, session, notice, skip=threads)
+    if not session.live:
+        sessions.reopen(tx, session)
+    inbox.put(tx, session, "steer", steer_event("router", text))
+    earlier.give_files(tx, session, [trigger for trigger in triggers if not trigger.is_report])
+    for trigger in triggers:
+        if trigger.is_report and trigger.session is session:
+            trigger.state, trigger.reason = "forwarded", f"the Router steered {session.ref} instead"
+            continue
+        if _asks(trigger):
+            session.speculative &= trigger.addressed  # `forward` ends it for a request, and notes who asked
+            inbox.link(session, trigger.thread, asked=True)
+            trigger.thread.session = trigger.thread.live_session or session
+        inbox.forward(tx, session, trigger)
+
+
+def attach(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
+    """Give the triggers' threads to the session, so that they get its outcome."""
+    if not session.live or session.following:
+        raise ToolError(f"{session.ref} has given its outcome. Reply with it, steer, or dispatch.")
+    if not all(inbox.accepts(session, trigger) and not trigger.is_report for trigger in triggers):
+        raise ToolError(f"{session.ref} can't take these triggers. Reply or dispatch.")
+    for trigger in triggers:
+        inbox.link(session, trigger.thread, asked=False).attached = True
+        trigger.thread.session = trigger.thread.live_session or session
+        inbox.forward(tx, session, trigger)
+
+
+def catch_up(tx: Tx, threads: set[Thread], batch: Sequence[int], delay: float) -> None:
+    """Forward what came in on newly owned threads while the Router was deciding, and talk that it passed over."""
+    query = select(Trigger).where(Trigger.state == "pending", Trigger.thread_id.in_(t.id for t in threads))
+    fresh = query.where(Trigger.id.not_in(batch) | ~Trigger.addressed, Trigger.kind != "report", ~Trigger.handed_back)
+    for trigger in tx.scalars(fresh.order_by(Trigger.id)).all():
+        if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
+            inbox.forward(tx, session, trigger, delay=delay)
+            trigger.unnoted = True
+
+
+def _check_machine(tx: Tx, name: str, space: str, requester: str, triggers: Sequence[Trigger]) -> None:
+    """Refuse a machine that can't be used here. Only its owner's own request starts work on a personal machine."""
+    machine = tx.get(Machine, name)
+    if machine is None or not placement.may_use(machine, space, requester):
+        raise ToolError(
+            f"there is no machine {headline(name, 64)} here. A personal machine serves only its owner, in their "
+            "direct messages. For the shared machines, dispatch with no `machine`."
+        )
+    asked = [trigger for trigger in triggers if trigger.addressed and trigger.kind != "reminder"]
+    if machine.owner and not any((trigger.sender, trigger.role) == (machine.owner, "member") for trigger in asked):
+        raise ToolError(f"work on {machine.id} starts only for a request from {machine.owner}, named in `triggers`.")
+
+
+def _asks(trigger: Trigger) -> bool:
+    """Return whether a person waits on this trigger: it is their own request, or a report on one."""
+    return trigger.addressed or (trigger.is_report and trigger.session is not None and not trigger.session.speculative)
+
+
+def _opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
+    brief: dict[str, object] = {"kind": "brief", "text": session.brief, "requester": session.requester}
+    if session.speculative:
+        brief["speculative"] = True
+    machine = session.machine or next(iter(placement.pool(tx)), None)
+    if secrets := grants.usable_by(tx, session):
+        brief["secrets_in_environment"] = [secret.name for secret in secrets]
+    if hosted := {secret.name: secret.hosts for secret in secrets if secret.hosts}:
+        brief["secrets_only_for_hosts"] = hosted
+    if settings.worker.fork_depth:
+        brief["fork_models"] = roles.choices(settings.models)
+    if granted := repositories.granted(settings, session.space):
+        brief["repositories"] = list(granted)
+    if servers := mcp_grants.granted(settings, session):
+        brief["mcp_servers"] = {name: server.description for name, server in servers.items()}
+    if limits := hosts.briefing(tx, session, settings.sandbox):
+        brief["network"] = limits
+    if machine is None:
+        return [brief]
+    if machine.owner:
+        text = (
+            f"You are on {machine.id}, {machine.owner}'s own computer. These folders are their real files, not a copy; "
+            "commands start in the first. You may use the file tools there, and run the listed commands (* is any "
+            "further arguments), one at a time with no shell operators, optionally after `cd FOLDER &&`. Anything "
+            "else waits for the owner's approval, so ask for little."
+        )
+        policy = {"folders": machine.folders, "commands": machine.commands}
+        return [brief, {"kind": "workspace", "system": machine.system, "text": text} | policy]
+    copied = machine.workspace and not spaces.is_public(session.space)
+    holds = "Your working directory is empty."
+    if copied:
+        holds = (
+            f"Your working directory is a copy of {machine.workspace}. If you change it, say that "
+            f"`nightdesk apply {session.ref}` brings the changes there."
+        )
+    events: list[Event] = [brief, {"kind": "workspace", "system": machine.system, "text": holds}]
+    if copied and machine.instructions:
+        events.append({"kind": "conventions", "file": "AGENTS.md", "text": machine.instructions})
+    return events
+
+
+def _memories(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> list[Event]:
+    """Return the memory events for a new session. Work on a personal machine gets only its owner's memories."""
+    owner = session.machine.owner if session.machine else None
+    chosen, left_out = memories.chosen(
+        tx, session.space, triggers, memories.PROMPT_TOKENS, session.brief, only_from=owner
+    )
+    return [*map(memories.event, chosen), *lists.unlisted("memories", 0 if owner else left_out)]

@@ -1,0 +1,149 @@
+"""A space's Router turn: decide all that is pending, a batch to a model call.
+
+There is one call at a time, unless one is slow while the model answers others. A slow call about several triggers is
+given up, and they are tried apart. A slow call about one goes on beside the next.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.resources import files
+
+from nightdesk.router.decide import state
+from nightdesk.router.decide.batch import Batch
+from nightdesk.router.decide.tools import TOOLS
+from nightdesk.router.search import recall
+from nightdesk.shared.base.broker import Lane, Queue
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Owner
+from nightdesk.shared.domain.calls.summarizer import Summarizer
+from nightdesk.shared.domain.team.persona import Voice
+from nightdesk.shared.model.models import Answer, Models, Prompt, Question
+from nightdesk.shared.model.provider import Bill, ModelError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
+from nightdesk.shared.turns.runner import GAVE_UP, Turn
+
+CONTEXT_TOKENS = 40_000
+SLOTS = 20
+SLOW = 1 / 20  # of the model's time-out: 15 s by default
+_ORDER_SECONDS = 60  # how long a slow call keeps later triggers of its thread waiting
+_SHORTEST_SLOW_SECONDS = 5
+_MOST_SLOW_CALLS = 8
+_LOOK_SECONDS = 1
+
+
+@dataclass(eq=False)
+class _Call:
+    batch: Batch
+    bill: Bill = field(default_factory=Bill)
+    slow: asyncio.Event = field(default_factory=asyncio.Event)  # set when others need not wait for it
+
+
+def prompt(settings: Settings) -> Prompt:
+    system = files(__package__).joinpath("prompt.md").read_text("utf-8")
+    return Prompt("router", system, TOOLS.offered(settings), CONTEXT_TOKENS)
+
+
+def voice(models: Models, settings: Settings) -> Voice:
+    return Voice(models, prompt(settings), settings.name)
+
+
+class RouterLoop:
+    queue: Queue = "router"
+
+    def __init__(self, models: Models, settings: Settings) -> None:
+        self._models, self._settings = models, settings
+        self._voice = voice(models, settings)
+        self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
+
+    async def run(self, turn: Turn) -> None:
+        calls: dict[asyncio.Task[Answer | ModelError], _Call] = {}
+        try:
+            while True:
+                if len(calls) < _MOST_SLOW_CALLS and all(call.slow.is_set() for call in calls.values()):
+                    prompt, batch, parked = await turn.write(self._next, [call.batch for call in calls.values()])
+                    if parked:
+                        return
+                    if batch:
+                        call = _Call(batch)
+                        calls[asyncio.create_task(self._watched(turn, prompt, call))] = call
+                done, _ = await asyncio.wait(calls, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    if not await self._conclude(turn, calls.pop(task).batch, task.result()):
+                        return
+                if not calls and turn.crowded(Lane.ASKED):
+                    await turn.write(lambda tx, owner: owners.park(tx, owner, tx.now))
+                    return
+        finally:
+            for task in calls:
+                task.cancel()
+
+    def give_up(self, tx: Tx, owner: Owner) -> None:
+        state.abandon(tx, owner, GAVE_UP)
+
+    def _next(self, tx: Tx, owner: Owner, slow: list[Batch]) -> tuple[Prompt, Batch | None, bool]:
+        prompt, meter = self._voice.read(tx)
+        batch = state.next_batch(tx, owner, self._settings, meter, slow)
+        return prompt, batch, owner.lease_until is None
+
+    async def _conclude(self, turn: Turn, batch: Batch, outcome: Answer | ModelError) -> bool:
+        """Commit the call's answer or failure, and return whether the turn goes on."""
+        if isinstance(outcome, ModelError):
+            return await turn.write(state.model_failed, batch, outcome, self._settings)
+        found = await recall.for_router(turn.store, batch.space, outcome.reply.calls)
+        await turn.write(state.commit, batch, outcome, self._settings, found)
+        return True
+
+    async def _watched(self, turn: Turn, prompt: Prompt, call: _Call) -> Answer | ModelError:
+        asking, stuck = (
+            asyncio.create_task(self._ask(turn, prompt, call.batch, call.bill)),
+            asyncio.create_task(self._until_stuck(turn, prompt, call)),
+        )
+        try:
+            await asyncio.wait([asking, stuck], return_when=asyncio.FIRST_COMPLETED)
+            return (asking if asking.done() else stuck).result()
+        finally:
+            asking.cancel()
+            stuck.cancel()
+
+    async def _ask(self, turn: Turn, prompt: Prompt, batch: Batch, bill: Bill) -> Answer | ModelError:
+        """Call the model. If it refuses a lone trigger, ask once more without the history, which may be the cause."""
+        summaries = partial(self._summarizer.lines, turn)
+        question = Question(prompt, batch.history, batch.events, summaries, probe=batch.probe)
+        try:
+            return await self._models.answer(question, bill)
+        except ModelError as error:
+            if error.failure != "declined" or len(batch.triggers) > 1:
+                return error
+        try:
+            return await self._models.answer(replace(question, events=batch.bare, afresh=True), bill)
+        except ModelError as error:
+            return error
+
+    async def _until_stuck(self, turn: Turn, prompt: Prompt, call: _Call) -> ModelError:
+        """Return an error once a call about several triggers is slow while the model answers others promptly.
+
+        A slow call about one trigger is only marked as slow. A model that is slow for every request is waited for.
+        """
+        provider = self._models.first(prompt)
+        patience = max(provider.timeout * SLOW, _SHORTEST_SLOW_SECONDS)
+        while True:
+            await asyncio.sleep(_SHORTEST_SLOW_SECONDS if call.batch.suspect else patience)
+            asked = time.monotonic()
+            try:
+                await provider.probe(prompt.system, prompt.tools, call.bill)
+            except ModelError as error:
+                if error.timed_out:
+                    await turn.write(state.model_is_silent, error)
+                continue
+            if time.monotonic() - asked <= patience:
+                break
+        if len(call.batch.triggers) == 1:
+            call.slow.set()
+            await asyncio.sleep(_ORDER_SECONDS)
+            call.batch = replace(call.batch, threads=())
+            await asyncio.Event().wait()
+        detail = f"{provider.name} is slow to answer this batch, though it answers other requests"
+        return ModelError("unavailable", detail, timed_out=True, isolated=True, abandoned=True)

@@ -1,0 +1,92 @@
+"""The Router's past calls, read back from its trajectories."""
+
+import json
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from nightdesk.router.decide.replay.report import IGNORE, UNHANDLED
+from nightdesk.router.decide.tools import TOOLS, Reply
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Owner, Step, Trigger
+from nightdesk.shared.model.context import History, Window
+from nightdesk.shared.model.replies import Call, calls_of
+from nightdesk.shared.model.tools import Tool, ToolError
+
+RECALL = "recall"
+
+
+@dataclass(frozen=True)
+class Request:
+    history: History
+    events: str
+    triggers: list[Trigger]
+    calls: list[Call]  # what the model answered then
+
+
+def latest(tx: Tx, triggers: Collection[str], spaces: Collection[str], most: int) -> list[tuple[str, int]]:
+    """Return the space and `events` step of the last calls that were about these triggers, oldest first."""
+    routers = select(Owner.id).where(Owner.queue == "router", Owner.space.in_(spaces))
+    query = select(Step).where(Step.owner_id.in_(routers), Step.type == "events").order_by(Step.id.desc())
+    found: list[tuple[str, int]] = []
+    with tx.scalars(query.limit(2 * len(triggers)).execution_options(yield_per=100)) as steps:
+        for step in steps:
+            if len(found) == most:
+                break
+            if any(_ref(line) in triggers for line in step.content.split("\n")):
+                found.append((step.space, step.id))
+    return found[::-1]
+
+
+def request(tx: Tx, number: int, dropped: Collection[str]) -> Request:
+    """Rebuild a past request, without the triggers that the changed rules drop, or the old model's reasoning."""
+    events = tx.get_one(Step, number)
+    own = select(Step).where(Step.owner_id == events.owner_id)
+    reply = tx.scalars(own.where(Step.id > number, Step.type == "reply").order_by(Step.id).limit(1)).one()
+    rebuilds = own.where(Step.id < reply.id, Step.type == "rebuild").order_by(Step.id.desc())
+    rebuild = tx.scalars(rebuilds.limit(1)).first()
+    window = Window(**rebuild.data) if rebuild else Window()
+    shown = own.where(Step.position.is_not(None), Step.id >= window.start, Step.id < number).order_by(Step.id)
+    lines = [line for line in events.content.split("\n") if _ref(line) not in dropped]
+    triggers = [trigger for line in lines if (trigger := tx.find(Trigger, _ref(line)))]
+    history, calls = History(list(tx.scalars(shown)), False, window, number), calls_of(reply.data)
+    if any(call.name == RECALL for call in calls):  # it put some off, and the call that follows decides those
+        triggers = [trigger for trigger in triggers if trigger.decided_in == reply.id]
+    return Request(history, "\n".join(lines), triggers, calls)
+
+
+def _ref(line: str) -> str:
+    return str(json.loads(line)["trigger"]) if line.startswith('{"trigger"') else ""
+
+
+def decision(trigger: Trigger, calls: Sequence[Call]) -> tuple[str, str | None]:
+    """Return a label for what the calls do about a trigger, and apart from it their words, which always differ."""
+    tools: list[tuple[str, Tool]] = []
+    for call in calls:
+        with suppress(ToolError):
+            tools.append((call.name, TOOLS.parse(call)))
+    if looks_up := any(name == RECALL for name, _ in tools):  # so its replies are not sent, unless they are reports
+        tools = [(name, tool) for name, tool in tools if trigger.is_report or not isinstance(tool, Reply)]
+    about = [(name, tool) for name, tool in tools if trigger.ref in _named(tool)]
+    about = about or [(name, tool) for name, tool in tools if not _named(tool) and _is_implied(tool, trigger)]
+    about = [(name, tool) for name, tool in about if name != IGNORE] or about
+    labels = sorted({_label(name, tool) for name, tool in about})
+    words = (getattr(tool, "text", None) or getattr(tool, "brief", None) for _, tool in about)
+    otherwise = RECALL if looks_up else UNHANDLED if trigger.urgent else IGNORE
+    return " and ".join(labels) or otherwise, next(filter(None, words), None)
+
+
+def _named(tool: Tool) -> list[str]:
+    return list(filter(None, getattr(tool, "triggers", None) or [getattr(tool, "trigger", None)]))
+
+
+def _is_implied(tool: Tool, trigger: Trigger) -> bool:
+    return tool.thread == trigger.thread.name if isinstance(tool, Reply) else trigger.addressed
+
+
+def _label(name: str, tool: Tool) -> str:
+    if getattr(tool, "speculative", None):
+        return f"{name} speculatively"
+    return f"{name} {getattr(tool, 'session', '')}".strip()

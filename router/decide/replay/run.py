@@ -1,0 +1,152 @@
+"""One replay: rules for every trigger, then the model for the latest batches, if the model or its prompt changes."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+
+from sqlalchemy import select
+
+from nightdesk.router.decide import loop
+from nightdesk.router.decide.replay import recorded, under_rules
+from nightdesk.router.decide.replay.report import Difference, Progress, Report, Trial
+from nightdesk.router.intake.filtering import rule_files
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.spaces import Audience
+from nightdesk.shared.base.text import headline
+from nightdesk.shared.db.database import Store, Tx
+from nightdesk.shared.db.schema import Owner, Session, Trigger
+from nightdesk.shared.domain.team import persona
+from nightdesk.shared.domain.team.persona import Changes, Voice
+from nightdesk.shared.domain.work import budgets, halt
+from nightdesk.shared.model.models import Models, Prompt
+from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.settings import roles
+from nightdesk.shared.settings.main import Model, Settings
+from nightdesk.shared.settings.rules import Rule
+
+_PAGE = 250
+
+
+def bears_on_router(path: str) -> bool:
+    return rule_files.is_rules(path) or path in persona.FILES["router"]
+
+
+def check(changes: Changes) -> None:
+    for path, text in changes.items():
+        if rule_files.is_rules(path) and (doubts := rule_files.parse(path, text or "").faults):
+            raise UserError("; ".join(doubts))
+        if fault := persona.fault(path, text or ""):
+            raise UserError(fault)
+
+
+class Replay:
+    def __init__(self, store: Store, settings: Settings, trial: Trial, payer: int | None = None) -> None:
+        """`store` shows what the caller may see. `payer` is the session whose budget it counts against too."""
+        check(trial.files)
+        self._store, self._settings, self._trial, self._payer = store, settings, trial, payer
+        self._prompts = {path: text for path, text in trial.files.items() if path in persona.FILES["router"]}
+        self._chain = _chain(settings, trial.model) if trial.calls and (trial.model or self._prompts) else []
+        self._heard: dict[str, str] = {}  # the space of each trigger that the changed rules let through
+        self._dropped: set[str] = set()
+        self.report = Report()
+
+    async def run(self) -> AsyncIterator[Progress]:
+        """Run the replay, yielding its progress and filling in `report`."""
+        async for progress in self._rules():
+            yield progress
+        if self._chain:
+            async for progress in self._model():
+                yield progress
+        self.report.differences.sort(key=lambda difference: difference.rank)
+
+    async def _rules(self) -> AsyncIterator[Progress]:
+        trial = self._trial
+        present, changed = await self._store.read(lambda tx: [rule_files.current(tx, c) for c in ({}, trial.files)])
+        numbers = await self._store.read(_latest, trial)
+        for start in range(0, len(numbers), _PAGE):
+            page = await self._store.read(_load, numbers[start : start + _PAGE])
+            await asyncio.to_thread(under_rules.check_speed, [rule for rule in changed if rule not in present], page)
+            await asyncio.to_thread(self._rule_on, page, changed, present)
+            self.report.triggers += len(page)
+            yield Progress(stage="triggers", done=self.report.triggers, total=len(numbers))
+
+    def _rule_on(self, page: list[Trigger], changed: list[Rule], present: list[Rule]) -> None:
+        for trigger in page:
+            after, now = (
+                under_rules.dropped_by(trigger, self._settings.rules, from_files) for from_files in (changed, present)
+            )
+            if difference := under_rules.difference(trigger, after, now):
+                self.report.differences.append(difference)
+            if after:
+                self._dropped.add(trigger.ref)
+            elif self._trial.model or not spaces.is_public(trigger.space):  # no prompt file reaches a public space
+                self._heard[trigger.ref] = trigger.space
+
+    async def _model(self) -> AsyncIterator[Progress]:
+        report, models = self.report, await Models.load({"router": self._chain})
+        voice = loop.voice(models, self._settings)
+        batches = await self._store.read(recorded.latest, self._heard, set(self._heard.values()), self._trial.calls)
+        for done, (space, number) in enumerate(batches):
+            yield Progress(stage="model calls", done=done, total=len(batches))
+            own = self._store.seen_by(Audience.of_prompts(space))
+            request = await own.read(recorded.request, number, self._dropped)
+            if not any(trigger.ref in self._heard for trigger in request.triggers):  # a look-up, or a correction
+                continue
+            if isinstance(ready := await own.write(self._reserve, voice, space, request), str):
+                report.stopped = ready
+                return
+            prompt, usage = ready
+            try:
+                reply = (await models.ask(prompt, request.history, request.events)).reply
+            except ModelError as error:
+                await own.write(budgets.settle, usage, error)
+                report.stopped = f"the model failed: {headline(str(error), 300)}"
+                return
+            await own.write(budgets.settle, usage, reply)
+            report.calls, report.usd = report.calls + 1, report.usd + reply.cost_usd
+            report.tokens += reply.usage["input_tokens"] + reply.usage["output_tokens"]
+            for trigger in (trigger for trigger in request.triggers if self._heard.pop(trigger.ref, None)):
+                report.asked += 1
+                before, _ = recorded.decision(trigger, request.calls)
+                after, words = recorded.decision(trigger, reply.calls)
+                if before != after:
+                    report.differences.append(Difference.of(trigger, before, after, words=words))
+        yield Progress(stage="model calls", done=len(batches), total=len(batches))
+
+    def _reserve(self, tx: Tx, voice: Voice, space: str, request: recorded.Request) -> tuple[Prompt, int] | str:
+        """Reserve budget, or return why not. It counts as unasked work, so it never uses up what requests need."""
+        if halt.current(tx):
+            return "all work is halted"
+        prompt, meter = voice.read(tx, {} if spaces.is_public(space) else self._prompts)
+        nobody = Owner(id="replay", queue="router", space=space, generation=0)
+        payer = tx.get(Session, self._payer) if self._payer else None
+        estimate = meter.estimate(request.history, request.events)
+        granted = budgets.reserve(tx, nobody, self._settings.budget, estimate, payer, unasked=True)
+        if isinstance(granted, budgets.Refusal):
+            return f"its share of the {granted.cap.replace('_', ' ')} budget is spent"
+        granted.role = "replay"
+        return prompt, granted.id
+
+
+def _chain(settings: Settings, name: str | None) -> list[Model]:
+    """Return the models to ask. A model under trial has no fallback, whose answers would pass for its own."""
+    models = settings.models
+    if name in roles.choices(models):
+        chain = roles.choose(models, os.environ).get(roles.choice_key(name or ""), [])[:1]
+    elif name:
+        chain = [roles.on_trial(name, models, os.environ)]
+    else:
+        chain = roles.choose(models, os.environ).get("router", [])
+    if not chain:
+        raise UserError(roles.NO_MODEL)
+    return chain
+
+
+def _latest(tx: Tx, trial: Trial) -> list[int]:
+    query = select(Trigger.id).where(*([Trigger.space == trial.space] if trial.space else []))
+    return list(tx.scalars(query.order_by(Trigger.id.desc()).limit(trial.last)))
+
+
+def _load(tx: Tx, numbers: list[int]) -> list[Trigger]:
+    return list(tx.scalars(select(Trigger).where(Trigger.id.in_(numbers))))

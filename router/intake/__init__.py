@@ -1,0 +1,1 @@
+"""Stores triggers, and settles those that need no model."""

@@ -1,0 +1,1 @@
+"""The rules that drop noise before any model reads it."""

@@ -1,0 +1,53 @@
+"""A trigger in normal form, before it is stored. Every source makes these."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nightdesk.shared.db.schema import SenderRole
+from nightdesk.shared.settings.channels import OPEN, Policy
+
+MAX_TEXT_CHARS = 100_000
+MAX_FILES_BYTES = 20 * 2**20  # of one trigger
+
+
+@dataclass(frozen=True)
+class Attachment:
+    name: str
+    content: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Incoming:
+    source: str
+    space: str
+    thread: str
+    sender: str
+    role: SenderRole
+    text: str
+    addressed: bool
+    kind: str = "message"  # or edit, review, ci, closed, alert, reminder, or one that the rules drop
+    key: str | None = None  # from the event's own ids, so that a retry, a double or a poll of it changes nothing
+    room: str | None = None
+    # Of CI: success, failure, skipped, cancelled, queued or running. Of a review: approved, changes_requested or
+    # commented. Of `closed`: merged or closed. Of an alert: firing or resolved.
+    status: str | None = None
+    name: str | None = None  # the sender's display name
+    original: str | None = None  # the whole text, if `text` is trimmed for the prompt
+    files: Sequence[Attachment] = ()
+    unfetched: Mapping[str, Any] | None = None  # in place of `files`: JSON by which its channel can fetch them later
+    # Why its channel knows it for noise. `history` is kept as context for Workers. `deleted` withholds `ref`'s text.
+    drop: str | None = None
+    relayed: bool = False  # another app posted it in its sender's name, so it can't approve or release
+    policy: Policy = OPEN
+    # Where an answer goes, in JSON that only its channel reads. None: it can't be answered, and reports go home.
+    address: Mapping[str, Any] | None = None
+    ref: str | None = None  # the channel's id for it, unique in the source. An edit or deletion has its original's
+    parents: Sequence[str] = ()  # the refs that it replies to, nearest first. A known one decides its thread
+    # What to do if its sender is an outsider who is not heard: tell them how to join, or show it in the home thread.
+    unheard: Literal["tell", "show"] | None = None
+    # From a forge. A pull request's events carry its `number`, and CI the `branch` and `commit` that it ran on.
+    repository: str | None = None
+    number: int | None = None
+    branch: str | None = None  # never a fork's
+    commit: str | None = None

@@ -1,0 +1,123 @@
+"""Finds the thread that a trigger belongs to, and adjusts the trigger and the thread to each other."""
+
+from dataclasses import replace
+
+from sqlalchemy import func, select
+
+from nightdesk.router.intake.incoming import Incoming
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Alias, Message, Pull, Thread, Trigger
+from nightdesk.shared.domain.work import pulls, sessions
+from nightdesk.shared.domain.work.messages import API
+
+_SPOKEN = ("message", "review")
+
+
+def find(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
+    """Return the trigger's thread, if it exists yet, and the trigger as it reads there. Nothing is changed."""
+    if (pull := followed(tx, incoming)) and pull.thread:
+        incoming = _on_pull(incoming, pull)
+        if incoming.kind == "edit" and (own := alias(tx, incoming, incoming.ref)) and own.trigger_id:
+            incoming = _edited(incoming, tx.get_one(Trigger, own.trigger_id))
+        return pull.thread, incoming
+    if incoming.kind == "ci" and incoming.room == incoming.thread:
+        return _episode(tx, incoming)
+    own = alias(tx, incoming, incoming.ref)
+    parent = next(filter(None, (alias(tx, incoming, ref) for ref in incoming.parents)), None)
+    known = own or parent
+    thread = (
+        known.thread if known else tx.first(Thread, space=incoming.space, source=incoming.source, name=incoming.thread)
+    )
+    if incoming.kind == "edit" and own and own.trigger_id:
+        return thread, _edited(incoming, tx.get_one(Trigger, own.trigger_id))
+    if thread and incoming.address and incoming.kind == "message" and not incoming.addressed:
+        to_us = parent is not None and parent.trigger_id is None and parent.ref == incoming.parents[0]
+        return thread, replace(incoming, addressed=to_us or _continues_conversation(tx, thread, incoming.sender))
+    return thread, incoming
+
+
+def create(tx: Tx, incoming: Incoming) -> Thread:
+    thread = Thread(space=incoming.space, source=incoming.source, name=incoming.thread, room=incoming.room)
+    thread.via = API if incoming.source == API else None
+    return tx.insert(thread)
+
+
+def record(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
+    """Update the thread from a trigger that has just been stored."""
+    thread, heard = trigger.thread, trigger.state != "dropped"
+    if incoming.address is not None and (heard or not thread.via) and not followed(tx, incoming):
+        thread.via, thread.address = incoming.source, dict(incoming.address)
+    elif incoming.address is None and incoming.role == "bot" and thread.via not in (None, incoming.source):
+        thread.via, thread.address = None, {}  # a new alert is news for everyone, not for an old discussion
+    if incoming.address is not None or incoming.kind == "ci":
+        thread.mode = incoming.policy.mode
+    if heard and incoming.role == "outsider":
+        thread.drafts = not incoming.policy.auto_reply
+    if incoming.kind == "ci" and incoming.status == "success" and not incoming.drop:
+        thread.over = bool(tx.count(Trigger, Trigger.thread_id == thread.id, Trigger.outcome == "failure"))
+    if incoming.kind == "closed" and not incoming.drop and not followed(tx, incoming):
+        # A forge says so only once, and its session may yet be reopened.
+        ours = select(Pull).filter_by(source=incoming.source, repository=incoming.repository, state="open")
+        for pull in tx.scalars(ours.filter_by(number=incoming.number)).all():
+            sessions.end_pull(tx, pull, incoming.status)
+    asked = heard and trigger.addressed
+    if (own := alias(tx, incoming, incoming.ref)) and own.trigger_id and incoming.kind == "edit" and asked:
+        own.trigger_id = trigger.id  # an edit made it a request, so later edits are compared with that one
+    elif incoming.ref and incoming.kind != "echo" and not own:
+        tx.add(
+            Alias(source=incoming.source, space=incoming.space, ref=incoming.ref, thread=thread, trigger_id=trigger.id)
+        )
+
+
+def alias(tx: Tx, incoming: Incoming, ref: str | None) -> Alias | None:
+    """Look up a channel's message id in the trigger's space only, so that quoting an id reaches no other audience."""
+    return tx.get(Alias, (incoming.source, incoming.space, ref)) if ref else None
+
+
+def followed(tx: Tx, incoming: Incoming) -> Pull | None:
+    """Return the pull request that the trigger is about, if a live session owns it."""
+    if not incoming.repository:
+        return None
+    about = Pull.number == incoming.number if incoming.number else Pull.branch == (incoming.branch or "")
+    where = (Pull.source == incoming.source, Pull.repository == incoming.repository, about)
+    return tx.scalars(pulls.followed().where(*where)).first()
+
+
+def _on_pull(incoming: Incoming, pull: Pull) -> Incoming:
+    """Move the trigger to the space of the pull request's session. Whatever is said there is said to the agent."""
+    asks = incoming.kind in _SPOKEN and incoming.status != "approved"
+    stale = incoming.kind == "ci" and incoming.commit is not None and incoming.commit in pull.earlier_heads
+    unheard = "outsider" if incoming.role == "outsider" else None
+    return replace(
+        incoming,
+        space=pull.space,
+        addressed=incoming.addressed or asks,
+        drop=incoming.drop or unheard or ("stale_ci" if stale else None),
+        unheard="show",
+    )
+
+
+def _episode(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
+    """Return a CI result's thread. Failures of one workflow on one branch share a thread until it is green again."""
+    same = (Thread.space == incoming.space, Thread.source == incoming.source, Thread.room == incoming.room)
+    latest = tx.scalars(select(Thread).where(*same).order_by(Thread.id.desc()).limit(1)).first()
+    if latest and latest.over and incoming.status == "failure" and not incoming.drop:
+        return None, replace(incoming, thread=f"{incoming.thread} ({tx.count(Thread, *same) + 1})")
+    return latest, incoming
+
+
+def _edited(incoming: Incoming, original: Trigger) -> Incoming:
+    """Adjust an edit so that it is a request only if it adds a mention. Mending a typo must not start work twice."""
+    if original.current.text == incoming.text and (original.addressed or not incoming.addressed):
+        return replace(incoming, drop=incoming.drop or "unchanged")
+    if original.addressed and original.state != "dropped":
+        return replace(incoming, addressed=False)
+    return incoming
+
+
+def _continues_conversation(tx: Tx, thread: Thread, sender: str) -> bool:
+    """Return whether the sender asked the agent last and is first to speak after its answer, so needs no mention."""
+    spoken = select(Trigger).where(Trigger.thread_id == thread.id, Trigger.kind.in_(_SPOKEN), Trigger.role != "bot")
+    last = tx.scalars(spoken.order_by(Trigger.id.desc()).limit(1)).first()
+    answered_at = tx.scalar(select(func.max(Message.created_at)).where(Message.thread_id == thread.id)) or 0
+    return last is not None and last.sender == sender and last.addressed and answered_at >= last.created_at

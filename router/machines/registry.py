@@ -1,0 +1,191 @@
+"""Applies a machine's frames to the store, and works out which frames to send it."""
+
+import base64
+import binascii
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from sqlalchemy import bindparam, select, update
+
+from nightdesk.daemon.protocol import frames as protocol
+from nightdesk.daemon.protocol.frames import Answer, Asking, Hello, Id, ProtocolError, Result, Run, Stop
+from nightdesk.router.access import masking
+from nightdesk.router.access.vault import Vault
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import clean, clip, headline
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Approval, File, Job, Machine, Session
+from nightdesk.shared.domain.work import approvals, jobs, messages
+
+_NOTE_CHARS = 500
+_LISTED = 50
+_MOST_FILES = 200
+_OPEN = select(Job.id, Job.stopping).filter_by(state="open", machine_id=bindparam("machine")).order_by(Job.id)
+
+Sent = dict[int, bool]  # by job: whether the last frame was a stop
+
+
+class RefusalError(Exception):
+    """Ends a machine's connection, and tells it why."""
+
+    def __init__(self, reason: str, *, revoked: bool = False, retry: bool = False) -> None:
+        super().__init__(reason)
+        self.revoked, self.retry = revoked, retry
+
+
+REVOKED = "this machine has been revoked. To use it again, pair it with a new code from `nightdesk machine add`"
+
+
+def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) -> tuple[str, str]:
+    """Register the machine. Return its name, and a name for this connection, which displaces any earlier one."""
+    machine = tx.get(Machine, personal or hello.name) or Machine(id=hello.name)
+    if machine.owner and not personal:
+        raise RefusalError(f"the name {hello.name} belongs to a personal machine; choose another --name")
+    if machine.revoked:
+        raise RefusalError(REVOKED, revoked=True)
+    if machine.journal not in (None, hello.journal) and machine.online(tx.now):
+        raise RefusalError(f"another machine named {machine.id} is online; give each its own --name", retry=True)
+    tx.add(machine)
+    if machine.journal != hello.journal:
+        # Only the journal keeps a job from starting twice.
+        jobs.write_off(tx, machine.id, "The machine lost its job journal")
+    machine.journal, machine.system = hello.journal, _brief(hello.system)
+    machine.sandbox, machine.problem, machine.workspace = (
+        note and _brief(note) for note in (hello.sandbox, hello.problem, hello.workspace)
+    )
+    machine.folders, machine.commands = ([*map(_brief, notes[:_LISTED])] for notes in (hello.folders, hello.commands))
+    machine.trusts_server = hello.trusts_server and personal is not None
+    machine.connection = connection = f"{_brief(hello.instance)} {secrets.token_hex(8)}"
+    machine.online_until = tx.now + lease_seconds
+    instruct(tx, machine.id, hello.instructions)
+    if not personal:
+        unplaced = (Job.state == "open", Job.machine_id.is_(None), ~Job.errand)
+        tx.execute(
+            update(Session).where(Session.id.in_(select(Job.session_id).where(*unplaced))).values(machine_id=machine.id)
+        )
+        tx.execute(update(Job).where(*unplaced).values(machine_id=machine.id))
+    tx.topics.add(jobs.machine_topic(machine.id))
+    return machine.id, connection
+
+
+def instruct(tx: Tx, name: str, text: str) -> None:
+    tx.get_one(Machine, name).instructions = clean(text[: protocol.MAX_OUTPUT_CHARS]) or None
+
+
+def keep_online(tx: Tx, name: str, connection: str | None, seconds: float) -> None:
+    """Mark the machine online for `seconds` (0: offline), unless it is revoked or `connection` was replaced."""
+    machine = tx.get(Machine, name)
+    if machine and connection in (None, machine.connection) and not machine.revoked:
+        machine.online_until = tx.now + seconds
+
+
+def due(
+    tx: Tx, name: str, connection: str, sent: Sent, vault: Vault, variables: Mapping[str, str] | None = None
+) -> tuple[list[Run | Stop | Answer], Sent]:
+    """Return the frames to send, and the new value of `sent`: what this connection has sent of each open job."""
+    machine = tx.get_one(Machine, name)
+    if machine.revoked:
+        raise RefusalError(REVOKED, revoked=True)
+    if machine.connection != connection:
+        # A router that was frozen may have read this same daemon's older hello only now.
+        itself = (machine.connection or "").rpartition(" ")[0] == connection.rpartition(" ")[0]
+        raise RefusalError(f"a newer connection is serving {name}; give each machine its own data", retry=itself)
+    stopping = {job.id: job.stopping for job in tx.columns(_OPEN, machine=name)}
+    frames: list[Run | Stop | Answer] = []
+    for number, stops in stopping.items():
+        if sent.get(number) != stops:
+            frames.append(_frame(tx, tx.get_one(Job, number), vault, variables or {}))
+    if machine.trusts_server:
+        # Sent at every look, since a daemon that has restarted is asking afresh.
+        decided = select(Approval).where(Approval.job_id.in_(stopping), Approval.state != "pending")
+        for approval in tx.scalars(decided):
+            frames.append(Answer(Id(tx.get_one(Job, approval.job_id).wire_id), approval.state == "approved"))
+    return frames, stopping
+
+
+def _frame(tx: Tx, job: Job, vault: Vault, variables: Mapping[str, str]) -> Run | Stop:
+    ids = Id(job.wire_id), Id(job.session.wire_id)
+    if job.stopping:
+        return Stop(*ids)
+    session = job.session
+    run = Run(*ids, _operation(tx, job), spaces.is_public(session.space), hatch=session.space == spaces.THINKERS)
+    # The settings may name the team's own hosts and paths, and a personal machine takes no variables.
+    plain = {} if run.public or (session.machine and session.machine.owner) else variables
+    return replace(
+        run,
+        secrets=vault.environment(tx, session) if job.operation["type"] == "command" else {},
+        variables={**plain, **vault.placeholders(tx, session)},  # any job may be the one that runs the setup
+        authority=vault.authority.certificate,
+    )
+
+
+def _operation(tx: Tx, job: Job) -> protocol.Operation:
+    if job.operation["type"] in ("put", "part"):
+        content = base64.b64encode(tx.get_one(File, job.operation["file"]).content).decode()
+        if job.operation["type"] == "part":
+            return protocol.Part(job.operation["checkout"], job.operation["number"], content)
+        return protocol.Write(job.operation["path"], content, base64=True)
+    if job.operation["type"] != "restore":
+        return protocol.operation_from_json(job.operation)
+    patch = tx.get_one(File, job.operation["file"]).content if job.operation["file"] else b""
+    return protocol.Restore(base64.b64encode(patch).decode())
+
+
+def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
+    """Store a job's result. A repeat, or a result for a job that is not this machine's, changes nothing."""
+    if not (job := _own_open_job(tx, name, result.job)):
+        return
+    if len(result.files) > _MOST_FILES:
+        raise ProtocolError(f"result.files has more than {_MOST_FILES} files")
+    if any(number and abs(number) >= 2**31 for number in (result.exit_code, result.signal)):
+        raise ProtocolError("result.exit_code or result.signal is out of range")
+    if job.operation.get("purged"):  # while it ran
+        result = replace(result, output="", files={})
+    job.state, job.exit_code, job.signal = result.state, result.exit_code, result.signal
+    job.output, job.truncated = clip(result.output, protocol.MAX_OUTPUT_CHARS), result.truncated
+    files = {path: _decode(content) for path, content in result.files.items()}
+    if hidden := vault.to_mask(tx, job.session.space):
+        job.output = masking.mask(job.output, hidden, spliced=result.spliced)
+        if leaked := next(filter(None, (masking.found_in(content, hidden) for content in files.values())), None):
+            job.exit_code, job.output, files = 1, f"A file holds the secret {leaked}. Take it out first.", {}
+    job.files = [_store_file(tx, job.session, path, content) for path, content in files.items()]
+    approvals.cancel(tx, job_id=job.id)
+    jobs.ended(tx, job)
+
+
+def asking(tx: Tx, name: str, frame: Asking) -> None:
+    """Tell the requester, once, that their machine is waiting for them. The words are ours, not the machine's."""
+    if (job := _own_open_job(tx, name, frame.job)) and not job.session.speculative:
+        job.asked, operation = True, job.operation
+        subject = operation.get("command") or operation.get("path") or ", ".join(operation.get("paths", []))
+        verb = {"command": "run", "put": "save"}.get(operation["type"], operation["type"])
+        if tx.get_one(Machine, name).trusts_server:
+            details = [f"{key}: {operation[key]}" for key in ("content", "old", "new") if key in operation]
+            approvals.ask_to_run(tx, job, f"{verb} this on {name}", "\n".join([subject, *details]))
+            return
+        text = f"{name} needs your approval, on that machine, to {verb}: {clip(subject, 500)}"
+        for thread in job.session.audience:
+            messages.say_once(tx, thread, text, key=f"asking:{job.ref}:{thread.ref}")
+
+
+def _decode(encoded: str) -> bytes:
+    try:
+        return base64.b64decode(encoded, validate=True)
+    except (binascii.Error, ValueError):
+        raise ProtocolError("result.files holds something that is not base64") from None
+
+
+def _store_file(tx: Tx, session: Session, path: str, content: bytes) -> int:
+    name = PurePosixPath(path).name[:200] or "file"
+    return tx.insert(File(space=session.space, session_id=session.id, name=name, size=len(content), content=content)).id
+
+
+def _own_open_job(tx: Tx, name: str, wire_id: str) -> Job | None:
+    job = tx.find(Job, wire_id.partition("-")[0])
+    return job if job and (job.wire_id, job.machine_id, job.state) == (wire_id, name, "open") else None
+
+
+def _brief(note: str) -> str:
+    return headline(clean(note[: _NOTE_CHARS * 2]), _NOTE_CHARS)

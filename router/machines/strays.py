@@ -1,0 +1,29 @@
+"""Finds what runs on a machine without the store's knowledge, as it does after an older backup is restored."""
+
+from sqlalchemy import select
+
+from nightdesk.daemon.protocol.frames import Hello, Id, Strays
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Job, Session
+from nightdesk.shared.domain.work import halt
+
+
+def find(tx: Tx, name: str, hello: Hello) -> Strays | None:
+    """Return the jobs and sandboxes that nothing else would ever end, or None if there are none."""
+    stop: list[Id] = []
+    release: list[Id] = []
+    halted = halt.current(tx) is not None
+    for wire_id, reported in hello.sessions.items():
+        session = tx.find(Session, wire_id.partition("-")[0])
+        if session is None or session.wire_id != wire_id:
+            stop += reported
+            release.append(wire_id)
+            continue
+        rows = tx.execute(select(Job.id, Job.nonce, Job.state).where(Job.session_id == session.id, ~Job.errand)).all()
+        known = {f"{Job.ref_of(row.id)}-{row.nonce}" for row in rows}
+        stop += [job for job in reported if job not in known]
+        # With a job open, the sandbox is in use, and its release is queued or is yet to be decided.
+        expected = session.ended_at is None and session.machine_id == name and session.workspace == "present"
+        if (halted or not expected) and all(row.state != "open" for row in rows):
+            release.append(wire_id)
+    return Strays(stop, release) if stop or release else None

@@ -1,0 +1,178 @@
+"""Sends a thread's messages, one at a time and in order.
+
+A message is marked as sent only after its channel has taken it. So it is sent at least once, and twice only
+if we die, or time out, in mid-send.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from nightdesk.router.channels.base import Channel, ChannelError, CredentialsError, NeedsApprovalError, Outgoing
+from nightdesk.router.intake.incoming import Attachment
+from nightdesk.router.outbox import destinations, views
+from nightdesk.router.outbox.api_channel import ApiChannel
+from nightdesk.router.outbox.destinations import Destination
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.broker import Queue
+from nightdesk.shared.base.text import short
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Alias, Approval, File, Message, Owner, Thread
+from nightdesk.shared.domain.calls.model_retries import backoff
+from nightdesk.shared.domain.work import approvals, listeners, messages, pulls
+from nightdesk.shared.domain.work.messages import API, HOME
+from nightdesk.shared.turns import owners
+from nightdesk.shared.turns.runner import GAVE_UP, Turn
+
+log = logging.getLogger(__name__)
+
+SLOTS = 20
+_RETRY_SECONDS = 24 * 3600
+_LONGEST_WAIT = 300
+_LEAST_TRIES = 10  # for a message that spent its day waiting for new credentials
+
+
+@dataclass(frozen=True)
+class Delivery:
+    view: views.Message
+    to: Destination
+    text: str
+    files: list[Attachment]
+    approval: str | None
+    parts_sent: int
+    approved: bool
+    standing: bool
+
+
+class OutboxLoop:
+    queue: Queue = "outbox"
+
+    def __init__(self, api: ApiChannel, channels: Mapping[str, Channel], home: Destination) -> None:
+        self._api, self._channels, self._home = api, channels, home
+
+    async def run(self, turn: Turn) -> None:
+        while delivery := await turn.write(_next, self._home):
+            try:
+                await self._deliver(turn, delivery)
+            except NeedsApprovalError as readers:
+                await turn.write(_hold, str(readers))
+            except CredentialsError as error:
+                await turn.write(_refused, delivery.to.source, error)
+                return
+            except ChannelError as error:
+                if await turn.write(_not_sent, error):
+                    return
+            else:
+                untried = delivery.to.source == API and self._api.passes_over(delivery.view.space)
+                await turn.write(_sent, None if untried else delivery.to.source)
+
+    async def _deliver(self, turn: Turn, delivery: Delivery) -> None:
+        async def posted(ref: str | None) -> None:
+            await turn.write(_part_sent, delivery.to.source, ref)
+
+        if delivery.to.source == API:
+            await self._api.deliver(delivery.view)
+        elif channel := self._channels.get(delivery.to.source):
+            details = delivery.text, delivery.files, delivery.approval, delivery.parts_sent
+            flags = delivery.approved, delivery.standing
+            await channel.deliver(Outgoing(delivery.view.id, delivery.to.address, *details, posted, *flags))
+        else:
+            raise ChannelError(f"{delivery.to.source} is not set up")
+
+    def give_up(self, tx: Tx, owner: Owner) -> None:
+        if message := _oldest(tx, owner):
+            message.state, message.error = "failed", GAVE_UP
+        owners.park(tx, owner, tx.now)
+
+
+def _oldest(tx: Tx, owner: Owner) -> Message | None:
+    return tx.first(Message, thread_id=Thread.number_of(owner.id), state="pending")
+
+
+def _next(tx: Tx, owner: Owner, home: Destination) -> Delivery | None:
+    while (message := _oldest(tx, owner)) and message.thread.source == pulls.RELAY:
+        _relay(tx, message)
+    if message and message.thread.drafts and message.draft is None:
+        approvals.ask_to_send(tx, message)
+    if message is None or message.draft == "asked":
+        owners.park(tx, owner)
+        return None
+    to = destinations.of(tx, message, home)
+    with tx.everywhere():  # what is relayed may have files of a public space
+        files = [tx.get_one(File, number) for number in message.files if to.source != API]
+        attached, view = [Attachment(file.name, file.content) for file in files], views.message(tx, message)
+    asked = tx.find(Approval, message.asks) if message.asks else None
+    standing = asked is not None and asked.kind in approvals.STANDING
+    details = attached, message.asks, message.parts_sent, message.draft == "approved", standing
+    return Delivery(view, to, destinations.text_of(message), *details)
+
+
+def _relay(tx: Tx, message: Message) -> None:
+    """Copy a follower's message to those who asked for the work. No model of theirs reads a public follower's words."""
+    message.state = "sent"
+    with tx.everywhere():
+        for thread in tx.rows(Thread, id=message.thread.address.get("threads", [])):
+            copy = messages.say(tx, thread, message.text)
+            copy.asks, copy.files, copy.session_id = message.asks, list(message.files), message.session_id
+            copy.quotes_outsider = message.quotes_outsider or spaces.is_public(message.space)
+            copy.quotes_withheld = message.quotes_withheld
+        tx.flush()
+
+
+def _hold(tx: Tx, owner: Owner, readers: str) -> None:
+    if message := _oldest(tx, owner):
+        approvals.hold(tx, message, readers)
+    owners.progressed(owner)
+
+
+def _part_sent(tx: Tx, owner: Owner, source: str, ref: str | None) -> None:
+    """Count a sent part, and remember its id so that replies find its thread. Replies at home start new threads."""
+    if message := _oldest(tx, owner):
+        message.parts_sent += 1
+        owners.progressed(owner)
+        if ref and message.thread.source != HOME:
+            tx.merge(Alias(source=source, space=message.space, ref=short(ref, 400), thread_id=message.thread_id))
+
+
+def try_again(tx: Tx, sources: Iterable[str]) -> None:
+    """Wake the outboxes that wait, if any of these channels was refusing us. It may have new credentials."""
+    if [source for source in sources if listeners.clear_refusal(tx, source)]:
+        for owner in tx.scalars(select(Owner).where(Owner.queue == "outbox", Owner.due_at > tx.now)).all():
+            if not owner.failures:  # the others wait as their service asked
+                owner.not_before = 0
+                owners.wake(tx, owner)
+
+
+def _refused(tx: Tx, owner: Owner, source: str, error: CredentialsError) -> None:
+    """Back off after refused credentials, more as the message ages: a service may lock out one who keeps failing."""
+    age = 0.0
+    if message := _oldest(tx, owner):
+        log.warning("%s waits: %s", message.ref, error)
+        message.error, age = str(error), tx.now - message.created_at
+        listeners.refuse(tx, source, str(error))
+    owners.progressed(owner)
+    owners.back_off(tx, owner, max(error.retry_after, min(1 + age / 2, _LONGEST_WAIT)))
+
+
+def _sent(tx: Tx, owner: Owner, source: str | None = None) -> None:
+    try_again(tx, [source] if source else [])
+    if message := _oldest(tx, owner):
+        message.state, message.error = "sent", None
+    owners.progressed(owner)
+
+
+def _not_sent(tx: Tx, owner: Owner, error: ChannelError) -> bool:
+    """Record a failed delivery, and return whether the outbox is parked to try again later."""
+    if message := _oldest(tx, owner):
+        log.warning("%s was not delivered: %s", message.ref, error)
+        message.error = str(error)
+        in_time = tx.now < message.created_at + _RETRY_SECONDS or owner.failures < _LEAST_TRIES
+        if in_time and not error.permanent:
+            owner.failures, owner.recoveries = owner.failures + 1, 0
+            owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, _LONGEST_WAIT)))
+            return True
+        message.state = "failed"
+    owners.progressed(owner)
+    return False

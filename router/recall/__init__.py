@@ -1,1 +1,0 @@
-"""Recall: searching and opening what was said and done."""

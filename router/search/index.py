@@ -1,0 +1,154 @@
+"""The full-text index: FTS5 on SQLite, and a GIN index of `tsvector`s on PostgreSQL.
+
+No step waits for it. Routers bring it up to date before a search, and in the background, where it gives way to a rush.
+"""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from sqlalchemy.orm import undefer
+
+from nightdesk.router.search import originals, passages
+from nightdesk.shared.base import terms
+from nightdesk.shared.db.database import Store, Tx
+from nightdesk.shared.db.schema import Former, IndexMark, Message, Passage, Step, Trigger
+from nightdesk.shared.domain.calls import withholding
+
+_EVERY_SECONDS = 5
+_BEFORE_A_SEARCH_SECONDS = 5
+_AT_ONCE = 200  # rows, or passages: what one transaction adds while it holds the store's write lock
+# Talk goes first, so that of two passages with the same words the earlier is the original.
+_TABLES: dict[Any, sa.ColumnElement[bool]] = {Trigger: originals.HEARD, Message: originals.SAID, Step: originals.DONE}
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    table: str
+    after: int
+    last: int
+    passages: list[tuple[Passage, list[str]]]
+    rewrites: int
+
+
+async def keep_up(store: Store) -> None:
+    while True:
+        await asyncio.sleep(_EVERY_SECONDS)
+        await catch_up(store, _EVERY_SECONDS / 2, giving_way=True)
+
+
+async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, giving_way: bool = False) -> bool:
+    """Index new rows, and return whether all were done in time. Processes may do this at once, or die midway."""
+    store, deadline = store.seen_by(None), time.monotonic() + seconds
+    for table, end in await store.read(_behind):
+        while prepared := await store.read(prepare, table, end):
+            if time.monotonic() > deadline:
+                return False
+            await store.write(add, prepared)
+            if giving_way and store.busy:
+                return False
+    return True
+
+
+def matching(tx: Tx, wanted: Sequence[str], joined: Literal["AND", "OR"] = "AND") -> sa.ColumnElement[bool]:
+    """Return a condition for passages with these terms. A term holds no quote or operator, so it is only a word."""
+    if _is_sqlite(tx):
+        query = f" {joined} ".join(f'"{term}"' + "*" * terms.is_prefix(term) for term in wanted)
+        found = "SELECT rowid AS id FROM passage_terms WHERE passage_terms MATCH :query"
+    else:
+        query = (" & " if joined == "AND" else " | ").join(f"'{t}'" + ":*" * terms.is_prefix(t) for t in wanted)
+        found = "SELECT id FROM passage_terms WHERE terms @@ CAST(:query AS tsquery)"
+    return Passage.id.in_(sa.text(found).bindparams(query=query).columns(sa.column("id")))
+
+
+def prepare(tx: Tx, table: Any, end: int) -> _Prepared | None:
+    """Cut the next rows into passages. This is the slow part, so it is done without the write lock."""
+    if (after := _mark(tx, table.__tablename__)) >= end:
+        return None
+    first = tx.scalar(sa.select(sa.func.min(table.id)).where(table.id > after)) or end  # a restore leaves a gap
+    last, found = min(end, first + _AT_ONCE - 1), list[tuple[Passage, list[str]]]()
+    query = sa.select(table).where(table.id > after, table.id <= last, _TABLES[table])
+    for row in tx.scalars(query.order_by(table.id).options(undefer("*"))).all():
+        found += passages.of(row)
+        if len(found) >= _AT_ONCE:
+            return _Prepared(table.__tablename__, after, row.id, found, _rewrites(tx))
+    return _Prepared(table.__tablename__, after, last, found, _rewrites(tx))
+
+
+def add(tx: Tx, prepared: _Prepared) -> None:
+    """Index the prepared passages, unless another process has, or a message has been edited or deleted since."""
+    if _mark(tx, prepared.table) != prepared.after or _rewrites(tx) != prepared.rewrites:
+        return
+    tx.merge(IndexMark(name=prepared.table, last=prepared.last))
+    _store(tx, prepared.passages)
+
+
+def refresh(tx: Tx, trigger: Trigger) -> None:
+    """Index an edited trigger again, and hide its old passages."""
+    withholding.hide_passages(tx, [trigger.ref])
+    if trigger.id <= _mark(tx, Trigger.__tablename__) and tx.count(Trigger, Trigger.id == trigger.id, originals.HEARD):
+        _store(tx, list(passages.of(trigger)))
+
+
+def add_again(tx: Tx, row: originals.Original) -> None:
+    """Make new passages for a row that a purge has changed and whose old ones it deleted. Call `rebuild` after."""
+    table = type(row)
+    if row.id <= _mark(tx, table.__tablename__) and tx.count(table, table.id == row.id, _TABLES[table]):
+        for passage, _ in passages.of(row):
+            passage.id = (tx.scalar(sa.select(sa.func.max(Passage.id))) or 0) + 1
+            tx.add(passage)
+
+
+def rebuild(tx: Tx) -> None:
+    """Make the terms afresh from the passages. FTS5 would keep a deleted row's terms until its next merge."""
+    clear = "INSERT INTO passage_terms (passage_terms) VALUES ('delete-all')"
+    tx.execute(sa.text(clear if _is_sqlite(tx) else "TRUNCATE passage_terms"))
+    query, after = sa.select(Passage.id, Passage.text).order_by(Passage.id).limit(5 * _AT_ONCE), 0
+    while rows := tx.execute(query.where(Passage.id > after)).all():
+        _add_terms(tx, {number: terms.of_text(text) for number, text in rows})
+        after = rows[-1].id
+
+
+def overtake(tx: Tx) -> None:
+    """Advance the index's marks, which voids whatever another process has prepared from rows as they were."""
+    for table, end in _behind(tx):
+        if prepared := prepare(tx, table, end):
+            add(tx, prepared)
+
+
+def _store(tx: Tx, found: list[tuple[Passage, list[str]]]) -> None:
+    if not found:
+        return
+    first = (tx.scalar(sa.select(sa.func.max(Passage.id))) or 0) + 1  # with ids of our own, rows go in as one batch
+    for number, (passage, _) in enumerate(found, first):
+        passage.id = number
+        tx.add(passage)
+    _add_terms(tx, {passage.id: each for passage, each in found})
+
+
+def _add_terms(tx: Tx, found: dict[int, list[str]]) -> None:
+    rows = [{"id": number, "terms": " ".join(dict.fromkeys(each))} for number, each in found.items()]
+    vector = "array_to_tsvector(string_to_array(:terms, ' '))"
+    values = "(rowid, terms) VALUES (:id, :terms)" if _is_sqlite(tx) else f"(id, terms) VALUES (:id, {vector})"
+    tx.execute(sa.text(f"INSERT INTO passage_terms {values}"), rows)
+
+
+def _behind(tx: Tx) -> list[tuple[Any, int]]:
+    """Return each table with unindexed rows, and its last id. Ids follow commit order, so none turns up late."""
+    ends = {table: tx.scalar(sa.select(sa.func.max(table.id))) or 0 for table in _TABLES}
+    return [(table, end) for table, end in ends.items() if _mark(tx, table.__tablename__) < end]
+
+
+def _mark(tx: Tx, table: str) -> int:
+    return mark.last if (mark := tx.get(IndexMark, table)) else 0
+
+
+def _rewrites(tx: Tx) -> int:
+    return tx.scalar(sa.select(sa.func.max(Former.id))) or 0
+
+
+def _is_sqlite(tx: Tx) -> bool:
+    return tx.get_bind().dialect.name == "sqlite"

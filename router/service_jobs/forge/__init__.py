@@ -1,0 +1,1 @@
+"""Checking out a repository, and publishing a pull request."""

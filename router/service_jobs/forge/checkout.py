@@ -1,0 +1,167 @@
+"""`checkout`: the service fetches a repository, and hands it to the sandbox as a file."""
+
+import asyncio
+import base64
+import re
+from dataclasses import dataclass
+
+from nightdesk.daemon.protocol.frames import MAX_INSTRUCTIONS_BYTES
+from nightdesk.router.channels.base import Remote
+from nightdesk.router.channels.forge import git
+from nightdesk.router.service_jobs.base import SPOOL, Errand, ErrandError, folder, job_of, script, take_steps
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import File, Job, Owner, Pull
+from nightdesk.shared.domain.work import pulls
+
+MAX_BYTES = 100 * 2**20
+_SETTINGS, _SETTINGS_BYTES = ".nightdesk.toml", 2**17  # more than a machine takes, so that it says what is wrong
+_SHOWN_OF_SUCCESS, _SHOWN_OF_FAILURE = 500, 3000  # characters of a setup's output
+_DEPTHS = (50, 1)
+_PART_BYTES = 15 * 2**20
+_PULL_REFS = {"github": "refs/pull/{}/head", "gitlab": "refs/merge-requests/{}/head"}
+_BRANCH = re.compile(r"[^\x00-\x20\x7f~^:?*\[\\]+")
+
+_UNPACK = f"""\
+spool={SPOOL}/$job; trap 'rm -rf "$spool"' EXIT
+mkdir -p "$spool/git" "$HOME/$folder" && cd "$HOME/$folder"
+cat "$spool"/part-* | tar -xof - -C "$spool/git"
+if [ ! -d .git ]; then
+    git init -q . 2>/dev/null; git config user.name Nightdesk; git config user.email nightdesk@localhost
+fi
+git fetch -q --update-shallow "$spool/git" '+refs/heads/*:refs/remotes/origin/*'
+if git rev-parse -q --verify HEAD >/dev/null; then
+    echo "Fetched into ~/$folder. Your own work is untouched; merge or rebase if you need what is new."
+else
+    git checkout -q --no-track -b "$branch" "refs/remotes/origin/$start"
+    echo "Checked out into ~/$folder, with its latest history. Commands don't start there, so cd first."
+fi
+git for-each-ref --format='%(refname:short) %(objectname:short) %(subject)' refs/remotes/origin
+# The base's, since a pull request's own may be an outsider's.
+set -- $(echo "refs/remotes/origin/$base:AGENTS.md" | git cat-file --batch-check --follow-symlinks)
+if [ "$2" = blob ]; then
+    echo; echo "Its conventions, from AGENTS.md on $base:"
+    git cat-file blob "$1" | head -c {MAX_INSTRUCTIONS_BYTES}
+    [ "$3" -le {MAX_INSTRUCTIONS_BYTES} ] || printf '\\n[AGENTS.md goes on. Read the rest there.]'
+fi
+"""
+
+
+@dataclass(frozen=True)
+class Fetched:
+    archive: bytes
+    start: str  # the branch, under origin/, that work starts from
+    base: str  # the branch that a pull request would be for
+    own_head: str | None
+    default: str
+    settings: bytes | None  # the default branch's, since any other may be a job's or an outsider's
+
+
+async def run(errand: Errand) -> str | None:
+    if errand.steps:
+        return await _go_on(errand)
+    operation = errand.job.operation
+    remote = await errand.forge(operation["source"]).remote(operation["repository"])
+    pull = await errand.turn.write(_pull)
+    own = pull.branch if pull and pull.head else None
+    await errand.turn.write(_hand_over, await _fetch(remote, operation["source"], operation["ref"], own))
+    return None
+
+
+async def _go_on(errand: Errand) -> str | None:
+    *_, before, last = errand.steps
+    if last.operation["type"] == "setup":
+        return _text(before) + _report(last)
+    errand.check_steps()
+    if setup := last.operation.get("then"):
+        await errand.turn.write(take_steps, setup)
+        return None
+    return _text(last)
+
+
+def _text(unpacking: Job) -> str:
+    return unpacking.output.replace("\r\n", "\n").replace("\ufeff", "")
+
+
+def _report(setup: Job) -> str:
+    """Return what the Worker is told of the project's setup command, or nothing if there was none to run."""
+    opening = f"\n[The setup command in {_SETTINGS} on {setup.operation['branch']} "
+    if setup.state == "exited" and setup.exit_code is None:
+        why = "was not run, as these files may be someone else's. If you trust them, run it in their folder:]"
+        return setup.output and f"{opening}{why}\n{setup.output}"
+    failure = f"failed with exit code {setup.exit_code}" if setup.state == "exited" else f"ended as {setup.state}"
+    output = setup.output.rstrip()[-(_SHOWN_OF_SUCCESS if setup.succeeded else _SHOWN_OF_FAILURE) :]
+    opening += f"{'succeeded' if setup.succeeded else failure}, and will not run again."
+    return f"{opening} Its output ended:]\n{output}\n[End of setup.]" if output else f"{opening}]"
+
+
+async def _settings(repository: git.Scratch, branch: str) -> bytes | None:
+    entry = (await repository.run("ls-tree", f"refs/heads/{branch}", "--", _SETTINGS)).decode().split()
+    if entry[1:2] != ["blob"]:
+        return None
+    return (await repository.run("cat-file", "blob", entry[2]))[:_SETTINGS_BYTES]
+
+
+async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) -> Fetched:
+    start = base = ref or remote.default_branch
+    wanted = {name: f"refs/heads/{name}" for name in (remote.default_branch, own) if name}
+    if number := re.fullmatch("[#!]([0-9]+)", start):
+        start, base = f"pull/{number[1]}", remote.default_branch
+        wanted[start] = _PULL_REFS[source].format(number[1])
+    elif _BRANCH.fullmatch(start):
+        wanted[start] = f"refs/heads/{start}"
+    else:
+        raise ErrandError("That is not the name of a branch.")
+    for depth in _DEPTHS:
+        async with git.scratch(remote) as repository:
+            await repository.fetch([f"{there}:refs/heads/{here}" for here, there in wanted.items()], depth)
+            archive = await asyncio.to_thread(repository.packed)
+            if archive.stat().st_size <= MAX_BYTES:
+                own_head = own and await repository.commit_of(f"refs/heads/{own}")
+                content, default = await asyncio.to_thread(archive.read_bytes), remote.default_branch
+                return Fetched(content, start, base, own_head, default, await _settings(repository, default))
+    raise ErrandError(f"Even without its history, this repository is over the limit of {MAX_BYTES // 2**20} MiB.")
+
+
+def _pull(tx: Tx, owner: Owner) -> Pull | None:
+    job = job_of(tx, owner)
+    return next((p for p in pulls.of_session(tx, job.session) if p.repository == job.operation["repository"]), None)
+
+
+def _refs(tx: Tx, job: Job) -> set[str]:
+    """Return every ref that the session has checked out here. A later checkout leaves earlier files in place."""
+    errands = (each.operation for each in tx.rows(Job, session_id=job.session_id, errand=True))
+    ours = (
+        each for each in errands if (each["type"], each.get("repository")) == ("checkout", job.operation["repository"])
+    )
+    return {each["ref"] for each in ours if each["ref"]}
+
+
+def _hand_over(tx: Tx, owner: Owner, fetched: Fetched) -> None:
+    job = job_of(tx, owner)
+    session, repository = job.session, job.operation["repository"]
+    if (pull := _pull(tx, owner)) is None:
+        branch = f"nightdesk/{session.ref}-{job.nonce[:6]}"
+        pull = Pull(space=session.space, session=session, repository=repository, branch=branch, base=fetched.base)
+        pull.source = job.operation["source"]
+        tx.insert(pull)
+    elif job.operation["ref"] and pull.state == "new":
+        pull.base = fetched.base
+    if fetched.own_head and fetched.own_head != pull.head:
+        pull.earlier_heads, pull.head = [*pull.earlier_heads, pull.head], fetched.own_head
+    steps = []
+    for index, at in enumerate(range(0, len(fetched.archive), _PART_BYTES)):
+        content = fetched.archive[at : at + _PART_BYTES]
+        part = tx.insert(
+            File(space=session.space, session_id=session.id, name="part", size=len(content), content=content)
+        )
+        steps.append({"type": "put", "path": f"{SPOOL}/{job.ref}/part-{index:03}", "file": part.id})
+        if fetched.settings:  # a job could change the copy above
+            steps.append({"type": "part", "checkout": job.ref, "number": index, "file": part.id})
+    start = pull.branch if fetched.own_head else fetched.start
+    names = {"folder": folder(repository), "branch": pull.branch, "start": start, "base": fetched.base}
+    unpack = script(_UNPACK, job=job.ref, **names)
+    if fetched.settings:
+        trusted = folder(repository) if _refs(tx, job) <= {fetched.default, pull.branch} else ""
+        place = {"checkout": job.ref, "project": repository, "branch": fetched.default, "folder": trusted}
+        unpack["then"] = {"type": "setup", **place, "settings": base64.b64encode(fetched.settings).decode()}
+    take_steps(tx, owner, *steps, unpack)

@@ -1,0 +1,103 @@
+"""Runs service jobs' turns. One parks while a step runs on the machine, and may be repeated after a crash."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS
+from nightdesk.router.access import masking
+from nightdesk.router.access.vault import Vault
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
+from nightdesk.router.search import recall
+from nightdesk.router.service_jobs import page
+from nightdesk.router.service_jobs.base import Errand, ErrandError, job_of
+from nightdesk.router.service_jobs.forge import checkout, publish
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.broker import Queue
+from nightdesk.shared.base.text import clip, headline
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Job, Owner, Pull
+from nightdesk.shared.domain.calls.model_retries import backoff
+from nightdesk.shared.domain.work import jobs, sessions
+from nightdesk.shared.turns import owners
+from nightdesk.shared.turns.runner import GAVE_UP, Turn
+
+log = logging.getLogger(__name__)
+
+SLOTS = 4
+_ATTEMPTS = 8
+
+
+async def _ci_log(errand: Errand) -> str:
+    asked = errand.job.operation
+    forge = errand.forge(asked["source"])
+    return await forge.ci_log(asked["repository"], asked["run"], asked.get("job"), asked.get("line"))
+
+
+# Each returns its result, or None if it has ended or waits for a step.
+Kinds = dict[str, Callable[[Errand], Awaitable[str | None]]]
+_KINDS: Kinds = {
+    "checkout": checkout.run,
+    "propose": publish.propose,
+    "publish": publish.publish,
+    "ci_log": _ci_log,
+    "page": page.run,
+    "recall": recall.errand,
+}
+
+
+class ErrandLoop:
+    queue: Queue = "errand"
+
+    def __init__(self, forges: Mapping[str, Forge], vault: Vault, more: Kinds) -> None:
+        self._forges, self._vault, self._kinds = forges, vault, _KINDS | more
+
+    async def run(self, turn: Turn) -> None:
+        if not (found := await turn.write(_next)):
+            return
+        errand = Errand(turn, *found, self._forges, self._vault)
+        try:
+            if (result := await self._kinds[errand.job.operation["type"]](errand)) is not None:
+                await turn.write(self._end, result, 0)
+        except ErrandError as error:
+            await turn.write(self._end, str(error), 1)
+        except ChannelError as error:
+            await turn.write(self._failed, error)
+
+    def give_up(self, tx: Tx, owner: Owner) -> None:
+        self._end(tx, owner, f"This failed: {GAVE_UP}.", 1)
+
+    def _end(self, tx: Tx, owner: Owner, output: str, exit_code: int) -> None:
+        output = masking.mask(clip(output, MAX_OUTPUT_CHARS), self._vault.to_mask(tx, owner.space))
+        job = job_of(tx, owner)
+        jobs.end_errand(tx, job, "exited", output, exit_code)
+        if exit_code and "approved" in job.operation and job.session.following:  # it has given its last report
+            cause = "." if spaces.is_public(owner.space) else f": {headline(output, 300)}"
+            act = "pushed to" if tx.get_one(Pull, job.operation["approved"]).number else "opened"
+            sessions.notify(tx, job.session, f"The approved pull request could not be {act}{cause}")
+
+    def _failed(self, tx: Tx, owner: Owner, error: ChannelError) -> None:
+        owner.failures += 1
+        job, refused = job_of(tx, owner), isinstance(error, CredentialsError)
+        if refused and job.operation["type"] == "publish":  # no model is left to ask again
+            if not job.operation.get("told"):
+                cause = "." if spaces.is_public(owner.space) else f": {error}"
+                sessions.notify(tx, job.session, f"The pull request waits for the forge to accept my token{cause}")
+                job.operation = job.operation | {"told": True}
+            owners.back_off(tx, owner, backoff(min(owner.failures, _ATTEMPTS), 60))
+        elif error.permanent or owner.failures >= (2 if refused else _ATTEMPTS):  # an App gets a new token by itself
+            # A public session can tell outsiders what it reads, so it learns only what was wrong with its own request.
+            its_own = error.permanent and not refused and job.operation["type"] in ("checkout", "ci_log")
+            log.warning("%s failed: %s", job.ref, error)
+            cause = str(error) if its_own or not spaces.is_public(owner.space) else "the operator's log has the cause."
+            self._end(tx, owner, f"The forge failed: {cause}", 1)
+        else:
+            owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, 60)))
+
+
+def _next(tx: Tx, owner: Owner) -> tuple[Job, list[Job]] | None:
+    job = job_of(tx, owner)
+    steps = jobs.steps_of(tx, job)
+    if job.state == "open" and all(step.state != "open" for step in steps):
+        return job, steps
+    owners.park(tx, owner)
+    return None

@@ -1,0 +1,1 @@
+"""The HTTP app: its guards, the API, webhooks, the machines' socket and the dashboard."""

@@ -1,0 +1,135 @@
+"""`/v1/trajectories`, `/v1/search` and `/v1/recap`: reading and searching what has happened."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Query
+from pydantic import BaseModel, Field
+from sqlalchemy import Select, func, select
+
+from nightdesk.router.outbox import views
+from nightdesk.router.search import index, ranking, recap
+from nightdesk.router.web.deps import Filter, Page, Paged, Paging, Served, page, page_by_name
+from nightdesk.shared.base.text import clean, headline
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Owner, Passage, Session, SessionState, Step
+
+routes = APIRouter(tags=["history"])
+
+
+class Trajectory(BaseModel):
+    id: str = Field(description="A session's id, or `router:` or `watchdog:` and a space")
+    space: str
+    steps: int
+    ts: datetime = Field(description="Of its last step")
+    parent: str | None = Field(description="The session that forked it")
+    state: SessionState | None
+    brief: str | None
+
+
+class Hit(BaseModel):
+    id: str = Field(description="The first step, trigger or message to say this")
+    space: str
+    place: str = Field(description="Its trajectory or thread")
+    by: str
+    ts: datetime
+    text: str = Field(description="The passage")
+    sentence: str = Field(description="The part of it that best fits the query")
+    partial: bool = Field(description="It has only some of the query's words")
+    times: int = Field(description="How many passages say much the same")
+    latest: str = Field(description="The last of those")
+
+
+class Hits(BaseModel):
+    items: list[Hit]
+    indexing: bool = Field(description="The index is still catching up, so new steps may be missing")
+
+
+@routes.get("/trajectories", response_model=Page[Trajectory])
+async def list_trajectories(service: Served, paging: Paged, space: Filter = None) -> Page[Any]:
+    """List trajectories, sorted by id as text."""
+    query = _trajectories() if space is None else _trajectories().where(Owner.space == space)
+    return await service.store.read(page_by_name, query, Owner.id, _trajectory, paging)
+
+
+@routes.get("/trajectories/{id:path}/steps", response_model=Page[views.Step])
+async def list_trajectory_steps(
+    id: str, service: Served, paging: Paged, last: Annotated[int | None, Query(ge=1, le=1000)] = None
+) -> Page[Any]:
+    """List a trajectory's steps, or with `last` only that many of the newest."""
+
+    def load(tx: Tx) -> Page[Any]:
+        own = Step.owner_id == _known(tx, id)
+        if last is None:
+            return page(tx, Step, views.step, paging, own)
+        newest = tx.scalars(select(Step.id).where(own).order_by(Step.id.desc()).limit(last)).all()
+        return page(tx, Step, views.step, Paging(paging.after, last), own, Step.id >= newest[-1])
+
+    return await service.store.read(load)
+
+
+@routes.get("/search")
+async def search_history(
+    service: Served,
+    q: Annotated[str, Query(min_length=1, max_length=ranking.LONGEST_QUERY)],
+    trajectory: Filter = None,
+    space: Filter = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+) -> Hits:
+    """Search steps and conversations, best match first."""
+
+    def find(tx: Tx) -> list[Hit]:
+        where = [] if space is None else [Passage.space == space]
+        if trajectory is not None:
+            where += [Passage.place == _known(tx, trajectory), Passage.kind.not_in(("trigger", "message"))]
+        return [_hit(hit) for hit in ranking.find(tx, q, limit, *where)]
+
+    indexing = not await index.catch_up(service.store)
+    return Hits(items=await service.store.read(find), indexing=indexing)
+
+
+@routes.post("/recap")
+async def make_recap(period: recap.Period, service: Served) -> recap.Recap:
+    """Return a period's episodes, and the summary model's account of them. Costs one model call."""
+    return await recap.make(service.store, service.models(), service.settings, service.caller, period)
+
+
+def _trajectories() -> Select[Owner]:
+    """Select the owners that have a visible step. The space filter applies to steps, and not to owners."""
+    return select(Owner).where(select(Step.id).where(Step.owner_id == Owner.id).exists())
+
+
+def _known(tx: Tx, name: str) -> str:
+    if tx.scalar(_trajectories().where(Owner.id == name)) is None:
+        raise HTTPException(404, f"{headline(clean(name), 60)} has no steps yet, or is not a trajectory of yours")
+    return name
+
+
+def _trajectory(tx: Tx, owner: Owner) -> Trajectory:
+    count, last = tx.execute(select(func.count(Step.id), func.max(Step.id)).where(Step.owner_id == owner.id)).one()
+    session = tx.find(Session, owner.id)
+    return Trajectory(
+        id=owner.id,
+        space=owner.space,
+        steps=count,
+        ts=datetime.fromtimestamp(tx.get_one(Step, last).created_at, UTC),
+        parent=Session.ref_of(session.parent_id) if session and session.parent_id else None,
+        state=session.state if session else None,
+        brief=session.brief if session else None,
+    )
+
+
+def _hit(hit: ranking.Hit) -> Hit:
+    first = hit.passage
+    return Hit(
+        id=first.origin,
+        space=first.space,
+        place=first.place,
+        by=first.by,
+        ts=datetime.fromtimestamp(first.created_at, UTC),
+        text=first.text,
+        sentence=hit.sentence,
+        partial=hit.partial,
+        times=hit.count,
+        latest=hit.latest.origin,
+    )

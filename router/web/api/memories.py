@@ -1,0 +1,96 @@
+"""`/v1/memories`: the agent's memories, for people to read and correct."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel, ConfigDict, Field
+
+from nightdesk.router.web.deps import Acting, Filter, Page, Paged, Served, found, page
+from nightdesk.shared.base import spaces
+from nightdesk.shared.db import schema
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import MemoryKind
+from nightdesk.shared.domain.team import memories
+from nightdesk.shared.domain.work.messages import API
+
+routes = APIRouter(tags=["memories"])
+
+
+class Memory(BaseModel):
+    id: str
+    space: str
+    kind: MemoryKind
+    text: str
+    source: str = Field(description="The trigger or session that gave rise to it, or `api`")
+    person: str = Field(description="Whose words or work that was")
+    ts: datetime = Field(description="When it was last changed")
+
+
+class NewMemory(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    text: str = Field(min_length=1, max_length=memories.LONGEST)
+    kind: MemoryKind = "fact"
+    space: str = Field(spaces.TEAM, pattern=spaces.PATTERN)
+
+
+class Edit(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    text: str | None = Field(None, min_length=1, max_length=memories.LONGEST)
+    kind: MemoryKind | None = None
+
+
+@routes.get("/memories", response_model=Page[Memory])
+async def list_memories(
+    service: Served, paging: Paged, space: Filter = None, kind: MemoryKind | None = None
+) -> Page[Any]:
+    where = [~schema.Memory.forgotten, *([schema.Memory.kind == kind] if kind else [])]
+    if space is not None:
+        where.append(schema.Memory.space == space)
+    return await service.store.read(page, schema.Memory, _view, paging, *where)
+
+
+@routes.post("/memories", status_code=201)
+async def add_memory(new: NewMemory, service: Served, person: Acting) -> Memory:
+    """Add a memory. A repeat returns the memory that is already there."""
+    if service.caller.audience and not service.caller.audience.sees(new.space):
+        raise HTTPException(403, f"{person} may add memories only to their own spaces")
+    return await service.store.write(
+        lambda tx: _view(tx, memories.add(tx, new.space, new.kind, new.text, source=API, person=person))
+    )
+
+
+@routes.get("/memories/{id}")
+async def get_memory(id: str, service: Served) -> Memory:
+    return await service.store.read(lambda tx: _view(tx, _kept(tx, id)))
+
+
+@routes.patch("/memories/{id}")
+async def edit_memory(id: str, edit: Edit, service: Served, person: Acting) -> Memory:
+    """Change a memory's text or kind. Whoever edits it becomes its source."""
+    if not (edit.text or edit.kind):
+        raise HTTPException(422, "Give a new text or kind")
+    return await service.store.write(
+        lambda tx: _view(
+            tx, memories.edit(tx, _kept(tx, id), text=edit.text, kind=edit.kind, source=API, person=person)
+        )
+    )
+
+
+@routes.delete("/memories/{id}", status_code=204)
+async def delete_memory(id: str, service: Served) -> None:
+    """Erase a memory's text. Steps and conversations that hold the same words stay as they are."""
+    await service.store.write(lambda tx: memories.forget(tx, _kept(tx, id)))
+
+
+def _kept(tx: Tx, ref: str) -> schema.Memory:
+    if (memory := found(tx, schema.Memory, ref)).forgotten:
+        raise HTTPException(404, f"{memory.ref} has been deleted")
+    return memory
+
+
+def _view(tx: Tx, row: schema.Memory) -> Memory:
+    fields = {name: getattr(row, name) for name in ("space", "kind", "text", "source", "person")}
+    return Memory(id=row.ref, ts=datetime.fromtimestamp(row.updated_at, UTC), **fields)

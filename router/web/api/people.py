@@ -1,0 +1,118 @@
+"""`/v1/people` and `/v1/secrets`: the tokens and secrets that the operator grants."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, HTTPException, Path
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from sqlalchemy import select
+
+from nightdesk.router.access import masking, people, vault
+from nightdesk.router.web.deps import Page, Paged, Served, operator_only, page_by_name
+from nightdesk.shared.base.host_patterns import Pattern
+from nightdesk.shared.base.text import clean
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Person, Secret
+from nightdesk.shared.settings.main import PERSON
+
+PersonName = Annotated[str, Path(pattern=PERSON)]
+SecretName = Annotated[str, Path(pattern=r"^[A-Z][A-Z0-9_]{0,63}$")]
+
+routes = APIRouter(tags=["people and secrets"], dependencies=[Depends(operator_only)])
+
+
+class NewToken(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    spaces: list[Annotated[str, Field(pattern=r"^private:[^\s\x00]{1,200}$")]] | None = Field(
+        None, description="Private spaces, besides their own, that they belong to. Default: unchanged"
+    )
+
+
+class Issued(BaseModel):
+    name: str
+    token: str
+
+
+class PersonView(BaseModel):
+    name: str
+    spaces: list[str]
+    revoked: bool
+
+
+class NewSecret(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    value: str = Field(max_length=16_000)
+    spaces: list[Annotated[str, Field(pattern=r"^(team|private:[^\s\x00]{1,200})$")]] = Field(min_length=1)
+    hosts: list[Pattern] = Field(
+        [], max_length=100, description="If any: jobs get a placeholder, and the proxy sends the value only to these"
+    )
+
+    @field_validator("value")
+    @classmethod
+    def _can_be_masked(cls, value: str) -> str:
+        if len("".join(value.split())) < masking.SHORTEST or clean(value) != value:
+            raise ValueError(f"must be text of at least {masking.SHORTEST} characters, so that it can be masked")
+        return value
+
+    @field_validator("hosts")
+    @classmethod
+    def _fits_a_header(cls, hosts: list[str], info: ValidationInfo) -> list[str]:
+        value = info.data.get("value", "")
+        if hosts and not (value.isprintable() and value == value.strip()):
+            raise ValueError("a secret with hosts goes into a header, so it must be one line with no space at its ends")
+        return hosts
+
+
+class SecretView(BaseModel):
+    name: str
+    spaces: list[str]
+    hosts: list[str]
+
+
+@routes.post("/people/{name}/token", status_code=201)
+async def issue_token(name: PersonName, service: Served, new: NewToken | None = None) -> Issued:
+    """Issue a token, adding the person if they are new. It is shown only now, and ends any that they had."""
+    if name == people.OPERATOR:
+        raise HTTPException(422, f"name: {name} is the name of the operator's own token")
+    return Issued(name=name, token=await service.store.write(people.issue, name, new.spaces if new else None))
+
+
+@routes.post("/people/{name}/revoke", status_code=204)
+async def revoke_token(name: PersonName, service: Served) -> None:
+    def revoke(tx: Tx) -> None:
+        if (person := tx.get(Person, name)) is None:
+            raise HTTPException(404, f"There is no person {name}")
+        people.revoke(tx, person)
+
+    await service.store.write(revoke)
+
+
+@routes.get("/people")
+async def list_people(service: Served, paging: Paged) -> Page[PersonView]:
+    def view(tx: Tx, row: Person) -> PersonView:
+        return PersonView(name=row.name, spaces=row.spaces, revoked=row.token_hash is None)
+
+    return await service.store.read(page_by_name, select(Person), Person.name, view, paging)
+
+
+@routes.put("/secrets/{name}", status_code=204)
+async def put_secret(name: SecretName, new: NewSecret, service: Served) -> None:
+    """Store a secret. Commands in its spaces get it, or its placeholder, as `$name`. No route returns the value."""
+    if name in ("PATH", "HOME"):
+        raise HTTPException(422, f"name: commands need {name} for themselves")
+    await service.store.write(service.vault.put, name, new.value, new.spaces, new.hosts)
+
+
+@routes.delete("/secrets/{name}", status_code=204)
+async def delete_secret(name: SecretName, service: Served) -> None:
+    if not await service.store.write(vault.retire, name):
+        raise HTTPException(404, f"There is no secret {name}")
+
+
+@routes.get("/secrets")
+async def list_secrets(service: Served, paging: Paged) -> Page[SecretView]:
+    def view(tx: Tx, row: Secret) -> SecretView:
+        return SecretView(name=row.name, spaces=row.spaces, hosts=row.hosts)
+
+    return await service.store.read(page_by_name, select(Secret).where(~Secret.retired), Secret.name, view, paging)

@@ -1,0 +1,130 @@
+"""`/v1/triggers`: sending the agent a trigger, and seeing what became of it."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from nightdesk.router.intake import pipeline, release
+from nightdesk.router.intake.incoming import MAX_FILES_BYTES, MAX_TEXT_CHARS, Attachment, Incoming
+from nightdesk.router.outbox import views
+from nightdesk.router.web.deps import Acting, Filter, Page, Paged, Served, acting_as, found, page
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import clean
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import SenderRole, Thread, Trigger, TriggerState
+from nightdesk.shared.domain.work.messages import API
+from nightdesk.shared.model.tools import Text
+
+Name = Annotated[Text, Field(max_length=200)]
+Kind = Literal["message", "ci", "alert", "reminder", "echo", "join", "reaction", "link_preview", "auto_reply", "bounce"]
+
+MAX_FILES = 20
+MAX_BODY_BYTES = 28 * 2**20  # the files in base64, and the rest
+
+routes = APIRouter(tags=["triggers"])
+
+
+class NewFile(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    name: Name = Field(description="An image is known by its ending, such as .png")
+    content: bytes = Field(description="In base64", json_schema_extra={"format": "byte"})
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _clean(cls, value: object) -> object:
+        return clean(value) if isinstance(value, str) else value
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _decode(cls, value: object) -> bytes:
+        try:
+            if isinstance(value, str):
+                return base64.b64decode(value.replace("\r", "").replace("\n", ""), validate=True)
+        except ValueError:
+            pass
+        raise ValueError("must be the file's bytes in base64")
+
+
+class NewTrigger(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    thread: Name
+    text: Text = Field(max_length=MAX_TEXT_CHARS)
+    sender: Name | None = None
+    key: Name | None = Field(None, description="A trigger with a key that you have used before is not stored again")
+    addressed: bool = Field(True, description="False for talk that the agent only overhears")
+    space: str = Field(spaces.TEAM, pattern=spaces.PATTERN)
+    role: SenderRole = "member"
+    kind: Kind = "message"
+    room: Name | None = Field(None, description="Groups threads; a new thread's Worker sees the room's latest")
+    status: Literal["success", "failure", "skipped", "cancelled", "queued", "running"] | None = Field(
+        None, description="Of a CI run"
+    )
+    files: list[NewFile] = Field([], max_length=MAX_FILES, description="20 MiB in all")
+
+    @field_validator("files")
+    @classmethod
+    def _within_limit(cls, files: list[NewFile]) -> list[NewFile]:
+        if sum(len(file.content) for file in files) > MAX_FILES_BYTES:
+            raise ValueError(f"are over the limit of {MAX_FILES_BYTES // 2**20} MiB in all")
+        return files
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _clean(cls, value: object) -> object:
+        return clean(value) if isinstance(value, str) else value
+
+
+class Accepted(BaseModel):
+    id: str
+    duplicate: bool
+
+
+@routes.post("/triggers", status_code=202)
+async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
+    """Store a trigger. The answer comes only once it is committed."""
+    caller = service.caller
+    if caller.audience and (new.role != "member" or not caller.audience.sees(new.space)):
+        raise HTTPException(403, f"{caller.name} may speak only as a member, and only in their own spaces")
+    mine: dict[str, Any] = {"sender": acting_as(caller, new.sender), "key": new.key and f"{caller.name}:{new.key}"}
+    mine["files"] = [Attachment(file.name, file.content) for file in new.files]
+    incoming = Incoming(source=API, **new.model_dump() | mine)
+    # The operator can name any sender, so a limit on the members and bots that it relays would hold nobody back.
+    limit: pipeline.Limit | None = None if caller.is_operator and new.role != "outsider" else "refuse"
+    try:
+        trigger, duplicate = await service.store.write(pipeline.accept, incoming, service.settings, limit=limit)
+    except pipeline.TooFastError as error:
+        raise HTTPException(429, str(error), {"Retry-After": "60"}) from None
+    return Accepted(id=trigger.ref, duplicate=duplicate)
+
+
+@routes.get("/triggers", response_model=Page[views.Trigger])
+async def list_triggers(
+    service: Served, paging: Paged, thread: Filter = None, state: TriggerState | None = None, reason: Filter = None
+) -> Page[Any]:
+    where = [Trigger.state == state] if state else []
+    if reason is not None:
+        where.append(Trigger.reason == reason)
+    if thread is not None:
+        where.append(Trigger.thread_id.in_(Thread.named(thread)))
+    return await service.store.read(page, Trigger, views.trigger, paging, *where)
+
+
+@routes.get("/triggers/{id}")
+async def get_trigger(id: str, service: Served) -> views.Trigger:
+    return await service.store.read(lambda tx: views.trigger(tx, found(tx, Trigger, id)))
+
+
+@routes.post("/triggers/{id}/release", status_code=202)
+async def release_trigger(id: str, service: Served, person: Acting) -> Accepted:
+    """Pass an outsider's message on as a member's own request: where it was held, or else in the team's space."""
+
+    def pass_on(tx: Tx) -> Accepted:
+        request = release.as_request(tx, found(tx, Trigger, id).ref, person, None)
+        trigger, duplicate = pipeline.accept(tx, request, service.settings)
+        return Accepted(id=trigger.ref, duplicate=duplicate)
+
+    return await service.store.write(pass_on)

@@ -1,0 +1,60 @@
+"""The pages' routes. Each page is read and rendered in one snapshot, through its visitor's space filter."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from importlib.resources import files
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
+from fastapi.staticfiles import StaticFiles
+
+from nightdesk.router.web.dashboard import home, login, overview, session_page, trigger_page
+from nightdesk.router.web.dashboard.render import HEADERS, html
+from nightdesk.router.web.dashboard.visit import Values, Visit
+from nightdesk.router.web.deps import Service
+from nightdesk.router.web.health import problems_of
+from nightdesk.shared.base.text import clean
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.domain.work import sessions
+
+Page = Callable[[Tx, Visit], Values]
+
+PAGES: dict[str, tuple[str, Page]] = {
+    "/": ("home", home.load),
+    "/sessions": ("sessions", session_page.load_all),
+    "/sessions/{id}": ("session", session_page.load),
+    "/triggers": ("triggers", trigger_page.load_all),
+    "/triggers/{id}": ("trigger", trigger_page.load),
+    "/timeline": ("timeline", overview.timeline),
+    "/spend": ("spend", overview.spend),
+    "/mind": ("mind", overview.mind),
+    "/service": ("service", overview.service),
+}
+
+
+def mount(app: FastAPI) -> None:
+    app.include_router(login.routes)
+    app.mount("/static", StaticFiles(directory=str(files(__package__) / "static")))
+    for path, (template, load) in PAGES.items():
+        app.add_route(path, _endpoint(template, load), include_in_schema=False)
+
+
+def _endpoint(template: str, load: Page) -> Callable[[Request], Awaitable[Response]]:
+    def render(tx: Tx, visit: Visit) -> Response:
+        problems = problems_of(tx, visit.service, detailed=visit.service.caller.is_operator)
+        frame = {"visitor": visit.visitor, "now": tx.now, "page": template, "problems": problems}
+        frame["waiting_for"] = sessions.waits(tx)
+        try:
+            return html(template, 200, **frame, **load(tx, visit))
+        except HTTPException as error:
+            return html("error", error.status_code, **frame, problem=error.detail)
+
+    async def endpoint(request: Request) -> Response:
+        service: Service = request.app.state.service
+        if not (visitor := request.scope.get("visitor")):
+            return RedirectResponse(login.PATH, 303, HEADERS)
+        service = replace(service, store=service.store.seen_by(visitor.caller.audience), caller=visitor.caller)
+        asked = {name: clean(value) for name, value in {**request.query_params, **request.path_params}.items()}
+        return await service.store.read(render, Visit(service, visitor, asked))
+
+    return endpoint

@@ -1,0 +1,30 @@
+"""The `Visit` that each page's loader is given: the service, the visitor and the request's parameters."""
+
+from dataclasses import dataclass
+from urllib.parse import urlencode
+
+from sqlalchemy import Select
+
+from nightdesk.router.access.sign_in import Visitor
+from nightdesk.router.web.deps import Service
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.tx import Row
+
+Values = dict[str, object]
+
+ROWS = 30
+
+
+@dataclass(frozen=True)
+class Visit:
+    service: Service
+    visitor: Visitor
+    asked: dict[str, str]  # the address's parameters
+
+    def newest(self, tx: Tx, table: type[Row], query: Select[Row], rows: int = ROWS) -> tuple[list[Row], str | None]:
+        """Return a page of rows, newest first, and the link to older ones."""
+        if before := table.number_of(self.asked.get("before", "")):
+            query = query.where(table.id < before)
+        found = list(tx.scalars(query.order_by(table.id.desc()).limit(rows + 1)))
+        kept = {name: value for name, value in self.asked.items() if name != "id"}
+        return found[:rows], "?" + urlencode(kept | {"before": found[rows - 1].ref}) if len(found) > rows else None

@@ -1,0 +1,40 @@
+"""`/hooks`: where outside services send their events."""
+
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request
+
+from nightdesk.router.channels.base import ChannelError, Hook, UnreadableError, UnverifiedError
+from nightdesk.router.web.deps import Served
+from nightdesk.shared.base.text import clean, headline
+
+PREFIX = "/hooks/"
+
+routes = APIRouter(tags=["hooks"])
+
+
+@routes.post(PREFIX + "{source}")
+async def receive(source: str, request: Request, service: Served) -> Any:
+    """One of slack, telegram, github, gitlab, alerts, email and generic, with that service's own authentication.
+
+    Answers 2xx only once the event is stored, and 404 until the channel is set up.
+    """
+    channel = service.channels.get(source)
+    if channel is None or not channel.takes_hooks:
+        raise HTTPException(404, f"No webhook is set up for {headline(clean(source), 40)}")
+    try:
+        channel.screen(request.headers)
+        return await channel.receive(Hook(request.headers, await request.body())) or {}
+    except UnverifiedError as error:
+        # Some senders give their password only when they are asked for it.
+        raise HTTPException(401, clean(str(error)), {"WWW-Authenticate": 'Basic realm="Nightdesk"'}) from None
+    except UnreadableError as error:
+        raise HTTPException(400, clean(str(error))) from None
+    except ChannelError as error:
+        raise HTTPException(503, clean(str(error)), {"Retry-After": str(round(error.retry_after) or 10)}) from None
+
+
+@routes.post(PREFIX + "email/mime")
+async def receive_mime(request: Request, service: Served) -> Any:
+    """The same as /hooks/email. Mailgun sends raw MIME only to a URL that ends like this."""
+    return await receive("email", request, service)

@@ -1,0 +1,169 @@
+"""The WebSocket that machines dial."""
+
+import asyncio
+import logging
+import re
+from contextlib import suppress
+from functools import partial
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi.websockets import WebSocketState
+from sqlalchemy.exc import DBAPIError
+
+from nightdesk.daemon.protocol import frames as protocol
+from nightdesk.daemon.protocol.frames import (
+    Ack,
+    Asking,
+    Call,
+    Connections,
+    Hello,
+    Indexes,
+    Instructions,
+    Knock,
+    ProtocolError,
+    Refused,
+    Result,
+    Welcome,
+)
+from nightdesk.router.machines import connections, pairing, registry, strays
+from nightdesk.router.machines.host_questions import Knocks
+from nightdesk.router.machines.registry import RefusalError
+from nightdesk.router.web.deps import Service, bearer, has_token
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.outage import OutageError
+from nightdesk.shared.domain.work import jobs
+
+log = logging.getLogger(__name__)
+
+_HELLO_SECONDS = 10
+_RESULTS_AT_ONCE = 32
+_UPDATE = f"download it again from {protocol.ZIPAPP_PATH} on the service, or install the service's version"
+
+routes = APIRouter()
+
+
+@routes.websocket(protocol.SOCKET_PATH)
+async def machine_socket(socket: WebSocket) -> None:
+    service: Service = socket.app.state.service
+    try:
+        await _serve(socket, service)
+    except* (ProtocolError, RefusalError) as errors:
+        error = errors.exceptions[0]
+        log.warning("Refused a machine: %s", error)
+        with suppress(WebSocketDisconnect, RuntimeError):
+            how = (error.revoked, error.retry) if isinstance(error, RefusalError) else ()
+            await _send(socket, Refused(str(error), *how))
+    except* UserError as errors:
+        log.error("Dropped a machine's connection: %s", errors.exceptions[0])
+    except* OutageError:
+        pass  # the store has logged it, and the machine dials again
+    except* DBAPIError as errors:
+        log.warning("Dropped a machine's connection, as the database failed: %s", errors.exceptions[0])
+    except* (WebSocketDisconnect, TimeoutError):
+        pass
+    with suppress(WebSocketDisconnect, RuntimeError):  # it may be closed already
+        await socket.close()
+
+
+async def _serve(socket: WebSocket, service: Service) -> None:
+    store, lease_seconds = service.store, service.settings.watchdog.lease_seconds
+    await socket.accept()  # a refusal is a frame, so that it can give its reason through any proxy
+    personal = None
+    if not has_token(socket, service.pool_token):
+        personal = await store.write(pairing.identify, bearer(socket), socket.headers.get(protocol.CODE_HEADER))
+    hello = await _hello(socket)
+    name, connection = await store.write(registry.connect, hello, personal, lease_seconds)
+    try:
+        await _send(socket, Welcome(name))
+        if hello.sessions and (found := await store.read(strays.find, name, hello)):
+            await _send(socket, found)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_send_jobs(socket, service, name, connection))
+            tasks.create_task(_take_results(socket, service, name, tasks))
+            while True:
+                await asyncio.sleep(lease_seconds / 3)
+                await store.write(registry.keep_online, name, connection, lease_seconds)
+    finally:
+        await store.write(registry.keep_online, name, connection, 0)
+
+
+async def _hello(socket: WebSocket) -> Hello:
+    try:
+        async with asyncio.timeout(_HELLO_SECONDS):
+            hello = await _receive(socket)
+    except ProtocolError as error:
+        raise ProtocolError(f"{error}. If the daemon is of another version, {_UPDATE}") from None
+    if not isinstance(hello, Hello):
+        raise ProtocolError("the first frame must be hello")
+    if hello.version != protocol.VERSION:
+        raise ProtocolError(f"the service speaks version {protocol.VERSION} and this daemon does not; {_UPDATE}")
+    if not re.fullmatch(pairing.NAME, hello.name):
+        raise ProtocolError("a machine's name is up to 64 letters, digits, dots, hyphens and underscores")
+    return hello
+
+
+async def _send_jobs(socket: WebSocket, service: Service, name: str, connection: str) -> None:
+    sent: registry.Sent = {}
+    with service.broker.subscribe(jobs.machine_topic(name)) as bell:
+        while True:
+            given = service.vault, service.settings.sandbox.variables
+            frames, sent = await service.store.read(registry.due, name, connection, sent, *given)
+            for frame in frames:
+                await _send(socket, frame)
+            await bell.next(service.settings.watchdog.lease_seconds / 3)
+
+
+async def _take_results(socket: WebSocket, service: Service, name: str, tasks: asyncio.TaskGroup) -> None:
+    async def answer(call: Call) -> None:
+        await _send(socket, await service.thinkers.answer(name, call))
+
+    def store(tx: Tx, result: Result) -> None:
+        registry.record(tx, name, connections.with_refusals(tx, result), service.vault)
+
+    async def record(result: Result) -> None:
+        await service.store.write(store, result)
+        await _send(socket, Ack(result.job))
+        room.release()
+
+    async def count(frame: Connections) -> None:
+        await service.store.write(connections.record, name, frame, service.vault)
+        room.release()
+
+    knocks = Knocks(service.store, service.settings, service.vault, name, partial(_send, socket))
+    tasks.create_task(knocks.watch(service.broker))
+    # One at a time, each result would wait behind every session's write. The store keeps them in order.
+    room = asyncio.Semaphore(_RESULTS_AT_ONCE)
+    while True:
+        match frame := await _receive(socket):
+            case Result():
+                await room.acquire()
+                tasks.create_task(record(frame))
+            case Connections():
+                await room.acquire()
+                tasks.create_task(count(frame))
+            case Knock() if knocks.take(frame):
+                tasks.create_task(knocks.answer(frame))
+            case Asking():
+                await service.store.write(registry.asking, name, frame)
+            case Indexes():
+                await service.store.write(connections.note_indexes, name, frame)
+            case Instructions():
+                await service.store.write(registry.instruct, name, frame.text)
+            case Call():
+                tasks.create_task(answer(frame))
+            case Hello():
+                raise ProtocolError("hello may be sent only once")
+
+
+async def _receive(socket: WebSocket) -> protocol.FromMachine:
+    message = await socket.receive()
+    if message["type"] == "websocket.disconnect":
+        raise WebSocketDisconnect
+    return protocol.from_machine(message.get("text") or message.get("bytes") or "")
+
+
+async def _send(socket: WebSocket, frame: protocol.FromService) -> None:
+    if socket.application_state is WebSocketState.DISCONNECTED:  # another task has just found it closed
+        raise WebSocketDisconnect
+    await socket.send_text(protocol.encode(frame))

@@ -1,0 +1,1 @@
+"""Small utilities that need nothing else of Nightdesk."""

@@ -1,0 +1,142 @@
+"""Transactions, on SQLite or PostgreSQL.
+
+A transaction is a plain function, run on a thread: it cannot await, so it is short, and cancelling its
+caller cannot cut it in half. Writers take one lock for the whole store. That makes every write
+serializable and makes ids follow commit order, on PostgreSQL as on SQLite.
+"""
+
+import asyncio
+import copy
+import sqlite3
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import sqlalchemy as sa
+
+from nightdesk.shared.base.broker import Broker
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.spaces import Audience
+from nightdesk.shared.db.outage import LOCK_SECONDS, Outages
+from nightdesk.shared.db.tx import Tx as Tx
+from nightdesk.shared.db.writer import Writer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_READERS = 4
+_LONGEST_TIMER = 60  # seconds. The sweep enqueues any turn that is due later
+
+# Reads wait on this semaphore first, so that one HTTP caller can't take every thread, or fill their queue.
+read_share: ContextVar[asyncio.Semaphore | None] = ContextVar("read_share", default=None)
+
+
+class Store:
+    def __init__(self, engine: sa.Engine, broker: Broker) -> None:
+        self._engine = engine
+        self._broker = broker
+        self._outages = Outages(engine)
+        self._writer = Writer(self._outages, self._announce)
+        self._readers = ThreadPoolExecutor(_READERS, "store-read")
+        self._audience: Audience | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Whether any of this process's writes wait their turn."""
+        return self._writer.busy
+
+    @property
+    def stuck(self) -> bool:
+        """Whether the last write found the database away or locked."""
+        return self._outages.stop_writes
+
+    def seen_by(self, audience: Audience | None) -> "Store":
+        """Return a view of the store in which every query sees only the audience's spaces."""
+        view = copy.copy(self)
+        view._audience = audience
+        return view
+
+    async def read(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `work` on one snapshot of the store."""
+        asked_at = time.monotonic()
+
+        def run() -> T:
+            with (
+                self._outages.transaction(asked_at, write=False) as (connection, now),
+                Tx(connection, now, self._audience) as tx,
+            ):
+                return _call(work, tx, *args, **kwargs)
+
+        async with read_share.get() or nullcontext():
+            return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+
+    async def write(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `work` and commit, or change nothing if it raises."""
+        result: T = await self._writer.submit(lambda tx: _call(work, tx, *args, **kwargs), self._audience)
+        return result
+
+    async def check(self) -> None:
+        """Raise `OutageError` if writes have been failing, and still do. A read would not show that."""
+        if self.stuck:
+            await self.write(lambda tx: None)
+
+    def close(self) -> None:
+        self._writer.close()
+        self._readers.shutdown()
+        self._engine.dispose()
+
+    def _announce(self, tx: Tx) -> None:
+        for topic in tx.topics:
+            self._broker.publish(topic)
+        for (queue, owner), (lane, delay) in tx.rings.items():
+            if delay <= 0:
+                self._broker.ring(queue, owner, lane)
+            elif delay <= _LONGEST_TIMER:
+                asyncio.get_running_loop().call_later(delay, self._broker.ring, queue, owner, lane)
+
+
+def _call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    try:
+        return work(*args, **kwargs)
+    except StopIteration as error:  # a future refuses this one, and its caller would wait for ever
+        raise RuntimeError("a transaction raised StopIteration") from error
+
+
+def create_engine(address: str | Path, lease_seconds: float, *, serving: bool = False) -> sa.Engine:
+    """Create the engine. One for `serving` times out soon, as callers wait; a migration, backup or purge does not."""
+    try:
+        url = sa.URL.create("sqlite", database=str(address)) if isinstance(address, Path) else sa.make_url(address)
+    except (sa.exc.ArgumentError, ValueError):
+        raise UserError("database_url is not an address such as postgresql://user@host/nightdesk") from None
+    options: dict[str, Any] = {"pool_size": _READERS + 1, "hide_parameters": True}
+    if url.get_backend_name() in ("postgresql", "postgres"):
+        # The server ends the transaction of a frozen process, which would otherwise hold the write lock.
+        limit = f"-c idle_in_transaction_session_timeout={max(500, round(lease_seconds * 1000 / 3))}"
+        arguments = {"options": limit, "connect_timeout": url.query.get("connect_timeout", 10)}
+        url = url.set(drivername="postgresql+psycopg")
+        if not serving:
+            return sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
+        from nightdesk.shared.db import postgres  # its driver is slow to import
+
+        limit += f" -c lock_timeout={LOCK_SECONDS}s -c statement_timeout={postgres.STATEMENT_SECONDS}s"
+        arguments = {"options": limit, "connect_timeout": url.query.get("connect_timeout", postgres.CONNECT_SECONDS)}
+        engine = sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
+        sa.event.listen(engine, "do_connect", postgres.Connector().connect)
+        return engine
+    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
+        raise UserError("database_url must name a PostgreSQL database or a SQLite file")
+    arguments = {"timeout": LOCK_SECONDS if serving else 30}
+    engine = sa.create_engine(url.set(drivername="sqlite"), connect_args=arguments, **options)
+    sa.event.listen(engine, "connect", _tune_sqlite)
+    return engine
+
+
+def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None  # `begin` starts transactions itself
+    # Without temp_store, a savepoint would copy private text to a file outside the data folder.
+    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "temp_store=MEMORY"):
+        connection.execute(f"PRAGMA {pragma}")

@@ -1,0 +1,188 @@
+"""Fast, simple reads and writes of the ORM's rows, through statements that are compiled once.
+
+A step needs some fifty, and through the ORM they would be most of the service's work. Anything less plain, such as a
+join, a deletion or a change to a collection, is left to the ORM, and the rows are its own objects either way.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy import orm
+from sqlalchemy.orm.attributes import instance_state
+
+from nightdesk.shared.db.schema import Base
+from nightdesk.shared.db.statement import Statement
+
+Stored = TypeVar("Stored", bound=Base)
+Condition = sa.ColumnElement[bool]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A many-to-one relationship."""
+
+    column: str
+    target: type[Base]
+    joined: bool  # so a row is always read with its target
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    table: sa.Table
+    key: tuple[str, ...]
+    loaded: tuple[str, ...]  # the columns that are not deferred
+    defaults: Mapping[str, Any]
+    pointers: Mapping[str, Pointer]
+    collections: tuple[str, ...]
+    blank: Callable[[], Any]
+
+    def key_of(self, row: Base) -> tuple[Any, ...]:
+        return tuple(map(row.__dict__.get, self.key))
+
+
+@cache
+def shape_of(kind: type) -> Shape:
+    mapper: orm.Mapper[Any] = orm.class_mapper(kind)
+    table = Base.metadata.tables[mapper.tables[0].name]
+    pointers = {
+        name: Pointer(next(iter(link.local_columns)).name, link.mapper.class_, link.lazy == "joined")
+        for name, link in mapper.relationships.items()
+        if link.direction is orm.MANYTOONE
+    }
+    return Shape(
+        table,
+        tuple(column.name for column in table.primary_key),
+        tuple(name for name, column in mapper.column_attrs.items() if not column.deferred),
+        {column.name: getattr(column.default, "arg", None) for column in table.columns},
+        pointers,
+        tuple(name for name, _ in mapper.relationships.items() if name not in pointers),
+        mapper.class_manager.new_instance,
+    )
+
+
+def select(
+    connection: sa.Connection,
+    kind: type[Stored],
+    fixed: tuple[Condition, ...],
+    where: Mapping[str, object],
+    order: tuple[int | None, bool],
+    values: dict[str, object],
+) -> list[Stored]:
+    """Return rows that no ORM session holds yet. `values` are for `fixed`; `order` is (limit, whether to descend)."""
+    shape, forms = shape_of(kind), list[tuple[str, str | int | None]]()
+    for name, value in where.items():
+        if isinstance(value, list | tuple):
+            if not value:
+                return []
+            size = 1 << (len(value) - 1).bit_length()  # a few statements serve lists of any length
+            values |= {f"{name}__{index}": value[index % len(value)] for index in range(size)}
+            forms.append((name, size))
+        else:
+            values[name] = value
+            forms.append((name, str(value) if value is None or isinstance(value, bool) else None))
+    rows = []
+    for record in _select(connection.dialect, shape, fixed, tuple(forms), order).run(connection, values):
+        rows.append(row := shape.blank())
+        row.__dict__.update(zip(shape.loaded, record, strict=True))
+    return rows
+
+
+def attach(session: orm.Session, row: Stored, key: tuple[Any, ...]) -> Stored:
+    """Add the row to the session's identity map, as the ORM does with a row that it has read."""
+    state = instance_state(row)
+    state.key, state.session_id = (type(row), key, None), session.hash_key
+    session.identity_map.add(state)
+    return row
+
+
+def insert(session: orm.Session, connection: sa.Connection, row: Base) -> bool:
+    """Insert the row. Return False, with nothing done, if it points to an unstored row or has rows in a collection."""
+    shape, values = shape_of(row.__class__), row.__dict__
+    if any(map(values.get, shape.collections)) or not _point(row, shape, tuple(values)):
+        return False
+    for name, default in shape.defaults.items():
+        if values.get(name) is None:
+            values[name] = default(None) if callable(default) else default
+    given = tuple(name for name in shape.defaults if values[name] is not None or name not in shape.key)
+    (key,) = _insert(connection.dialect, shape, given).run(connection, values)
+    values |= zip(shape.key, key, strict=True)
+    _saved(session, attach(session, row, tuple(key)))
+    return True
+
+
+def append(connection: sa.Connection, kind: type[Base], rows: Sequence[Mapping[str, object]]) -> None:
+    """Insert rows from their columns' values, without making objects for them."""
+    for values in rows:
+        _insert(connection.dialect, shape_of(kind), tuple(values)).run(connection, values)
+
+
+def update(session: orm.Session, connection: sa.Connection, row: Base) -> Collection[str]:
+    """Write the row's changed columns and return their names. A row with any other change is left for the ORM."""
+    shape, before, values = shape_of(row.__class__), instance_state(row).committed_state, row.__dict__
+    if not before.keys().isdisjoint(shape.collections + shape.key) or not _point(row, shape, tuple(before)):
+        return ()
+    changed = tuple(name for name in shape.defaults if name in before and values[name] != before[name])
+    if changed:
+        key = {f"key__{name}": value for name, value in zip(shape.key, shape.key_of(row), strict=True)}
+        if not _update(connection.dialect, shape, changed).run(connection, values | key):
+            raise orm.exc.StaleDataError(f"A row of {shape.table.name} is gone")
+    _saved(session, row)
+    return changed
+
+
+def _saved(session: orm.Session, row: Base) -> None:
+    """Tell the ORM that the row is stored. It has no public way to be told, so its minor version is pinned."""
+    instance_state(row)._commit_all(row.__dict__, session.identity_map)
+
+
+def _point(row: Base, shape: Shape, assigned: Collection[str]) -> bool:
+    """Set the foreign key of each assigned relationship. Return False if a target is not stored yet."""
+    targets = {pointer.column: getattr(row, name) for name, pointer in shape.pointers.items() if name in assigned}
+    if any(target and not instance_state(target).persistent for target in targets.values()):
+        return False
+    for column, target in targets.items():
+        setattr(row, column, target and target.id)
+    return True
+
+
+@lru_cache(1000)
+def _select(
+    dialect: sa.Dialect,
+    shape: Shape,
+    fixed: tuple[Condition, ...],
+    forms: tuple[tuple[str, str | int | None], ...],
+    order: tuple[int | None, bool],
+) -> Statement:
+    """Compile a query. Truth values and NULL are written into its text, so that partial indexes apply."""
+    columns, where, (limit, newest) = shape.table.c, list(fixed), order
+    for name, form in forms:
+        if name == "after":
+            where.append(columns.id > sa.bindparam(name))
+        elif isinstance(form, int):
+            where.append(columns[name].in_([_bind(columns[name], f"{name}__{index}") for index in range(form)]))
+        else:
+            literal = {"None": None, "True": True, "False": False}
+            where.append(columns[name] == (literal[form] if form else _bind(columns[name], name)))
+    query = sa.select(*(columns[name] for name in shape.loaded)).where(*where).limit(limit)
+    return Statement(query.order_by(*(columns[n].desc() if newest else columns[n] for n in shape.key)), dialect)
+
+
+@lru_cache(200)
+def _insert(dialect: sa.Dialect, shape: Shape, names: tuple[str, ...]) -> Statement:
+    values = {name: _bind(shape.table.c[name], name) for name in names}
+    return Statement(shape.table.insert().values(values).returning(*shape.table.primary_key), dialect)
+
+
+@lru_cache(1000)
+def _update(dialect: sa.Dialect, shape: Shape, names: tuple[str, ...]) -> Statement:
+    table = shape.table
+    update = table.update().where(*(column == _bind(column, f"key__{column.name}") for column in table.primary_key))
+    values = {name: _bind(table.c[name], name) for name in names}
+    return Statement(update.values(values).returning(*table.primary_key), dialect)
+
+
+def _bind(column: sa.ColumnElement[Any], name: str) -> sa.BindParameter[Any]:
+    return sa.bindparam(name, type_=column.type)

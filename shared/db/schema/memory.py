@@ -1,0 +1,61 @@
+"""What the agent has been asked to remember, and the index by which it recalls the rest."""
+
+from typing import Any, Literal
+
+from sqlalchemy import Index
+from sqlalchemy.orm import Mapped, mapped_column
+
+from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, table
+
+MemoryKind = Literal["fact", "preference", "goal"]
+
+
+class Memory(InSpace, Numbered):
+    __tablename__ = "memories"
+    __table_args__ = table(Index(None, "space", "forgotten"))
+    prefix = "mem"
+
+    kind: Mapped[MemoryKind]
+    text: Mapped[str]
+    source: Mapped[str]  # the trigger or session that gave rise to it, or what wrote it by hand
+    person: Mapped[str]  # whose words, or whose work, that was
+    forgotten: Mapped[bool] = mapped_column(default=False)  # its text is gone; the row stays to tell the Router so
+    created_at: Mapped[float]
+    updated_at: Mapped[float]
+
+
+class Passage(InSpace, Numbered):
+    """A searchable piece of a step, trigger or message. Its terms are in `passage_terms`, under the same id."""
+
+    __tablename__ = "passages"
+    __table_args__ = table()
+    prefix = "p"
+
+    origin: Mapped[str] = mapped_column(index=True)  # such as st41, t7 or m3
+    kind: Mapped[str]  # "trigger", "message", or the step's type
+    place: Mapped[str]  # its trajectory or thread
+    by: Mapped[str]
+    text: Mapped[str]
+    shape: Mapped[str]  # the same for passages that differ only in numbers
+    created_at: Mapped[float]
+
+
+class Former(InSpace, Numbered):
+    """What a row held before a trigger's words were taken out of it. No model is shown this."""
+
+    __tablename__ = "formers"
+    __table_args__ = table()
+    prefix = "fo"
+
+    trigger: Mapped[str]  # such as t7
+    origin: Mapped[str]  # such as st41 or s2
+    fields: Mapped[dict[str, Any]]
+
+
+class IndexMark(Base):
+    """The last row of a table that the index has looked at."""
+
+    __tablename__ = "index_marks"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    last: Mapped[int]

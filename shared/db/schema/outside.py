@@ -1,0 +1,80 @@
+"""What ties the service to channels, forges and the clock."""
+
+from typing import Any, Literal
+
+from sqlalchemy import ForeignKey, Index
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, table
+from nightdesk.shared.db.schema.work import Session, Thread
+
+
+class Alias(InSpace, Base):
+    """A channel's own id for something that was said, by them or by us. Replies find their thread by it."""
+
+    __tablename__ = "aliases"
+
+    source: Mapped[str] = mapped_column(primary_key=True)
+    space: Mapped[str] = mapped_column(primary_key=True)
+    ref: Mapped[str] = mapped_column(primary_key=True, index=True)
+    thread_id: Mapped[int] = mapped_column(ForeignKey("threads.id"))
+    trigger_id: Mapped[int | None] = mapped_column(ForeignKey("triggers.id"))  # None for our own words
+
+    thread: Mapped[Thread] = relationship()
+
+
+class Listener(Base):
+    """A channel's connection or polling, which one router at a time holds."""
+
+    __tablename__ = "listeners"
+
+    source: Mapped[str] = mapped_column(primary_key=True)
+    holder: Mapped[str] = mapped_column(default="")
+    lease_until: Mapped[float] = mapped_column(default=0.0)
+    cursors: Mapped[dict[str, Any]] = mapped_column(default=dict)
+    problem: Mapped[str | None]
+    since: Mapped[float] = mapped_column(default=0.0)  # when the problem began or ended
+    refusal: Mapped[str | None]  # why answers wait: the service refuses our credentials
+
+
+class Pull(InSpace, Numbered):
+    """A session's branch and pull request in one repository. It is recorded before anything is pushed."""
+
+    __tablename__ = "pulls"
+    __table_args__ = table(Index(None, "session_id"), Index(None, "source", "state"))
+    prefix = "p"
+
+    session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
+    source: Mapped[str]
+    repository: Mapped[str]
+    branch: Mapped[str]
+    base: Mapped[str]
+    title: Mapped[str] = mapped_column(default="")
+    body: Mapped[str] = mapped_column(default="")
+    state: Mapped[Literal["new", "held", "asked", "approved", "open", "merged", "closed"]] = mapped_column(
+        default="new"
+    )
+    bundle_id: Mapped[int | None] = mapped_column(ForeignKey("files.id"))  # commits that are yet to be pushed
+    head: Mapped[str] = mapped_column(default="")  # the branch's commit, as last pushed or checked out
+    earlier_heads: Mapped[list[str]] = mapped_column(default=list)  # whose CI no longer matters
+    number: Mapped[int | None]
+    url: Mapped[str | None]
+    thread_id: Mapped[int | None] = mapped_column(ForeignKey("threads.id"))
+
+    session: Mapped[Session] = relationship()
+    thread: Mapped[Thread | None] = relationship()
+
+
+class Schedule(InSpace, Numbered):
+    __tablename__ = "schedules"
+    __table_args__ = table()
+    prefix = "r"
+
+    thread_id: Mapped[int] = mapped_column(ForeignKey("threads.id"))
+    person: Mapped[str]
+    text: Mapped[str]
+    cron: Mapped[str | None]
+    zone: Mapped[str]
+    next_at: Mapped[float | None] = mapped_column(index=True)  # None once it is over
+
+    thread: Mapped[Thread] = relationship(lazy="joined", innerjoin=True)

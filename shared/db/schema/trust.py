@@ -1,0 +1,106 @@
+"""People, secrets, approvals and spending."""
+
+from typing import Any, Literal
+
+from sqlalchemy import ForeignKey, Index, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from nightdesk.shared.db.schema.base import Base, Grant, InSpace, Numbered, table
+from nightdesk.shared.db.schema.work import Thread
+
+ApprovalState = Literal["pending", "approved", "denied", "expired", "cancelled"]
+
+
+class Person(Grant, Base):
+    __tablename__ = "people"
+    __table_args__ = (UniqueConstraint("token_hash"),)
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    token_hash: Mapped[str | None]
+    spaces: Mapped[list[str]] = mapped_column(default=list)  # private ones, besides their own
+
+
+class SignIn(Grant, Base):
+    """A one-time link, or a browser's cookie. It holds only while the token that it was made with does."""
+
+    __tablename__ = "sign_ins"
+
+    secret_hash: Mapped[str] = mapped_column(primary_key=True)
+    kind: Mapped[Literal["link", "cookie"]]
+    token_hash: Mapped[str]
+    person: Mapped[str]  # whom it speaks as
+    expires_at: Mapped[float]
+
+
+class Secret(Grant, Numbered):
+    __tablename__ = "secrets"
+    __table_args__ = table()
+    prefix = "secret"
+
+    name: Mapped[str]
+    sealed: Mapped[str]
+    spaces: Mapped[list[str]]
+    hosts: Mapped[list[str]] = mapped_column(default=list)  # if it has any, jobs get only a placeholder
+    retired: Mapped[bool] = mapped_column(default=False)  # given to no job, but still masked
+
+
+class Approval(Grant, InSpace, Numbered):
+    """A request for a person's approval. Only its decision ever changes, so what was approved is what is done."""
+
+    __tablename__ = "approvals"
+    __table_args__ = table(Index(None, "state", "session_id"), UniqueConstraint("job_id"))
+    prefix = "a"
+
+    kind: Mapped[Literal["share", "job", "draft", "pull", "merge", "host", "tool"]]
+    summary: Mapped[str]
+    text: Mapped[str]
+    target_space: Mapped[str | None]
+    target_thread: Mapped[str | None]
+    job_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"))
+    message_id: Mapped[int | None] = mapped_column(ForeignKey("messages.id"))
+    pull_id: Mapped[int | None] = mapped_column(ForeignKey("pulls.id"))
+    proposal: Mapped[dict[str, Any]] = mapped_column(default=dict)  # a merge's commit, the hosts, or the tool
+    decided_by: Mapped[str | None]
+    always: Mapped[bool] = mapped_column(default=False)  # it was approved for its space from then on
+    approver: Mapped[str]
+    thread_id: Mapped[int] = mapped_column(ForeignKey("threads.id"))
+    session_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"))
+    state: Mapped[ApprovalState]
+    created_at: Mapped[float]
+    expires_at: Mapped[float]
+
+    thread: Mapped[Thread] = relationship(lazy="joined", innerjoin=True)
+
+
+class Usage(InSpace, Numbered):
+    """One model call: what is reserved for it, and once it is `settled`, what it cost."""
+
+    __tablename__ = "usage"
+    __table_args__ = table(Index(None, "day", "settled"))
+    prefix = "u"
+
+    day: Mapped[str]
+    role: Mapped[str]
+    person: Mapped[str | None]
+    session_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"))
+    owner_id: Mapped[str]
+    generation: Mapped[int]
+    settled: Mapped[bool] = mapped_column(default=False)
+    priced: Mapped[bool]
+    usd: Mapped[float]
+    tokens: Mapped[int]
+    cached_tokens: Mapped[int] = mapped_column(default=0)
+
+
+class Tally(Base):
+    """Running sums of `Usage`, so that checking a cap reads one row."""
+
+    __tablename__ = "tallies"
+
+    day: Mapped[str] = mapped_column(primary_key=True)  # empty for a session's whole life
+    scope: Mapped[str] = mapped_column(primary_key=True)  # empty for the whole service
+    usd: Mapped[float]
+    tokens: Mapped[int]
+    unpriced_tokens: Mapped[int]
+    messages: Mapped[int]  # how many were sent that nobody asked for
+    awaited: Mapped[bool] = mapped_column(default=False)  # an owner may have it as `next_at_cap`

@@ -1,0 +1,1 @@
+"""The business rules, as functions of a transaction."""

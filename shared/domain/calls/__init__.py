@@ -1,0 +1,1 @@
+"""What is stored about model calls: their cost, failures and refusals."""

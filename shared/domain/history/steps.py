@@ -1,0 +1,63 @@
+"""Trajectories: adding steps, and loading the ones that a context is projected from."""
+
+from dataclasses import asdict
+
+from sqlalchemy import or_
+
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Owner, Step, StepType
+from nightdesk.shared.model.context import History, Window
+from nightdesk.shared.model.replies import Call, Reply, calls_of
+from nightdesk.shared.turns import owners
+
+SERVICE = "nightdesk"  # the source of what code, and no model, has to say
+_SHOWN = ("events", "reply", "result")
+_IS_SHOWN = or_(*(Step.type == kind for kind in _SHOWN))
+
+
+def append(tx: Tx, owner: Owner, kind: StepType, source: str, content: str, **data: object) -> Step:
+    step = Step(owner_id=owner.id, space=owner.space, type=kind, source=source, content=content, data=data)
+    step.created_at = tx.now
+    if kind in _SHOWN:
+        step.position, owner.shown_steps = owner.shown_steps, owner.shown_steps + 1
+    return tx.insert(step)
+
+
+def note(tx: Tx, owner: Owner, text: str) -> None:
+    """Record something for people who read the trajectory. Models are not shown it."""
+    append(tx, owner, "note", SERVICE, text)
+
+
+def record_reply(tx: Tx, owner: Owner, events: str, reply: Reply, rebuilt: Window | None) -> Step:
+    if events:
+        append(tx, owner, "events", "inbox", events)
+    if rebuilt:
+        text = f"The context was rebuilt from {Step.ref_of(rebuilt.start)} on."
+        owner.rebuild_id = append(tx, owner, "rebuild", SERVICE, text, **asdict(rebuilt)).id
+    data = asdict(reply)
+    owners.progressed(owner)
+    return append(tx, owner, "reply", owner.queue, data.pop("text"), **data)
+
+
+def record_result(tx: Tx, owner: Owner, call: Call, content: str) -> None:
+    """Record a call's result. Results must be recorded in the order of their calls, which is what pairs them."""
+    append(tx, owner, "result", call.name, content)
+
+
+def last_calls(tx: Tx, owner: Owner) -> tuple[list[Call], list[str]]:
+    """Return the latest reply's calls, and the results that they have so far."""
+    for reply in tx.copies(Step, owner_id=owner.id, type="reply", newest=True, limit=1):
+        results = tx.copies(Step, owner_id=owner.id, type="result", after=reply.id)
+        return calls_of(reply.data), [result.content for result in results]
+    return [], []
+
+
+def history(tx: Tx, owner: Owner) -> History:
+    rebuild = tx.get_one(Step, owner.rebuild_id) if owner.rebuild_id else None
+    window = Window(**rebuild.data) if rebuild else Window()
+    steps = tx.copies(Step, _IS_SHOWN, owner_id=owner.id, after=window.start - 1)
+    has_brief = owner.queue == "worker"
+    if has_brief and rebuild:
+        (brief,) = tx.copies(Step, _IS_SHOWN, owner_id=owner.id, limit=1)
+        steps = [brief, *(step for step in steps if step.id != brief.id)]
+    return History(steps, has_brief, window, owner.rebuild_id or 0)

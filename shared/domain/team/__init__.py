@@ -1,0 +1,1 @@
+"""What the team has written, granted or asked the agent to remember."""

@@ -1,0 +1,30 @@
+"""Which MCP servers, and which of their tools, a session may use."""
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import headline
+from nightdesk.shared.db.schema import Session
+from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.settings.mcp import EVERY_PRIVATE, McpServer
+
+
+def granted(settings: Settings, session: Session) -> dict[str, McpServer]:
+    """Return the session's servers: none for public work or a personal machine, read-only ones for speculation."""
+    if spaces.is_public(session.space) or (session.machine and session.machine.owner):
+        return {}
+    names = {session.space, EVERY_PRIVATE} if spaces.person_of(session.space) else {session.space}
+    return {
+        name: server
+        for name, server in settings.mcp.items()
+        if names.intersection(server.spaces) and (server.read_only or not session.speculative)
+    }
+
+
+def check(settings: Settings, session: Session, name: str, tool: str | None) -> McpServer:
+    """Return the server if the session may call this tool (with no `tool`, list its tools), or raise `ToolError`."""
+    servers = granted(settings, session)
+    if (server := servers.get(name)) is None:
+        raise ToolError(f"no server {headline(name, 40)} is granted here. These are: {', '.join(servers) or 'none'}.")
+    if tool is not None and session.speculative and tool not in server.read_only:
+        raise ToolError(f"nobody asked for this work, so it may call only: {', '.join(server.read_only)}.")
+    return server

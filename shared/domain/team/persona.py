@@ -1,0 +1,65 @@
+"""A role's system text: the built-in one under the agent's name, then what the team has written in prompts/."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.domain.team import agent_files
+from nightdesk.shared.model.models import Meter, Models, Prompt
+
+MAX_CHARS = 4000  # of each file, since every call pays for it
+PERSONA, ROUTER, WORKER = "prompts/persona.md", "prompts/router.md", "prompts/worker.md"
+FILES = {"router": (PERSONA, ROUTER), "worker": (PERSONA, WORKER)}
+_HEADINGS = {PERSONA: "Your persona", ROUTER: "The team's instructions", WORKER: "The team's instructions"}
+
+Changes = Mapping[str, str | None]  # each path's new text, or None where the file is deleted
+
+
+def added(tx: Tx, role: str, changes: Changes | None = None) -> str:
+    """Return the team's text that follows the built-in one. A public space's turn sees no file, and so gets nothing."""
+    texts = {path: agent_files.text(tx, path) for path in FILES[role]} | dict(changes or {})
+    bodies = {path: tidy(texts[path] or "")[:MAX_CHARS] for path in FILES[role]}
+    return "".join(f"\n# {_HEADINGS[path]}\n\n{body}\n" for path, body in bodies.items() if body)
+
+
+def tidy(text: str) -> str:
+    """Return the text with plain line endings, or "" if it has NULs: it was saved as UTF-16, and would be noise."""
+    return "" if "\0" in text else text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
+
+
+def fault(path: str, text: str) -> str | None:
+    if path in _HEADINGS and (length := len(tidy(text))) > MAX_CHARS:
+        return f"{path} has {length:,} characters, and the limit is {MAX_CHARS:,}"
+    return None
+
+
+def problems(tx: Tx) -> list[str]:
+    faults = []
+    for path in (entry.path for entry in agent_files.files(tx, "prompts/")):
+        if path in _HEADINGS:
+            text = agent_files.text(tx, path) or ""
+            misread = agent_files.encoding_fault(tx, path) or ("\0" in text and f"{path} is not text; save it as UTF-8")
+            faults += [f"{misread}."] if misread else []
+            faults += [f"{long}. The rest is left out."] if (long := fault(path, text)) else []
+        elif (meant := path.lower().removesuffix(".txt").removesuffix(".md") + ".md") in _HEADINGS:
+            faults.append(f"{path} is not read: it must be named {meant}.")
+    return faults
+
+
+class Voice:
+    """Builds a role's prompt and cost estimator, once for each version of the team's text."""
+
+    def __init__(self, models: Models, built_in: Prompt, name: str, choices: list[str] | None = None) -> None:
+        self._models, self._choices = models, choices or []
+        self._built_in = replace(built_in, system=built_in.system.replace("Nightdesk", name))
+        self._made: dict[str, tuple[Prompt, Meter]] = {}
+
+    def read(self, tx: Tx, changes: Changes | None = None) -> tuple[Prompt, Meter]:
+        text = added(tx, self._built_in.role, changes)
+        if made := self._made.get(text):
+            return made
+        prompt = replace(self._built_in, system=self._built_in.system + text)
+        meters = {name: self._models.meter(replace(prompt, choice=name)) for name in self._choices}
+        made = prompt, replace(self._models.meter(prompt), choices=meters)
+        self._made = {key: kept for key, kept in self._made.items() if not key} | {text: made}
+        return made

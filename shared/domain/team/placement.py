@@ -1,0 +1,38 @@
+"""Which machines a session may use, and which it gets."""
+
+from sqlalchemy import select
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import LIVE, Machine, Session
+
+
+def pool(tx: Tx) -> list[Machine]:
+    return tx.rows(Machine, owner=None, revoked=False)
+
+
+def personal(tx: Tx, space: str) -> list[Machine]:
+    """Return the machines of the person whose own space this is."""
+    if (person := spaces.person_of(space)) is None:
+        return []
+    query = select(Machine).where(Machine.owner == person, ~Machine.revoked, Machine.journal.is_not(None))
+    return list(tx.scalars(query.order_by(Machine.id)))
+
+
+def may_use(machine: Machine, space: str, requester: str) -> bool:
+    """Return whether the machine may take this work. A personal one serves only its owner, in their own space."""
+    theirs = machine.owner == requester == spaces.person_of(space) and machine.journal is not None
+    return not machine.revoked and (machine.owner is None or theirs)
+
+
+def least_loaded(tx: Tx) -> Machine | None:
+    """Return the online pool machine with the fewest sessions, preferring one with a sandbox.
+
+    If none is online, return None; the next to connect takes the work.
+    """
+    machines = [machine for machine in pool(tx) if machine.online(tx.now)]
+    if len(machines) > 1:
+        with tx.everywhere():
+            load = {m.id: tx.count(Session, Session.state.in_(LIVE), Session.machine_id == m.id) for m in machines}
+        machines.sort(key=lambda machine: (machine.sandbox is None, load[machine.id]))
+    return machines[0] if machines else None

@@ -1,0 +1,1 @@
+"""Sessions, and the jobs, messages, approvals and budgets that go with them."""

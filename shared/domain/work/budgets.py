@@ -1,0 +1,179 @@
+"""Caps on money and tokens. A call's likely cost is reserved before it is made, and put right afterwards.
+
+A call goes ahead while what is spent and reserved is under each cap that applies. So however many sessions
+race, a cap is passed by at most one call, plus whatever the calls in flight cost beyond their reservations.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from sqlalchemy import select
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Owner, Session, Tally, Thread, Usage
+from nightdesk.shared.domain.work import messages
+from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.model.replies import Reply
+from nightdesk.shared.settings.main import Budget
+from nightdesk.shared.turns import owners
+
+LOW_PRIORITY_SHARE = 0.8  # of a daily cap: what unasked and public work may use
+# Unless a token cap is set, these apply to models whose price is unknown, which no cap on money can hold.
+UNPRICED_TOKENS = {"daily": 50_000_000, "person_daily": 25_000_000, "session": 10_000_000}
+_LOOK_AGAIN_SECONDS = 30  # in case the calls that fill a cap die, and so wake nobody
+_DAY_SECONDS = 86400
+
+
+@dataclass(frozen=True)
+class Estimate:
+    tokens: int
+    usd: float | None  # None when the model's price is unknown
+
+
+@dataclass(frozen=True)
+class Refusal:
+    cap: str  # "daily", "person_daily" or "session"
+    spent: bool  # if not, it is only calls in flight that fill the cap, and they may yet cost less
+    tally: Tally
+
+
+def today(tx: Tx) -> str:
+    return datetime.fromtimestamp(tx.now, UTC).date().isoformat()
+
+
+def tally(tx: Tx, day: str, scope: str) -> Tally:
+    row = tx.get(Tally, (day, scope))
+    return row or tx.insert(Tally(day=day, scope=scope, usd=0, tokens=0, unpriced_tokens=0, messages=0))
+
+
+def reserve(
+    tx: Tx,
+    owner: Owner,
+    caps: Budget,
+    estimate: Estimate,
+    session: Session | None = None,
+    *,
+    unasked: bool = False,
+    person: str | None = None,
+    overheard: bool = False,
+) -> Usage | Refusal:
+    """Reserve a call's estimated cost, or return which cap refuses it.
+
+    `person` pays for a call that belongs to no session. A call that only reads `overheard` talk leaves a share of each
+    cap for requests, the session's own cap too.
+    """
+    usage = Usage(day=today(tx), space=owner.space, role=owner.queue, owner_id=owner.id, generation=owner.generation)
+    usage.person = person
+    if session := session and session.root:
+        usage.person, usage.session_id = session.requester, session.id
+    share = LOW_PRIORITY_SHARE if unasked or overheard or spaces.is_public(owner.space) else 1
+    tallies = _tallies(tx, usage)
+    for cap, row in tallies.items():
+        scale = session.allowances * (share if overheard else 1) if session and cap == "session" else share
+        if _is_full(caps, cap, scale, row, []):
+            spent = _is_full(caps, cap, scale, row, _in_flight(tx, usage, cap))
+            _wake_next(tx, tallies.values() if spent else [])
+            return Refusal(cap, spent, row)
+    usage.tokens, usage.usd, usage.priced = estimate.tokens, estimate.usd or 0, estimate.usd is not None
+    _count(usage, tallies, 1)
+    _wake_next(tx, [row for cap, row in tallies.items() if row.awaited and not _is_full(caps, cap, 1, row, [])])
+    owner.held_by = None
+    return tx.insert(usage)
+
+
+def settle(tx: Tx, usage_id: int, outcome: Reply | ModelError | None) -> None:
+    """Replace a reservation with the real cost. One that is never settled stays spent: it may have been billed."""
+    usage = tx.get_one(Usage, usage_id)
+    tallies = _tallies(tx, usage)
+    _wake_next(tx, tallies.values())
+    if isinstance(outcome, ModelError) and outcome.abandoned:
+        usage.settled = True
+        return
+    _count(usage, tallies, -1)
+    reported = outcome.usage.get("input_tokens", 0) + outcome.usage.get("output_tokens", 0) if outcome else 0
+    if outcome is None or (isinstance(outcome, ModelError) and not reported):
+        tx.delete(usage)
+        return
+    usage.settled, usage.cached_tokens = True, outcome.usage.get("cached_tokens", 0)
+    if reported:
+        usage.tokens, usage.usd, usage.priced = reported, outcome.cost_usd, outcome.cost_usd > 0
+    _count(usage, tallies, 1)
+
+
+def wait(tx: Tx, owner: Owner, refusal: Refusal) -> None:
+    """Park until a call in flight ends, or until the new day. `/resume` and a start with a higher cap wake it too."""
+    owner.held_by = refusal.cap if refusal.spent else None
+    tomorrow = (tx.now // _DAY_SECONDS + 1) * _DAY_SECONDS
+    owners.park(tx, owner, tomorrow if refusal.spent else tx.now + _LOOK_AGAIN_SECONDS)
+    owners.progressed(owner)
+    if not refusal.spent:
+        owner.next_at_cap, refusal.tally.awaited = refusal.tally.scope, True
+
+
+def _wake_next(tx: Tx, tallies: Iterable[Tally]) -> None:
+    """Wake the first owner that waits at each of these caps. If it finds room to spare, it wakes the next."""
+    for row in tallies:
+        if row.awaited:
+            first = tx.scalar(select(Owner).where(Owner.next_at_cap == row.scope).order_by(Owner.due_at).limit(1))
+            row.awaited = first is not None
+            if first:
+                first.next_at_cap = None
+                owners.wake(tx, first)
+
+
+def tell(tx: Tx, thread: Thread, person: str) -> None:
+    """Say that the budget is reached, once a day for each person in a space, however much of their work waits."""
+    text = (
+        "I've reached a daily budget. Your requests are kept, and go on after midnight UTC, or sooner if "
+        "whoever runs me raises it."
+    )
+    messages.say_once(tx, thread, text, key=f"budget:{today(tx)}:{thread.space}:{person}")
+
+
+def is_spent(tx: Tx, caps: Budget) -> bool:
+    """Return whether the whole service's budget for today is spent."""
+    row = tx.get(Tally, (today(tx), "")) or Tally(usd=0, tokens=0, unpriced_tokens=0)
+    return _is_full(caps, "daily", 1, row, _in_flight(tx, Usage(day=today(tx)), "daily"))
+
+
+def may_speak_unasked(tx: Tx, caps: Budget) -> bool:
+    return tally(tx, today(tx), "").messages < caps.unasked_messages
+
+
+def spoke_unasked(tx: Tx) -> None:
+    tally(tx, today(tx), "").messages += 1
+
+
+def _tallies(tx: Tx, usage: Usage) -> dict[str, Tally]:
+    tallies = {"daily": tally(tx, usage.day, "")}
+    if usage.person:
+        tallies["person_daily"] = tally(tx, usage.day, f"person:{usage.person}")
+    if usage.session_id:
+        tallies["session"] = tally(tx, "", f"session:{usage.session_id}")
+    return tallies
+
+
+def _count(usage: Usage, tallies: dict[str, Tally], sign: int) -> None:
+    for row in tallies.values():
+        row.usd += sign * usage.usd
+        row.tokens += sign * usage.tokens
+        row.unpriced_tokens += 0 if usage.priced else sign * usage.tokens
+
+
+def _is_full(caps: Budget, cap: str, scale: float, row: Tally, without: list[Usage]) -> bool:
+    if row.usd - sum(usage.usd for usage in without) >= getattr(caps, f"{cap}_usd") * scale:
+        return True
+    if (tokens := getattr(caps, f"{cap}_tokens")) is not None:
+        return bool(row.tokens - sum(usage.tokens for usage in without) >= tokens * scale)
+    return row.unpriced_tokens - sum(u.tokens for u in without if not u.priced) >= UNPRICED_TOKENS[cap] * scale
+
+
+def _in_flight(tx: Tx, like: Usage, cap: str) -> list[Usage]:
+    """Return the reservations under this cap whose turns are still alive."""
+    scope = {"person_daily": [Usage.person == like.person], "session": [Usage.session_id == like.session_id]}
+    alive = (Owner.id == Usage.owner_id) & (Owner.generation == Usage.generation)
+    with tx.everywhere():
+        query = select(Usage).join(Owner, alive).where(~Usage.settled, Usage.day == like.day, *scope.get(cap, []))
+        return list(tx.scalars(query))

@@ -1,0 +1,124 @@
+"""A session's inbox: the events that its model has yet to read."""
+
+import re
+from typing import Literal
+
+from sqlalchemy import select
+
+from nightdesk.shared.base.broker import Lane
+from nightdesk.shared.base.text import Event, json_line
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import File, InboxItem, Link, Session, Thread, Trigger
+from nightdesk.shared.turns import owners
+
+Kind = Literal["task", "trigger", "steer", "job", "note"]
+
+_IMAGE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|heic|heif|avif|bmp|tiff?)$", re.IGNORECASE)
+
+
+def trigger_event(trigger: Trigger) -> dict[str, object]:
+    event: dict[str, object] = {"trigger": trigger.ref, "kind": trigger.kind, "thread": trigger.thread.name}
+    if trigger.is_report:
+        return event | {"session": trigger.sender, "outcome": trigger.outcome, "text": trigger.wording}
+    event |= who(trigger)
+    if trigger.outcome:
+        event["status"] = trigger.outcome
+    return event | {"addressed": trigger.addressed, "text": trigger.wording}
+
+
+def who(trigger: Trigger) -> dict[str, object]:
+    name = {"name": trigger.name} if trigger.name and trigger.name != trigger.sender else {}
+    return {"sender": trigger.sender, **name, **({} if trigger.role == "member" else {"role": trigger.role})}
+
+
+def attachments(tx: Tx, trigger: Trigger) -> dict[str, int]:
+    """Return the ids of the files that a person sent, by the path at which a Worker finds each."""
+    paths: dict[str, int] = {}
+    for number in [] if trigger.is_report or trigger.withheld else trigger.files:
+        path = f"~/attachments/{trigger.ref}/{tx.get_one(File, number).name}"
+        paths[path if path not in paths else f"{path}.{number}"] = number
+    return paths
+
+
+def files_of(tx: Tx, trigger: Trigger, *, images: bool = True) -> dict[str, object]:
+    """Return the fields of an event that name the trigger's files."""
+    paths = attachments(tx, trigger)
+    seen = {path: File.ref_of(file) for path, file in paths.items() if _IMAGE.search(tx.get_one(File, file).name)}
+    fields: dict[str, object] = {"files": list(paths)} if paths else {}
+    return fields | ({"images": seen} if seen and images else {})
+
+
+def for_worker(tx: Tx, trigger: Trigger) -> Event:
+    return trigger_event(trigger) | files_of(tx, trigger)
+
+
+def put(tx: Tx, session: Session, kind: Kind, event: Event, trigger: Trigger | None = None, delay: float = 0) -> None:
+    """Add an event to the inbox and wake the session. An ended session reads it only if it is reopened."""
+    item = InboxItem(session_id=session.id, kind=kind, line=json_line(event), due_at=tx.now + delay)
+    item.space, item.trigger = session.space, trigger
+    tx.insert(item)
+    if session.live:
+        owners.wake(tx, owners.of_session(tx, session), delay)
+    if session.state == "waiting":
+        session.state = "queued"
+
+
+def unread(tx: Tx, session: Session) -> list[InboxItem]:
+    return tx.rows(InboxItem, session_id=session.id, unread=True)
+
+
+def accepts(session: Session, trigger: Trigger) -> bool:
+    if session.machine and session.machine.owner:  # work on someone's own computer listens to them alone
+        return (
+            trigger.session is session
+            if trigger.is_report
+            else (trigger.sender, trigger.role) == (session.requester, "member") and trigger.kind != "reminder"
+        )
+    # A speculative session may end in silence, so it takes only a request that ends its speculation.
+    return not (session.speculative and trigger.addressed and trigger.role != "member")
+
+
+def forward(tx: Tx, session: Session, trigger: Trigger, *, kind: Kind = "trigger", delay: float = 0) -> None:
+    trigger.state, trigger.reason, trigger.session = "forwarded", None, session
+    if trigger.addressed:
+        if session.speculative:
+            session.speculative, session.requester = False, trigger.sender
+        link(session, trigger.thread, asked=True)
+        owners.promote(tx, owners.of_session(tx, session), Lane.FOLLOW_UP)
+    put(tx, session, kind, for_worker(tx, trigger), trigger, 0 if trigger.urgent else delay)
+
+
+def link(session: Session, thread: Thread, *, asked: bool) -> Link:
+    tie = next((tie for tie in session.links if tie.thread_id == thread.id), None)
+    if tie is None:
+        session.links.append(tie := Link(thread_id=thread.id, thread=thread, asked=False, attached=False, pull=False))
+    tie.asked |= asked
+    return tie
+
+
+def return_to_router(tx: Tx, trigger: Trigger, reason: str) -> None:
+    if trigger.withheld:
+        trigger.state, trigger.reason = "ignored", trigger.withheld
+        return
+    trigger.state, trigger.reason = "pending", reason
+    trigger.corrected = trigger.unnoted = False
+    owners.wake(tx, owners.of_router(tx, trigger.space))
+
+
+def hand_back(tx: Tx, session: Session, trigger: Trigger) -> None:
+    """Return a trigger to the Router, and undo what forwarding it did to the session."""
+    trigger.handed_back = True
+    return_to_router(tx, trigger, f"{session.ref} handed this back")
+    session.owed = [owed for owed in session.owed if owed != trigger.id]
+    for item in unread(tx, session):
+        item.unread = item.trigger_id != trigger.id
+    given = select(Trigger).filter_by(session_id=session.id, thread_id=trigger.thread_id)
+    kept = tx.scalars(given.where(Trigger.state.in_(("forwarded", "dispatched")))).all()
+    for tie in [tie for tie in session.links if tie.thread_id == trigger.thread_id and not tie.pull]:
+        if not kept and sum(not other.pull for other in session.links) > 1:
+            session.links.remove(tie)
+            if tie.thread.session is session:
+                tie.thread.session = None
+        elif session.began_speculative:
+            tie.asked = any(other.addressed for other in kept)
+    session.speculative = session.began_speculative and not any(tie.asked for tie in session.links)

@@ -1,0 +1,158 @@
+"""Jobs, as the service sees them: open until their machine says how they ended."""
+
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, delete, select
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import Event
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Approval, File, Job, Pull, Session
+from nightdesk.shared.domain.history import stream
+from nightdesk.shared.domain.team import placement
+from nightdesk.shared.domain.work import inbox
+from nightdesk.shared.turns import owners
+
+Ending = Literal["exited", "stopped", "timed_out", "unknown"]
+
+
+def machine_topic(machine: str) -> str:
+    return f"machine:{machine}"
+
+
+def create(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
+    """Open a job on the session's machine, first choosing a machine or restoring the workspace if need be.
+
+    A session is pinned to its machine from its first job on, for as long as it has a workspace there.
+    """
+    machine = session.machine
+    unpinned = session.workspace in ("none", "removed")
+    if machine is None or (unpinned and machine.owner is None and not machine.online(tx.now)):
+        session.machine = placement.least_loaded(tx)
+        tx.flush()
+        for job in tx.scalars(select(Job).where(*_open(session), Job.machine_id.is_(None), ~Job.errand)):
+            job.machine_id = session.machine_id
+    if session.workspace == "removed" and session.saved_job_id:
+        saved = tx.get_one(Job, session.saved_job_id)
+        file = None if session.applied == saved.output.strip() else saved.files[0]
+        add(tx, session, {"type": "restore", "file": file}).announce = saved.session_id == session.id
+        session.applied = None
+    session.workspace = "present"
+    return add(tx, session, operation)
+
+
+def errand(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
+    """Open a service job: one that a router runs, because it needs a credential that no machine gets."""
+    job = _new(tx, session, operation, errand=True)
+    owners.wake(tx, owners.of_errand(tx, job))
+    return job
+
+
+def steps_of(tx: Tx, errand: Job) -> list[Job]:
+    return list(
+        tx.scalars(select(Job).where(Job.session_id == errand.session_id, Job.errand_id == errand.id).order_by(Job.id))
+    )
+
+
+def end_errand(tx: Tx, errand: Job, state: Ending, output: str, exit_code: int | None) -> None:
+    for step in steps_of(tx, errand):
+        if step.state == "open":
+            stop(tx, step)
+        if step.operation["type"] == "put":  # a copy of a repository, which was stored only for the way
+            tx.execute(delete(File).where(File.id == step.operation["file"]))
+        elif step.state != "open":
+            _discard_temporary(tx, step)
+    if (number := errand.operation.get("approved")) and (pull := tx.get_one(Pull, number)).state == "approved":
+        pull.state = "new"  # the approval is used up, and nothing is left to wait for
+    for approval in tx.rows(Approval, job_id=errand.id, state="pending"):
+        approval.state = "cancelled"
+    errand.state, errand.output, errand.exit_code = state, output, exit_code
+    owners.park(tx, owners.of_errand(tx, errand))
+    ended(tx, errand)
+
+
+def stop(tx: Tx, job: Job) -> None:
+    """Stop a job, unless it is housekeeping: a restore that was stopped would lose the session's saved changes."""
+    if job.operation["type"] == "mind_merge":  # it is the approver's act, not the session's
+        return
+    if job.errand:
+        end_errand(tx, job, "stopped", "This was stopped, and may or may not have taken effect.", None)
+    elif job.operation["type"] not in ("restore", "release", "remove"):
+        job.stopping = True
+        _tell_machine(tx, job)
+
+
+def stop_all(tx: Tx, session: Session) -> None:
+    for job in tx.scalars(select(Job).where(*_open(session))).all():
+        stop(tx, job)
+
+
+def release(tx: Tx, session: Session) -> None:
+    """End the session's sandbox, once the jobs before this one have been started or stopped."""
+    if not (session.machine and session.machine.revoked) and session.workspace not in ("none", "removed"):
+        add(tx, session, {"type": "release"})
+
+
+def add(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
+    job = _new(tx, session, operation, machine_id=session.machine_id)
+    _tell_machine(tx, job)
+    return job
+
+
+def _new(tx: Tx, session: Session, operation: dict[str, Any], **columns: object) -> Job:
+    job = Job(session=session, space=session.space, operation=operation, state="open", created_at=tx.now, **columns)
+    return tx.insert(job)
+
+
+def _open(session: Session) -> tuple[ColumnElement[bool], ...]:
+    return Job.session_id == session.id, Job.state == "open"
+
+
+def running(tx: Tx, session: Session) -> list[Job]:
+    """Return the open jobs whose results the session's model expects as events."""
+    return tx.rows(Job, session_id=session.id, state="open", announce=True)
+
+
+def ended(tx: Tx, job: Job) -> None:
+    """Pass on a result that has just been recorded."""
+    tx.topics.add(job.ref)
+    if not job.errand_id or tx.get_one(Job, job.errand_id).state != "open":
+        _discard_temporary(tx, job)
+    if job.errand_id:
+        owners.wake(tx, owners.of_errand(tx, tx.get_one(Job, job.errand_id)))
+    elif job.session.space == spaces.THINKERS:
+        tx.topics.add(stream.TOPIC)
+    elif child := job.operation.get("wakes"):
+        if (waiting := tx.get_one(Session, child)).live:
+            owners.wake(tx, owners.of_session(tx, waiting))
+    elif job.announce or (job.operation["type"] == "restore" and not job.succeeded):
+        inbox.put(tx, job.session, "job", event(job))
+    elif job.session.awaited_job_id == job.id:
+        owners.wake(tx, owners.of_session(tx, job.session))
+
+
+def _discard_temporary(tx: Tx, job: Job) -> None:
+    """Delete the job's files if they were stored only for the way to or from the sandbox."""
+    if job.operation.get("temporary"):
+        tx.execute(delete(File).where(File.id.in_(job.files or [job.operation.get("file")])))
+
+
+def write_off(tx: Tx, machine: str, cause: str) -> None:
+    """End the machine's open jobs as unknown. No result will come for them, and none may be sent again."""
+    for job in tx.rows(Job, state="open", machine_id=machine):
+        job.state, job.output = "unknown", f"{cause}, so it is not known whether this ran."
+        ended(tx, job)
+
+
+def event(job: Job) -> Event:
+    line: dict[str, object] = {"kind": "job", "job": job.ref, "state": job.state, "exit_code": job.exit_code}
+    if job.signal:
+        line["signal"] = job.signal
+    if job.truncated:
+        line["truncated"] = True
+    return line | {"output": job.output}
+
+
+def _tell_machine(tx: Tx, job: Job) -> None:
+    if job.machine_id:
+        tx.topics.add(machine_topic(job.machine_id))

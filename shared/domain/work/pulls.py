@@ -1,0 +1,90 @@
+"""A session's pull requests."""
+
+from sqlalchemy import Select, select
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import LIVE, InboxItem, Pull, Session, Thread, Trigger
+from nightdesk.shared.domain.work import listeners
+
+RELAY = "relay"  # the source of a follower's own thread. What is said there is passed to those who asked for the work
+WORLD = "world/"  # prefix of a forge's cursor for a repository, which is true if anyone at all can read it
+_FINISHED = "its session has finished with it"
+
+
+def of_session(tx: Tx, session: Session, *states: str) -> list[Pull]:
+    """Return the session's pull requests in these states; by default, all that are not merged or closed."""
+    every = tx.rows(Pull, session_id=session.id)
+    return [pull for pull in every if (pull.state in states if states else pull.state not in ("merged", "closed"))]
+
+
+def outstanding(tx: Tx, session: Session) -> bool:
+    """Return whether the session has a pull request that is open, or that only waits for approval."""
+    return bool(of_session(tx, session, "asked", "approved", "open"))
+
+
+def followed() -> Select[Pull]:
+    return select(Pull).join(Session).where(Pull.state == "open", Session.state.in_(LIVE)).order_by(Pull.id)
+
+
+def of_opener(tx: Tx, pull: Pull) -> list[Pull]:
+    """Return the opener's row for a follower's pull request, unless that row is merged or closed."""
+    same = select(Pull).filter_by(source=pull.source, repository=pull.repository, branch=pull.branch)
+    return list(tx.scalars(same.where(Pull.id < pull.id, Pull.state.not_in(("merged", "closed")))))
+
+
+def follower_of(tx: Tx, pull: Pull) -> Session | None:
+    """Return the session to which the opener has handed this pull request, if any."""
+    same = select(Pull).filter_by(source=pull.source, repository=pull.repository, branch=pull.branch)
+    with tx.everywhere():
+        later = tx.scalars(same.where(Pull.id > pull.id)).first()
+        return later.session if later else None
+
+
+def is_follower(session: Session) -> bool:
+    return any(link.thread.source == RELAY for link in session.root.links)
+
+
+def is_kept_apart(session: Session) -> bool:
+    """Return whether this is a follower in a person's private space, of which it must be told nothing."""
+    return spaces.person_of(session.space) is not None and is_follower(session)
+
+
+def is_invited(tx: Tx, pull: Pull) -> bool:
+    """Return whether failed CI or a member called for a push, with nobody else asking since that was finished."""
+    asked_since = False
+    for trigger in _heard(tx, pull):
+        if trigger and _invites(trigger, pull):
+            return not (asked_since and trigger.reason == _FINISHED)
+        asked_since |= trigger is None or trigger.addressed or trigger.role == "outsider"
+    return False
+
+
+def note_finished(tx: Tx, session: Session) -> None:
+    """Mark a public session's latest call for a push as finished, for `is_invited` to read."""
+    for pull in of_session(tx, session, "open") if spaces.is_public(session.space) else []:
+        if latest := next((each for each in _heard(tx, pull) if each and _invites(each, pull)), None):
+            latest.reason = _FINISHED
+
+
+def _heard(tx: Tx, pull: Pull) -> list[Trigger | None]:
+    """Return the triggers that the session has read since its task, newest first. None stands for a steer."""
+    read = tx.rows(InboxItem, session_id=pull.session_id, unread=False, kind=["trigger", "steer"], newest=True)
+    return [item.trigger for item in read]
+
+
+def _invites(trigger: Trigger, pull: Pull) -> bool:
+    there = trigger.thread_id == pull.thread_id
+    if trigger.kind == "ci":
+        return there and trigger.outcome == "failure"
+    return trigger.is_members_own and (there or trigger.addressed)
+
+
+def holds_private(tx: Tx, session: Session) -> bool:
+    """Return whether the session's public space is a repository that not everyone is known to be able to read."""
+    source, _, place = session.space.removeprefix("public:").partition("/")
+    return source in ("github", "gitlab") and not listeners.cursors(tx, source).get(WORLD + place.lower())
+
+
+def on_thread(session: Session, thread: Thread) -> bool:
+    return any(link.pull and link.thread_id == thread.id for link in session.links)

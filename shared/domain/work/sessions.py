@@ -1,0 +1,308 @@
+"""How a session reports, ends and is reopened."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal
+
+from sqlalchemy import select
+
+from nightdesk.shared.base import metrics, spaces
+from nightdesk.shared.base.text import headline, steer_event
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Approval, Connection, Job, Owner, Pull, Session, Thread, Trigger
+from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.work import approvals, budgets, forks, inbox, jobs, messages, pulls
+from nightdesk.shared.turns import owners
+
+Outcome = Literal["progress", "question", "done", "failed"]
+Awaited = Literal["an answer", "an approval", "budget", "review"]
+
+PARENT = "its parent"
+TASKS = (Session.parent_id.is_(None), Session.space != spaces.THINKERS)  # what people think of as pieces of work
+THINKER = "thinker:"  # begins the requester of a session whose result a thinker reads
+
+
+def title(session: Session) -> str:
+    return f"{session.ref} ({headline(session.brief, 60)})"
+
+
+def report(tx: Tx, session: Session, outcome: Outcome, text: str, files: Sequence[int] = ()) -> None:
+    """Report to those who asked for the work, or on the pull request if it can only be an answer to comments there."""
+    owed = [tx.get_one(Trigger, number) for number in session.owed]
+    comments = [trigger for trigger in owed if pulls.on_thread(session, trigger.thread)]
+    final = outcome == "failed" or (outcome == "done" and not session.following)
+    if comments and comments == owed and not final:
+        session.owed, threads = [], [trigger.thread for trigger in comments]
+    else:
+        session.owed = [trigger.id for trigger in comments]
+        threads = [*session.audience, *(link.thread for link in session.links if link.attached and final)]
+    if session.owed:
+        note = "That went to those who asked for this work. Your next report answers the comments on your pull request."
+        inbox.put(tx, session, "note", steer_event(steps.SERVICE, note))
+    tell_router(tx, session, outcome, text, files, threads=threads, answers=owed)
+
+
+def tell_router(
+    tx: Tx,
+    session: Session,
+    outcome: str,
+    text: str,
+    files: Sequence[int] = (),
+    *,
+    source: str = "worker",
+    threads: Sequence[Thread] = (),
+    answers: Sequence[Trigger] = (),
+) -> None:
+    """Give the Router one report for each thread that asked. A fork tells its parent; speculation, only success."""
+    if session.parent_id:
+        forks.tell_parent(tx, session, outcome, text, files)
+        return
+    if session.silent and outcome != "done":
+        return
+    if session.silent and session.requester.startswith(THINKER) and not pulls.outstanding(tx, session):
+        return
+    if session.speculative:
+        budgets.spoke_unasked(tx)
+    for thread in dict.fromkeys(threads or session.audience):
+        trigger = Trigger(
+            source=source,
+            kind="report",
+            space=session.space,
+            thread=thread,
+            sender=session.ref,
+            role="bot",
+            text=text,
+            addressed=False,
+            address=messages.common_address([trigger for trigger in answers if trigger.thread is thread]),
+            outcome=outcome,
+            files=list(files),
+            state="pending",
+            session=session,
+            created_at=tx.now,
+        )
+        tx.insert(trigger)
+    owners.wake(tx, owners.of_router(tx, session.space))
+
+
+def notify(tx: Tx, session: Session, text: str, skip: Collection[Thread] = ()) -> None:
+    """Tell the threads that asked, with no model in between. Speculation tells nobody."""
+    if not session.silent:
+        for thread in session.audience:
+            if thread not in skip:
+                messages.say(tx, thread, text, session=session)
+
+
+def finish(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: str, files: Sequence[int] = ()) -> None:
+    if outcome == "done" and pulls.of_session(tx, session, "held"):
+        _rest(tx, session)
+        jobs.errand(tx, session, {"type": "publish", "report": text, "files": list(files)}).announce = True
+        return
+    conclude(tx, session, outcome, text, files)
+    if session.live and session.following and pulls.outstanding(tx, session):
+        _rest(tx, session)
+
+
+def conclude(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: str, files: Sequence[int]) -> None:
+    """Report, and end unless there is a pull request to follow. Work that nobody waits for on it is not news."""
+    if session.owed or outcome == "failed" or not session.following:
+        report(tx, session, outcome, text, files)
+    elif (last := _last_report(tx, session)) and last.outcome == "progress":  # so someone still waits for the rest
+        threads = [last.thread] if pulls.on_thread(session, last.thread) else []
+        tell_router(tx, session, outcome, text, files, threads=threads, answers=[last])
+    if pulls.outstanding(tx, session):
+        session.following, session.result = True, session.result or text
+        return
+    # A steer that came too late to be read counts as coming just after the end, when it would reopen.
+    steered = any(item.kind == "steer" for item in inbox.unread(tx, session))
+    _end(tx, session, outcome, text, keep_inbox=steered)
+    if steered:
+        reopen(tx, session)
+
+
+def _last_report(tx: Tx, session: Session) -> Trigger | None:
+    own = select(Trigger).filter_by(sender=session.ref, source="worker", kind="report")
+    return tx.scalars(own.order_by(Trigger.id.desc()).limit(1)).first()
+
+
+def pull_ended(tx: Tx, pull: Pull, trigger: Trigger) -> bool:
+    """Record a merge or closing, and return whether it ended the session. One at work is left to end by itself."""
+    session = pull.session
+    end_pull(tx, pull, trigger.outcome)
+    if not _only_follows(tx, session) or pulls.outstanding(tx, session):
+        return False
+    trigger.state, trigger.session = "forwarded", session
+    _end(tx, session, "done", f"{session.result}\n\n{pull.url} was {pull.state}.")
+    return True
+
+
+def end_pull(tx: Tx, pull: Pull, outcome: str | None) -> None:
+    """Mark the pull request merged or closed. If a follower had it, tell those who asked, who can't see it end."""
+    pull.state = "merged" if outcome == "merged" else "closed"
+    with tx.everywhere():
+        for first in pulls.of_opener(tx, pull):
+            first.state = pull.state
+            approvals.cancel(tx, pull_id=first.id)
+            for thread in first.session.audience:
+                messages.say(tx, thread, f"{pull.url} was {pull.state}.", session=first.session)
+            end_if_idle(tx, first.session)
+
+
+def end_if_idle(tx: Tx, session: Session) -> None:
+    """End a session that has given its report, and stayed only for a pull request that is no longer its own."""
+    if _only_follows(tx, session) and not pulls.outstanding(tx, session):
+        _end(tx, session, "done", session.result or "")
+
+
+def waiting_for(tx: Tx, session: Session) -> Awaited | None:
+    """Return what the session needs from a person (answer, approval, budget, review), or None."""
+    return waits(tx)(session) if session.state == "waiting" else None
+
+
+def waits(tx: Tx) -> Callable[[Session], Awaited | None]:
+    """Return a function like `waiting_for` whose queries are made once, for any number of sessions."""
+    with tx.everywhere():
+        held = set(tx.scalars(select(Owner.id).where(Owner.held_by.is_not(None))))
+        asking = set(tx.scalars(select(Approval.session_id).where(Approval.state == "pending")))
+        asking |= set(tx.scalars(select(Connection.session_id).join(Approval).where(Approval.state == "pending")))
+
+    def awaited(session: Session) -> Awaited | None:
+        if session.state != "waiting":
+            return None
+        if session.ref in held:
+            return "budget"
+        if session.id in asking:
+            return "an approval"
+        return "an answer" if session.question else "review" if _only_follows(tx, session) else None
+
+    return awaited
+
+
+def _only_follows(tx: Tx, session: Session) -> bool:
+    at_rest = session.state == "waiting" and not (session.question or session.continues)
+    return session.following and at_rest and not (jobs.running(tx, session) or forks.live(tx, session))
+
+
+def _rest(tx: Tx, session: Session) -> None:
+    _close_calls(tx, session)
+    session.continues, session.question = False, None
+    pulls.note_finished(tx, session)
+    _stop_children(tx, session)
+    for job in jobs.running(tx, session):
+        if not job.errand or job.operation["type"] == "mcp":
+            job.announce = False
+            jobs.stop(tx, job)
+    jobs.release(tx, session)
+
+
+def extend_budget(tx: Tx, session: Session) -> bool:
+    """Let a session that has spent its own budget spend it once more."""
+    held = [s for s in forks.family(tx, session.root) if s.live and owners.of_session(tx, s).held_by == "session"]
+    session.root.allowances += bool(held)
+    for each in held:
+        owner = owners.of_session(tx, each)
+        each.state, owner.held_by = "queued", None
+        owners.wake(tx, owner)
+    return bool(held)
+
+
+def fail(tx: Tx, session: Session, cause: str, *, resumable: bool = True) -> None:
+    """End a session whose model cannot do so."""
+    hint = " Its work so far is kept; ask me to carry on." if resumable else ""
+    if not session.parent_id:
+        notify(tx, session, f"I couldn't finish {title(session)}: {cause}.{hint}")
+    forks.tell_parent(tx, session, "failed", f"Failed: {cause}.")
+    _end(tx, session, "failed", f"Failed: {cause}.")
+
+
+def stop(tx: Tx, session: Session, by: str) -> None:
+    if by != PARENT:
+        forks.tell_parent(tx, session, "stopped", f"Stopped by {by}.")
+    _end(tx, session, "stopped", f"Stopped by {by}.")
+
+
+def stop_notice(session: Session, by: str) -> str:
+    return f"{by} stopped {title(session)}."
+
+
+def reopen(tx: Tx, session: Session) -> None:
+    session.state, session.result, session.ended_at = "queued", None, None
+    session.strikes = session.steps = session.warnings = 0
+    session.judged_at = session.began_at = tx.now
+    for link in session.links:
+        if link.thread.live_session is None:
+            link.thread.session = session
+    owners.wake(tx, owners.of_session(tx, session))
+
+
+def _end(
+    tx: Tx,
+    session: Session,
+    state: Literal["done", "failed", "stopped"],
+    result: str,
+    *,
+    keep_inbox: bool = False,
+) -> None:
+    owner = owners.of_session(tx, session)
+    _close_calls(tx, session)
+    steps.note(tx, owner, f"Ended as {state}. {result}")
+    tx.after_commit(metrics.TASK.labels(state).observe, tx.now - session.began_at)
+    session.state, session.result, session.ended_at = state, result, tx.now
+    session.continues, session.following, session.owed = False, False, []
+    session.question = session.remind_at = None
+    owners.park(tx, owner)
+    owners.progressed(owner)
+    owner.held_by = None
+    _stop_children(tx, session)
+    # What it asked to share or merge may still be approved after it is done, but not once it has been stopped.
+    approvals.cancel(tx, session_id=session.id, spared=("share", "merge") if state == "done" else ())
+    for job in jobs.running(tx, session):
+        jobs.stop(tx, job)
+    jobs.release(tx, session)
+    for item in [] if keep_inbox else inbox.unread(tx, session):
+        if item.kind in ("trigger", "steer"):
+            item.unread = False
+            if item.trigger and item.trigger.state == "forwarded" and not item.trigger.is_report:
+                _return_unread(tx, session, item.trigger)
+
+
+def _stop_children(tx: Tx, session: Session) -> None:
+    for child in forks.live(tx, session):
+        stop(tx, child, PARENT)
+
+
+def _return_unread(tx: Tx, session: Session, trigger: Trigger) -> None:
+    """Give the Router a trigger that the session left unread.
+
+    After a second failure the trigger fails too, or the Router would reopen a failing session for ever. The failure
+    notice has gone out by then.
+    """
+    reason = f"{session.ref} ended before reading this"
+    if pulls.on_thread(session, trigger.thread):  # the Router knows things that its readers may not
+        trigger.state, trigger.reason = "failed" if trigger.addressed else "ignored", reason
+        if trigger.addressed:
+            text = "I no longer follow this pull request, and did not read that. Mention me to ask again."
+            messages.say(tx, trigger.thread, text, [trigger])
+    elif trigger.left_unread and session.state == "failed":
+        trigger.state, trigger.reason = "failed", reason
+    else:
+        trigger.left_unread = True
+        inbox.return_to_router(tx, trigger, reason)
+
+
+def _close_calls(tx: Tx, session: Session) -> None:
+    """Record a result for each unanswered tool call; providers reject histories without one."""
+    close_calls(tx, session, "The session ended", "Never started: the session ended first.")
+
+
+def close_calls(tx: Tx, session: Session, cause: str, unbegun: str) -> None:
+    """Give every open call a result. A job that one of them awaits goes on."""
+    owner = owners.of_session(tx, session)
+    calls, results = steps.last_calls(tx, owner)
+    for call in calls[len(results) :]:
+        result = unbegun
+        if session.awaited_job_id:
+            job = tx.get_one(Job, session.awaited_job_id)
+            result = f"{cause} while this ran as {job.ref}; an event says how that job ended."
+            job.announce, session.awaited_job_id = True, None
+            if job.state != "open":
+                jobs.ended(tx, job)
+        steps.record_result(tx, owner, call, result)

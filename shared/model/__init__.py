@@ -1,0 +1,1 @@
+"""Model calls: building a request, sending it, and reading the reply."""

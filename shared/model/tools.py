@@ -1,0 +1,131 @@
+"""Tools as typed objects: one class gives a tool's definition and parses its calls."""
+
+import inspect
+import json
+import re
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from nightdesk.shared.base.errors import describe_invalid
+from nightdesk.shared.model import loose_arguments
+from nightdesk.shared.model.replies import Call
+from nightdesk.shared.settings.main import Settings
+
+
+class ToolError(Exception):
+    """A call that was not carried out. The message tells the model why, and what to do instead."""
+
+    @property
+    def result(self) -> str:
+        return f"Error: {self}"
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be empty")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_not_blank)]
+
+
+class Tool(BaseModel):
+    """A subclass's docstring and field descriptions are what the model reads."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def is_offered(cls, settings: Settings) -> bool:
+        """Return whether models are told of this tool. One that can't work in this service should cost no tokens."""
+        return True
+
+
+class Share(Tool):
+    """Post a text to a wider audience than this conversation's, when a person asks you to. They are shown the
+    exact text, and it is posted only if they approve."""
+
+    thread: Text = Field(max_length=200, description="Where to post it.")
+    text: Text = Field(max_length=10_000)
+    space: str | None = Field(None, max_length=210, description="Default: team. Or a public:ID space.")
+
+
+class Schedule(Tool):
+    """Have a request come back to this thread later, once or repeatedly, when a person asks for that."""
+
+    text: Text = Field(max_length=2000, description="What to do or say then, understandable by itself.")
+    at: str | None = Field(None, max_length=40, description="Once, as 2031-05-06T09:00.")
+    cron: str | None = Field(None, max_length=100, description="Or repeatedly, in five fields.")
+    zone: str | None = Field(None, max_length=60, description="Such as Europe/Paris. Default: the team's.")
+    trigger: str | None = Field(None, description="The request for it.")
+
+
+class Unschedule(Tool):
+    """Cancel a schedule, such as r3."""
+
+    schedule: str
+    trigger: str | None = None
+
+
+class Recall(Tool):
+    """Search all past talk and steps, or open some word for word."""
+
+    query: str | None = Field(None, max_length=500, description="Keywords.")
+    open: str | None = Field(
+        None, max_length=60, description="Or an id (st41, st41-st60, t7, s2), or a list: schedules."
+    )
+    offset: int | None = Field(None, ge=0)
+
+
+class Remember(Tool):
+    """Keep something lasting for later tasks, in one sentence. No secrets."""
+
+    kind: Literal["fact", "preference", "goal"]
+    text: Text
+
+
+class Forget(Tool):
+    """Delete a memory, such as mem3."""
+
+    memory: str
+
+
+T = TypeVar("T", bound=Tool)
+
+
+class Toolbox(Generic[T]):
+    def __init__(self, union: object) -> None:
+        self._tools: dict[str, type[T]] = {
+            re.sub("(?<=.)([A-Z])", r"_\1", tool.__name__).lower(): tool for tool in get_args(union)
+        }
+        self.definitions = [_define(name, tool) for name, tool in self._tools.items()]
+        self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in self.definitions}
+
+    def offered(self, settings: Settings) -> list[dict[str, Any]]:
+        return [tool for tool in self.definitions if self._tools[tool["function"]["name"]].is_offered(settings)]
+
+    def parse(self, call: Call) -> T:
+        if call.error:
+            raise ToolError(call.error)
+        if call.name not in self._tools:  # a stored call, of a tool that an upgrade has taken away
+            raise ToolError(f"there is no tool {call.name}.")
+        arguments = loose_arguments.mend(json.loads(call.arguments), self._schemas[call.name])
+        try:
+            return self._tools[call.name].model_validate_json(json.dumps(arguments))
+        except ValidationError as error:
+            raise ToolError(describe_invalid(error.errors(), "no such argument")) from None
+
+
+def _define(name: str, tool: type[Tool]) -> dict[str, Any]:
+    """Return the tool's definition, using only the part of JSON Schema that every provider takes."""
+    schema = tool.model_json_schema()
+    properties = {}
+    for key, field in schema["properties"].items():
+        flat = field | field.get("anyOf", [{}])[0]
+        properties[key] = {word: flat[word] for word in ("type", "enum", "items", "description") if word in flat}
+    parameters = {"type": "object", "properties": properties, "required": schema.get("required", [])}
+    description = " ".join(inspect.cleandoc(tool.__doc__ or "").split())
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }

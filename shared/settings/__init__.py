@@ -1,0 +1,1 @@
+"""The settings, and what follows from them alone."""

@@ -1,0 +1,127 @@
+"""The settings of each channel. A channel is on once its credentials are set."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+from zoneinfo import available_timezones
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
+
+Mode = Literal["mention", "observe", "proactive"]
+InnerSpace = Annotated[str, shaped(r"team|private:\S{1,200}", "team or private:NAME")]
+
+
+class Policy(Section):
+    """How the agent behaves in one room, repository or mailbox."""
+
+    mode: Mode = "mention"  # What to do with talk that is not addressed to the agent.
+    public: bool = False  # Hear outsiders, in a public space.
+    auto_reply: bool = False  # Answer outsiders without a member's approval.
+
+
+OPEN = Policy(mode="proactive", public=True, auto_reply=True)
+
+
+class Slack(Section):
+    bot_token: SecretStr | None = None  # The bot's token, which is always needed.
+    app_token: SecretStr | None = None  # Turns on Socket Mode.
+    signing_secret: SecretStr | None = None  # Turns on the Events API, at `/hooks/slack`.
+    api_url: Url = "https://slack.com/api/"  # The address of the Web API.
+    ping_seconds: Seconds = 15  # The time between pings on the socket, and how long each may take.
+    rooms: dict[str, Policy] = {}  # Rooms by `"#name"`, or by id, which survives a renaming.
+
+
+class TelegramRoom(Policy):
+    space: InnerSpace | None = None  # `team` or `private:NAME`. Unset: the group's own space.
+
+
+class Telegram(Section):
+    token: SecretStr | None = None  # The bot's token.
+    webhook_secret: SecretStr | None = None  # Turns on the webhook, which needs `public_url`. Unset: polling.
+    poll_seconds: int = Field(20, ge=1, le=50)  # The length of a poll, or the time between checks of the webhook.
+    api_url: Url = "https://api.telegram.org"  # The address of the Bot API.
+    rooms: dict[str, TelegramRoom] = {}  # Groups by id.
+
+
+class Repository(Policy):
+    space: InnerSpace = spaces.TEAM  # The space that is granted the repository.
+
+
+class Forge(Section):
+    token: SecretStr | None = None  # The token of the agent's own account.
+    webhook_secret: SecretStr | None = None  # Turns on the webhook. Unset: polling.
+    poll_seconds: Seconds = 60  # The time between polls. With a webhook, only followed pull requests are polled.
+    repositories: dict[str, Repository] = {}  # Repositories by full name, such as `"acme/shop"`.
+
+
+class GitHub(Forge):
+    api_url: Url = "https://api.github.com"  # For Enterprise Server, `https://HOST/api/v3`.
+    app_id: int | None = None  # A GitHub App's id, in place of `token`.
+    private_key_file: Path | None = None  # That App's private key.
+
+
+class GitLab(Forge):
+    url: Url = "https://gitlab.com"  # The server's address.
+
+
+class MailServer(Section):
+    host: Annotated[str, shaped(r"[\w.:-]+", "only a host's name, such as mail.example.com")]  # The server.
+    port: int | None = Field(None, ge=1, le=65535)  # Unset: the usual port for `security`.
+    security: Literal["tls", "starttls", "none"] = "tls"  # For a private authority, set `SSL_CERT_FILE`.
+    user: str | None = None  # Unset: the agent's address.
+    password: SecretStr | None = None  # Unset: no login.
+
+
+class Imap(MailServer):
+    password: SecretStr  # The mailbox's password.
+    folder: str = "INBOX"  # The folder to read. Mail stays there, unread.
+    poll_seconds: Seconds = 15  # The time between reads.
+
+
+class Email(Policy):
+    address: str | None = None  # The agent's address.
+    aliases: list[str] = []  # Other addresses whose mail arrives in its mailbox.
+    authserv_id: str | None = None  # Your provider, or your server's name in `Authentication-Results`.
+    imap: Imap | None = None  # The server to read mail from.
+    smtp: MailServer | None = None  # The server to send mail through.
+    webhook_secret: SecretStr | None = None  # Turns on `/hooks/email` for Postmark or your own server.
+    mailgun_signing_key: SecretStr | None = None  # Turns on `/hooks/email/mime` for Mailgun.
+    sendgrid_public_key: str | None = None  # Turns on `/hooks/email` for SendGrid.
+
+
+class Alerts(Section):
+    token: SecretStr | None = None  # A bearer token, or the password of basic authentication.
+    signing_secret: SecretStr | None = None  # Checks Grafana's signature. With both set, a request needs either.
+
+
+class Generic(Section):
+    secret: SecretStr | None = None  # The Standard Webhooks secret, `whsec_...`.
+
+
+class Calendar(Section):
+    url: SecretStr | None = None  # The feed's `https://`, `http://` or `webcal://` address. It is never logged.
+    file: Path | None = None  # An absolute path that every router can read, in place of `url`.
+    space: InnerSpace = spaces.TEAM  # Who may see its events, including those marked private.
+    zone: str | None = None  # The zone of floating and all-day times. Unset: the feed's, else UTC.
+    lead_seconds: float = Field(600, ge=0, le=31 * 86400)  # How long before its start an event is due.
+    late_seconds: Seconds = 900  # How long after an event's start its reminder still fires.
+    poll_seconds: float = Field(300, gt=0, le=86400)  # The time between reads of the feed.
+
+    @field_validator("zone")
+    @classmethod
+    def _is_known(cls, zone: str | None) -> str | None:
+        if zone is not None and zone not in available_timezones():
+            raise ValueError("must be the name of a time zone, such as Europe/Berlin")
+        return zone
+
+    @model_validator(mode="after")
+    def _has_one_feed(self) -> "Calendar":
+        if (self.url is None) == (self.file is None):
+            raise ValueError("a calendar needs either a url or a file")
+        if self.url is not None and not self.url.get_secret_value().startswith(("http://", "https://", "webcal://")):
+            raise ValueError("url must start with https://, http:// or webcal://")
+        if self.file and not self.file.is_absolute():
+            raise ValueError("file must be an absolute path")
+        return self

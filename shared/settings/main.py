@@ -1,0 +1,361 @@
+"""The settings, read from `nightdesk.toml` and overridden by `NIGHTDESK_*` environment variables.
+
+The comment at the end of a setting's line is its description in the manual.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    HttpUrl,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from nightdesk.shared.base import age, host_patterns, spaces, written_files
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.settings import channels
+from nightdesk.shared.settings import mcp as mcp_settings
+from nightdesk.shared.settings.rules import Rule
+from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
+
+log = logging.getLogger(__name__)
+
+FILE = "nightdesk.toml"
+PREFIX = "NIGHTDESK_"
+SANDBOX_PATH = "/machines/sandbox"  # the route at which pool machines fetch [sandbox]
+PERSON = r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"
+_COMMAND_VARIABLES = ("NIGHTDESK_DATA", "NIGHTDESK_URL")
+_ROLES = ("router", "worker", "watchdog", "summary")
+
+_CHANNELS = "slack, telegram, github, gitlab or email, then a colon and"
+
+_PLACE = r"(slack|telegram|github|gitlab|email):\S+"
+Identity = Annotated[str, shaped(_PLACE, f"{_CHANNELS} an account, with no spaces, as in slack:U0123ABCD")]
+Place = Annotated[str, shaped(_PLACE, f"{_CHANNELS} a place, with no spaces, as in slack:C0123ABCD")]
+Person = Annotated[str, shaped(PERSON[:-1], "a name of up to 64 ASCII letters, digits and . _ @ -, as in member-1")]
+Variable = Annotated[str, shaped(r"[A-Za-z_][A-Za-z0-9_]{0,63}", "letters, digits and underscores, as in NODE_ENV")]
+Space = Annotated[str, shaped(spaces.PATTERN[:-1], "team, or private: or public: and a name")]
+Name = Annotated[
+    str, shaped(r"(?!\s)[^\x00-\x1f\x7f-\x9f]+(?<!\s)", "some text on one line, with no space at either end")
+]
+
+
+class Endpoint(Section):
+    """Where a model is served. What a role leaves unset comes from `[models]`."""
+
+    api_base: Url | None = None  # The model's address. Unset: its provider's usual one.
+    api_key: SecretStr | None = None  # The key for that address. Unset: the provider's variable.
+    context_tokens: int | None = Field(None, ge=1000)  # The context window. Unset: the known one, else 32,000.
+    timeout_seconds: Seconds | None = None  # The longest call, or silence in a stream. Unset: 300.
+    vision: bool | None = None  # Whether the model is sent images. Unset: as litellm says, else true.
+
+
+class Model(Endpoint):
+    name: str = Field(min_length=1)  # The model's name in litellm. It must support tool calls.
+    fallbacks: list["Model"] = []  # Models to try in order when a call fails.
+    options: dict[str, Any] = {}  # Passed to litellm with each call, such as `reasoning_effort`.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class Models(Endpoint):
+    router: Model | None = None  # The light model, which decides what to do with each trigger.
+    worker: Model | None = None  # The strong model, which does the tasks.
+    watchdog: Model | None = None  # The model that judges sessions' progress. Unset: the Router's.
+    summary: Model | None = None  # The model that writes summaries and recaps. Unset: the Router's.
+    choices: dict[str, Model] = {}  # More models, by short name, for forks, thinkers and replays.
+    attempts: int = Field(8, ge=1)  # Tries for a request that fails while the model answers others.
+    summary_seconds: Seconds = 30  # How long the rebuild of a context waits for new summaries.
+
+
+class Sandbox(Section):
+    kind: Literal["auto", "docker", "bubblewrap", "host"] = "auto"  # `auto` is Docker, else bubblewrap.
+    mounts: list[Path] = []  # Folders that commands may read. Each one's `bin/` goes on `PATH`.
+    network: Literal["ask", "internet", "none"] = "ask"  # What commands can reach.
+    allow_hosts: list[host_patterns.Limit] = []  # If set, commands reach only these hosts, and nobody is asked.
+    allow_private: list[str] = []  # Private names, addresses or ranges that commands may reach, with optional ports.
+    variables: dict[Variable, str] = {}  # Environment variables for commands. They are not masked.
+    image: str | None = None  # The Docker image. Unset: the built-in one.
+    memory_mb: int | None = Field(None, gt=0)  # Each session's memory. Unset: 4096.
+    cpus: float | None = Field(None, gt=0)  # Each session's processors, under Docker. Unset: 2.
+    processes: int | None = Field(None, gt=0)  # Each session's processes and threads. Unset: 2048.
+    disk_mb: int | None = Field(None, gt=0)  # What each session may add to the disk. Unset: 20480.
+
+    @field_validator("variables")
+    @classmethod
+    def _as_spelled(cls, variables: dict[str, str]) -> dict[str, str]:
+        """Restore the case of names that came from the environment, which pydantic-settings lowers."""
+        start = f"{PREFIX}SANDBOX__VARIABLES__"
+        spelled = {name[len(start) :].lower(): name[len(start) :] for name in os.environ if name.startswith(start)}
+        return {spelled.get(name, name): value for name, value in variables.items()}
+
+
+class Router(Section):
+    batch_seconds: float = Field(3, ge=0, le=3600)  # How long overheard talk waits, to be read in one batch.
+    sender_per_minute: int = Field(120, ge=1)  # Triggers that one sender may send, or twice as many commands.
+
+
+class Worker(Section):
+    slots: int = Field(100, ge=1)  # Turns that one process runs at once. A waiting session holds no slot.
+    max_steps: int = Field(500, ge=1)  # Model calls that a session may make without being addressed again.
+    fork_depth: int = Field(2, ge=0)  # How deep forks may nest. 0 removes the `fork` tool.
+    fork_count: int = Field(10, ge=1)  # Forks that one task may have.
+    propose: bool = False  # Lets Workers propose changes to the agent files.
+    remind_seconds: Seconds = 3600  # When a waiting session gets its one reminder.
+    drain_seconds: float = Field(25, ge=0, le=3600)  # How long model calls may go on after SIGTERM.
+
+
+class Watchdog(Section):
+    lease_seconds: Seconds = 15  # How long a dead process's work waits before another takes it over.
+    judge_seconds: Seconds = 300  # The time between judgements of an active session.
+
+
+class Idle(Section):
+    enabled: bool = False  # Lets the agent think while the team's space is quiet.
+    first_seconds: Seconds = 5  # The first wait. It doubles after each thought.
+    longest_seconds: Seconds = 1800  # The longest wait.
+    daily_calls: int = Field(200, ge=0)  # Model calls a day.
+    daily_sessions: int = Field(3, ge=0)  # Sessions that it may start in a day.
+    daily_messages: int = Field(3, ge=0)  # Messages that it may send in a day.
+
+
+class Thinkers(Section):
+    max_hops: int = Field(8, ge=1)  # How many times in a row thinkers may wake each other.
+    step_seconds: Seconds = 3600  # The longest run of a thinker's `step`.
+
+
+class Budget(Section):
+    daily_usd: float = Field(20, ge=0)  # The service's cap for each day, in UTC.
+    daily_tokens: int | None = Field(None, ge=0)  # The same in tokens. Unset: 50 million unpriced ones.
+    person_daily_usd: float = Field(10, ge=0)  # The daily cap for one person's sessions.
+    person_daily_tokens: int | None = Field(None, ge=0)  # The same in tokens. Unset: 25 million unpriced ones.
+    session_usd: float = Field(5, gt=0)  # The cap for one session and its forks.
+    session_tokens: int | None = Field(None, gt=0)  # The same in tokens. Unset: 10 million unpriced ones.
+    unasked_messages: int = Field(50, ge=0)  # Messages a day that nobody asked for.
+
+
+class Log(Section):
+    format: Literal["text", "json"] | None = None  # Unset: `text` for `up`, else `json`.
+    level: Literal["debug", "info", "warning", "error"] | None = None  # Unset: `warning` for `up`, else `info`.
+
+
+class Outbox(Section):
+    webhook_url: HttpUrl | None = None  # Where to post the messages that no channel carries.
+    webhook_token: SecretStr | None = None  # The bearer token for those posts.
+    webhook_spaces: list[Space] = [spaces.TEAM]  # Whose messages are posted. `private:*` and `public:*` work too.
+
+
+class Daemon(Section):
+    pool_token: SecretStr | None = None  # Lets a daemon join the pool. Unset: `up` makes one at each start.
+    follow_service: bool = False  # Makes `nightdesk daemon` take `[sandbox]`, except `kind`, from the service.
+    offline_seconds: Seconds = 20  # How long a machine is away before those who wait for it are told.
+    gone_seconds: Seconds = 3600  # How long a pool machine is away before its sessions fail.
+    keep_seconds: Seconds = 7 * 86400  # How long an ended session's workspace is kept.
+
+
+class Backup(Section):
+    recipients: list[Annotated[str, AfterValidator(age.checked)]] = []  # Public keys to encrypt backups for.
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    name: Name = Field("Nightdesk", max_length=40)  # What the agent calls itself. It renames no channel's account.
+    api_token: SecretStr | None = None  # The operator's token. Unset: generated into the data folder.
+    metrics_token: SecretStr | None = None  # A token that opens `/metrics` and nothing else.
+    public_url: HttpUrl | None = None  # The address at which browsers, machines and Telegram reach the service.
+    database_url: SecretStr | None = None  # `postgresql://...` or `sqlite:////path`. Unset: in the data folder.
+    redis_url: SecretStr | None = None  # `redis://host:6379/0`. Separate processes need it.
+    secret_key: SecretStr | None = Field(None, min_length=32)  # Encrypts named secrets. Unset: generated.
+    log: Log = Log()
+    budget: Budget = Budget()
+    models: Models = Models()
+    rules: list[Rule] = []
+    sandbox: Sandbox = Sandbox()
+    router: Router = Router()
+    worker: Worker = Worker()
+    watchdog: Watchdog = Watchdog()
+    idle: Idle = Idle()
+    thinkers: Thinkers = Thinkers()
+    outbox: Outbox = Outbox()
+    daemon: Daemon = Daemon()
+    backup: Backup = Backup()
+    zone: str = "UTC"  # The time zone of schedules.
+    home: Place | None = None  # The thread for alerts, held messages and drafts, such as `slack:C0123ABCD`.
+    people: dict[Person, list[Identity]] = {}  # Each member's accounts, such as `member-1 = ["slack:U0123ABCD"]`.
+    slack: channels.Slack = channels.Slack()
+    telegram: channels.Telegram = channels.Telegram()
+    github: channels.GitHub = channels.GitHub()
+    gitlab: channels.GitLab = channels.GitLab()
+    email: channels.Email = channels.Email()
+    alerts: channels.Alerts = channels.Alerts()
+    generic: channels.Generic = channels.Generic()
+    calendars: dict[str, channels.Calendar] = {}
+    mcp: dict[mcp_settings.Name, mcp_settings.McpServer] = {}
+
+    @field_validator("zone")
+    @classmethod
+    def _is_a_zone(cls, zone: str) -> str:
+        try:
+            TypeAdapter(ZoneInfo).validate_python(zone)
+        except ValidationError:
+            raise ValueError("must be the name of a time zone, such as Europe/Berlin") from None
+        return zone
+
+    @field_validator("people")
+    @classmethod
+    def _one_person_each(cls, people: dict[str, list[str]]) -> dict[str, list[str]]:
+        owners: dict[str, str] = {}
+        for name, identities in people.items():
+            for identity in identities:
+                if owners.setdefault(identity.lower(), name) != name:
+                    raise ValueError(f"{identity} is listed for both {owners[identity.lower()]} and {name}")
+        return people
+
+    @field_validator("api_token", "metrics_token")
+    @classmethod
+    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        if token and not re.fullmatch("[!-~]*", token.get_secret_value()):
+            raise ValueError("must be printable ASCII, without spaces")
+        return token
+
+    @field_validator("database_url")
+    @classmethod
+    def _has_one_password(cls, url: SecretStr | None) -> SecretStr | None:
+        """Refuse a bare @ in the password: what follows it would be read as the host, and shown in errors."""
+        if url and re.match(r"[^:/]+://[^:/]*:[^@]*@[^/?]*@", url.get_secret_value()):
+            raise ValueError("write an @ in the password as %40")
+        return url
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # Given both MODELS__ROUTER and MODELS__ROUTER__API_KEY, the library keeps only one. So rename the first.
+        assert isinstance(env_settings, EnvSettingsSource)
+        env_settings.env_vars = variables = dict(env_settings.env_vars)
+        for bare in (f"{PREFIX}models__{role}".lower() for role in _ROLES):
+            if variables.get(bare) and any(name.startswith(f"{bare}__") for name in variables):
+                variables.setdefault(f"{bare}__name", variables.pop(bare))
+        return env_settings, init_settings
+
+
+def load(data: Path, config: Path | None = None, *, warn: Callable[[str], None] = log.warning) -> Settings:
+    path = config or data / FILE
+    file = _read(path) if config or os.path.lexists(path) else written_files.Toml(path, "")
+    values = dict(file.values)
+    # A model given only by name becomes a table, so that a variable can add to it, such as its key.
+    if isinstance(models := values.get("models"), dict):
+        values["models"] = models | {
+            role: {"name": models[role]} for role in _ROLES if isinstance(models.get(role), str)
+        }
+    # BaseSettings would take a key that starts with an underscore as one of its own options.
+    if option := next((key for key in values if key.startswith("_")), None):
+        raise UserError(f"Bad setting in {file.fault([option], 'no such setting')}")
+    variables = sorted(name.upper() for name, value in os.environ.items() if value and name.upper().startswith(PREFIX))
+    # Only a warning, since other programs may use the prefix: Kubernetes does for a service of this name.
+    for name in variables:
+        if not _is_read(name):
+            warn(f"Warning: {name} is not a setting, and is ignored. [models] router is {PREFIX}MODELS__ROUTER.")
+
+    def fault(keys: written_files.Keys, cause: str) -> str:
+        variable = _variable_for(keys, variables)
+        return f"{variable}: {written_files.dotted(keys)}: {cause}" if variable else file.fault(keys, cause)
+
+    try:
+        settings = Settings(**values)
+    except ValidationError as error:
+        errors = error.errors()[: written_files.MOST_FAULTS]
+        faults = (fault(each["loc"], written_files.cause_of(each, "no such setting")) for each in errors)
+        raise UserError(f"Bad setting in {'; '.join(faults)}") from None
+    except SettingsError as error:
+        # The library names only the section, and only in its message.
+        suspects = [name for name in variables if f'"{_keys(name)[0]}"' in str(error)]
+        raise UserError(
+            f'Bad setting in {" or ".join(suspects)}: a list or a table must be JSON, such as ["/opt/tools"]'
+        ) from None
+    for keys, cause in _doubts(settings, file.values):
+        warn(f"Warning: {fault(keys, cause)}.")
+    return settings
+
+
+def _doubts(settings: Settings, values: Mapping[str, Any]) -> Iterator[tuple[written_files.Keys, str]]:
+    """Yield each setting that is valid but can't be what was meant, and why. These only get a warning."""
+    for number, rule in enumerate(settings.rules):
+        yield from ((("rules", number, key), cause) for key, cause in rule.doubts())
+    for name, identities in settings.people.items():
+        for number, identity in enumerate(identities):
+            if re.match(r"\w+:[@<]|\w+:https?:|email:(mailto:|[^@]*$)", identity):
+                yield ("people", name, number), "this matches nobody: give the bare id, login or mail address"
+    if re.search(r"[\s=;]", settings.email.authserv_id or ""):
+        yield (
+            ("email", "authserv_id"),
+            'this is no server\'s name, so nobody is a member. For Microsoft, write "outlook"',
+        )
+    yield from _odd_values((), {key: value for key, value in values.items() if key != "rules"})
+
+
+def _odd_values(keys: written_files.Keys, value: object) -> Iterator[tuple[written_files.Keys, str]]:
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _odd_values((*keys, key), key)
+            yield from _odd_values((*keys, key), inner)
+    elif isinstance(value, str) and (cause := written_files.odd_value(value)):
+        yield keys, cause
+
+
+def _keys(variable: str) -> list[str]:
+    return variable.removeprefix(PREFIX).lower().split("__")
+
+
+def _is_read(variable: str) -> bool:
+    """Return whether anything reads this variable. Unknown keys inside a section are left to validation."""
+    first, *rest = _keys(variable)
+    if field := Settings.model_fields.get(first):
+        return not rest or isinstance(field.default, Section | dict)
+    return variable in _COMMAND_VARIABLES
+
+
+def _variable_for(location: written_files.Keys, variables: list[str]) -> str | None:
+    def overlaps(name: str) -> bool:
+        return all(key == str(part) for key, part in zip(_keys(name), location, strict=False))
+
+    return next(filter(overlaps, filter(_is_read, variables)), None)
+
+
+def _read(path: Path) -> written_files.Toml:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}") from None
+    if fault := written_files.encoding_fault(path, content):
+        raise UserError(fault)
+    return written_files.Toml(path, content.decode())

@@ -1,1 +1,0 @@
-"""The SQL store. Its functions take an open transaction and never wait on anything else."""

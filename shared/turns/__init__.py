@@ -1,0 +1,1 @@
+"""Who runs when: leases, queues and background tasks."""

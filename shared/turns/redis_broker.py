@@ -1,0 +1,166 @@
+"""The broker of a service that is many processes: RQ for turns, pub/sub for wake-ups."""
+
+import asyncio
+import logging
+import secrets
+import threading
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from typing import get_args
+
+import rq
+from redis import RedisError
+from redis.asyncio import Redis
+from rq.serializers import JSONSerializer
+
+from nightdesk.shared.base.broker import CONNECTING, Bell, Broker, Lane, Queue, TakeTurn, spare_slots
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.turns import slots as rq_slots
+
+log = logging.getLogger(__name__)
+
+UNREACHABLE = "Redis is not answering, so work waits."
+_CHANNEL = "nightdesk:wake"
+_PING_SECONDS = 5
+_CROWD_SECONDS = 0.1
+
+
+class RedisBroker(Broker):
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        try:
+            self._url, self._redis = url, rq_slots.connect(url)
+        except ValueError:
+            raise UserError("redis_url is not an address such as redis://host:6379/0") from None
+        rq_slots.quiet_rq()
+        self.problem = CONNECTING
+        self._me = secrets.token_hex(4)
+        self._queues = {
+            (queue, lane): rq.Queue(f"nightdesk-{queue}-{lane.name.lower()}", self._redis, serializer=JSONSerializer)
+            for queue in get_args(Queue)
+            for lane in Lane
+        }
+        self._rings: dict[tuple[Queue, str], Lane] = {}
+        self._topics: set[str] = set()
+        self._outgoing = Bell()
+        self._waiting: dict[Queue, Lane | None] = {}
+
+    def ring(self, queue: Queue, owner: str, lane: Lane) -> None:
+        self._rings[queue, owner] = lane
+        self._outgoing.set()
+
+    def publish(self, topic: str) -> None:
+        super().publish(topic)
+        self._topics.add(topic)
+        self._outgoing.set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._listen())
+            while True:
+                await self._outgoing.next(3600)
+                await self.flush()
+
+    async def flush(self) -> None:
+        """Send what is queued, or drop it: the sweep enqueues again, and subscribers look again by themselves."""
+        rings, topics, self._rings, self._topics = self._rings, self._topics, {}, set()
+        with suppress(RedisError):
+            await asyncio.to_thread(self._send, rings, topics)
+
+    async def queued(self) -> set[str]:
+        def read() -> set[str]:
+            ids = (job for queue in self._queues.values() for job in queue.get_job_ids())
+            return {bytes.fromhex(job.partition("-")[0]).decode() for job in ids}
+
+        with suppress(RedisError):
+            return await asyncio.to_thread(read)
+        return set()
+
+    async def serve(self, queue: Queue, slots: int, take_turn: TakeTurn) -> None:
+        self._slots[queue], loop, closed = slots, asyncio.get_running_loop(), threading.Event()
+        running: set[asyncio.Task[object]] = set()
+
+        async def turn(owner: str) -> None:
+            if self.draining or closed.is_set():  # a slot was already waiting for it
+                self.ring(queue, owner, Lane.ASKED)
+                return
+            task = asyncio.current_task()
+            assert task
+            running.add(task)
+            self._busy[queue] += 1
+            try:
+                await take_turn(owner)
+            finally:
+                self._busy[queue] -= 1
+                running.discard(task)
+
+        def run_turn(owner: str) -> None:
+            with suppress(CancelledError):
+                asyncio.run_coroutine_threadsafe(turn(owner), loop).result()
+
+        for lanes, count in ((list(Lane), slots), ([Lane.FOLLOW_UP], spare_slots(queue, slots))):
+            names, listening = [self._queues[queue, lane].name for lane in lanes], threading.Lock()
+            for _ in range(count):
+                rq_slots.Slot(self._url, names, listening, run_turn, lambda: self.draining or closed.is_set()).start()
+        try:
+            await self._watch_crowd(queue)
+        finally:
+            closed.set()
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    def _first_waiting(self, queue: Queue) -> Lane | None:
+        return self._waiting.get(queue)
+
+    async def _watch_crowd(self, queue: Queue) -> None:
+        """Keep track of the first lane that is waiting. Redis is asked only while every slot here is taken."""
+
+        def first() -> Lane | None:
+            with suppress(RedisError):
+                return next((lane for lane in Lane if self._queues[queue, lane].count), None)
+            return None
+
+        while True:
+            self._waiting[queue] = await asyncio.to_thread(first) if self.is_full(queue) else None
+            await asyncio.sleep(_CROWD_SECONDS if self._busy[queue] else 0.5)
+
+    def _send(self, rings: dict[tuple[Queue, str], Lane], topics: set[str]) -> None:
+        with self._redis.pipeline(transaction=False) as pipeline:
+            if topics:
+                pipeline.publish(_CHANNEL, "\n".join([self._me, *topics]))
+            for (queue, owner), lane in rings.items():
+                # The id names the owner, for `queued`. A turn has no time limit, and leaves nothing behind.
+                name = f"{owner.encode().hex()}-{secrets.token_hex(4)}"
+                job = rq.Queue.prepare_data(
+                    rq_slots.take_turn, (owner,), job_id=name, timeout=-1, result_ttl=0, failure_ttl=60
+                )
+                self._queues[queue, lane].enqueue_many([job], pipeline=pipeline)
+            pipeline.execute()
+
+    async def _listen(self) -> None:
+        warned = False
+        while True:
+            try:
+                async with Redis.from_url(self._url, socket_connect_timeout=2) as redis, redis.pubsub() as pubsub:
+                    await pubsub.subscribe(_CHANNEL)
+                    while True:
+                        if (message := await pubsub.get_message(timeout=_PING_SECONDS)) is None:
+                            await pubsub.ping()
+                            message = await pubsub.get_message(timeout=_PING_SECONDS)
+                        if message is None:
+                            raise RedisError("no answer to a ping")
+                        self._heard(message["type"], message["data"])
+                        self.problem, warned = None, False
+            except (RedisError, OSError) as error:
+                if not warned:
+                    log.warning("Lost Redis, and will keep trying: %s", error)
+                self.problem, warned = UNREACHABLE, True
+                await asyncio.sleep(0.3)
+
+    def _heard(self, kind: str, data: bytes) -> None:
+        sender, *topics = data.decode().split("\n") if kind == "message" else [""]
+        if kind == "subscribe":  # anything may have been missed
+            topics = list(self._bells)
+        for topic in topics if sender != self._me else []:
+            super().publish(topic)

@@ -1,0 +1,252 @@
+"""The promises, under seeded random interleavings of people, models, machines, crashes and time.
+
+This drives the real transactions on a real SQLite store, one at a time, in orders that no running service
+could be made to hit on purpose. Models and the clock are made up.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from sqlalchemy import select
+
+from nightdesk.bench.strict import find_fault
+from nightdesk.daemon.protocol.frames import Hello, Result
+from nightdesk.router.access.vault import Vault
+from nightdesk.router.decide import state as router
+from nightdesk.router.intake import pipeline
+from nightdesk.router.intake.incoming import Incoming
+from nightdesk.router.machines import registry
+from nightdesk.shared.db.database import Tx, create_engine
+from nightdesk.shared.db.schema import Base, Former, InboxItem, Job, Message, Owner, Session, Step, Trigger
+from nightdesk.shared.domain.work import approvals, halt
+from nightdesk.shared.model.context import Reader, project
+from nightdesk.shared.model.models import Answer, Meter
+from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.model.replies import Call, Reply
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
+from nightdesk.shared.turns.owners import Lease, LeaseLostError
+from nightdesk.worker import state as worker
+
+SETTINGS = Settings.model_validate({"models": {"attempts": 2}})
+METER, LEASE_SECONDS, VAULT = Meter(10_000), 15, Vault("key")
+
+WORKER_CALLS = {
+    "bash": {"command": "true"},
+    "start": {"command": "true"},
+    "read": {"path": "a"},
+    "stop": {"job": "j1"},
+    "report": {"text": "question", "wait": True},
+    "finish": {"outcome": "done", "text": "result"},
+    "hand_back": {"triggers": ["t2"]},
+    "share": {"thread": "news", "text": "the news"},
+    "write": {"junk": True},
+}
+COMMANDS = ["/stop", "/approve a1", "/deny a2", "/halt", "/resume"]
+ROUTER_ACTS = ["dispatch", "dispatch", "dispatch", "steer", "steer", "reply", "stop", "ignore", "nothing"]
+
+
+class Service(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+        self.engine = create_engine(Path(self.folder.name, "store.db"), LEASE_SECONDS)
+        self.connection = self.engine.connect()
+        self.connection.exec_driver_sql("PRAGMA synchronous=OFF")
+        Base.metadata.create_all(self.connection)
+        self.now, self.calls = 1000.0, 0
+        self.turns = {}  # lease -> what its model has been asked, or None between calls
+        self.steps = []
+        self.write(registry.connect, Hello(1, "local", "journal", "Linux", "bubblewrap"), None, 10**9)
+
+    def write(self, work, *args):
+        with Tx(self.connection, self.now) as tx:
+            result = work(tx, *args)
+            tx.flush()
+            tx.expunge_all()
+            return result
+
+    def rows(self, table, *where):
+        return self.write(lambda tx: tx.scalars(select(table).where(*where).order_by(table.id)).all())
+
+    def in_turn(self, lease, work, *args):
+        """As `Turn.write` does. Then take note of the turn's next move."""
+        try:
+            move = self.write(lambda tx: work(tx, owners.check(tx, lease), *args))
+        except LeaseLostError:
+            del self.turns[lease]
+            return
+        self.turns[lease] = move if hasattr(move, "history") else None
+        if self.turns[lease]:
+            messages = project(move.history, move.events, Reader("m"), METER.room).messages
+            assert find_fault({"model": "m", "messages": messages}) is None
+
+    def answer(self, calls, text=""):
+        made = [Call(self.call_id(), name, json.dumps(arguments)) for name, arguments in calls]
+        return Answer(Reply(text, made, "m"), None)
+
+    def call_id(self):
+        self.calls += 1
+        return f"c{self.calls}"
+
+    def decide(self, lease, act):
+        batch, calls = self.turns[lease], []
+        for trigger in (json.loads(line) for line in batch.events.split("\n") if line.startswith('{"trigger"')):
+            ids, session = [trigger["trigger"]], trigger.get("session", "s1")
+            name = "reply" if act == "dispatch" and trigger["kind"] == "report" else act
+            arguments = {
+                "dispatch": {"triggers": ids, "brief": "task"},
+                "steer": {"session": session, "text": "go on", "triggers": ids},
+                "reply": {"thread": trigger["thread"], "text": "answer", "triggers": ids},
+                "stop": {"session": session},
+                "ignore": {"triggers": ids},
+            }
+            calls += [(name, arguments[name])] if name in arguments else []
+        self.in_turn(lease, router.commit, batch, self.answer(calls), SETTINGS)
+
+    def work(self, lease, names, text):
+        answer = self.answer([(name, WORKER_CALLS[name]) for name in names], text)
+        self.in_turn(lease, worker.commit, self.turns[lease], answer, SETTINGS, METER)
+
+    def asked(self, prefix):
+        return [lease for lease, move in self.turns.items() if move and lease.owner.startswith(prefix)]
+
+    @rule(thread=st.sampled_from("ab"), addressed=st.booleans(), text=st.sampled_from(["hi"] * 8 + COMMANDS))
+    def someone_speaks(self, thread, addressed, text, space="private:member-1"):
+        self.write(pipeline.accept, Incoming("api", space, thread, "member-1", "member", text, addressed), SETTINGS)
+        self.turns_start_or_go_on()
+
+    @rule()
+    def the_operator_resumes(self):
+        self.write(halt.resume)
+
+    @rule()
+    def turns_start_or_go_on(self):
+        for due in [] if self.write(halt.current) else self.rows(Owner, Owner.queue != "outbox"):
+            if owner := self.write(owners.claim, due.id, "test", LEASE_SECONDS):
+                self.turns[Lease(owner.id, owner.generation)] = None
+        for lease in [lease for lease, move in self.turns.items() if move is None]:
+            step = router.next_batch if lease.owner.startswith("router") else worker.next_move
+            self.in_turn(lease, step, SETTINGS, METER)
+
+    @precondition(lambda self: self.asked("router"))
+    @rule(act=st.sampled_from(ROUTER_ACTS))
+    def the_router_answers(self, act):
+        self.decide(self.asked("router")[-1], act)
+        self.turns_start_or_go_on()
+
+    @precondition(lambda self: self.asked("s"))
+    @rule(
+        data=st.data(),
+        names=st.lists(st.sampled_from(sorted(WORKER_CALLS)), max_size=3),
+        text=st.sampled_from(["", "x"]),
+    )
+    def a_worker_answers(self, data, names, text):
+        self.work(data.draw(st.sampled_from(self.asked("s"))), names, text)
+
+    @precondition(lambda self: self.asked(""))
+    @rule(data=st.data(), failure=st.sampled_from(["unavailable", "refused", "rejected", "crash"]))
+    def a_model_call_fails_or_its_process_dies(self, data, failure):
+        lease, error = data.draw(st.sampled_from(self.asked(""))), ModelError(failure, "made up")
+        if failure == "crash":
+            del self.turns[lease]
+        elif lease.owner.startswith("router"):
+            self.in_turn(lease, router.model_failed, self.turns[lease], error, SETTINGS)
+        else:
+            self.in_turn(lease, worker.model_failed, self.turns[lease], error, SETTINGS)
+
+    @rule(how_many=st.sampled_from([1, 99]))
+    def jobs_end(self, how_many):
+        for job in self.rows(Job, Job.state == "open")[:how_many]:
+            for _ in range(2):  # a machine may repeat itself
+                self.write(registry.record, job.machine_id, Result(job.wire_id, "exited", 0, output="out"), VAULT)
+
+    @rule(seconds=st.sampled_from([4, 6, 20, 4000]))
+    def time_passes(self, seconds):
+        self.now += seconds
+        self.turns_start_or_go_on()
+
+    @invariant()
+    def no_work_is_stranded(self):
+        awake = {owner.id for owner in self.rows(Owner) if owner.due_at is not None or owner.lease_until is not None}
+        assert not self.rows(Trigger, Trigger.state == "pending") or "router:private:member-1" in awake
+        unread = {item.session_id for item in self.rows(InboxItem, InboxItem.unread)}
+        expected = {job.session_id for job in self.rows(Job, Job.state == "open", Job.announce)}
+        for session in self.rows(Session):
+            if not session.live:
+                assert session.ref not in awake
+            elif session.ref not in awake:
+                assert session.id not in unread
+                assert session.question or session.id in expected or self.write(approvals.awaited_by, session)
+
+    @invariant()
+    def steps_are_only_added(self):
+        steps = [(step.id, step.content, step.data) for step in self.rows(Step)]
+        withheld = {Step.number_of(former.origin) for former in self.rows(Former)}
+        assert all(
+            new == old or old[0] in withheld for new, old in zip(steps[: len(self.steps)], self.steps, strict=True)
+        )
+        self.steps = steps
+
+    def teardown(self):
+        try:
+            self.settle()
+            self.every_request_ended_visibly()
+        finally:
+            self.connection.close()
+            self.engine.dispose()
+            self.folder.cleanup()
+
+    def settle(self):
+        """From here on all behave well, and people answer what they are asked."""
+        self.the_operator_resumes()
+        self.write(approvals.cancel)
+        for _ in range(40):
+            self.jobs_end(99)
+            self.time_passes(100)
+            for lease in self.asked("router"):
+                self.decide(lease, "reply")
+            for lease in self.asked("s"):
+                self.work(lease, ["finish"], "")
+            live = [s for s in self.rows(Session) if s.live and not (s.question and s.state == "waiting")]
+            if not live and not self.rows(Trigger, Trigger.state == "pending"):
+                return
+        raise AssertionError("the work never came to an end")
+
+    def every_request_ended_visibly(self):
+        messages, triggers = self.rows(Message), self.rows(Trigger)
+        read = "\n".join(step.content for step in self.rows(Step, Step.owner_id.like("s%")))
+        sessions = {session.id: session for session in self.rows(Session)}
+        for trigger in (
+            trigger for trigger in triggers if trigger.addressed and trigger.state not in ("ignored", "dropped")
+        ):
+            if trigger.state in ("answered", "failed"):
+                assert any(trigger.id in message.triggers for message in messages)
+                continue
+            told = [m for m in messages if m.thread_id == trigger.thread_id and m.created_at >= trigger.created_at]
+            reports = [t for t in triggers if t.is_report and t.thread_id == trigger.thread_id and t.id > trigger.id]
+            assert told or reports
+            assert f'"trigger": "{trigger.ref}"' in read or sessions[trigger.session_id].state in ("stopped", "failed")
+        for report in (trigger for trigger in triggers if trigger.is_report):
+            assert report.outcome == "done" or not sessions[Session.number_of(report.sender)].speculative
+
+
+TestService = Service.TestCase
+TestService.settings = settings(max_examples=60, stateful_step_count=40)
+
+
+def test_a_turn_that_was_taken_over_cannot_write():
+    service = Service()
+    service.someone_speaks("a", True, "hi")
+    (stale,) = service.asked("router")
+    service.time_passes(LEASE_SECONDS)
+    with pytest.raises(LeaseLostError):
+        service.write(owners.check, stale)
+    service.decide(stale, "dispatch")
+    assert service.rows(Session) == []
+    service.teardown()

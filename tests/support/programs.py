@@ -1,0 +1,97 @@
+"""Real servers that tests start for themselves, on loopback."""
+
+import glob
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+import pytest
+import redis
+
+from tests.support.service import eventually
+
+
+def missing(remedy):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(remedy)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Redis:
+    def __init__(self):
+        if not shutil.which("redis-server"):
+            missing("Redis is not installed: apt install redis-server, or brew install redis")
+        self._port = free_port()
+        self.url = f"redis://127.0.0.1:{self._port}/0"
+        self.client = redis.Redis(port=self._port, retry=None)
+        self.start()
+
+    def start(self):
+        """It keeps nothing on disk, so a restart also empties it."""
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self._port), "--save", "", "--dir", "/"]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        eventually(self._answers)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        try:
+            return self.client.ping()
+        except redis.ConnectionError:
+            return False
+
+
+class Postgres:
+    def __init__(self):
+        found = glob.glob("/usr/lib/postgresql/*/bin/initdb") or [shutil.which("initdb")]
+        if not found[0]:
+            missing("PostgreSQL is not installed: apt install postgresql, or brew install postgresql")
+        self._bin = Path(max(found)).parent
+        self._user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to run as root
+        self._folder = tempfile.mkdtemp(prefix="nightdesk-postgres-")
+        if self._user:
+            shutil.chown(self._folder, "postgres")
+        init = [self._bin / "initdb", "-D", self._folder, "-U", "nightdesk", "-A", "trust", "-E", "UTF8", "--no-sync"]
+        subprocess.run([*init, "--locale=C"], check=True, capture_output=True, cwd="/", **self._user)
+        self._port = free_port()
+        self.start()
+
+    def start(self):
+        command = [self._bin / "postgres", "-D", self._folder, "-p", str(self._port), "-h", "127.0.0.1", "-k", ""]
+        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd="/", **self._user)
+        eventually(self._answers)
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        self.process.wait(30)
+
+    def remove(self):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(4)}"
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def _url(self, database):
+        return f"postgresql://nightdesk@127.0.0.1:{self._port}/{database}"
+
+    def _answers(self):
+        try:
+            psycopg.connect(self._url("postgres")).close()
+        except psycopg.OperationalError:
+            return False
+        return True

@@ -1,0 +1,1 @@
+"""A model's verdicts on whether sessions make progress."""

@@ -1,0 +1,136 @@
+"""Which sessions the judge looks at, what it is shown, and what follows from its verdict."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+from sqlalchemy import exists, func, select
+from sqlalchemy.orm import aliased
+
+from nightdesk.shared.base import metrics
+from nightdesk.shared.base.text import Event, clip, headline, json_line, json_lines, steer_event, tokens
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import LIVE, InboxItem, Job, Session, Step
+from nightdesk.shared.domain.calls import withholding
+from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.work import inbox, jobs, sessions
+from nightdesk.shared.model.replies import calls_of
+from nightdesk.shared.model.tools import Text, Tool
+from nightdesk.shared.turns import owners
+
+OVERDUE_PERIODS = 12
+_STEPS = 40
+_STEP_CHARS = 800
+_REQUESTS = 8
+
+
+class Verdict(Tool):
+    """Rule on the session."""
+
+    state: Literal["progressing", "stuck", "drifting"]
+    reason: Text = Field(description="One or two sentences.")
+
+
+@dataclass(frozen=True)
+class Case:
+    session: int
+    ref: str
+    events: str
+    quiet: bool  # it has only been waiting for a job
+    usage: int = 0  # the id of the budget reservation for its call
+
+
+def due(tx: Tx, period: float, space: str | None = None) -> list[Session]:
+    """Return the sessions that have done something since their last judgement, and quiet ones that are overdue."""
+    query = select(Session).where(Session.state.in_(LIVE), Session.question.is_(None))
+    query = query.where(Session.judged_at <= tx.now - period, *([Session.space == space] if space else []))
+    child = aliased(Session)
+    has_job = exists().where(Job.session_id == Session.id, Job.state == "open")
+    has_child = exists().where(child.parent_id == Session.id, child.ended_at.is_(None))
+    # Thousands may be waiting for their reviews, so those are not even read.
+    query = query.where(~Session.following | (Session.state != "waiting") | Session.continues | has_job | has_child)
+    found = tx.scalars(query.order_by(Session.judged_at)).all()
+    awaited = sessions.waits(tx)
+    return [session for session in found if not awaited(session) and _is_due(tx, session, period)]
+
+
+def _is_due(tx: Tx, session: Session, period: float) -> bool:
+    held_up = not (session.machine and session.machine.online(tx.now))
+    stalled = tx.count(
+        Job, Job.session_id == session.id, Job.state == "open", *([] if held_up else [Job.asked.is_(True)])
+    )
+    if stalled:  # by a person or a machine, and no fault of its own
+        return False
+    if _is_quiet(tx, session, period):
+        return tx.now - max(session.judged_at, session.acted_at) >= OVERDUE_PERIODS * period
+    # A nudge can't have helped before it has been read.
+    unheard = session.warnings and any(item.kind == "note" for item in inbox.unread(tx, session))
+    return session.acted_at > session.judged_at and not unheard
+
+
+def _is_quiet(tx: Tx, session: Session, period: float) -> bool:
+    """Return whether the session only waits. One that loops through slow jobs has made a call lately, so is not."""
+    awaits = session.awaited_job_id is not None or session.state == "waiting"
+    return awaits and (tx.now - session.acted_at >= period / 2 or session.acted_at <= session.judged_at)
+
+
+def open_case(tx: Tx, session: Session, period: float, budget: int) -> Case:
+    head: list[Event] = [{"kind": "brief", "session": session.ref, "text": clip(session.brief, 2000)}]
+    said = select(InboxItem).where(InboxItem.session_id == session.id, InboxItem.trigger_id.is_not(None))
+    for item in reversed(tx.scalars(said.order_by(InboxItem.id.desc()).limit(_REQUESTS)).all()):
+        if item.trigger:
+            head.append(
+                {"kind": "said", "sender": item.trigger.sender, "text": clip(item.trigger.wording, _STEP_CHARS)}
+            )
+    quotes = withholding.quotes_in(tx, session)
+    tail: list[Event] = [
+        {"kind": "running", "job": job.ref, "seconds": round(tx.now - job.created_at)}
+        | {"command": headline(quotes.remove(job.operation.get("command", "")), 200)}
+        for job in jobs.running(tx, session)[:10]
+    ]
+    own = (Step.owner_id == session.ref, Step.type.in_(("events", "reply", "result")))
+    total = tx.scalar(select(func.count()).where(*own))
+    tail.append({"kind": "status", "state": session.state, "steps": total, "warnings": session.warnings})
+    room, recent = budget - tokens(json_lines([*head, *tail])), []
+    for step in tx.scalars(select(Step).where(*own).order_by(Step.id.desc()).limit(_STEPS)):
+        recent.append(line := json_line(_step_event(tx, step)))
+        if (room := room - tokens(line)) < 0:
+            break
+    events = "\n".join([json_lines(head), *reversed(recent), json_lines(tail)])
+    return Case(session.id, session.ref, events, _is_quiet(tx, session, period))
+
+
+def _step_event(tx: Tx, step: Step) -> Event:
+    calls = [f"{call.name}({call.arguments})" for call in calls_of(step.data)] if step.type == "reply" else []
+    text = clip("\n".join(filter(None, (step.content, *calls))), _STEP_CHARS)
+    return {"kind": "step", "type": step.type, "seconds_ago": round(tx.now - step.created_at), "text": text}
+
+
+def rule(tx: Tx, case: Case, verdict: Verdict | None) -> str:
+    """Act on the verdict and return what was done. Bad ones in a row nudge, then tell the Router, then stop."""
+    session = tx.get_one(Session, case.session)
+    session.judged_at = tx.now
+    if verdict is None or not session.live or session.question:
+        return "nothing"
+    tx.after_commit(metrics.VERDICTS.labels(verdict.state).inc)
+    reason = headline(verdict.reason, 500)
+    steps.append(tx, owners.of_session(tx, session), "note", "watchdog", f"Verdict: {verdict.state}. {reason}")
+    if verdict.state == "progressing":
+        session.warnings = 0
+        return "nothing"
+    if case.quiet and session.warnings >= 2:  # silence never kills a job
+        return "nothing"
+    session.warnings += 1
+    if session.warnings == 1:
+        action, text = "nudged", f"You seem to be {verdict.state}: {reason} Change course, or finish and say why."
+        inbox.put(tx, session, "note", steer_event("watchdog", text))
+    elif session.warnings == 2:
+        then = "It waits until someone steers or stops it." if case.quiet else "I'll stop it if that goes on."
+        action, text = "reported", f"{sessions.title(session)} seems {verdict.state}: {reason} {then}"
+        sessions.tell_router(tx, session, verdict.state, text, source="watchdog")
+    else:
+        action, text = "stopped", f"I stopped {sessions.title(session)}, which was {verdict.state}: {reason}"
+        sessions.notify(tx, session, f"{text} Its work so far is kept.")
+        sessions.stop(tx, session, "the Watchdog")
+    tx.after_commit(metrics.ACTIONS.labels(action).inc)
+    return action

@@ -1,0 +1,107 @@
+"""The judge. Each space has its own turn and trajectory, so one space's work is never shown with another's."""
+
+import asyncio
+import logging
+from dataclasses import replace
+from importlib.resources import files
+
+from nightdesk.shared.base.broker import Queue
+from nightdesk.shared.db.database import Store, Tx
+from nightdesk.shared.db.schema import Owner, Session
+from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.work import budgets
+from nightdesk.shared.model.context import NO_HISTORY
+from nightdesk.shared.model.models import Answer, Models, Prompt
+from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.model.tools import Toolbox, ToolError
+from nightdesk.shared.settings.main import Settings, Watchdog
+from nightdesk.shared.turns import heartbeats, owners
+from nightdesk.shared.turns.runner import Turn
+from nightdesk.watchdog.judge import cases
+from nightdesk.watchdog.judge.cases import Case, Verdict
+
+log = logging.getLogger(__name__)
+
+CONTEXT_TOKENS = 16_000
+SLOTS = 4
+_AT_ONCE = 8
+
+TOOLS: Toolbox[Verdict] = Toolbox(tuple[Verdict])
+
+
+def prompt() -> Prompt:
+    system = files(__package__).joinpath("prompt.md").read_text("utf-8")
+    return Prompt("watchdog", system, TOOLS.definitions, CONTEXT_TOKENS)
+
+
+async def keep_watch(store: Store, settings: Watchdog) -> None:
+    """Wake the judge of each space that has a session to look at. A repeat changes nothing."""
+
+    def wake(tx: Tx, due: list[Session]) -> None:
+        heartbeats.beat(tx, "watchdog")
+        for space in {session.space for session in due}:
+            owners.wake(tx, owners.of_watchdog(tx, space))
+
+    while True:
+        await store.write(wake, await store.read(cases.due, settings.judge_seconds))
+        await asyncio.sleep(min(settings.judge_seconds / 4, 15))
+
+
+class JudgeLoop:
+    queue: Queue = "watchdog"
+
+    def __init__(self, models: Models, settings: Settings) -> None:
+        self._models, self._period, self._caps = models, settings.watchdog.judge_seconds, settings.budget
+        self._prompt = prompt()
+        self._meter = models.meter(self._prompt)
+
+    async def run(self, turn: Turn) -> None:
+        """Judge a few sessions. If there may be more, go to the back of the queue."""
+        opened = await turn.write(self._open_cases)
+        answers = await asyncio.gather(*map(self._ask, opened))
+        await turn.write(_commit, list(zip(opened, answers, strict=True)))
+
+    def give_up(self, tx: Tx, owner: Owner) -> None:
+        owners.back_off(tx, owner, self._period)
+
+    def _open_cases(self, tx: Tx, owner: Owner) -> list[Case]:
+        """Return the next cases, with budget reserved. A case that there is no budget for is passed over."""
+        opened, room = [], min(self._meter.room, CONTEXT_TOKENS) * 3 // 4
+        for session in cases.due(tx, self._period, owner.space)[:_AT_ONCE]:
+            case = cases.open_case(tx, session, self._period, room)
+            granted = budgets.reserve(tx, owner, self._caps, self._meter.estimate(NO_HISTORY, case.events))
+            if isinstance(granted, budgets.Refusal):
+                cases.rule(tx, case, None)
+            else:
+                opened.append(replace(case, usage=granted.id))
+        return opened
+
+    async def _ask(self, case: Case) -> Answer | ModelError:
+        try:
+            return await self._models.ask(self._prompt, NO_HISTORY, case.events)
+        except ModelError as error:
+            return error
+
+
+def _commit(tx: Tx, owner: Owner, heard: list[tuple[Case, Answer | ModelError]]) -> None:
+    for case, answer in heard:
+        budgets.settle(tx, case.usage, answer if isinstance(answer, ModelError) else answer.reply)
+        if isinstance(answer, ModelError):
+            log.warning("No verdict on %s: %s", case.ref, answer, extra={"ids": {"session": case.ref}})
+            steps.note(tx, owner, f"No verdict on {case.ref}: {answer}")
+            cases.rule(tx, case, None)
+            continue
+        steps.record_reply(tx, owner, case.events, answer.reply, None)
+        action = cases.rule(tx, case, _verdict(answer))
+        for call in answer.reply.calls:
+            steps.record_result(tx, owner, call, f"Done about {case.ref}: {action}.")
+    owners.progressed(owner)
+    owners.park(tx, owner, tx.now if len(heard) == _AT_ONCE else None)
+
+
+def _verdict(answer: Answer) -> Verdict | None:
+    """Return the reply's verdict. Anything but one well-formed call counts as none."""
+    try:
+        return TOOLS.parse(answer.reply.calls[0]) if len(answer.reply.calls) == 1 else None
+    except ToolError:
+        return None

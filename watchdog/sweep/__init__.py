@@ -1,0 +1,1 @@
+"""Recovery and housekeeping, which need no model."""

@@ -1,0 +1,69 @@
+"""`fork`: a Worker starts a child session."""
+
+import json
+
+from pydantic import Field
+from sqlalchemy import select
+
+from nightdesk.shared.base.broker import Lane
+from nightdesk.shared.base.text import Event
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import InboxItem, Session
+from nightdesk.shared.domain.work import forks, inbox
+from nightdesk.shared.model.tools import Text, ToolError
+from nightdesk.shared.settings import roles
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
+from nightdesk.worker.tools.act import Act
+
+_ROLE = (
+    "You are a fork. Your report goes to your parent, and to no person; attach any file that it needs, such as a "
+    "patch. You have your own workspace, with your parent's changes so far. `recall` opens your ancestors' steps."
+)
+
+
+class Fork(Act):
+    """Start a child Worker on a separate part of a large task, in a copy of your workspace. Its result comes as an
+    event, and `stop` takes its id."""
+
+    brief: Text = Field(description="It sees none of your conversation.")
+    model: str | None = Field(None, description="One of the brief's `fork_models`. Default: yours.")
+
+    @classmethod
+    def is_offered(cls, settings: Settings) -> bool:
+        return settings.worker.fork_depth > 0
+
+    def begin(self, tx: Tx, session: Session, settings: Settings) -> str:
+        ancestors, limits = _lineage(session), settings.worker
+        if len(ancestors) > limits.fork_depth:
+            raise ToolError("forks may go no deeper. Do this part yourself.")
+        if (
+            sum(each.created_at >= session.root.began_at for each in forks.family(tx, session.root)[1:])
+            >= limits.fork_count
+        ):
+            raise ToolError(f"this task has had its {limits.fork_count} forks. Do this part yourself.")
+        if self.model not in (None, *(known := roles.choices(settings.models))):
+            raise ToolError(f"there is no such model. Leave it out, or name one of: {', '.join(known)}.")
+        child = Session(parent=session, brief=self.brief, model=self.model or session.model, state="queued", links=[])
+        child.space, child.requester, child.machine = session.space, session.requester, session.machine
+        child.speculative = child.began_speculative = session.speculative
+        child.judged_at = child.began_at = child.created_at = tx.now
+        owners.of_session(tx, tx.insert(child)).lane = max(owners.of_session(tx, session).lane, Lane.ASKED.value)
+        for event in _opening_events(tx, child, ancestors):
+            inbox.put(tx, child, "task", event)
+        forks.inherit(tx, child, session)
+        return f"Forked {child.ref}. Do other work, or reply with no tool call to wait for it."
+
+
+def _lineage(session: Session) -> list[Session]:
+    return [session, *(_lineage(session.parent) if session.parent else [])]
+
+
+def _opening_events(tx: Tx, child: Session, ancestors: list[Session]) -> list[Event]:
+    """Return the fork's first events: what its root was told of its surroundings, but not what people said."""
+    given = select(InboxItem.line).filter_by(session_id=child.root.id, kind="task", trigger_id=None)
+    told = [json.loads(line) for line in tx.scalars(given.order_by(InboxItem.id))]
+    brief, *rest = told or [{"kind": "brief"}]  # a purge leaves none, and the session may be reopened
+    brief.pop("speculative", None)
+    own = {"kind": "fork", "ancestors": [ancestor.ref for ancestor in ancestors], "text": _ROLE}
+    return [brief | {"text": child.brief}, *(event for event in rest if event["kind"] != "earlier"), own]

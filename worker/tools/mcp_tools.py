@@ -1,0 +1,70 @@
+"""The two tools that reach every MCP server, so that a server's own tools cost no tokens until they are asked for."""
+
+import json
+from typing import Any, ClassVar
+
+from pydantic import Field
+from pydantic_core import from_json
+
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Job, Session
+from nightdesk.shared.domain.team import mcp_grants, placement
+from nightdesk.shared.domain.work import jobs
+from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.worker.tools.act import Act
+
+MOST_OPEN = 8  # calls of one session
+_MOST_CHARS = 1_000_000
+_TOOL_NAME = r"^[^\x00-\x1f]{1,200}$"
+
+
+class OnServer(Act):
+    wait_seconds: ClassVar[float] = 5
+
+    server: str
+
+    @classmethod
+    def is_offered(cls, settings: Settings) -> bool:
+        return bool(settings.mcp)
+
+    def errand(self, tx: Tx, session: Session, settings: Settings, called: str | None, **details: object) -> Job:
+        server, machine = mcp_grants.check(settings, session, self.server, called), session.machine
+        if server.command and machine and not placement.may_use(machine, session.space, session.requester):
+            raise ToolError(f"the machine {machine.id} has been revoked, so this server can't run.")
+        running = [job.ref for job in jobs.running(tx, session) if job.operation["type"] == "mcp"]
+        if len(running) >= MOST_OPEN:
+            raise ToolError(f"{', '.join(running)} are still running. Wait for one, or stop it.")
+        return jobs.errand(tx, session, {"type": "mcp", "server": self.server, "call": called} | details)
+
+
+class McpTools(OnServer):
+    """List the tools of one of the brief's `mcp_servers`, with their arguments."""
+
+    tool: str | None = Field(None, pattern=_TOOL_NAME, description="Only this one.")
+
+    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+        return self.errand(tx, session, settings, None, only=self.tool)
+
+
+class McpCall(OnServer):
+    """Call one of those tools. A slow call answers `Started`."""
+
+    tool: str = Field(pattern=_TOOL_NAME)
+    # Offered as text, since some providers refuse an object whose properties are not named.
+    arguments: str | dict[str, Any] | None = Field(None, description="A JSON object.")
+
+    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+        text = json.dumps(self.arguments) if isinstance(self.arguments, dict) else self.arguments or "{}"
+        if len(text) > _MOST_CHARS:
+            raise ToolError(f"`arguments` is over the limit of {_MOST_CHARS:,} characters.")
+        try:
+            arguments = from_json(text, allow_inf_nan=False)
+        except ValueError as error:
+            raise ToolError(f"`arguments` is not JSON: {error}.") from None
+        if not isinstance(arguments, dict):
+            raise ToolError('`arguments` must be a JSON object, such as {"query": "text"}.')
+        return self.errand(tx, session, settings, self.tool, arguments=text)
+
+
+TOOLS = McpTools | McpCall

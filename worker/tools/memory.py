@@ -1,0 +1,55 @@
+"""A Worker's tools for what lasts longer than its context."""
+
+from sqlalchemy import select
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Job, Session, Trigger
+from nightdesk.shared.domain.team import lists, memories
+from nightdesk.shared.domain.work import jobs
+from nightdesk.shared.model import tools
+from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.worker.tools.act import Act
+
+
+class Recall(tools.Recall, Act):
+    __doc__ = tools.Recall.__doc__
+
+    def begin(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
+        """Open a list at once. A search is a service job, so that it does not hold the store's write lock."""
+        if page := lists.page(tx, session.space, self, settings):
+            return page
+        return jobs.errand(tx, session, {"type": "recall", "space": session.space, "arguments": self.model_dump()})
+
+
+class Remember(tools.Remember, Act):
+    __doc__ = tools.Remember.__doc__
+
+    def begin(self, tx: Tx, session: Session, settings: Settings) -> str:
+        person = _asker(tx, session)
+        return memories.line(memories.remember(tx, self, session.space, source=session.ref, person=person))
+
+
+class Forget(tools.Forget, Act):
+    __doc__ = tools.Forget.__doc__
+
+    def begin(self, tx: Tx, session: Session, settings: Settings) -> str:
+        _asker(tx, session)
+        memories.forget(tx, memory := memories.own(tx, self.memory, session.space))
+        return memories.line(memory)
+
+
+def _asker(tx: Tx, session: Session) -> str:
+    """Return the member whose request this work goes back to. Raise if there is none."""
+    root = session.root
+    given = select(Trigger).where(Trigger.session_id == root.id, Trigger.state.in_(("dispatched", "forwarded")))
+    request = tx.scalar(given.where(Trigger.addressed).order_by(Trigger.id.desc()).limit(1))
+    if spaces.is_public(session.space) or root.speculative or not (request and request.is_members_own):
+        raise ToolError(
+            "only work that a member asked for, in their own words and away from outsiders, changes memory."
+        )
+    return request.sender
+
+
+TOOLS = Recall | Remember | Forget

@@ -1,0 +1,38 @@
+"""The tool by which a Worker proposes a change to the agent's own files. A router runs git."""
+
+from pydantic import Field
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Approval, Job, Session
+from nightdesk.shared.domain.work import approvals, jobs
+from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.worker.tools.act import Act
+
+
+class Propose(Act):
+    """Change your own rules, prompts, skills or thinkers. With no title, puts a fresh copy in ~/mind. Edit that, then
+    call with a title to ask the team's approval."""
+
+    title: str | None = Field(None, max_length=200)
+
+    @classmethod
+    def is_offered(cls, settings: Settings) -> bool:
+        return settings.worker.propose
+
+    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+        if not settings.worker.propose or session.space != spaces.TEAM:
+            raise ToolError("changes can be proposed only in the team's space, and only with worker.propose set.")
+        if session.parent_id or session.silent:
+            raise ToolError("a fork, or work that nobody asked for, proposes nothing. Put the idea in your report.")
+        if session.machine and session.machine.owner:
+            raise ToolError("this needs a sandbox, and you are on a person's own machine.")
+        if busy := next((job for job in jobs.running(tx, session) if job.operation["type"].startswith("mind_")), None):
+            raise ToolError(f"{busy.ref} is still running. Wait for its result first.")
+        if not (self.title or "").strip():
+            return jobs.errand(tx, session, {"type": "mind_copy"})
+        others = Approval.kind == "merge", Approval.state == "pending", Approval.session_id != session.id
+        if tx.count(Approval, *others) >= approvals.MOST_PENDING:
+            raise ToolError(f"{approvals.MOST_PENDING} proposals wait for the team's answer already.")
+        return jobs.errand(tx, session, {"type": "mind_branch", "title": self.title})
