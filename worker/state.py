@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nightdesk.shared.base.broker import Lane
+from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import headline, steer_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Owner, Session
@@ -167,7 +168,7 @@ def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Se
         owner.faults += 1
         if error.busy and owner.faults >= settings.models.attempts:
             model_retries.tell(tx, waiting)
-        owners.back_off(tx, owner, max(error.retry_after, model_retries.backoff(owner.faults)))
+        owners.back_off(tx, owner, max(error.retry_after, backoff(owner.faults)))
     if session.live:
         session.state = "queued"
 

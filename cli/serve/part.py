@@ -32,7 +32,7 @@ def run(part: "Part", data: Path, config: Path | None, host: str, port: int, slo
     os.umask(0o077)
     if part == "router" or not settings.database_url:
         folder.create(data)
-    logs.configure(settings, alone=False)
+    logs.configure(settings, settings.log.level, settings.log.format, alone=False)
     if not roles.choose(settings.models, os.environ):
         log.warning("%s Until a restart with a model, work waits.", roles.NO_MODEL)
     if part == "router" and not settings.daemon.pool_token:

@@ -19,6 +19,7 @@ from nightdesk.cli.serve import child, connections, probes
 from nightdesk.cli.serve.server import Server, local_url
 from nightdesk.cli.terminal import local_user
 from nightdesk.router.access import sign_in
+from nightdesk.router.access.tokens import digest
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals.service_jobs import Proposals
@@ -29,7 +30,6 @@ from nightdesk.router.decide import loop as router
 from nightdesk.router.decide.idle.loop import IdleLoop
 from nightdesk.router.intake import idle_clock, reminders
 from nightdesk.router.machines import registry
-from nightdesk.router.machines.pairing import digest
 from nightdesk.router.outbox import sender
 from nightdesk.router.outbox.api_channel import ApiChannel
 from nightdesk.router.search import index
@@ -39,7 +39,7 @@ from nightdesk.router.web.app import create_app
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
 from nightdesk.router.web.health import LOADING
-from nightdesk.shared.base import metrics, outbound
+from nightdesk.shared.base import outbound
 from nightdesk.shared.base.broker import Broker, LocalBroker
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
@@ -89,7 +89,7 @@ class Process:
         self._turns = Turns(self._store, self._broker, self._holder, settings.watchdog.lease_seconds)
 
     async def run(self, listener: socket.socket, greet: Callable[[str], None]) -> None:
-        metrics.start_series()
+        probes.start_series()
         try:
             async with httpx.AsyncClient() as client:
                 app, work = await self._start(client)

@@ -44,7 +44,7 @@ def run(data: Path, config: Path | None, host: str, port: int, workspace: Path |
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the server takes both signals over
     with suppress(KeyboardInterrupt), folder.locked(data), listen(host, port) as listener:
         kind = _sandbox_kind(settings, data)
-        logs.configure(settings, alone=True, data=data)
+        logs.configure(settings, settings.log.level, settings.log.format, alone=True, data=data)
         with uncollected():  # slow to import, so they come after all that can fail quickly
             from nightdesk.cli.serve import child, service
 

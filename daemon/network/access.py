@@ -22,8 +22,7 @@ from nightdesk.daemon.network.addresses import (
     unresolved_refusal,
     without_lookup,
 )
-from nightdesk.daemon.network.proxy.messages import ProxyError
-from nightdesk.daemon.network.targets import Address, Target, address_refusal, name_refusal, private_kind
+from nightdesk.daemon.network.targets import Address, ProxyError, Target, address_refusal, name_refusal, private_kind
 from nightdesk.daemon.protocol.frames import Connections, Ground, Id, Knock, Outcome, Ruling
 
 log = logging.getLogger(__name__)

@@ -137,3 +137,17 @@ def _exception(entry: str) -> tuple[str | IPv4Network | IPv6Network, int | None]
     with contextlib.suppress(ValueError):
         return ip_network(place), port
     return _listed_host(place), port
+
+
+class ProxyError(Exception):
+    """An error that the proxy answers with itself. Its cause is one line."""
+
+    def __init__(self, status: int, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+    def response(self) -> bytes:
+        """Return the HTTP response. The cause is in the reason phrase too: that is all a failed CONNECT shows."""
+        text = re.sub("[^ -~]", "?", f"Nightdesk sandbox: {self}")
+        head = f"HTTP/1.1 {self.status} {text}\r\nContent-Type: text/plain\r\nContent-Length: {len(text) + 1}\r\n"
+        return f"{head}Connection: close\r\n\r\n{text}\n".encode()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import select
 
-from nightdesk.router.machines.pairing import digest
+from nightdesk.router.access.tokens import digest
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Person

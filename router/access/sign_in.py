@@ -10,7 +10,7 @@ from sqlalchemy import delete
 
 from nightdesk.router.access import people
 from nightdesk.router.access.people import Caller
-from nightdesk.router.machines.pairing import digest
+from nightdesk.router.access.tokens import digest
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import SignIn
 

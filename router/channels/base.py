@@ -12,6 +12,8 @@ from typing import Any, ClassVar
 
 from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.domain.work.messages import API
+from nightdesk.shared.domain.work.pulls import Opened
 
 Address = Mapping[str, Any]
 
@@ -121,14 +123,6 @@ class Remote:
 
 
 @dataclass(frozen=True)
-class Opened:
-    number: int
-    url: str
-    thread: str  # the name and address that its triggers will have
-    address: Address
-
-
-@dataclass(frozen=True)
 class Followed:
     """A pull request that a session owns."""
 
@@ -161,10 +155,10 @@ class Forge(Channel, ABC):
         """Return the log of a run's failed steps, or one job's log from `line` on. `run` is as in a CI trigger."""
 
 
-def public_space(source: str, place: str) -> str:
-    return f"public:{source}/{place}"
+@dataclass(frozen=True)
+class Destination:
+    source: str
+    address: Address
 
 
-def private_space(source: str, place: str) -> str:
-    """Return a private room's space. A person's own space is `private:` and their sender name instead."""
-    return f"private:{source}/{place}"
+STORED = Destination(API, {})

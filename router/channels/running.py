@@ -8,15 +8,14 @@ import httpx
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.channels import registry
-from nightdesk.router.channels.base import Channel, ChannelError, Forge
+from nightdesk.router.channels.base import STORED, Channel, ChannelError, Destination, Forge
 from nightdesk.router.channels.email import held_mail
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake import handover
 from nightdesk.router.intake.incoming import Incoming
-from nightdesk.router.outbox import destinations, sender
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.db.database import Store
-from nightdesk.shared.domain.calls.model_retries import backoff
 from nightdesk.shared.domain.work import listeners
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.settings.main import Settings
@@ -39,7 +38,7 @@ class Channels:
             if is_set and (channel := registry.of(source).open_channel(hub)):
                 self.open[source] = channel
                 hub.on_request = partial(self._acknowledge, channel)
-        self.home = self._home(settings.home) if settings.home else destinations.STORED
+        self.home = self._home(settings.home) if settings.home else STORED
 
     @property
     def forges(self) -> dict[str, Forge]:
@@ -52,7 +51,7 @@ class Channels:
             with surviving("Handing over pull requests"):
                 await self._store.write(handover.catch_up_all, self._settings)
             with surviving("Sending held answers"):  # the answers would only go out later
-                await self._store.write(sender.try_again, [API, *self._hubs])
+                await self._store.write(listeners.try_again, [API, *self._hubs])
             async with asyncio.TaskGroup() as tasks:
                 for source in self.open:
                     tasks.create_task(self._listen_with_lease(source, holder))
@@ -61,12 +60,12 @@ class Channels:
             for channel in self.open.values():
                 await channel.close()
 
-    def _home(self, setting: str) -> destinations.Destination:
+    def _home(self, setting: str) -> Destination:
         source, _, place = setting.partition(":")
         try:
             if source not in self.open:
                 raise UserError(f"[{source}] is not set up")
-            return destinations.Destination(source, self.open[source].address_of(place))
+            return Destination(source, self.open[source].address_of(place))
         except UserError as error:
             raise UserError(f"Bad setting: home: {error}") from None
 

@@ -6,24 +6,19 @@ from sqlalchemy import select
 
 from nightdesk.router.decide.tools import Dispatch
 from nightdesk.router.intake import earlier
-from nightdesk.shared.base import spaces
+from nightdesk.router.intake.briefing import opening_events
 from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.text import Event, headline, steer_event
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import InboxItem, Machine, Pull, Session, Thread, Trigger
-from nightdesk.shared.domain.team import grants, lists, mcp_grants, memories, placement, skills
-from nightdesk.shared.domain.work import hosts, inbox, jobs, pulls, sessions
+from nightdesk.shared.db.schema import InboxItem, Machine, Session, Thread, Trigger
+from nightdesk.shared.domain.team import lists, memories, placement, skills
+from nightdesk.shared.domain.work import inbox, pulls, sessions
 from nightdesk.shared.model.tools import ToolError
-from nightdesk.shared.settings import repositories, roles
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 
 MAX_ROUNDS = 5
 _ROUNDS_SPENT = "this work has gone round too often with no word from a person. Reply with where it stands."
-_FOLLOW = (
-    "Another session opened this pull request, and it is yours now. Answer its reviewers and fix its CI. Its branch "
-    "has been checked out for you, as that job's event says. Don't guess at how it came about."
-)
 
 
 def dispatch(
@@ -61,7 +56,7 @@ def dispatch(
     tx.insert(session)
     owners.of_session(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
     known = [*skills.events(tx, session.space), *_memories(tx, session, triggers)]
-    for event in (*_opening_events(tx, session, settings), *known):
+    for event in (*opening_events(tx, session, settings), *known):
         inbox.put(tx, session, "task", event)
     earlier.give(tx, session, triggers, quoted)
     for trigger in triggers:
@@ -72,21 +67,6 @@ def dispatch(
         if not (session.speculative and trigger.thread.live_session):
             trigger.thread.session = session
     return session
-
-
-def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
-    """Give a pull request's follower its task and its checkout, just before the first event that it has to read."""
-    if not pulls.is_follower(session) or tx.first(InboxItem, session_id=session.id, kind="task"):
-        return
-    brief, *rest = _opening_events(tx, session, settings)
-    pull = tx.rows(Pull, session_id=session.id)[0]
-    about = {"kind": "pull_request", "text": _FOLLOW, "repository": pull.repository, "url": pull.url}
-    about |= {"base": pull.base, "title": pull.title, "body": pull.body}
-    brief = {key: value for key, value in brief.items() if key not in ("requester", "speculative")}
-    for event in (brief, *rest, *skills.events(tx, session.space), about):
-        inbox.put(tx, session, "task", event)
-    checkout = {"type": "checkout", "source": pull.source, "repository": pull.repository, "ref": None, "first": True}
-    jobs.errand(tx, session, checkout).announce = True
 
 
 def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, after_report: bool) -> None:
@@ -159,47 +139,6 @@ def _check_machine(tx: Tx, name: str, space: str, requester: str, triggers: Sequ
 def _asks(trigger: Trigger) -> bool:
     """Return whether a person waits on this trigger: it is their own request, or a report on one."""
     return trigger.addressed or (trigger.is_report and trigger.session is not None and not trigger.session.speculative)
-
-
-def _opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
-    brief: dict[str, object] = {"kind": "brief", "text": session.brief, "requester": session.requester}
-    if session.speculative:
-        brief["speculative"] = True
-    machine = session.machine or next(iter(placement.pool(tx)), None)
-    if secrets := grants.usable_by(tx, session):
-        brief["secrets_in_environment"] = [secret.name for secret in secrets]
-    if hosted := {secret.name: secret.hosts for secret in secrets if secret.hosts}:
-        brief["secrets_only_for_hosts"] = hosted
-    if settings.worker.fork_depth:
-        brief["fork_models"] = roles.choices(settings.models)
-    if granted := repositories.granted(settings, session.space):
-        brief["repositories"] = list(granted)
-    if servers := mcp_grants.granted(settings, session):
-        brief["mcp_servers"] = {name: server.description for name, server in servers.items()}
-    if limits := hosts.briefing(tx, session, settings.sandbox):
-        brief["network"] = limits
-    if machine is None:
-        return [brief]
-    if machine.owner:
-        text = (
-            f"You are on {machine.id}, {machine.owner}'s own computer. These folders are their real files, not a copy; "
-            "commands start in the first. You may use the file tools there, and run the listed commands (* is any "
-            "further arguments), one at a time with no shell operators, optionally after `cd FOLDER &&`. Anything "
-            "else waits for the owner's approval, so ask for little."
-        )
-        policy = {"folders": machine.folders, "commands": machine.commands}
-        return [brief, {"kind": "workspace", "system": machine.system, "text": text} | policy]
-    copied = machine.workspace and not spaces.is_public(session.space)
-    holds = "Your working directory is empty."
-    if copied:
-        holds = (
-            f"Your working directory is a copy of {machine.workspace}. If you change it, say that "
-            f"`nightdesk apply {session.ref}` brings the changes there."
-        )
-    events: list[Event] = [brief, {"kind": "workspace", "system": machine.system, "text": holds}]
-    if copied and machine.instructions:
-        events.append({"kind": "conventions", "file": "AGENTS.md", "text": machine.instructions})
-    return events
 
 
 def _memories(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> list[Event]:

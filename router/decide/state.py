@@ -9,6 +9,7 @@ from nightdesk.router.decide import batch as batches
 from nightdesk.router.decide.batch import Batch
 from nightdesk.router.decide.decision import Decision, Found, give_up
 from nightdesk.shared.base import metrics
+from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Trigger
 from nightdesk.shared.domain.calls import model_retries, withholding
@@ -120,7 +121,7 @@ def _failed_alone(tx: Tx, owner: Owner, trigger: Trigger, error: ModelError, att
         if error.failure == "declined" or not (trigger.is_report or error.failure == "too_long"):
             withholding.withhold(tx, trigger, "refused", by=owner)
     else:
-        trigger.not_before = tx.now + max(error.retry_after, model_retries.backoff(trigger.failures))
+        trigger.not_before = tx.now + max(error.retry_after, backoff(trigger.failures))
         if trigger.addressed and error.busy and trigger.failures >= attempts:
             model_retries.tell(tx, [trigger.thread])
 

@@ -15,6 +15,7 @@ from nightdesk.shared.db.schema import LIVE, Approval, Link, Session, Thread, Tr
 from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.work import approvals, halt, messages, pulls, sessions
 from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.turns import halt_state
 
 COMMAND = re.compile(
     r"\s*/(status|halt|stop|resume|approve|deny|release|cancel)(?:\s+(a[0-9]+\s+(?:once|always)|\S+))?\s*",
@@ -103,7 +104,7 @@ def _status(tx: Tx, trigger: Trigger) -> str:
     query = select(Session).where(Session.state.in_(LIVE), Session.space == trigger.space, ~Session.speculative)
     query = query.where(Session.parent_id.is_(None))
     live = list(tx.scalars(query.order_by(Session.id != trigger.thread.session_id, Session.id.desc())))
-    lines = ["I've been halted."] if halt.current(tx) else []
+    lines = ["I've been halted."] if halt_state.current(tx) else []
     lines += [f"{session.ref} is {_state(tx, session)}: {headline(session.brief)}" for session in live[:_LISTED]]
     if len(live) > _LISTED:
         lines.append(f"... and {len(live) - _LISTED} more, which `nightdesk status` lists.")

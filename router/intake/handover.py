@@ -6,13 +6,14 @@ tie to the thread: it hears no comment, answers none, and pushes only what is ap
 
 from sqlalchemy import select
 
-from nightdesk.router.channels.base import Opened, public_space
-from nightdesk.router.decide import dispatch
+from nightdesk.router.intake import briefing
 from nightdesk.shared.base import spaces
+from nightdesk.shared.base.spaces import public_space
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import inbox, pulls, sessions
+from nightdesk.shared.domain.work.pulls import Opened
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 
@@ -63,7 +64,7 @@ def catch_up(tx: Tx, pull: Pull, settings: Settings) -> None:
     taken = opened(tx, pull, there, listed.space if listed else pull.space)
     for comment in comments:
         comment.space, comment.thread = taken.space, tx.get_one(Thread, taken.thread_id)
-        dispatch.brief_follower(tx, taken.session, settings)
+        briefing.brief_follower(tx, taken.session, settings)
         inbox.forward(tx, taken.session, comment)
     sessions.end_if_idle(tx, session)
 

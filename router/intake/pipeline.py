@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from sqlalchemy import select
 
-from nightdesk.router.decide import dispatch
-from nightdesk.router.intake import commands, earlier, edits, handover, idle_clock, threads, unheard
+from nightdesk.router.intake import briefing, commands, earlier, edits, handover, idle_clock, threads, unheard
 from nightdesk.router.intake.filtering import rule_files, rules
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.shared.base.text import clip, headline, short
@@ -189,7 +188,7 @@ def _send_on(tx: Tx, trigger: Trigger, settings: Settings) -> None:
     halt.tell(tx, trigger)
     idle_clock.reset(tx, trigger, settings.idle)
     if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
-        dispatch.brief_follower(tx, session, settings)
+        briefing.brief_follower(tx, session, settings)
         inbox.forward(tx, session, trigger, delay=company)
         trigger.unnoted, reader = True, owners.of_session(tx, session)
     else:

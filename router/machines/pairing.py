@@ -1,10 +1,10 @@
 """Pairs personal machines: a one-time code admits one, and its own token serves after. Only hashes are stored."""
 
-import hashlib
 import secrets
 
 from sqlalchemy import select
 
+from nightdesk.router.access.tokens import digest
 from nightdesk.router.machines.registry import REVOKED, RefusalError
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Tx
@@ -61,8 +61,3 @@ def revoke(tx: Tx, machine: Machine) -> None:
         sessions.fail(tx, session, f"its machine, {machine.id}, was revoked", resumable=False)
     jobs.write_off(tx, machine.id, "The machine was revoked")
     tx.topics.add(jobs.machine_topic(machine.id))
-
-
-def digest(secret: str) -> str:
-    """Return the hash of a token or code. These are long and random, so a fast hash is enough."""
-    return hashlib.sha256(secret.strip().encode()).hexdigest()

@@ -5,14 +5,14 @@ from sqlalchemy import select
 from nightdesk.daemon.protocol.frames import Hello, Id, Strays
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
-from nightdesk.shared.domain.work import halt
+from nightdesk.shared.turns import halt_state
 
 
 def find(tx: Tx, name: str, hello: Hello) -> Strays | None:
     """Return the jobs and sandboxes that nothing else would ever end, or None if there are none."""
     stop: list[Id] = []
     release: list[Id] = []
-    halted = halt.current(tx) is not None
+    halted = halt_state.current(tx) is not None
     for wire_id, reported in hello.sessions.items():
         session = tx.find(Session, wire_id.partition("-")[0])
         if session is None or session.wire_id != wire_id:

@@ -1,10 +1,8 @@
 """Chooses where a message goes: to its own thread, or to the home channel if that thread can't be answered."""
 
-from dataclasses import dataclass
-
 from sqlalchemy import exists, select
 
-from nightdesk.router.channels.base import Address
+from nightdesk.router.channels.base import STORED, Destination
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Thread, Trigger
@@ -12,15 +10,6 @@ from nightdesk.shared.domain.work.messages import API, HOME
 
 _PERSONAL = ("slack", "telegram", "email")
 _SAME_NEWS_SECONDS = 600
-
-
-@dataclass(frozen=True)
-class Destination:
-    source: str
-    address: Address
-
-
-STORED = Destination(API, {})
 
 
 def of(tx: Tx, message: Message, home: Destination) -> Destination:

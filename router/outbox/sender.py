@@ -5,22 +5,26 @@ if we die, or time out, in mid-send.
 """
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from sqlalchemy import select
-
-from nightdesk.router.channels.base import Channel, ChannelError, CredentialsError, NeedsApprovalError, Outgoing
+from nightdesk.router.channels.base import (
+    Channel,
+    ChannelError,
+    CredentialsError,
+    Destination,
+    NeedsApprovalError,
+    Outgoing,
+)
 from nightdesk.router.intake.incoming import Attachment
 from nightdesk.router.outbox import destinations, views
 from nightdesk.router.outbox.api_channel import ApiChannel
-from nightdesk.router.outbox.destinations import Destination
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
+from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import short
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Alias, Approval, File, Message, Owner, Thread
-from nightdesk.shared.domain.calls.model_retries import backoff
 from nightdesk.shared.domain.work import approvals, listeners, messages, pulls
 from nightdesk.shared.domain.work.messages import API, HOME
 from nightdesk.shared.turns import owners
@@ -136,15 +140,6 @@ def _part_sent(tx: Tx, owner: Owner, source: str, ref: str | None) -> None:
             tx.merge(Alias(source=source, space=message.space, ref=short(ref, 400), thread_id=message.thread_id))
 
 
-def try_again(tx: Tx, sources: Iterable[str]) -> None:
-    """Wake the outboxes that wait, if any of these channels was refusing us. It may have new credentials."""
-    if [source for source in sources if listeners.clear_refusal(tx, source)]:
-        for owner in tx.scalars(select(Owner).where(Owner.queue == "outbox", Owner.due_at > tx.now)).all():
-            if not owner.failures:  # the others wait as their service asked
-                owner.not_before = 0
-                owners.wake(tx, owner)
-
-
 def _refused(tx: Tx, owner: Owner, source: str, error: CredentialsError) -> None:
     """Back off after refused credentials, more as the message ages: a service may lock out one who keeps failing."""
     age = 0.0
@@ -157,7 +152,7 @@ def _refused(tx: Tx, owner: Owner, source: str, error: CredentialsError) -> None
 
 
 def _sent(tx: Tx, owner: Owner, source: str | None = None) -> None:
-    try_again(tx, [source] if source else [])
+    listeners.try_again(tx, [source] if source else [])
     if message := _oldest(tx, owner):
         message.state, message.error = "sent", None
     owners.progressed(owner)

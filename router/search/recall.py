@@ -1,23 +1,16 @@
 """Answers `recall`, for the Router and, as a service job, for Workers. It only reads, so a repeat does no harm."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-
-from nightdesk.router.decide.tools import TOOLS
 from nightdesk.router.search import index, originals, ranking
-from nightdesk.router.service_jobs.base import Errand, ErrandError
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import Event, json_lines
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Passage
 from nightdesk.shared.domain.team import memories
-from nightdesk.shared.model.replies import Call
 from nightdesk.shared.model.tools import Recall, ToolError
 
 _HITS = 8
 _MEMORIES = 3
-_IN_ONE_REPLY = 4
 
 
 async def answer(store: Store, space: str, tool: Recall) -> str:
@@ -33,27 +26,6 @@ async def answer(store: Store, space: str, tool: Recall) -> str:
         raise ToolError(str(error)) from None
     rest = {"more": {"query": tool.query, "offset": (tool.offset or 0) + _HITS}} if more else {}
     return json_lines([{"recall": tool.query, "found": len(lines)} | behind | rest, *lines])
-
-
-async def errand(errand: Errand) -> str:
-    operation = errand.job.operation
-    try:
-        return await answer(errand.turn.store, operation["space"], Recall.model_validate(operation["arguments"]))
-    except ToolError as error:
-        raise ErrandError(str(error)) from None
-
-
-async def for_router(store: Store, space: str, calls: Sequence[Call]) -> dict[Recall, str]:
-    """Answer the reply's `recall` calls before it is committed, so that no search holds the write lock."""
-    found: dict[Recall, str] = {}
-    for call in [call for call in calls if call.name == "recall"][:_IN_ONE_REPLY]:
-        with suppress(ToolError):  # the decision tells of a malformed call
-            if isinstance(tool := TOOLS.parse(call), Recall):
-                try:
-                    found[tool] = await answer(store, space, tool)
-                except ToolError as error:
-                    found[tool] = error.result
-    return found
 
 
 def _found(tx: Tx, space: str, query: str, offset: int) -> tuple[list[Event], bool]:

@@ -16,11 +16,12 @@ from nightdesk.shared.base.text import headline, json_lines
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Message, Owner, Session, SessionState, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries, summarizer
-from nightdesk.shared.domain.work import budgets, halt
+from nightdesk.shared.domain.work import budgets
 from nightdesk.shared.model.context import NO_HISTORY, size_of
-from nightdesk.shared.model.models import Models, Prompt
+from nightdesk.shared.model.models import Estimate, Models, Prompt
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import halt_state
 
 _EPISODES = 60
 _SESSIONS = 5  # of one episode
@@ -88,9 +89,9 @@ async def make(store: Store, models: Models | None, settings: Settings, caller: 
     return recap.model_copy(update={"text": reply.text} if reply.text else {"problem": "the model's reply was empty"})
 
 
-def _reserve(tx: Tx, settings: Settings, estimate: budgets.Estimate, caller: Caller) -> int | str:
+def _reserve(tx: Tx, settings: Settings, estimate: Estimate, caller: Caller) -> int | str:
     """Reserve budget for the call. Return the reservation's id, or why there is none."""
-    if halt.current(tx):
+    if halt_state.current(tx):
         return "all work is halted"
     space, person = (spaces.TEAM, None) if caller.is_operator else (f"private:{caller.name}", caller.name)
     payer = Owner(id="recap", queue="router", space=space, generation=0)  # never stored, since it takes no turn

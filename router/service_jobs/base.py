@@ -7,6 +7,7 @@ from typing import Any
 
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.channels.base import Forge
+from nightdesk.shared.base.errors import ErrandError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner
 from nightdesk.shared.domain.work import jobs
@@ -14,10 +15,6 @@ from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import Turn
 
 SPOOL = "~/.nightdesk"  # in the sandbox
-
-
-class ErrandError(Exception):
-    """The service job failed for good. The message becomes its result, which the model reads."""
 
 
 @dataclass(frozen=True)

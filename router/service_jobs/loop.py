@@ -9,15 +9,17 @@ from nightdesk.router.access.vault import Vault
 from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
 from nightdesk.router.search import recall
 from nightdesk.router.service_jobs import page
-from nightdesk.router.service_jobs.base import Errand, ErrandError, job_of
+from nightdesk.router.service_jobs.base import Errand, job_of
 from nightdesk.router.service_jobs.forge import checkout, publish
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
+from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import clip, headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner, Pull
-from nightdesk.shared.domain.calls.model_retries import backoff
 from nightdesk.shared.domain.work import jobs, sessions
+from nightdesk.shared.model.tools import Recall, ToolError
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
 
@@ -35,13 +37,23 @@ async def _ci_log(errand: Errand) -> str:
 
 # Each returns its result, or None if it has ended or waits for a step.
 Kinds = dict[str, Callable[[Errand], Awaitable[str | None]]]
+
+
+async def recall_job(errand: Errand) -> str:
+    operation = errand.job.operation
+    try:
+        return await recall.answer(errand.turn.store, operation["space"], Recall.model_validate(operation["arguments"]))
+    except ToolError as error:
+        raise ErrandError(str(error)) from None
+
+
 _KINDS: Kinds = {
     "checkout": checkout.run,
     "propose": publish.propose,
     "publish": publish.publish,
     "ci_log": _ci_log,
     "page": page.run,
-    "recall": recall.errand,
+    "recall": recall_job,
 }
 
 

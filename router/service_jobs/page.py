@@ -8,7 +8,8 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from nightdesk.router.service_jobs.base import SPOOL, Errand, ErrandError, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, Errand, script, take_steps
+from nightdesk.shared.base.errors import ErrandError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Owner

@@ -14,10 +14,10 @@ from sqlalchemy.orm import InstrumentedAttribute
 from nightdesk.router.access import people, sign_in
 from nightdesk.router.access.people import Caller
 from nightdesk.router.access.sign_in import Visitor
+from nightdesk.router.access.tokens import digest
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.agent_files.thinkers.calls import Calls
 from nightdesk.router.channels.base import Channel
-from nightdesk.router.machines.pairing import digest
 from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Store, Tx

@@ -23,11 +23,11 @@ from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import LIVE, Approval, Job, Link, Machine, Message, Owner, Session, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.domain.team import persona, placement
-from nightdesk.shared.domain.work import budgets, halt, listeners
+from nightdesk.shared.domain.work import budgets, listeners
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.settings.main import SANDBOX_PATH, Settings
 from nightdesk.shared.settings.roles import NO_MODEL
-from nightdesk.shared.turns import heartbeats
+from nightdesk.shared.turns import halt_state, heartbeats
 
 T = TypeVar("T")
 
@@ -148,7 +148,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
         ready=not problems,
         starting=bool(problems) and set(problems) <= {LOADING, CONNECTING, _NO_MACHINE, _NO_WORKER},
         caller=service.caller.name,
-        halted=halt.current(tx) is not None,
+        halted=halt_state.current(tx) is not None,
         has_model=NO_MODEL not in problems,
         problems=problems,
         machines=[
@@ -177,7 +177,7 @@ def problems_of(tx: Tx, service: Service, *, detailed: bool) -> list[str]:
     problems += own_problems(service.broker, service.model_problem)
     if NO_MODEL not in problems and tx.now - heartbeats.last(tx, "worker") > service.settings.watchdog.lease_seconds:
         problems.append(_NO_WORKER)
-    if halted := halt.current(tx):
+    if halted := halt_state.current(tx):
         problems.append(f"All work is halted{f' by {halted.by}' if detailed else ''}, until `nightdesk resume`.")
     if budgets.is_spent(tx, service.settings.budget):
         problems.append("Today's budget is spent. Work goes on after midnight UTC, or with a higher budget.")

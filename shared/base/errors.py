@@ -16,3 +16,7 @@ def describe_invalid(errors: Iterable[Mapping[str, Any]], unknown: str) -> str:
         what = unknown if error["type"] == "extra_forbidden" else error["msg"].removeprefix("Value error, ")
         parts.append(f"{where}: {what}" if where else what)
     return "; ".join(parts)
+
+
+class ErrandError(Exception):
+    """The service job failed for good. The message becomes its result, which the model reads."""

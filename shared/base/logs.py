@@ -14,7 +14,6 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BaseModel, SecretStr
 
 from nightdesk.shared.base.errors import UserError
-from nightdesk.shared.settings.main import Settings
 
 FILE = "nightdesk.log"
 _FILE_BYTES = 2**20
@@ -24,15 +23,17 @@ _SHORTEST_SECRET = 6  # masking anything shorter would garble ordinary words
 turn_ids: ContextVar[dict[str, str] | None] = ContextVar("turn_ids", default=None)
 
 
-def configure(settings: Settings, *, alone: bool, data: Path | None = None) -> None:
+def configure(
+    settings: BaseModel, level_name: str | None, form: str | None, *, alone: bool, data: Path | None = None
+) -> None:
     """Set up logging: for a person at a terminal if the service runs `alone`, or else for a log collector.
 
     With `data`, a small rotating file there gets at least `info`, and the traceback of a crash.
     """
     hidden = [*secrets_of(settings), *(value for name, value in os.environ.items() if name.endswith("_API_KEY"))]
-    level = logging.getLevelNamesMapping()[(settings.log.level or ("warning" if alone else "info")).upper()]
+    level = logging.getLevelNamesMapping()[(level_name or ("warning" if alone else "info")).upper()]
     handlers: list[logging.Handler] = [logging.StreamHandler()]
-    as_json = (settings.log.format or ("text" if alone else "json")) == "json"
+    as_json = (form or ("text" if alone else "json")) == "json"
     handlers[0].setFormatter(Formatter(hidden, as_json=as_json))
     if data:
         handlers[0].setLevel(level)

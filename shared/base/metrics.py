@@ -1,12 +1,6 @@
 """What this process has done, for Prometheus. No label holds an id, a name or a space."""
 
-from typing import get_args
-
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
-
-from nightdesk.shared.base.broker import Queue
-from nightdesk.shared.db.schema import MessageState, SessionState, TriggerState
-from nightdesk.shared.settings.roles import Role
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -24,26 +18,3 @@ VERDICTS = Counter("nightdesk_verdicts", "The judge's verdicts", ["state"])
 ACTIONS = Counter("nightdesk_watchdog_actions", "What the Watchdog did about them", ["action"])
 RECOVERIES = Counter("nightdesk_recoveries", "Turns taken over after their lease ran out", ["queue"])
 TURNS = Gauge("nightdesk_turns_running", "Turns in this process", ["queue"])
-
-
-def start_series() -> None:
-    """Create every series at zero. Rates and alerts miss the first event of a series that did not exist before."""
-    for role in get_args(Role):
-        for metric in (COST, CALL_SECONDS):
-            metric.labels(role)
-        for kind in ("input", "cached", "output"):
-            TOKENS.labels(role, kind)
-        for result in ("ok", "unavailable", "refused", "declined", "too_long", "rejected"):
-            CALLS.labels(role, result)
-    for queue in get_args(Queue):
-        RECOVERIES.labels(queue)
-        TURNS.labels(queue)
-    for outcome in ("done", "failed", "stopped"):
-        TASK.labels(outcome)
-    for kind, states in (("trigger", TriggerState), ("session", SessionState), ("message", MessageState)):
-        for state in get_args(states):
-            ENTERED.labels(kind, state)
-    for state in ("progressing", "stuck", "drifting"):
-        VERDICTS.labels(state)
-    for action in ("nudged", "reported", "stopped"):
-        ACTIONS.labels(action)

@@ -38,3 +38,12 @@ class Audience:
 
     def sees(self, space: str) -> bool:
         return space in self.spaces or (self.public and is_public(space))
+
+
+def public_space(source: str, place: str) -> str:
+    return f"public:{source}/{place}"
+
+
+def private_space(source: str, place: str) -> str:
+    """Return a private room's space. A person's own space is `private:` and their sender name instead."""
+    return f"private:{source}/{place}"

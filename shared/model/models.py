@@ -17,7 +17,6 @@ from typing import Any
 from nightdesk.shared.base import metrics
 from nightdesk.shared.base.imports import load_litellm
 from nightdesk.shared.base.text import tokens
-from nightdesk.shared.domain.work.budgets import Estimate
 from nightdesk.shared.model import context, replies
 from nightdesk.shared.model.context import (
     ChatMessage,
@@ -63,6 +62,12 @@ class Prompt:
     @cached_property
     def preamble(self) -> str:
         return self.system + json.dumps(self.tools)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    tokens: int
+    usd: float | None  # None when the model's price is unknown
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,12 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 
 from nightdesk.shared.base import logs, metrics
 from nightdesk.shared.base.broker import Bell, Broker, Lane, Queue
+from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.outage import OutageError
 from nightdesk.shared.db.schema import Owner
-from nightdesk.shared.domain.calls.model_retries import backoff
-from nightdesk.shared.domain.work import halt
-from nightdesk.shared.turns import fairness, owners
+from nightdesk.shared.turns import fairness, halt_state, owners
 from nightdesk.shared.turns.background import surviving
 from nightdesk.shared.turns.owners import Lease, LeaseLostError
 
@@ -108,7 +107,7 @@ class Turns:
     async def keep_leases(self) -> None:
         """Renew this process's leases, and cancel the turns that have lost theirs."""
         while True:
-            with self._broker.subscribe(halt.TOPIC) as halted:
+            with self._broker.subscribe(halt_state.TOPIC) as halted:
                 await halted.next(self._seconds / 3)
             if not self._running:
                 continue
@@ -151,7 +150,7 @@ class Turns:
 
     def _claim(self, tx: Tx, loop: Loop, name: str) -> Lease | None:
         self._claiming.discard(name)  # a later enqueue may tell of something that this transaction does not see
-        if loop.queue != "outbox" and halt.current(tx):
+        if loop.queue != "outbox" and halt_state.current(tx):
             return None
         if loop.queue == "worker" and self._broker.is_full(loop.queue):
             name = self._fairest(tx, name)

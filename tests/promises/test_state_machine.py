@@ -29,7 +29,7 @@ from nightdesk.shared.model.models import Answer, Meter
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.replies import Call, Reply
 from nightdesk.shared.settings.main import Settings
-from nightdesk.shared.turns import owners
+from nightdesk.shared.turns import halt_state, owners
 from nightdesk.shared.turns.owners import Lease, LeaseLostError
 from nightdesk.worker import state as worker
 
@@ -127,7 +127,7 @@ class Service(RuleBasedStateMachine):
 
     @rule()
     def turns_start_or_go_on(self):
-        for due in [] if self.write(halt.current) else self.rows(Owner, Owner.queue != "outbox"):
+        for due in [] if self.write(halt_state.current) else self.rows(Owner, Owner.queue != "outbox"):
             if owner := self.write(owners.claim, due.id, "test", LEASE_SECONDS):
                 self.turns[Lease(owner.id, owner.generation)] = None
         for lease in [lease for lease, move in self.turns.items() if move is None]:

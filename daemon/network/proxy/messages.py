@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from nightdesk.daemon.network.proxy.wire import PIECE, TooLongError, Wire
-from nightdesk.daemon.network.targets import Target
+from nightdesk.daemon.network.targets import ProxyError, Target
 
 HEAD_BYTES = 65536
 TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
@@ -17,20 +17,6 @@ CHUNKED, UNTIL_CLOSED = -1, -2  # in place of a body's length
 
 Field = tuple[str, str]
 Body = AsyncIterator[bytes]
-
-
-class ProxyError(Exception):
-    """An error that the proxy answers with itself. Its cause is one line."""
-
-    def __init__(self, status: int, cause: str) -> None:
-        super().__init__(cause)
-        self.status = status
-
-    def response(self) -> bytes:
-        """Return the HTTP response. The cause is in the reason phrase too: that is all a failed CONNECT shows."""
-        text = re.sub("[^ -~]", "?", f"Nightdesk sandbox: {self}")
-        head = f"HTTP/1.1 {self.status} {text}\r\nContent-Type: text/plain\r\nContent-Length: {len(text) + 1}\r\n"
-        return f"{head}Connection: close\r\n\r\n{text}\n".encode()
 
 
 @dataclass(frozen=True)

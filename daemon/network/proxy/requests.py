@@ -14,7 +14,6 @@ from nightdesk.daemon.network.proxy.messages import (
     ESTABLISHED,
     HOP_BY_HOP,
     Body,
-    ProxyError,
     Request,
     Response,
     read_body,
@@ -24,7 +23,7 @@ from nightdesk.daemon.network.proxy.messages import (
 )
 from nightdesk.daemon.network.proxy.secrets import Screen, carrying, filled
 from nightdesk.daemon.network.proxy.wire import BROKEN, Wire
-from nightdesk.daemon.network.targets import Target
+from nightdesk.daemon.network.targets import ProxyError, Target
 
 HEAD_SECONDS = 30
 KEEP_SECONDS = 60  # between two requests on one connection

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from nightdesk.daemon.network.proxy.echoes import Echoes
-from nightdesk.daemon.network.proxy.messages import Body, Field, ProxyError, Request, Response, unpacked
+from nightdesk.daemon.network.proxy.messages import Body, Field, Request, Response, unpacked
+from nightdesk.daemon.network.targets import ProxyError
 
 # They shape the message or the form of the answer, and a secret in one could come back changed.
 _NEVER_FILLED = ("host", "content-length", "transfer-encoding", "range")

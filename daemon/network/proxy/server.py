@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from nightdesk.daemon.network.access import Door
 from nightdesk.daemon.network.proxy import upstream
-from nightdesk.daemon.network.proxy.messages import ESTABLISHED, ProxyError, Request, read_request
+from nightdesk.daemon.network.proxy.messages import ESTABLISHED, Request, read_request
 from nightdesk.daemon.network.proxy.requests import HEAD_SECONDS, Requests
 from nightdesk.daemon.network.proxy.tunnels import tunnel
 from nightdesk.daemon.network.proxy.wire import BROKEN, Wire
+from nightdesk.daemon.network.targets import ProxyError
 
 CONNECTIONS = 128  # for each sandbox; more wait their turn
 ALL_CONNECTIONS = 1024  # at two descriptors each, this leaves the daemon half of its own

@@ -6,9 +6,9 @@ import re
 import ssl
 
 from nightdesk.daemon.network.addresses import is_address
-from nightdesk.daemon.network.proxy.messages import CHUNKED, HEAD_BYTES, ProxyError, read_body, read_request, send_body
+from nightdesk.daemon.network.proxy.messages import CHUNKED, HEAD_BYTES, read_body, read_request, send_body
 from nightdesk.daemon.network.proxy.wire import Wire
-from nightdesk.daemon.network.targets import Target
+from nightdesk.daemon.network.targets import ProxyError, Target
 
 _TLS_RECORDS = range(20, 25)
 

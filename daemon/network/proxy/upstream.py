@@ -15,9 +15,9 @@ from urllib.request import getproxies_environment
 
 from nightdesk.daemon.network import trust
 from nightdesk.daemon.network.addresses import look_up
-from nightdesk.daemon.network.proxy.messages import ProxyError, Request, read_response
+from nightdesk.daemon.network.proxy.messages import Request, read_response
 from nightdesk.daemon.network.proxy.wire import Wire
-from nightdesk.daemon.network.targets import Address, Target
+from nightdesk.daemon.network.targets import Address, ProxyError, Target
 
 CONNECT_SECONDS = 30
 ADDRESS_SECONDS = 10

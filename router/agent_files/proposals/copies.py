@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals.repository import Changes, Content
-from nightdesk.router.service_jobs.base import ErrandError
+from nightdesk.shared.base.errors import ErrandError
 from nightdesk.shared.base.text import headline
 
 BASE = ".base"  # names the commit that the copy was taken from

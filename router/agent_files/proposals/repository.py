@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightdesk.router.agent_files import agent_folder
-from nightdesk.router.service_jobs.base import ErrandError
+from nightdesk.shared.base.errors import ErrandError
 from nightdesk.shared.base.text import headline
 
 NAME = "mind.git"

@@ -12,9 +12,9 @@ from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals import copies, repository
 from nightdesk.router.decide.replay import run as replay
 from nightdesk.router.decide.replay.report import Trial
-from nightdesk.router.service_jobs.base import SPOOL, Errand, ErrandError, job_of, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, Errand, job_of, script, take_steps
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.errors import ErrandError, UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import headline, steer_event
 from nightdesk.shared.db.database import Tx

@@ -17,10 +17,10 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Receipt, Session, Thinker
 from nightdesk.shared.domain.history import stream
-from nightdesk.shared.domain.work import halt
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import halt_state
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ def _caller(tx: Tx, machine: str, call: Call) -> Thinker:
         session = thinker.session if thinker else None
     if not (thinker and session and (session.wire_id, session.machine_id) == (call.session, machine)):
         raise UserError("this is no thinker's sandbox")
-    if halt.current(tx) or not (thinker.doing == "stop" or (thinker.installed and not thinker.stopped)):
+    if halt_state.current(tx) or not (thinker.doing == "stop" or (thinker.installed and not thinker.stopped)):
         raise UserError("this thinker is off")
     return thinker
 

@@ -12,7 +12,7 @@ from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Owner
 from nightdesk.shared.domain.work import budgets, sessions
 from nightdesk.shared.model.context import NO_HISTORY, ChatMessage
-from nightdesk.shared.model.models import Models, Prompt
+from nightdesk.shared.model.models import Estimate, Models, Prompt
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Budget
@@ -59,7 +59,7 @@ async def ask(store: Store, models: Models, caps: Budget, name: str, prompt: Pro
     return reply.text
 
 
-def _reserve(tx: Tx, name: str, caps: Budget, estimate: budgets.Estimate) -> int:
+def _reserve(tx: Tx, name: str, caps: Budget, estimate: Estimate) -> int:
     payer = Owner(id=sessions.THINKER + name, queue="router", space=spaces.TEAM, generation=0)
     granted = budgets.reserve(tx, payer, caps, estimate, unasked=True)
     if isinstance(granted, budgets.Refusal):

@@ -8,8 +8,8 @@ from nightdesk.shared.db.database import Store
 from nightdesk.shared.db.writer import CHANGES
 from nightdesk.shared.domain.history import stream
 from nightdesk.shared.domain.team import agent_files
-from nightdesk.shared.domain.work import halt
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import halt_state
 
 _LOOK_SECONDS = 2  # no signal comes when a machine goes online
 _CHANGES_SECONDS = 0.25  # a busy service has many, and most are no news to a thinker
@@ -35,7 +35,7 @@ async def keep_thinking(store: Store, broker: Broker, settings: Settings) -> Non
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(watch_folder())
-        for topic, pause in ((stream.TOPIC, 0), (halt.TOPIC, 0), (CHANGES, _CHANGES_SECONDS)):
+        for topic, pause in ((stream.TOPIC, 0), (halt_state.TOPIC, 0), (CHANGES, _CHANGES_SECONDS)):
             tasks.create_task(relay(topic, pause))
         while True:
             wait = settings.watchdog.lease_seconds

@@ -16,8 +16,9 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, File, Job, Machine, Session, StreamStep, Thinker, ThinkerLog
 from nightdesk.shared.domain.history import stream
 from nightdesk.shared.domain.team import placement
-from nightdesk.shared.domain.work import halt, jobs, sessions
+from nightdesk.shared.domain.work import jobs, sessions
 from nightdesk.shared.settings.main import Thinkers
+from nightdesk.shared.turns import halt_state
 
 START_SECONDS = 10  # steps wait this long for `start`, which may then run on beside them
 STOP_SECONDS = 30
@@ -61,7 +62,7 @@ def enrol(tx: Tx, name: str) -> Thinker:
 
 
 def is_off(tx: Tx, thinker: Thinker, folder: Folder | None) -> bool:
-    return thinker.stopped or folder is None or folder.has("disabled") or halt.current(tx) is not None
+    return thinker.stopped or folder is None or folder.has("disabled") or halt_state.current(tx) is not None
 
 
 def machine_of(tx: Tx, thinker: Thinker) -> Machine | None:
@@ -105,7 +106,7 @@ def _next(tx: Tx, thinker: Thinker, folder: Folder | None, settings: Thinkers) -
 def _while_busy(tx: Tx, thinker: Thinker, job: Job, *, off: bool) -> Move | None:
     if job.state != "open":
         return 0, partial(_collect, tx, thinker, job)
-    if off and not job.stopping and (thinker.doing != "stop" or halt.current(tx)):
+    if off and not job.stopping and (thinker.doing != "stop" or halt_state.current(tx)):
         return 0, partial(jobs.stop, tx, job)
     if thinker.doing == "start" and not job.stopping:
         return job.created_at + START_SECONDS, partial(_free, tx, thinker)
@@ -154,7 +155,7 @@ def _nudge(tx: Tx, thinker: Thinker, settings: Thinkers) -> None:
 def _shut_down(tx: Tx, thinker: Thinker) -> None:
     thinker.installed = None
     machine = thinker.session.machine if thinker.session else None
-    if machine and not machine.revoked and not halt.current(tx):
+    if machine and not machine.revoked and not halt_state.current(tx):
         _begin(tx, thinker, "stop", scripts.run(thinker.name, "stop"), STOP_SECONDS, "turned off")
     else:
         note(tx, thinker, "ended without its `stop`, as all work was halted or its machine revoked")
@@ -199,7 +200,7 @@ def _collect(tx: Tx, thinker: Thinker, job: Job) -> None:
         _release(tx, thinker)
     elif done == "install":
         thinker.problem = None
-        if not halt.current(tx):
+        if not halt_state.current(tx):
             _begin(tx, thinker, "start", scripts.run(thinker.name, "start"), None, "turned on")
     elif done != "start":
         thinker.runs += 1

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from sqlalchemy import delete, select
 
-from nightdesk.router.channels.base import public_space
 from nightdesk.router.channels.email.parsing import SOURCE, untagged
+from nightdesk.shared.base.spaces import public_space
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Alias, File, InSpace, Message, Thread, Trigger
 from nightdesk.shared.domain.work import messages

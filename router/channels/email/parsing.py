@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from nightdesk.router.channels.base import UnreadableError, private_space, public_space
+from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.email import mime, origin, quotes, sender_proof
 from nightdesk.router.channels.email.mime import ADDRESS, Mail
 from nightdesk.router.intake.commands import COMMAND
 from nightdesk.router.intake.incoming import MAX_FILES_BYTES, Attachment, Incoming
+from nightdesk.shared.base.spaces import private_space, public_space
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.settings.channels import OPEN, Email, Policy
 

@@ -5,21 +5,14 @@ import re
 from abc import abstractmethod
 from typing import ClassVar
 
-from nightdesk.router.channels.base import (
-    Address,
-    ChannelError,
-    NeedsApprovalError,
-    Opened,
-    Outgoing,
-    Remote,
-)
+from nightdesk.router.channels.base import Address, ChannelError, NeedsApprovalError, Outgoing, Remote
 from nightdesk.router.channels.forge import closing_keywords, git, markdown
 from nightdesk.router.channels.forge.client import RefusedError
 from nightdesk.router.channels.forge.events import Place
 from nightdesk.router.channels.forge.listening import ListeningForge
-from nightdesk.router.service_jobs.base import ErrandError
-from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.errors import ErrandError, UserError
 from nightdesk.shared.base.text import headline
+from nightdesk.shared.domain.work.pulls import Opened
 
 
 class HostedForge(ListeningForge):

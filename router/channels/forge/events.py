@@ -9,13 +9,14 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from nightdesk.router.channels.base import Address, UnreadableError, public_space
+from nightdesk.router.channels.base import Address, UnreadableError
 from nightdesk.router.channels.forge import markdown
 from nightdesk.router.channels.forge.closing_keywords import BREAK
 from nightdesk.router.intake import commands
 from nightdesk.router.intake.edits import DELETED
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base import spaces
+from nightdesk.shared.base.spaces import public_space
 from nightdesk.shared.db.schema import SenderRole
 
 Json = dict[str, Any]

@@ -14,7 +14,7 @@ import httpx
 
 from nightdesk.router.channels.base import ChannelError, Remote
 from nightdesk.router.channels.forge.client import Client
-from nightdesk.router.service_jobs.base import ErrandError
+from nightdesk.shared.base.errors import ErrandError
 from nightdesk.shared.base.text import headline
 
 _SECONDS = 600

@@ -13,13 +13,7 @@ from typing import ClassVar
 
 from cachetools import LRUCache, TTLCache
 
-from nightdesk.router.channels.base import (
-    ChannelError,
-    CredentialsError,
-    Forge,
-    UnreadableError,
-    public_space,
-)
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge, UnreadableError
 from nightdesk.router.channels.forge import known_threads
 from nightdesk.router.channels.forge.client import RefusedError
 from nightdesk.router.channels.forge.events import BY_OTHER, Account, Event, Json, Place, digest, reading, trigger
@@ -28,6 +22,7 @@ from nightdesk.router.intake.edits import DELETED
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Incoming
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.spaces import public_space
 from nightdesk.shared.base.text import clean, clip
 from nightdesk.shared.db.schema import SenderRole
 from nightdesk.shared.domain.work.pulls import WORLD

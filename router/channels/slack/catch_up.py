@@ -15,7 +15,7 @@ from nightdesk.router.channels.slack.api import Api, RefusedError
 from nightdesk.router.channels.slack.directory import Directory
 from nightdesk.router.channels.slack.events import Message
 from nightdesk.router.channels.slack.intake import Intake
-from nightdesk.shared.domain.calls.model_retries import backoff
+from nightdesk.shared.base.retries import backoff
 
 log = logging.getLogger(__name__)
 

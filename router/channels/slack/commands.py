@@ -16,7 +16,7 @@ from nightdesk.router.channels.slack import events
 from nightdesk.router.channels.slack.api import TIMEOUT, Api
 from nightdesk.router.channels.slack.events import Event, Payload, Us
 from nightdesk.router.channels.slack.intake import Intake
-from nightdesk.shared.domain.calls.model_retries import backoff
+from nightdesk.shared.base.retries import backoff
 
 log = logging.getLogger(__name__)
 

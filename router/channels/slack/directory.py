@@ -6,11 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from nightdesk.router.channels.base import ChannelError, private_space, public_space
+from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.slack.api import Api, RefusedError
 from nightdesk.router.channels.slack.events import SLACK_ITSELF, Us
 from nightdesk.shared.base import spaces
+from nightdesk.shared.base.spaces import private_space, public_space
 from nightdesk.shared.db.schema import SenderRole
 
 SOURCE = "slack"

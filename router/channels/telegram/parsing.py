@@ -9,9 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nightdesk.router.channels.base import UnreadableError, private_space, public_space
+from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.telegram.updates import Chat, File, Message, Press, Update, User, content, mentions
 from nightdesk.router.intake.incoming import Incoming
+from nightdesk.shared.base.spaces import private_space, public_space
 from nightdesk.shared.settings.channels import OPEN, Policy, TelegramRoom
 
 SOURCE = "telegram"

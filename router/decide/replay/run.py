@@ -18,12 +18,13 @@ from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Owner, Session, Trigger
 from nightdesk.shared.domain.team import persona
 from nightdesk.shared.domain.team.persona import Changes, Voice
-from nightdesk.shared.domain.work import budgets, halt
+from nightdesk.shared.domain.work import budgets
 from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Model, Settings
 from nightdesk.shared.settings.rules import Rule
+from nightdesk.shared.turns import halt_state
 
 _PAGE = 250
 
@@ -116,7 +117,7 @@ class Replay:
 
     def _reserve(self, tx: Tx, voice: Voice, space: str, request: recorded.Request) -> tuple[Prompt, int] | str:
         """Reserve budget, or return why not. It counts as unasked work, so it never uses up what requests need."""
-        if halt.current(tx):
+        if halt_state.current(tx):
             return "all work is halted"
         prompt, meter = voice.read(tx, {} if spaces.is_public(space) else self._prompts)
         nobody = Owner(id="replay", queue="router", space=space, generation=0)

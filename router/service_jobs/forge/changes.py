@@ -3,7 +3,7 @@
 import os
 
 from nightdesk.router.channels.forge.git import Scratch
-from nightdesk.router.service_jobs.base import ErrandError
+from nightdesk.shared.base.errors import ErrandError
 
 MOST_COMMITS = 250
 _MOST_BYTES = 20 * 2**20

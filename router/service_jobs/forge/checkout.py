@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from nightdesk.daemon.protocol.frames import MAX_INSTRUCTIONS_BYTES
 from nightdesk.router.channels.base import Remote
 from nightdesk.router.channels.forge import git
-from nightdesk.router.service_jobs.base import SPOOL, Errand, ErrandError, folder, job_of, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, Errand, folder, job_of, script, take_steps
+from nightdesk.shared.base.errors import ErrandError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Owner, Pull
 from nightdesk.shared.domain.work import pulls

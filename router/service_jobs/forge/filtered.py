@@ -6,7 +6,7 @@ A checkout has no filters, so such a file would be plain text where git-crypt en
 import os
 
 from nightdesk.router.channels.forge.git import Scratch
-from nightdesk.router.service_jobs.base import ErrandError
+from nightdesk.shared.base.errors import ErrandError
 
 _NONE = ("unspecified", "unset", "set", "nbstripout")  # the last only tidies notebooks
 _PATHS_AT_ONCE = 200

@@ -1,15 +1,17 @@
 """`open_pull_request`: the sandbox bundles its commits, and the service pushes them to the session's own branch."""
 
 from nightdesk.router.access import masking
-from nightdesk.router.channels.base import ChannelError, Opened
+from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.forge import closing_keywords, git, markdown
 from nightdesk.router.intake import handover
-from nightdesk.router.service_jobs.base import SPOOL, Errand, ErrandError, folder, job_of, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, Errand, folder, job_of, script, take_steps
 from nightdesk.router.service_jobs.forge import changes, filtered, task
 from nightdesk.shared.base import spaces
+from nightdesk.shared.base.errors import ErrandError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, File, Owner, Pull
 from nightdesk.shared.domain.work import approvals, jobs, pulls, sessions
+from nightdesk.shared.domain.work.pulls import Opened
 
 _BUNDLE = f"{SPOOL}/commits.bundle"
 _PACK = f"""\

@@ -16,7 +16,7 @@ from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Thinker, ThinkerLog
 from nightdesk.shared.domain.history import stream
-from nightdesk.shared.domain.work import halt
+from nightdesk.shared.turns import halt_state
 
 State = Literal["starting", "watching", "running", "stopping", "stopped", "disabled", "halted", "blocked"]
 
@@ -124,7 +124,7 @@ def _state(tx: Tx, thinker: Thinker, folder: Folder) -> tuple[State, str | None]
     if state.is_off(tx, thinker, folder):
         if thinker.installed or thinker.doing:
             return "stopping", None
-        return "disabled" if folder.has("disabled") else "halted" if halt.current(tx) else "stopped", None
+        return "disabled" if folder.has("disabled") else "halted" if halt_state.current(tx) else "stopped", None
     machine = state.machine_of(tx, thinker)
     if folder.problem or thinker.problem:
         return "blocked", folder.problem or thinker.problem

@@ -7,7 +7,7 @@ from fastapi.responses import RedirectResponse
 from pydantic import BaseModel, Field
 
 from nightdesk.router.access import sign_in
-from nightdesk.router.machines.pairing import digest
+from nightdesk.router.access.tokens import digest
 from nightdesk.router.web.dashboard.render import HEADERS, html
 from nightdesk.router.web.deps import Acting, Served, Service, bearer
 from nightdesk.shared.base.text import clean

@@ -11,7 +11,8 @@ from nightdesk.router.web.dashboard.visit import ROWS, Values, Visit
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Machine, Memory, Schedule, Session, StreamStep, Tally
 from nightdesk.shared.domain.team import schedules
-from nightdesk.shared.domain.work import budgets, halt, sessions
+from nightdesk.shared.domain.work import budgets, sessions
+from nightdesk.shared.turns import halt_state
 
 _SPANS = {"hour": 3600, "day": 86400, "week": 7 * 86400}
 _BARS = 40
@@ -77,5 +78,5 @@ def service(tx: Tx, visit: Visit) -> Values:
         "machines": [views.machine(tx, machine) for machine in machines],
         "channels": {name: channel_faults.shown(tx, name, visit.service.settings) for name in visit.service.channels},
         "schedules": {each: schedules.when(each.next_at or 0, each.zone) for each in planned},
-        "halted": halt.current(tx),
+        "halted": halt_state.current(tx),
     }

@@ -1,11 +1,11 @@
 """What happens after a model call fails: wait and retry, pause, or give up. This is the one retry layer."""
 
 import logging
-import random
 from collections.abc import Iterable
 
 from sqlalchemy import select
 
+from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Owner, Pause, Thread, Trigger
 from nightdesk.shared.domain.history import steps
@@ -24,16 +24,11 @@ CAUSES = {
     "too_long": "it is too long for my model",
     "rejected": "my model provider rejected the request",
 }
-_LONGEST_BACKOFF = 30
 _BUSY_FACTOR = 20  # an overloaded provider may pass small requests and shed large ones, so it gets more tries
 _STALE_SECONDS = 1200  # past a pause's next try. Nothing waited on it any more, so nothing found out that it ended
 _TOLD_SECONDS = 86400
 _NOTED_FAILURES = 10
 _PROBED_FROM = 3
-
-
-def backoff(failures: int, longest: float = _LONGEST_BACKOFF) -> float:
-    return min(0.5 * 2.0 ** min(failures - 1, 20), longest) * random.uniform(0.75, 1)
 
 
 def cause_of(error: ModelError) -> str:

@@ -14,6 +14,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Session, Tally, Thread, Usage
 from nightdesk.shared.domain.work import messages
+from nightdesk.shared.model.models import Estimate
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings.main import Budget
@@ -24,12 +25,6 @@ LOW_PRIORITY_SHARE = 0.8  # of a daily cap: what unasked and public work may use
 UNPRICED_TOKENS = {"daily": 50_000_000, "person_daily": 25_000_000, "session": 10_000_000}
 _LOOK_AGAIN_SECONDS = 30  # in case the calls that fill a cap die, and so wake nobody
 _DAY_SECONDS = 86400
-
-
-@dataclass(frozen=True)
-class Estimate:
-    tokens: int
-    usd: float | None  # None when the model's price is unknown
 
 
 @dataclass(frozen=True)

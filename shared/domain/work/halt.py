@@ -8,13 +8,9 @@ from nightdesk.shared.db.schema import LIVE, Halt, Job, Owner, Session, Trigger
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import inbox, jobs, messages
 from nightdesk.shared.turns import owners
+from nightdesk.shared.turns.halt_state import TOPIC, current
 
-TOPIC = "halt"
 _WHY = "All work was halted for a time, which ended your jobs and background processes. Check before you repeat any."
-
-
-def current(tx: Tx) -> Halt | None:
-    return tx.get(Halt, 1)
 
 
 def halt(tx: Tx, by: str) -> None:

@@ -1,9 +1,13 @@
 """Which router listens to a channel, how far it has read, and what is wrong with it."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from sqlalchemy import select
+
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Listener
+from nightdesk.shared.db.schema import Listener, Owner
+from nightdesk.shared.turns import owners
 
 
 def hold(tx: Tx, source: str, holder: str, seconds: float) -> bool:
@@ -56,3 +60,12 @@ def _ensure(tx: Tx, source: str) -> Listener:
         tx.add(listener := Listener(source=source))
         tx.flush()
     return listener
+
+
+def try_again(tx: Tx, sources: Iterable[str]) -> None:
+    """Wake the outboxes that wait, if any of these channels was refusing us. It may have new credentials."""
+    if [source for source in sources if clear_refusal(tx, source)]:
+        for owner in tx.scalars(select(Owner).where(Owner.queue == "outbox", Owner.due_at > tx.now)).all():
+            if not owner.failures:  # the others wait as their service asked
+                owner.not_before = 0
+                owners.wake(tx, owner)

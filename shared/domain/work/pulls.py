@@ -1,5 +1,9 @@
 """A session's pull requests."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
 from sqlalchemy import Select, select
 
 from nightdesk.shared.base import spaces
@@ -88,3 +92,11 @@ def holds_private(tx: Tx, session: Session) -> bool:
 
 def on_thread(session: Session, thread: Thread) -> bool:
     return any(link.pull and link.thread_id == thread.id for link in session.links)
+
+
+@dataclass(frozen=True)
+class Opened:
+    number: int
+    url: str
+    thread: str  # the name and address that its triggers will have
+    address: Mapping[str, Any]

@@ -7,7 +7,7 @@ import pytest
 
 from nightdesk.router.agent_files.proposals import copies, repository
 from nightdesk.router.agent_files.proposals.repository import Content
-from nightdesk.router.service_jobs.base import ErrandError
+from nightdesk.shared.base.errors import ErrandError
 
 NEW = Content(b"new\r\n", False)
 

@@ -16,7 +16,8 @@ from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.schema import Job, Message, Session, StreamStep, Thinker, ThinkerLog, Trigger
 from nightdesk.shared.domain.history import stream
 from nightdesk.shared.domain.team import agent_files, memories
-from nightdesk.shared.domain.work import budgets, halt, messages, sessions
+from nightdesk.shared.domain.work import halt, messages, sessions
+from nightdesk.shared.model.models import Estimate
 from nightdesk.shared.settings.main import Budget, Thinkers
 from tests.promises.test_state_machine import SETTINGS, VAULT
 
@@ -204,9 +205,9 @@ def test_replies_and_model_calls_stop_at_the_caps_on_unasked_work(world):
     with pytest.raises(UserError, match="limit on unasked messages"):
         desk.run(*reply)
     assert [(message.thread.name, message.text) for message in world.rows(Message)] == [("main", "hi")]
-    world.write(llm._reserve, "one", caps, budgets.Estimate(800, None))
+    world.write(llm._reserve, "one", caps, Estimate(800, None))
     with pytest.raises(UserError, match="budget for unasked work"):
-        world.write(llm._reserve, "one", caps, budgets.Estimate(1, None))
+        world.write(llm._reserve, "one", caps, Estimate(1, None))
 
 
 def test_a_private_memory_is_out_of_reach(world):

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from nightdesk.router.channels.base import ChannelError, CredentialsError
+from nightdesk.router.channels.base import STORED, ChannelError, CredentialsError, Destination
 from nightdesk.router.decide import state as router
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Attachment, Incoming
-from nightdesk.router.outbox import destinations, sender
-from nightdesk.router.outbox.destinations import Destination
+from nightdesk.router.outbox import sender
 from nightdesk.shared.db.schema import Approval, Job, Message, Owner, Pause, Session, Thread, Trigger
 from nightdesk.shared.domain.work import listeners, messages
 from nightdesk.shared.settings.channels import Policy
@@ -120,7 +119,7 @@ def test_attached_threads_get_the_outcome_and_home_hears_it_once(world, hear):
     decide(world, ("attach", {"session": "s1", "triggers": others}))
     world.work(world.asked("s")[0], ["finish"], "")
     decide(world, *[("reply", {"thread": name}) for name in ("DiskFull", "DatabaseSlow", "room/1")])
-    sent = [(parcel.to, parcel.text) for parcel in deliver(world, "ours") if parcel.to != destinations.STORED]
+    sent = [(parcel.to, parcel.text) for parcel in deliver(world, "ours") if parcel.to != STORED]
     assert sent == [(HOME, "DiskFull:\n\nresult"), (Destination("slack", {"room": 1}), "result")]
     assert len(world.rows(Message)) == 3
 
@@ -143,7 +142,7 @@ def test_what_is_private_never_goes_home(world, hear):
         return deliver(world)[-1].to
 
     hear(ALERT, source="calendar", space="private:member-1", thread="own")
-    assert place("own") == destinations.STORED
+    assert place("own") == STORED
     hear(space="private:member-1", address={"room": "dm"})
     assert place("own") == Destination("slack", {"room": "dm"})
 
@@ -203,7 +202,7 @@ def test_an_answer_outlasts_days_of_refused_credentials_and_goes_out_at_the_next
     world.write(lambda tx: sender._refused(tx, tx.get(Owner, thread.ref), "slack", CredentialsError("it has expired")))
     world.write(listeners.report, "slack", None)
     assert world.write(listeners.problem, "slack") == "Answers are waiting: it has expired"
-    world.write(sender.try_again, ["slack"])
+    world.write(listeners.try_again, ["slack"])
     assert world.write(lambda tx: tx.get(Owner, thread.ref).due_at) == world.now
     assert world.write(lambda tx: sender._not_sent(tx, tx.get(Owner, thread.ref), ChannelError("it is down")))
     assert ([parcel.text for parcel in deliver(world)], world.write(listeners.problem, "slack")) == (["Hello"], None)

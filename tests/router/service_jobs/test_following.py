@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 from sqlalchemy import select
 
-from nightdesk.router.channels.base import ChannelError, CredentialsError, Opened
+from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.intake import handover, pipeline, release
 from nightdesk.router.service_jobs.forge import publish, task
 from nightdesk.router.service_jobs.loop import ErrandLoop
 from nightdesk.shared.db.schema import Approval, File, InboxItem, Job, Message, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import approvals, jobs, pulls, sessions
+from nightdesk.shared.domain.work.pulls import Opened
 from nightdesk.shared.model.tools import Share, ToolError
 from nightdesk.shared.settings.channels import OPEN
 from nightdesk.shared.turns import owners

@@ -15,8 +15,8 @@ from nightdesk.shared.base.text import json_lines, tokens
 from nightdesk.shared.db.schema import Memory, Trigger
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team import memories
-from nightdesk.shared.domain.work import budgets
 from nightdesk.shared.model.context import Reader, project
+from nightdesk.shared.model.models import Estimate
 from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
@@ -203,6 +203,6 @@ def test_a_recap_counts_against_its_callers_budget(world):
 
     def ask(name):
         caller = Caller(name, Audience.of_person(name, []))
-        return world.write(recap._reserve, settings, budgets.Estimate(1000, None), caller)
+        return world.write(recap._reserve, settings, Estimate(1000, None), caller)
 
     assert [ask("member-1"), ask("member-1"), ask("member-2")] == [1, "today's budget is spent", 2]

@@ -1,0 +1,71 @@
+"""What a session is told before its first step."""
+
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import Event
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import InboxItem, Pull, Session
+from nightdesk.shared.domain.team import grants, mcp_grants, placement, skills
+from nightdesk.shared.domain.work import hosts, inbox, jobs, pulls
+from nightdesk.shared.settings import repositories, roles
+from nightdesk.shared.settings.main import Settings
+
+_FOLLOW = (
+    "Another session opened this pull request, and it is yours now. Answer its reviewers and fix its CI. Its branch "
+    "has been checked out for you, as that job's event says. Don't guess at how it came about."
+)
+
+
+def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
+    """Give a pull request's follower its task and its checkout, just before the first event that it has to read."""
+    if not pulls.is_follower(session) or tx.first(InboxItem, session_id=session.id, kind="task"):
+        return
+    brief, *rest = opening_events(tx, session, settings)
+    pull = tx.rows(Pull, session_id=session.id)[0]
+    about = {"kind": "pull_request", "text": _FOLLOW, "repository": pull.repository, "url": pull.url}
+    about |= {"base": pull.base, "title": pull.title, "body": pull.body}
+    brief = {key: value for key, value in brief.items() if key not in ("requester", "speculative")}
+    for event in (brief, *rest, *skills.events(tx, session.space), about):
+        inbox.put(tx, session, "task", event)
+    checkout = {"type": "checkout", "source": pull.source, "repository": pull.repository, "ref": None, "first": True}
+    jobs.errand(tx, session, checkout).announce = True
+
+
+def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
+    brief: dict[str, object] = {"kind": "brief", "text": session.brief, "requester": session.requester}
+    if session.speculative:
+        brief["speculative"] = True
+    machine = session.machine or next(iter(placement.pool(tx)), None)
+    if secrets := grants.usable_by(tx, session):
+        brief["secrets_in_environment"] = [secret.name for secret in secrets]
+    if hosted := {secret.name: secret.hosts for secret in secrets if secret.hosts}:
+        brief["secrets_only_for_hosts"] = hosted
+    if settings.worker.fork_depth:
+        brief["fork_models"] = roles.choices(settings.models)
+    if granted := repositories.granted(settings, session.space):
+        brief["repositories"] = list(granted)
+    if servers := mcp_grants.granted(settings, session):
+        brief["mcp_servers"] = {name: server.description for name, server in servers.items()}
+    if limits := hosts.briefing(tx, session, settings.sandbox):
+        brief["network"] = limits
+    if machine is None:
+        return [brief]
+    if machine.owner:
+        text = (
+            f"You are on {machine.id}, {machine.owner}'s own computer. These folders are their real files, not a copy; "
+            "commands start in the first. You may use the file tools there, and run the listed commands (* is any "
+            "further arguments), one at a time with no shell operators, optionally after `cd FOLDER &&`. Anything "
+            "else waits for the owner's approval, so ask for little."
+        )
+        policy = {"folders": machine.folders, "commands": machine.commands}
+        return [brief, {"kind": "workspace", "system": machine.system, "text": text} | policy]
+    copied = machine.workspace and not spaces.is_public(session.space)
+    holds = "Your working directory is empty."
+    if copied:
+        holds = (
+            f"Your working directory is a copy of {machine.workspace}. If you change it, say that "
+            f"`nightdesk apply {session.ref}` brings the changes there."
+        )
+    events: list[Event] = [brief, {"kind": "workspace", "system": machine.system, "text": holds}]
+    if copied and machine.instructions:
+        events.append({"kind": "conventions", "file": "AGENTS.md", "text": machine.instructions})
+    return events
