@@ -26,7 +26,7 @@ def create(data: Path) -> None:
 
 
 @contextmanager
-def in_turn(data: Path) -> Iterator[None]:
+def startup_lock(data: Path) -> Iterator[None]:
     """Lock the folder briefly, so that processes that start together make its files one after the other."""
     descriptor = os.open(data, os.O_RDONLY)
     try:
@@ -64,7 +64,7 @@ def option(data: Path) -> list[str]:
 
 def secret(data: Path, name: str, configured: "SecretStr | None", *, keep: bool) -> str:
     """Return the configured secret, or else one made for this folder. `keep` saves a configured one there too."""
-    with in_turn(data):
+    with startup_lock(data):
         value = configured.get_secret_value() if configured else read(data, name) or secrets.token_urlsafe(32)
         if keep or not configured:
             write(data, name, value)

@@ -15,7 +15,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from nightdesk.daemon.jobs.runner import Jobs
-from nightdesk.daemon.network.access import Doors
+from nightdesk.daemon.network.access import NetworkAccess
 from nightdesk.daemon.personal.asking import visible
 from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.protocol.frames import (
@@ -24,16 +24,16 @@ from nightdesk.daemon.protocol.frames import (
     Asking,
     Call,
     Connections,
+    ForgetDecisions,
     Hello,
+    HostDecision,
+    HostQuestion,
     Id,
     Indexes,
     Instructions,
-    Knock,
     ProtocolError,
     Refused,
-    Rethink,
     Return,
-    Ruling,
     Run,
     Stop,
     Strays,
@@ -46,7 +46,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 2.0
 WARN_AFTER_SECONDS = 30
 LOOK_SECONDS = 1
 
-Outgoing = Id | Asking | Call | Knock | Connections | Indexes  # a job's id stands for its result
+Outgoing = Id | Asking | Call | HostQuestion | Connections | Indexes  # a job's id stands for its result
 
 
 class FatalError(Exception):
@@ -131,7 +131,7 @@ async def stay_connected(dial: Dial, hello: Hello, jobs: Jobs, instructions: Cal
 async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) -> None:
     results: asyncio.Queue[Outgoing] = asyncio.Queue()
     sender = asyncio.create_task(_send(socket, jobs, results))
-    finder = asyncio.create_task(_name_indexes(jobs.doors, results))
+    finder = asyncio.create_task(_name_indexes(jobs.network_access, results))
     try:
         async for message in socket:
             try:
@@ -143,8 +143,8 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
                 case Welcome():
                     welcomed.set()
                     jobs.on_result = results.put_nowait
-                    jobs.hatches.connect(results.put_nowait)
-                    jobs.doors.connect(results.put_nowait)
+                    jobs.bridges.connect(results.put_nowait)
+                    jobs.network_access.connect(results.put_nowait)
                     for job in jobs.journal.unacknowledged():
                         results.put_nowait(job)
                     if jobs.gate:
@@ -166,21 +166,21 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
                 case Answer() if jobs.gate:
                     jobs.gate.hear(frame)
                 case Return():
-                    jobs.hatches.answer(frame)
-                case Ruling():
-                    jobs.doors.hear(frame)
-                case Rethink():
-                    jobs.doors.rethink()
+                    jobs.bridges.answer(frame)
+                case HostDecision():
+                    jobs.network_access.hear(frame)
+                case ForgetDecisions():
+                    jobs.network_access.forget_decisions()
                 case Ack():
                     jobs.journal.acknowledge(frame.job)
     finally:
-        jobs.doors.connect(None)
+        jobs.network_access.connect(None)
         sender.cancel()
         finder.cancel()
 
 
-async def _name_indexes(doors: Doors, results: asyncio.Queue[Outgoing]) -> None:
-    results.put_nowait(Indexes(sorted({index.host for index in await doors.indexes()})))
+async def _name_indexes(network_access: NetworkAccess, results: asyncio.Queue[Outgoing]) -> None:
+    results.put_nowait(Indexes(sorted({index.host for index in await network_access.indexes()})))
 
 
 async def _watch(socket: ClientConnection, hello: Hello, instructions: Callable[[], str]) -> None:

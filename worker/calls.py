@@ -98,7 +98,7 @@ def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> st
             job.announce = False
             jobs.stop(tx, job)
         case Output():
-            if (job := _command(tx, session, tool.job)).errand:
+            if (job := _command(tx, session, tool.job)).by_service:
                 return f"{job.ref} is still running." if job.state == "open" else job.output
             job = run(frames.Output(job.wire_id, tool.offset))
         case Read():
@@ -109,7 +109,7 @@ def _begin(tx: Tx, session: Session, tool: WorkerTool, settings: Settings) -> st
             job = run(frames.Edit(tool.path, tool.old, tool.new))
         case HandBack():
             return _hand_back(tx, session, tool)
-        case Recall() if pulls.is_kept_apart(session):
+        case Recall() if pulls.is_private_follower(session):
             raise ToolError("you answer a pull request's readers, so this space's history is closed to you.")
         case Act():
             if isinstance(begun := tool.begin(tx, session, settings), str):

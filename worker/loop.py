@@ -9,10 +9,10 @@ from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import File, Owner
 from nightdesk.shared.domain.calls.summarizer import Summarizer
-from nightdesk.shared.domain.team.persona import Voice
+from nightdesk.shared.domain.team.persona import PromptBuilder
 from nightdesk.shared.domain.work import sessions
 from nightdesk.shared.model.images import Images
-from nightdesk.shared.model.models import Meter, Models, Prompt, Question
+from nightdesk.shared.model.models import CostEstimator, Models, Prompt, Question
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
@@ -37,32 +37,32 @@ class WorkerLoop:
 
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._settings = models, settings
-        self._voice = Voice(models, prompt(settings), settings.name, roles.choices(settings.models))
+        self._prompt_builder = PromptBuilder(models, prompt(settings), settings.name, roles.choices(settings.models))
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
         self._images = Images()
 
     async def run(self, turn: Turn) -> None:
         settings, summaries = self._settings, partial(self._summarizer.lines, turn)
         images = partial(self._images.url, lambda file: turn.write(_content, file))
-        prompt, meter, move = await turn.write(self._first)
+        prompt, estimator, move = await turn.write(self._first)
         while move:
             if isinstance(move, state.Wait):
-                await turn.bell.next(min(move.seconds, settings.watchdog.lease_seconds / 3))
-                move = await turn.write(state.next_move, settings, meter, turn.crowded)
+                await turn.wakeup.next(min(move.seconds, settings.watchdog.lease_seconds / 3))
+                move = await turn.write(state.next_move, settings, estimator, turn.crowded)
                 continue
             try:
-                prompt = replace(prompt, choice=move.model if move.model in meter.choices else None)
+                prompt = replace(prompt, choice=move.model if move.model in estimator.choices else None)
                 question = Question(prompt, move.history, move.events, summaries, images, move.stream, move.probe)
                 answer = await self._models.answer(question)
             except ModelError as error:
                 await turn.write(state.model_failed, move, error, settings)
                 return
-            turn.bell.clear()
-            move = await turn.write(state.commit, move, answer, settings, meter, turn.crowded)
+            turn.wakeup.clear()
+            move = await turn.write(state.commit, move, answer, settings, estimator, turn.crowded)
 
-    def _first(self, tx: Tx, owner: Owner) -> tuple[Prompt, Meter, state.Move]:
-        prompt, meter = self._voice.read(tx)
-        return prompt, meter, state.next_move(tx, owner, self._settings, meter)
+    def _first(self, tx: Tx, owner: Owner) -> tuple[Prompt, CostEstimator, state.Move]:
+        prompt, estimator = self._prompt_builder.read(tx)
+        return prompt, estimator, state.next_move(tx, owner, self._settings, estimator)
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         sessions.fail(tx, state.session_of(tx, owner), GAVE_UP)

@@ -29,7 +29,7 @@ def leave_out(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem], fa
         owner.faults += 1  # so that they are shown one at a time
     elif follow_ups and not any(item.kind == "task" for item in shown):
         _fail_follow_up(tx, owner, session, follow_ups[0], shown, cause)
-        owners.progressed(owner)
+        owners.reset_failures(owner)
         if not _has_work(tx, session):  # it was reopened for that message
             sessions.stop(tx, session, "its model's provider")
     elif failure == "declined":

@@ -13,7 +13,7 @@ from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import approvals, budgets, forks, hosts, inbox, jobs, messages, sessions
 from nightdesk.shared.domain.work.budgets import Refusal
 from nightdesk.shared.model.context import History, weight_of
-from nightdesk.shared.model.models import Answer, Meter
+from nightdesk.shared.model.models import Answer, CostEstimator
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.provider_errors import REMEDIES
 from nightdesk.shared.model.replies import INNER_TEXT, Call, Reply
@@ -53,13 +53,15 @@ def session_of(tx: Tx, owner: Owner) -> Session:
     return tx.get_one(Session, Session.number_of(owner.id))
 
 
-def next_move(tx: Tx, owner: Owner, settings: Settings, meter: Meter, crowded: Crowded | None = None) -> Move:
+def next_move(
+    tx: Tx, owner: Owner, settings: Settings, estimator: CostEstimator, crowded: Crowded | None = None
+) -> Move:
     """Return what the session does next. If its lane is `crowded`, it goes to the back instead of calling a model."""
     session, generation = session_of(tx, owner), owner.generation
     if forks.awaits_workspace(tx, session):
         owners.park(tx, owner)
         return None
-    meter = meter.of(session.model)
+    estimator = estimator.of(session.model)
     if not owner.held_by:  # or each look at the budget would show as a start
         session.state = "running"
     if (seconds := calls.advance(tx, owner, session, settings)) is not None:
@@ -80,16 +82,16 @@ def next_move(tx: Tx, owner: Owner, settings: Settings, meter: Meter, crowded: C
         session.state = "queued"
         owners.park(tx, owner, tx.now)
     else:
-        return _ask(tx, owner, session, items, settings, meter)
+        return _ask(tx, owner, session, items, settings, estimator)
     return None
 
 
 def _ask(
-    tx: Tx, owner: Owner, session: Session, unread: list[InboxItem], settings: Settings, meter: Meter
+    tx: Tx, owner: Owner, session: Session, unread: list[InboxItem], settings: Settings, estimator: CostEstimator
 ) -> Ask | None:
-    items = _next_events(unread, meter.room, one_by_one=owner.faults > 0)
+    items = _next_events(unread, estimator.room, one_by_one=owner.faults > 0)
     history, events = steps.history(tx, owner), "\n".join(item.line for item in items)
-    estimate = meter.estimate(history, events)
+    estimate = estimator.estimate(history, events)
     for_talk = talk.is_only_cause(unread, owner, history, continues=session.continues)
     granted = budgets.reserve(
         tx, owner, settings.budget, estimate, session, unasked=session.speculative, overheard=for_talk
@@ -120,7 +122,13 @@ def _ask(
 
 
 def commit(
-    tx: Tx, owner: Owner, ask: Ask, answer: Answer, settings: Settings, meter: Meter, crowded: Crowded | None = None
+    tx: Tx,
+    owner: Owner,
+    ask: Ask,
+    answer: Answer,
+    settings: Settings,
+    estimator: CostEstimator,
+    crowded: Crowded | None = None,
 ) -> Move:
     """Record the reply, consume the events that it read, and begin its calls."""
     session, reply, generation = session_of(tx, owner), answer.reply, owner.generation
@@ -141,7 +149,7 @@ def commit(
             session.question = None  # it has gone back to work, so what it overheard was answer enough
     else:
         _answer_in_text(tx, session, reply, addressed_meanwhile=ask.speculative and not session.speculative)
-    return next_move(tx, owner, settings, meter, crowded) if owner.generation == generation else None
+    return next_move(tx, owner, settings, estimator, crowded) if owner.generation == generation else None
 
 
 def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Settings) -> None:
@@ -155,7 +163,7 @@ def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Se
     if session.model and error.cause:  # the other Workers' model is fine, so nothing is paused
         sessions.fail(tx, session, f"the provider of {session.model} {REMEDIES[error.cause][0]}")
     elif model_retries.holds_up_everyone(error) and not session.model:  # a fork's parent can go on without it
-        if model_retries.lasts(pause := model_retries.pause(tx, owner, error), tx.now + error.retry_after):
+        if model_retries.is_worth_telling(pause := model_retries.pause(tx, owner, error), tx.now + error.retry_after):
             model_retries.tell(tx, waiting, pause)
         owners.back_off(tx, owner, pause.until - tx.now)
     elif model_retries.is_hopeless(
@@ -255,7 +263,7 @@ def _park(tx: Tx, owner: Owner, session: Session, items: list[InboxItem], settin
     times = [talk.due_at(item, owner) for item in items] + ([session.remind_at] if session.remind_at else [])
     session.state = "queued" if items and not owner.rests else "waiting"
     owners.park(tx, owner, min(times, default=None))
-    owners.progressed(owner)
+    owners.reset_failures(owner)
 
 
 def _remind(tx: Tx, session: Session) -> None:

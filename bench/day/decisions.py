@@ -25,7 +25,7 @@ def endpoint(name: str, models: Models, environ: Mapping[str, str]) -> Json:
     if not (provider and rest):
         raise UserError(f"Name the model with its provider, such as openai/{provider or rest or 'small'}")
     is_set = models.router and models.router.name == name
-    model = roles.choose(models, environ)["router"][0] if is_set else roles.on_trial(name, models, environ)
+    model = roles.choose(models, environ)["router"][0] if is_set else roles.unlisted_model(name, models, environ)
     exported = None if endpoints.is_keyless(model, environ) else environ.get(f"{provider.upper()}_API_KEY")
     key = model.api_key.get_secret_value() if model.api_key else exported
     return model.model_dump(exclude={"fallbacks"}) | {"api_key": key}

@@ -33,7 +33,7 @@ from nightdesk.router.machines import registry
 from nightdesk.router.outbox import sender
 from nightdesk.router.outbox.api_channel import ApiChannel
 from nightdesk.router.search import index
-from nightdesk.router.service_jobs import loop as errands
+from nightdesk.router.service_jobs import loop as service_jobs
 from nightdesk.router.service_jobs.mcp.loop import McpLoop
 from nightdesk.router.web.app import create_app
 from nightdesk.router.web.dashboard import login
@@ -78,7 +78,7 @@ class Process:
         address = settings.database_url.get_secret_value() if settings.database_url else data / "nightdesk.db"
         engine = create_engine(address, settings.watchdog.lease_seconds)
         # SQLite doesn't wait for its lock while a new file is being switched to WAL.
-        with nullcontext() if settings.database_url else folder.in_turn(data):
+        with nullcontext() if settings.database_url else folder.startup_lock(data):
             migrate(engine)
         engine.dispose()
         configure_mappers()  # or the first query would, in a transaction that has a time limit
@@ -143,7 +143,10 @@ class Process:
         )
         return create_app(service, connections.most()), [
             serve(sender.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home), sender.SLOTS),
-            serve(errands.ErrandLoop(channels.forges, vault, Proposals(self._data, settings).kinds), errands.SLOTS),
+            serve(
+                service_jobs.ServiceJobLoop(channels.forges, vault, Proposals(self._data, settings).kinds),
+                service_jobs.SLOTS,
+            ),
             serve(mcp, mcp.slots),
             keep_going(channels.run, self._holder),
             keep_going(agent_folder.keep_copying, store, self._data),

@@ -26,7 +26,7 @@ from nightdesk.shared.settings.main import Settings
 
 
 def run(data: Path, config: Path | None, seconds: float, *, as_json: bool) -> None:
-    with checking.last_act() as runner:
+    with checking.run_then_exit() as runner:
         with screen.progress(lambda: "Checking"):
             findings = _examine(runner, data, config, seconds)
         if as_json:

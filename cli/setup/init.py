@@ -30,7 +30,7 @@ _ADDRESS, _KEY = "models.api_base", "models.api_key"
 def run(data: Path, config: Path | None, given: Answers, seconds: int | None, *, ask: bool, force: bool) -> None:
     """Interview the user and write the settings. With no `seconds`, answers are validated but not tried."""
     file = Path(os.path.realpath(config or data / FILE))
-    with checking.last_act() as runner:
+    with checking.run_then_exit() as runner:
         if ask and not sys.stdin.isatty():
             raise UserError("init asks questions, and this is no terminal. Pass --yes, with flags for the answers")
         replace = _may_replace(file, ask=ask, force=force)

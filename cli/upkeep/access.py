@@ -52,7 +52,7 @@ def require_current(connection: sa.Connection) -> None:
         raise UserError("The store's schema is older than this version's. Start the service once, which migrates it")
 
 
-def feed(tx: Tx) -> None:
+def write_change_feed(tx: Tx) -> None:
     """Write the change feed, as `Store.write` does, but enqueue nothing: a service's sweep finds what is due."""
     tx.flush()
     if tx.changes:

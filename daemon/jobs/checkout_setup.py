@@ -88,7 +88,7 @@ async def _rehearse(
         names["control"] = str(sandbox.inside(root).control)
         script = utf8(_UNPACK.format_map({key: shlex.quote(name) for key, name in names.items()}) + command, "setup")
         clean.stage(_PROCESS, variables.prelude(clean, sandbox, frame, proxied=True) + script)
-        with clean.door.setting_up(setup.project):
+        with clean.access.setting_up(setup.project):
             await clean.wait(await clean.spawn(_PROCESS, time.time() + TIME_LIMIT_SECONDS), stop)
     finally:
         await clean.release()

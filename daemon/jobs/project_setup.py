@@ -39,7 +39,7 @@ async def run_once(session: Session, inside: Folders, stop: asyncio.Event, prelu
         return
     # A job could have changed any file that the command runs or reads.
     is_clean = working_copy.untouched(session.root).exists()
-    with session.door.setting_up("") if is_clean else contextlib.nullcontext():
+    with session.access.setting_up("") if is_clean else contextlib.nullcontext():
         if progress:
             process = await session.adopt(PROCESS, progress.deadline)
         else:
@@ -48,7 +48,7 @@ async def run_once(session: Session, inside: Folders, stop: asyncio.Event, prelu
             await _save(record, progress)
             process = await session.spawn(PROCESS, progress.deadline)
         progress.report = _report(await session.wait(process, stop))
-    session.machine.doors.report()
+    session.machine.network_access.report()
     with contextlib.suppress(OSError):  # on a full disk the next job reads the outcome again
         await _save(record, progress)
 

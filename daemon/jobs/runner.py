@@ -16,7 +16,7 @@ from nightdesk.daemon.jobs.files import Files
 from nightdesk.daemon.jobs.journal import Journal, Start
 from nightdesk.daemon.jobs.logs import secret_logs
 from nightdesk.daemon.jobs.session import Machine, Process, Session
-from nightdesk.daemon.jobs.thinker_bridge import Hatches
+from nightdesk.daemon.jobs.thinker_bridge import ThinkerBridges
 from nightdesk.daemon.personal.gate import Gate
 from nightdesk.daemon.protocol.frames import (
     MAX_OUTPUT_CHARS,
@@ -72,7 +72,7 @@ class Jobs:
         self.journal, self.gate = journal, gate
         self.on_result: Callable[[Id], None] = lambda job: None
         self._folder, self._sandbox, self._machine = sessions, sandbox, Machine.of(exposure, sessions.parent)
-        self.hatches, self.doors = Hatches(sessions), self._machine.doors
+        self.bridges, self.network_access = ThinkerBridges(sessions), self._machine.network_access
         self._sessions: dict[str, Session] = {}
         self._active: dict[Id, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -167,7 +167,7 @@ class Jobs:
             return await files.output(job.session, job.id, operation)
         await job.session.open(sandbox, public=frame.public)
         if frame.hatch:
-            self.hatches.open(frame.session)
+            self.bridges.open(frame.session)
         if isinstance(operation, Part):
             await in_thread(lambda: checkout_setup.keep(job.session, operation))
             return Result(job.id, "exited", 0)
@@ -185,8 +185,8 @@ class Jobs:
     ) -> Result | Process | None:
         session = job.session
         script = _script(operation) if isinstance(operation, Command) else b""
-        session.door.forget()  # the session may have been given secrets, or a project, since its last command
-        prelude = variables.prelude(session, sandbox, frame, proxied=self.doors.network.enabled)
+        session.access.forget()  # the session may have been given secrets, or a project, since its last command
+        prelude = variables.prelude(session, sandbox, frame, proxied=self.network_access.network.enabled)
         await project_setup.run_once(session, access.inside, job.stop, prelude)
         if session.is_over_a_limit:
             await session.open(sandbox, public=frame.public)
@@ -228,8 +228,8 @@ class Jobs:
 
     async def _wait_for_command(self, job: Job, process: Process) -> Result:
         result = await job.session.wait(process, job.stop)
-        self.doors.report()  # so that the record is whole when the result comes
-        return replace(result, refusals=job.session.door.refusals_since(job.admitted))
+        self.network_access.report()  # so that the record is whole when the result comes
+        return replace(result, refusals=job.session.access.refusals_since(job.admitted))
 
     async def _wait_for_write(self, job: Job, process: Process) -> Result:
         """Wait for a file operation. A Stop does not interrupt it, since that could leave half a file."""
@@ -253,7 +253,7 @@ class Jobs:
         for other in running:
             await other.ended.wait()
         await session.release()
-        self.hatches.close(Id(session.root.name))
+        self.bridges.close(Id(session.root.name))
 
     async def _end_leftovers(self, frame: Stop) -> None:
         await self._session(frame.session).end_leftovers(frame.job)
@@ -319,10 +319,10 @@ class Jobs:
 
 async def _preface(job: Job) -> bytes:
     """Return shell text that prints the setup's outcome and any warnings about limits before a command."""
-    warnings, is_cramped = await job.session.warnings()
+    warnings, must_free_disk = await job.session.warnings()
     notes = filter(None, [await project_setup.report(job.session, job.id), *warnings])
     text = "".join(f"printf '%s\\n' {shlex.quote(note)}\n" for note in notes)
-    return (text + ("ulimit -f 1024; " if is_cramped else "")).encode()
+    return (text + ("ulimit -f 1024; " if must_free_disk else "")).encode()
 
 
 def _secrets_of(job: Job) -> secret_logs.Secrets:

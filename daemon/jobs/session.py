@@ -12,9 +12,9 @@ from pathlib import Path
 from nightdesk.daemon.isolation import Exposure, Folders, RefusedError, Sandbox
 from nightdesk.daemon.jobs.logs import secret_logs
 from nightdesk.daemon.jobs.logs.output import Log
-from nightdesk.daemon.jobs.supervisor import Supervisor, last_words
+from nightdesk.daemon.jobs.supervisor import Supervisor, read_exit_report
 from nightdesk.daemon.network import index_settings
-from nightdesk.daemon.network.access import Door, Doors
+from nightdesk.daemon.network.access import NetworkAccess, SessionAccess
 from nightdesk.daemon.network.indexes import Indexes
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS, Id, JobState, Result
 from nightdesk.daemon.sandboxes.limits.limiter import Guard
@@ -41,14 +41,14 @@ class Machine:
     """What the sessions of a daemon share."""
 
     exposure: Exposure
-    doors: Doors
+    network_access: NetworkAccess
     indexes: Indexes
     watch: Watch
 
     @classmethod
     def of(cls, exposure: Exposure, data: Path) -> "Machine":
         indexes = Indexes(exposure)
-        return cls(exposure, Doors(exposure.network, indexes.targets), indexes, Watch(data))
+        return cls(exposure, NetworkAccess(exposure.network, indexes.targets), indexes, Watch(data))
 
 
 class Session:
@@ -67,8 +67,8 @@ class Session:
         return not self._supervisor and not self.turn.locked()
 
     @property
-    def door(self) -> Door:
-        return self.machine.doors.of(self.root.name)
+    def access(self) -> SessionAccess:
+        return self.machine.network_access.of(self.root.name)
 
     async def open(self, sandbox: Sandbox, *, public: bool) -> Supervisor:
         """Makes the workspace and the sandbox, unless they are there."""
@@ -80,7 +80,7 @@ class Session:
                 self.put("operations.new", script(library.name).encode())  # a sandbox outlives an upgrade
                 library.with_suffix(".new").replace(library)
             await self._supervisor.limit(sandbox, exposure.container, self.machine.watch)
-            await self._supervisor.serve_network(sandbox, self.machine.doors, public=public)
+            await self._supervisor.serve_network(sandbox, self.machine.network_access, public=public)
             return self._supervisor
         if self._guard and not self._guard.told:
             async with self._guard.ending:
@@ -94,20 +94,20 @@ class Session:
             await in_thread(lambda: working_copy.give(self.root, os.geteuid(), os.getegid()))
         self._supervisor = await Supervisor.start(self.root, sandbox, public=public)
         await self._supervisor.limit(sandbox, exposure.container, self.machine.watch, new=True)
-        await self._supervisor.serve_network(sandbox, self.machine.doors)
+        await self._supervisor.serve_network(sandbox, self.machine.network_access)
         return self._supervisor
 
     async def take_over(self, sandbox: Sandbox) -> None:
         """Restart the proxy and the limits of a sandbox that an earlier daemon started."""
         async with self.turn:
             if self._supervisor:
-                await self._supervisor.serve_network(sandbox, self.machine.doors)
+                await self._supervisor.serve_network(sandbox, self.machine.network_access)
                 await self._supervisor.limit(sandbox, self.machine.exposure.container, self.machine.watch)
 
     async def warnings(self) -> tuple[list[str], bool]:
         """Return what the next command must be told about limits, and whether it may write only small files."""
         untold, self._untold = self._untold, ""
-        if not (self._guard and await self.machine.watch.is_cramped(self._guard)):
+        if not (self._guard and await self.machine.watch.must_free_disk(self._guard)):
             return [untold], False
         held = f"holds {self._guard.disk // 2**20} MB, more than sandbox.disk_mb or the machine's disk has room for"
         return [untold, f"[This session {held}. Until a command has deleted some, no file can grow past 1 MB.]"], True
@@ -136,7 +136,7 @@ class Session:
         if self._supervisor:
             await self._supervisor.quit()
             self._supervisor = None
-        self.machine.doors.close(self.root.name)
+        self.machine.network_access.close(self.root.name)
         await self.mask_logs()
 
     def commands(self) -> list[Id]:
@@ -242,7 +242,7 @@ async def _with_output(result: Result, log: Log) -> Result:
 
 async def _watch(process: Process, alive: int, stop: asyncio.Event) -> tuple[bytes, JobState | None]:
     """Returns the runner's report, and the state that the job was halted with, if it was."""
-    report, stopping = asyncio.create_task(last_words(alive)), asyncio.create_task(stop.wait())
+    report, stopping = asyncio.create_task(read_exit_report(alive)), asyncio.create_task(stop.wait())
     try:
         timeout = None if process.deadline is None else max(0.001, process.deadline - time.time())
         await asyncio.wait([report, stopping], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from nightdesk.daemon.isolation import PROXY_PORT, Container, Exposure, Folders, Sandbox
-from nightdesk.daemon.network.access import Doors
+from nightdesk.daemon.network.access import NetworkAccess
 from nightdesk.daemon.network.proxy.server import Proxy
 from nightdesk.daemon.protocol.frames import JobState
 from nightdesk.daemon.sandboxes.limits.limiter import Guard
@@ -99,7 +99,7 @@ class Supervisor:
             self.guard, self._watch = guard, watch
             await watch.add(guard)
 
-    async def serve_network(self, sandbox: Sandbox, doors: Doors, *, public: bool = False) -> None:
+    async def serve_network(self, sandbox: Sandbox, network_access: NetworkAccess, *, public: bool = False) -> None:
         """Starts the sandbox's proxy. A repeat does nothing, but a sandbox that once had public work stays public."""
         if public and not self._record.public:
             record = replace(self._record, public=True)
@@ -108,7 +108,7 @@ class Supervisor:
             if self._proxy:
                 self._proxy.close()
                 await self._proxy.closed()
-        if self._listened or not (doors.network.enabled and self._pipes and sandbox.kind == self.kind):
+        if self._listened or not (network_access.network.enabled and self._pipes and sandbox.kind == self.kind):
             return
         self._listened = True
         try:
@@ -118,7 +118,7 @@ class Supervisor:
                 log.warning("Session %s has no network, as its proxy can't listen: %s", self._root.name, error)
             return
         if listener and self._pipes:
-            self._proxy = Proxy(listener, doors.of(self._root.name), public=self._record.public)
+            self._proxy = Proxy(listener, network_access.of(self._root.name), public=self._record.public)
         elif listener:
             listener.close()
 
@@ -188,7 +188,7 @@ class Supervisor:
                 answer.set_result(False)
 
 
-async def last_words(alive: int) -> bytes:
+async def read_exit_report(alive: int) -> bytes:
     """Waits on a job's FIFO until its runner reports the exit, or is gone."""
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     while True:

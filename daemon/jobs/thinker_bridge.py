@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 AT_ONCE = 16  # calls of one session; more are taken when they are repeated
 
 
-class Hatches:
+class ThinkerBridges:
     def __init__(self, sessions: Path) -> None:
         self._sessions = sessions
         self._fifos: dict[Id, int] = {}

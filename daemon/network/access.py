@@ -23,7 +23,7 @@ from nightdesk.daemon.network.addresses import (
     without_lookup,
 )
 from nightdesk.daemon.network.targets import Address, ProxyError, Target, address_refusal, name_refusal, private_kind
-from nightdesk.daemon.protocol.frames import Connections, Ground, Id, Knock, Outcome, Ruling
+from nightdesk.daemon.protocol.frames import Connections, Ground, HostDecision, HostQuestion, Id, Outcome
 
 log = logging.getLogger(__name__)
 
@@ -42,51 +42,51 @@ HasLeft = Callable[[], bool]
 
 @dataclass(frozen=True)
 class Passage:
-    ruling: Ruling
+    decision: HostDecision
     addresses: list[Address]  # the checked ones: connect to no other. Empty if only a company's proxy knows them
 
 
-class Doors:
+class NetworkAccess:
     """What all sessions' network access shares: the machine's limits, its package indexes and the service's link."""
 
     def __init__(self, network: Network, indexes: Callable[[], Awaitable[frozenset[Target]]]) -> None:
         self.network, self.indexes = network, indexes
-        self._send: Callable[[Knock | Connections], None] | None = None
-        self._doors: dict[str, Door] = {}
+        self._send: Callable[[HostQuestion | Connections], None] | None = None
+        self._network_access: dict[str, SessionAccess] = {}
         self._counts: Counter[tuple[Id, str, Outcome, str | None]] = Counter()
 
-    def of(self, session: str) -> "Door":
+    def of(self, session: str) -> "SessionAccess":
         """Return a session's access. A sandbox that rehearses a setup has its own, named with `REHEARSAL` added."""
-        if session not in self._doors:
-            self._doors[session] = Door(Id(session.removesuffix(REHEARSAL)), self)
-        return self._doors[session]
+        if session not in self._network_access:
+            self._network_access[session] = SessionAccess(Id(session.removesuffix(REHEARSAL)), self)
+        return self._network_access[session]
 
     def close(self, session: str) -> None:
-        self._doors.pop(session, None)
+        self._network_access.pop(session, None)
 
-    def connect(self, send: Callable[[Knock | Connections], None] | None) -> None:
+    def connect(self, send: Callable[[HostQuestion | Connections], None] | None) -> None:
         """Set how frames are sent, or None while the service is away. Decisions are kept until it is back."""
         self._send = send
         if send:
             self.report()
-            self.rethink()
+            self.forget_decisions()
 
     @property
     def is_connected(self) -> bool:
         return self._send is not None
 
-    def knock(self, frame: Knock) -> None:
+    def host_question(self, frame: HostQuestion) -> None:
         if self._send:
             self._send(frame)
 
-    def hear(self, ruling: Ruling) -> None:
-        for name in (ruling.session, ruling.session + REHEARSAL):
-            if door := self._doors.get(name):
-                door.hear(ruling)
+    def hear(self, decision: HostDecision) -> None:
+        for name in (decision.session, decision.session + REHEARSAL):
+            if access := self._network_access.get(name):
+                access.hear(decision)
 
-    def rethink(self) -> None:
-        for door in self._doors.values():
-            door.rethink()
+    def forget_decisions(self) -> None:
+        for access in self._network_access.values():
+            access.forget_decisions()
 
     def count(self, session: Id, host: str, outcome: Outcome, setup: str | None) -> None:
         if not self._counts:
@@ -100,13 +100,13 @@ class Doors:
             self._counts.clear()
 
 
-class Door:
+class SessionAccess:
     """Decides on one session's connections, and remembers the service's decisions and the latest refusals."""
 
-    def __init__(self, session: Id, doors: Doors) -> None:
-        self._session, self._doors = session, doors
-        self._rulings: dict[Key, Ruling] = {}
-        self._asked: dict[Knock, asyncio.Future[Ruling]] = {}
+    def __init__(self, session: Id, network_access: NetworkAccess) -> None:
+        self._session, self._network_access = session, network_access
+        self._decisions: dict[Key, HostDecision] = {}
+        self._asked: dict[HostQuestion, asyncio.Future[HostDecision]] = {}
         self._changed = asyncio.Event()
         self._project: str | None = None
         self._refusals: dict[str, float] = {}  # the latest, each with its time
@@ -121,8 +121,8 @@ class Door:
             yield
         finally:
             self._project = None
-            self._doors.report()  # before the next command asks about any host
-            self.rethink()
+            self._network_access.report()  # before the next command asks about any host
+            self.forget_decisions()
 
     @contextlib.asynccontextmanager
     async def passage(
@@ -146,7 +146,7 @@ class Door:
         is_public = seems_public or await self._at_index(target, addresses)
         self._count(target.host, "allowed", project if is_public else None)
         async with asyncio.timeout(None) as cut:
-            watcher = asyncio.create_task(self._watch(target, passage.ruling, changed, cut))
+            watcher = asyncio.create_task(self._watch(target, passage.decision, changed, cut))
             try:
                 yield passage
             finally:
@@ -163,47 +163,47 @@ class Door:
     def refusals_since(self, moment: float) -> list[str]:
         return [reason for reason, last in self._refusals.items() if last >= moment]
 
-    def hear(self, ruling: Ruling) -> None:
-        key = ruling.host, ruling.ground
-        for knock in [each for each in self._asked if (each.host, each.ground) == key]:
-            self._asked.pop(knock).set_result(ruling)
-            if ruling.access in ("open", "downloads"):
-                self._rulings[key] = ruling
+    def hear(self, decision: HostDecision) -> None:
+        key = decision.host, decision.ground
+        for host_question in [each for each in self._asked if (each.host, each.ground) == key]:
+            self._asked.pop(host_question).set_result(decision)
+            if decision.access in ("open", "downloads"):
+                self._decisions[key] = decision
 
     def forget(self) -> None:
         """Drop the stored decisions, so that the service is asked again about new connections."""
-        self._rulings.clear()
+        self._decisions.clear()
 
-    def rethink(self) -> None:
+    def forget_decisions(self) -> None:
         """Drop the stored decisions, and ask again about open and waiting connections too."""
         self.forget()
-        for knock in self._asked:
-            self._doors.knock(knock)
+        for host_question in self._asked:
+            self._network_access.host_question(host_question)
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def _admit(self, target: Target, has_left: HasLeft, *, public: bool, relayed: bool) -> Passage:
         """Return the decision and the addresses to use. Only an allowed name is looked up: a lookup can leak data."""
-        if refusal := name_refusal(self._doors.network, target):
+        if refusal := name_refusal(self._network_access.network, target):
             raise ProxyError(403, refusal)
-        ground = self._ground(is_index := target in await self._doors.indexes())
+        ground = self._ground(is_index := target in await self._network_access.indexes())
         is_index &= not public  # a public session gets no private address, even an index's
         if (known := without_lookup(target)) and not is_index:  # nobody is asked about what no answer could allow
             self._permitted(target, known, public=public)
-        decision = functools.partial(self._decision, target.host, has_left)
-        ruling = await decision(ground)
+        decide = functools.partial(self._decide, target.host, has_left)
+        decision = await decide(ground)
         addresses = await (look_up_relayed(target) if relayed else look_up(target))
-        vouched = ruling.named or ruling.ground == "setup"
+        vouched = decision.named or decision.ground == "setup"
         if not addresses:
-            if (refusal := unresolved_refusal(self._doors.network, target, public=public)) and not is_index:
+            if (refusal := unresolved_refusal(self._network_access.network, target, public=public)) and not is_index:
                 raise ProxyError(403, refusal)
-            return Passage(await decision("mirror") if refusal and not vouched else ruling, [])
+            return Passage(await decide("mirror") if refusal and not vouched else decision, [])
         try:
-            return Passage(ruling, self._permitted(target, addresses, public=public))
+            return Passage(decision, self._permitted(target, addresses, public=public))
         except ProxyError:
             if public or not (is_index or vouched) or not (mirror := await self._at_index(target, addresses)):
                 raise
-        return Passage(ruling if vouched else await decision("mirror"), mirror)
+        return Passage(decision if vouched else await decide("mirror"), mirror)
 
     def _keep(self, reason: str) -> None:
         self._refusals.pop(reason, None)
@@ -212,17 +212,17 @@ class Door:
     def _count(self, host: str, outcome: Outcome, setup: str | None = None) -> None:
         if len(self._counted) < COUNTED:
             self._counted.add(host)
-        self._doors.count(self._session, host if host in self._counted else OTHER_HOSTS, outcome, setup)
+        self._network_access.count(self._session, host if host in self._counted else OTHER_HOSTS, outcome, setup)
 
     def _ground(self, is_index: bool) -> Ground | None:
         if self._project is not None:
             return "setup"
-        if self._doors.network.allow_hosts or not self._doors.network.asks:
+        if self._network_access.network.allow_hosts or not self._network_access.network.asks:
             return "machine"
         return "index" if is_index else None
 
     def _permitted(self, target: Target, addresses: list[Address], *, public: bool) -> list[Address]:
-        network = self._doors.network
+        network = self._network_access.network
         verdicts = {each: address_refusal(network, target, each, own=is_own(each), public=public) for each in addresses}
         if permitted := [address for address, verdict in verdicts.items() if not verdict]:
             return permitted
@@ -231,12 +231,12 @@ class Door:
     async def _at_index(self, target: Target, addresses: list[Address]) -> list[Address]:
         """Return those of the addresses that serve one of the machine's package indexes, which are often private."""
         served: set[Address] = set()
-        for index in await self._doors.indexes():
+        for index in await self._network_access.indexes():
             with contextlib.suppress(OSError):
                 served.update(await look_up(index) if index.port == target.port else ())
         return [address for address in addresses if address in served]
 
-    async def _decision(self, host: str, has_left: HasLeft, ground: Ground | None) -> Ruling:
+    async def _decide(self, host: str, has_left: HasLeft, ground: Ground | None) -> HostDecision:
         """Return the decision that allows the host, waiting for a person as long as the service says, or raise.
 
         A client may give up sooner. Its job is then told why, and its request is never sent, as it may be repeated.
@@ -244,51 +244,51 @@ class Door:
         waited_for = ""
         while True:
             changed = self._changed
-            ruling = await self._ruling(host, ground)
+            decision = await self._decision(host, ground)
             self._refusals.pop(waited_for, None)
-            if ruling.access in ("open", "downloads"):
+            if decision.access in ("open", "downloads"):
                 if waited_for and has_left():
                     raise ProxyError(403, f"{host} is allowed now, but the program had given up waiting. Try again")
-                return ruling
-            if ruling.access == "refused":
-                raise ProxyError(403, ruling.reason)
-            self._keep(waited_for := ruling.reason)
-            deadline = time.monotonic() + ruling.wait_seconds
+                return decision
+            if decision.access == "refused":
+                raise ProxyError(403, decision.reason)
+            self._keep(waited_for := decision.reason)
+            deadline = time.monotonic() + decision.wait_seconds
             while not changed.is_set():
                 if time.monotonic() >= deadline or has_left():
-                    raise ProxyError(403, ruling.reason)
+                    raise ProxyError(403, decision.reason)
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), LOOK_SECONDS)
 
-    async def _ruling(self, host: str, ground: Ground | None, *, asks: bool = True) -> Ruling:
-        if ruling := self._rulings.get((host, ground)):
-            return ruling
-        if (knock := Knock(self._session, host, ground, asks)) not in self._asked:
-            self._asked[knock] = asyncio.get_running_loop().create_future()
-            self._doors.knock(knock)
-        answer, own = self._asked[knock], ground in ("machine", "setup")
+    async def _decision(self, host: str, ground: Ground | None, *, asks: bool = True) -> HostDecision:
+        if decision := self._decisions.get((host, ground)):
+            return decision
+        if (host_question := HostQuestion(self._session, host, ground, asks)) not in self._asked:
+            self._asked[host_question] = asyncio.get_running_loop().create_future()
+            self._network_access.host_question(host_question)
+        answer, own = self._asked[host_question], ground in ("machine", "setup")
         for waited in range(1, ANSWER_SECONDS + 1):
             if (await asyncio.wait([answer], timeout=1))[0]:
                 return answer.result()
             # A service that is only slow is waited for, since its decision brings the host's secrets.
-            if own and waited >= OWN_GROUND_SECONDS and not self._doors.is_connected:
+            if own and waited >= OWN_GROUND_SECONDS and not self._network_access.is_connected:
                 break
         if own:
-            return Ruling(self._session, host, ground, "open")
+            return HostDecision(self._session, host, ground, "open")
         raise ProxyError(503, f"the service did not say in time whether {host} is allowed. Try again")
 
-    async def _watch(self, target: Target, granted: Ruling, changed: asyncio.Event, cut: asyncio.Timeout) -> None:
+    async def _watch(self, target: Target, granted: HostDecision, changed: asyncio.Event, cut: asyncio.Timeout) -> None:
         while True:
             await changed.wait()
             changed = self._changed
             if not await self._still_holds(target, granted):
                 return cut.reschedule(0)
 
-    async def _still_holds(self, target: Target, granted: Ruling) -> bool:
+    async def _still_holds(self, target: Target, granted: HostDecision) -> bool:
         if granted.ground == "setup" and self._project is None:
             return False
         try:
-            now = await self._ruling(target.host, granted.ground, asks=False)
+            now = await self._decision(target.host, granted.ground, asks=False)
         except ProxyError:
             return False
         return now.access in (granted.access, "open") and granted.secrets == now.secrets

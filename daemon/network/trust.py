@@ -37,7 +37,7 @@ def machines_authorities() -> str:
     return "".join(f"{certificate}\n" for certificate in dict.fromkeys(found))
 
 
-async def verifier() -> ssl.SSLContext:
+async def client_context() -> ssl.SSLContext:
     def once() -> ssl.SSLContext:
         with _loading:
             return _verifier()
@@ -57,7 +57,7 @@ def _verifier() -> ssl.SSLContext:
 
 
 @functools.lru_cache(64)
-def presenter(certificate: str) -> ssl.SSLContext:
+def server_context(certificate: str) -> ssl.SSLContext:
     """Return the TLS context in which the proxy presents this certificate. `ssl` reads a key only from a file."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.set_alpn_protocols(["http/1.1"])

@@ -286,7 +286,7 @@ class Return:
 
 
 @dataclass(frozen=True)
-class Knock:
+class HostQuestion:
     """A process of the session wants to connect to this host. Its name has not been looked up."""
 
     session: Id
@@ -296,23 +296,23 @@ class Knock:
 
 
 @dataclass(frozen=True)
-class Ruling:
-    """Answers the `Knock` with the same first three fields. One that lets it through holds until `Rethink`."""
+class HostDecision:
+    """Answers the `HostQuestion` with the same first three fields. A yes holds until `ForgetDecisions`."""
 
     session: Id
     host: str
     ground: Ground | None
     access: Access
     reason: str = ""  # for the Worker: why it can't connect, or can only download
-    wait_seconds: float = 0  # for a `Rethink`, before a pending connection is refused
+    wait_seconds: float = 0  # for a `ForgetDecisions`, before a pending connection is refused
     named: bool = False  # the host is on a list, and does not owe its access to an open network
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # the real values, by placeholder
     certificate: str = field(default="", repr=False)  # PEM, with its key, if the proxy is to open TLS
 
 
 @dataclass(frozen=True)
-class Rethink:
-    """What is allowed has changed, so every `Ruling` is void."""
+class ForgetDecisions:
+    """What is allowed has changed, so every `HostDecision` is void."""
 
 
 @dataclass(frozen=True)
@@ -326,8 +326,8 @@ class Connections:
     setup: str | None = None  # the project whose setup made them, if the host is public. "" is the workspace
 
 
-FromMachine = Hello | Instructions | Indexes | Result | Asking | Call | Knock | Connections
-FromService = Welcome | Strays | Refused | Run | Stop | Answer | Ack | Return | Ruling | Rethink
+FromMachine = Hello | Instructions | Indexes | Result | Asking | Call | HostQuestion | Connections
+FromService = Welcome | Strays | Refused | Run | Stop | Answer | Ack | Return | HostDecision | ForgetDecisions
 
 
 def encode(frame: FromMachine | FromService) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import select
 
-from nightdesk.daemon.protocol.frames import Ruling
+from nightdesk.daemon.protocol.frames import HostDecision
 from nightdesk.router.access.masking import Whole
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.host_patterns import matches
@@ -61,18 +61,18 @@ class Vault:
         """Return the placeholders that a job gets for the secrets that have hosts."""
         return {secret.name: self._placeholder(secret) for secret in grants.usable_by(tx, session) if secret.hosts}
 
-    def equip(self, tx: Tx, session: Session, ruling: Ruling) -> Ruling:
+    def add_credentials(self, tx: Tx, session: Session, decision: HostDecision) -> HostDecision:
         """Add the host's secrets to the decision, and a certificate if the proxy has to read the requests."""
-        if ruling.access not in ("open", "downloads"):
-            return ruling
+        if decision.access not in ("open", "downloads"):
+            return decision
         secrets = {
             self._placeholder(secret): self._open(secret)
             for secret in grants.usable_by(tx, session)
-            if any(matches(pattern, ruling.host) for pattern in secret.hosts)
+            if any(matches(pattern, decision.host) for pattern in secret.hosts)
         }
-        if not secrets and ruling.access == "open":
-            return ruling
-        return replace(ruling, secrets=secrets, certificate=self.authority.issue(ruling.host, tx.now))
+        if not secrets and decision.access == "open":
+            return decision
+        return replace(decision, secrets=secrets, certificate=self.authority.issue(decision.host, tx.now))
 
     def to_mask(self, tx: Tx, space: str) -> list[tuple[str, str]]:
         """Return the space's secrets as (name, value). Retired ones count: a workspace or log may still hold them."""

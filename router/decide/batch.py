@@ -92,7 +92,7 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
             break
         lines[trigger] = line
     triggers = sorted(lines, key=lambda trigger: trigger.id)
-    forwarded = tx.rows(Trigger, unnoted=True, space=owner.space, limit=_FORWARDS)
+    forwarded = tx.rows(Trigger, router_unaware=True, space=owner.space, limit=_FORWARDS)
     context: list[Event] = [{"kind": "clock", "now": schedules.when(tx.now, settings.zone)}]
     if names := list(repositories.granted(settings, owner.space)):
         context.append({"kind": "repositories", "workers_can_check_out": names[:_SESSIONS]})

@@ -74,7 +74,7 @@ class Decision:
                 self._say(asker.thread, text, [] if self._recalling else [asker])
         handed = {trigger.thread for trigger in self._batch if trigger.thread.live_session}
         if handed:
-            dispatch.catch_up(self._tx, handed, self._ids, delay)
+            dispatch.forward_pending(self._tx, handed, self._ids, delay)
         self._settle_the_rest()
         return [results[index] for index in range(len(calls))]
 
@@ -254,7 +254,7 @@ class Decision:
             elif not trigger.urgent:
                 trigger.state, trigger.reason = "ignored", "overheard"
             elif trigger.corrected:
-                give_up(self._tx, trigger, "my model gave no usable decision")
+                end_without_model(self._tx, trigger, "my model gave no usable decision")
             else:
                 trigger.corrected = True
 
@@ -325,7 +325,7 @@ def _text(tool: Reply) -> str:
     return (tool.text or "").strip()
 
 
-def give_up(tx: Tx, trigger: Trigger, cause: str, *, quote: bool = True) -> None:
+def end_without_model(tx: Tx, trigger: Trigger, cause: str, *, quote: bool = True) -> None:
     """End a trigger with no model: a report is passed on as written, and a request gets a failure notice."""
     if trigger.is_report:
         trigger.state, trigger.reason = "answered", f"passed on as written: {cause}"

@@ -72,7 +72,7 @@ def dispatch(
 def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, after_report: bool) -> None:
     if pulls.is_follower(session) and not tx.first(InboxItem, session_id=session.id, kind="task"):
         raise ToolError(f"{session.ref} only waits for reviews and CI on its pull request. Reply or dispatch.")
-    if pulls.is_kept_apart(session):
+    if pulls.is_private_follower(session):
         raise ToolError(f"{session.ref} answers a pull request's readers, and hears only them. Reply or dispatch.")
     if not all(inbox.accepts(session, trigger) for trigger in triggers):
         raise ToolError(f"{session.ref} can't take these triggers from their senders. Reply or dispatch.")
@@ -113,14 +113,14 @@ def attach(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
         inbox.forward(tx, session, trigger)
 
 
-def catch_up(tx: Tx, threads: set[Thread], batch: Sequence[int], delay: float) -> None:
+def forward_pending(tx: Tx, threads: set[Thread], batch: Sequence[int], delay: float) -> None:
     """Forward what came in on newly owned threads while the Router was deciding, and talk that it passed over."""
     query = select(Trigger).where(Trigger.state == "pending", Trigger.thread_id.in_(t.id for t in threads))
     fresh = query.where(Trigger.id.not_in(batch) | ~Trigger.addressed, Trigger.kind != "report", ~Trigger.handed_back)
     for trigger in tx.scalars(fresh.order_by(Trigger.id)).all():
         if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
             inbox.forward(tx, session, trigger, delay=delay)
-            trigger.unnoted = True
+            trigger.router_unaware = True
 
 
 def _check_machine(tx: Tx, name: str, space: str, requester: str, triggers: Sequence[Trigger]) -> None:

@@ -17,7 +17,7 @@ from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner
 from nightdesk.shared.domain.calls.summarizer import Summarizer
-from nightdesk.shared.domain.team.persona import Voice
+from nightdesk.shared.domain.team.persona import PromptBuilder
 from nightdesk.shared.model.models import Answer, Models, Prompt, Question
 from nightdesk.shared.model.provider import Bill, ModelError
 from nightdesk.shared.settings.main import Settings
@@ -45,8 +45,8 @@ def prompt(settings: Settings) -> Prompt:
     return Prompt("router", system, TOOLS.offered(settings), CONTEXT_TOKENS)
 
 
-def voice(models: Models, settings: Settings) -> Voice:
-    return Voice(models, prompt(settings), settings.name)
+def prompt_builder(models: Models, settings: Settings) -> PromptBuilder:
+    return PromptBuilder(models, prompt(settings), settings.name)
 
 
 class RouterLoop:
@@ -54,7 +54,7 @@ class RouterLoop:
 
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._settings = models, settings
-        self._voice = voice(models, settings)
+        self._prompt_builder = prompt_builder(models, settings)
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
 
     async def run(self, turn: Turn) -> None:
@@ -83,8 +83,8 @@ class RouterLoop:
         state.abandon(tx, owner, GAVE_UP)
 
     def _next(self, tx: Tx, owner: Owner, slow: list[Batch]) -> tuple[Prompt, Batch | None, bool]:
-        prompt, meter = self._voice.read(tx)
-        batch = state.next_batch(tx, owner, self._settings, meter, slow)
+        prompt, estimator = self._prompt_builder.read(tx)
+        batch = state.next_batch(tx, owner, self._settings, estimator, slow)
         return prompt, batch, owner.lease_until is None
 
     async def _conclude(self, turn: Turn, batch: Batch, outcome: Answer | ModelError) -> bool:
@@ -135,7 +135,7 @@ class RouterLoop:
                 await provider.probe(prompt.system, prompt.tools, call.bill)
             except ModelError as error:
                 if error.timed_out:
-                    await turn.write(state.model_is_silent, error)
+                    await turn.write(state.pause_for_provider, error)
                 continue
             if time.monotonic() - asked <= patience:
                 break

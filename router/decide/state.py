@@ -7,7 +7,7 @@ from sqlalchemy import Select, select, update
 
 from nightdesk.router.decide import batch as batches
 from nightdesk.router.decide.batch import Batch
-from nightdesk.router.decide.decision import Decision, Found, give_up
+from nightdesk.router.decide.decision import Decision, Found, end_without_model
 from nightdesk.shared.base import metrics
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.db.database import Tx
@@ -16,31 +16,33 @@ from nightdesk.shared.domain.calls import model_retries, withholding
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import budgets
 from nightdesk.shared.domain.work.budgets import Refusal
-from nightdesk.shared.model.models import Answer, Meter
+from nightdesk.shared.model.models import Answer, CostEstimator
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 
 
-def next_batch(tx: Tx, owner: Owner, settings: Settings, meter: Meter, slow: Sequence[Batch] = ()) -> Batch | None:
+def next_batch(
+    tx: Tx, owner: Owner, settings: Settings, estimator: CostEstimator, slow: Sequence[Batch] = ()
+) -> Batch | None:
     """Return the batch to decide now. If there is none, and no `slow` call is under way, park the Router."""
     candidates, retry_at = batches.pending(tx, owner.space, slow)
-    company = settings.router.batch_seconds
-    times = [tx.now if t.urgent or t.failures else t.created_at + company for t in candidates]
+    batch_delay = settings.router.batch_seconds
+    times = [tx.now if t.urgent or t.failures else t.created_at + batch_delay for t in candidates]
     if (due_at := min(times, default=None)) is None or due_at > tx.now:
         if not slow:
             owners.park(tx, owner, min(filter(None, (due_at, retry_at)), default=None))
         return None
-    batch, asked = batches.compose(tx, owner, candidates, meter.room, settings), any(t.urgent for t in candidates)
+    batch, asked = batches.compose(tx, owner, candidates, estimator.room, settings), any(t.urgent for t in candidates)
     granted = budgets.reserve(
-        tx, owner, settings.budget, meter.estimate(batch.history, batch.events), unasked=not asked
+        tx, owner, settings.budget, estimator.estimate(batch.history, batch.events), unasked=not asked
     )
     if not isinstance(granted, Refusal):
         return replace(batch, usage=granted.id, probe=model_retries.is_worth_a_probe(owner, settings.models.attempts))
     if granted.spent and not asked:  # requests that wait for another try still have their share
         for trigger in tx.scalars(_pending(owner).where(~Trigger.addressed, Trigger.kind != "report")).all():
             _pass_over(trigger)
-        return next_batch(tx, owner, settings, meter, slow)
+        return next_batch(tx, owner, settings, estimator, slow)
     if not slow:
         if granted.spent:
             _handle_without_budget(tx, owner)
@@ -60,7 +62,7 @@ def _handle_without_budget(tx: Tx, owner: Owner) -> None:
     """Do what needs no budget: reports go out as written, talk is ignored, and requests are told to wait."""
     for trigger in tx.scalars(_pending(owner)).all():
         if trigger.is_report:
-            give_up(tx, trigger, "the budget is spent")
+            end_without_model(tx, trigger, "the budget is spent")
         elif trigger.addressed:
             budgets.tell(tx, trigger.thread, trigger.sender)
         else:
@@ -81,7 +83,7 @@ def commit(tx: Tx, owner: Owner, batch: Batch, answer: Answer, settings: Setting
     for call, result in zip(calls, results, strict=True):
         steps.record_result(tx, owner, call, result)
     if batch.noted and not answer.afresh:
-        tx.execute(update(Trigger).where(Trigger.id.in_(batch.noted)).values(unnoted=False))
+        tx.execute(update(Trigger).where(Trigger.id.in_(batch.noted)).values(router_unaware=False))
 
 
 def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings: Settings) -> bool:
@@ -89,7 +91,7 @@ def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings
     budgets.settle(tx, batch.usage, error)
     model_retries.note(tx, owner, error)
     if model_retries.holds_up_everyone(error) or (error.isolated is None and len(batch.triggers) > 1):
-        owners.back_off(tx, owner, model_is_silent(tx, owner, error))
+        owners.back_off(tx, owner, pause_for_provider(tx, owner, error))
         return False
     if error.isolated is not None:
         model_retries.resume(tx, owner)
@@ -100,13 +102,13 @@ def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings
     return True
 
 
-def model_is_silent(tx: Tx, owner: Owner, error: ModelError) -> float:
+def pause_for_provider(tx: Tx, owner: Owner, error: ModelError) -> float:
     """Pause the Router and return the seconds until the next try. In a long pause, reports go out as written."""
     pause = model_retries.pause(tx, owner, error)
-    if model_retries.lasts(pause, tx.now + error.retry_after):
+    if model_retries.is_worth_telling(pause, tx.now + error.retry_after):
         for trigger in tx.scalars(_pending(owner).where(Trigger.addressed | (Trigger.kind == "report"))).all():
             if trigger.is_report:
-                give_up(tx, trigger, "the Router is paused")
+                end_without_model(tx, trigger, "the Router is paused")
             else:
                 model_retries.tell(tx, [trigger.thread], pause)
     return pause.until - tx.now
@@ -116,7 +118,7 @@ def _failed_alone(tx: Tx, owner: Owner, trigger: Trigger, error: ModelError, att
     """Give up on a trigger whose call failed, or set the time of its next try."""
     hopeless = model_retries.is_hopeless(error, trigger.failures, attempts, timed_out_before=trigger.failures > 1)
     if hopeless or (trigger.is_report and trigger.failures > 2):  # a report can go out as written
-        give_up(tx, trigger, model_retries.CAUSES[error.failure], quote=error.failure != "declined")
+        end_without_model(tx, trigger, model_retries.CAUSES[error.failure], quote=error.failure != "declined")
         # Or it would fail the thread's next task too, as part of what was said earlier.
         if error.failure == "declined" or not (trigger.is_report or error.failure == "too_long"):
             withholding.withhold(tx, trigger, "refused", by=owner)
@@ -129,5 +131,5 @@ def _failed_alone(tx: Tx, owner: Owner, trigger: Trigger, error: ModelError, att
 def abandon(tx: Tx, owner: Owner, cause: str) -> None:
     """Fail the batch that is next in line, and go on with what lies behind it."""
     for trigger in batches.pending(tx, owner.space)[0]:
-        give_up(tx, trigger, cause)
+        end_without_model(tx, trigger, cause)
     owners.park(tx, owner, tx.now)

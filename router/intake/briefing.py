@@ -27,7 +27,7 @@ def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
     for event in (brief, *rest, *skills.events(tx, session.space), about):
         inbox.put(tx, session, "task", event)
     checkout = {"type": "checkout", "source": pull.source, "repository": pull.repository, "ref": None, "first": True}
-    jobs.errand(tx, session, checkout).announce = True
+    jobs.create_service_job(tx, session, checkout).announce = True
 
 
 def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:

@@ -27,5 +27,5 @@ def reset(tx: Tx, trigger: Trigger, settings: Idle) -> None:
 def rest(tx: Tx, owner: Owner, settings: Idle) -> None:
     """Park for twice as long as last time. The agent's own thoughts are not news, or it would never slow down."""
     owner.rests += 1
-    owners.progressed(owner)
+    owners.reset_failures(owner)
     owners.park(tx, owner, tx.now + min(settings.first_seconds * 2 ** min(owner.rests, 40), settings.longest_seconds))

@@ -184,13 +184,13 @@ def _pass_over_failures(tx: Tx, thread: Thread) -> None:
 
 
 def _send_on(tx: Tx, trigger: Trigger, settings: Settings) -> None:
-    company = settings.router.batch_seconds
+    batch_delay = settings.router.batch_seconds
     halt.tell(tx, trigger)
     idle_clock.reset(tx, trigger, settings.idle)
     if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
         briefing.brief_follower(tx, session, settings)
-        inbox.forward(tx, session, trigger, delay=company)
-        trigger.unnoted, reader = True, owners.of_session(tx, session)
+        inbox.forward(tx, session, trigger, delay=batch_delay)
+        trigger.router_unaware, reader = True, owners.of_session(tx, session)
     else:
-        owners.wake(tx, reader := owners.of_router(tx, trigger.space), 0 if trigger.urgent else company)
-    model_retries.tell_newcomer(tx, reader, trigger)
+        owners.wake(tx, reader := owners.of_router(tx, trigger.space), 0 if trigger.urgent else batch_delay)
+    model_retries.tell_new_request(tx, reader, trigger)

@@ -19,14 +19,14 @@ _RECORDED = 20  # missed times of one schedule that are recorded one by one
 
 
 async def keep_time(store: Store, broker: Broker, settings: Settings) -> None:
-    with broker.subscribe(schedules.TOPIC) as bell:
+    with broker.subscribe(schedules.TOPIC) as wakeup:
         while True:
             due, left = await store.read(_due)
             for number in due:
                 with surviving(f"The schedule {Schedule.ref_of(number)}"):  # one that fails holds up no other
                     await store.write(fire, settings, Schedule.id == number)
             # A lease is how soon a jump of the clock is noticed. One that has just fired may be the next.
-            await bell.next(min(left, settings.watchdog.lease_seconds, 1 if due else inf))
+            await wakeup.next(min(left, settings.watchdog.lease_seconds, 1 if due else inf))
 
 
 def fire(tx: Tx, settings: Settings, *only: ColumnElement[bool]) -> None:

@@ -62,7 +62,7 @@ def masked(tx: Tx, session: Session, host: str, vault: Vault) -> str:
     return masking.mask(f" {host} ", secrets).strip()
 
 
-def pending(host: str, question: Approval) -> str:
+def pending_notice(host: str, question: Approval) -> str:
     return (
         f"{host} is not allowed yet. {question.approver} has been asked, in {question.ref}, and an event will bring "
         "the answer. Wait for it and then try again, or do without"
@@ -75,7 +75,7 @@ def with_refusals(tx: Tx, result: Result) -> Result:
     Among the steps of service jobs only a checkout's get this, since the Worker reads no others.
     """
     job = tx.find(Job, result.job.partition("-")[0])
-    if not job or (job.errand_id and tx.get_one(Job, job.errand_id).operation["type"] != "checkout"):
+    if not job or (job.step_of and tx.get_one(Job, job.step_of).operation["type"] != "checkout"):
         return result
     reasons = [*result.refusals, *(_asked_meanwhile(tx, job) if job.operation["type"] == "command" else ())]
     if not (told := [reason for reason in dict.fromkeys(reasons) if reason not in result.output][-_TOLD:]):
@@ -89,7 +89,7 @@ def _asked_meanwhile(tx: Tx, job: Job) -> Iterator[str]:
     for row in tx.rows(Connection, session_id=job.session_id):
         question = tx.get(Approval, row.approval_id) if row.approval_id else None
         if question and question.state == "pending" and question.created_at >= job.created_at:
-            yield pending(row.host, question)
+            yield pending_notice(row.host, question)
 
 
 def _allow_for_project(tx: Tx, session: Session, host: str, project: str) -> None:

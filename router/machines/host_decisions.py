@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sqlalchemy import func, select
 
-from nightdesk.daemon.protocol.frames import Knock, Ruling
+from nightdesk.daemon.protocol.frames import HostDecision, HostQuestion
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.machines import connections
 from nightdesk.shared.base import spaces
@@ -21,24 +21,31 @@ MOST_HOSTS = 10  # in one question, so that a person reads them all
 _SHOWN_COMMANDS, _COMMAND_CHARS = 5, 1000
 
 
-def rule(tx: Tx, machine: str, knock: Knock, sandbox: Sandbox, vault: Vault) -> Ruling | None:
+def decide_connection(
+    tx: Tx, machine: str, host_question: HostQuestion, sandbox: Sandbox, vault: Vault
+) -> HostDecision | None:
     """Return the decision on a connection, or None if a person has to be asked."""
-    refused = Ruling(knock.session, knock.host, knock.ground, "refused")
-    if not (session := connections.session_on(tx, machine, knock.session)):
+    refused = HostDecision(host_question.session, host_question.host, host_question.ground, "refused")
+    if not (session := connections.session_on(tx, machine, host_question.session)):
         return replace(refused, reason="the service does not know this session")
-    if ruling := _by_the_lists(tx, session, refused, sandbox):
-        return vault.equip(tx, session, ruling)
-    if (question := _question_about(tx, session, knock.host)) and question.state == "pending":
+    if decision := _by_the_lists(tx, session, refused, sandbox):
+        return vault.add_credentials(tx, session, decision)
+    if (question := _question_about(tx, session, host_question.host)) and question.state == "pending":
         left = max(0, question.created_at + WAIT_SECONDS - tx.now)
-        return replace(refused, access="pending", reason=connections.pending(knock.host, question), wait_seconds=left)
-    if cause := _why_not_ask(tx, session, knock.host, vault):
-        return replace(refused, reason=f"{knock.host} is not allowed, and {cause}")
+        return replace(
+            refused,
+            access="pending",
+            reason=connections.pending_notice(host_question.host, question),
+            wait_seconds=left,
+        )
+    if cause := _why_not_ask(tx, session, host_question.host, vault):
+        return replace(refused, reason=f"{host_question.host} is not allowed, and {cause}")
     return None
 
 
-def ask(tx: Tx, machine: str, knocks: list[Knock], sandbox: Sandbox, vault: Vault) -> None:
+def ask_person(tx: Tx, machine: str, host_questions: list[HostQuestion], sandbox: Sandbox, vault: Vault) -> None:
     """Ask one question for a task's hosts, or join one that covers them. It outlasts the fork that wanted them."""
-    unruled = [each for each in knocks if not rule(tx, machine, each, sandbox, vault)]
+    unruled = [each for each in host_questions if not decide_connection(tx, machine, each, sandbox, vault)]
     askers = [
         (session, each.host) for each in unruled if (session := connections.session_on(tx, machine, each.session))
     ]
@@ -70,7 +77,7 @@ def _shared_question(tx: Tx, task: Session, wanted: list[str]) -> Approval | Non
     return next((each for each in pending if {*wanted} <= {*each.proposal.get("hosts", [])}), None)
 
 
-def _by_the_lists(tx: Tx, session: Session, refused: Ruling, sandbox: Sandbox) -> Ruling | None:
+def _by_the_lists(tx: Tx, session: Session, refused: HostDecision, sandbox: Sandbox) -> HostDecision | None:
     host, ground = refused.host, refused.ground
     opened = replace(refused, access="open", named=True)
     if sandbox.network == "none" and ground != "machine":
@@ -147,10 +154,10 @@ def _shown(job: Job) -> str | None:
     operation = job.operation
     if server := operation.get("serves"):
         return f"$ {clip(operation['as'][0], _COMMAND_CHARS)}  # the MCP server {server}"
-    if job.errand_id:
+    if job.step_of:
         return None
     if operation["type"] == "command":
         return f"$ {clip(operation.get('command', ''), _COMMAND_CHARS)}"
     if operation["type"] == "page":
         return f"fetch {clip(operation.get('url', ''), _COMMAND_CHARS)}"
-    return f"({operation['type']})" if job.errand and operation["type"] != "mcp" else None
+    return f"({operation['type']})" if job.by_service and operation["type"] != "mcp" else None

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from nightdesk.daemon.protocol.frames import Knock, Rethink, Ruling
+from nightdesk.daemon.protocol.frames import ForgetDecisions, HostDecision, HostQuestion
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.machines import connections, host_decisions
 from nightdesk.shared.base.broker import Broker
@@ -16,61 +16,74 @@ _ABOUT_TO_ASK = "{} is not allowed yet. Connect with a longer timeout, so that a
 _MOST_AT_ONCE = 2048  # twice the connections that a daemon serves
 
 
-class Knocks:
+class HostQuestions:
     def __init__(
         self,
         store: Store,
         settings: Settings,
         vault: Vault,
         machine: str,
-        send: Callable[[Ruling | Rethink], Awaitable[None]],
+        send: Callable[[HostDecision | ForgetDecisions], Awaitable[None]],
     ) -> None:
         self._store, self._settings, self._vault, self._machine, self._send = store, settings, vault, machine, send
-        self._open: set[Knock] = set()
-        self._gathered: dict[int, set[Knock]] = {}  # by task
+        self._open: set[HostQuestion] = set()
+        self._gathered: dict[int, set[HostQuestion]] = {}  # by task
         self._stamp: object = None  # the host lists' version when the machine was last sent a decision
         self._sending = asyncio.Lock()  # so that no decision arrives after the news that it is out of date
 
-    def take(self, knock: Knock) -> bool:
+    def take(self, host_question: HostQuestion) -> bool:
         """Register a question. Return False if it is being answered already, or if too many are."""
-        if is_new := knock not in self._open and len(self._open) < _MOST_AT_ONCE:
-            self._open.add(knock)
+        if is_new := host_question not in self._open and len(self._open) < _MOST_AT_ONCE:
+            self._open.add(host_question)
         return is_new
 
-    async def answer(self, knock: Knock) -> None:
+    async def answer(self, host_question: HostQuestion) -> None:
         """Answer at once. If a person must decide, tell the machine to wait, and to ask again once they are asked."""
 
-        def read(tx: Tx) -> tuple[object, Ruling | None, int | None]:
-            ruling = host_decisions.rule(tx, self._machine, knock, self._settings.sandbox, self._vault)
-            session = connections.session_on(tx, self._machine, knock.session) if knock.asks and not ruling else None
-            return hosts.stamp(tx), ruling, session.root.id if session else None
+        def read(tx: Tx) -> tuple[object, HostDecision | None, int | None]:
+            decision = host_decisions.decide_connection(
+                tx, self._machine, host_question, self._settings.sandbox, self._vault
+            )
+            session = (
+                connections.session_on(tx, self._machine, host_question.session)
+                if host_question.asks and not decision
+                else None
+            )
+            return hosts.version(tx), decision, session.root.id if session else None
 
-        wait, reason = GATHER_SECONDS + host_decisions.WAIT_SECONDS, _ABOUT_TO_ASK.format(knock.host)
+        wait, reason = GATHER_SECONDS + host_decisions.WAIT_SECONDS, _ABOUT_TO_ASK.format(host_question.host)
         async with self._sending:
-            stamp, ruling, task = await self._store.read(read)
+            stamp, decision, task = await self._store.read(read)
             await self._tell(stamp)
-            self._open.discard(knock)
-            await self._send(ruling or Ruling(knock.session, knock.host, knock.ground, "pending", reason, wait))
+            self._open.discard(host_question)
+            await self._send(
+                decision
+                or HostDecision(
+                    host_question.session, host_question.host, host_question.ground, "pending", reason, wait
+                )
+            )
         if task in self._gathered:
-            self._gathered[task].add(knock)
+            self._gathered[task].add(host_question)
         elif task:
-            self._gathered[task] = {knock}
+            self._gathered[task] = {host_question}
             await asyncio.sleep(GATHER_SECONDS)
             together = [*self._gathered.pop(task)]
-            await self._store.write(host_decisions.ask, self._machine, together, self._settings.sandbox, self._vault)
+            await self._store.write(
+                host_decisions.ask_person, self._machine, together, self._settings.sandbox, self._vault
+            )
             async with self._sending:  # joining a question changes no stamp
-                self._stamp = await self._store.read(hosts.stamp)
-                await self._send(Rethink())
+                self._stamp = await self._store.read(hosts.version)
+                await self._send(ForgetDecisions())
 
     async def watch(self, broker: Broker) -> None:
-        with broker.subscribe(hosts.TOPIC) as bell:
+        with broker.subscribe(hosts.TOPIC) as wakeup:
             while True:
-                await bell.next(self._settings.watchdog.lease_seconds / 3)
+                await wakeup.next(self._settings.watchdog.lease_seconds / 3)
                 if self._stamp:
                     async with self._sending:
-                        await self._tell(await self._store.read(hosts.stamp))
+                        await self._tell(await self._store.read(hosts.version))
 
     async def _tell(self, stamp: object) -> None:
         if self._stamp not in (None, stamp):
-            await self._send(Rethink())
+            await self._send(ForgetDecisions())
         self._stamp = stamp

@@ -59,5 +59,5 @@ def revoke(tx: Tx, machine: Machine) -> None:
     machine.revoked, machine.code_hash, machine.online_until = True, None, min(machine.online_until, tx.now)
     for session in tx.scalars(select(Session).where(Session.machine_id == machine.id, Session.state.in_(LIVE))).all():
         sessions.fail(tx, session, f"its machine, {machine.id}, was revoked", resumable=False)
-    jobs.write_off(tx, machine.id, "The machine was revoked")
+    jobs.end_as_unknown(tx, machine.id, "The machine was revoked")
     tx.topics.add(jobs.machine_topic(machine.id))

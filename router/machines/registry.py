@@ -50,7 +50,7 @@ def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) ->
     tx.add(machine)
     if machine.journal != hello.journal:
         # Only the journal keeps a job from starting twice.
-        jobs.write_off(tx, machine.id, "The machine lost its job journal")
+        jobs.end_as_unknown(tx, machine.id, "The machine lost its job journal")
     machine.journal, machine.system = hello.journal, _brief(hello.system)
     machine.sandbox, machine.problem, machine.workspace = (
         note and _brief(note) for note in (hello.sandbox, hello.problem, hello.workspace)
@@ -59,9 +59,9 @@ def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) ->
     machine.trusts_server = hello.trusts_server and personal is not None
     machine.connection = connection = f"{_brief(hello.instance)} {secrets.token_hex(8)}"
     machine.online_until = tx.now + lease_seconds
-    instruct(tx, machine.id, hello.instructions)
+    save_instructions(tx, machine.id, hello.instructions)
     if not personal:
-        unplaced = (Job.state == "open", Job.machine_id.is_(None), ~Job.errand)
+        unplaced = (Job.state == "open", Job.machine_id.is_(None), ~Job.by_service)
         tx.execute(
             update(Session).where(Session.id.in_(select(Job.session_id).where(*unplaced))).values(machine_id=machine.id)
         )
@@ -70,7 +70,7 @@ def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) ->
     return machine.id, connection
 
 
-def instruct(tx: Tx, name: str, text: str) -> None:
+def save_instructions(tx: Tx, name: str, text: str) -> None:
     tx.get_one(Machine, name).instructions = clean(text[: protocol.MAX_OUTPUT_CHARS]) or None
 
 

@@ -19,7 +19,9 @@ def find(tx: Tx, name: str, hello: Hello) -> Strays | None:
             stop += reported
             release.append(wire_id)
             continue
-        rows = tx.execute(select(Job.id, Job.nonce, Job.state).where(Job.session_id == session.id, ~Job.errand)).all()
+        rows = tx.execute(
+            select(Job.id, Job.nonce, Job.state).where(Job.session_id == session.id, ~Job.by_service)
+        ).all()
         known = {f"{Job.ref_of(row.id)}-{row.nonce}" for row in rows}
         stop += [job for job in reported if job not in known]
         # With a job open, the sandbox is in use, and its release is queued or is yet to be decided.

@@ -18,14 +18,14 @@ class ApiChannel:
     def __init__(self, settings: Outbox, client: httpx.AsyncClient) -> None:
         self._settings, self._client = settings, client
 
-    def passes_over(self, space: str) -> bool:
+    def skips_space(self, space: str) -> bool:
         """Return whether a webhook is set but was not given this space, by name or as `private:*` or `public:*`."""
         names = {space, f"{space.partition(':')[0]}:*"}
         return self._settings.webhook_url is not None and names.isdisjoint(self._settings.webhook_spaces)
 
     async def deliver(self, message: views.Message) -> None:
         url, token = self._settings.webhook_url, self._settings.webhook_token
-        if url is None or self.passes_over(message.space):
+        if url is None or self.skips_space(message.space):
             return
         headers = {"Idempotency-Key": message.id}
         if token:

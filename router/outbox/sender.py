@@ -69,7 +69,7 @@ class OutboxLoop:
                 if await turn.write(_not_sent, error):
                     return
             else:
-                untried = delivery.to.source == API and self._api.passes_over(delivery.view.space)
+                untried = delivery.to.source == API and self._api.skips_space(delivery.view.space)
                 await turn.write(_sent, None if untried else delivery.to.source)
 
     async def _deliver(self, turn: Turn, delivery: Delivery) -> None:
@@ -128,14 +128,14 @@ def _relay(tx: Tx, message: Message) -> None:
 def _hold(tx: Tx, owner: Owner, readers: str) -> None:
     if message := _oldest(tx, owner):
         approvals.hold(tx, message, readers)
-    owners.progressed(owner)
+    owners.reset_failures(owner)
 
 
 def _part_sent(tx: Tx, owner: Owner, source: str, ref: str | None) -> None:
     """Count a sent part, and remember its id so that replies find its thread. Replies at home start new threads."""
     if message := _oldest(tx, owner):
         message.parts_sent += 1
-        owners.progressed(owner)
+        owners.reset_failures(owner)
         if ref and message.thread.source != HOME:
             tx.merge(Alias(source=source, space=message.space, ref=short(ref, 400), thread_id=message.thread_id))
 
@@ -147,7 +147,7 @@ def _refused(tx: Tx, owner: Owner, source: str, error: CredentialsError) -> None
         log.warning("%s waits: %s", message.ref, error)
         message.error, age = str(error), tx.now - message.created_at
         listeners.refuse(tx, source, str(error))
-    owners.progressed(owner)
+    owners.reset_failures(owner)
     owners.back_off(tx, owner, max(error.retry_after, min(1 + age / 2, _LONGEST_WAIT)))
 
 
@@ -155,7 +155,7 @@ def _sent(tx: Tx, owner: Owner, source: str | None = None) -> None:
     listeners.try_again(tx, [source] if source else [])
     if message := _oldest(tx, owner):
         message.state, message.error = "sent", None
-    owners.progressed(owner)
+    owners.reset_failures(owner)
 
 
 def _not_sent(tx: Tx, owner: Owner, error: ChannelError) -> bool:
@@ -169,5 +169,5 @@ def _not_sent(tx: Tx, owner: Owner, error: ChannelError) -> bool:
             owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, _LONGEST_WAIT)))
             return True
         message.state = "failed"
-    owners.progressed(owner)
+    owners.reset_failures(owner)
     return False

@@ -112,7 +112,7 @@ def rebuild(tx: Tx) -> None:
         after = rows[-1].id
 
 
-def overtake(tx: Tx) -> None:
+def invalidate_prepared(tx: Tx) -> None:
     """Advance the index's marks, which voids whatever another process has prepared from rows as they were."""
     for table, end in _behind(tx):
         if prepared := prepare(tx, table, end):

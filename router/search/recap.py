@@ -72,10 +72,10 @@ async def make(store: Store, models: Models | None, settings: Settings, caller: 
         return recap.model_copy(update={"problem": "no model is ready"})
     system = files(__package__).joinpath("recap.md").read_text("utf-8")
     prompt = Prompt("summary", system, [], summarizer.CONTEXT_TOKENS)
-    meter = models.meter(prompt)
-    while size_of(material := _material(ranked)) > meter.room and len(ranked) > 1:
+    estimator = models.estimator(prompt)
+    while size_of(material := _material(ranked)) > estimator.room and len(ranked) > 1:
         ranked.pop()
-    usage = await store.write(_reserve, settings, meter.estimate(NO_HISTORY, material), caller)
+    usage = await store.write(_reserve, settings, estimator.estimate(NO_HISTORY, material), caller)
     if isinstance(usage, str):
         return recap.model_copy(update={"problem": usage})
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.channels.base import Forge
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner
 from nightdesk.shared.domain.work import jobs
@@ -18,7 +18,7 @@ SPOOL = "~/.nightdesk"  # in the sandbox
 
 
 @dataclass(frozen=True)
-class Errand:
+class ServiceJob:
     turn: Turn
     job: Job
     steps: list[Job]  # its jobs on the machine so far, all ended
@@ -27,12 +27,12 @@ class Errand:
 
     def forge(self, source: str) -> Forge:
         if source not in self.forges:
-            raise ErrandError(f"{source} is not set up.")
+            raise ServiceJobError(f"{source} is not set up.")
         return self.forges[source]
 
     def check_steps(self) -> None:
         if failed := next((step for step in self.steps if not step.succeeded), None):
-            raise ErrandError(failed.output.strip() or f"A step ended as {failed.state}. Try again.")
+            raise ServiceJobError(failed.output.strip() or f"A step ended as {failed.state}. Try again.")
 
 
 def job_of(tx: Tx, owner: Owner) -> Job:
@@ -41,9 +41,9 @@ def job_of(tx: Tx, owner: Owner) -> Job:
 
 def take_steps(tx: Tx, owner: Owner, *operations: dict[str, Any]) -> None:
     """Start these operations on the session's machine, and park the service job until they have ended."""
-    errand = job_of(tx, owner)
+    service_job = job_of(tx, owner)
     for operation in operations:
-        jobs.create(tx, errand.session, operation).errand_id = errand.id
+        jobs.create(tx, service_job.session, operation).step_of = service_job.id
     owners.park(tx, owner)
 
 

@@ -9,11 +9,11 @@ from nightdesk.router.access.vault import Vault
 from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
 from nightdesk.router.search import recall
 from nightdesk.router.service_jobs import page
-from nightdesk.router.service_jobs.base import Errand, job_of
+from nightdesk.router.service_jobs.base import ServiceJob, job_of
 from nightdesk.router.service_jobs.forge import checkout, publish
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import clip, headline
 from nightdesk.shared.db.database import Tx
@@ -29,22 +29,24 @@ SLOTS = 4
 _ATTEMPTS = 8
 
 
-async def _ci_log(errand: Errand) -> str:
-    asked = errand.job.operation
-    forge = errand.forge(asked["source"])
+async def _ci_log(service_job: ServiceJob) -> str:
+    asked = service_job.job.operation
+    forge = service_job.forge(asked["source"])
     return await forge.ci_log(asked["repository"], asked["run"], asked.get("job"), asked.get("line"))
 
 
 # Each returns its result, or None if it has ended or waits for a step.
-Kinds = dict[str, Callable[[Errand], Awaitable[str | None]]]
+Kinds = dict[str, Callable[[ServiceJob], Awaitable[str | None]]]
 
 
-async def recall_job(errand: Errand) -> str:
-    operation = errand.job.operation
+async def recall_job(service_job: ServiceJob) -> str:
+    operation = service_job.job.operation
     try:
-        return await recall.answer(errand.turn.store, operation["space"], Recall.model_validate(operation["arguments"]))
+        return await recall.answer(
+            service_job.turn.store, operation["space"], Recall.model_validate(operation["arguments"])
+        )
     except ToolError as error:
-        raise ErrandError(str(error)) from None
+        raise ServiceJobError(str(error)) from None
 
 
 _KINDS: Kinds = {
@@ -57,7 +59,7 @@ _KINDS: Kinds = {
 }
 
 
-class ErrandLoop:
+class ServiceJobLoop:
     queue: Queue = "errand"
 
     def __init__(self, forges: Mapping[str, Forge], vault: Vault, more: Kinds) -> None:
@@ -66,11 +68,11 @@ class ErrandLoop:
     async def run(self, turn: Turn) -> None:
         if not (found := await turn.write(_next)):
             return
-        errand = Errand(turn, *found, self._forges, self._vault)
+        service_job = ServiceJob(turn, *found, self._forges, self._vault)
         try:
-            if (result := await self._kinds[errand.job.operation["type"]](errand)) is not None:
+            if (result := await self._kinds[service_job.job.operation["type"]](service_job)) is not None:
                 await turn.write(self._end, result, 0)
-        except ErrandError as error:
+        except ServiceJobError as error:
             await turn.write(self._end, str(error), 1)
         except ChannelError as error:
             await turn.write(self._failed, error)
@@ -81,7 +83,7 @@ class ErrandLoop:
     def _end(self, tx: Tx, owner: Owner, output: str, exit_code: int) -> None:
         output = masking.mask(clip(output, MAX_OUTPUT_CHARS), self._vault.to_mask(tx, owner.space))
         job = job_of(tx, owner)
-        jobs.end_errand(tx, job, "exited", output, exit_code)
+        jobs.end_service_job(tx, job, "exited", output, exit_code)
         if exit_code and "approved" in job.operation and job.session.following:  # it has given its last report
             cause = "." if spaces.is_public(owner.space) else f": {headline(output, 300)}"
             act = "pushed to" if tx.get_one(Pull, job.operation["approved"]).number else "opened"

@@ -8,8 +8,8 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from nightdesk.router.service_jobs.base import SPOOL, Errand, script, take_steps
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, script, take_steps
+from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Owner
@@ -77,24 +77,24 @@ def download(url: str, offset: int, seconds: int = SECONDS) -> dict[str, Any]:
     return script(_DOWNLOAD, url=url, key=_key(url), offset=str(offset), seconds=str(seconds))
 
 
-async def run(errand: Errand) -> str | None:
+async def run(service_job: ServiceJob) -> str | None:
     from nightdesk.router.service_jobs import page_text  # large, and many services never fetch
 
-    url, offset = errand.job.operation["url"], errand.job.operation["offset"]
-    if not errand.steps:
-        await errand.turn.write(take_steps, download(url, offset))
+    url, offset = service_job.job.operation["url"], service_job.job.operation["offset"]
+    if not service_job.steps:
+        await service_job.turn.write(take_steps, download(url, offset))
         return None
-    errand.check_steps()
-    got, path = Download.parse(errand.steps[0].output), f"{SPOOL}/pages/{_key(url)}/body"
+    service_job.check_steps()
+    got, path = Download.parse(service_job.steps[0].output), f"{SPOOL}/pages/{_key(url)}/body"
     if got.shortfall and not got.size:
         answer = f" The last answer was {got.status}." if got.status else ""
-        raise ErrandError(f"{got.before}Nothing was fetched: {got.shortfall}.{answer}")
+        raise ServiceJobError(f"{got.before}Nothing was fetched: {got.shortfall}.{answer}")
     if page_text.is_binary(got.type):
         return describe(got, None, offset, path)
-    if len(errand.steps) == 1:
-        await errand.turn.write(take_steps, {"type": "fetch", "paths": [path], "temporary": True})
+    if len(service_job.steps) == 1:
+        await service_job.turn.write(take_steps, {"type": "fetch", "paths": [path], "temporary": True})
         return None
-    body = await errand.turn.write(_content, errand.steps[1].files)
+    body = await service_job.turn.write(_content, service_job.steps[1].files)
     text = await asyncio.to_thread(page_text.convert, body[:MAX_BYTES], got.type, got.url)
     return describe(got, text, offset, path)
 
@@ -108,7 +108,7 @@ def describe(got: Download, text: str | None, offset: int, path: str) -> str:
     if not text.strip():
         return f"{head}\n[It has no text. A page that scripts draw needs a browser.]"
     if offset >= len(text):
-        raise ErrandError(f"The page has only {len(text)} characters.")
+        raise ServiceJobError(f"The page has only {len(text)} characters.")
     end = offset + PAGE_CHARS
     if end >= len(text):
         return f"{head}\n{text[offset:]}"

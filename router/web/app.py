@@ -31,7 +31,7 @@ from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
 from nightdesk.router.web.guard import Guard, store_down
-from nightdesk.router.web.shares import Shares
+from nightdesk.router.web.shares import Quotas
 from nightdesk.shared.base.errors import UserError, describe_invalid
 from nightdesk.shared.base.text import clean
 
@@ -68,7 +68,7 @@ def create_app(service: Service, connections: int) -> FastAPI:
     dashboard.mount(app)
     app.include_router(machines.open_routes)
     app.include_router(socket.routes)
-    app.add_middleware(Guard, service=service, shares=Shares(connections))
+    app.add_middleware(Guard, service=service, shares=Quotas(connections))
     app.exception_handler(RequestValidationError)(_invalid)
     app.exception_handler(DBAPIError)(_store_down)
     app.exception_handler(UserError)(_conflict)

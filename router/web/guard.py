@@ -19,7 +19,7 @@ from nightdesk.router.web.bodies import SMALL_BYTES, Limit
 from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard.render import html
 from nightdesk.router.web.deps import Service, bearer, has_token, identify, visitor_of
-from nightdesk.router.web.shares import MIB, Shares
+from nightdesk.router.web.shares import MIB, Quotas
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import read_share
 
@@ -34,7 +34,7 @@ _NO_TOKEN = "The bearer token is missing, wrong or revoked. The operator's is in
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, service: Service, shares: Shares) -> None:
+    def __init__(self, app: ASGIApp, service: Service, shares: Quotas) -> None:
         self._app, self._service, self._shares = app, service, shares
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

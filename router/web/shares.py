@@ -15,7 +15,7 @@ _LONGEST_WAIT = 30
 _AGAIN = {"Retry-After": "5"}
 
 
-class Room:
+class Quota:
     """A resource with a limit for each caller, and another for all callers together."""
 
     def __init__(self, what: str, each: int, total: float = float("inf"), *, seconds: float = 0) -> None:
@@ -51,17 +51,17 @@ class Room:
         self._freed.clear()
 
 
-class Shares:
+class Quotas:
     def __init__(self, connections: int) -> None:
         """`connections` is the most connections that the process holds at once."""
-        self.requests = Room("requests", min(256, connections // 2))
-        self.streams = Room("event streams", min(32, connections // 4), connections // 2)
-        self.sockets = Room("connections", 4)
-        self.slow = Room("slow requests", 4, seconds=_WAIT_SECONDS)
-        self.answers = Room("unread answers", 64 * MIB, 256 * MIB)
+        self.requests = Quota("requests", min(256, connections // 2))
+        self.streams = Quota("event streams", min(32, connections // 4), connections // 2)
+        self.sockets = Quota("connections", 4)
+        self.slow = Quota("slow requests", 4, seconds=_WAIT_SECONDS)
+        self.answers = Quota("unread answers", 64 * MIB, 256 * MIB)
         # Webhooks have a quota apart, since a wrong signature shows only once the body is read.
-        self.uploads = Room("uploads", 32 * MIB, 64 * MIB, seconds=_WAIT_SECONDS)
-        self.hook_bodies = Room("webhook bodies", 32 * MIB, 64 * MIB, seconds=_WAIT_SECONDS)
+        self.uploads = Quota("uploads", 32 * MIB, 64 * MIB, seconds=_WAIT_SECONDS)
+        self.hook_bodies = Quota("webhook bodies", 32 * MIB, 64 * MIB, seconds=_WAIT_SECONDS)
         self._reads: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
     def reads(self, who: Hashable) -> asyncio.Semaphore:

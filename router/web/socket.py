@@ -17,16 +17,16 @@ from nightdesk.daemon.protocol.frames import (
     Call,
     Connections,
     Hello,
+    HostQuestion,
     Indexes,
     Instructions,
-    Knock,
     ProtocolError,
     Refused,
     Result,
     Welcome,
 )
 from nightdesk.router.machines import connections, pairing, registry, strays
-from nightdesk.router.machines.host_questions import Knocks
+from nightdesk.router.machines.host_questions import HostQuestions
 from nightdesk.router.machines.registry import RefusalError
 from nightdesk.router.web.deps import Service, bearer, has_token
 from nightdesk.shared.base.errors import UserError
@@ -105,13 +105,13 @@ async def _hello(socket: WebSocket) -> Hello:
 
 async def _send_jobs(socket: WebSocket, service: Service, name: str, connection: str) -> None:
     sent: registry.Sent = {}
-    with service.broker.subscribe(jobs.machine_topic(name)) as bell:
+    with service.broker.subscribe(jobs.machine_topic(name)) as wakeup:
         while True:
             given = service.vault, service.settings.sandbox.variables
             frames, sent = await service.store.read(registry.due, name, connection, sent, *given)
             for frame in frames:
                 await _send(socket, frame)
-            await bell.next(service.settings.watchdog.lease_seconds / 3)
+            await wakeup.next(service.settings.watchdog.lease_seconds / 3)
 
 
 async def _take_results(socket: WebSocket, service: Service, name: str, tasks: asyncio.TaskGroup) -> None:
@@ -130,8 +130,8 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
         await service.store.write(connections.record, name, frame, service.vault)
         room.release()
 
-    knocks = Knocks(service.store, service.settings, service.vault, name, partial(_send, socket))
-    tasks.create_task(knocks.watch(service.broker))
+    host_questions = HostQuestions(service.store, service.settings, service.vault, name, partial(_send, socket))
+    tasks.create_task(host_questions.watch(service.broker))
     # One at a time, each result would wait behind every session's write. The store keeps them in order.
     room = asyncio.Semaphore(_RESULTS_AT_ONCE)
     while True:
@@ -142,14 +142,14 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
             case Connections():
                 await room.acquire()
                 tasks.create_task(count(frame))
-            case Knock() if knocks.take(frame):
-                tasks.create_task(knocks.answer(frame))
+            case HostQuestion() if host_questions.take(frame):
+                tasks.create_task(host_questions.answer(frame))
             case Asking():
                 await service.store.write(registry.asking, name, frame)
             case Indexes():
                 await service.store.write(connections.note_indexes, name, frame)
             case Instructions():
-                await service.store.write(registry.instruct, name, frame.text)
+                await service.store.write(registry.save_instructions, name, frame.text)
             case Call():
                 tasks.create_task(answer(frame))
             case Hello():

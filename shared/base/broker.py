@@ -27,7 +27,7 @@ def spare_slots(queue: Queue, slots: int) -> int:
     return max(2, slots // 10) if queue == "worker" else 0
 
 
-class Bell(asyncio.Event):
+class Signal(asyncio.Event):
     async def next(self, seconds: float) -> None:
         """Return when set since the last call, or after `seconds` in case a wake-up was lost."""
         with suppress(TimeoutError):
@@ -40,12 +40,12 @@ class Broker(ABC):
     def __init__(self) -> None:
         self.draining = False  # no new turn starts here, and running ones make way
         self.problem: str | None = None
-        self._bells: dict[str, set[Bell]] = {}
+        self._signals: dict[str, set[Signal]] = {}
         self._slots: dict[Queue, int] = {}
         self._busy: Counter[Queue] = Counter()
 
     @abstractmethod
-    def ring(self, queue: Queue, owner: str, lane: Lane) -> None:
+    def enqueue(self, queue: Queue, owner: str, lane: Lane) -> None:
         """Ask for a turn. Asking twice is harmless: the lease decides who runs."""
 
     @abstractmethod
@@ -77,19 +77,19 @@ class Broker(ABC):
 
     def publish(self, topic: str) -> None:
         """Tell the topic's subscribers to look at the store again."""
-        for bell in self._bells.get(topic, ()):
-            bell.set()
+        for wakeup in self._signals.get(topic, ()):
+            wakeup.set()
 
     @contextmanager
-    def subscribe(self, topic: str) -> Iterator[Bell]:
-        bell = Bell()
-        self._bells.setdefault(topic, set()).add(bell)
+    def subscribe(self, topic: str) -> Iterator[Signal]:
+        wakeup = Signal()
+        self._signals.setdefault(topic, set()).add(wakeup)
         try:
-            yield bell
+            yield wakeup
         finally:
-            self._bells[topic].remove(bell)
-            if not self._bells[topic]:
-                del self._bells[topic]
+            self._signals[topic].remove(wakeup)
+            if not self._signals[topic]:
+                del self._signals[topic]
 
 
 class LocalBroker(Broker):
@@ -98,9 +98,9 @@ class LocalBroker(Broker):
     def __init__(self) -> None:
         super().__init__()
         self._waiting: dict[tuple[Queue, Lane], dict[str, None]] = defaultdict(dict)  # ordered sets
-        self._changed: dict[Queue, Bell] = defaultdict(Bell)
+        self._changed: dict[Queue, Signal] = defaultdict(Signal)
 
-    def ring(self, queue: Queue, owner: str, lane: Lane) -> None:
+    def enqueue(self, queue: Queue, owner: str, lane: Lane) -> None:
         self._waiting[queue, lane][owner] = None
         self._changed[queue].set()
 

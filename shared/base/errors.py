@@ -18,5 +18,5 @@ def describe_invalid(errors: Iterable[Mapping[str, Any]], unknown: str) -> str:
     return "; ".join(parts)
 
 
-class ErrandError(Exception):
+class ServiceJobError(Exception):
     """The service job failed for good. The message becomes its result, which the model reads."""

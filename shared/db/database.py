@@ -92,11 +92,11 @@ class Store:
     def _announce(self, tx: Tx) -> None:
         for topic in tx.topics:
             self._broker.publish(topic)
-        for (queue, owner), (lane, delay) in tx.rings.items():
+        for (queue, owner), (lane, delay) in tx.to_enqueue.items():
             if delay <= 0:
-                self._broker.ring(queue, owner, lane)
+                self._broker.enqueue(queue, owner, lane)
             elif delay <= _LONGEST_TIMER:
-                asyncio.get_running_loop().call_later(delay, self._broker.ring, queue, owner, lane)
+                asyncio.get_running_loop().call_later(delay, self._broker.enqueue, queue, owner, lane)
 
 
 def _call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

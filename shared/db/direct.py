@@ -54,9 +54,9 @@ def shape_of(kind: type) -> Shape:
     }
     return Shape(
         table,
-        tuple(column.name for column in table.primary_key),
+        tuple(column.key for column in table.primary_key),
         tuple(name for name, column in mapper.column_attrs.items() if not column.deferred),
-        {column.name: getattr(column.default, "arg", None) for column in table.columns},
+        {column.key: getattr(column.default, "arg", None) for column in table.columns},
         pointers,
         tuple(name for name, _ in mapper.relationships.items() if name not in pointers),
         mapper.class_manager.new_instance,
@@ -179,7 +179,7 @@ def _insert(dialect: sa.Dialect, shape: Shape, names: tuple[str, ...]) -> Statem
 @lru_cache(1000)
 def _update(dialect: sa.Dialect, shape: Shape, names: tuple[str, ...]) -> Statement:
     table = shape.table
-    update = table.update().where(*(column == _bind(column, f"key__{column.name}") for column in table.primary_key))
+    update = table.update().where(*(column == _bind(column, f"key__{column.key}") for column in table.primary_key))
     values = {name: _bind(table.c[name], name) for name in names}
     return Statement(update.values(values).returning(*table.primary_key), dialect)
 

@@ -20,7 +20,7 @@ from nightdesk.shared.db.schema import Approval, Base, InSpace, Message, Numbere
 log = logging.getLogger(__name__)
 
 Row = TypeVar("Row", bound=Numbered)
-Rings = dict[tuple[Queue, str], tuple[Lane, float]]  # each owner's lane and delay
+ToEnqueue = dict[tuple[Queue, str], tuple[Lane, float]]  # each owner's lane and delay
 
 FEED: dict[type[Numbered], str] = {
     Trigger: "trigger",
@@ -52,7 +52,7 @@ class Tx(orm.Session):
         super().__init__(connection, expire_on_commit=False, join_transaction_mode="rollback_only")
         self.now = now
         self.audience = audience  # None sees every space
-        self.rings: Rings = {}
+        self.to_enqueue: ToEnqueue = {}
         self.topics: set[str] = set()
         self.changes: list[dict[str, object]] = []
         self.afterwards: list[Callable[[], object]] = []

@@ -41,7 +41,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Sight:
+class ImageSupport:
     """Whether a Worker's model can see images, and how many. Other roles get none."""
 
     sees: bool
@@ -54,7 +54,7 @@ class Reader:
 
     model: str
     preamble: str = ""  # the system text and tools that come before it
-    sight: Sight | None = None
+    image_support: ImageSupport | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def project(history: History, events: str, reader: Reader, budget: int) -> Proje
     """Return the request for `history` followed by new `events`: within the budget, or else as small as it gets."""
     brief, rest = _parts(history, events)
     projection = _measured(_render(brief, rest, history.window, history.rebuilt_at, reader), None)
-    most = reader.sight.most if reader.sight else 0
+    most = reader.image_support.most if reader.image_support else 0
     if projection.tokens <= budget and projection.images <= most:
         return projection
     shown = [(step, file) for step in (*brief, *rest) for file in _shown(step, history.window, history.rebuilt_at)]
@@ -189,7 +189,7 @@ def _groups(steps: list[Step]) -> list[list[Step]]:
 def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int, reader: Reader) -> list[ChatMessage]:
     messages: list[ChatMessage] = []
     call_ids: Iterator[str] = iter(())
-    sight, digest, used_ids = reader.sight, Digest(reader), set[str]()
+    image_support, digest, used_ids = reader.image_support, Digest(reader), set[str]()
 
     def is_native(reply: Step) -> bool:
         """Return whether a reply's reasoning and call ids still hold: only for the same model and context."""
@@ -211,9 +211,13 @@ def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int
     def tell(step: Step, limit: int | None) -> None:
         say(_clip_lines(step.content, limit))
         shown = _shown(step, window, rebuilt_at)
-        for path, file in (image for images in _images(step.content) if sight for image in images):
-            if not (sight and sight.sees and file in shown):
-                say(unseen(path, "it is left out here" if sight and sight.sees else "you can't see images"))
+        for path, file in (image for images in _images(step.content) if image_support for image in images):
+            if not (image_support and image_support.sees and file in shown):
+                say(
+                    unseen(
+                        path, "it is left out here" if image_support and image_support.sees else "you can't see images"
+                    )
+                )
                 continue
             say(json_line({"kind": "image", "file": path}))
             if isinstance(text := messages[-1]["content"], str):

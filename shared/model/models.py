@@ -21,9 +21,9 @@ from nightdesk.shared.model import context, replies
 from nightdesk.shared.model.context import (
     ChatMessage,
     History,
+    ImageSupport,
     Projection,
     Reader,
-    Sight,
     Window,
     unseen,
     weight,
@@ -71,16 +71,16 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Meter:
+class CostEstimator:
     """How large a role's requests may be, and what they will cost."""
 
     room: int  # the tokens that its first model has for history and events
     fixed: int = 0
     input_usd: float = 0  # a token; 0 when unknown
     output_usd: float = 0
-    choices: Mapping[str, "Meter"] = field(default_factory=dict)
+    choices: Mapping[str, "CostEstimator"] = field(default_factory=dict)
 
-    def of(self, choice: str | None) -> "Meter":
+    def of(self, choice: str | None) -> "CostEstimator":
         return self.choices.get(choice or "", self)
 
     def estimate(self, history: History, events: str) -> Estimate:
@@ -123,9 +123,9 @@ class Models:
     def first(self, prompt: Prompt) -> Provider:
         return self._providers[prompt.chain][0]
 
-    def meter(self, prompt: Prompt) -> Meter:
+    def estimator(self, prompt: Prompt) -> CostEstimator:
         dearest = max(provider.prices for provider in self._providers[prompt.chain])
-        return Meter(_budget(self.first(prompt), prompt), tokens(prompt.preamble), dearest[0], dearest[1])
+        return CostEstimator(_budget(self.first(prompt), prompt), tokens(prompt.preamble), dearest[0], dearest[1])
 
     async def ask(self, prompt: Prompt, history: History, events: str) -> Answer:
         """Ask the model, for a caller that does not try again."""
@@ -194,7 +194,7 @@ async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
     A request whose images or reasoning are refused is rebuilt without them, so that later ones go without them too.
     """
     prompt, history, events = question.prompt, question.history, question.events
-    reader = Reader(provider.name, prompt.preamble, Sight(provider.sees) if question.images else None)
+    reader = Reader(provider.name, prompt.preamble, ImageSupport(provider.sees) if question.images else None)
     if question.afresh:
         return replace(await _complete(question, context.afresh(history, events, reader), provider, bill), afresh=True)
 
@@ -215,7 +215,7 @@ async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
                 continue
             if projection.images and _blames_images(error):
                 log.warning("Asking again without images: %s", error)
-                reader = replace(reader, sight=Sight(provider.sees, most=0))
+                reader = replace(reader, image_support=ImageSupport(provider.sees, most=0))
                 projection = await fitted(_budget(provider, prompt))
                 continue
             if error.failure not in ("too_long", "rejected"):

@@ -54,7 +54,7 @@ def choose(models: Models, environ: Mapping[str, str]) -> Chains:
     return {role: [_filled(link, models, owner) for link in _chain(model)] for role, model in named.items()}
 
 
-def on_trial(name: str, models: Models, environ: Mapping[str, str]) -> Model:
+def unlisted_model(name: str, models: Models, environ: Mapping[str, str]) -> Model:
     """Return a model that the settings don't name. It gets their address and key only if those are its provider's."""
     model = Model(name=name)
     alone = not (models.router or models.worker)

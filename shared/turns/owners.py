@@ -40,7 +40,7 @@ def of_outbox(tx: Tx, thread: Thread) -> Owner:
     return _ensure(tx, thread.ref, "outbox", thread.space)
 
 
-def of_errand(tx: Tx, job: Job) -> Owner:
+def of_service_job(tx: Tx, job: Job) -> Owner:
     return _ensure(tx, job.ref, "mcp" if job.operation["type"] == "mcp" else "errand", job.session.space)
 
 
@@ -56,7 +56,7 @@ def wake(tx: Tx, owner: Owner, delay: float = 0) -> None:
     due_at = max(tx.now + delay, owner.not_before)
     if owner.due_at is None or due_at < owner.due_at:
         owner.due_at = due_at
-        ring(tx, owner)
+        enqueue(tx, owner)
 
 
 def promote(tx: Tx, owner: Owner, lane: Lane) -> None:
@@ -64,11 +64,11 @@ def promote(tx: Tx, owner: Owner, lane: Lane) -> None:
     if lane < owner.lane:
         owner.lane = lane.value
         if owner.due_at is not None:
-            ring(tx, owner)
+            enqueue(tx, owner)
 
 
-def ring(tx: Tx, owner: Owner) -> None:
-    tx.rings[owner.queue, owner.id] = Lane(owner.lane), (owner.due_at or tx.now) - tx.now
+def enqueue(tx: Tx, owner: Owner) -> None:
+    tx.to_enqueue[owner.queue, owner.id] = Lane(owner.lane), (owner.due_at or tx.now) - tx.now
 
 
 def claim(tx: Tx, name: str, holder: str, seconds: float) -> Owner | None:
@@ -84,7 +84,7 @@ def claim(tx: Tx, name: str, holder: str, seconds: float) -> Owner | None:
     elif owner.due_at is None:
         return None
     elif owner.due_at > tx.now:
-        ring(tx, owner)
+        enqueue(tx, owner)
         return None
     owner.generation += 1
     owner.holder, owner.lease_until, owner.due_at, owner.next_at_cap = holder, tx.now + seconds, None, None
@@ -121,6 +121,6 @@ def back_off(tx: Tx, owner: Owner, seconds: float) -> None:
     park(tx, owner, owner.not_before)
 
 
-def progressed(owner: Owner) -> None:
+def reset_failures(owner: Owner) -> None:
     owner.failures = owner.faults = owner.recoveries = 0
     owner.timed_out = False

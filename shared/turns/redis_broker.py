@@ -13,7 +13,7 @@ from redis import RedisError
 from redis.asyncio import Redis
 from rq.serializers import JSONSerializer
 
-from nightdesk.shared.base.broker import CONNECTING, Bell, Broker, Lane, Queue, TakeTurn, spare_slots
+from nightdesk.shared.base.broker import CONNECTING, Broker, Lane, Queue, Signal, TakeTurn, spare_slots
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.turns import slots as rq_slots
 
@@ -40,13 +40,13 @@ class RedisBroker(Broker):
             for queue in get_args(Queue)
             for lane in Lane
         }
-        self._rings: dict[tuple[Queue, str], Lane] = {}
+        self._to_enqueue: dict[tuple[Queue, str], Lane] = {}
         self._topics: set[str] = set()
-        self._outgoing = Bell()
+        self._outgoing = Signal()
         self._waiting: dict[Queue, Lane | None] = {}
 
-    def ring(self, queue: Queue, owner: str, lane: Lane) -> None:
-        self._rings[queue, owner] = lane
+    def enqueue(self, queue: Queue, owner: str, lane: Lane) -> None:
+        self._to_enqueue[queue, owner] = lane
         self._outgoing.set()
 
     def publish(self, topic: str) -> None:
@@ -63,9 +63,9 @@ class RedisBroker(Broker):
 
     async def flush(self) -> None:
         """Send what is queued, or drop it: the sweep enqueues again, and subscribers look again by themselves."""
-        rings, topics, self._rings, self._topics = self._rings, self._topics, {}, set()
+        to_enqueue, topics, self._to_enqueue, self._topics = self._to_enqueue, self._topics, {}, set()
         with suppress(RedisError):
-            await asyncio.to_thread(self._send, rings, topics)
+            await asyncio.to_thread(self._send, to_enqueue, topics)
 
     async def queued(self) -> set[str]:
         def read() -> set[str]:
@@ -82,7 +82,7 @@ class RedisBroker(Broker):
 
         async def turn(owner: str) -> None:
             if self.draining or closed.is_set():  # a slot was already waiting for it
-                self.ring(queue, owner, Lane.ASKED)
+                self.enqueue(queue, owner, Lane.ASKED)
                 return
             task = asyncio.current_task()
             assert task
@@ -125,11 +125,11 @@ class RedisBroker(Broker):
             self._waiting[queue] = await asyncio.to_thread(first) if self.is_full(queue) else None
             await asyncio.sleep(_CROWD_SECONDS if self._busy[queue] else 0.5)
 
-    def _send(self, rings: dict[tuple[Queue, str], Lane], topics: set[str]) -> None:
+    def _send(self, to_enqueue: dict[tuple[Queue, str], Lane], topics: set[str]) -> None:
         with self._redis.pipeline(transaction=False) as pipeline:
             if topics:
                 pipeline.publish(_CHANNEL, "\n".join([self._me, *topics]))
-            for (queue, owner), lane in rings.items():
+            for (queue, owner), lane in to_enqueue.items():
                 # The id names the owner, for `queued`. A turn has no time limit, and leaves nothing behind.
                 name = f"{owner.encode().hex()}-{secrets.token_hex(4)}"
                 job = rq.Queue.prepare_data(
@@ -161,6 +161,6 @@ class RedisBroker(Broker):
     def _heard(self, kind: str, data: bytes) -> None:
         sender, *topics = data.decode().split("\n") if kind == "message" else [""]
         if kind == "subscribe":  # anything may have been missed
-            topics = list(self._bells)
+            topics = list(self._signals)
         for topic in topics if sender != self._me else []:
             super().publish(topic)

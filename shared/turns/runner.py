@@ -13,7 +13,7 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 from sqlalchemy.exc import DBAPIError, OperationalError
 
 from nightdesk.shared.base import logs, metrics
-from nightdesk.shared.base.broker import Bell, Broker, Lane, Queue
+from nightdesk.shared.base.broker import Broker, Lane, Queue, Signal
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.database import Store, Tx
@@ -37,7 +37,7 @@ _RETRY_SECONDS = 0.25
 class Turn:
     store: Store
     lease: Lease
-    bell: Bell  # set when something new arrives for the owner
+    wakeup: Signal  # set when something new arrives for the owner
     crowded: Callable[[Lane], bool]  # whether to give up the slot between steps
     keep_alive: Callable[[Tx], None]
 
@@ -159,7 +159,7 @@ class Turns:
             return None
         if owner.recoveries > MAX_RECOVERIES:
             log.error("%s: giving up after %d recoveries", name, MAX_RECOVERIES)
-            owners.progressed(owner)
+            owners.reset_failures(owner)
             loop.give_up(tx, owner)
             return None
         if loop.queue == "worker":
@@ -169,22 +169,22 @@ class Turns:
 
     def _fairest(self, tx: Tx, name: str) -> str:
         """Return who gets the last free slot: the person who holds the fewest, and then the one served longest ago."""
-        rung = tx.get(Owner, name)
-        if rung is None or rung.due_at is None or rung.due_at > tx.now:
+        woken = tx.get(Owner, name)
+        if woken is None or woken.due_at is None or woken.due_at > tx.now:
             return name
         held = Counter(self._people.copy().values())
-        chosen = fairness.next_in_lane(tx, rung.lane, lambda person: (held[person], self._served.get(person, 0)))
-        if chosen is None or fairness.requester(tx, chosen) == fairness.requester(tx, rung):
+        chosen = fairness.next_in_lane(tx, woken.lane, lambda person: (held[person], self._served.get(person, 0)))
+        if chosen is None or fairness.requester(tx, chosen) == fairness.requester(tx, woken):
             return name
-        owners.ring(tx, rung)
+        owners.enqueue(tx, woken)
         return chosen.id
 
     async def _run(self, loop: Loop, lease: Lease) -> None:
         logs.turn_ids.set({"session" if loop.queue == "worker" else "owner": lease.owner})
         try:
-            with self._broker.subscribe(lease.owner) as bell, metrics.TURNS.labels(loop.queue).track_inprogress():
+            with self._broker.subscribe(lease.owner) as wakeup, metrics.TURNS.labels(loop.queue).track_inprogress():
                 crowded = partial(self._broker.crowded, loop.queue)
-                await loop.run(Turn(self._store, lease, bell, crowded, self._keep_alive))
+                await loop.run(Turn(self._store, lease, wakeup, crowded, self._keep_alive))
         except LeaseLostError:
             log.info("%s: the turn was stopped or taken over", lease.owner)
         except Exception as error:

@@ -23,10 +23,10 @@ from nightdesk.daemon.protocol.frames import (
     Connections,
     Diff,
     Hello,
+    HostDecision,
+    HostQuestion,
     Indexes,
-    Knock,
     Output,
-    Ruling,
     Run,
     Welcome,
 )
@@ -54,8 +54,10 @@ class Machine:
         self.data, self.kind, self.errors = folder / "data", kind, folder / "stderr"
         self.process = self.socket = None
         self.greeting = Welcome("m1")
-        self.rule = lambda knock: Ruling(knock.session, knock.host, knock.ground, "open")  # None: no answer
-        self.knocks, self.connections = [], []
+        self.rule = lambda host_question: HostDecision(
+            host_question.session, host_question.host, host_question.ground, "open"
+        )  # None: no answer
+        self.host_questions, self.connections = [], []
         self._hellos, self._results, self._early = queue.Queue(), queue.Queue(), []
         self._ids = (f"j{number}" for number in itertools.count(1))
         self._server = serve(self._handle, "127.0.0.1", 0, process_request=self._authorize, max_size=None)
@@ -74,10 +76,10 @@ class Machine:
                     self.socket = socket
                     self.send(self.greeting)
                     self._hellos.put(frame)
-                elif isinstance(frame, Knock):
-                    self.knocks.append(frame)
-                    if ruling := self.rule(frame):
-                        self.send(ruling)
+                elif isinstance(frame, HostQuestion):
+                    self.host_questions.append(frame)
+                    if decision := self.rule(frame):
+                        self.send(decision)
                 elif isinstance(frame, Connections):
                     self.connections.append(frame)
                 elif not isinstance(frame, Indexes):

@@ -18,7 +18,7 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.worker import state as worker
 from tests.promises import test_state_machine
-from tests.promises.test_state_machine import METER, SETTINGS
+from tests.promises.test_state_machine import ESTIMATOR, SETTINGS
 from tests.support.scripts import Gate, done, requests_of, route, run_and_report, team
 
 SPACE = "private:member-1"
@@ -38,7 +38,7 @@ def start_session(world, thread="a"):
 
 def worker_calls(world, lease, *calls, text=""):
     settings = test_state_machine.SETTINGS
-    world.in_turn(lease, worker.commit, world.turns[lease], world.answer(calls, text), settings, METER)
+    world.in_turn(lease, worker.commit, world.turns[lease], world.answer(calls, text), settings, ESTIMATOR)
 
 
 def router_calls(world, *calls):
@@ -163,7 +163,7 @@ def test_talk_never_spends_what_is_kept_for_requests(world, monkeypatch, cap):
     lease = start_session(world)
     answer = world.answer([("report", {"text": "Which one?", "wait": True})])
     answer.reply.usage["input_tokens"] = 80_000
-    world.in_turn(lease, worker.commit, world.turns[lease], answer, test_state_machine.SETTINGS, METER)
+    world.in_turn(lease, worker.commit, world.turns[lease], answer, test_state_machine.SETTINGS, ESTIMATOR)
     hear(world, "chat", sender="member-2", addressed=False)
     world.time_passes(6)
     assert (world.asked("s"), [text for _, text in texts(world) if "budget" in text]) == ([], [])

@@ -25,7 +25,7 @@ from nightdesk.shared.db.database import Tx, create_engine
 from nightdesk.shared.db.schema import Base, Former, InboxItem, Job, Message, Owner, Session, Step, Trigger
 from nightdesk.shared.domain.work import approvals, halt
 from nightdesk.shared.model.context import Reader, project
-from nightdesk.shared.model.models import Answer, Meter
+from nightdesk.shared.model.models import Answer, CostEstimator
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.replies import Call, Reply
 from nightdesk.shared.settings.main import Settings
@@ -34,7 +34,7 @@ from nightdesk.shared.turns.owners import Lease, LeaseLostError
 from nightdesk.worker import state as worker
 
 SETTINGS = Settings.model_validate({"models": {"attempts": 2}})
-METER, LEASE_SECONDS, VAULT = Meter(10_000), 15, Vault("key")
+ESTIMATOR, LEASE_SECONDS, VAULT = CostEstimator(10_000), 15, Vault("key")
 
 WORKER_CALLS = {
     "bash": {"command": "true"},
@@ -83,7 +83,7 @@ class Service(RuleBasedStateMachine):
             return
         self.turns[lease] = move if hasattr(move, "history") else None
         if self.turns[lease]:
-            messages = project(move.history, move.events, Reader("m"), METER.room).messages
+            messages = project(move.history, move.events, Reader("m"), ESTIMATOR.room).messages
             assert find_fault({"model": "m", "messages": messages}) is None
 
     def answer(self, calls, text=""):
@@ -111,7 +111,7 @@ class Service(RuleBasedStateMachine):
 
     def work(self, lease, names, text):
         answer = self.answer([(name, WORKER_CALLS[name]) for name in names], text)
-        self.in_turn(lease, worker.commit, self.turns[lease], answer, SETTINGS, METER)
+        self.in_turn(lease, worker.commit, self.turns[lease], answer, SETTINGS, ESTIMATOR)
 
     def asked(self, prefix):
         return [lease for lease, move in self.turns.items() if move and lease.owner.startswith(prefix)]
@@ -132,7 +132,7 @@ class Service(RuleBasedStateMachine):
                 self.turns[Lease(owner.id, owner.generation)] = None
         for lease in [lease for lease, move in self.turns.items() if move is None]:
             step = router.next_batch if lease.owner.startswith("router") else worker.next_move
-            self.in_turn(lease, step, SETTINGS, METER)
+            self.in_turn(lease, step, SETTINGS, ESTIMATOR)
 
     @precondition(lambda self: self.asked("router"))
     @rule(act=st.sampled_from(ROUTER_ACTS))

@@ -11,7 +11,7 @@ from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.worker import state as worker
 from tests.promises.test_bad_days import fail_all, hear, start_session, worker_calls
-from tests.promises.test_state_machine import METER, SETTINGS
+from tests.promises.test_state_machine import ESTIMATOR, SETTINGS
 from tests.shared.db.test_store import address  # noqa: F401
 
 RELEASED = ["2"]
@@ -50,4 +50,4 @@ def test_a_released_store_keeps_every_row_and_its_sessions_go_on(world, address,
         assert [(trigger.wording, trigger.failures) for trigger in tx.rows(Trigger)] == [("hi", 0)] * 2
         if connection.dialect.name == "sqlite":  # PostgreSQL's counters were not copied
             owner = worker.owners.of_session(tx, tx.first(Session))
-            assert len(worker.next_move(tx, owner, SETTINGS, METER).history.steps) == 3
+            assert len(worker.next_move(tx, owner, SETTINGS, ESTIMATOR).history.steps) == 3

@@ -23,7 +23,7 @@ def step(world, *calls):
 def judge(world, state):
     def once(tx):
         opened = [cases.open_case(tx, session, PERIOD, 4000) for session in cases.due(tx, PERIOD)]
-        return [cases.rule(tx, case, Verdict(state=state, reason="why")) for case in opened]
+        return [cases.apply_verdict(tx, case, Verdict(state=state, reason="why")) for case in opened]
 
     return world.write(once)
 

@@ -106,7 +106,7 @@ def _step_event(tx: Tx, step: Step) -> Event:
     return {"kind": "step", "type": step.type, "seconds_ago": round(tx.now - step.created_at), "text": text}
 
 
-def rule(tx: Tx, case: Case, verdict: Verdict | None) -> str:
+def apply_verdict(tx: Tx, case: Case, verdict: Verdict | None) -> str:
     """Act on the verdict and return what was done. Bad ones in a row nudge, then tell the Router, then stop."""
     session = tx.get_one(Session, case.session)
     session.judged_at = tx.now

@@ -53,7 +53,7 @@ class JudgeLoop:
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._period, self._caps = models, settings.watchdog.judge_seconds, settings.budget
         self._prompt = prompt()
-        self._meter = models.meter(self._prompt)
+        self._estimator = models.estimator(self._prompt)
 
     async def run(self, turn: Turn) -> None:
         """Judge a few sessions. If there may be more, go to the back of the queue."""
@@ -66,12 +66,12 @@ class JudgeLoop:
 
     def _open_cases(self, tx: Tx, owner: Owner) -> list[Case]:
         """Return the next cases, with budget reserved. A case that there is no budget for is passed over."""
-        opened, room = [], min(self._meter.room, CONTEXT_TOKENS) * 3 // 4
+        opened, room = [], min(self._estimator.room, CONTEXT_TOKENS) * 3 // 4
         for session in cases.due(tx, self._period, owner.space)[:_AT_ONCE]:
             case = cases.open_case(tx, session, self._period, room)
-            granted = budgets.reserve(tx, owner, self._caps, self._meter.estimate(NO_HISTORY, case.events))
+            granted = budgets.reserve(tx, owner, self._caps, self._estimator.estimate(NO_HISTORY, case.events))
             if isinstance(granted, budgets.Refusal):
-                cases.rule(tx, case, None)
+                cases.apply_verdict(tx, case, None)
             else:
                 opened.append(replace(case, usage=granted.id))
         return opened
@@ -89,13 +89,13 @@ def _commit(tx: Tx, owner: Owner, heard: list[tuple[Case, Answer | ModelError]])
         if isinstance(answer, ModelError):
             log.warning("No verdict on %s: %s", case.ref, answer, extra={"ids": {"session": case.ref}})
             steps.note(tx, owner, f"No verdict on {case.ref}: {answer}")
-            cases.rule(tx, case, None)
+            cases.apply_verdict(tx, case, None)
             continue
         steps.record_reply(tx, owner, case.events, answer.reply, None)
-        action = cases.rule(tx, case, _verdict(answer))
+        action = cases.apply_verdict(tx, case, _verdict(answer))
         for call in answer.reply.calls:
             steps.record_result(tx, owner, call, f"Done about {case.ref}: {action}.")
-    owners.progressed(owner)
+    owners.reset_failures(owner)
     owners.park(tx, owner, tx.now if len(heard) == _AT_ONCE else None)
 
 

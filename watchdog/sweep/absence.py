@@ -23,7 +23,7 @@ def due(tx: Tx, settings: Daemon, uptime: float) -> list[tuple[Session, float, b
     since = func.coalesce(func.max(Machine.online_until), func.min(Job.created_at))
     query = select(Session, since).join(Job, awaited).outerjoin(Machine, Machine.id == Session.machine_id)
     query = (
-        query.where(Job.state == "open", ~Job.errand, Session.state.in_(LIVE))
+        query.where(Job.state == "open", ~Job.by_service, Session.state.in_(LIVE))
         .group_by(Session.id)
         .having(since < tx.now)
     )

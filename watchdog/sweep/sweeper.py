@@ -23,7 +23,7 @@ async def sweep(store: Store, broker: Broker, settings: Settings) -> None:
             queued = await broker.queued()
             for queue, owner, lane in unclaimed:
                 if owner not in queued:
-                    broker.ring(queue, owner, lane)
+                    broker.enqueue(queue, owner, lane)
         await store.check()
         with surviving("Expiring approvals"):
             if await store.read(approvals.overdue):

@@ -31,4 +31,4 @@ class Fetch(Act):
 
     def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
         check_machine(session)
-        return jobs.errand(tx, session, {"type": "page", "url": self.url, "offset": self.offset or 0})
+        return jobs.create_service_job(tx, session, {"type": "page", "url": self.url, "offset": self.offset or 0})

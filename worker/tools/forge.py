@@ -35,7 +35,7 @@ class Checkout(InRepository):
 
     def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
         _check_sandbox(tx, session)
-        return jobs.errand(tx, session, self.operation("checkout", session, settings))
+        return jobs.create_service_job(tx, session, self.operation("checkout", session, settings))
 
 
 class OpenPullRequest(InRepository):
@@ -54,7 +54,7 @@ class OpenPullRequest(InRepository):
             raise ToolError("`checkout` the repository first, and commit your work there.")
         if not pull.number and not (self.title or pull.title):
             raise ToolError("a new pull request needs a `title`.")
-        return jobs.errand(tx, session, operation | {"pull": pull.id})
+        return jobs.create_service_job(tx, session, operation | {"pull": pull.id})
 
 
 class CiLog(InRepository):
@@ -65,7 +65,7 @@ class CiLog(InRepository):
     line: int | None = Field(None, ge=1, lt=2**31, description="The page's first line.")
 
     def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        return jobs.errand(tx, session, self.operation("ci_log", session, settings))
+        return jobs.create_service_job(tx, session, self.operation("ci_log", session, settings))
 
 
 TOOLS = Checkout | OpenPullRequest | CiLog

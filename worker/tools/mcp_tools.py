@@ -28,14 +28,14 @@ class OnServer(Act):
     def is_offered(cls, settings: Settings) -> bool:
         return bool(settings.mcp)
 
-    def errand(self, tx: Tx, session: Session, settings: Settings, called: str | None, **details: object) -> Job:
+    def service_job(self, tx: Tx, session: Session, settings: Settings, called: str | None, **details: object) -> Job:
         server, machine = mcp_grants.check(settings, session, self.server, called), session.machine
         if server.command and machine and not placement.may_use(machine, session.space, session.requester):
             raise ToolError(f"the machine {machine.id} has been revoked, so this server can't run.")
         running = [job.ref for job in jobs.running(tx, session) if job.operation["type"] == "mcp"]
         if len(running) >= MOST_OPEN:
             raise ToolError(f"{', '.join(running)} are still running. Wait for one, or stop it.")
-        return jobs.errand(tx, session, {"type": "mcp", "server": self.server, "call": called} | details)
+        return jobs.create_service_job(tx, session, {"type": "mcp", "server": self.server, "call": called} | details)
 
 
 class McpTools(OnServer):
@@ -44,7 +44,7 @@ class McpTools(OnServer):
     tool: str | None = Field(None, pattern=_TOOL_NAME, description="Only this one.")
 
     def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        return self.errand(tx, session, settings, None, only=self.tool)
+        return self.service_job(tx, session, settings, None, only=self.tool)
 
 
 class McpCall(OnServer):
@@ -64,7 +64,7 @@ class McpCall(OnServer):
             raise ToolError(f"`arguments` is not JSON: {error}.") from None
         if not isinstance(arguments, dict):
             raise ToolError('`arguments` must be a JSON object, such as {"query": "text"}.')
-        return self.errand(tx, session, settings, self.tool, arguments=text)
+        return self.service_job(tx, session, settings, self.tool, arguments=text)
 
 
 TOOLS = McpTools | McpCall

@@ -20,7 +20,9 @@ class Recall(tools.Recall, Act):
         """Open a list at once. A search is a service job, so that it does not hold the store's write lock."""
         if page := lists.page(tx, session.space, self, settings):
             return page
-        return jobs.errand(tx, session, {"type": "recall", "space": session.space, "arguments": self.model_dump()})
+        return jobs.create_service_job(
+            tx, session, {"type": "recall", "space": session.space, "arguments": self.model_dump()}
+        )
 
 
 class Remember(tools.Remember, Act):

@@ -31,8 +31,8 @@ class Propose(Act):
         if busy := next((job for job in jobs.running(tx, session) if job.operation["type"].startswith("mind_")), None):
             raise ToolError(f"{busy.ref} is still running. Wait for its result first.")
         if not (self.title or "").strip():
-            return jobs.errand(tx, session, {"type": "mind_copy"})
+            return jobs.create_service_job(tx, session, {"type": "mind_copy"})
         others = Approval.kind == "merge", Approval.state == "pending", Approval.session_id != session.id
         if tx.count(Approval, *others) >= approvals.MOST_PENDING:
             raise ToolError(f"{approvals.MOST_PENDING} proposals wait for the team's answer already.")
-        return jobs.errand(tx, session, {"type": "mind_branch", "title": self.title})
+        return jobs.create_service_job(tx, session, {"type": "mind_branch", "title": self.title})

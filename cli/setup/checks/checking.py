@@ -115,7 +115,7 @@ def any_fault(findings: list[Finding]) -> bool:
 
 
 @contextmanager
-def last_act() -> Iterator[asyncio.Runner]:
+def run_then_exit() -> Iterator[asyncio.Runner]:
     """Yield an event loop for checks, and then end the process: with 1 if the block raised `SystemExit(1)`.
 
     A library's thread may still be waiting for a server that its check gave up on, and Python would wait for it.

@@ -124,7 +124,7 @@ async def _check(provider: Provider, served: dict[str, Prompt], withheld: str) -
 async def _try(provider: Provider, prompt: Prompt) -> FaultError | None:
     """Give the model a role's task, and return any fault. A reply is sent back too, as providers check that as well."""
     models = Models({prompt.role: [provider]})
-    if models.meter(prompt).room < _LEAST_ROOM:
+    if models.estimator(prompt).room < _LEAST_ROOM:
         detail = f"The prompt and tools take {tokens(prompt.preamble):,} tokens, which leaves no room in its window."
         return FaultError(detail, "Give the model a larger window, and set context_tokens to it.")
     ask, events = partial(models.ask, prompt), json_lines(_TASKS[prompt.role])

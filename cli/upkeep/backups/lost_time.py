@@ -9,7 +9,7 @@ from datetime import datetime
 from sqlalchemy import select, update
 
 from nightdesk.cli.upkeep.access import counted
-from nightdesk.router.decide.decision import give_up
+from nightdesk.router.decide.decision import end_without_model
 from nightdesk.router.intake import reminders
 from nightdesk.shared.base.text import json_line, steer_event
 from nightdesk.shared.db.database import Tx
@@ -33,7 +33,7 @@ _CURSORS = {
 }
 
 
-def past(last_id: int) -> int:
+def id_after_gap(last_id: int) -> int:
     """Return an id beyond any given out since the backup. Those live on: `/approve a12` must not mean something new."""
     return (last_id * 2 // 1000 + 2) * 1000
 
@@ -74,10 +74,10 @@ def _warn(tx: Tx, session: Session, made: datetime) -> None:
 
 def _write_off(tx: Tx) -> int:
     """End as unknown the open jobs that no journal answers for: service jobs, and those that have no machine yet."""
-    found = tx.scalars(select(Job).where(Job.state == "open", Job.errand | Job.machine_id.is_(None))).all()
+    found = tx.scalars(select(Job).where(Job.state == "open", Job.by_service | Job.machine_id.is_(None))).all()
     for job in found:
-        if job.errand:
-            jobs.end_errand(tx, job, "unknown", _UNKNOWN, None)
+        if job.by_service:
+            jobs.end_service_job(tx, job, "unknown", _UNKNOWN, None)
         else:
             job.state, job.output = "unknown", _UNKNOWN
             jobs.ended(tx, job)
@@ -88,7 +88,7 @@ def _fail_requests(tx: Tx) -> int:
     """Fail pending requests, which new sessions would repeat blindly. Reports stay: they only lead to messages."""
     pending = tx.scalars(select(Trigger).where(Trigger.state == "pending", Trigger.kind != "report")).all()
     for trigger in pending:
-        give_up(tx, trigger, "I was restored from a backup, and may have done this already")
+        end_without_model(tx, trigger, "I was restored from a backup, and may have done this already")
     return sum(trigger.addressed for trigger in pending)
 
 

@@ -46,5 +46,5 @@ def _transaction(engine: sa.Engine, *, write: bool) -> Iterator[Tx]:
     with access.connected(engine) as connection, Tx(connection, migrate.begin_long(connection, write=write)) as tx:
         access.require_current(connection)
         yield tx
-        access.feed(tx)
+        access.write_change_feed(tx)
         connection.commit()

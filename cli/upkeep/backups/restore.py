@@ -105,7 +105,7 @@ def _restore(
             if off := suspension.listed(tx):
                 notes += ["These are off, since they may have been revoked after the backup:", *suspension.lines(off)]
                 notes.append(f"To turn them on: {command_line('reinstate', *_options(data, config))}")
-            access.feed(tx)
+            access.write_change_feed(tx)
             with _in_place(unpacked, data) as replaced:
                 notes += _key_problem(tx, settings, data)
                 connection.commit()
@@ -170,7 +170,7 @@ def _load(connection: sa.Connection, file: zipfile.ZipFile, manifest: Manifest, 
             connection.execute(table.delete())  # whatever a migration has put there
             _load_table(connection, file, table, listing, lambda rows: bar.advance(task, rows))
             if (last := listing.last_id) is not None:
-                sequences.go_on_after(connection, table, lost_time.past(last) if gap else last)
+                sequences.go_on_after(connection, table, lost_time.id_after_gap(last) if gap else last)
     command.upgrade(config, "head")
 
 

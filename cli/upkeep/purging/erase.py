@@ -27,13 +27,13 @@ def run(scope: Scope) -> None:
     tx = scope.tx
     # A turn that is under way has read the old rows, and must not write what it makes of them.
     for owner in tx.scalars(select(s.Owner).where(s.Owner.lease_until.is_not(None))).all():
-        errand = tx.find(s.Job, owner.id)
-        if owner.queue != "outbox" and (errand is None or errand.operation["type"] in _READERS):
+        service_job = tx.find(s.Job, owner.id)
+        if owner.queue != "outbox" and (service_job is None or service_job.operation["type"] in _READERS):
             owners.park(tx, owner, tx.now)
     stages: list[Callable[[Scope], None]] = [_sessions, _triggers, _approvals, _messages, _memories, _schedules]
     for stage in (*stages, _stream, trajectories.erase, _inbox, _jobs, _quotations, _files, _tell_others, _threads):
         stage(scope)
-        access.feed(tx)
+        access.write_change_feed(tx)
     _network(scope)
     _formers(scope)
     _accounts(scope)
@@ -84,7 +84,7 @@ def _triggers(scope: Scope) -> None:
         if trigger.key and trigger.reason != NOBODY:
             trigger.key = s.Trigger.purged_key(trigger.key)
         trigger.state = "ignored" if trigger.state == "pending" else trigger.state
-        trigger.sender, trigger.name, trigger.reason, trigger.unnoted = NOBODY, None, NOBODY, False
+        trigger.sender, trigger.name, trigger.reason, trigger.router_unaware = NOBODY, None, NOBODY, False
         trigger.text, trigger.original, trigger.address, trigger.files = PURGED, None, {}, []
         trigger.unfetched = trigger.replaced_by = None
     # Other people's names, and what others said first, are not theirs.
@@ -181,8 +181,8 @@ def _jobs(scope: Scope) -> None:
         whole |= s.Approval.ref_of(job.operation.get("approval", 0)) in scope.gone  # a merge that lost its proposal
         if whole or (scope.quotes and scope.quotes.remove(job.operation, job.created_at) != job.operation):
             job.announce &= not whole
-            if job.state == "open" and job.errand:
-                jobs.end_errand(scope.tx, job, "stopped", "", None)
+            if job.state == "open" and job.by_service:
+                jobs.end_service_job(scope.tx, job, "stopped", "", None)
             elif job.state == "open":
                 jobs.stop(scope.tx, job)
                 job.stopping = True
@@ -300,7 +300,7 @@ def _search(scope: Scope) -> None:
     if scope.counts["passages"] or scope.edited:
         scope.advance("the search index")
         index.rebuild(tx)
-    index.overtake(tx)
+    index.invalidate_prepared(tx)
 
 
 def _load_row(tx: Tx, table: type[Row], ref: str) -> Row | None:

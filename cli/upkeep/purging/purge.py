@@ -58,7 +58,7 @@ def _purge(engine: sa.Engine, settings: Settings, order: Order, *, commit: bool)
             before = 0 if order.seconds is None else tx.now - order.seconds
             scope = Scope(tx, names, before, Quotes(order.texts), lambda at: bar.update(task, description=f"In {at}"))
             erase.run(scope)
-            access.feed(tx)
+            access.write_change_feed(tx)
             if commit:
                 connection.commit()
     return scope

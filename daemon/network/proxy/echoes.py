@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from html.entities import codepoint2name
 
 
-class Echoes:
+class SecretMasker:
     def __init__(self, values: Iterable[str]) -> None:
         forms = [_pattern(form) for value in values for form in _forms(value)]
         self._patterns = [pattern for pattern, _ in forms]

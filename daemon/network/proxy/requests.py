@@ -21,7 +21,7 @@ from nightdesk.daemon.network.proxy.messages import (
     read_response,
     send_body,
 )
-from nightdesk.daemon.network.proxy.secrets import Screen, carrying, filled
+from nightdesk.daemon.network.proxy.secrets import ResponseMasker, carrying, filled
 from nightdesk.daemon.network.proxy.wire import BROKEN, Wire
 from nightdesk.daemon.network.targets import ProxyError, Target
 
@@ -63,7 +63,7 @@ class Requests:
 
     async def _open(self) -> None:
         try:
-            await self.client.start_tls(trust.presenter(self.passage.ruling.certificate))
+            await self.client.start_tls(trust.server_context(self.passage.decision.certificate))
         except ssl.SSLError:
             self.tell(
                 f"a program would not speak TLS with the proxy, which reads the requests to {self.target.host}. It "
@@ -93,27 +93,27 @@ class Requests:
             upload.cancel()
             await asyncio.wait([upload])
 
-    async def _onward(self, request: Request) -> tuple[Request, Body, Screen | None]:
-        ruling, body = self.passage.ruling, read_body(self.client, request.length)
-        if ruling.access == "downloads":
-            granted = carrying(request, ruling.secrets) if self._secure else ()
+    async def _onward(self, request: Request) -> tuple[Request, Body, ResponseMasker | None]:
+        decision, body = self.passage.decision, read_body(self.client, request.length)
+        if decision.access == "downloads":
+            granted = carrying(request, decision.secrets) if self._secure else ()
             try:
                 request, body = await downloads.narrowed(request, body, granted)
             except downloads.NoDownloadError as error:
-                reason = ruling.reason or f"{self.target.host} is allowed for downloads only"
+                reason = decision.reason or f"{self.target.host} is allowed for downloads only"
                 raise ProxyError(403, f"{error} is no download, and {reason}") from None
-        elif ruling.secrets and "websocket" in request.get("upgrade").lower():
+        elif decision.secrets and "websocket" in request.get("upgrade").lower():
             raise ProxyError(403, f"{self.target.host} has a secret, which could not be masked in a WebSocket")
-        request, hidden = request.without(*HOP_BY_HOP), [*ruling.secrets.values()]
+        request, hidden = request.without(*HOP_BY_HOP), [*decision.secrets.values()]
         if self._secure:
-            request, made = filled(request, ruling.secrets)
+            request, made = filled(request, decision.secrets)
             hidden += made
         if not self._tunnelled:
             request = request.having("Connection", "close")
             if self.relay:
                 request = replace(self.relay.signed(request), path=f"http://{request.get('host')}{request.path}")
                 hidden += request.all("proxy-authorization")  # a proxy's error page may quote the request
-        screen = Screen(hidden) if hidden else None
+        screen = ResponseMasker(hidden) if hidden else None
         return screen.request(request) if screen else request, body, screen
 
     async def _connected(self) -> Wire:
@@ -139,7 +139,7 @@ class Requests:
         with contextlib.suppress(*BROKEN):
             await server.end()
 
-    async def _response(self, server: Wire, request: Request, screen: Screen | None) -> Response:
+    async def _response(self, server: Wire, request: Request, screen: ResponseMasker | None) -> Response:
         try:
             while (response := await read_response(server)).status < 200:  # such as 100 Continue
                 if response.status == 101:
@@ -150,8 +150,8 @@ class Requests:
             raise ProxyError(502, f"the answer of {self.target} can't be passed on: {error}") from None
         if self.relay and response.status == 407:
             raise self.relay.refusal(self.target, 407)
-        ruling = self.passage.ruling
-        is_bare = ruling.access == "downloads" and not ruling.secrets
+        decision = self.passage.decision
+        is_bare = decision.access == "downloads" and not decision.secrets
         if is_bare and request.get("authorization") and 400 < response.status < 405:
             self.tell(
                 f"{self.target.host} is for downloads only, so it was sent no credentials. The operator can give "
@@ -160,7 +160,7 @@ class Requests:
         return response
 
     async def _pass_back(
-        self, server: Wire, request: Request, response: Response, screen: Screen | None, *, keep: bool
+        self, server: Wire, request: Request, response: Response, screen: ResponseMasker | None, *, keep: bool
     ) -> bool:
         """Send the response to the client, and return whether the server takes another request."""
         length = response.length(request)

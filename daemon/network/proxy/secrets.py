@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from nightdesk.daemon.network.proxy.echoes import Echoes
+from nightdesk.daemon.network.proxy.echoes import SecretMasker
 from nightdesk.daemon.network.proxy.messages import Body, Field, Request, Response, unpacked
 from nightdesk.daemon.network.targets import ProxyError
 
@@ -47,11 +47,11 @@ def carrying(request: Request, secrets: Mapping[str, str]) -> tuple[Field, ...]:
     return tuple(before for before, after in pairs if before != after)
 
 
-class Screen:
+class ResponseMasker:
     """Masks these secret values in the response of a host that knows them."""
 
     def __init__(self, values: Iterable[str]) -> None:
-        self._echoes = Echoes(values)
+        self._echoes = SecretMasker(values)
         self._wanted: tuple[int | None, int | None] | None = None
 
     def request(self, request: Request) -> Request:

@@ -6,7 +6,7 @@ import functools
 import socket
 from collections.abc import Callable
 
-from nightdesk.daemon.network.access import Door
+from nightdesk.daemon.network.access import SessionAccess
 from nightdesk.daemon.network.proxy import upstream
 from nightdesk.daemon.network.proxy.messages import ESTABLISHED, Request, read_request
 from nightdesk.daemon.network.proxy.requests import HEAD_SECONDS, Requests
@@ -22,8 +22,8 @@ _shared_slots = asyncio.Semaphore(ALL_CONNECTIONS)  # one for the process, like 
 
 
 class Proxy:
-    def __init__(self, listener: socket.socket, door: Door, *, public: bool) -> None:
-        self._door, self._public = door, public
+    def __init__(self, listener: socket.socket, access: SessionAccess, *, public: bool) -> None:
+        self._access, self._public = access, public
         self._slots = asyncio.Semaphore(CONNECTIONS)
         listener.setblocking(False)
         self._serving = asyncio.create_task(self._accept(listener))
@@ -76,7 +76,7 @@ class Proxy:
                     try:
                         await self._pass(client, request, progress)
                     except upstream.RelayError as error:
-                        self._door.refuse(request.target, str(error))
+                        self._access.refuse(request.target, str(error))
                         raise
                 except ProxyError as error:
                     await client.send(error.response())
@@ -84,16 +84,16 @@ class Proxy:
 
     async def _pass(self, client: Wire, request: Request, progress: Callable[[], None]) -> None:
         target, tunnelled = request.target, request.method == "CONNECT"
-        relay, tell = upstream.relay_for(target, tunnel=tunnelled), functools.partial(self._door.refuse, target)
-        async with self._door.passage(target, client.has_left, public=self._public, relayed=bool(relay)) as passage:
-            ruling = passage.ruling
+        relay, tell = upstream.relay_for(target, tunnel=tunnelled), functools.partial(self._access.refuse, target)
+        async with self._access.passage(target, client.has_left, public=self._public, relayed=bool(relay)) as passage:
+            decision = passage.decision
             try:
-                if ruling.secrets or ruling.access == "downloads" or not tunnelled:
+                if decision.secrets or decision.access == "downloads" or not tunnelled:
                     return await Requests(client, target, passage, relay, progress, tell).serve(request)
                 server = await upstream.reach(target, passage.addresses, relay, progress, tunnel=True)
                 with contextlib.closing(server):
                     await client.send(ESTABLISHED)
-                    await tunnel(client, server, target, named=ruling.named)
+                    await tunnel(client, server, target, named=decision.named)
             except ProxyError as error:
                 if error.status == 403:
                     tell(str(error))

@@ -96,7 +96,7 @@ async def reach(
 async def secure(wire: Wire, target: Target) -> None:
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            await wire.start_tls(await trust.verifier(), target.host)
+            await wire.start_tls(await trust.client_context(), target.host)
     except ssl.SSLCertVerificationError as error:
         advice = "For a private authority, set SSL_CERT_FILE for the daemon"
         cause = error.verify_message.rstrip(".")

@@ -71,7 +71,7 @@ class Watch:
         finally:
             guard.jobs -= 1
 
-    async def is_cramped(self, guard: Guard) -> bool:
+    async def must_free_disk(self, guard: Guard) -> bool:
         """Return whether the sandbox must delete files before it writes more. Only ending it would let it creep on."""
 
         def is_so() -> bool:

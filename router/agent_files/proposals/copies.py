@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals.repository import Changes, Content
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
 
 BASE = ".base"  # names the commit that the copy was taken from
@@ -23,7 +23,7 @@ _TOO_LARGE = (
 
 def pack(base: str, files: Mapping[str, Content]) -> bytes:
     if sum(len(content.data) for content in files.values()) > MAX_BYTES:
-        raise ErrandError(_TOO_LARGE)
+        raise ServiceJobError(_TOO_LARGE)
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
         for path, content in {**files, BASE: Content(base.encode(), False)}.items():
@@ -45,33 +45,35 @@ def unpack(packed: bytes) -> tuple[str, dict[str, Content]]:
                 if member.isdir() or any(part in agent_folder.LITTER for part in path.split("/")):
                     continue
                 if not (member.isreg() and (file := archive.extractfile(member))):
-                    raise ErrandError(f"{headline(ascii(path))} is a link or a special file. Only plain files will do.")
+                    raise ServiceJobError(
+                        f"{headline(ascii(path))} is a link or a special file. Only plain files will do."
+                    )
                 if (room := room - member.size) < 0 or len(files) > agent_folder.MAX_FILES:
-                    raise ErrandError(_TOO_LARGE)
+                    raise ServiceJobError(_TOO_LARGE)
                 files[path] = Content(file.read(), bool(member.mode & 0o100))
     except (tarfile.TarError, EOFError):
-        raise ErrandError("Your copy could not be read. Try again.") from None
+        raise ServiceJobError("Your copy could not be read. Try again.") from None
     return files.pop(BASE, Content(b"", False)).data.decode(errors="replace").strip(), files
 
 
 def texts(changes: Changes) -> dict[str, str | None]:
     """Return each changed file's text. Refuse paths outside the four folders, and what a diff would not show."""
     if len(changes) > _MOST_CHANGED:
-        raise ErrandError(f"This changes {len(changes)} files, and the limit is {_MOST_CHANGED}.")
+        raise ServiceJobError(f"This changes {len(changes)} files, and the limit is {_MOST_CHANGED}.")
     found: dict[str, str | None] = dict.fromkeys(changes)
     for path, content in changes.items():
         if not _PATH.fullmatch(path) or len(path.encode()) > 240:
             folders = ", ".join(f"{folder}/" for folder in agent_folder.FOLDERS)
-            raise ErrandError(
+            raise ServiceJobError(
                 f"{headline(ascii(path))} can't be proposed. Files belong in {folders}, under short names that "
                 "hold no space and begin with a letter or digit. Settings can't be changed."
             )
         if any(other.startswith(f"{path}/") for other in changes):
-            raise ErrandError(f"{path} can't be both a file and a folder in one proposal.")
+            raise ServiceJobError(f"{path} can't be both a file and a folder in one proposal.")
         try:
             text = found[path] = content.data.decode() if content else None
         except UnicodeDecodeError:
-            raise ErrandError(f"{path} is not UTF-8 text, so nobody could review it.") from None
+            raise ServiceJobError(f"{path} is not UTF-8 text, so nobody could review it.") from None
         if text and _HIDDEN.search(text):
-            raise ErrandError(f"{path} holds control characters, which a diff would not show.")
+            raise ServiceJobError(f"{path} holds control characters, which a diff would not show.")
     return found

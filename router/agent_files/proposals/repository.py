@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightdesk.router.agent_files import agent_folder
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
 
 NAME = "mind.git"
@@ -52,7 +52,9 @@ def opened(data: Path) -> Iterator["Repository"]:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield Repository(data.resolve())
     except OSError as error:
-        raise ErrandError(f"The router could not use {Path(error.filename or NAME).name}: {error.strerror}.") from None
+        raise ServiceJobError(
+            f"The router could not use {Path(error.filename or NAME).name}: {error.strerror}."
+        ) from None
 
 
 class Repository:
@@ -86,7 +88,7 @@ class Repository:
         """Commit changes that were made to `base` on top of today's files. Return that commit, and its diff."""
         head, _ = self.record()
         if not (changes := self._outstanding(self._tree(base), changes)):
-            raise ErrandError("Nothing differs from the present files.")
+            raise ServiceJobError("Nothing differs from the present files.")
         commit = self._commit(f"refs/heads/{name}", [head], message, changes)
         return commit, self._git("diff-tree", "-p", "--text", head, commit).decode(errors="replace")
 
@@ -109,7 +111,7 @@ class Repository:
         left = {path: content for path, content in changes.items() if found[path] != (content and content.entry)}
         if conflicts := [path for path in left if found[path] != before.get(path)]:
             named = headline(", ".join(sorted(conflicts)), 500)
-            raise ErrandError(
+            raise ServiceJobError(
                 f"Conflict in {named}: changed since the copy was taken, or a link or folder is in the way. "
                 "Nothing was changed. Propose it again from a fresh copy."
             )
@@ -184,9 +186,9 @@ class Repository:
                 command, input=given, env=environment, capture_output=True, timeout=_SECONDS, check=False
             )
         except FileNotFoundError:
-            raise ErrandError("git is not installed where Nightdesk's router runs.") from None
+            raise ServiceJobError("git is not installed where Nightdesk's router runs.") from None
         except subprocess.TimeoutExpired:
-            raise ErrandError(f"git {arguments[0]} took more than {_SECONDS} s.") from None
+            raise ServiceJobError(f"git {arguments[0]} took more than {_SECONDS} s.") from None
         if ran.returncode:
-            raise ErrandError(f"git {arguments[0]} failed: {headline(ran.stderr.decode(errors='replace'), 300)}")
+            raise ServiceJobError(f"git {arguments[0]} failed: {headline(ran.stderr.decode(errors='replace'), 300)}")
         return ran.stdout

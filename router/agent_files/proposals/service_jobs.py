@@ -12,9 +12,9 @@ from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals import copies, repository
 from nightdesk.router.decide.replay import run as replay
 from nightdesk.router.decide.replay.report import Trial
-from nightdesk.router.service_jobs.base import SPOOL, Errand, job_of, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, job_of, script, take_steps
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.errors import ErrandError, UserError
+from nightdesk.shared.base.errors import ServiceJobError, UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import headline, steer_event
 from nightdesk.shared.db.database import Tx
@@ -53,46 +53,46 @@ _ELSEWHERE = "Only the team's space was replayed. `nightdesk replay` with this r
 class Proposals:
     def __init__(self, data: Path, settings: Settings) -> None:
         self._data, self._settings = data, settings
-        self.kinds: dict[str, Callable[[Errand], Awaitable[str | None]]] = {
+        self.kinds: dict[str, Callable[[ServiceJob], Awaitable[str | None]]] = {
             "mind_copy": self._copy,
             "mind_branch": self._branch,
             "mind_merge": self._merge,
         }
 
-    async def _copy(self, errand: Errand) -> str | None:
-        errand.check_steps()
-        if errand.steps:
-            return _GUIDE + (errand.steps[-1].output.strip() or "none")
-        if await self._is_here(errand):
-            await errand.turn.write(_send, await asyncio.to_thread(self._pack))
+    async def _copy(self, service_job: ServiceJob) -> str | None:
+        service_job.check_steps()
+        if service_job.steps:
+            return _GUIDE + (service_job.steps[-1].output.strip() or "none")
+        if await self._is_here(service_job):
+            await service_job.turn.write(_send, await asyncio.to_thread(self._pack))
         return None
 
     def _pack(self) -> bytes:
         with repository.opened(self._data) as history:
             return copies.pack(*history.record())
 
-    async def _branch(self, errand: Errand) -> None:
-        errand.check_steps()
-        turn, job = errand.turn, errand.job
-        if len(errand.steps) < 2:
+    async def _branch(self, service_job: ServiceJob) -> None:
+        service_job.check_steps()
+        turn, job = service_job.turn, service_job.job
+        if len(service_job.steps) < 2:
             fetch = {"type": "fetch", "paths": [_BACK], "temporary": True}
-            await turn.write(take_steps, fetch if errand.steps else script(_PACK))
+            await turn.write(take_steps, fetch if service_job.steps else script(_PACK))
             return
-        if not await self._is_here(errand):
+        if not await self._is_here(service_job):
             return
         packed, secrets = await turn.write(
             lambda tx, owner: (
-                tx.get_one(File, errand.steps[1].files[0]).content,
-                errand.vault.to_mask(tx, spaces.TEAM),
+                tx.get_one(File, service_job.steps[1].files[0]).content,
+                service_job.vault.to_mask(tx, spaces.TEAM),
             )
         )
         branch, title = f"proposals/{Session.ref_of(job.session_id)}-{job.ref}", headline(job.operation["title"], 200)
         try:
             commit, diff, texts = await asyncio.to_thread(self._commit, packed, branch, title, secrets)
             files = {path: text for path, text in texts.items() if replay.bears_on_router(path)}
-            findings = await self._replay(errand, files) if files else ""
+            findings = await self._replay(service_job, files) if files else ""
         except UserError as error:
-            raise ErrandError(f"{error}.") from None
+            raise ServiceJobError(f"{error}.") from None
         await turn.write(_ask, title, findings, diff, {"commit": commit, "branch": branch, "files": files})
 
     def _commit(
@@ -101,45 +101,49 @@ class Proposals:
         base, files = copies.unpack(packed)
         with repository.opened(self._data) as history:
             if not history.contains(base):
-                raise ErrandError(_NO_COPY)
+                raise ServiceJobError(_NO_COPY)
             texts = copies.texts(changes := history.changes(base, files))
             replay.check(texts)
             if leaked := masking.found_in(" ".join([title, *texts, *filter(None, texts.values())]).encode(), secrets):
-                raise ErrandError(f"This holds the secret {leaked}. Take it out.")
+                raise ServiceJobError(f"This holds the secret {leaked}. Take it out.")
             commit, diff = history.branch(branch, base, changes, title)
         if len(diff) > MAX_DIFF_CHARS:
-            raise ErrandError(f"The diff has {len(diff):,} characters, and the limit is {MAX_DIFF_CHARS:,}. Split it.")
+            raise ServiceJobError(
+                f"The diff has {len(diff):,} characters, and the limit is {MAX_DIFF_CHARS:,}. Split it."
+            )
         return commit, diff, texts
 
-    async def _replay(self, errand: Errand, files: dict[str, str | None]) -> str:
+    async def _replay(self, service_job: ServiceJob, files: dict[str, str | None]) -> str:
         """Return what a replay of the team's space finds. The whole team reads it, so other spaces are left out."""
-        store = errand.turn.store.seen_by(Audience.of_prompts(spaces.TEAM))
-        run = replay.Replay(store, self._settings, Trial.model_validate({"files": files}), errand.job.session_id)
+        store = service_job.turn.store.seen_by(Audience.of_prompts(spaces.TEAM))
+        run = replay.Replay(store, self._settings, Trial.model_validate({"files": files}), service_job.job.session_id)
         async for _ in run.run():
             pass
         run.report.differences = [each for each in run.report.differences if not each.already]
         return "\n".join([*replay_text.lines(run.report.model_dump(), _SHOWN), _ELSEWHERE])
 
-    async def _merge(self, errand: Errand) -> None:
-        approval = await errand.turn.write(lambda tx, owner: tx.get_one(Approval, errand.job.operation["approval"]))
+    async def _merge(self, service_job: ServiceJob) -> None:
+        approval = await service_job.turn.write(
+            lambda tx, owner: tx.get_one(Approval, service_job.job.operation["approval"])
+        )
         try:
-            if not await self._is_here(errand):
+            if not await self._is_here(service_job):
                 return
             await asyncio.to_thread(self._apply, approval)
-        except ErrandError as error:
-            await errand.turn.write(_tell, f"{approval.ref} was not merged. {error}", 1)
+        except ServiceJobError as error:
+            await service_job.turn.write(_tell, f"{approval.ref} was not merged. {error}", 1)
         else:
-            await errand.turn.write(_tell, f"Merged {approval.ref} ({approval.proposal['commit'][:10]}).", 0)
+            await service_job.turn.write(_tell, f"Merged {approval.ref} ({approval.proposal['commit'][:10]}).", 0)
 
     def _apply(self, approval: Approval) -> None:
         with repository.opened(self._data) as history:
             history.merge(approval.proposal["commit"], f"Merge {approval.proposal['branch']}, as {approval.ref}")
 
-    async def _is_here(self, errand: Errand) -> bool:
+    async def _is_here(self, service_job: ServiceJob) -> bool:
         """Return whether this router has the folders. If not, pass the job on: new ones would replace the real."""
         if any((self._data / name).is_dir() for name in (*agent_folder.FOLDERS, repository.NAME)):
             return True
-        return await errand.turn.write(_pass_on, errand.job.operation["type"] == "mind_copy")
+        return await service_job.turn.write(_pass_on, service_job.job.operation["type"] == "mind_copy")
 
 
 def _pass_on(tx: Tx, owner: Owner, may_begin: bool) -> bool:
@@ -147,7 +151,7 @@ def _pass_on(tx: Tx, owner: Owner, may_begin: bool) -> bool:
         return True
     owner.failures += 1
     if owner.failures > _PASSES:
-        raise ErrandError("No router that has the mind's folders took this up.")
+        raise ServiceJobError("No router that has the mind's folders took this up.")
     owners.back_off(tx, owner, 1)
     return False
 
@@ -162,7 +166,7 @@ def _ask(tx: Tx, owner: Owner, title: str, findings: str, diff: str, proposal: d
     text = "\n\n".join(filter(None, [findings, f"Title: {title}", diff.rstrip("\n")]))
     approval = approvals.ask_to_merge(tx, job.session, text, proposal)
     result = f"The team has been asked, as {approval.ref}. You may finish: it stays open, and its merge is announced."
-    jobs.end_errand(tx, job, "exited", f"{result}\n{findings}".strip(), 0)
+    jobs.end_service_job(tx, job, "exited", f"{result}\n{findings}".strip(), 0)
 
 
 def _tell(tx: Tx, owner: Owner, text: str, exit_code: int) -> None:
@@ -170,4 +174,4 @@ def _tell(tx: Tx, owner: Owner, text: str, exit_code: int) -> None:
     messages.say(tx, tx.get_one(Approval, job.operation["approval"]).thread, text, session=job.session)
     if exit_code and job.session.live:
         inbox.put(tx, job.session, "note", steer_event(steps.SERVICE, text))
-    jobs.end_errand(tx, job, "exited", text, exit_code)
+    jobs.end_service_job(tx, job, "exited", text, exit_code)

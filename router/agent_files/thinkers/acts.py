@@ -6,7 +6,7 @@ from typing import get_args
 from sqlalchemy import select
 
 from nightdesk.router.agent_files.thinkers import traj
-from nightdesk.router.agent_files.thinkers.words import Words
+from nightdesk.router.agent_files.thinkers.words import Arguments
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Lane
@@ -23,7 +23,7 @@ from nightdesk.shared.turns import owners
 MOST_WORKERS = 4  # of one thinker, at once
 
 
-def reply(caps: Budget, tx: Tx, thinker: Thinker, words: Words) -> str:
+def reply(caps: Budget, tx: Tx, thinker: Thinker, words: Arguments) -> str:
     text, name = _bounded(words).strip(), headline(clean(words.name), 200)
     asked = _asked(tx, name, words.reply_to)
     thread = asked.thread if asked else messages.home(tx)
@@ -52,25 +52,25 @@ def _asked(tx: Tx, name: str, ref: str | None) -> Trigger | None:
     return tx.scalars(query.order_by(Trigger.id.desc()).limit(1)).first()
 
 
-def remember(tx: Tx, thinker: Thinker, words: Words) -> str:
+def remember(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     kind: MemoryKind = words.type if words.type in get_args(MemoryKind) else "fact"
     who = sessions.THINKER + thinker.name
     return memories.add(tx, spaces.TEAM, kind, words.text_or_input(), source=who, person=who).ref
 
 
-def search(tx: Tx, thinker: Thinker, words: Words) -> str:
+def search(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     return _listing(memories.search(tx, spaces.TEAM, words.text_or_input()))
 
 
-def listed(tx: Tx, thinker: Thinker, words: Words) -> str:
+def listed(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     return _listing(memories.listed(tx, spaces.TEAM))
 
 
-def show(tx: Tx, thinker: Thinker, words: Words) -> str:
+def show(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     return _memory(tx, words.id).text
 
 
-def forget(tx: Tx, thinker: Thinker, words: Words) -> str:
+def forget(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     memories.forget(tx, _memory(tx, words.id))
     return ""
 
@@ -85,7 +85,7 @@ def _listing(found: Iterable[Memory]) -> str:
     return "\n".join(f"{memory.ref}\t{memory.kind}\t{memory.text}" for memory in found)
 
 
-def start_worker(tx: Tx, thinker: Thinker, words: Words) -> str:
+def start_worker(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     """Start a speculative session, which has no secrets, speaks to nobody, and is the first to lose its budget."""
     brief, requester = _bounded(words), sessions.THINKER + thinker.name
     working = Session.state.in_(LIVE), Session.requester == requester, Session.parent_id.is_(None), ~Session.following
@@ -102,7 +102,7 @@ def start_worker(tx: Tx, thinker: Thinker, words: Words) -> str:
     return session.ref
 
 
-def _bounded(words: Words) -> str:
+def _bounded(words: Arguments) -> str:
     if len(text := words.text_or_input()) > MAX_TEXT_CHARS:
         raise UserError(f"the text is over the limit of {MAX_TEXT_CHARS:,} characters")
     return text

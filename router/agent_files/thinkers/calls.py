@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 
 from nightdesk.daemon.protocol.frames import MAX_CALL_BYTES, Call, Return
 from nightdesk.router.agent_files.thinkers import acts, llm, traj
-from nightdesk.router.agent_files.thinkers.words import WantsInputError, Words, parse
+from nightdesk.router.agent_files.thinkers.words import Arguments, WantsInputError, parse
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Store, Tx
@@ -28,7 +28,7 @@ WANTS_INPUT = 99  # as client.sh has it
 _RECEIPT_SECONDS = 7 * 86400
 _LOOK_SECONDS = 0.5
 
-Command = Callable[[Tx, Thinker, Words], str]
+Command = Callable[[Tx, Thinker, Arguments], str]
 
 _READS: dict[str, Command] = {
     "traj tail": traj.tail,
@@ -81,7 +81,7 @@ class Calls:
             status, output, error = 1, "", "the service failed; its log has the cause"
         return Return(call.session, call.call, status, output and f"{output}\n", error and f"{prefix}{error}\n")
 
-    async def _run(self, machine: str, call: Call, words: Words) -> tuple[int, str, str]:
+    async def _run(self, machine: str, call: Call, words: Arguments) -> tuple[int, str, str]:
         store = self._store
         if words.command in _READS:
             if await store.read(stream.is_behind):
@@ -118,7 +118,7 @@ def _caller(tx: Tx, machine: str, call: Call) -> Thinker:
     return thinker
 
 
-def _once(tx: Tx, machine: str, call: Call, command: Command, words: Words) -> str:
+def _once(tx: Tx, machine: str, call: Call, command: Command, words: Arguments) -> str:
     thinker, key = _caller(tx, machine, call), f"{call.session}/{call.call}"
     if (receipt := tx.get(Receipt, key)) is None:
         tx.execute(delete(Receipt).where(Receipt.created_at < tx.now - _RECEIPT_SECONDS))

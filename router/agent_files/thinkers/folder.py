@@ -11,7 +11,7 @@ from sqlalchemy import func, select
 from nightdesk.shared.base import written_files
 from nightdesk.shared.base.errors import describe_invalid
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, MindFile
+from nightdesk.shared.db.schema import AgentFile, File
 from nightdesk.shared.domain.history import stream
 from nightdesk.shared.domain.team import agent_files
 
@@ -62,7 +62,7 @@ class Subscription(BaseModel):
 @dataclass
 class Folder:
     name: str
-    files: list[MindFile]  # all that its sandbox gets
+    files: list[AgentFile]  # all that its sandbox gets
     subscriptions: list[Subscription] = field(default_factory=list)
     problem: str | None = None
 
@@ -75,7 +75,7 @@ class Folder:
 
 
 def load(tx: Tx) -> dict[str, Folder]:
-    grouped: dict[str, list[MindFile]] = defaultdict(list)
+    grouped: dict[str, list[AgentFile]] = defaultdict(list)
     for file in agent_files.files(tx, "thinkers/"):
         if len(parts := file.path.split("/")) > 2 and not parts[1].startswith("."):
             grouped[parts[1]].append(file)
@@ -112,5 +112,5 @@ def _read(tx: Tx, folder: Folder, size: int) -> str | None:
     return None
 
 
-def _size(tx: Tx, files: list[MindFile]) -> int:
+def _size(tx: Tx, files: list[AgentFile]) -> int:
     return int(tx.scalar(select(func.sum(File.size)).where(File.id.in_(file.file_id for file in files))) or 0)

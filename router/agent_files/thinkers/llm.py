@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from nightdesk.router.agent_files.thinkers.words import Words
+from nightdesk.router.agent_files.thinkers.words import Arguments
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean, tokens
@@ -26,7 +26,7 @@ class _Said(BaseModel):
     content: str
 
 
-def prompt_of(words: Words, chains: roles.Chains) -> tuple[Prompt, str]:
+def prompt_of(words: Arguments, chains: roles.Chains) -> tuple[Prompt, str]:
     """Return the prompt, and a warning if the script names a model that this service does not have."""
     named = {chain[0].name.rpartition("/")[2]: key for key, chain in reversed(list(chains.items()))}
     key = "worker" if words.model == STRONG else roles.choice_key(words.model)
@@ -36,7 +36,7 @@ def prompt_of(words: Words, chains: roles.Chains) -> tuple[Prompt, str]:
     return Prompt("router" if choice else "worker", clean(words.system), [], CONTEXT_TOKENS, choice), warning
 
 
-def messages_of(words: Words) -> list[ChatMessage]:
+def messages_of(words: Arguments) -> list[ChatMessage]:
     try:
         earlier = TypeAdapter(list[_Said]).validate_json(words.messages or "[]")
     except ValidationError:
@@ -46,10 +46,10 @@ def messages_of(words: Words) -> list[ChatMessage]:
 
 
 async def ask(store: Store, models: Models, caps: Budget, name: str, prompt: Prompt, said: list[ChatMessage]) -> str:
-    meter, text = models.meter(prompt), "\n".join(message["content"] for message in said)
-    if tokens(text) > meter.room:
-        raise UserError(f"the prompt is about {tokens(text):,} tokens, and the model has room for {meter.room:,}")
-    usage = await store.write(_reserve, name, caps, meter.estimate(NO_HISTORY, text))
+    estimator, text = models.estimator(prompt), "\n".join(message["content"] for message in said)
+    if tokens(text) > estimator.room:
+        raise UserError(f"the prompt is about {tokens(text):,} tokens, and the model has room for {estimator.room:,}")
+    usage = await store.write(_reserve, name, caps, estimator.estimate(NO_HISTORY, text))
     try:
         reply = await models.converse(prompt, said)
     except ModelError as error:

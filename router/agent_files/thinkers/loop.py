@@ -3,7 +3,7 @@
 import asyncio
 
 from nightdesk.router.agent_files.thinkers import state
-from nightdesk.shared.base.broker import Bell, Broker
+from nightdesk.shared.base.broker import Broker, Signal
 from nightdesk.shared.db.database import Store
 from nightdesk.shared.db.writer import CHANGES
 from nightdesk.shared.domain.history import stream
@@ -16,22 +16,22 @@ _CHANGES_SECONDS = 0.25  # a busy service has many, and most are no news to a th
 
 
 async def keep_thinking(store: Store, broker: Broker, settings: Settings) -> None:
-    bell, wanted = Bell(), asyncio.Event()
+    wakeup, wanted = Signal(), asyncio.Event()
 
     async def relay(topic: str, pause: float) -> None:
-        with broker.subscribe(topic) as rung:
+        with broker.subscribe(topic) as woken:
             while True:
                 await wanted.wait()
-                await rung.wait()
-                rung.clear()
-                bell.set()
+                await woken.wait()
+                woken.clear()
+                wakeup.set()
                 await asyncio.sleep(pause)
 
     async def watch_folder() -> None:
         with broker.subscribe(agent_files.TOPIC) as edited:
             while True:
                 await edited.next(settings.watchdog.lease_seconds)
-                bell.set()
+                wakeup.set()
 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(watch_folder())
@@ -47,4 +47,4 @@ async def keep_thinking(store: Store, broker: Broker, settings: Settings) -> Non
                 wait = min(max(left, 0), _LOOK_SECONDS)
                 if left <= 0:
                     await store.write(state.advance, settings.thinkers)
-            await bell.next(wait)
+            await wakeup.next(wait)

@@ -8,7 +8,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from sqlalchemy import ColumnElement, select
 
 from nightdesk.router.agent_files.thinkers.scripts import line
-from nightdesk.router.agent_files.thinkers.words import Words
+from nightdesk.router.agent_files.thinkers.words import Arguments
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean, headline
@@ -19,7 +19,7 @@ from nightdesk.shared.domain.history import stream
 MOST_BYTES = 8 * 2**20  # that one command prints
 
 
-def append(tx: Tx, thinker: Thinker, words: Words) -> str:
+def append(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     fields = _fields(words)
     if len(line(fields)) > MAX_TEXT_CHARS:
         raise UserError(f"a step holds at most {MAX_TEXT_CHARS:,} characters")
@@ -34,7 +34,7 @@ def append(tx: Tx, thinker: Thinker, words: Words) -> str:
     return step.ref
 
 
-def _fields(words: Words) -> dict[str, Any]:
+def _fields(words: Arguments) -> dict[str, Any]:
     if wrong := next((field for field in words.field if "=" not in field), None):
         raise UserError(f"--field takes NAME=VALUE, not {headline(wrong, 40)}")
     if words.field:
@@ -47,20 +47,20 @@ def _fields(words: Words) -> dict[str, Any]:
     return fields
 
 
-def tail(tx: Tx, thinker: Thinker, words: Words) -> str:
+def tail(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     return _lines(tx, _chosen(words), min(max(words.n, 0), MOST_BYTES))
 
 
-def cat(tx: Tx, thinker: Thinker, words: Words) -> str:
+def cat(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     return _lines(tx, _chosen(words), None)
 
 
-def search(tx: Tx, thinker: Thinker, words: Words) -> str:
+def search(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     words.traj, text = stream.ROOT, words.text_or_input().strip()
     return _lines(tx, _chosen(words) & StreamStep.content.icontains(text, autoescape=True), None)
 
 
-def last(tx: Tx, thinker: Thinker, words: Words) -> str:
+def last(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     step = _lines(tx, _chosen(words), 1)
     if not (step and words.field):
         return step
@@ -68,15 +68,15 @@ def last(tx: Tx, thinker: Thinker, words: Words) -> str:
     return value if isinstance(value, str) else line(value)
 
 
-def show(tx: Tx, thinker: Thinker, words: Words) -> str:
+def show(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     return line(stream.view(find(tx, words.id)))
 
 
-def count(tx: Tx, thinker: Thinker, words: Words) -> str:
+def count(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     return str(tx.count(StreamStep, _chosen(words)))
 
 
-def exists(tx: Tx, thinker: Thinker, words: Words) -> str:
+def exists(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     if words.traj != stream.ROOT and not stream.recent(tx, 1, of=words.traj):
         raise UserError(f"there is no trajectory {words.traj}")
     return ""
@@ -88,7 +88,7 @@ def find(tx: Tx, ref: str) -> StreamStep:
     return step
 
 
-def _chosen(words: Words) -> ColumnElement[bool]:
+def _chosen(words: Arguments) -> ColumnElement[bool]:
     chosen: ColumnElement[bool] = StreamStep.trajectory == words.traj
     return chosen & StreamStep.type.in_(words.type.split(",")) if words.type else chosen
 

@@ -13,7 +13,7 @@ class WantsInputError(Exception):
     """The client is to send the request again with its standard input, which it otherwise leaves unread."""
 
 
-class Words(argparse.Namespace):
+class Arguments(argparse.Namespace):
     stdin: str | None
 
     def input(self) -> str:
@@ -32,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}\n{self.format_usage().strip()}")
 
 
-def parse(request: bytes) -> Words:
+def parse(request: bytes) -> Arguments:
     count, _, rest = request.decode(errors="replace").partition("\0")
     if not (count.isascii() and count.isdigit() and len(count) < 8):
         raise UserError("the request is malformed")
@@ -43,7 +43,7 @@ def parse(request: bytes) -> Words:
     parser = _Parser(prog=name, add_help=False)
     for argument in _COMMANDS[name]:
         parser.add_argument(*argument.split(), **_ARGUMENTS[argument])
-    parsed = Words(command=name, stdin=stdin[1:] if stdin else None)
+    parsed = Arguments(command=name, stdin=stdin[1:] if stdin else None)
     parser.parse_intermixed_args(words[name.count(" ") + 1 :], parsed)
     return parsed
 

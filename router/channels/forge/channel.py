@@ -10,7 +10,7 @@ from nightdesk.router.channels.forge import closing_keywords, git, markdown
 from nightdesk.router.channels.forge.client import RefusedError
 from nightdesk.router.channels.forge.events import Place
 from nightdesk.router.channels.forge.listening import ListeningForge
-from nightdesk.shared.base.errors import ErrandError, UserError
+from nightdesk.shared.base.errors import ServiceJobError, UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.domain.work.pulls import Opened
 
@@ -117,7 +117,7 @@ class HostedForge(ListeningForge):
         try:
             async with git.scratch(remote) as scratch:
                 await scratch.try_push()
-        except (ChannelError, ErrandError) as error:
+        except (ChannelError, ServiceJobError) as error:
             cause = f"the token can read {repository}, but not push to it, so no pull request can be opened: {error}"
             raise ChannelError(cause, permanent=True) from None
 

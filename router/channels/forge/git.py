@@ -14,7 +14,7 @@ import httpx
 
 from nightdesk.router.channels.base import ChannelError, Remote
 from nightdesk.router.channels.forge.client import Client
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
 
 _SECONDS = 600
@@ -55,7 +55,7 @@ class Scratch:
         header = bundle.partition(b"\n\n")[0]
         bases = [base.decode() for base in re.findall(rb"^-([0-9a-f]{40,64})\b", header, re.MULTILINE)]
         if not 0 < len(bases) <= _MOST_PREREQUISITES:
-            raise ErrandError("Your commits don't build on the repository's own.")
+            raise ServiceJobError("Your commits don't build on the repository's own.")
         await self.fetch(bases, 1)
         (self._root / "bundle").write_bytes(bundle)
         await self.run("fetch", "-q", "--no-tags", "--", str(self._root / "bundle"), "HEAD:refs/heads/proposed")
@@ -108,7 +108,7 @@ class Scratch:
                     start_new_session=True,
                 )
             except FileNotFoundError:
-                raise ErrandError("git is not installed where Nightdesk's router runs.") from None
+                raise ServiceJobError("git is not installed where Nightdesk's router runs.") from None
             output = await _output(process)
             errors.seek(0)
             said = headline(errors.read(4000).decode(errors="replace"), 1000)
@@ -137,7 +137,7 @@ async def _output(process: asyncio.subprocess.Process) -> bytes:
             while chunk := await process.stdout.read(2**20):
                 output += chunk
                 if len(output) > _MOST_OUTPUT_BYTES:
-                    raise ErrandError("Your commits are too large to check.")
+                    raise ServiceJobError("Your commits are too large to check.")
             await process.wait()
     except TimeoutError:
         raise ChannelError(f"git took more than {_SECONDS} s") from None

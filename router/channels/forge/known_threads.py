@@ -15,7 +15,7 @@ _MOST_WATCHED = 20
 
 
 @dataclass(frozen=True)
-class Said:
+class StoredText:
     """A stored comment or description."""
 
     trigger: int  # the id of its present version
@@ -27,14 +27,14 @@ class Said:
         return len({text.split("\n", 1)[-1] if event.line else text for text in texts}) > 1
 
 
-def said(tx: Tx, source: str, place: Place) -> dict[str, Said]:
+def said(tx: Tx, source: str, place: Place) -> dict[str, StoredText]:
     """Return what people wrote in the thread and have not been seen to delete, by `Event.ref`."""
     own = select(Thread.id).where(Thread.source == source, Thread.name == place.thread(source))
     query = select(Trigger).where(Trigger.thread_id.in_(own), Trigger.withheld.is_(None))
     triggers = {trigger.id: trigger for trigger in tx.scalars(query) if trigger.reason != "deleted"}
     prefix = f"{place.repository.lower()}/"
     return {
-        alias.ref.removeprefix(prefix): Said(trigger.current.id, trigger.current.text)
+        alias.ref.removeprefix(prefix): StoredText(trigger.current.id, trigger.current.text)
         for alias in tx.scalars(select(Alias).where(Alias.source == source, Alias.thread_id.in_(own)))
         if (trigger := triggers.get(alias.trigger_id or 0))
     }

@@ -52,7 +52,7 @@ class Api:
     async def ask(self, method: str, **params: Any) -> dict[str, Any]:
         return await answer(self.client.api_call(method, http_verb="GET", params=params))
 
-    async def ask_patiently(self, method: str, **params: Any) -> dict[str, Any]:
+    async def ask_with_retries(self, method: str, **params: Any) -> dict[str, Any]:
         """Call a method, waiting out rate limits. Use it in a series of calls that would have to start over."""
         for _ in range(_WAITS):
             try:
@@ -65,7 +65,7 @@ class Api:
 
     async def page(self, method: str, field: str, cursor: str | None, **params: Any) -> tuple[list[Any], str | None]:
         """Return one page's items, and the next page's cursor."""
-        page = await self.ask_patiently(method, limit=PAGE, cursor=cursor, **params)
+        page = await self.ask_with_retries(method, limit=PAGE, cursor=cursor, **params)
         return page[field], page.get("response_metadata", {}).get("next_cursor")
 
     async def all(self, method: str, field: str, **params: Any) -> list[Any]:

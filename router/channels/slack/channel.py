@@ -14,7 +14,7 @@ from nightdesk.router.channels.slack.api import Api, answer
 from nightdesk.router.channels.slack.catch_up import CatchUp
 from nightdesk.router.channels.slack.commands import Commands
 from nightdesk.router.channels.slack.directory import SOURCE, Directory
-from nightdesk.router.channels.slack.events import Payload, Us
+from nightdesk.router.channels.slack.events import OwnIds, Payload
 from nightdesk.router.channels.slack.intake import Intake, room_key
 from nightdesk.router.channels.slack.triggers import parse
 from nightdesk.router.intake.incoming import Attachment, Incoming
@@ -70,9 +70,9 @@ class Slack(Channel):
     async def _take(self, payload: Payload) -> Mapping[str, Any] | None:
         """Store a payload, and return the body to acknowledge it with, if any."""
         if payload.get("type") == "url_verification":
-            await self._intake.take(events.read(payload, Us()))
+            await self._intake.take(events.read(payload, OwnIds()))
             return {"challenge": payload.get("challenge")}
-        if payload.get("type") != "event_callback" and not (event := events.read(payload, Us())).noise:
+        if payload.get("type") != "event_callback" and not (event := events.read(payload, OwnIds())).noise:
             return await self._commands.take(payload, event)
         try:
             await self._intake.take(events.read(payload, await self._directory.us()))

@@ -14,7 +14,7 @@ from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.slack import events
 from nightdesk.router.channels.slack.api import TIMEOUT, Api
-from nightdesk.router.channels.slack.events import Event, Payload, Us
+from nightdesk.router.channels.slack.events import Event, OwnIds, Payload
 from nightdesk.router.channels.slack.intake import Intake
 from nightdesk.shared.base.retries import backoff
 
@@ -54,7 +54,7 @@ class Commands:
         (late := asyncio.Event()).set()
         for name, payload in (await self._hub.cursors()).items():
             if name.startswith(_HELD):
-                self._start(payload, events.read(payload, Us()), late)
+                self._start(payload, events.read(payload, OwnIds()), late)
 
     def close(self) -> None:
         for task in self._tasks.values():

@@ -9,7 +9,7 @@ from typing import Any
 from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.slack.api import Api, RefusedError
-from nightdesk.router.channels.slack.events import SLACK_ITSELF, Us
+from nightdesk.router.channels.slack.events import SLACK_ITSELF, OwnIds
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.spaces import private_space, public_space
 from nightdesk.shared.db.schema import SenderRole
@@ -66,9 +66,9 @@ class Directory:
         self._identity = self._identity or await self._api.ask("auth.test")
         return self._identity
 
-    async def us(self) -> Us:
+    async def us(self) -> OwnIds:
         identity = await self.identity()
-        return Us(identity["user_id"], identity.get("bot_id"))
+        return OwnIds(identity["user_id"], identity.get("bot_id"))
 
     async def joined(self) -> list[dict[str, Any]]:
         """Return the rooms that the app is in."""
@@ -78,7 +78,7 @@ class Directory:
     async def user(self, account: str) -> User:
         if not self._knows(account):
             try:
-                found = (await self._api.ask_patiently("users.info", user=account))["user"]
+                found = (await self._api.ask_with_retries("users.info", user=account))["user"]
             except RefusedError as error:
                 if error.code not in ("user_not_found", "user_not_visible"):
                     raise

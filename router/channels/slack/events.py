@@ -25,7 +25,7 @@ _JOINS = ("channel_join", "channel_leave", "group_join", "group_leave", "member_
 
 
 @dataclass(frozen=True)
-class Us:
+class OwnIds:
     """The ids by which Slack knows our app."""
 
     user: str = ""
@@ -134,15 +134,15 @@ def decode(body: bytes) -> Payload:
     return payload
 
 
-def named_us(payload: Payload) -> Us:
+def named_us(payload: Payload) -> OwnIds:
     """Return our own ids as the payload gives them."""
     match payload.get("authorizations"):
         case [{"user_id": str(user), "is_bot": True}, *_]:
-            return Us(user, app=payload.get("api_app_id"))
-    return Us(app=payload.get("api_app_id"))
+            return OwnIds(user, app=payload.get("api_app_id"))
+    return OwnIds(app=payload.get("api_app_id"))
 
 
-def read(payload: Payload, us: Us) -> Event:
+def read(payload: Payload, us: OwnIds) -> Event:
     try:
         match payload:
             case {"type": "event_callback", "event": {"type": "message" | "app_mention"} as inner}:
@@ -164,7 +164,7 @@ def read(payload: Payload, us: Us) -> Event:
     return replace(event, shared=payload.get("is_ext_shared_channel") is True)
 
 
-def said(room: str, message: Message, us: Us) -> Event:
+def said(room: str, message: Message, us: OwnIds) -> Event:
     """Return a message's event, with the same key whether the message was pushed or read from a room's history."""
     if message.subtype == "tombstone":  # a thread's first message was deleted
         return _deleted(room, message.ts, None)
@@ -189,7 +189,7 @@ def said(room: str, message: Message, us: Us) -> Event:
     )
 
 
-def edited(room: str, message: Message, us: Us) -> Event:
+def edited(room: str, message: Message, us: OwnIds) -> Event:
     """Return an edit's event. An edit's time counts whole seconds, so its key also covers the text."""
     event = said(room, message, us)
     if event.drop == "deleted":
@@ -198,7 +198,7 @@ def edited(room: str, message: Message, us: Us) -> Event:
     return replace(event, key=key, kind="edit" if event.kind == "message" else event.kind)
 
 
-def _message_event(inner: Payload, us: Us) -> Event:
+def _message_event(inner: Payload, us: OwnIds) -> Event:
     where = _Where.model_validate(inner)
     room, at = where.channel, f"{where.channel}/{inner.get('ts')}"
     if inner.get("subtype") == "message_changed":
@@ -217,7 +217,7 @@ def _message_event(inner: Payload, us: Us) -> Event:
     return replace(event, room_type=where.channel_type)
 
 
-def _changed(room: str, change: _Change, us: Us, at: str) -> Event:
+def _changed(room: str, change: _Change, us: OwnIds, at: str) -> Event:
     message, before = change.message, change.previous_message or {}
     event = edited(room, message, us)
     if event.kind != "edit" or (message.edited and message.text != before.get("text")):

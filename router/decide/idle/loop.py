@@ -14,10 +14,10 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Owner, Session, Trigger
 from nightdesk.shared.domain.history import steps, stream
 from nightdesk.shared.domain.team import memories, schedules
-from nightdesk.shared.domain.team.persona import Voice
+from nightdesk.shared.domain.team.persona import PromptBuilder
 from nightdesk.shared.domain.work import budgets
 from nightdesk.shared.model.context import NO_HISTORY
-from nightdesk.shared.model.models import Meter, Models, Prompt
+from nightdesk.shared.model.models import CostEstimator, Models, Prompt
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.model.tools import ToolError
@@ -43,11 +43,13 @@ class IdleLoop:
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._settings = models, settings
         system = files(__package__).joinpath("prompt.md").read_text("utf-8")
-        self._voice = Voice(models, Prompt("router", system, acts.TOOLS.definitions, CONTEXT_TOKENS), settings.name)
+        self._prompt_builder = PromptBuilder(
+            models, Prompt("router", system, acts.TOOLS.definitions, CONTEXT_TOKENS), settings.name
+        )
 
     async def run(self, turn: Turn) -> None:
-        prompt, meter = await turn.write(lambda tx, owner: self._voice.read(tx))
-        if wake := await turn.write(begin, self._settings, meter):
+        prompt, estimator = await turn.write(lambda tx, owner: self._prompt_builder.read(tx))
+        if wake := await turn.write(begin, self._settings, estimator):
             reply: Reply | ModelError
             try:
                 reply = (await self._models.ask(prompt, NO_HISTORY, wake.events)).reply
@@ -59,12 +61,12 @@ class IdleLoop:
         owners.back_off(tx, owner, self._settings.idle.longest_seconds)
 
 
-def begin(tx: Tx, owner: Owner, settings: Settings, meter: Meter) -> Wake | None:
+def begin(tx: Tx, owner: Owner, settings: Settings, estimator: CostEstimator) -> Wake | None:
     """Prepare a model call, or park and return None if the Router has work, nothing happened or a limit is reached."""
     busy = tx.count(Trigger, Trigger.state == "pending", Trigger.space == spaces.TEAM)
-    events = "" if busy else _events(tx, settings, min(meter.room, CONTEXT_TOKENS))
+    events = "" if busy else _events(tx, settings, min(estimator.room, CONTEXT_TOKENS))
     if events and acts.use_allowance(tx, "calls", settings.idle.daily_calls):
-        granted = budgets.reserve(tx, owner, settings.budget, meter.estimate(NO_HISTORY, events), unasked=True)
+        granted = budgets.reserve(tx, owner, settings.budget, estimator.estimate(NO_HISTORY, events), unasked=True)
         if not isinstance(granted, budgets.Refusal):
             return Wake(events, granted.id)
     idle_clock.rest(tx, owner, settings.idle)

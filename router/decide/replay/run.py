@@ -17,7 +17,7 @@ from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Owner, Session, Trigger
 from nightdesk.shared.domain.team import persona
-from nightdesk.shared.domain.team.persona import Changes, Voice
+from nightdesk.shared.domain.team.persona import Changes, PromptBuilder
 from nightdesk.shared.domain.work import budgets
 from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
@@ -86,7 +86,7 @@ class Replay:
 
     async def _model(self) -> AsyncIterator[Progress]:
         report, models = self.report, await Models.load({"router": self._chain})
-        voice = loop.voice(models, self._settings)
+        prompt_builder = loop.prompt_builder(models, self._settings)
         batches = await self._store.read(recorded.latest, self._heard, set(self._heard.values()), self._trial.calls)
         for done, (space, number) in enumerate(batches):
             yield Progress(stage="model calls", done=done, total=len(batches))
@@ -94,7 +94,7 @@ class Replay:
             request = await own.read(recorded.request, number, self._dropped)
             if not any(trigger.ref in self._heard for trigger in request.triggers):  # a look-up, or a correction
                 continue
-            if isinstance(ready := await own.write(self._reserve, voice, space, request), str):
+            if isinstance(ready := await own.write(self._reserve, prompt_builder, space, request), str):
                 report.stopped = ready
                 return
             prompt, usage = ready
@@ -115,14 +115,16 @@ class Replay:
                     report.differences.append(Difference.of(trigger, before, after, words=words))
         yield Progress(stage="model calls", done=len(batches), total=len(batches))
 
-    def _reserve(self, tx: Tx, voice: Voice, space: str, request: recorded.Request) -> tuple[Prompt, int] | str:
+    def _reserve(
+        self, tx: Tx, prompt_builder: PromptBuilder, space: str, request: recorded.Request
+    ) -> tuple[Prompt, int] | str:
         """Reserve budget, or return why not. It counts as unasked work, so it never uses up what requests need."""
         if halt_state.current(tx):
             return "all work is halted"
-        prompt, meter = voice.read(tx, {} if spaces.is_public(space) else self._prompts)
+        prompt, estimator = prompt_builder.read(tx, {} if spaces.is_public(space) else self._prompts)
         nobody = Owner(id="replay", queue="router", space=space, generation=0)
         payer = tx.get(Session, self._payer) if self._payer else None
-        estimate = meter.estimate(request.history, request.events)
+        estimate = estimator.estimate(request.history, request.events)
         granted = budgets.reserve(tx, nobody, self._settings.budget, estimate, payer, unasked=True)
         if isinstance(granted, budgets.Refusal):
             return f"its share of the {granted.cap.replace('_', ' ')} budget is spent"
@@ -136,7 +138,7 @@ def _chain(settings: Settings, name: str | None) -> list[Model]:
     if name in roles.choices(models):
         chain = roles.choose(models, os.environ).get(roles.choice_key(name or ""), [])[:1]
     elif name:
-        chain = [roles.on_trial(name, models, os.environ)]
+        chain = [roles.unlisted_model(name, models, os.environ)]
     else:
         chain = roles.choose(models, os.environ).get("router", [])
     if not chain:

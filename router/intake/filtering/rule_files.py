@@ -11,7 +11,7 @@ from nightdesk.router.intake.filtering import slow_rules
 from nightdesk.shared.base import patterns, written_files
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import MindFile
+from nightdesk.shared.db.schema import AgentFile
 from nightdesk.shared.domain.team import agent_files
 from nightdesk.shared.domain.team.persona import Changes
 from nightdesk.shared.settings.rules import Rule
@@ -77,7 +77,7 @@ def _files(tx: Tx) -> Mapping[str, Parsed]:
         return {entry.path: _load(tx, entry) for entry in agent_files.files(tx, FOLDER) if is_rules(entry.path)}
 
 
-def _load(tx: Tx, entry: MindFile) -> Parsed:
+def _load(tx: Tx, entry: AgentFile) -> Parsed:
     """Parse the file, or reuse the last result. In a file that is not UTF-8, the rules that are ASCII still apply."""
     digest, parsed = _parsed.get(entry.path, (None, None))
     if parsed is None or digest != entry.digest:

@@ -3,7 +3,7 @@
 import os
 
 from nightdesk.router.channels.forge.git import Scratch
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 
 MOST_COMMITS = 250
 _MOST_BYTES = 20 * 2**20
@@ -16,14 +16,16 @@ async def describe(repository: Scratch, head: str, bases: list[str]) -> str:
     new = head, "--not", *bases
     commits = (await repository.run("rev-list", "--reverse", "--topo-order", *new)).decode().split()
     if len(commits) > MOST_COMMITS:
-        raise ErrandError(f"Nothing was pushed: a person must read this, and it has over {MOST_COMMITS} commits.")
+        raise ServiceJobError(f"Nothing was pushed: a person must read this, and it has over {MOST_COMMITS} commits.")
     parts = [await repository.run("log", "--reverse", "--topo-order", "--stat=80", "--format=%h %s", *new)]
     for commit in commits:
         raw = await repository.run("cat-file", "commit", commit)  # `log` leaves out headers, and stops at a NUL
         diff = await _diff(repository, commit, raw)
         parts.append(b"commit %b\n%b\n%b" % (commit.encode(), raw.partition(b"\n")[2], diff))
         if sum(map(len, parts)) > _MOST_BYTES:
-            raise ErrandError(f"Nothing was pushed: a person must read this, and it is over {_MOST_BYTES >> 20} MiB.")
+            raise ServiceJobError(
+                f"Nothing was pushed: a person must read this, and it is over {_MOST_BYTES >> 20} MiB."
+            )
     return b"\n".join(parts).decode(errors="backslashreplace")
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from nightdesk.daemon.protocol.frames import MAX_INSTRUCTIONS_BYTES
 from nightdesk.router.channels.base import Remote
 from nightdesk.router.channels.forge import git
-from nightdesk.router.service_jobs.base import SPOOL, Errand, folder, job_of, script, take_steps
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, job_of, script, take_steps
+from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Owner, Pull
 from nightdesk.shared.domain.work import pulls
@@ -57,24 +57,24 @@ class Fetched:
     settings: bytes | None  # the default branch's, since any other may be a job's or an outsider's
 
 
-async def run(errand: Errand) -> str | None:
-    if errand.steps:
-        return await _go_on(errand)
-    operation = errand.job.operation
-    remote = await errand.forge(operation["source"]).remote(operation["repository"])
-    pull = await errand.turn.write(_pull)
+async def run(service_job: ServiceJob) -> str | None:
+    if service_job.steps:
+        return await _go_on(service_job)
+    operation = service_job.job.operation
+    remote = await service_job.forge(operation["source"]).remote(operation["repository"])
+    pull = await service_job.turn.write(_pull)
     own = pull.branch if pull and pull.head else None
-    await errand.turn.write(_hand_over, await _fetch(remote, operation["source"], operation["ref"], own))
+    await service_job.turn.write(_hand_over, await _fetch(remote, operation["source"], operation["ref"], own))
     return None
 
 
-async def _go_on(errand: Errand) -> str | None:
-    *_, before, last = errand.steps
+async def _go_on(service_job: ServiceJob) -> str | None:
+    *_, before, last = service_job.steps
     if last.operation["type"] == "setup":
         return _text(before) + _report(last)
-    errand.check_steps()
+    service_job.check_steps()
     if setup := last.operation.get("then"):
-        await errand.turn.write(take_steps, setup)
+        await service_job.turn.write(take_steps, setup)
         return None
     return _text(last)
 
@@ -111,7 +111,7 @@ async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) 
     elif _BRANCH.fullmatch(start):
         wanted[start] = f"refs/heads/{start}"
     else:
-        raise ErrandError("That is not the name of a branch.")
+        raise ServiceJobError("That is not the name of a branch.")
     for depth in _DEPTHS:
         async with git.scratch(remote) as repository:
             await repository.fetch([f"{there}:refs/heads/{here}" for here, there in wanted.items()], depth)
@@ -120,7 +120,7 @@ async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) 
                 own_head = own and await repository.commit_of(f"refs/heads/{own}")
                 content, default = await asyncio.to_thread(archive.read_bytes), remote.default_branch
                 return Fetched(content, start, base, own_head, default, await _settings(repository, default))
-    raise ErrandError(f"Even without its history, this repository is over the limit of {MAX_BYTES // 2**20} MiB.")
+    raise ServiceJobError(f"Even without its history, this repository is over the limit of {MAX_BYTES // 2**20} MiB.")
 
 
 def _pull(tx: Tx, owner: Owner) -> Pull | None:
@@ -130,9 +130,11 @@ def _pull(tx: Tx, owner: Owner) -> Pull | None:
 
 def _refs(tx: Tx, job: Job) -> set[str]:
     """Return every ref that the session has checked out here. A later checkout leaves earlier files in place."""
-    errands = (each.operation for each in tx.rows(Job, session_id=job.session_id, errand=True))
+    service_jobs = (each.operation for each in tx.rows(Job, session_id=job.session_id, by_service=True))
     ours = (
-        each for each in errands if (each["type"], each.get("repository")) == ("checkout", job.operation["repository"])
+        each
+        for each in service_jobs
+        if (each["type"], each.get("repository")) == ("checkout", job.operation["repository"])
     )
     return {each["ref"] for each in ours if each["ref"]}
 

@@ -6,7 +6,7 @@ A checkout has no filters, so such a file would be plain text where git-crypt en
 import os
 
 from nightdesk.router.channels.forge.git import Scratch
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 
 _NONE = ("unspecified", "unset", "set", "nbstripout")  # the last only tidies notebooks
 _PATHS_AT_ONCE = 200
@@ -27,7 +27,7 @@ async def refuse(repository: Scratch, head: str, bases: list[str]) -> None:
             fields = said.decode(errors="replace").split("\0")
             for path, driver in zip(fields[::3], fields[2::3], strict=False):
                 if driver not in _NONE:
-                    raise ErrandError(
+                    raise ServiceJobError(
                         f"Nothing was pushed: the repository stores {path} through the filter {driver}, which can't "
                         "be run here and may encrypt it. Take that file out of every commit, and say what it needs."
                     )

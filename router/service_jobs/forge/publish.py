@@ -4,10 +4,10 @@ from nightdesk.router.access import masking
 from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.forge import closing_keywords, git, markdown
 from nightdesk.router.intake import handover
-from nightdesk.router.service_jobs.base import SPOOL, Errand, folder, job_of, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, job_of, script, take_steps
 from nightdesk.router.service_jobs.forge import changes, filtered, task
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, File, Owner, Pull
 from nightdesk.shared.domain.work import approvals, jobs, pulls, sessions
@@ -27,36 +27,40 @@ git ls-files --others --exclude-standard --directory | head -n 10 | sed 's/^/Unt
 """
 
 
-async def propose(errand: Errand) -> str | None:
-    errand.check_steps()
-    pull = await errand.turn.write(lambda tx, owner: tx.get_one(Pull, errand.job.operation["pull"]))
-    if not errand.steps:
-        own = "-" if await errand.turn.write(_is_shared, pull.id) else "nightdesk@localhost"
-        await errand.turn.write(take_steps, script(_PACK, folder=folder(pull.repository), branch=pull.branch, own=own))
-    elif len(errand.steps) == 1:
-        await errand.turn.write(take_steps, {"type": "fetch", "paths": [_BUNDLE]})
+async def propose(service_job: ServiceJob) -> str | None:
+    service_job.check_steps()
+    pull = await service_job.turn.write(lambda tx, owner: tx.get_one(Pull, service_job.job.operation["pull"]))
+    if not service_job.steps:
+        own = "-" if await service_job.turn.write(_is_shared, pull.id) else "nightdesk@localhost"
+        await service_job.turn.write(
+            take_steps, script(_PACK, folder=folder(pull.repository), branch=pull.branch, own=own)
+        )
+    elif len(service_job.steps) == 1:
+        await service_job.turn.write(take_steps, {"type": "fetch", "paths": [_BUNDLE]})
     else:
-        pull = await errand.turn.write(_record_intent, errand.steps[1].files[0])
-        return f"{await _send(errand, pull)}\n{errand.steps[0].output}".strip()
+        pull = await service_job.turn.write(_record_intent, service_job.steps[1].files[0])
+        return f"{await _send(service_job, pull)}\n{service_job.steps[0].output}".strip()
     return None
 
 
-async def publish(errand: Errand) -> None:
+async def publish(service_job: ServiceJob) -> None:
     """Send the pull requests that were held until the session was done, or until a member approved."""
-    results = [await _send(errand, pull) for pull in await errand.turn.write(_waiting)]
-    await errand.turn.write(_published, "\n".join(results))
+    results = [await _send(service_job, pull) for pull in await service_job.turn.write(_waiting)]
+    await service_job.turn.write(_published, "\n".join(results))
 
 
-async def _send(errand: Errand, pull: Pull) -> str:
-    turn, forge = errand.turn, errand.forge(pull.source)
+async def _send(service_job: ServiceJob, pull: Pull) -> str:
+    turn, forge = service_job.turn, service_job.forge(pull.source)
     remote = await forge.remote(pull.repository)
     bundle, secrets = await turn.write(
-        lambda tx, owner: (tx.get_one(File, pull.bundle_id).content, errand.vault.to_mask(tx, owner.space))
+        lambda tx, owner: (tx.get_one(File, pull.bundle_id).content, service_job.vault.to_mask(tx, owner.space))
     )
     issues = await turn.write(lambda tx, owner: task.issues_of(tx, pull))
-    approved, closing = "approved" in errand.job.operation, "report" in errand.job.operation
-    if remote.public and errand.job.operation.get("public") is False:
-        raise ErrandError("Nothing was pushed: the repository has become public since this was approved. Ask again.")
+    approved, closing = "approved" in service_job.job.operation, "report" in service_job.job.operation
+    if remote.public and service_job.job.operation.get("public") is False:
+        raise ServiceJobError(
+            "Nothing was pushed: the repository has become public since this was approved. Ask again."
+        )
     guests = None if remote.public or approved else await forge.guests(pull.repository)
     readers = None if approved else guests or await turn.write(_wider_readers, pull.id, remote.public)
 
@@ -71,7 +75,9 @@ async def _send(errand: Errand, pull: Pull) -> str:
         if secrets:
             written = await repository.run("log", "--text", "--patch", "-m", "--format=%an %ae %cn %ce %B", *new)
             if leaked := masking.found_in(written + f"{pull.title} {pull.body} {shown}".encode(), secrets):
-                raise ErrandError(f"Nothing was pushed: this holds the secret {leaked}. Take it out of every commit.")
+                raise ServiceJobError(
+                    f"Nothing was pushed: this holds the secret {leaked}. Take it out of every commit."
+                )
         if held := await turn.write(_hold, pull, closing, readers, shown, remote.public):
             return held
         head = await repository.reword(head, bases, lambda message: markdown.inert_commit(inert(message)))
@@ -80,7 +86,7 @@ async def _send(errand: Errand, pull: Pull) -> str:
         except ChannelError as error:
             if "stale info" not in str(error):
                 raise
-            raise ErrandError(
+            raise ServiceJobError(
                 f"Someone has pushed to your branch. Checkout again, and merge origin/{pull.branch}."
             ) from None
     await turn.write(_pushed, pull.id, head)
@@ -103,7 +109,7 @@ def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:
     operation = job_of(tx, owner).operation
     pull = tx.get_one(Pull, operation["pull"])
     if pull.state in ("merged", "closed"):
-        raise ErrandError(f"{pull.url} has been {pull.state}. For more changes, checkout again and open a new one.")
+        raise ServiceJobError(f"{pull.url} has been {pull.state}. For more changes, checkout again and open a new one.")
     if pull.bundle_id != bundle:
         approvals.cancel(tx, pull_id=pull.id)
         pull.state = "open" if pull.state == "open" else "new"
@@ -130,7 +136,9 @@ def _wider_readers(tx: Tx, owner: Owner, number: int, public: bool) -> str | Non
         return "it comes from a private conversation" if handover.is_needed(tx, pull, public=False) else None
     if pull.state == "open" and spaces.is_public(pull.space):
         return (
-            None if pulls.is_invited(tx, pull) else "it is public, and neither a member nor failed CI called for this"
+            None
+            if pulls.is_push_invited(tx, pull)
+            else "it is public, and neither a member nor failed CI called for this"
         )
     return "the repository is public"
 
@@ -180,7 +188,7 @@ def _published(tx: Tx, owner: Owner, result: str) -> None:
     session, operation = job.session, job.operation
     links = "\n".join(_link(tx, pull) for pull in pulls.of_session(tx, session) if pull.url)
     job.announce = not ("report" in operation or session.following)
-    jobs.end_errand(tx, job, "exited", result or links, 0)
+    jobs.end_service_job(tx, job, "exited", result or links, 0)
     if "report" in operation:
         sessions.conclude(tx, session, "done", f"{operation['report']}\n\n{links}".strip(), operation["files"])
     elif session.following:

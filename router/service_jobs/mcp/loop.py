@@ -96,7 +96,7 @@ class McpLoop:
         output = masking.mask(clean(clip(outcome.output, MAX_OUTPUT_CHARS)), hidden)
         if server and server.command and outcome.exit_code != 0:
             output += _refused_hosts(tx, job)
-        jobs.end_errand(tx, job, outcome.state, output, outcome.exit_code)
+        jobs.end_service_job(tx, job, outcome.state, output, outcome.exit_code)
 
 
 def _verdict(tx: Tx, job: Job, server: McpServer) -> str:
@@ -132,7 +132,7 @@ def _has_one_ahead(tx: Tx, job: Job) -> bool:
     """
     return any(
         other.operation.get("begun") or (other.id < job.id and not tx.first(Approval, job_id=other.id, state="pending"))
-        for other in tx.rows(Job, session_id=job.session_id, state="open", errand=True)
+        for other in tx.rows(Job, session_id=job.session_id, state="open", by_service=True)
         if other.operation.get("server") == job.operation["server"]
     )
 

@@ -80,9 +80,9 @@ async def _greet(session: ClientSession, saved: dict[str, str] | None) -> dict[s
 
 
 def _find_or_start(tx: Tx, owner: Owner, server: McpServer) -> Job:
-    errand = job_of(tx, owner)
-    name, session = errand.operation["server"], errand.session
-    for step in jobs.steps_of(tx, errand):  # of an interrupted turn
+    service_job = job_of(tx, owner)
+    name, session = service_job.operation["server"], service_job.session
+    for step in jobs.steps_of(tx, service_job):  # of an interrupted turn
         if step.state == "open":
             jobs.stop(tx, step)
     # Speculation has no secrets, so its server is replaced once someone asks for the work.
@@ -90,7 +90,7 @@ def _find_or_start(tx: Tx, owner: Owner, server: McpServer) -> Job:
     running = select(Job).where(Job.session_id == session.id, Job.state == "open", ~Job.stopping)
     for process in [job for job in tx.scalars(running) if job.operation.get("serves") == name]:
         if process.operation["as"] == started_as and not _is_released(tx, process):
-            process.errand_id = errand.id
+            process.step_of = service_job.id
             return process
         jobs.stop(tx, process)
     folder = f"{SPOOL}/mcp/{owner.id}-{owner.generation}"
@@ -105,15 +105,15 @@ def _is_released(tx: Tx, process: Job) -> bool:
 
 
 def _step(tx: Tx, owner: Owner, operation: dict[str, Any]) -> Job:
-    errand = job_of(tx, owner)
-    step = jobs.create(tx, errand.session, operation)
-    step.errand_id = errand.id
+    service_job = job_of(tx, owner)
+    step = jobs.create(tx, service_job.session, operation)
+    step.step_of = service_job.id
     return step
 
 
 def _keep(tx: Tx, _: Owner, number: int, greeting: dict[str, str]) -> None:
     process = tx.get_one(Job, number)
-    process.errand_id, process.operation = None, process.operation | {"greeting": greeting}
+    process.step_of, process.operation = None, process.operation | {"greeting": greeting}
 
 
 def _look(tx: Tx, _: Owner, *watched: Job | None) -> list[Job | None]:
@@ -148,13 +148,13 @@ class _Pipes:
                 self._awaited = int(message.id) + self._shift
                 message = message.model_copy(update={"id": self._awaited})
             self._lines.append(message.model_dump_json(by_alias=True, exclude_unset=True))
-            self._turn.bell.set()
+            self._turn.wakeup.set()
 
     async def carry(self, to_client: ObjectSendStream[SessionMessage | Exception]) -> None:
         writing: Job | None = None
         reading: Job | None = None
         while True:
-            await self._turn.bell.next(_LOOK_SECONDS)
+            await self._turn.wakeup.next(_LOOK_SECONDS)
             ended, written, read = await self._turn.write(_look, self._process, writing, reading)
             if read and read.exit_code == _LONG and not ended:
                 reading = await self._start({"type": "fetch", "paths": [f"{self._process.operation['folder']}/got"]})
@@ -163,7 +163,7 @@ class _Pipes:
                 for message in self._parse(await self._text(read)):
                     await to_client.send(SessionMessage(message))
                 if ended:
-                    self._turn.bell.set()
+                    self._turn.wakeup.set()
                     continue
             # A server that is gone leaves its reader waiting, if that came too late to hear it go.
             if ended and self._awaited is not None:

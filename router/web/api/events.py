@@ -46,7 +46,7 @@ def latest(tx: Tx) -> int:
 
 
 async def _follow(request: Request, service: Service, cursor: int) -> AsyncIterator[ServerSentEvent]:
-    with service.broker.subscribe(CHANGES) as bell:
+    with service.broker.subscribe(CHANGES) as wakeup:
         while True:
             try:
                 cursor, events, more = await service.store.read(_after, cursor)
@@ -57,7 +57,7 @@ async def _follow(request: Request, service: Service, cursor: int) -> AsyncItera
             for event in events:
                 yield event
             if not more:
-                await bell.next(5)
+                await wakeup.next(5)
 
 
 def _after(tx: Tx, cursor: int) -> tuple[int, list[ServerSentEvent], bool]:

@@ -96,11 +96,11 @@ async def diff_session(id: str, service: Served, everything: bool = False) -> Di
     if number is None:
         return Diff(patch=None, workspace=None, state=None)
     deadline = time.monotonic() + _DIFF_SECONDS
-    with service.broker.subscribe(Job.ref_of(number)) as bell:
+    with service.broker.subscribe(Job.ref_of(number)) as wakeup:
         while (diff := await service.store.read(_finished_diff, number)) is None:
             if time.monotonic() > deadline:
                 raise HTTPException(504, f"The session's machine gave no diff in {_DIFF_SECONDS} s")
-            await bell.next(1)
+            await wakeup.next(1)
     return diff
 
 

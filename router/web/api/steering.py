@@ -69,9 +69,9 @@ async def job_output(id: str, job: str, service: Served) -> JobOutput:
         return look.output
 
     number, deadline = await service.store.write(ask), time.monotonic() + _OUTPUT_SECONDS
-    with service.broker.subscribe(Job.ref_of(number)) as bell:
+    with service.broker.subscribe(Job.ref_of(number)) as wakeup:
         while await service.store.read(lambda tx: tx.get_one(Job, number).state) == "open":
             if time.monotonic() > deadline:
                 raise HTTPException(504, "Its machine is busy")
-            await bell.next(1)
+            await wakeup.next(1)
     return JobOutput(output=await service.store.write(take))

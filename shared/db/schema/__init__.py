@@ -4,7 +4,7 @@ from nightdesk.shared.db.schema.base import Base, Grant, InSpace, Numbered
 from nightdesk.shared.db.schema.memory import Former, IndexMark, Memory, MemoryKind, Passage
 from nightdesk.shared.db.schema.network import Connection, Host
 from nightdesk.shared.db.schema.outside import Alias, Listener, Pull, Schedule
-from nightdesk.shared.db.schema.running import Change, Halt, Heartbeat, MindFile, Owner, Pause, Step, StepType, Summary
+from nightdesk.shared.db.schema.running import AgentFile, Change, Halt, Heartbeat, Owner, Pause, Step, StepType, Summary
 from nightdesk.shared.db.schema.thinking import Receipt, StreamMark, StreamStep, Thinker, ThinkerLog
 from nightdesk.shared.db.schema.trust import Approval, ApprovalState, Person, Secret, SignIn, Tally, Usage
 from nightdesk.shared.db.schema.work import (
@@ -26,6 +26,7 @@ from nightdesk.shared.db.schema.work import (
 
 __all__ = [
     "LIVE",
+    "AgentFile",
     "Alias",
     "Approval",
     "ApprovalState",
@@ -49,7 +50,6 @@ __all__ = [
     "MemoryKind",
     "Message",
     "MessageState",
-    "MindFile",
     "Numbered",
     "Owner",
     "Passage",

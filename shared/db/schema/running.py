@@ -69,7 +69,7 @@ class Summary(InSpace, Base):
     text: Mapped[str]
 
 
-class MindFile(Base):
+class AgentFile(Base):
     """A copy of a skill's, prompt's, rule's or thinker's file, for the processes that lack the data folder."""
 
     __tablename__ = "mind_files"

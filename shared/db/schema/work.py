@@ -57,7 +57,7 @@ class Trigger(InSpace, Numbered):
         Index(None, "state", "space"),
         Index(None, "state", "id"),
         Index(None, "reason", "id"),
-        Index(None, "unnoted", "space"),
+        Index(None, "router_unaware", "space"),
         Index(None, "sender", "created_at"),
         sparse("edit_of"),
     )
@@ -88,7 +88,8 @@ class Trigger(InSpace, Numbered):
     not_before: Mapped[float] = mapped_column(default=0.0)  # when the Router may try it again
     handed_back: Mapped[bool] = mapped_column(default=False)
     left_unread: Mapped[bool] = mapped_column(default=False)  # by a session that ended
-    unnoted: Mapped[bool] = mapped_column(default=False)  # forwarded, and the Router is yet to hear of it
+    # Forwarded, and the Router is yet to hear of it.
+    router_unaware: Mapped[bool] = mapped_column("unnoted", key="router_unaware", default=False)
     edit_of: Mapped[int | None]  # the trigger that first brought the message which this one edits
     replaced_by: Mapped[int | None]  # the edit that models read in its place
     withheld: Mapped[Withheld | None]  # why no model may be shown its text or files
@@ -269,8 +270,10 @@ class Job(InSpace, Numbered):
     nonce: Mapped[str] = mapped_column(default=new_nonce)
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
     machine_id: Mapped[str | None] = mapped_column(ForeignKey("machines.id"))  # None until a machine connects
-    errand: Mapped[bool] = mapped_column(default=False)  # a service job: the service runs it, and no machine
-    errand_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"))  # the service job that it is a step of
+    # A service job: the service runs it, and no machine.
+    by_service: Mapped[bool] = mapped_column("errand", key="by_service", default=False)
+    # The service job that it is a step of.
+    step_of: Mapped[int | None] = mapped_column("errand_id", ForeignKey("jobs.id"), key="step_of")
     asked: Mapped[bool] = mapped_column(default=False)  # it was put to the machine's owner
     operation: Mapped[dict[str, Any]]
     state: Mapped[Literal["open", "exited", "stopped", "timed_out", "unknown"]]

@@ -74,7 +74,7 @@ def pause(tx: Tx, owner: Owner, error: ModelError) -> Pause:
     return row
 
 
-def lasts(row: Pause, until: float) -> bool:
+def is_worth_telling(row: Pause, until: float) -> bool:
     """Return whether a pause that goes on until then is worth telling people about."""
     return row.cause != OUTAGE or until - row.since >= BLIP_SECONDS
 
@@ -95,17 +95,17 @@ def tell(tx: Tx, threads: Iterable[Thread], row: Pause | None = None) -> None:
             messages.say(tx, thread, text)
 
 
-def tell_newcomer(tx: Tx, owner: Owner, trigger: Trigger) -> None:
+def tell_new_request(tx: Tx, owner: Owner, trigger: Trigger) -> None:
     """Tell a request that comes during a pause at once, since the next try may be an hour off."""
     waits = trigger.addressed and owner.not_before > tx.now
-    if waits and (row := tx.get(Pause, owner.queue)) and lasts(row, owner.not_before):
+    if waits and (row := tx.get(Pause, owner.queue)) and is_worth_telling(row, owner.not_before):
         tell(tx, [trigger.thread], row)
 
 
 def resume(tx: Tx, owner: Owner) -> None:
     """End the pause of the owner's role, since a call went through."""
     if row := tx.get(Pause, owner.queue):
-        if lasts(row, tx.now):
+        if is_worth_telling(row, tx.now):
             log.warning("The %s's model answers again", row.role)
         tx.delete(row)
 
@@ -113,7 +113,7 @@ def resume(tx: Tx, owner: Owner) -> None:
 def current(tx: Tx) -> list[Pause]:
     """Return the pauses that hold up work now."""
     found = tx.scalars(select(Pause).where(Owner.has_work_for(Pause.role), Pause.until > tx.now - _STALE_SECONDS))
-    return [row for row in found if lasts(row, row.until)]
+    return [row for row in found if is_worth_telling(row, row.until)]
 
 
 def describe(row: Pause, *, detailed: bool) -> str:

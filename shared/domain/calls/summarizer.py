@@ -35,7 +35,7 @@ class Summarizer:
     def __init__(self, models: Models, caps: Budget, seconds: float) -> None:
         self._models, self._caps, self._seconds = models, caps, seconds
         self._prompt = prompt()
-        self._meter = models.meter(self._prompt)
+        self._estimator = models.estimator(self._prompt)
 
     async def lines(self, turn: Turn, start: int, tokens: int) -> str:
         """Return event lines, of at most `tokens`, that summarise all of the owner's steps before the id `start`."""
@@ -60,9 +60,9 @@ class Summarizer:
         return await turn.write(_end, block, begun[1], reply)
 
     def _begin(self, tx: Tx, owner: Owner, block: Block) -> tuple[str, int] | None:
-        material = summaries.material(tx, owner, block, self._meter.room * 2)
+        material = summaries.material(tx, owner, block, self._estimator.room * 2)
         session = tx.find(Session, owner.id)
-        estimate = self._meter.estimate(NO_HISTORY, material)
+        estimate = self._estimator.estimate(NO_HISTORY, material)
         granted = budgets.reserve(
             tx, owner, self._caps, estimate, session, unasked=bool(session and session.speculative)
         )

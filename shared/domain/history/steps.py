@@ -35,7 +35,7 @@ def record_reply(tx: Tx, owner: Owner, events: str, reply: Reply, rebuilt: Windo
         text = f"The context was rebuilt from {Step.ref_of(rebuilt.start)} on."
         owner.rebuild_id = append(tx, owner, "rebuild", SERVICE, text, **asdict(rebuilt)).id
     data = asdict(reply)
-    owners.progressed(owner)
+    owners.reset_failures(owner)
     return append(tx, owner, "reply", owner.queue, data.pop("text"), **data)
 
 

@@ -8,23 +8,23 @@ from sqlalchemy import ColumnElement, select
 
 from nightdesk.shared.base import spaces, written_files
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, MindFile
+from nightdesk.shared.db.schema import AgentFile, File
 
 TOPIC = "mind"
 
 
-def files(tx: Tx, prefix: str = "") -> list[MindFile]:
-    return tx.rows(MindFile, _under(prefix))
+def files(tx: Tx, prefix: str = "") -> list[AgentFile]:
+    return tx.rows(AgentFile, _under(prefix))
 
 
 @lru_cache(50)
 def _under(prefix: str) -> ColumnElement[bool]:
-    return MindFile.path.startswith(prefix, autoescape=True)
+    return AgentFile.path.startswith(prefix, autoescape=True)
 
 
 def content(tx: Tx, path: str) -> bytes | None:
     """Return an agent file's bytes, or None. They belong to the team, so a public space's turn finds none."""
-    entry = tx.get(MindFile, path)
+    entry = tx.get(AgentFile, path)
     return tx.scalar(select(File.content).where(File.id == entry.file_id)) if entry else None
 
 
@@ -46,5 +46,5 @@ def replace(tx: Tx, contents: Mapping[str, tuple[bytes, bool]]) -> None:
         digest, entry = hashlib.sha256(content).hexdigest(), stored.get(path)
         if entry is None or (entry.digest, entry.executable) != (digest, executable):
             file = tx.insert(File(space=spaces.TEAM, name=path.rpartition("/")[2], size=len(content), content=content))
-            tx.merge(MindFile(path=path, file_id=file.id, digest=digest, executable=executable))
+            tx.merge(AgentFile(path=path, file_id=file.id, digest=digest, executable=executable))
             tx.topics.add(TOPIC)

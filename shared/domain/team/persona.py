@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.domain.team import agent_files
-from nightdesk.shared.model.models import Meter, Models, Prompt
+from nightdesk.shared.model.models import CostEstimator, Models, Prompt
 
 MAX_CHARS = 4000  # of each file, since every call pays for it
 PERSONA, ROUTER, WORKER = "prompts/persona.md", "prompts/router.md", "prompts/worker.md"
@@ -46,20 +46,20 @@ def problems(tx: Tx) -> list[str]:
     return faults
 
 
-class Voice:
+class PromptBuilder:
     """Builds a role's prompt and cost estimator, once for each version of the team's text."""
 
     def __init__(self, models: Models, built_in: Prompt, name: str, choices: list[str] | None = None) -> None:
         self._models, self._choices = models, choices or []
         self._built_in = replace(built_in, system=built_in.system.replace("Nightdesk", name))
-        self._made: dict[str, tuple[Prompt, Meter]] = {}
+        self._made: dict[str, tuple[Prompt, CostEstimator]] = {}
 
-    def read(self, tx: Tx, changes: Changes | None = None) -> tuple[Prompt, Meter]:
+    def read(self, tx: Tx, changes: Changes | None = None) -> tuple[Prompt, CostEstimator]:
         text = added(tx, self._built_in.role, changes)
         if made := self._made.get(text):
             return made
         prompt = replace(self._built_in, system=self._built_in.system + text)
-        meters = {name: self._models.meter(replace(prompt, choice=name)) for name in self._choices}
-        made = prompt, replace(self._models.meter(prompt), choices=meters)
+        estimators = {name: self._models.estimator(replace(prompt, choice=name)) for name in self._choices}
+        made = prompt, replace(self._models.estimator(prompt), choices=estimators)
         self._made = {key: kept for key, kept in self._made.items() if not key} | {text: made}
         return made

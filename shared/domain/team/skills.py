@@ -8,7 +8,7 @@ from sqlalchemy import select
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, MindFile
+from nightdesk.shared.db.schema import AgentFile, File
 from nightdesk.shared.domain.team import agent_files, skill_format
 from nightdesk.shared.domain.team.skill_format import MAIN, MAX_MAIN_BYTES, Member, Skill
 
@@ -47,15 +47,15 @@ def names(ready: list[Skill]) -> str:
 def _of_team(tx: Tx) -> list[Skill]:
     if not agent_files.files(tx, "skills/"):
         return []
-    stored = select(MindFile, File).join(File).where(MindFile.path.startswith("skills/"))
-    mains = stored.where(MindFile.path.endswith(f"/{MAIN}"), File.size <= MAX_MAIN_BYTES)
+    stored = select(AgentFile, File).join(File).where(AgentFile.path.startswith("skills/"))
+    mains = stored.where(AgentFile.path.endswith(f"/{MAIN}"), File.size <= MAX_MAIN_BYTES)
     loaded = dict(tx.execute(mains.with_only_columns(File.id, File.content)).all())
     folders: dict[str, list[Member]] = defaultdict(list)
 
     def member(path: str, file: File, executable: bool) -> Member:
         return Member(path, file.size, executable, lambda: loaded.get(file.id) or file.content)
 
-    for entry, file in tx.execute(stored.order_by(MindFile.path)):
+    for entry, file in tx.execute(stored.order_by(AgentFile.path)):
         name, _, path = entry.path.removeprefix("skills/").partition("/")
         if (path and not name.startswith(".")) or name == MAIN:  # a README beside the folders is no fault
             folders[name].append(member(path, file, entry.executable))

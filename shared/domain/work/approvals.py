@@ -196,10 +196,12 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
         if pull.state == "asked":
             pull.state = "approved" if state == "approved" else "new"
         if state == "approved":
-            jobs.errand(tx, session, {"type": "publish", "approved": pull.id} | approval.proposal).announce = True
+            jobs.create_service_job(
+                tx, session, {"type": "publish", "approved": pull.id} | approval.proposal
+            ).announce = True
             return
     if state == "approved" and approval.kind == "merge" and session:
-        jobs.errand(tx, session, {"type": "mind_merge", "approval": approval.id})
+        jobs.create_service_job(tx, session, {"type": "mind_merge", "approval": approval.id})
     if state == "approved" and approval.target_space and approval.target_thread:
         thread = _thread(tx, approval.target_space, approval.target_thread)
         thread = thread or tx.insert(Thread(space=approval.target_space, source=API, name=approval.target_thread))
@@ -213,7 +215,7 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
 
 def _decide_call(tx: Tx, approval: Approval) -> None:
     """Wake the MCP call, which reads the decision. `always` also approves other waiting calls to the same tool."""
-    owners.wake(tx, owners.of_errand(tx, tx.get_one(Job, approval.job_id)))
+    owners.wake(tx, owners.of_service_job(tx, tx.get_one(Job, approval.job_id)))
     for other in tx.rows(Approval, kind="tool", state="pending", space=approval.space) if approval.always else []:
         if other.proposal == approval.proposal and not other.suspended:
             decide(tx, other, "approved", by=approval.decided_by)

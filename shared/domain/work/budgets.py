@@ -102,7 +102,7 @@ def wait(tx: Tx, owner: Owner, refusal: Refusal) -> None:
     owner.held_by = refusal.cap if refusal.spent else None
     tomorrow = (tx.now // _DAY_SECONDS + 1) * _DAY_SECONDS
     owners.park(tx, owner, tomorrow if refusal.spent else tx.now + _LOOK_AGAIN_SECONDS)
-    owners.progressed(owner)
+    owners.reset_failures(owner)
     if not refusal.spent:
         owner.next_at_cap, refusal.tally.awaited = refusal.tally.scope, True
 

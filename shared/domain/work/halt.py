@@ -37,7 +37,7 @@ def resume(tx: Tx) -> None:
         tx.delete(halted)
         tx.topics.add(TOPIC)
         for owner in tx.scalars(select(Owner).where(Owner.due_at <= tx.now)):
-            owners.ring(tx, owner)
+            owners.enqueue(tx, owner)
 
 
 def tell(tx: Tx, trigger: Trigger) -> None:

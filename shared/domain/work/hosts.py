@@ -65,7 +65,7 @@ def awaited_by(tx: Tx, session: Session) -> bool:
     return bool(tx.count(Approval, Approval.state == "pending", Approval.id.in_(asked)))
 
 
-def stamp(tx: Tx) -> object:
+def version(tx: Tx) -> object:
     """Return a value that changes whenever a decision on a host may have changed, in case a wake-up was lost."""
     asked = select(Approval.id).filter_by(state="pending", kind="host")
     parts = (select(Host.id).where(~Host.suspended), select(Secret.id).where(~Secret.retired, ~Secret.suspended), asked)

@@ -101,7 +101,7 @@ def return_to_router(tx: Tx, trigger: Trigger, reason: str) -> None:
         trigger.state, trigger.reason = "ignored", trigger.withheld
         return
     trigger.state, trigger.reason = "pending", reason
-    trigger.corrected = trigger.unnoted = False
+    trigger.corrected = trigger.router_unaware = False
     owners.wake(tx, owners.of_router(tx, trigger.space))
 
 

@@ -30,7 +30,7 @@ def create(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
     if machine is None or (unpinned and machine.owner is None and not machine.online(tx.now)):
         session.machine = placement.least_loaded(tx)
         tx.flush()
-        for job in tx.scalars(select(Job).where(*_open(session), Job.machine_id.is_(None), ~Job.errand)):
+        for job in tx.scalars(select(Job).where(*_open(session), Job.machine_id.is_(None), ~Job.by_service)):
             job.machine_id = session.machine_id
     if session.workspace == "removed" and session.saved_job_id:
         saved = tx.get_one(Job, session.saved_job_id)
@@ -41,42 +41,44 @@ def create(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
     return add(tx, session, operation)
 
 
-def errand(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
+def create_service_job(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
     """Open a service job: one that a router runs, because it needs a credential that no machine gets."""
-    job = _new(tx, session, operation, errand=True)
-    owners.wake(tx, owners.of_errand(tx, job))
+    job = _new(tx, session, operation, by_service=True)
+    owners.wake(tx, owners.of_service_job(tx, job))
     return job
 
 
-def steps_of(tx: Tx, errand: Job) -> list[Job]:
+def steps_of(tx: Tx, service_job: Job) -> list[Job]:
     return list(
-        tx.scalars(select(Job).where(Job.session_id == errand.session_id, Job.errand_id == errand.id).order_by(Job.id))
+        tx.scalars(
+            select(Job).where(Job.session_id == service_job.session_id, Job.step_of == service_job.id).order_by(Job.id)
+        )
     )
 
 
-def end_errand(tx: Tx, errand: Job, state: Ending, output: str, exit_code: int | None) -> None:
-    for step in steps_of(tx, errand):
+def end_service_job(tx: Tx, service_job: Job, state: Ending, output: str, exit_code: int | None) -> None:
+    for step in steps_of(tx, service_job):
         if step.state == "open":
             stop(tx, step)
         if step.operation["type"] == "put":  # a copy of a repository, which was stored only for the way
             tx.execute(delete(File).where(File.id == step.operation["file"]))
         elif step.state != "open":
             _discard_temporary(tx, step)
-    if (number := errand.operation.get("approved")) and (pull := tx.get_one(Pull, number)).state == "approved":
+    if (number := service_job.operation.get("approved")) and (pull := tx.get_one(Pull, number)).state == "approved":
         pull.state = "new"  # the approval is used up, and nothing is left to wait for
-    for approval in tx.rows(Approval, job_id=errand.id, state="pending"):
+    for approval in tx.rows(Approval, job_id=service_job.id, state="pending"):
         approval.state = "cancelled"
-    errand.state, errand.output, errand.exit_code = state, output, exit_code
-    owners.park(tx, owners.of_errand(tx, errand))
-    ended(tx, errand)
+    service_job.state, service_job.output, service_job.exit_code = state, output, exit_code
+    owners.park(tx, owners.of_service_job(tx, service_job))
+    ended(tx, service_job)
 
 
 def stop(tx: Tx, job: Job) -> None:
     """Stop a job, unless it is housekeeping: a restore that was stopped would lose the session's saved changes."""
     if job.operation["type"] == "mind_merge":  # it is the approver's act, not the session's
         return
-    if job.errand:
-        end_errand(tx, job, "stopped", "This was stopped, and may or may not have taken effect.", None)
+    if job.by_service:
+        end_service_job(tx, job, "stopped", "This was stopped, and may or may not have taken effect.", None)
     elif job.operation["type"] not in ("restore", "release", "remove"):
         job.stopping = True
         _tell_machine(tx, job)
@@ -116,10 +118,10 @@ def running(tx: Tx, session: Session) -> list[Job]:
 def ended(tx: Tx, job: Job) -> None:
     """Pass on a result that has just been recorded."""
     tx.topics.add(job.ref)
-    if not job.errand_id or tx.get_one(Job, job.errand_id).state != "open":
+    if not job.step_of or tx.get_one(Job, job.step_of).state != "open":
         _discard_temporary(tx, job)
-    if job.errand_id:
-        owners.wake(tx, owners.of_errand(tx, tx.get_one(Job, job.errand_id)))
+    if job.step_of:
+        owners.wake(tx, owners.of_service_job(tx, tx.get_one(Job, job.step_of)))
     elif job.session.space == spaces.THINKERS:
         tx.topics.add(stream.TOPIC)
     elif child := job.operation.get("wakes"):
@@ -137,7 +139,7 @@ def _discard_temporary(tx: Tx, job: Job) -> None:
         tx.execute(delete(File).where(File.id.in_(job.files or [job.operation.get("file")])))
 
 
-def write_off(tx: Tx, machine: str, cause: str) -> None:
+def end_as_unknown(tx: Tx, machine: str, cause: str) -> None:
     """End the machine's open jobs as unknown. No result will come for them, and none may be sent again."""
     for job in tx.rows(Job, state="open", machine_id=machine):
         job.state, job.output = "unknown", f"{cause}, so it is not known whether this ran."

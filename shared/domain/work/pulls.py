@@ -49,12 +49,12 @@ def is_follower(session: Session) -> bool:
     return any(link.thread.source == RELAY for link in session.root.links)
 
 
-def is_kept_apart(session: Session) -> bool:
+def is_private_follower(session: Session) -> bool:
     """Return whether this is a follower in a person's private space, of which it must be told nothing."""
     return spaces.person_of(session.space) is not None and is_follower(session)
 
 
-def is_invited(tx: Tx, pull: Pull) -> bool:
+def is_push_invited(tx: Tx, pull: Pull) -> bool:
     """Return whether failed CI or a member called for a push, with nobody else asking since that was finished."""
     asked_since = False
     for trigger in _heard(tx, pull):
@@ -65,7 +65,7 @@ def is_invited(tx: Tx, pull: Pull) -> bool:
 
 
 def note_finished(tx: Tx, session: Session) -> None:
-    """Mark a public session's latest call for a push as finished, for `is_invited` to read."""
+    """Mark a public session's latest call for a push as finished, for `is_push_invited` to read."""
     for pull in of_session(tx, session, "open") if spaces.is_public(session.space) else []:
         if latest := next((each for each in _heard(tx, pull) if each and _invites(each, pull)), None):
             latest.reason = _FINISHED

@@ -94,7 +94,7 @@ def notify(tx: Tx, session: Session, text: str, skip: Collection[Thread] = ()) -
 def finish(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: str, files: Sequence[int] = ()) -> None:
     if outcome == "done" and pulls.of_session(tx, session, "held"):
         _rest(tx, session)
-        jobs.errand(tx, session, {"type": "publish", "report": text, "files": list(files)}).announce = True
+        jobs.create_service_job(tx, session, {"type": "publish", "report": text, "files": list(files)}).announce = True
         return
     conclude(tx, session, outcome, text, files)
     if session.live and session.following and pulls.outstanding(tx, session):
@@ -187,7 +187,7 @@ def _rest(tx: Tx, session: Session) -> None:
     pulls.note_finished(tx, session)
     _stop_children(tx, session)
     for job in jobs.running(tx, session):
-        if not job.errand or job.operation["type"] == "mcp":
+        if not job.by_service or job.operation["type"] == "mcp":
             job.announce = False
             jobs.stop(tx, job)
     jobs.release(tx, session)
@@ -249,7 +249,7 @@ def _end(
     session.continues, session.following, session.owed = False, False, []
     session.question = session.remind_at = None
     owners.park(tx, owner)
-    owners.progressed(owner)
+    owners.reset_failures(owner)
     owner.held_by = None
     _stop_children(tx, session)
     # What it asked to share or merge may still be approved after it is done, but not once it has been stopped.

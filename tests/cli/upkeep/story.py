@@ -4,7 +4,7 @@ import time
 
 import sqlalchemy as sa
 
-from nightdesk.cli.upkeep.access import feed
+from nightdesk.cli.upkeep.access import write_change_feed
 from nightdesk.daemon.protocol.frames import Hello, Result
 from nightdesk.router.decide import state as router
 from nightdesk.router.intake import pipeline
@@ -16,7 +16,7 @@ from nightdesk.shared.db.migrate import migrate
 from nightdesk.shared.db.schema import Base, Job, Message, Passage, Session, Step, Trigger
 from nightdesk.shared.domain.history import stream
 from nightdesk.worker import state as worker
-from tests.promises.test_state_machine import METER, SETTINGS, VAULT, Service
+from tests.promises.test_state_machine import ESTIMATOR, SETTINGS, VAULT, Service
 
 
 class Story(Service):
@@ -43,7 +43,7 @@ class Story(Service):
             self.engine.dispose()
 
     def write(self, work, *args):
-        return super().write(lambda tx: (work(tx, *args), feed(tx))[0])
+        return super().write(lambda tx: (work(tx, *args), write_change_feed(tx))[0])
 
     def machine_connects(self, journal):
         self.write(registry.keep_online, "local", None, 0)
@@ -67,7 +67,7 @@ class Story(Service):
 
     def works(self, session, *calls):
         lease, ask = self.next_request(session)
-        self.in_turn(lease, worker.commit, ask, self.answer(calls), SETTINGS, METER)
+        self.in_turn(lease, worker.commit, ask, self.answer(calls), SETTINGS, ESTIMATOR)
         return ask
 
     def starts(self, sender, text, thread, space="team", **more):

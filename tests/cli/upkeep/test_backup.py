@@ -263,7 +263,9 @@ def test_what_may_have_been_done_since_is_not_done_again(story, command, saved, 
     busy = story.starts("member-1", "Build, then deploy", "deploys")
     story.works(busy, ("bash", {"command": "build"}), ("bash", {"command": "deploy"}))
     (build,) = story.open_jobs(busy)
-    call = story.write(lambda tx: jobs.errand(tx, tx.find(Session, busy), {"type": "mcp", "server": "billing"}))
+    call = story.write(
+        lambda tx: jobs.create_service_job(tx, tx.find(Session, busy), {"type": "mcp", "server": "billing"})
+    )
     unplaced = Job(session_id=Session.number_of(busy), operation={"type": "command"}, state="open", created_at=0)
     unplaced.space = "team"
     story.write(lambda tx: tx.add(unplaced))

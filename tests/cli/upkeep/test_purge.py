@@ -254,14 +254,14 @@ def test_what_was_said_before_they_said_it_is_not_theirs():
 def test_an_errand_that_has_read_their_words_begins_again(story, command, kind):
     story.hears("member-1", MARKER, "talk", addressed=False)
     session = Session.number_of(story.starts("member-2", "Look around", "main"))
-    errand = story.write(lambda tx: jobs.errand(tx, tx.get_one(Session, session), {"type": kind})).ref
+    service_job = story.write(lambda tx: jobs.create_service_job(tx, tx.get_one(Session, session), {"type": kind})).ref
     story.now = time.time()
-    lease = owners.Lease(errand, story.write(owners.claim, errand, "test", 600).generation)
+    lease = owners.Lease(service_job, story.write(owners.claim, service_job, "test", 600).generation)
     command("purge", "--person", "member-1", "--yes", "--data", story.data)
     with pytest.raises(owners.LeaseLostError):
         story.write(owners.check, lease)
     story.now = time.time() + 1
-    assert story.write(owners.claim, errand, "test", 15)
+    assert story.write(owners.claim, service_job, "test", 15)
 
 
 def test_a_purged_session_that_is_reopened_can_fork(story, command):

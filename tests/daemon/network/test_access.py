@@ -3,7 +3,7 @@
 import queue
 
 from nightdesk.daemon.network.access import OWN_GROUND_SECONDS
-from nightdesk.daemon.protocol.frames import Refused, Rethink, Ruling
+from nightdesk.daemon.protocol.frames import ForgetDecisions, HostDecision, Refused
 from tests.daemon.machine import eventually
 from tests.daemon.network.test_network import (
     HOST,
@@ -12,8 +12,8 @@ from tests.daemon.network.test_network import (
 )
 
 
-def ruling(knock, access, **more):
-    return Ruling(knock.session, knock.host, knock.ground, access, **more)
+def decision(host_question, access, **more):
+    return HostDecision(host_question.session, host_question.host, host_question.ground, access, **more)
 
 
 def counts(machine):
@@ -27,19 +27,19 @@ def test_a_command_knocks_once_for_a_host_and_every_connection_is_counted(serve,
     server = serve()
     idle.start("--allow-private", server.place)
     idle.ok(f"for n in 1 2 3; do curl -fsS {server.url}/hello; done; curl -s http://{HOST}:1/")
-    assert [(knock.host, knock.ground) for knock in idle.knocks] == [(HOST, None)]
+    assert [(host_question.host, host_question.ground) for host_question in idle.host_questions] == [(HOST, None)]
     assert counts(idle) == {(HOST, "allowed"): 3, (HOST, "refused"): 1}
 
 
 def test_a_pending_connection_goes_ahead_when_the_service_rethinks(serve, idle):  # noqa: F811
     server = serve()
-    idle.rule = lambda knock: ruling(knock, "pending", wait_seconds=60)
+    idle.rule = lambda host_question: decision(host_question, "pending", wait_seconds=60)
     idle.start("--allow-private", server.place)
     job = idle.submit(f"curl -sS {server.url}/hello")
-    eventually(lambda: idle.knocks)
+    eventually(lambda: idle.host_questions)
     assert server.connections == 0
-    idle.rule = lambda knock: ruling(knock, "open")
-    idle.send(Rethink())
+    idle.rule = lambda host_question: decision(host_question, "open")
+    idle.send(ForgetDecisions())
     assert idle.result(job).output == "hello\n"
 
 
@@ -47,10 +47,12 @@ def test_a_knock_that_was_lost_with_the_link_is_repeated(serve, idle):  # noqa: 
     server, answers = serve(), queue.SimpleQueue()
     for access in (None, "refused"):
         answers.put(access)
-    idle.rule = lambda knock: (access := answers.get()) and ruling(knock, access, reason="it is not on the list")
+    idle.rule = lambda host_question: (
+        (access := answers.get()) and decision(host_question, access, reason="it is not on the list")
+    )
     idle.start("--allow-private", server.place)
     job = idle.submit(f"curl -sS --proxytunnel {server.url}/hello")
-    eventually(lambda: idle.knocks)
+    eventually(lambda: idle.host_questions)
     idle.socket.close()
     assert idle.result(job).refusals == ["it is not on the list"]
     assert server.connections == 0
@@ -58,24 +60,24 @@ def test_a_knock_that_was_lost_with_the_link_is_repeated(serve, idle):  # noqa: 
 
 def test_a_machine_that_allows_the_internet_heeds_a_slow_service_and_needs_none(serve, idle):  # noqa: F811
     server, curl = serve(), "curl -sS {}/hello"
-    idle.rule = lambda knock: None
+    idle.rule = lambda host_question: None
     idle.start("--network", "internet", "--allow-private", server.place)
     job = idle.submit(curl.format(server.url))
-    [knock] = eventually(lambda: idle.knocks)
+    [host_question] = eventually(lambda: idle.host_questions)
     idle.ok(f"sleep {OWN_GROUND_SECONDS + 1}", "s2")
-    assert (knock.ground, server.connections) == ("machine", 0)
-    idle.send(ruling(knock, "open"))
+    assert (host_question.ground, server.connections) == ("machine", 0)
+    idle.send(decision(host_question, "open"))
     assert idle.result(job).output == "hello\n"
 
     idle.submit(curl.format(server.url), "s2")
-    eventually(lambda: idle.knocks[1:])
+    eventually(lambda: idle.host_questions[1:])
     idle.greeting = Refused("it is restarting", retry=True)
     idle.socket.close()
     eventually(lambda: server.connections == 2)
 
 
 def test_a_flood_of_names_is_counted_together(idle):
-    idle.rule = lambda knock: ruling(knock, "refused", reason=f"{knock.host} is not allowed")
+    idle.rule = lambda host_question: decision(host_question, "refused", reason=f"{host_question.host} is not allowed")
     idle.start()
     result = idle.do("curl -s -o /dev/null 'http://name[1-230].invalid/' >/dev/null")
     assert (len(counts(idle)), counts(idle)["(others)", "refused"], len(result.refusals)) == (201, 30, 20)

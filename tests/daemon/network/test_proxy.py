@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nightdesk.daemon.network.proxy import upstream
-from nightdesk.daemon.network.proxy.echoes import Echoes
+from nightdesk.daemon.network.proxy.echoes import SecretMasker
 from nightdesk.daemon.network.targets import Target
-from nightdesk.daemon.protocol.frames import Rethink, Ruling, Write
+from nightdesk.daemon.protocol.frames import ForgetDecisions, HostDecision, Write
 from nightdesk.daemon.sandboxes import sandbox_kinds
 from nightdesk.router.access.vault import Vault
 from tests.daemon.machine import Machine, eventually, every_sandbox
@@ -36,14 +36,21 @@ BEARER = '-H "Authorization: Bearer $TOKEN"'
 MARK = "MARKED-words"
 
 
-def ruling(knock, value=VALUE):
+def decision(host_question, value=VALUE):
     fields = {"named": True}
-    if knock.host in (API, FORGED, ADDRESS):
+    if host_question.host in (API, FORGED, ADDRESS):
         fields["secrets"] = {PLACEHOLDER: value}
-    if knock.host in (API, FORGED, ADDRESS, INDEX):
-        fields["certificate"] = AUTHORITY.issue(knock.host, time.time())
-    access = "downloads" if knock.host == INDEX else "open"
-    return Ruling(knock.session, knock.host, knock.ground, access, "it is for downloads. Allow more", **fields)
+    if host_question.host in (API, FORGED, ADDRESS, INDEX):
+        fields["certificate"] = AUTHORITY.issue(host_question.host, time.time())
+    access = "downloads" if host_question.host == INDEX else "open"
+    return HostDecision(
+        host_question.session,
+        host_question.host,
+        host_question.ground,
+        access,
+        "it is for downloads. Allow more",
+        **fields,
+    )
 
 
 def outfit(stack, folder, machine, known=NAMES, *flags, env=None):
@@ -51,7 +58,7 @@ def outfit(stack, folder, machine, known=NAMES, *flags, env=None):
     (files := folder / "site").mkdir()
     site, plain = stack.enter_context(Site(files, company.context)), stack.enter_context(Site(files))
     (files / "hello").write_text("hello\n")
-    machine.rule, env = ruling, {"SSL_CERT_FILE": str(company.file)} | (env or {})
+    machine.rule, env = decision, {"SSL_CERT_FILE": str(company.file)} | (env or {})
     machine.start(*flags or ("--allow-private", ADDRESS), env=env, under=knowing(folder, known))
     options = {"variables": {"TOKEN": PLACEHOLDER}, "authority": AUTHORITY.certificate}
     web = SimpleNamespace(machine=machine, site=site, plain=plain, files=files, options=options)
@@ -181,11 +188,11 @@ while not os.path.exists("stop"):
     try:
         eventually(lambda: len(web.site.seen) > 2)
         assert (web.site.connections, {*sent(web.site)}) == (1, {VALUE})
-        web.machine.rule = lambda knock: ruling(knock, "the-next-value")
-        web.machine.send(Rethink())
+        web.machine.rule = lambda host_question: decision(host_question, "the-next-value")
+        web.machine.send(ForgetDecisions())
         eventually(lambda: "the-next-value" in sent(web.site))
     finally:
-        web.machine.rule = ruling
+        web.machine.rule = decision
         (web.machine.workspace() / "stop").touch()
     assert web.machine.result(job).exit_code == 0
 
@@ -356,7 +363,7 @@ def test_no_proxy_is_read_as_people_write_it(monkeypatch, entry, direct, relayed
 
 @given(st.lists(st.sampled_from([VALUE, VALUE[:-1], VALUE[4:], VALUE[3:14], "k", "\n", " "])), st.integers(1, 40))
 def test_a_body_is_masked_alike_however_it_is_split(parts, size):
-    data, echoes = "".join(parts).encode(), Echoes([VALUE, VALUE[3:14]])
+    data, echoes = "".join(parts).encode(), SecretMasker([VALUE, VALUE[3:14]])
 
     async def pieces():
         for start in range(0, len(data), size):

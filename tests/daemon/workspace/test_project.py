@@ -65,7 +65,10 @@ def test_in_a_copy_that_an_older_release_let_a_job_change_setup_gets_no_open_net
     (idle.workspace("old").parent / "untouched").unlink()
     for session in ("old", "new"):
         assert "hello" in idle.ok("true", session)
-    assert [(knock.session, knock.ground) for knock in idle.knocks] == [("old", None), ("new", "setup")]
+    assert [(host_question.session, host_question.ground) for host_question in idle.host_questions] == [
+        ("old", None),
+        ("new", "setup"),
+    ]
 
 
 @every_sandbox
@@ -79,7 +82,10 @@ def test_only_the_rehearsal_of_a_checkouts_setup_has_the_open_network(idle, serv
     settings = base64.b64encode(b"setup = 'sh setup.sh'").decode()
     assert idle.ok(Setup("j9", "acme/shop", "main", "shop", settings)) == "hello\n"
     assert [path for path, _ in server.seen] == ["/hello?forge", "/hello?job"]
-    assert [(knock.session, knock.ground) for knock in idle.knocks] == [("s1", "setup"), ("s1", None)]
+    assert [(host_question.session, host_question.ground) for host_question in idle.host_questions] == [
+        ("s1", "setup"),
+        ("s1", None),
+    ]
 
 
 def test_a_failed_setup_is_shown_once_and_blocks_nothing(idle, settings):

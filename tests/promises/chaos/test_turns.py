@@ -114,7 +114,7 @@ def test_rings_for_one_owner_do_not_pile_up_behind_a_slow_write(tmp_path, monkey
         async with serving(tmp_path / "db", loop := Held()) as (store, broker):
             slow = asyncio.create_task(store.write(lambda tx: (owners.of_router(tx, "team"), free.wait(60))))
             for _ in range(10):
-                broker.ring("router", "router:team", Lane.ASKED)
+                broker.enqueue("router", "router:team", Lane.ASKED)
                 while await broker.queued():  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
             free.set()

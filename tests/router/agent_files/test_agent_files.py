@@ -107,9 +107,11 @@ def test_a_halt_puts_off_an_approved_merge_and_does_not_lose_it(world):
 
     world.write(approve)
     world.write(halt.halt, "member-1")
-    (merge,) = world.rows(Job, Job.errand)
+    (merge,) = world.rows(Job, Job.by_service)
     assert merge.state == "open"
-    world.write(lambda tx: jobs.end_errand(tx, tx.get_one(Job, merge.id), "exited", "", 0))  # `world` runs no errand
+    world.write(
+        lambda tx: jobs.end_service_job(tx, tx.get_one(Job, merge.id), "exited", "", 0)
+    )  # `world` runs no errand
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from nightdesk.router.agent_files.proposals import copies, repository
 from nightdesk.router.agent_files.proposals.repository import Content
-from nightdesk.shared.base.errors import ErrandError
+from nightdesk.shared.base.errors import ServiceJobError
 
 NEW = Content(b"new\r\n", False)
 
@@ -34,7 +34,7 @@ def test_it_holds_the_four_folders_and_follows_no_link(history, tmp_path):
     assert history.record()[0] == head
     assert copies.unpack(copies.pack(head, files)) == (head, files)
     for path in ("rules/token", "skills/linked/key", "prompts/new.md", "rules/a.toml/x", "skills/old"):
-        with pytest.raises(ErrandError, match=f"Conflict in {path}"):
+        with pytest.raises(ServiceJobError, match=f"Conflict in {path}"):
             branch(history, {path: NEW})
 
 
@@ -68,7 +68,7 @@ def test_a_merge_takes_the_approved_commit_wherever_its_branch_has_gone(history,
 def test_a_conflict_in_one_file_changes_none(history, tmp_path, change):
     commit = branch(history, {"rules/a.toml": NEW, "rules/b.toml": change})
     (tmp_path / "rules/b.toml").write_text("mine")
-    with pytest.raises(ErrandError, match=r"Conflict in rules/b\.toml:"):
+    with pytest.raises(ServiceJobError, match=r"Conflict in rules/b\.toml:"):
         history.merge(commit, "Merge")
     assert [file.read_text() for file in sorted((tmp_path / "rules").iterdir())] == ["old\n", "mine"]
 
@@ -76,7 +76,7 @@ def test_a_conflict_in_one_file_changes_none(history, tmp_path, change):
 def test_a_stale_copy_cannot_undo_an_edit(history, tmp_path):
     base, _ = history.record()
     (tmp_path / "rules/a.toml").write_text("mine")
-    with pytest.raises(ErrandError, match="Conflict"):
+    with pytest.raises(ServiceJobError, match="Conflict"):
         history.branch("proposals/one", base, {"rules/a.toml": NEW}, "A change")
 
 
@@ -85,13 +85,13 @@ def test_a_stale_copy_cannot_undo_an_edit(history, tmp_path):
     ["api_token", "rules", "rules/../api_token", "/rules/a", "mind.git/hooks/x", "skills/a/.git/config", "rules/a\nb"],
 )
 def test_no_other_path_can_be_proposed(path):
-    with pytest.raises(ErrandError, match="can't be proposed"):
+    with pytest.raises(ServiceJobError, match="can't be proposed"):
         copies.texts({path: NEW})
 
 
 @pytest.mark.parametrize("data", [b"\xff", b"a\0", b"a\x1b[2K", b"a\rb", "a\u202e".encode()])
 def test_what_a_diff_would_hide_cannot_be_proposed(data):
-    with pytest.raises(ErrandError, match=r"not UTF-8|control characters"):
+    with pytest.raises(ServiceJobError, match=r"not UTF-8|control characters"):
         copies.texts({"skills/a/SKILL.md": Content(data, False)})
 
 
@@ -105,5 +105,5 @@ def test_a_link_in_a_copy_is_refused():
     link.type, link.linkname = tarfile.SYMTYPE, "../api_token"
     with tarfile.open(fileobj=packed, mode="w") as archive:
         archive.addfile(link)
-    with pytest.raises(ErrandError, match="is a link"):
+    with pytest.raises(ServiceJobError, match="is a link"):
         copies.unpack(packed.getvalue())

@@ -63,7 +63,7 @@ def test_the_reply_webhook_gets_only_the_teams_messages_and_the_rest_are_kept(pa
 def test_the_reply_webhook_can_be_given_a_space_or_all_of_a_kind():
     webhook = ApiChannel(Outbox(webhook_url="http://127.0.0.1/", webhook_spaces=["private:*", "public:a"]), None)
     spaces = ["team", "private:member-1", "public:a", "public:b"]
-    assert [space for space in spaces if webhook.passes_over(space)] == ["team", "public:b"]
+    assert [space for space in spaces if webhook.skips_space(space)] == ["team", "public:b"]
 
 
 def test_a_forges_fault_is_spelled_out_only_in_its_repositories_spaces(parts):

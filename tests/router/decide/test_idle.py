@@ -11,7 +11,7 @@ from nightdesk.router.intake import idle_clock, pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.db.schema import Memory, Message, Owner, Session, Trigger, Usage
 from nightdesk.shared.domain.team import memories
-from nightdesk.shared.model.models import Meter
+from nightdesk.shared.model.models import CostEstimator
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from tests.support.paths import ROOT
@@ -19,7 +19,7 @@ from tests.support.scripts import Gate, done, route
 
 DAY = 86400
 ON = Settings.model_validate({"idle": {"enabled": True}})
-PRICED = Meter(6000, 500, 1e-6, 5e-6)
+PRICED = CostEstimator(6000, 500, 1e-6, 5e-6)
 
 
 def play(world, seconds, calls=(), settings=ON):

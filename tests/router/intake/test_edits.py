@@ -14,7 +14,7 @@ from nightdesk.shared.domain.calls import withholding
 from nightdesk.shared.domain.history import steps, stream, summaries
 from nightdesk.shared.domain.history.quotes import Quotes
 from nightdesk.shared.domain.team import memories
-from nightdesk.shared.model.context import Digest, Reader, Sight, project
+from nightdesk.shared.model.context import Digest, ImageSupport, Reader, project
 from nightdesk.shared.model.models import Answer
 from nightdesk.shared.model.replies import Call, Reply
 from nightdesk.shared.model.tiers import Block
@@ -23,7 +23,7 @@ from nightdesk.shared.settings.channels import Policy
 from nightdesk.shared.turns import owners
 from nightdesk.watchdog.judge import cases
 from nightdesk.worker import state as worker
-from tests.promises.test_state_machine import METER, SETTINGS
+from tests.promises.test_state_machine import ESTIMATOR, SETTINGS
 from tests.router.intake.test_threads import (
     ALERT,
     CHAT,
@@ -147,7 +147,7 @@ def test_withheld_text_leaves_every_role_and_recall(world, hear, why):
     request = Digest(Reader("m")).of(json.loads(prompt(world, "s1")))
     thought = {"reasoning_content": "paraphrased"}
     answer = Answer(Reply(f"Trying {SECRET}", [call], "m", reasoning=thought, context=request), None)
-    world.in_turn(lease, worker.commit, world.turns[lease], answer, SETTINGS, METER)
+    world.in_turn(lease, worker.commit, world.turns[lease], answer, SETTINGS, ESTIMATOR)
     other = hear(addressed=True, thread="room/2", sender="member-2", text="look at the queue, please")
     decide(world, ("reply", {"thread": "room/2", "text": f"They said {SECRET}", "triggers": [other.ref]}))
     world.write(lambda tx: summaries.save(tx, tx.get(Owner, "s1"), Block(0, 10), "paraphrased"))
@@ -247,7 +247,7 @@ def test_a_file_that_was_posted_earlier_reaches_the_worker(world, hear, how):
     assert {job.operation.get("path") for job in world.rows(Job)} == {path, None}
     history = world.write(lambda tx: steps.history(tx, tx.get(Owner, "s1")))
     assert path in prompt(world, "s1")
-    assert project(history, "", Reader("m", sight=Sight(sees=True)), 10**6).images
+    assert project(history, "", Reader("m", image_support=ImageSupport(sees=True)), 10**6).images
 
 
 def test_a_session_that_is_reopened_gets_the_file_that_was_posted_meanwhile(world, hear):
@@ -298,7 +298,7 @@ def test_a_quotation_is_followed_from_a_report_to_the_router(world, hear):
     dispatch(world, hear(addressed=True, text="do that"))
     (lease,) = world.asked("s")
     answer = world.answer([("finish", {"outcome": "done", "text": f"I used {SECRET}"})])
-    world.in_turn(lease, worker.commit, world.turns[lease], answer, SETTINGS, METER)
+    world.in_turn(lease, worker.commit, world.turns[lease], answer, SETTINGS, ESTIMATOR)
     assert SECRET in decide(world, ("reply", {"thread": "room/1", "text": f"It used {SECRET}"}))
     hear(DELETE)
     assert SECRET not in prompt(world, "router:team")

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from nightdesk.daemon.protocol.frames import Connections, Knock
+from nightdesk.daemon.protocol.frames import Connections, HostQuestion
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.router.machines import connections, host_decisions
@@ -20,9 +20,9 @@ HOSTS = ["a.example.com", "b.example.com", "c.example.com"]
 
 def rule(world, session, host, ground=None, machine="local", **sandbox):
     """Asks a person where it has to, as the machine's socket does."""
-    knock, given = Knock(session.wire_id, host, ground), (Sandbox(**sandbox), VAULT)
-    world.write(host_decisions.ask, machine, [knock], *given)
-    return world.write(lambda tx: host_decisions.rule(tx, machine, knock, *given))
+    host_question, given = HostQuestion(session.wire_id, host, ground), (Sandbox(**sandbox), VAULT)
+    world.write(host_decisions.ask_person, machine, [host_question], *given)
+    return world.write(lambda tx: host_decisions.decide_connection(tx, machine, host_question, *given))
 
 
 def decide(world, number, state, always=False):

@@ -8,7 +8,7 @@ from sqlalchemy import select
 from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.intake import handover, pipeline, release
 from nightdesk.router.service_jobs.forge import publish, task
-from nightdesk.router.service_jobs.loop import ErrandLoop
+from nightdesk.router.service_jobs.loop import ServiceJobLoop
 from nightdesk.shared.db.schema import Approval, File, InboxItem, Job, Message, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import approvals, jobs, pulls, sessions
 from nightdesk.shared.domain.work.pulls import Opened
@@ -16,7 +16,7 @@ from nightdesk.shared.model.tools import Share, ToolError
 from nightdesk.shared.settings.channels import OPEN
 from nightdesk.shared.turns import owners
 from nightdesk.worker import state as worker
-from tests.promises.test_state_machine import METER, SETTINGS, VAULT
+from tests.promises.test_state_machine import ESTIMATOR, SETTINGS, VAULT
 from tests.router.intake.test_threads import ALERT, CHAT, HOME, MAIL, decide, deliver
 
 MARKER, NAME = "the secret plan", "acme/shop#1"
@@ -34,7 +34,7 @@ LISTED = SETTINGS.model_validate({"github": {"repositories": {"acme/shop": {}}}}
 @pytest.fixture(autouse=True)
 def _no_session_is_left_following(world):
     yield
-    world.write(lambda tx: [jobs.stop(tx, job) for job in tx.rows(Job, errand=True, state="open")])
+    world.write(lambda tx: [jobs.stop(tx, job) for job in tx.rows(Job, by_service=True, state="open")])
     world.write(lambda tx: [sessions.stop(tx, s, "test") for s in tx.scalars(select(Session)).all() if s.following])
 
 
@@ -47,7 +47,7 @@ def work(world, *calls):
     world.now += 10
     world.turns_start_or_go_on()
     lease = world.asked("s")[-1]
-    world.in_turn(lease, worker.commit, world.turns[lease], world.answer(calls), SETTINGS, METER)
+    world.in_turn(lease, worker.commit, world.turns[lease], world.answer(calls), SETTINGS, ESTIMATOR)
 
 
 def finish(world, text="Done"):
@@ -71,9 +71,9 @@ def follow(world, asked=ASK):
 
 def check_out(world):
     """Ends the checkout that a follower waits for."""
-    assert world.write(lambda tx: worker.next_move(tx, owners.claim(tx, "s2", "test", 15), SETTINGS, METER)) is None
+    assert world.write(lambda tx: worker.next_move(tx, owners.claim(tx, "s2", "test", 15), SETTINGS, ESTIMATOR)) is None
     (job,) = world.rows(Job)
-    world.write(lambda tx: jobs.end_errand(tx, tx.get(Job, job.id), "exited", "Checked out", 0))
+    world.write(lambda tx: jobs.end_service_job(tx, tx.get(Job, job.id), "exited", "Checked out", 0))
 
 
 def posted(world):
@@ -189,10 +189,12 @@ def test_an_approved_pull_request_that_is_never_opened_is_not_waited_for(world, 
     ask_to_open(world)
     finish(world)
     hear(world, ASK, text="/approve a1")
-    (job,) = world.rows(Job, Job.errand)
+    (job,) = world.rows(Job, Job.by_service)
     if cause == "refused":
         world.write(
-            lambda tx: ErrandLoop({}, VAULT, {})._end(tx, owners.of_errand(tx, tx.get(Job, job.id)), "No room", 1)
+            lambda tx: ServiceJobLoop({}, VAULT, {})._end(
+                tx, owners.of_service_job(tx, tx.get(Job, job.id)), "No room", 1
+            )
         )
         assert "could not be opened: No room" in world.rows(Message)[-1].text
     else:
@@ -207,8 +209,10 @@ def test_a_request_for_approval_never_shows_commits_that_have_been_replaced(worl
 
     def propose(tx):
         bundle = tx.insert(File(space=ASK.space, name="bundle", size=0, content=b""))
-        job = jobs.errand(tx, tx.get(Session, 1), {"type": "propose", "pull": 1, "title": "Fix", "body": ""})
-        pull = publish._record_intent(tx, owners.of_errand(tx, job), bundle.id)
+        job = jobs.create_service_job(
+            tx, tx.get(Session, 1), {"type": "propose", "pull": 1, "title": "Fix", "body": ""}
+        )
+        pull = publish._record_intent(tx, owners.of_service_job(tx, job), bundle.id)
         jobs.stop(tx, job)
         return pull
 
@@ -273,7 +277,7 @@ def test_at_a_start_a_follower_takes_over_the_comment_that_a_private_session_was
     ] == [2]
     world.write(lambda tx: sessions.report(tx, tx.get(Session, 1), "progress", MARKER))
     world.write(lambda tx: sessions.stop(tx, tx.get(Session, 1), "test"))
-    world.write(lambda tx: jobs.end_errand(tx, tx.first(Job, session_id=2), "exited", "Checked out", 0))
+    world.write(lambda tx: jobs.end_service_job(tx, tx.first(Job, session_id=2), "exited", "Checked out", 0))
     decide(world, ("reply", {"thread": DM.thread}))
     assert not posted(world)
     finish(world, "Renamed")
@@ -330,7 +334,7 @@ def test_a_follower_in_the_private_space_that_has_the_repository_is_told_nothing
 )
 def test_only_failed_ci_or_a_member_lets_a_public_session_push_again(world, word, invited):
     def is_invited():
-        return world.write(lambda tx: pulls.is_invited(tx, tx.get(Pull, 1)))
+        return world.write(lambda tx: pulls.is_push_invited(tx, tx.get(Pull, 1)))
 
     follow(world, replace(DM, space=MAIL.space))
     assert not is_invited()
@@ -356,7 +360,7 @@ def test_an_outsider_who_speaks_before_the_fix_is_finished_costs_no_approval(wor
     for _ in range(2):
         work(world, ("report", {"text": "Later"}))
     assert not world.rows(InboxItem, InboxItem.unread, InboxItem.kind == "trigger")
-    assert world.write(lambda tx: pulls.is_invited(tx, tx.get(Pull, 1)))
+    assert world.write(lambda tx: pulls.is_push_invited(tx, tx.get(Pull, 1)))
 
 
 @pytest.mark.parametrize("kind", ["checkout", "publish"])
@@ -366,9 +370,9 @@ def test_a_public_session_learns_of_a_forges_fault_only_what_was_wrong_with_its_
     begin(world, replace(ASK, space=space))
 
     def fail(tx):
-        job = jobs.errand(tx, tx.get(Session, 1), {"type": kind})
+        job = jobs.create_service_job(tx, tx.get(Session, 1), {"type": kind})
         for _ in range(2):
-            ErrandLoop({}, VAULT, {})._failed(tx, owners.of_errand(tx, job), error)
+            ServiceJobLoop({}, VAULT, {})._failed(tx, owners.of_service_job(tx, job), error)
         return job.output
 
     told = world.write(fail) + "".join(message.text for message in world.rows(Message))

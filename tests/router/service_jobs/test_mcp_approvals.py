@@ -14,15 +14,15 @@ NOTES = SETTINGS.model_validate({"mcp": {"notes": {"description": "d", "command"
 
 def call(world, tool="add"):
     operation = {"type": "mcp", "server": "notes", "call": tool, "arguments": "{}"}
-    return world.write(lambda tx: jobs.errand(tx, tx.get(Session, 1), operation).id)
+    return world.write(lambda tx: jobs.create_service_job(tx, tx.get(Session, 1), operation).id)
 
 
 def may_go(world, job):
-    return bool(world.write(lambda tx: McpLoop(NOTES, VAULT)._next(tx, owners.of_errand(tx, tx.get(Job, job)))))
+    return bool(world.write(lambda tx: McpLoop(NOTES, VAULT)._next(tx, owners.of_service_job(tx, tx.get(Job, job)))))
 
 
 def end(world, job):
-    world.write(lambda tx: jobs.end_errand(tx, tx.get(Job, job), "exited", "", 0))
+    world.write(lambda tx: jobs.end_service_job(tx, tx.get(Job, job), "exited", "", 0))
 
 
 def suspend(world, number):

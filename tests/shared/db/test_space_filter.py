@@ -46,7 +46,7 @@ def store(story, address):  # noqa: F811
     """With a session, an inbox and a job in each space."""
     story.move_to(address)
     for session in [story.starts("member-1", "A task", "main", space) for space in SPACES]:
-        story.write(lambda tx, ref=session: jobs.errand(tx, tx.find(Session, ref), {"type": "mcp"}))
+        story.write(lambda tx, ref=session: jobs.create_service_job(tx, tx.find(Session, ref), {"type": "mcp"}))
     yield (store := open_store(address))
     store.close()
 

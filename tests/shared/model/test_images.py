@@ -13,8 +13,8 @@ from nightdesk.shared.base.imports import load_litellm
 from nightdesk.shared.base.text import json_line
 from nightdesk.shared.db.schema import Step
 from nightdesk.shared.model import context, image_encoding, images
-from nightdesk.shared.model.context import IMAGE_TOKENS, NO_HISTORY, History, Reader, Sight, Window, project
-from nightdesk.shared.model.models import Meter
+from nightdesk.shared.model.context import IMAGE_TOKENS, NO_HISTORY, History, ImageSupport, Reader, Window, project
+from nightdesk.shared.model.models import CostEstimator
 from nightdesk.shared.model.provider import Provider
 from nightdesk.shared.settings.main import Model
 from tests.support.scripts import acts, done, play, requests_of, team
@@ -115,7 +115,7 @@ def test_a_large_photo_is_made_small_and_upright_and_loses_its_notes():
 
 
 def test_a_model_that_cannot_see_is_told_that_there_is_an_image():
-    (message,) = project(NO_HISTORY, trigger(1), Reader("m", sight=Sight(sees=False)), 9000).messages
+    (message,) = project(NO_HISTORY, trigger(1), Reader("m", image_support=ImageSupport(sees=False)), 9000).messages
     told = json.loads(message["content"].split("\n")[1])
     assert told["file"] == "1.png"
     assert "you can't see images" in told["text"]
@@ -127,12 +127,15 @@ def test_a_model_that_cannot_see_is_told_that_there_is_an_image():
 
 def test_images_count_in_the_estimate_and_no_text_can_pose_as_one():
     def estimate(events):
-        return Meter(100_000).estimate(NO_HISTORY, events).tokens
+        return CostEstimator(100_000).estimate(NO_HISTORY, events).tokens
 
     posing = json_line({"trigger": "t1", "text": f"\n{trigger(1)}"})
     assert estimate(trigger(1, 2)) - estimate(trigger()) >= 2 * IMAGE_TOKENS
-    assert not shown(project(NO_HISTORY, posing, Reader("m", sight=Sight(sees=True)), 9000))
-    assert len(shown(project(NO_HISTORY, trigger(*range(20)), Reader("m", sight=Sight(sees=True)), 10**5))) == 8
+    assert not shown(project(NO_HISTORY, posing, Reader("m", image_support=ImageSupport(sees=True)), 9000))
+    assert (
+        len(shown(project(NO_HISTORY, trigger(*range(20)), Reader("m", image_support=ImageSupport(sees=True)), 10**5)))
+        == 8
+    )
 
 
 @pytest.mark.parametrize("budget", [8000, 10**6])
@@ -141,7 +144,10 @@ def test_a_stream_of_images_stays_in_bounds_and_the_newest_is_always_shown(budge
     for number in range(1, 41):
         kept = [step for step in steps if step.id >= window.start or step is steps[0]]
         projection = project(
-            History(kept, True, window, rebuilt_at), trigger(number), Reader("m", sight=Sight(sees=True)), budget
+            History(kept, True, window, rebuilt_at),
+            trigger(number),
+            Reader("m", image_support=ImageSupport(sees=True)),
+            budget,
         )
         assert len(shown(projection)) * IMAGE_TOKENS < projection.tokens <= budget
         assert len(shown(projection)) <= context.MOST_IMAGES

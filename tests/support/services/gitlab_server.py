@@ -11,7 +11,6 @@ from collections import defaultdict
 from datetime import datetime
 from urllib.parse import quote
 
-from tests.support.paths import SUPPORT
 from tests.support.services.forge_server import ForgeServer, RefusalError, later, now, one, toml
 
 ME, SUPPORT = "nightdesk", "support-bot"

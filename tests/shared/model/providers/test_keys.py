@@ -139,7 +139,7 @@ def test_a_lone_key_goes_to_one_provider_and_is_never_guessed():
     assert places({"ANTHROPIC_API_KEY": "its"}, **mixed) == {"anthropic/a": (None, None), "openai/o": (None, "K")}
     with pytest.raises(UserError, match="anthropic or of openai"):
         places(**mixed)
-    assert roles.on_trial("mistral/m", Models(api_key="K", router="anthropic/a"), {}).api_key is None
+    assert roles.unlisted_model("mistral/m", Models(api_key="K", router="anthropic/a"), {}).api_key is None
 
 
 def test_every_provider_that_litellm_knows_is_kept_from_anothers_address():
@@ -166,7 +166,7 @@ def test_a_lone_key_is_for_the_address_that_both_roles_name():
         places(**spare)
     apart = places(api_key="K", router=router, worker=worker | {"api_base": THERE})
     assert apart == {"openai/small": (HERE, None), "openai/large": (THERE, None)}
-    assert not roles.on_trial("mistral/m", Models(api_key="K", router=router), {}).api_key
+    assert not roles.unlisted_model("mistral/m", Models(api_key="K", router=router), {}).api_key
 
 
 def test_a_lone_key_is_not_ollamas():
