@@ -16,7 +16,7 @@ from nightdesk.shared.model.models import CostEstimator, Models, Prompt, Questio
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
-from nightdesk.shared.turns import heartbeats
+from nightdesk.shared.turns import heartbeats, owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
 from nightdesk.worker import state
 from nightdesk.worker.tools import forge
@@ -65,7 +65,7 @@ class WorkerLoop:
         return prompt, estimator, state.next_move(tx, owner, self._settings, estimator)
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
-        sessions.fail(tx, state.session_of(tx, owner), GAVE_UP)
+        sessions.fail(tx, owners.SESSION.subject(tx, owner), GAVE_UP)
 
 
 def _content(tx: Tx, owner: Owner, ref: str) -> bytes:

@@ -49,15 +49,11 @@ Crowded = Callable[[Lane], bool]
 Move = Ask | Wait | None  # None: the turn is over
 
 
-def session_of(tx: Tx, owner: Owner) -> Session:
-    return tx.get_one(Session, Session.number_of(owner.id))
-
-
 def next_move(
     tx: Tx, owner: Owner, settings: Settings, estimator: CostEstimator, crowded: Crowded | None = None
 ) -> Move:
     """Return what the session does next. If its lane is `crowded`, it goes to the back instead of calling a model."""
-    session, generation = session_of(tx, owner), owner.generation
+    session, generation = owners.SESSION.subject(tx, owner), owner.generation
     if forks.awaits_workspace(tx, session):
         owners.park(tx, owner)
         return None
@@ -131,7 +127,7 @@ def commit(
     crowded: Crowded | None = None,
 ) -> Move:
     """Record the reply, consume the events that it read, and begin its calls."""
-    session, reply, generation = session_of(tx, owner), answer.reply, owner.generation
+    session, reply, generation = owners.SESSION.subject(tx, owner), answer.reply, owner.generation
     steps.record_reply(tx, owner, ask.events, reply, answer.rebuilt)
     budgets.settle(tx, ask.usage, reply)
     if not session.model:
@@ -154,7 +150,7 @@ def commit(
 
 def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Settings) -> None:
     """Handle a failed call, and end the turn."""
-    session, generation = session_of(tx, owner), owner.generation
+    session, generation = owners.SESSION.subject(tx, owner), owner.generation
     # In an outage where calls hang, each try would be booked in full, and spend the session's budget on nothing.
     budgets.settle(tx, ask.usage, None if error.timed_out and owner.timed_out and not error.isolated else error)
     model_retries.note(tx, owner, error)

@@ -54,7 +54,7 @@ def dispatch(
         links=[],
     )
     tx.insert(session)
-    owners.of_session(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
+    owners.SESSION.of(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
     known = [*skills.events(tx, session.space), *_memories(tx, session, triggers)]
     for event in (*opening_events(tx, session, settings), *known):
         inbox.put(tx, session, "task", event)

@@ -78,7 +78,7 @@ def _replace(tx: Tx, edit: Trigger) -> None:
     if secrets:
         with tx.everywhere():
             scrub.run()
-    router = owners.of_router(tx, edit.space)
+    router = owners.ROUTER.of(tx, edit.space)
     if router.lease_until is not None and len(older) <= _RESTARTS and any(each.state == "pending" for each in older):
         owners.park(tx, router, tx.now)
 

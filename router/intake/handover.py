@@ -87,7 +87,7 @@ def _follower(tx: Tx, pull: Pull, space: str, name: str) -> Session:
     session.brief, session.result = f"Follow {pull.url}: {headline(pull.title)}", f"Took over {pull.url}"
     session.speculative = session.began_speculative = opener.speculative
     session.judged_at = session.began_at = session.created_at = tx.now
-    owners.of_session(tx, tx.insert(session))
+    owners.SESSION.of(tx, tx.insert(session))
     askers = {"threads": [thread.id for thread in opener.audience]}
     relay = Thread(space=space, source=pulls.RELAY, name=f"those who asked for {name}", mode="mention", address=askers)
     inbox.link(session, tx.insert(relay), asked=True)

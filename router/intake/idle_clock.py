@@ -9,17 +9,17 @@ from nightdesk.shared.turns import owners
 
 def start(tx: Tx, settings: Idle) -> None:
     if settings.enabled:
-        owner = owners.of_idle(tx)
+        owner = owners.IDLE.of(tx, spaces.TEAM)
         if owner.due_at is None and owner.lease_until is None:
             owners.wake(tx, owner, settings.first_seconds)
-    elif parked := tx.get(Owner, owners.IDLE):
+    elif parked := tx.get(Owner, owners.IDLE.name(spaces.TEAM)):
         owners.park(tx, parked)
 
 
 def reset(tx: Tx, trigger: Trigger, settings: Idle) -> None:
     """Schedule the next thought soon, and drop one that is under way, since it would act on outdated events."""
     if settings.enabled and trigger.space == spaces.TEAM:
-        owner = owners.of_idle(tx)
+        owner = owners.IDLE.of(tx, spaces.TEAM)
         owner.rests = 0
         owners.park(tx, owner, tx.now + settings.first_seconds)
 

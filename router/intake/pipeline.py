@@ -190,7 +190,7 @@ def _send_on(tx: Tx, trigger: Trigger, settings: Settings) -> None:
     if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
         briefing.brief_follower(tx, session, settings)
         inbox.forward(tx, session, trigger, delay=batch_delay)
-        trigger.router_unaware, reader = True, owners.of_session(tx, session)
+        trigger.router_unaware, reader = True, owners.SESSION.of(tx, session)
     else:
-        owners.wake(tx, reader := owners.of_router(tx, trigger.space), 0 if trigger.urgent else batch_delay)
+        owners.wake(tx, reader := owners.ROUTER.of(tx, trigger.space), 0 if trigger.urgent else batch_delay)
     model_retries.tell_new_request(tx, reader, trigger)

@@ -13,6 +13,7 @@ from nightdesk.shared.db.schema import Message, Session, Step, Thread, Trigger
 from nightdesk.shared.domain.work import inbox
 from nightdesk.shared.model.replies import calls_of
 from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.turns import owners
 
 Original = Step | Trigger | Message
 
@@ -26,7 +27,7 @@ HEARD = ((Trigger.state != "dropped") | Trigger.reason.in_(("not_mentioned", "hi
 )
 HEARD &= Trigger.withheld.is_(None)
 SAID = ~Message.quotes_outsider & ~Message.quotes_withheld
-DONE = (Step.type != "rebuild") & Step.owner_id.not_like("watchdog:%")  # both only repeat other steps
+DONE = (Step.type != "rebuild") & Step.owner_id.not_like(owners.WATCHDOG.name("%"))  # both only repeat other steps
 _FOR_MODELS = DONE & (Step.type != "note")
 
 

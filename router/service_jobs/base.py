@@ -35,13 +35,9 @@ class ServiceJob:
             raise ServiceJobError(failed.output.strip() or f"A step ended as {failed.state}. Try again.")
 
 
-def job_of(tx: Tx, owner: Owner) -> Job:
-    return tx.get_one(Job, Job.number_of(owner.id))
-
-
 def take_steps(tx: Tx, owner: Owner, *operations: dict[str, Any]) -> None:
     """Start these operations on the session's machine, and park the service job until they have ended."""
-    service_job = job_of(tx, owner)
+    service_job = owners.SERVICE_JOB.subject(tx, owner)
     for operation in operations:
         jobs.create(tx, service_job.session, operation).step_of = service_job.id
     owners.park(tx, owner)

@@ -9,7 +9,7 @@ from nightdesk.router.access.vault import Vault
 from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
 from nightdesk.router.search import recall
 from nightdesk.router.service_jobs import page
-from nightdesk.router.service_jobs.base import ServiceJob, job_of
+from nightdesk.router.service_jobs.base import ServiceJob
 from nightdesk.router.service_jobs.forge import checkout, publish
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
@@ -82,7 +82,7 @@ class ServiceJobLoop:
 
     def _end(self, tx: Tx, owner: Owner, output: str, exit_code: int) -> None:
         output = masking.mask(clip(output, MAX_OUTPUT_CHARS), self._vault.to_mask(tx, owner.space))
-        job = job_of(tx, owner)
+        job = owners.SERVICE_JOB.subject(tx, owner)
         jobs.end_service_job(tx, job, "exited", output, exit_code)
         if exit_code and "approved" in job.operation and job.session.following:  # it has given its last report
             cause = "." if spaces.is_public(owner.space) else f": {headline(output, 300)}"
@@ -91,7 +91,7 @@ class ServiceJobLoop:
 
     def _failed(self, tx: Tx, owner: Owner, error: ChannelError) -> None:
         owner.failures += 1
-        job, refused = job_of(tx, owner), isinstance(error, CredentialsError)
+        job, refused = owners.SERVICE_JOB.subject(tx, owner), isinstance(error, CredentialsError)
         if refused and job.operation["type"] == "publish":  # no model is left to ask again
             if not job.operation.get("told"):
                 cause = "." if spaces.is_public(owner.space) else f": {error}"
@@ -109,7 +109,7 @@ class ServiceJobLoop:
 
 
 def _next(tx: Tx, owner: Owner) -> tuple[Job, list[Job]] | None:
-    job = job_of(tx, owner)
+    job = owners.SERVICE_JOB.subject(tx, owner)
     steps = jobs.steps_of(tx, job)
     if job.state == "open" and all(step.state != "open" for step in steps):
         return job, steps

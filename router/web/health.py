@@ -27,7 +27,7 @@ from nightdesk.shared.domain.work import budgets, listeners
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.settings.main import SANDBOX_PATH, Settings
 from nightdesk.shared.settings.roles import NO_MODEL
-from nightdesk.shared.turns import halt_state, heartbeats
+from nightdesk.shared.turns import halt_state, heartbeats, owners
 
 T = TypeVar("T")
 
@@ -135,7 +135,9 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
     held = select(Owner.id).where(Owner.held_by.is_not(None))
     asks = select(Approval.session_id).where(Approval.state == "pending", Approval.kind != "job")
     rests = Session.question.is_not(None) | Session.id.in_(asks.where(Approval.session_id.is_not(None)))
-    rests |= Session.id.in_([Session.number_of(owner) for owner in tx.scalars(held.where(Owner.queue == "worker"))])
+    rests |= Session.id.in_(
+        [Session.number_of(owner) for owner in tx.scalars(held.where(Owner.queue == owners.SESSION.queue))]
+    )
     rests |= Session.following & ~Session.id.in_(select(Job.session_id).where(Job.state == "open"))
     working = Session.state.in_(LIVE) & ~((Session.state == "waiting") & rests)
     draft = aliased(Message)  # it waits for a person, and so does all that follows it in its thread

@@ -8,10 +8,6 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Session
 
 
-def requester(tx: Tx, owner: Owner) -> str:
-    return tx.get_one(Session, Session.number_of(owner.id)).requester
-
-
 def next_in_lane(tx: Tx, lane: int, rank: Callable[[str], tuple[int, int]]) -> Owner | None:
     """Return the owner of the due session that has waited longest, of the person whose `rank` is lowest."""
     owns = Owner.id == literal(Session.prefix) + cast(Session.id, Text)

@@ -1,13 +1,15 @@
 """Owners and their leases: who may take a turn, and when."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from nightdesk.shared.base import metrics, spaces
+from nightdesk.shared.base import metrics
 from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner, Session, Thread
 
-IDLE = "idle:team"
+Subject = TypeVar("Subject", Session, Thread, Job, str)
+Row = TypeVar("Row", Session, Thread, Job)
 
 
 class LeaseLostError(Exception):
@@ -20,32 +22,37 @@ class Lease:
     generation: int
 
 
-def of_session(tx: Tx, session: Session) -> Owner:
-    return _ensure(tx, session.ref, "worker", session.space)
+@dataclass(frozen=True)
+class OwnerKind(Generic[Subject]):
+    """One kind of thing that takes turns. An owner works for its subject: a row, whose id it shares, or a space."""
+
+    queue: Queue
+    table: type[Subject]
+    runs_while_halted: bool = False
+    has_brief: bool = False  # the first step of its trajectory stays in every prompt
+
+    def name(self, subject: Subject) -> str:
+        return f"{self.queue}:{subject}" if isinstance(subject, str) else subject.ref
+
+    def of(self, tx: Tx, subject: Subject) -> Owner:
+        """Return the subject's owner, which is made when it is first needed."""
+        name, space = self.name(subject), subject if isinstance(subject, str) else subject.space
+        return tx.get(Owner, name) or tx.insert(Owner(id=name, queue=self.queue, space=space))
+
+    def subject(self: "OwnerKind[Row]", tx: Tx, owner: Owner) -> Row:
+        return tx.get_one(self.table, self.table.number_of(owner.id))
 
 
-def of_router(tx: Tx, space: str) -> Owner:
-    return _ensure(tx, f"router:{space}", "router", space)
-
-
-def of_watchdog(tx: Tx, space: str) -> Owner:
-    return _ensure(tx, f"watchdog:{space}", "watchdog", space)
-
-
-def of_idle(tx: Tx) -> Owner:
-    return _ensure(tx, IDLE, "idle", spaces.TEAM)
-
-
-def of_outbox(tx: Tx, thread: Thread) -> Owner:
-    return _ensure(tx, thread.ref, "outbox", thread.space)
+SESSION = OwnerKind("worker", Session, has_brief=True)
+OUTBOX = OwnerKind("outbox", Thread, runs_while_halted=True)
+SERVICE_JOB, MCP_CALL = OwnerKind("errand", Job), OwnerKind("mcp", Job)
+ROUTER, WATCHDOG, IDLE = OwnerKind("router", str), OwnerKind("watchdog", str), OwnerKind("idle", str)
+KINDS = {kind.queue: kind for kind in (SESSION, OUTBOX, SERVICE_JOB, MCP_CALL, ROUTER, WATCHDOG, IDLE)}
+RUNS_WHILE_HALTED = Owner.queue.in_([queue for queue, kind in KINDS.items() if kind.runs_while_halted])
 
 
 def of_service_job(tx: Tx, job: Job) -> Owner:
-    return _ensure(tx, job.ref, "mcp" if job.operation["type"] == "mcp" else "errand", job.session.space)
-
-
-def _ensure(tx: Tx, name: str, queue: Queue, space: str) -> Owner:
-    return tx.get(Owner, name) or tx.insert(Owner(id=name, queue=queue, space=space))
+    return (MCP_CALL if job.operation["type"] == "mcp" else SERVICE_JOB).of(tx, job)
 
 
 def wake(tx: Tx, owner: Owner, delay: float = 0) -> None:

@@ -150,9 +150,10 @@ class Turns:
 
     def _claim(self, tx: Tx, loop: Loop, name: str) -> Lease | None:
         self._claiming.discard(name)  # a later enqueue may tell of something that this transaction does not see
-        if loop.queue != "outbox" and halt_state.current(tx):
+        kind = owners.KINDS[loop.queue]
+        if not kind.runs_while_halted and halt_state.current(tx):
             return None
-        if loop.queue == "worker" and self._broker.is_full(loop.queue):
+        if kind is owners.SESSION and self._broker.is_full(loop.queue):
             name = self._fairest(tx, name)
         owner = owners.claim(tx, name, self._holder, self._seconds)
         if owner is None:
@@ -162,8 +163,8 @@ class Turns:
             owners.reset_failures(owner)
             loop.give_up(tx, owner)
             return None
-        if loop.queue == "worker":
-            person = self._people[name] = fairness.requester(tx, owner)
+        if kind is owners.SESSION:
+            person = self._people[name] = owners.SESSION.subject(tx, owner).requester
             self._served[person] = next(self._clock)
         return Lease(name, owner.generation)
 
@@ -174,13 +175,16 @@ class Turns:
             return name
         held = Counter(self._people.copy().values())
         chosen = fairness.next_in_lane(tx, woken.lane, lambda person: (held[person], self._served.get(person, 0)))
-        if chosen is None or fairness.requester(tx, chosen) == fairness.requester(tx, woken):
+        if (
+            chosen is None
+            or owners.SESSION.subject(tx, chosen).requester == owners.SESSION.subject(tx, woken).requester
+        ):
             return name
         owners.enqueue(tx, woken)
         return chosen.id
 
     async def _run(self, loop: Loop, lease: Lease) -> None:
-        logs.turn_ids.set({"session" if loop.queue == "worker" else "owner": lease.owner})
+        logs.turn_ids.set({"session" if loop.queue == owners.SESSION.queue else "owner": lease.owner})
         try:
             with self._broker.subscribe(lease.owner) as wakeup, metrics.TURNS.labels(loop.queue).track_inprogress():
                 crowded = partial(self._broker.crowded, loop.queue)

@@ -49,5 +49,5 @@ def test_a_released_store_keeps_every_row_and_its_sessions_go_on(world, address,
         assert [{row.space for row in tx.rows(table)} for table in (Job, InboxItem)] == [{"private:member-1"}] * 2
         assert [(trigger.wording, trigger.failures) for trigger in tx.rows(Trigger)] == [("hi", 0)] * 2
         if connection.dialect.name == "sqlite":  # PostgreSQL's counters were not copied
-            owner = worker.owners.of_session(tx, tx.first(Session))
+            owner = worker.owners.SESSION.of(tx, tx.first(Session))
             assert len(worker.next_move(tx, owner, SETTINGS, ESTIMATOR).history.steps) == 3

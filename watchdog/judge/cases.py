@@ -114,7 +114,7 @@ def apply_verdict(tx: Tx, case: Case, verdict: Verdict | None) -> str:
         return "nothing"
     tx.after_commit(metrics.VERDICTS.labels(verdict.state).inc)
     reason = headline(verdict.reason, 500)
-    steps.append(tx, owners.of_session(tx, session), "note", "watchdog", f"Verdict: {verdict.state}. {reason}")
+    steps.append(tx, owners.SESSION.of(tx, session), "note", "watchdog", f"Verdict: {verdict.state}. {reason}")
     if verdict.state == "progressing":
         session.warnings = 0
         return "nothing"

@@ -40,7 +40,7 @@ async def keep_watch(store: Store, settings: Watchdog) -> None:
     def wake(tx: Tx, due: list[Session]) -> None:
         heartbeats.beat(tx, "watchdog")
         for space in {session.space for session in due}:
-            owners.wake(tx, owners.of_watchdog(tx, space))
+            owners.wake(tx, owners.WATCHDOG.of(tx, space))
 
     while True:
         await store.write(wake, await store.read(cases.due, settings.judge_seconds))

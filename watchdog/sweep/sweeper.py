@@ -10,7 +10,7 @@ from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Owner, Pause
 from nightdesk.shared.domain.work import approvals
 from nightdesk.shared.settings.main import Settings
-from nightdesk.shared.turns import halt_state
+from nightdesk.shared.turns import halt_state, owners
 from nightdesk.shared.turns.background import surviving
 from nightdesk.watchdog.sweep import absence, cleanup
 
@@ -50,5 +50,5 @@ def take_over(tx: Tx, holder: str) -> None:
 def _unclaimed(tx: Tx) -> list[tuple[Queue, str, Lane]]:
     query = select(Owner.queue, Owner.id, Owner.lane).where(or_(Owner.lease_until <= tx.now, Owner.due_at <= tx.now))
     if halt_state.current(tx):
-        query = query.where(Owner.queue == "outbox")
+        query = query.where(owners.RUNS_WHILE_HALTED)
     return [(queue, owner, Lane(lane)) for queue, owner, lane in tx.execute(query)]

@@ -48,7 +48,7 @@ class Fork(Act):
         child.space, child.requester, child.machine = session.space, session.requester, session.machine
         child.speculative = child.began_speculative = session.speculative
         child.judged_at = child.began_at = child.created_at = tx.now
-        owners.of_session(tx, tx.insert(child)).lane = max(owners.of_session(tx, session).lane, Lane.ASKED.value)
+        owners.SESSION.of(tx, tx.insert(child)).lane = max(owners.SESSION.of(tx, session).lane, Lane.ASKED.value)
         for event in _opening_events(tx, child, ancestors):
             inbox.put(tx, child, "task", event)
         forks.inherit(tx, child, session)

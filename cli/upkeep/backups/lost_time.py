@@ -60,7 +60,7 @@ def allow_for(tx: Tx, made: datetime, settings: Settings) -> list[str]:
 
 def _warn(tx: Tx, session: Session, made: datetime) -> None:
     """Tell a live session of the restore, and close its queued calls, which would begin as jobs no journal knows."""
-    calls, results = steps.last_calls(tx, owners.of_session(tx, session))
+    calls, results = steps.last_calls(tx, owners.SESSION.of(tx, session))
     if len(calls) - len(results) > bool(session.awaited_job_id):
         sessions.close_calls(tx, session, _RESTORED, _UNKNOWN)
     text = (

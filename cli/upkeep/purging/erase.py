@@ -26,9 +26,9 @@ def run(scope: Scope) -> None:
     """Purge all that is in the scope, handling each kind of row before those that are made from it."""
     tx = scope.tx
     # A turn that is under way has read the old rows, and must not write what it makes of them.
-    for owner in tx.scalars(select(s.Owner).where(s.Owner.lease_until.is_not(None))).all():
+    for owner in tx.scalars(select(s.Owner).where(s.Owner.lease_until.is_not(None), ~owners.RUNS_WHILE_HALTED)).all():
         service_job = tx.find(s.Job, owner.id)
-        if owner.queue != "outbox" and (service_job is None or service_job.operation["type"] in _READERS):
+        if service_job is None or service_job.operation["type"] in _READERS:
             owners.park(tx, owner, tx.now)
     stages: list[Callable[[Scope], None]] = [_sessions, _triggers, _approvals, _messages, _memories, _schedules]
     for stage in (*stages, _stream, trajectories.erase, _inbox, _jobs, _quotations, _files, _tell_others, _threads):
@@ -124,7 +124,7 @@ def _messages(scope: Scope) -> None:
             message.state = "failed" if message.state == "pending" else message.state
             message.error = NOBODY if message.state == "failed" else None
             if message.state == "failed":
-                owners.park(scope.tx, owners.of_outbox(scope.tx, message.thread), scope.tx.now)
+                owners.park(scope.tx, owners.OUTBOX.of(scope.tx, message.thread), scope.tx.now)
         elif scope.names & {*(message.key or "").split(":")}:
             message.key = None
 

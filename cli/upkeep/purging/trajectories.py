@@ -32,10 +32,10 @@ class _Trail:
 def erase(scope: Scope) -> None:
     tx = scope.tx
     for owner in tx.scalars(select(Owner).where(Owner.id.in_(select(Step.owner_id)))).all():
-        if (owner.queue == "worker" and owner.id in scope.gone) or scope.owns(owner.space):
+        if (owner.queue == owners.SESSION.queue and owner.id in scope.gone) or scope.owns(owner.space):
             _delete_all(scope, owner)
     trails: dict[str, _Trail] = {}
-    spared = [] if scope.names else [Step.owner_id.in_(select(Owner.id).where(Owner.queue != "worker"))]
+    spared = [] if scope.names else [Step.owner_id.in_(select(Owner.id).where(Owner.queue != owners.SESSION.queue))]
     for step in scope.each(Step, *spared):
         _clean(scope, step, trails.setdefault(step.owner_id, _Trail()))
     for name, trail in trails.items():
@@ -44,7 +44,7 @@ def erase(scope: Scope) -> None:
             _drop_summaries(scope, name, trail.positions)
         if trail.last_reply_changed and (session := tx.find(Session, name)) and session.live:
             sessions.close_calls(tx, session, "Its arguments were purged", _NOT_RUN)
-            owners.wake(tx, owners.of_session(tx, session))
+            owners.wake(tx, owners.SESSION.of(tx, session))
     for summary in tx.scalars(select(Summary).execution_options(yield_per=200)) if scope.quotes else ():
         summary.text = scope.quotes.remove(summary.text, tx.now)
 
@@ -68,7 +68,7 @@ def _clean(scope: Scope, step: Step, trail: _Trail) -> None:
     if step.type == "events" or (step.type == "reply" and trail.replied):
         trail.answering = trail.replied = False
     trail.replied |= step.type == "reply"
-    judged = step.owner_id.startswith("watchdog:") and step.type == "events" and _judges_them(scope, step)
+    judged = step.owner_id == owners.WATCHDOG.name(step.space) and step.type == "events" and _judges_them(scope, step)
     if judged or step.created_at < scope.before or (trail.answering and step.type in ("reply", "result")):
         trail.answering |= judged
         content, data = _blank(scope, step)

@@ -12,7 +12,7 @@ from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals import copies, repository
 from nightdesk.router.decide.replay import run as replay
 from nightdesk.router.decide.replay.report import Trial
-from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, job_of, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, script, take_steps
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import ServiceJobError, UserError
 from nightdesk.shared.base.spaces import Audience
@@ -162,7 +162,7 @@ def _send(tx: Tx, owner: Owner, packed: bytes) -> None:
 
 
 def _ask(tx: Tx, owner: Owner, title: str, findings: str, diff: str, proposal: dict[str, object]) -> None:
-    job = job_of(tx, owner)
+    job = owners.SERVICE_JOB.subject(tx, owner)
     text = "\n\n".join(filter(None, [findings, f"Title: {title}", diff.rstrip("\n")]))
     approval = approvals.ask_to_merge(tx, job.session, text, proposal)
     result = f"The team has been asked, as {approval.ref}. You may finish: it stays open, and its merge is announced."
@@ -170,7 +170,7 @@ def _ask(tx: Tx, owner: Owner, title: str, findings: str, diff: str, proposal: d
 
 
 def _tell(tx: Tx, owner: Owner, text: str, exit_code: int) -> None:
-    job = job_of(tx, owner)
+    job = owners.SERVICE_JOB.subject(tx, owner)
     messages.say(tx, tx.get_one(Approval, job.operation["approval"]).thread, text, session=job.session)
     if exit_code and job.session.live:
         inbox.put(tx, job.session, "note", steer_event(steps.SERVICE, text))

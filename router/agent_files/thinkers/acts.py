@@ -96,7 +96,7 @@ def start_worker(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     session.machine = placement.least_loaded(tx)
     session.judged_at = session.began_at = session.created_at = tx.now
     inbox.link(tx.insert(session), messages.home(tx), asked=False)
-    owners.of_session(tx, session).lane = Lane.SPECULATIVE.value
+    owners.SESSION.of(tx, session).lane = Lane.SPECULATIVE.value
     inbox.put(tx, session, "task", {"kind": "brief", "text": brief, "requester": requester, "speculative": True})
     inbox.put(tx, session, "task", steer_event(requester, "I am a script, and read only the text of your `finish`."))
     return session.ref

@@ -40,4 +40,4 @@ def _move(tx: Tx, thread: Thread, space: str, address: str) -> None:
         quoting = Message.quotes_outsider, Message.text.contains(f": /release {trigger.ref}\n")
         for notice in tx.scalars(select(Message).filter_by(thread_id=messages.home(tx).id).where(*quoting)).all():
             notice.space, notice.thread = space, messages.home(tx, space)
-            owners.wake(tx, owners.of_outbox(tx, notice.thread))
+            owners.wake(tx, owners.OUTBOX.of(tx, notice.thread))

@@ -10,10 +10,11 @@ from sqlalchemy import select
 from nightdesk.router.decide.replay.report import IGNORE, UNHANDLED
 from nightdesk.router.decide.tools import TOOLS, Reply
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Owner, Step, Trigger
+from nightdesk.shared.db.schema import Step, Trigger
 from nightdesk.shared.model.context import History, Window
 from nightdesk.shared.model.replies import Call, calls_of
 from nightdesk.shared.model.tools import Tool, ToolError
+from nightdesk.shared.turns import owners
 
 RECALL = "recall"
 
@@ -28,7 +29,7 @@ class Request:
 
 def latest(tx: Tx, triggers: Collection[str], spaces: Collection[str], most: int) -> list[tuple[str, int]]:
     """Return the space and `events` step of the last calls that were about these triggers, oldest first."""
-    routers = select(Owner.id).where(Owner.queue == "router", Owner.space.in_(spaces))
+    routers = [owners.ROUTER.name(space) for space in spaces]
     query = select(Step).where(Step.owner_id.in_(routers), Step.type == "events").order_by(Step.id.desc())
     found: list[tuple[str, int]] = []
     with tx.scalars(query.limit(2 * len(triggers)).execution_options(yield_per=100)) as steps:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from nightdesk.daemon.protocol.frames import MAX_INSTRUCTIONS_BYTES
 from nightdesk.router.channels.base import Remote
 from nightdesk.router.channels.forge import git
-from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, job_of, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, script, take_steps
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Owner, Pull
 from nightdesk.shared.domain.work import pulls
+from nightdesk.shared.turns import owners
 
 MAX_BYTES = 100 * 2**20
 _SETTINGS, _SETTINGS_BYTES = ".nightdesk.toml", 2**17  # more than a machine takes, so that it says what is wrong
@@ -124,7 +125,7 @@ async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) 
 
 
 def _pull(tx: Tx, owner: Owner) -> Pull | None:
-    job = job_of(tx, owner)
+    job = owners.SERVICE_JOB.subject(tx, owner)
     return next((p for p in pulls.of_session(tx, job.session) if p.repository == job.operation["repository"]), None)
 
 
@@ -140,7 +141,7 @@ def _refs(tx: Tx, job: Job) -> set[str]:
 
 
 def _hand_over(tx: Tx, owner: Owner, fetched: Fetched) -> None:
-    job = job_of(tx, owner)
+    job = owners.SERVICE_JOB.subject(tx, owner)
     session, repository = job.session, job.operation["repository"]
     if (pull := _pull(tx, owner)) is None:
         branch = f"nightdesk/{session.ref}-{job.nonce[:6]}"

@@ -4,7 +4,7 @@ from nightdesk.router.access import masking
 from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.forge import closing_keywords, git, markdown
 from nightdesk.router.intake import handover
-from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, job_of, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, script, take_steps
 from nightdesk.router.service_jobs.forge import changes, filtered, task
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import ServiceJobError
@@ -12,6 +12,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, File, Owner, Pull
 from nightdesk.shared.domain.work import approvals, jobs, pulls, sessions
 from nightdesk.shared.domain.work.pulls import Opened
+from nightdesk.shared.turns import owners
 
 _BUNDLE = f"{SPOOL}/commits.bundle"
 _PACK = f"""\
@@ -106,7 +107,7 @@ def _is_shared(tx: Tx, owner: Owner, number: int) -> bool:
 
 def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:
     """Record the commits and words to be pushed. New commits cancel any pending approval."""
-    operation = job_of(tx, owner).operation
+    operation = owners.SERVICE_JOB.subject(tx, owner).operation
     pull = tx.get_one(Pull, operation["pull"])
     if pull.state in ("merged", "closed"):
         raise ServiceJobError(f"{pull.url} has been {pull.state}. For more changes, checkout again and open a new one.")
@@ -121,7 +122,7 @@ def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:
 
 def _waiting(tx: Tx, owner: Owner) -> list[Pull]:
     """Return the pull requests to send now. An approval holds only for the commits that it showed."""
-    job = job_of(tx, owner)
+    job = owners.SERVICE_JOB.subject(tx, owner)
     if "approved" not in job.operation:
         return pulls.of_session(tx, job.session, "held")
     pull = tx.get_one(Pull, job.operation["approved"])
@@ -184,7 +185,7 @@ def _link(tx: Tx, pull: Pull) -> str:
 
 def _published(tx: Tx, owner: Owner, result: str) -> None:
     """End the job and announce the links. This needs no model, since the session may have given its last report."""
-    job = job_of(tx, owner)
+    job = owners.SERVICE_JOB.subject(tx, owner)
     session, operation = job.session, job.operation
     links = "\n".join(_link(tx, pull) for pull in pulls.of_session(tx, session) if pull.url)
     job.announce = not ("report" in operation or session.following)

@@ -10,7 +10,6 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from sqlalchemy.exc import SQLAlchemyError
 
-from nightdesk.router.service_jobs.base import job_of
 from nightdesk.router.service_jobs.mcp import http, results, stdio
 from nightdesk.router.service_jobs.mcp.outcome import Outcome, ServerError
 from nightdesk.shared.base.errors import describe_invalid
@@ -18,6 +17,7 @@ from nightdesk.shared.base.text import clip
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner
 from nightdesk.shared.settings.mcp import McpServer
+from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.owners import LeaseLostError
 from nightdesk.shared.turns.runner import Turn
 
@@ -63,7 +63,7 @@ async def perform(turn: Turn, job: Job, server: McpServer) -> Outcome:
 
 
 def _record_intent(tx: Tx, owner: Owner) -> None:
-    job = job_of(tx, owner)
+    job = owners.SERVICE_JOB.subject(tx, owner)
     job.operation = job.operation | {"sent": True}
 
 

@@ -9,7 +9,6 @@ from sqlalchemy import select
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS
 from nightdesk.router.access import masking
 from nightdesk.router.access.vault import Vault
-from nightdesk.router.service_jobs.base import job_of
 from nightdesk.router.service_jobs.mcp.outcome import UNCERTAIN, Outcome
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.imports import uncollected
@@ -58,11 +57,13 @@ class McpLoop:
         await turn.write(self._end, outcome)
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
-        self._end(tx, owner, Outcome.failed(GAVE_UP, sent=job_of(tx, owner).operation.get("sent", False)))
+        self._end(
+            tx, owner, Outcome.failed(GAVE_UP, sent=owners.SERVICE_JOB.subject(tx, owner).operation.get("sent", False))
+        )
 
     def _next(self, tx: Tx, owner: Owner) -> tuple[Job, McpServer] | None:
         """Return the call and its server if it may go now. One that an earlier turn may have sent is never resent."""
-        job = job_of(tx, owner)
+        job = owners.SERVICE_JOB.subject(tx, owner)
         if job.state != "open":
             owners.park(tx, owner)
             return None
@@ -88,7 +89,7 @@ class McpLoop:
         return job, server
 
     def _end(self, tx: Tx, owner: Owner, outcome: Outcome) -> None:
-        job, hidden = job_of(tx, owner), self._vault.to_mask(tx, owner.space)
+        job, hidden = owners.SERVICE_JOB.subject(tx, owner), self._vault.to_mask(tx, owner.space)
         if server := self._settings.mcp.get(job.operation["server"]):
             own = {name: value.get_secret_value() for name, value in server.headers.items()}
             own |= {"token": server.token.get_secret_value()} if server.token else {}

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from sqlalchemy import select
 
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS
-from nightdesk.router.service_jobs.base import SPOOL, job_of
+from nightdesk.router.service_jobs.base import SPOOL
 from nightdesk.router.service_jobs.mcp.http import Connection
 from nightdesk.router.service_jobs.mcp.outcome import MAX_BYTES, TOO_LARGE, ServerError
 from nightdesk.shared.base.text import clip, headline
@@ -26,6 +26,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Owner
 from nightdesk.shared.domain.work import jobs
 from nightdesk.shared.settings.mcp import McpServer
+from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import Turn
 
 _MOST_JOBS = 100  # of one call
@@ -80,7 +81,7 @@ async def _greet(session: ClientSession, saved: dict[str, str] | None) -> dict[s
 
 
 def _find_or_start(tx: Tx, owner: Owner, server: McpServer) -> Job:
-    service_job = job_of(tx, owner)
+    service_job = owners.SERVICE_JOB.subject(tx, owner)
     name, session = service_job.operation["server"], service_job.session
     for step in jobs.steps_of(tx, service_job):  # of an interrupted turn
         if step.state == "open":
@@ -105,7 +106,7 @@ def _is_released(tx: Tx, process: Job) -> bool:
 
 
 def _step(tx: Tx, owner: Owner, operation: dict[str, Any]) -> Job:
-    service_job = job_of(tx, owner)
+    service_job = owners.SERVICE_JOB.subject(tx, owner)
     step = jobs.create(tx, service_job.session, operation)
     step.step_of = service_job.id
     return step

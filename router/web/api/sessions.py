@@ -14,6 +14,7 @@ from nightdesk.shared.base.spaces import THINKERS
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Link, Machine, Session, SessionState, Step, Thread
 from nightdesk.shared.domain.work import jobs, sessions
+from nightdesk.shared.turns import owners
 
 _DIFF_SECONDS = 120
 
@@ -59,7 +60,7 @@ async def list_steps(id: str, service: Served, paging: Paged) -> Page[Any]:
 @routes.get("/router/steps", response_model=Page[views.Step])
 async def list_router_steps(service: Served, paging: Paged, space: Filter = "team") -> Page[Any]:
     """List the steps of a space's Router."""
-    return await service.store.read(page, Step, views.step, paging, Step.owner_id == f"router:{space}")
+    return await service.store.read(page, Step, views.step, paging, Step.owner_id == owners.ROUTER.name(space or ""))
 
 
 @routes.post("/sessions/{id}/stop")

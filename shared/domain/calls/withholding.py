@@ -51,7 +51,7 @@ def withhold(tx: Tx, trigger: s.Trigger, why: Withheld, *, by: s.Owner | None = 
             scrub.rewrite(each, withheld=why)
             if each.state == "pending":
                 each.state, each.reason = "ignored", why
-                scrub.shown.add(owners.of_router(tx, each.space).id)
+                scrub.shown.add(owners.ROUTER.of(tx, each.space).id)
         scrub.run()
 
 
@@ -128,7 +128,7 @@ class Scrub:
             self._follow(set(self._tx.scalars(select(s.Step.owner_id).where(*recent, hinted).distinct())))
             self._talk()
         self._passages()
-        for name in self.shown | ({owners.IDLE} if spaces.TEAM in self._spaces else set()):
+        for name in self.shown | ({owners.IDLE.name(spaces.TEAM)} if spaces.TEAM in self._spaces else set()):
             owner = self._tx.get(s.Owner, name)
             if owner and owner.lease_until is not None and owner is not self._by:
                 owners.park(self._tx, owner, self._tx.now)  # or it would store what it makes of the old rows
@@ -191,7 +191,7 @@ class Scrub:
         ours = s.InboxItem.session_id.in_(select(s.Session.id).where(self._sees(s.Session)))
         for item in self.since(s.InboxItem, s.InboxItem.due_at, ours):
             session = self._tx.get_one(s.Session, item.session_id)
-            teller = session.parent.ref if session.parent else f"router:{session.space}"
+            teller = session.parent.ref if session.parent else owners.ROUTER.name(session.space)
             named = any(name in item.line for name in self._names)
             told = session.ref in self.shown or (item.kind != "job" and teller in self.shown)
             if (named or told) and (line := self._events(item.line)) != item.line:
@@ -230,7 +230,7 @@ class Scrub:
         for position in {step.position for step in changed if step.position is not None}:
             covers = s.Summary.start <= position, s.Summary.start + s.Summary.size > position
             tx.execute(delete(s.Summary).where(s.Summary.owner_id == owner.id, *covers))
-        if owner.queue not in ("router", "worker"):
+        if owner.queue not in (owners.ROUTER.queue, owners.SESSION.queue):
             return
         session, last = tx.find(s.Session, owner.id), tx.first(s.Step, owner_id=owner.id, type="reply", newest=True)
         if session and session.live and last in changed and owner is not self._by:
@@ -263,7 +263,7 @@ class Scrub:
         ours = s.Trigger.kind.in_(("report", "idea"))
         for report in self.since(s.Trigger, s.Trigger.created_at, ours, self._sees(s.Trigger)):
             if (report.sender in self.shown or not report.is_report) and self._unquote(report, "text"):
-                routers.add(owners.of_router(self._tx, report.space).id)
+                routers.add(owners.ROUTER.of(self._tx, report.space).id)
         return routers
 
     def _talk(self) -> None:

@@ -56,7 +56,7 @@ def history(tx: Tx, owner: Owner) -> History:
     rebuild = tx.get_one(Step, owner.rebuild_id) if owner.rebuild_id else None
     window = Window(**rebuild.data) if rebuild else Window()
     steps = tx.copies(Step, _IS_SHOWN, owner_id=owner.id, after=window.start - 1)
-    has_brief = owner.queue == "worker"
+    has_brief = owners.KINDS[owner.queue].has_brief
     if has_brief and rebuild:
         (brief,) = tx.copies(Step, _IS_SHOWN, owner_id=owner.id, limit=1)
         steps = [brief, *(step for step in steps if step.id != brief.id)]

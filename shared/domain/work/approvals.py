@@ -226,7 +226,7 @@ def _decide_draft(tx: Tx, draft: Message, state: Verdict) -> None:
         draft.draft = "approved"
     else:
         draft.state, draft.error = "failed", f"the draft was {state}"
-    owners.wake(tx, owners.of_outbox(tx, draft.thread))
+    owners.wake(tx, owners.OUTBOX.of(tx, draft.thread))
 
 
 def cancel(tx: Tx, *, spared: Collection[str] = (), **where: Any) -> None:

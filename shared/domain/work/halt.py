@@ -20,7 +20,7 @@ def halt(tx: Tx, by: str) -> None:
     tx.add(Halt(id=1, by=by, since=tx.now))
     tx.topics.add(TOPIC)
     with tx.everywhere():
-        for owner in tx.scalars(select(Owner).where(Owner.lease_until.is_not(None), Owner.queue != "outbox")).all():
+        for owner in tx.scalars(select(Owner).where(Owner.lease_until.is_not(None), ~owners.RUNS_WHILE_HALTED)).all():
             owners.park(tx, owner, tx.now)
         for session in tx.scalars(select(Session).where(Session.state.in_(LIVE))).all():
             busy = tx.count(Job, Job.session_id == session.id, Job.state == "open")

@@ -58,7 +58,7 @@ def put(tx: Tx, session: Session, kind: Kind, event: Event, trigger: Trigger | N
     item.space, item.trigger = session.space, trigger
     tx.insert(item)
     if session.live:
-        owners.wake(tx, owners.of_session(tx, session), delay)
+        owners.wake(tx, owners.SESSION.of(tx, session), delay)
     if session.state == "waiting":
         session.state = "queued"
 
@@ -84,7 +84,7 @@ def forward(tx: Tx, session: Session, trigger: Trigger, *, kind: Kind = "trigger
         if session.speculative:
             session.speculative, session.requester = False, trigger.sender
         link(session, trigger.thread, asked=True)
-        owners.promote(tx, owners.of_session(tx, session), Lane.FOLLOW_UP)
+        owners.promote(tx, owners.SESSION.of(tx, session), Lane.FOLLOW_UP)
     put(tx, session, kind, for_worker(tx, trigger), trigger, 0 if trigger.urgent else delay)
 
 
@@ -102,7 +102,7 @@ def return_to_router(tx: Tx, trigger: Trigger, reason: str) -> None:
         return
     trigger.state, trigger.reason = "pending", reason
     trigger.corrected = trigger.router_unaware = False
-    owners.wake(tx, owners.of_router(tx, trigger.space))
+    owners.wake(tx, owners.ROUTER.of(tx, trigger.space))
 
 
 def hand_back(tx: Tx, session: Session, trigger: Trigger) -> None:

@@ -126,11 +126,11 @@ def ended(tx: Tx, job: Job) -> None:
         tx.topics.add(stream.TOPIC)
     elif child := job.operation.get("wakes"):
         if (waiting := tx.get_one(Session, child)).live:
-            owners.wake(tx, owners.of_session(tx, waiting))
+            owners.wake(tx, owners.SESSION.of(tx, waiting))
     elif job.announce or (job.operation["type"] == "restore" and not job.succeeded):
         inbox.put(tx, job.session, "job", event(job))
     elif job.session.awaited_job_id == job.id:
-        owners.wake(tx, owners.of_session(tx, job.session))
+        owners.wake(tx, owners.SESSION.of(tx, job.session))
 
 
 def _discard_temporary(tx: Tx, job: Job) -> None:

@@ -65,7 +65,7 @@ def _ensure(tx: Tx, source: str) -> Listener:
 def try_again(tx: Tx, sources: Iterable[str]) -> None:
     """Wake the outboxes that wait, if any of these channels was refusing us. It may have new credentials."""
     if [source for source in sources if clear_refusal(tx, source)]:
-        for owner in tx.scalars(select(Owner).where(Owner.queue == "outbox", Owner.due_at > tx.now)).all():
+        for owner in tx.scalars(select(Owner).where(Owner.queue == owners.OUTBOX.queue, Owner.due_at > tx.now)).all():
             if not owner.failures:  # the others wait as their service asked
                 owner.not_before = 0
                 owners.wake(tx, owner)

@@ -42,7 +42,7 @@ def say(tx: Tx, thread: Thread, text: str, about: Sequence[Trigger] = (), sessio
         created_at=tx.now,
     )
     tx.insert(message)
-    owners.wake(tx, owners.of_outbox(tx, thread))
+    owners.wake(tx, owners.OUTBOX.of(tx, thread))
     return message
 
 

@@ -80,7 +80,7 @@ def tell_router(
             created_at=tx.now,
         )
         tx.insert(trigger)
-    owners.wake(tx, owners.of_router(tx, session.space))
+    owners.wake(tx, owners.ROUTER.of(tx, session.space))
 
 
 def notify(tx: Tx, session: Session, text: str, skip: Collection[Thread] = ()) -> None:
@@ -195,10 +195,10 @@ def _rest(tx: Tx, session: Session) -> None:
 
 def extend_budget(tx: Tx, session: Session) -> bool:
     """Let a session that has spent its own budget spend it once more."""
-    held = [s for s in forks.family(tx, session.root) if s.live and owners.of_session(tx, s).held_by == "session"]
+    held = [s for s in forks.family(tx, session.root) if s.live and owners.SESSION.of(tx, s).held_by == "session"]
     session.root.allowances += bool(held)
     for each in held:
-        owner = owners.of_session(tx, each)
+        owner = owners.SESSION.of(tx, each)
         each.state, owner.held_by = "queued", None
         owners.wake(tx, owner)
     return bool(held)
@@ -230,7 +230,7 @@ def reopen(tx: Tx, session: Session) -> None:
     for link in session.links:
         if link.thread.live_session is None:
             link.thread.session = session
-    owners.wake(tx, owners.of_session(tx, session))
+    owners.wake(tx, owners.SESSION.of(tx, session))
 
 
 def _end(
@@ -241,7 +241,7 @@ def _end(
     *,
     keep_inbox: bool = False,
 ) -> None:
-    owner = owners.of_session(tx, session)
+    owner = owners.SESSION.of(tx, session)
     _close_calls(tx, session)
     steps.note(tx, owner, f"Ended as {state}. {result}")
     tx.after_commit(metrics.TASK.labels(state).observe, tx.now - session.began_at)
@@ -295,7 +295,7 @@ def _close_calls(tx: Tx, session: Session) -> None:
 
 def close_calls(tx: Tx, session: Session, cause: str, unbegun: str) -> None:
     """Give every open call a result. A job that one of them awaits goes on."""
-    owner = owners.of_session(tx, session)
+    owner = owners.SESSION.of(tx, session)
     calls, results = steps.last_calls(tx, owner)
     for call in calls[len(results) :]:
         result = unbegun

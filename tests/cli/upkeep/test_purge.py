@@ -277,7 +277,7 @@ def test_a_purged_session_that_is_reopened_can_fork(story, command):
 
 def test_steps_that_lose_a_quotation_are_not_all_held_in_memory(story):
     story.hears("member-1", CODE)
-    story.write(lambda tx: [steps.append(tx, owners.of_router(tx, "team"), "result", "bash", CODE) for _ in range(50)])
+    story.write(lambda tx: [steps.append(tx, owners.ROUTER.of(tx, "team"), "result", "bash", CODE) for _ in range(50)])
 
     def purge(tx):
         erase.run(scope := Scope(tx, frozenset(["member-1"]), 0, Quotes(), lambda at: None))

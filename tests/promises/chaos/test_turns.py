@@ -50,7 +50,7 @@ async def serving(address, loop):
 
 
 def wake(tx, space="team"):
-    owners.wake(tx, owners.of_router(tx, space))
+    owners.wake(tx, owners.ROUTER.of(tx, space))
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_rings_for_one_owner_do_not_pile_up_behind_a_slow_write(tmp_path, monkey
 
     async def main():
         async with serving(tmp_path / "db", loop := Held()) as (store, broker):
-            slow = asyncio.create_task(store.write(lambda tx: (owners.of_router(tx, "team"), free.wait(60))))
+            slow = asyncio.create_task(store.write(lambda tx: (owners.ROUTER.of(tx, "team"), free.wait(60))))
             for _ in range(10):
                 broker.enqueue("router", "router:team", Lane.ASKED)
                 while await broker.queued():  # noqa: ASYNC110

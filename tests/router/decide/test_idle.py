@@ -9,6 +9,7 @@ from nightdesk.bench.model import call
 from nightdesk.router.decide.idle import loop
 from nightdesk.router.intake import idle_clock, pipeline
 from nightdesk.router.intake.incoming import Incoming
+from nightdesk.shared.base import spaces
 from nightdesk.shared.db.schema import Memory, Message, Owner, Session, Trigger, Usage
 from nightdesk.shared.domain.team import memories
 from nightdesk.shared.model.models import CostEstimator
@@ -25,12 +26,14 @@ PRICED = CostEstimator(6000, 500, 1e-6, 5e-6)
 def play(world, seconds, calls=(), settings=ON):
     """Returns the time of each model call, and what it was shown. Each costs a cent."""
     end, wakes = world.now + seconds, []
-    while (due := world.rows(Owner, Owner.id == owners.IDLE)[0].due_at) < end:
+    while (due := world.rows(Owner, Owner.id == owners.IDLE.name(spaces.TEAM))[0].due_at) < end:
         world.now = due
-        world.write(owners.claim, owners.IDLE, "test", 15)
-        if wake := world.write(lambda tx: loop.begin(tx, owners.of_idle(tx), settings, PRICED)):
+        world.write(owners.claim, owners.IDLE.name(spaces.TEAM), "test", 15)
+        if wake := world.write(lambda tx: loop.begin(tx, owners.IDLE.of(tx, spaces.TEAM), settings, PRICED)):
             reply = replace(world.answer(calls).reply, usage={"input_tokens": 1000}, cost_usd=0.01)
-            world.write(lambda tx, *more: loop.commit(tx, owners.of_idle(tx), *more), wake, reply, settings)
+            world.write(
+                lambda tx, *more: loop.commit(tx, owners.IDLE.of(tx, spaces.TEAM), *more), wake, reply, settings
+            )
             wakes.append((due, wake.events))
     world.now = end
     return wakes

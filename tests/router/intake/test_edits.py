@@ -191,7 +191,7 @@ def test_summaries_in_a_window_are_made_again(world, hear):
     decide(world, ("reply", {"thread": "room/2", "text": "Hello"}))
 
     def rebuild(tx):
-        owner, lines = owners.of_router(tx, "team"), json.dumps({"kind": "summary", "text": "paraphrased " * 80})
+        owner, lines = owners.ROUTER.of(tx, "team"), json.dumps({"kind": "summary", "text": "paraphrased " * 80})
         start = tx.first(Step, type="events", newest=True).id
         owner.rebuild_id = steps.append(tx, owner, "rebuild", "x", "", start=start, omits=True, summaries=lines).id
 
@@ -287,7 +287,7 @@ def test_deleting_what_no_model_has_read_changes_nothing_else(world, hear, role)
     post = hear(text="see export_v2.py", ref="1", thread="room/9", role=role)
     dispatch(world, hear(addressed=True), "Fix export_v2.py")
     found = json.dumps({"recall": "export"}) + "\n" + json.dumps({"id": "st1", "text": "export_v2.py"})
-    world.write(lambda tx: steps.append(tx, owners.of_router(tx, "team"), "events", "recall", found))
+    world.write(lambda tx: steps.append(tx, owners.ROUTER.of(tx, "team"), "events", "recall", found))
     world.write(stream.append, "thought", "thinker", "export_v2.py is slow")
     hear(DELETE)
     assert [former.origin for former in world.rows(Former)] == [post.ref]

@@ -48,7 +48,7 @@ def deliver(world, ref=None):
     sent = []
 
     def send(tx, thread):
-        owner = owners.of_outbox(tx, tx.get(Thread, thread))
+        owner = owners.OUTBOX.of(tx, tx.get(Thread, thread))
         while parcel := sender._next(tx, owner, HOME):
             sent.append(parcel)
             sender._part_sent(tx, owner, parcel.to.source, ref)
@@ -211,7 +211,7 @@ def test_an_answer_outlasts_days_of_refused_credentials_and_goes_out_at_the_next
 def test_a_request_that_comes_during_a_pause_is_told_of_it_at_once(world, hear):
     def pause(tx):
         tx.insert(Pause(role="router", cause="key", reason="", since=tx.now, until=tx.now + 3600))
-        owners.of_router(tx, "team").not_before = tx.now + 3600
+        owners.ROUTER.of(tx, "team").not_before = tx.now + 3600
 
     world.write(pause)
     hear(addressed=True)

@@ -36,7 +36,7 @@ class Past:
 
     def do(self, *texts, space="team", source="bash", kind="result"):
         return self.write(
-            lambda tx: [steps.append(tx, owners.of_router(tx, space), kind, source, t).ref for t in texts]
+            lambda tx: [steps.append(tx, owners.ROUTER.of(tx, space), kind, source, t).ref for t in texts]
         )
 
     def raw(self, space="team", **arguments):
@@ -91,7 +91,7 @@ def test_a_query_is_only_words(past):
 def test_a_word_after_an_escaped_line_break_is_found(past):
     (ref,) = past.do(json_line({"kind": "job", "job": "j1", "output": "first\nwalrus"}))
     call = Call("c1", "write", json.dumps({"path": "a", "content": "x\n海象"}))
-    past.write(lambda tx: steps.record_reply(tx, owners.of_router(tx, "team"), "", Reply("", [call], "m"), None))
+    past.write(lambda tx: steps.record_reply(tx, owners.ROUTER.of(tx, "team"), "", Reply("", [call], "m"), None))
     assert past.finds("walrus") == [ref]
     assert past.recall(query="海象")[0]["text"] == "a\nx\n海象"
 

@@ -162,7 +162,7 @@ def test_the_router_is_shown_a_bounded_relevant_selection_through_every_rebuild(
             if number == 7:
                 memories.add(tx, "team", "fact", "The kiln fires on Tuesdays", source="api", person="member-2")
         memories.add(tx, "team", "preference", "Answer in French", source="api", person="member-2")
-        owner, rebuilds, repeats = owners.of_router(tx, "team"), 0, 0
+        owner, rebuilds, repeats = owners.ROUTER.of(tx, "team"), 0, 0
         for _ in range(60):
             asked = batch.compose(tx, owner, [tx.get_one(Trigger, 1)], 6000, Settings.model_validate({}))
             fresh = [event for event in lines(asked.events) if event["kind"] == "memory"]
@@ -181,7 +181,7 @@ def test_the_router_is_shown_a_bounded_relevant_selection_through_every_rebuild(
 
 def test_the_router_is_told_once_of_a_memory_that_was_edited_or_deleted(world):
     def play(tx):
-        owner = owners.of_router(tx, "team")
+        owner = owners.ROUTER.of(tx, "team")
 
         def tell():
             events = remembering.lines(tx, "team", [], steps.history(tx, owner), 10_000, 0)

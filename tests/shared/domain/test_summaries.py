@@ -32,7 +32,7 @@ def test_the_lines_hold_every_step_once_within_their_room(count, tokens, text):
 
 def test_large_blocks_are_made_from_their_parts_and_nothing_is_made_twice(world):
     def play(tx):
-        owner, made = owners.of_router(tx, "team"), Counter()
+        owner, made = owners.ROUTER.of(tx, "team"), Counter()
         step = {"owner_id": owner.id, "space": "team", "type": "result", "source": "bash", "data": {}, "created_at": 0}
         tx.execute(insert(Step), [step | {"position": n, "content": f"fact {n}"} for n in range(5000)])
         for count in range(700, 5001, 430):
