@@ -1,4 +1,4 @@
-# Nightdesk on one Linux machine, as separate processes. Run `sh deploy/make-env.sh` first; see docs/deploy.md.
+# Nightdesk on one Linux machine, as separate processes. Run `sh deploy/make-env.sh` first; see docs/how-to/deploy.md.
 
 x-common: &common
   restart: unless-stopped

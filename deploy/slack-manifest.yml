@@ -1,4 +1,4 @@
-# A Slack app for Nightdesk, in Socket Mode. See docs/channels/slack.md.
+# A Slack app for Nightdesk, in Socket Mode. See docs/how-to/channels/slack.md.
 # For the Events API, set socket_mode_enabled to false, and fill in the three addresses.
 display_information:
   name: Nightdesk

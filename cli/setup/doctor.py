@@ -43,7 +43,7 @@ def _examine(runner: Runner, data: Path, config: Path | None, seconds: float) ->
     try:
         settings = settings_file.load(data, config, warn=ignored.append)
     except UserError as error:
-        remedy = "Correct it by docs/settings.md, or start afresh with `nightdesk init`. The other checks need it."
+        remedy = "See docs/reference/settings.md, or start afresh with `nightdesk init`. The other checks need it."
         return [Finding("settings", "fault", str(error), remedy)]
     first, *rest = runner.run(
         checking.run(_plan(settings, data, config or data / settings_file.FILE), settings, seconds)

@@ -20,17 +20,17 @@ from nightdesk.shared.settings.main import PERSON, PREFIX, Settings
 
 _MAIL = f"{PREFIX}EMAIL__"
 _HEAD = """\
-# Nightdesk's settings, read at start. Every key is in docs/settings.md.
+# Nightdesk's settings, read at start. Every key is in docs/reference/settings.md.
 # A variable overrides this file: router under [models] is NIGHTDESK_MODELS__ROUTER.
 # After a change, run `nightdesk doctor` and restart the service.
 """
 _TABLES = {
     "models": "Models are named as litellm names them, and must be able to call tools.",
-    "sandbox": "auto is Docker, else bubblewrap. host is no sandbox at all. See docs/sandboxes.md.",
-    "budget": "Work waits once a cap is spent. See docs/team.md.",
-    "backup": "Keep the private key elsewhere: no backup opens without it. See docs/operations.md.",
-    "people": "Members, each with their accounts in the channels. See docs/channels.md.",
-} | {name: f"See docs/channels/{name}.md." for name in questions.CHANNELS}
+    "sandbox": "auto is Docker, else bubblewrap. host is no sandbox at all. See docs/reference/sandboxes.md.",
+    "budget": "Work waits once a cap is spent. See docs/how-to/share-with-a-team.md.",
+    "backup": "Keep the private key elsewhere: no backup opens without it. See docs/how-to/back-up.md.",
+    "people": "Members, each with their accounts in the channels. See docs/reference/channels.md.",
+} | {name: f"See docs/how-to/channels/{name}.md." for name in questions.CHANNELS}
 
 
 def text(answers: Answers) -> str:

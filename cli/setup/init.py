@@ -76,7 +76,7 @@ class Interview:
             lambda settings: [machine.sandbox(settings, data)],
         )
         for name in self._channels():
-            title = f"{name} (see docs/channels/{name}.md)"
+            title = f"{name} (see docs/how-to/channels/{name}.md)"
             self._part(title, questions.CHANNELS[name].copy, partial(_channel, name), skippable=True)
         self._part("Budget", questions.BUDGET.copy)
         self._part("Backups", lambda: [questions.BACKUP])
@@ -103,7 +103,7 @@ class Interview:
             chosen = [name for name in typed.lower().replace(",", " ").split() if name != "none"]
             if not (unknown := [name for name in chosen if name not in known]):
                 return list(dict.fromkeys(chosen))
-            show(f"There are no questions for {', '.join(unknown)}. docs/channels.md has every channel.", "red")
+            show(f"There are no questions for {', '.join(unknown)}. docs/README.md has every channel.", "red")
         return named
 
     def _part(

@@ -16,4 +16,4 @@ def check(sandbox: Sandbox) -> Check:
             "To allow more: sandbox.memory_mb, sandbox.processes, sandbox.disk_mb."
         )
 
-    return Check("limits", run, "See docs/sandboxes.md.")
+    return Check("limits", run, "See docs/reference/sandboxes.md.")

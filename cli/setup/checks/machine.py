@@ -35,7 +35,7 @@ def sandbox(settings: Settings, data: Path) -> Check:
         finally:
             remove_tree(scratch)
 
-    return Check("sandbox", run, "Put that right, or choose another sandbox.kind. See docs/sandboxes.md.")
+    return Check("sandbox", run, "Put that right, or choose another sandbox.kind. See docs/reference/sandboxes.md.")
 
 
 async def _try_sandbox(settings: Settings, data: Path, scratch: Path) -> str:

@@ -56,7 +56,7 @@ def checks(settings: Settings, config: Path) -> list[Check]:
     try:
         chains = roles.choose(settings.models, os.environ)
     except UserError as error:
-        return [_unusable(str(error), "See docs/models.md.")]
+        return [_unusable(str(error), "See docs/how-to/choose-models.md.")]
     if not chains:
         return [_unusable("No model is set.", roles.missing(settings.models, config).removeprefix("No model is set. "))]
     prompts = {"router": router.prompt(settings), "watchdog": loop.prompt(), "summary": summarizer.prompt()}

@@ -29,4 +29,4 @@ def check(sandbox: Sandbox, data: Path) -> Check:
             state["refused"] = Client(data).get(path("network"))["refused"]
         return "\n".join([*network.describe(state), *([_ALLOW] if asks else [])])
 
-    return Check("network", lambda: in_thread(look), "See docs/network.md.")
+    return Check("network", lambda: in_thread(look), "See docs/reference/network.md.")

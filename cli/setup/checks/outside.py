@@ -37,7 +37,7 @@ def channel(settings: Settings, source: str) -> Check:
             raise FaultError(f"Set up as {identity}, but nobody there is a member.", remedy, state="warning")
         return f"Set up as {identity}." if identity else f"Takes /hooks/{source}. Only a sender can try its secret."
 
-    return Check(source, run, f"Check {section} in the settings against docs/channels/{source}.md.")
+    return Check(source, run, f"Check {section} in the settings against docs/how-to/channels/{source}.md.")
 
 
 def home(settings: Settings) -> Check:

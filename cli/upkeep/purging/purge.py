@@ -46,7 +46,7 @@ def run(data: Path, config: Path | None, order: Order, *, dry_run: bool, yes: bo
         _compact(engine)
         for copy in sorted(file.parent.glob(f"{glob.escape(file.name)}{migrate.COPY}*")):
             show(f"{copy}, a copy from before a migration, is not purged. Delete it.", "yellow")
-    aside("Backups, and copies in channels and at model providers, are out of reach: see docs/operations.md.")
+    aside("Backups, and copies in channels and at model providers, are out of reach: see docs/how-to/back-up.md.")
 
 
 def _purge(engine: sa.Engine, settings: Settings, order: Order, *, commit: bool) -> Scope:

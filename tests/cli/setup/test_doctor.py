@@ -91,7 +91,7 @@ def test_every_fault_is_found_in_one_run_with_a_remedy_and_no_secret(tmp_path, r
         "database": "refused",
         "redis": "refused",
         "slack": "invalid_auth",
-        "telegram": "docs/channels/telegram.md",
+        "telegram": "docs/how-to/channels/telegram.md",
         "home": "[email] is not set up",
         "mcp notes": "[mcp.notes]",
     }.items():

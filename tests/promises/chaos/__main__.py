@@ -1,4 +1,4 @@
-"""`make chaos`. See docs/chaos.md."""
+"""`make chaos`. See docs/explanation/results.md."""
 
 import dataclasses
 import json

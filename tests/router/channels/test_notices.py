@@ -138,7 +138,7 @@ def test_a_legacy_rule_that_fires_again_is_news_and_its_reminders_are_not(servic
 
 
 def test_the_documented_sender_reports_ci(service):
-    page = (ROOT / "docs/channels/generic.md").read_text()
+    page = (ROOT / "docs/how-to/channels/generic.md").read_text()
     sender = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     env = environment() | {"HOOK_URL": f"{service.url}/hooks/generic", "HOOK_SECRET": SECRET}
     for status in ("failed", "failed", "success", "failed"):

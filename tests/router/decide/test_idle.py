@@ -59,7 +59,7 @@ def test_empty_wakes_back_off_a_message_resets_them_and_a_day_costs_what_the_man
     begin(world)
     times = [time for time, _ in play(world, DAY)]
     assert [times[0], *(b - a for a, b in pairwise(times))][:11] == [5, 10, 20, 40, 80, 160, 320, 640, 1280, 1800, 1800]
-    manual = (ROOT / "docs" / "idle.md").read_text()
+    manual = (ROOT / "docs/how-to/customise.md").read_text()
     assert int(re.search(r"makes (\d+) model calls", manual)[1]) == len(times)
     hear(world, "a private remark", space="private:member-1")
     assert play(world, 20) == []
