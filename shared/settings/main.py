@@ -33,6 +33,7 @@ from nightdesk.shared.base import age, host_patterns, spaces, written_files
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings import channels
 from nightdesk.shared.settings import mcp as mcp_settings
+from nightdesk.shared.settings.channel_registry import channel_names
 from nightdesk.shared.settings.rules import Rule
 from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
 
@@ -45,9 +46,9 @@ PERSON = r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"
 _COMMAND_VARIABLES = ("NIGHTDESK_DATA", "NIGHTDESK_URL")
 _ROLES = ("router", "worker", "watchdog", "summary")
 
-_CHANNELS = "slack, telegram, github, gitlab or email, then a colon and"
-
-_PLACE = r"(slack|telegram|github|gitlab|email):\S+"
+_WITH_PEOPLE = channel_names("chat", "forge")
+_CHANNELS = f"{', '.join(_WITH_PEOPLE[:-1])} or {_WITH_PEOPLE[-1]}, then a colon and"
+_PLACE = rf"({'|'.join(_WITH_PEOPLE)}):\S+"
 Identity = Annotated[str, shaped(_PLACE, f"{_CHANNELS} an account, with no spaces, as in slack:U0123ABCD")]
 Place = Annotated[str, shaped(_PLACE, f"{_CHANNELS} a place, with no spaces, as in slack:C0123ABCD")]
 Person = Annotated[str, shaped(PERSON[:-1], "a name of up to 64 ASCII letters, digits and . _ @ -, as in member-1")]

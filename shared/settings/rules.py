@@ -8,9 +8,10 @@ from typing import Literal
 from pydantic import Field, field_validator, model_validator
 
 from nightdesk.shared.base import patterns, spaces, written_files
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.section import Section
 
-SOURCES = ("api", "slack", "telegram", "github", "gitlab", "email", "alerts", "generic", "calendar", "home", "idle")
+SOURCES = ("api", *CHANNELS, "home", "idle")
 KINDS = ("message", "edit", "review", "ci", "closed", "alert", "reminder")
 KINDS_OF_NOISE = ("join", "reaction", "link_preview", "auto_reply", "bounce", "echo", "other")
 GLOBS = ("source", "kind", "space", "thread", "sender")
