@@ -10,32 +10,32 @@ from nightdesk.cli.options import data_option, json_option
 from nightdesk.cli.terminal import listing
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline, json_line
+from nightdesk.shared.settings.channel_registry import CHANNELS
 
-_SOURCES = ("slack", "telegram", "github", "gitlab", "alerts", "email", "generic", "calendar")
 _MOST_BYTES = 64 * 2**20
 _DATE = click.DateTime(["%Y-%m-%d"])
 
 
 @click.command()
-@click.argument("source", type=click.Choice(_SOURCES))
+@click.argument("source", type=click.Choice(list(CHANNELS)))
 @click.argument("file", type=click.File("rb"))
 @click.option("--event", metavar="TYPE", help="Stands for a forge's event header.")
 @click.option("--from", "start", type=_DATE, metavar="DATE", help="A calendar's first day.  [default: today]")
 @click.option("--to", "end", type=_DATE, metavar="DATE", help="The day after its last.  [default: 30 days on]")
 def parse(source: str, file: BinaryIO, event: str | None, start: datetime | None, end: datetime | None) -> None:
     """Print a payload's triggers as JSON lines, with what the built-in rules make of each. Needs no service."""
-    from nightdesk.router.channels import registry
+    from nightdesk.router.channels.base import channel_module
     from nightdesk.router.intake.filtering.rules import drop_reason
 
     if len(payload := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
         raise UserError(f"{file.name} is larger than the limit of {_MOST_BYTES // 2**20} MiB")
-    if source == "calendar":
+    if hasattr(module := channel_module(source), "parse_between"):
         first = (start or datetime.now().astimezone()).date()
         if (last := end.date() if end else first + timedelta(30)) < first:
             raise UserError("--to is before --from")
-        triggers = registry.of(source).parse_between(payload, first, last)
+        triggers = module.parse_between(payload, first, last)
     else:
-        triggers = registry.of(source).parse(payload, event)
+        triggers = module.parse(payload, event)
     for trigger in triggers:
         reason = drop_reason(trigger, [], owned=False)
         line = {

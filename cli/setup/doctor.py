@@ -22,6 +22,7 @@ from nightdesk.cli.setup.checks.checking import Check, Finding
 from nightdesk.cli.terminal import show, show_json
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings import main as settings_file
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.main import Settings
 
 
@@ -64,7 +65,7 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         machine.git(),
         stores.database(settings, data),
         *([stores.redis(settings.redis_url.get_secret_value())] if settings.redis_url else []),
-        *(outside.channel(settings, source) for source in outside.sources(settings)),
+        *(outside.channel(settings, source) for source, spec in CHANNELS.items() if spec.is_set(settings)),
         outside.home(settings),
         *(outside.mcp(name, server) for name, server in settings.mcp.items()),
         *defaults.checks(settings, data),

@@ -30,7 +30,7 @@ _TABLES = {
     "budget": "Work waits once a cap is spent. See docs/how-to/share-with-a-team.md.",
     "backup": "Keep the private key elsewhere: no backup opens without it. See docs/how-to/back-up.md.",
     "people": "Members, each with their accounts in the channels. See docs/reference/channels.md.",
-} | {name: f"See docs/how-to/channels/{name}.md." for name in questions.CHANNELS}
+} | {name: f"See docs/how-to/channels/{name}.md." for name in questions.BY_CHANNEL}
 
 
 def text(answers: Answers) -> str:

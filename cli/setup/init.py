@@ -15,11 +15,12 @@ from nightdesk.cli.serve.up import HOST_WARNING
 from nightdesk.cli.setup import draft, questions
 from nightdesk.cli.setup.checks import checking, machine, models, outside
 from nightdesk.cli.setup.checks.checking import Check
-from nightdesk.cli.setup.questions import Answers, Question
+from nightdesk.cli.setup.questions import Answers, variable_of
 from nightdesk.cli.terminal import command_line, inert, show
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean
 from nightdesk.shared.settings import endpoints
+from nightdesk.shared.settings.channel_registry import Question
 from nightdesk.shared.settings.main import FILE, PREFIX, Settings
 
 Plan = Callable[[Settings], list[Check]]
@@ -77,7 +78,7 @@ class Interview:
         )
         for name in self._channels():
             title = f"{name} (see docs/how-to/channels/{name}.md)"
-            self._part(title, questions.CHANNELS[name].copy, partial(_channel, name), skippable=True)
+            self._part(title, questions.BY_CHANNEL[name].copy, partial(_channel, name), skippable=True)
         self._part("Budget", questions.BUDGET.copy)
         self._part("Backups", lambda: [questions.BACKUP])
 
@@ -95,8 +96,8 @@ class Interview:
         return questions.models(provider, address)
 
     def _channels(self) -> list[str]:
-        known = questions.CHANNELS
-        named = [name for name in known if any(each.key in self.given or each.variable for each in known[name])]
+        known = questions.BY_CHANNEL
+        named = [name for name in known if any(each.key in self.given or variable_of(each) for each in known[name])]
         self._title("Channels")
         while self.ask:
             typed = click.prompt(f"Any of {', '.join(known)}", ", ".join(named) or "none")
@@ -140,10 +141,10 @@ class Interview:
 
     def _answer(self, question: Question) -> None:
         flagged = self.given.pop(question.key, None)
-        if question.variable:
+        if variable := variable_of(question):
             if flagged is not None:
-                raise UserError(f"{question.variable} is set, and would override the {question.key} that you gave")
-            show(f"{question.key} is taken from {question.variable}, which the service will need too.")
+                raise UserError(f"{variable} is set, and would override the {question.key} that you gave")
+            show(f"{question.key} is taken from {variable}, which the service will need too.")
             return None
         while True:
             try:

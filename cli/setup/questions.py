@@ -1,12 +1,12 @@
-"""What `init` asks. A question's key is its setting's, and its text becomes the comment above that setting."""
+"""The questions that `init` asks, and the answers that flags give."""
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings import endpoints, roles
+from nightdesk.shared.settings.channel_registry import CHANNELS, Question
 from nightdesk.shared.settings.main import PREFIX, Budget
 
 Answers = dict[str, str]
@@ -15,36 +15,10 @@ OTHER = "other"
 PROVIDERS = {variable.removesuffix("_API_KEY").lower(): variable for variable in roles.DEFAULTS}
 
 
-@dataclass(frozen=True)
-class Question:
-    key: str
-    text: str
-    default: str = ""
-    secret: bool = False
-    optional: bool = False
-    asked: bool = True  # else only a flag answers it
-    choices: tuple[str, ...] = ()
-
-    @property
-    def variable(self) -> str | None:
-        """Return the environment variable that would override any answer, if it is set."""
-        name = PREFIX + self.key.upper().replace(".", "__")
-        return name if os.environ.get(name) else None
-
-
-def _rare(key: str, text: str) -> Question:
-    return Question(key, text, optional=True, asked=False)
-
-
-def _mail_server(kind: str) -> list[Question]:
-    key = f"email.{kind.lower()}"
-    return [
-        Question(f"{key}.host", f"The {kind} server"),
-        Question(f"{key}.security", "Its encryption", "tls", choices=("tls", "starttls", "none")),
-        _rare(f"{key}.port", "Its port"),
-        _rare(f"{key}.user", "The user to log in as"),
-        Question(f"{key}.password", "Its password", secret=True, optional=kind == "SMTP"),
-    ]
+def variable_of(question: Question) -> str | None:
+    """Return the environment variable that would override any answer, if it is set."""
+    name = PREFIX + question.key.upper().replace(".", "__")
+    return name if os.environ.get(name) else None
 
 
 NAME = Question("name", "What the agent calls itself", "Nightdesk")
@@ -64,44 +38,12 @@ BUDGET = [
         ("session_usd", "Dollars for one session"),
     )
 ]
-CHANNELS = {
-    "slack": [
-        Question("slack.bot_token", "The bot token (xoxb-...)", secret=True),
-        Question("slack.app_token", "The app-level token (xapp-...)", secret=True),
-        _rare("slack.api_url", "The address of Slack's API"),
-    ],
-    "telegram": [
-        Question("telegram.token", "The bot's token, from @BotFather", secret=True),
-        Question("telegram.account", "Your own account's number, which the bot tells you", optional=True),
-        _rare("telegram.api_url", "The address of the Bot API"),
-    ],
-    "github": [
-        Question("github.api_url", "The address of GitHub's API", "https://api.github.com"),
-        Question("github.token", "A token of the agent's own account", secret=True),
-        Question("github.repositories", "Repositories, as in acme/shop, acme/site"),
-    ],
-    "gitlab": [
-        Question("gitlab.url", "GitLab's address", "https://gitlab.com"),
-        Question("gitlab.token", "A token of the agent's own account", secret=True),
-        Question("gitlab.repositories", "Projects, as in acme/shop, acme/site"),
-    ],
-    "email": [
-        Question("email.address", "The agent's own mail address"),
-        Question(
-            "email.authserv_id",
-            "Who receives its mail: gmail, outlook, fastmail, icloud, yahoo, ses, "
-            "or the first word of its Authentication-Results header",
-        ),
-        *_mail_server("IMAP"),
-        *_mail_server("SMTP"),
-        Question("email.account", "Your own mail address", optional=True),
-    ],
-}
+BY_CHANNEL = {name: list(spec.questions) for name, spec in CHANNELS.items() if spec.questions}
 
 
 def provider(given: Answers) -> Question:
     """Return the provider's question. It defaults to the one whose key is set, unless other models are named."""
-    own = any(each.key in given or each.variable for each in models(OTHER) if not each.secret)
+    own = any(each.key in given or variable_of(each) for each in models(OTHER) if not each.secret)
     keyed = (name for name, variable in PROVIDERS.items() if os.environ.get(variable))
     return Question("models.provider", "The provider", OTHER if own else next(keyed, ""), choices=(*PROVIDERS, OTHER))
 
@@ -121,7 +63,7 @@ def models(provider: str, address: str | None = None) -> list[Question]:
 
 
 def every() -> dict[str, Question]:
-    channels = (question for questions in CHANNELS.values() for question in questions)
+    channels = (question for questions in BY_CHANNEL.values() for question in questions)
     return {
         each.key: each for each in (NAME, provider({}), *models(OTHER), SANDBOX, NETWORK, *channels, *BUDGET, BACKUP)
     }

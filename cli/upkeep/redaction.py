@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from nightdesk.router.access import masking
+from nightdesk.shared.settings.channel_registry import CHANNELS
 
 HIDDEN = "[secret]"
 _NAME = re.compile("key|token|secret|passw|credential|auth|header", re.IGNORECASE)
@@ -16,8 +17,8 @@ _SHAPES = re.compile(
     "|".join(
         (
             r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)",
-            r"(?<![A-Za-z0-9])(?:nd_|sk-|xox[a-z]-|xapp-|gh[pousr]_|github_pat_|glpat-|whsec_|AIza|AKIA)[\w-]{16,}",
-            r"(?<![0-9])[0-9]{6,12}:[\w-]{30,}",  # a Telegram bot's token
+            r"(?<![A-Za-z0-9])(?:nd_|sk-|AIza|AKIA)[\w-]{16,}",
+            *(spec.token_pattern for spec in CHANNELS.values() if spec.token_pattern),
             r"\b[0-9a-f]{4}(?:-[0-9a-f]{4}){5}\b",  # a machine's pairing code
             r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+",  # a JSON web token
             r"(?P<scheme>\b(?:Bearer|Basic) +)(?=[\w.~+/=-]*[0-9A-Z])[\w.~+/=-]{12,}",

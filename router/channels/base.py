@@ -1,13 +1,16 @@
 """What every channel is: it verifies what arrives, parses it to triggers, and delivers what the agent says.
 
-A channel's module has two public names. `open_channel(hub)` returns its `Channel`, or None if it is not set up, and
-raises `UserError` if it is set up wrongly. `parse(payload, event)` returns a payload's triggers with no settings and
-no network, every sender a member or a bot; `event` is a forge's event header.
+The module `channel` in a channel's folder has two public names. `open_channel(hub)` returns its `Channel`, or None if
+it is not set up, and raises `UserError` if it is set up wrongly. `parse(payload, event)` returns a payload's triggers
+with no settings and no network, every sender a member or a bot; `event` is a forge's event header. A channel whose
+payload spans many days has `parse_between(payload, start, end)` in place of `parse`.
 """
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, ClassVar
 
 from nightdesk.router.intake.incoming import Attachment, Incoming
@@ -16,6 +19,13 @@ from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.domain.work.pulls import Opened
 
 Address = Mapping[str, Any]
+
+FOLDERS = "nightdesk.router.channels."
+
+
+def channel_module(name: str) -> ModuleType:
+    """Import a channel's module. Its libraries are large, so do this only once the channel is needed."""
+    return importlib.import_module(f"{FOLDERS}{name}.channel")
 
 
 class UnverifiedError(Exception):

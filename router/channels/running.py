@@ -3,13 +3,12 @@
 import asyncio
 import logging
 from functools import partial
+from pkgutil import resolve_name
 
 import httpx
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.router.channels import registry
-from nightdesk.router.channels.base import STORED, Channel, ChannelError, Destination, Forge
-from nightdesk.router.channels.email import held_mail
+from nightdesk.router.channels.base import FOLDERS, STORED, Channel, ChannelError, Destination, Forge, channel_module
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake import handover
 from nightdesk.router.intake.incoming import Incoming
@@ -18,6 +17,7 @@ from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.db.database import Store
 from nightdesk.shared.domain.work import listeners
 from nightdesk.shared.domain.work.messages import API
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns.background import surviving
 
@@ -32,12 +32,16 @@ class Channels:
         self._settings, self._store, self._lease_seconds = settings, store, settings.watchdog.lease_seconds
         self._hubs: dict[str, Hub] = {}
         self._acknowledgements: set[asyncio.Task[None]] = set()
-        for source, section in registry.SECTIONS.items():
+        for source, spec in CHANNELS.items():
             hub = self._hubs[source] = Hub(source, settings, store, http)
-            is_set = getattr(settings, section) != Settings.model_fields[section].default
-            if is_set and (channel := registry.of(source).open_channel(hub)):
+            if spec.is_set(settings) and (channel := channel_module(source).open_channel(hub)):
                 self.open[source] = channel
                 hub.on_request = partial(self._acknowledge, channel)
+        self._chores = {
+            source: resolve_name(f"{FOLDERS}{source}.{spec.at_start}")
+            for source, spec in CHANNELS.items()
+            if spec.at_start
+        }
         self.home = self._home(settings.home) if settings.home else STORED
 
     @property
@@ -46,8 +50,9 @@ class Channels:
 
     async def run(self, holder: str) -> None:
         try:
-            with surviving("Moving members' held mail"):
-                await self._store.write(held_mail.move, self._hubs["email"].person)
+            for source, chore in self._chores.items():
+                with surviving(f"Starting {source}"):
+                    await self._store.write(chore, self._hubs[source].person)
             with surviving("Handing over pull requests"):
                 await self._store.write(handover.catch_up_all, self._settings)
             with surviving("Sending held answers"):  # the answers would only go out later

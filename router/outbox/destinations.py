@@ -7,8 +7,8 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Thread, Trigger
 from nightdesk.shared.domain.work.messages import API, HOME
+from nightdesk.shared.settings.channel_registry import channel_names
 
-_PERSONAL = ("slack", "telegram", "email")
 _SAME_NEWS_SECONDS = 600
 
 
@@ -21,7 +21,7 @@ def of(tx: Tx, message: Message, home: Destination) -> Destination:
     if spaces.is_public(thread.space):
         return STORED
     # Home is too wide for it, so it goes where its own audience last spoke. A forged mail must not choose the place.
-    spoken = select(Thread).where(Thread.space == thread.space, Thread.via.in_(_PERSONAL))
+    spoken = select(Thread).where(Thread.space == thread.space, Thread.via.in_(channel_names("chat")))
     by_member = exists().where(Trigger.thread_id == Thread.id, Trigger.role == "member")
     newest = spoken.order_by(Thread.id.desc()).limit(1)
     latest = tx.scalars(newest.where(by_member)).first() or tx.scalars(newest).first()

@@ -2,6 +2,7 @@
 
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.domain.work import listeners
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.main import Settings
 
 HIDDEN = "It has a fault, which the operator can read."
@@ -12,14 +13,10 @@ def shown(tx: Tx, source: str, settings: Settings) -> str | None:
     problem = listeners.problem(tx, source)
     if problem is None or tx.audience is None:
         return problem
-    concerned = _spaces(source, settings)
-    return problem if concerned is not None and all(map(tx.audience.sees, concerned)) else HIDDEN
-
-
-def _spaces(source: str, settings: Settings) -> list[str] | None:
-    """Return the spaces that the channel serves, or None if it can carry anybody's direct messages."""
-    if forge := {"github": settings.github, "gitlab": settings.gitlab}.get(source):
-        return [repository.space for repository in forge.repositories.values()]
-    if source in ("slack", "telegram", "email"):
-        return None
-    return [each.space for each in settings.calendars.values()] if source == "calendar" else []
+    if not (spec := CHANNELS.get(source)):  # the reply webhook
+        return problem
+    if spec.kind == "chat":  # it can carry anybody's direct messages
+        return HIDDEN
+    section = spec.settings_in(settings)
+    served = section.repositories if spec.kind == "forge" else section if isinstance(section, dict) else {}
+    return problem if all(tx.audience.sees(each.space) for each in served.values()) else HIDDEN

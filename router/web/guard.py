@@ -91,7 +91,7 @@ class Guard:
         return receive
 
     def _limit(self, path: str) -> Limit:
-        if channel := self._service.channels.get(path.removeprefix(hooks.PREFIX).removesuffix("/mime")):
+        if channel := self._service.channels.get(path.removeprefix(hooks.PREFIX).partition("/")[0]):
             return Limit(channel.max_hook_bytes, min(channel.max_hook_bytes // _HOOK_BYTES_A_VALUE, _MOST_VALUES))
         return _TRIGGER if path == "/v1/triggers" else _API if path.startswith("/v1") else _FORM
 

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 
 from nightdesk.cli.setup.checks.checking import Check
+from nightdesk.shared.settings.channel_registry import CHANNELS, channel_names, has_repositories
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.settings.mcp import McpServer
 
@@ -23,8 +24,8 @@ _FAULTS = (
 
 
 def checks(settings: Settings) -> list[Check]:
-    forges = bool(settings.github.repositories or settings.gitlab.repositories)
-    chats = settings.email.address or settings.slack.bot_token or settings.telegram.token
+    chats = any(CHANNELS[name].is_set(settings) for name in channel_names("chat"))
+    forges = has_repositories(settings)
     notes = {
         "pull requests": forges and _PULLS,
         "held mail": settings.email.address and _MAIL,

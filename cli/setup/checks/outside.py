@@ -2,29 +2,24 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+
+import httpx
+import sqlalchemy as sa
 
 from nightdesk.cli.setup.checks.checking import Check, FaultError
-from nightdesk.router.channels import registry
+from nightdesk.router.channels.base import Channel, ChannelError, channel_module
+from nightdesk.router.channels.hub import Hub
+from nightdesk.shared.base.broker import LocalBroker
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.db.database import Store
+from nightdesk.shared.settings.channel_registry import CHANNELS, channel_names
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.settings.mcp import McpServer
 
-if TYPE_CHECKING:
-    from nightdesk.router.channels.base import Channel
-
-_NEED_PEOPLE = ("telegram", "email")
-
-
-def sources(settings: Settings) -> list[str]:
-    """Return the channels that have any setting."""
-    fields = Settings.model_fields
-    return [source for source, name in registry.SECTIONS.items() if getattr(settings, name) != fields[name].default]
-
 
 def channel(settings: Settings, source: str) -> Check:
-    registry.of(source)
-    section = f"[{registry.SECTIONS[source]}]"
+    channel_module(source)
+    section = f"[{CHANNELS[source].section or source}]"
 
     async def run() -> str:
         async with _opened(settings, source) as opened:
@@ -32,7 +27,7 @@ def channel(settings: Settings, source: str) -> Check:
                 raise FaultError(f"{section} has no credentials, so the channel is off.", state="warning")
             identity = await opened.check()
         listed = any(each.startswith(f"{source}:") for known in settings.people.values() for each in known)
-        if source in _NEED_PEOPLE and not listed:
+        if CHANNELS[source].needs_people and not listed:
             remedy = f'List the members under [people], as in member-1 = ["{source}:..."].'
             raise FaultError(f"Set up as {identity}, but nobody there is a member.", remedy, state="warning")
         return f"Set up as {identity}." if identity else f"Takes /hooks/{source}. Only a sender can try its secret."
@@ -43,12 +38,12 @@ def channel(settings: Settings, source: str) -> Check:
 def home(settings: Settings) -> Check:
     source, _, place = (settings.home or "").partition(":")
     if source:
-        registry.of(source)
+        channel_module(source)
 
     async def run() -> str:
         if not source:
             detail = "None is set, so notices and reports on alerts reach only the API and the dashboard."
-            if {"alerts", "calendar", "generic"} & set(sources(settings)):
+            if any(CHANNELS[name].is_set(settings) for name in channel_names("feed")):
                 raise FaultError(detail, state="warning")
             return detail
         async with _opened(settings, source) as opened:
@@ -61,18 +56,10 @@ def home(settings: Settings) -> Check:
 
 
 @asynccontextmanager
-async def _opened(settings: Settings, source: str) -> AsyncIterator["Channel | None"]:
-    import httpx
-    import sqlalchemy as sa
-
-    from nightdesk.router.channels.base import ChannelError
-    from nightdesk.router.channels.hub import Hub
-    from nightdesk.shared.base.broker import LocalBroker
-    from nightdesk.shared.db.database import Store
-
+async def _opened(settings: Settings, source: str) -> AsyncIterator[Channel | None]:
     nowhere = Store(sa.create_engine("sqlite://"), LocalBroker())  # so that no check can touch the real store
     async with httpx.AsyncClient() as http:
-        opened: Channel | None = registry.of(source).open_channel(Hub(source, settings, nowhere, http))
+        opened: Channel | None = channel_module(source).open_channel(Hub(source, settings, nowhere, http))
         try:
             yield opened
         except ChannelError as error:

@@ -16,21 +16,12 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, InboxItem, Job, Listener, Message, Session, Thinker, Trigger
 from nightdesk.shared.domain.history import steps, stream
 from nightdesk.shared.domain.work import jobs, sessions
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 
 _RESTORED = "The service was restored from a backup"
 _UNKNOWN = f"{_RESTORED}, so it is not known whether this ran."
-# How the names begin of the cursors from which a channel would fetch old requests, whose keys the store has lost.
-_FORGE = ("repository/", "later/")
-_CURSORS = {
-    "slack": ("since",),
-    "github": _FORGE,
-    "gitlab": _FORGE,
-    "email": ("imap",),
-    "calendar": ("",),
-    "telegram": ("item/",),
-}
 
 
 def id_after_gap(last_id: int) -> int:
@@ -94,8 +85,8 @@ def _fail_requests(tx: Tx) -> int:
 
 def _start_from_now(tx: Tx) -> None:
     """Have channels and thinkers skip what came before now, as on their first start."""
-    for listener in tx.scalars(select(Listener).where(Listener.source.in_(_CURSORS))):
-        stale = _CURSORS[listener.source]
+    for listener in tx.scalars(select(Listener).where(Listener.source.in_(CHANNELS))):
+        stale = CHANNELS[listener.source].reset_on_restore  # the store has lost those requests' keys
         listener.cursors = {name: value for name, value in listener.cursors.items() if not name.startswith(stale)}
     if tx.count(Thinker):
         stream.catch_up(tx)

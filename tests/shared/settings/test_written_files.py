@@ -13,7 +13,6 @@ from nightdesk.daemon.isolation import RefusedError
 from nightdesk.daemon.personal import policy
 from nightdesk.daemon.workspace.project import Project
 from nightdesk.router.agent_files.thinkers import folder
-from nightdesk.router.channels import registry
 from nightdesk.router.decide.replay import run
 from nightdesk.router.intake.filtering import rule_files, slow_rules
 from nightdesk.shared.base import patterns, written_files
@@ -21,6 +20,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.domain.team import agent_files, persona
 from nightdesk.shared.settings import main as settings_file
 from nightdesk.shared.settings import rules as rule_settings
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from tests.cli.command import nightdesk
 from tests.router.agent_files.test_agent_files import DROP_ALL, hear, put
 
@@ -77,7 +77,7 @@ def test_a_rule_that_cannot_match_is_named_and_the_rest_goes_on(world, tmp_path,
 
 
 def test_every_channel_is_a_source_that_rules_know():
-    assert set(registry.SECTIONS) <= set(rule_settings.SOURCES)
+    assert set(CHANNELS) <= set(rule_settings.SOURCES)
 
 
 def test_files_in_other_encodings_or_under_other_names_are_named(world):

@@ -11,7 +11,6 @@ import httpx
 import pytest
 from standardwebhooks import Webhook
 
-from nightdesk.router.channels import registry
 from nightdesk.router.channels.base import (
     ChannelError,
     CredentialsError,
@@ -19,6 +18,7 @@ from nightdesk.router.channels.base import (
     Outgoing,
     UnreadableError,
     UnverifiedError,
+    channel_module,
 )
 from nightdesk.router.channels.forge import git
 from nightdesk.router.channels.hub import Hub
@@ -35,7 +35,7 @@ def using(toml, work=lambda channel: asyncio.sleep(0)):
     async def run():
         ((source, section),) = tomllib.loads(toml).items()
         async with httpx.AsyncClient(trust_env=False) as http:
-            channel = registry.of(source).open_channel(Hub(source, Settings(**{source: section}), None, http))
+            channel = channel_module(source).open_channel(Hub(source, Settings(**{source: section}), None, http))
             try:
                 return await work(channel)
             finally:
