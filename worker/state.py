@@ -89,9 +89,8 @@ def _ask(
     history, events = steps.history(tx, owner), "\n".join(item.line for item in items)
     estimate = estimator.estimate(history, events)
     for_talk = talk.is_only_cause(unread, owner, history, continues=session.continues)
-    granted = budgets.reserve(
-        tx, owner, settings.budget, estimate, session, unasked=session.speculative, overheard=for_talk
-    )
+    payer = replace(budgets.Payer.of(owner, session), overheard=for_talk)
+    granted = budgets.reserve(tx, payer, settings.budget, estimate)
     if not isinstance(granted, Refusal):
         session.state, numbers = "running", [item.id for item in items]
         ask = Ask(history, events, numbers, session.speculative, granted.id, session.model, for_talk)

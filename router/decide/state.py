@@ -34,9 +34,8 @@ def next_batch(
             owners.park(tx, owner, min(filter(None, (due_at, retry_at)), default=None))
         return None
     batch, asked = batches.compose(tx, owner, candidates, estimator.room, settings), any(t.urgent for t in candidates)
-    granted = budgets.reserve(
-        tx, owner, settings.budget, estimator.estimate(batch.history, batch.events), unasked=not asked
-    )
+    estimate = estimator.estimate(batch.history, batch.events)
+    granted = budgets.reserve(tx, budgets.Payer.of(owner, unasked=not asked), settings.budget, estimate)
     if not isinstance(granted, Refusal):
         return replace(batch, usage=granted.id, probe=model_retries.is_worth_a_probe(owner, settings.models.attempts))
     if granted.spent and not asked:  # requests that wait for another try still have their share

@@ -14,14 +14,14 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline, json_lines
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Message, Owner, Session, SessionState, Thread, Trigger
-from nightdesk.shared.domain.calls import model_retries, summarizer
-from nightdesk.shared.domain.work import budgets
-from nightdesk.shared.model.context import NO_HISTORY, size_of
-from nightdesk.shared.model.models import Estimate, Models, Prompt
+from nightdesk.shared.db.schema import Halt, Message, Session, SessionState, Thread, Trigger
+from nightdesk.shared.domain.calls import metered, model_retries, summarizer
+from nightdesk.shared.domain.work.budgets import Payer
+from nightdesk.shared.model.context import size_of
+from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings.main import Settings
-from nightdesk.shared.turns import halt_state
 
 _EPISODES = 60
 _SESSIONS = 5  # of one episode
@@ -72,34 +72,21 @@ async def make(store: Store, models: Models | None, settings: Settings, caller: 
         return recap.model_copy(update={"problem": "no model is ready"})
     system = files(__package__).joinpath("recap.md").read_text("utf-8")
     prompt = Prompt("summary", system, [], summarizer.CONTEXT_TOKENS)
-    estimator = models.estimator(prompt)
-    while size_of(material := _material(ranked)) > estimator.room and len(ranked) > 1:
+    while size_of(material := _material(ranked)) > models.estimator(prompt).room and len(ranked) > 1:
         ranked.pop()
-    usage = await store.write(_reserve, settings, estimator.estimate(NO_HISTORY, material), caller)
-    if isinstance(usage, str):
-        return recap.model_copy(update={"problem": usage})
-    try:
-        reply = (await asyncio.wait_for(models.ask(prompt, NO_HISTORY, material), _SECONDS)).reply
-    except TimeoutError:  # it may have been billed, so its reservation stays spent
-        return recap.model_copy(update={"problem": f"the model did not answer in {_SECONDS} s"})
-    except ModelError as error:
-        await store.write(budgets.settle, usage, error)
-        return recap.model_copy(update={"problem": model_retries.cause_of(error)})
-    await store.write(budgets.settle, usage, reply)
-    return recap.model_copy(update={"text": reply.text} if reply.text else {"problem": "the model's reply was empty"})
-
-
-def _reserve(tx: Tx, settings: Settings, estimate: Estimate, caller: Caller) -> int | str:
-    """Reserve budget for the call. Return the reservation's id, or why there is none."""
-    if halt_state.current(tx):
-        return "all work is halted"
     space, person = (spaces.TEAM, None) if caller.is_operator else (f"private:{caller.name}", caller.name)
-    payer = Owner(id="recap", queue="router", space=space, generation=0)  # never stored, since it takes no turn
-    granted = budgets.reserve(tx, payer, settings.budget, estimate, person=person)
-    if isinstance(granted, budgets.Refusal):
-        return "today's budget is spent"
-    granted.role = "summary"
-    return granted.id
+    payer = Payer("recap", "summary", space, person=person)
+    try:
+        reply = await asyncio.wait_for(metered.ask(store, models, settings.budget, payer, prompt, material), _SECONDS)
+    except TimeoutError:
+        return recap.model_copy(update={"problem": f"the model did not answer in {_SECONDS} s"})
+    if isinstance(reply, Reply):
+        recap.text, recap.problem = reply.text or None, None if reply.text else "the model's reply was empty"
+    elif isinstance(reply, ModelError):
+        recap.problem = model_retries.cause_of(reply)
+    else:
+        recap.problem = "all work is halted" if isinstance(reply, Halt) else "today's budget is spent"
+    return recap
 
 
 def _material(episodes: list[Episode]) -> str:

@@ -127,9 +127,16 @@ class Models:
         dearest = max(provider.prices for provider in self._providers[prompt.chain])
         return CostEstimator(_budget(self.first(prompt), prompt), tokens(prompt.preamble), dearest[0], dearest[1])
 
-    async def ask(self, prompt: Prompt, history: History, events: str) -> Answer:
-        """Ask the model, for a caller that does not try again."""
-        return await self._first(prompt, partial(_ask, Question(prompt, history, events)), Bill())
+    async def ask(self, prompt: Prompt, request: str | list[ChatMessage], history: History) -> Reply | ModelError:
+        """Ask once, for a caller that does not try again. `request` is event lines, or messages to send as they are."""
+        if isinstance(request, str):
+            call = partial(_ask, Question(prompt, history, request))
+        else:
+            call = partial(_complete, Question(prompt, history, ""), Projection(request, 0, None))
+        try:
+            return (await self._first(prompt, call, Bill())).reply
+        except ModelError as error:
+            return error
 
     async def answer(self, question: Question, bill: Bill | None = None) -> Answer:
         """Ask the model, for a caller that tries again. An error says whether the provider fails only this request.
@@ -137,11 +144,6 @@ class Models:
         What is on `bill` already is counted with this call's usage.
         """
         return await self._first(question.prompt, partial(_ask, question), bill or Bill(), probe=question.probe)
-
-    async def converse(self, prompt: Prompt, messages: list[ChatMessage]) -> Reply:
-        """Send messages that belong to no trajectory, exactly as they are, and return the reply."""
-        question, projection = Question(prompt, context.NO_HISTORY, ""), Projection(messages, 0, None)
-        return (await self._first(prompt, partial(_complete, question, projection), Bill())).reply
 
     async def _first(
         self,

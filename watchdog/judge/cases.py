@@ -37,7 +37,6 @@ class Case:
     ref: str
     events: str
     quiet: bool  # it has only been waiting for a job
-    usage: int = 0  # the id of the budget reservation for its call
 
 
 def due(tx: Tx, period: float, space: str | None = None) -> list[Session]:

@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Owner, Session
+from nightdesk.shared.domain.calls import metered
 from nightdesk.shared.domain.history import steps
-from nightdesk.shared.domain.work import budgets
-from nightdesk.shared.model.context import NO_HISTORY
-from nightdesk.shared.model.models import Answer, Models, Prompt
+from nightdesk.shared.domain.work.budgets import Payer
+from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.model.tools import Toolbox, ToolError
 from nightdesk.shared.settings.main import Settings, Watchdog
 from nightdesk.shared.turns import heartbeats, owners
@@ -53,55 +54,43 @@ class JudgeLoop:
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._period, self._caps = models, settings.watchdog.judge_seconds, settings.budget
         self._prompt = prompt()
-        self._estimator = models.estimator(self._prompt)
+        self._room = min(models.estimator(self._prompt).room, CONTEXT_TOKENS) * 3 // 4
 
     async def run(self, turn: Turn) -> None:
         """Judge a few sessions. If there may be more, go to the back of the queue."""
-        opened = await turn.write(self._open_cases)
-        answers = await asyncio.gather(*map(self._ask, opened))
-        await turn.write(_commit, list(zip(opened, answers, strict=True)))
+        opened, payer = await turn.write(self._open_cases)
+        ask = partial(metered.ask, turn, self._models, self._caps, payer, self._prompt)
+        outcomes = await asyncio.gather(*(ask(case.events) for case in opened))
+        await turn.write(_commit, list(zip(opened, outcomes, strict=True)))
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         owners.back_off(tx, owner, self._period)
 
-    def _open_cases(self, tx: Tx, owner: Owner) -> list[Case]:
-        """Return the next cases, with budget reserved. A case that there is no budget for is passed over."""
-        opened, room = [], min(self._estimator.room, CONTEXT_TOKENS) * 3 // 4
-        for session in cases.due(tx, self._period, owner.space)[:_AT_ONCE]:
-            case = cases.open_case(tx, session, self._period, room)
-            granted = budgets.reserve(tx, owner, self._caps, self._estimator.estimate(NO_HISTORY, case.events))
-            if isinstance(granted, budgets.Refusal):
-                cases.apply_verdict(tx, case, None)
-            else:
-                opened.append(replace(case, usage=granted.id))
-        return opened
-
-    async def _ask(self, case: Case) -> Answer | ModelError:
-        try:
-            return await self._models.ask(self._prompt, NO_HISTORY, case.events)
-        except ModelError as error:
-            return error
+    def _open_cases(self, tx: Tx, owner: Owner) -> tuple[list[Case], Payer]:
+        due = cases.due(tx, self._period, owner.space)[:_AT_ONCE]
+        return [cases.open_case(tx, session, self._period, self._room) for session in due], Payer.of(owner)
 
 
-def _commit(tx: Tx, owner: Owner, heard: list[tuple[Case, Answer | ModelError]]) -> None:
-    for case, answer in heard:
-        budgets.settle(tx, case.usage, answer if isinstance(answer, ModelError) else answer.reply)
-        if isinstance(answer, ModelError):
-            log.warning("No verdict on %s: %s", case.ref, answer, extra={"ids": {"session": case.ref}})
-            steps.note(tx, owner, f"No verdict on {case.ref}: {answer}")
+def _commit(tx: Tx, owner: Owner, heard: list[tuple[Case, metered.Outcome]]) -> None:
+    """Act on the verdicts. A case whose call failed, or had no budget, is passed over."""
+    for case, reply in heard:
+        if isinstance(reply, ModelError):
+            log.warning("No verdict on %s: %s", case.ref, reply, extra={"ids": {"session": case.ref}})
+            steps.note(tx, owner, f"No verdict on {case.ref}: {reply}")
+        if not isinstance(reply, Reply):
             cases.apply_verdict(tx, case, None)
             continue
-        steps.record_reply(tx, owner, case.events, answer.reply, None)
-        action = cases.apply_verdict(tx, case, _verdict(answer))
-        for call in answer.reply.calls:
+        steps.record_reply(tx, owner, case.events, reply, None)
+        action = cases.apply_verdict(tx, case, _verdict(reply))
+        for call in reply.calls:
             steps.record_result(tx, owner, call, f"Done about {case.ref}: {action}.")
     owners.reset_failures(owner)
     owners.park(tx, owner, tx.now if len(heard) == _AT_ONCE else None)
 
 
-def _verdict(answer: Answer) -> Verdict | None:
+def _verdict(reply: Reply) -> Verdict | None:
     """Return the reply's verdict. Anything but one well-formed call counts as none."""
     try:
-        return TOOLS.parse(answer.reply.calls[0]) if len(answer.reply.calls) == 1 else None
+        return TOOLS.parse(reply.calls[0]) if len(reply.calls) == 1 else None
     except ToolError:
         return None

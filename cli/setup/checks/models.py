@@ -127,18 +127,17 @@ async def _try(provider: Provider, prompt: Prompt) -> FaultError | None:
     if models.estimator(prompt).room < _LEAST_ROOM:
         detail = f"The prompt and tools take {tokens(prompt.preamble):,} tokens, which leaves no room in its window."
         return FaultError(detail, "Give the model a larger window, and set context_tokens to it.")
-    ask, events = partial(models.ask, prompt), json_lines(_TASKS[prompt.role])
-    history = History([], prompt.role == "worker", Window(), 0)
-    try:
-        reply = (await ask(history, events)).reply
+    events, history = json_lines(_TASKS[prompt.role]), History([], prompt.role == "worker", Window(), 0)
+    reply = await models.ask(prompt, events, history)
+    if isinstance(reply, Reply):
         if fault := _fault(prompt, reply):
             return fault
         if prompt.role in ("router", "worker"):
             data = asdict(reply)
             steps = [Step(id=1, type="events", content=events), Step(id=2, type="reply", content=reply.text, data=data)]
             steps += [Step(id=3, type="result", content="ready") for _ in reply.calls]
-            await ask(replace(history, steps=steps), "")
-    except ModelError as error:
+            reply = await models.ask(prompt, "", replace(history, steps=steps))
+    if isinstance(error := reply, ModelError):
         detail = str(error).removeprefix(f"{provider.name}: ")
         if error.cause:
             what, remedy = REMEDIES[error.cause]

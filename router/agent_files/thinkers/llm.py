@@ -8,12 +8,15 @@ from nightdesk.router.agent_files.thinkers.words import Arguments
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean, tokens
-from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Owner
-from nightdesk.shared.domain.work import budgets, sessions
-from nightdesk.shared.model.context import NO_HISTORY, ChatMessage
-from nightdesk.shared.model.models import Estimate, Models, Prompt
+from nightdesk.shared.db.database import Store
+from nightdesk.shared.db.schema import Halt
+from nightdesk.shared.domain.calls import metered
+from nightdesk.shared.domain.work import sessions
+from nightdesk.shared.domain.work.budgets import Payer
+from nightdesk.shared.model.context import ChatMessage
+from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Budget
 
@@ -49,20 +52,10 @@ async def ask(store: Store, models: Models, caps: Budget, name: str, prompt: Pro
     estimator, text = models.estimator(prompt), "\n".join(message["content"] for message in said)
     if tokens(text) > estimator.room:
         raise UserError(f"the prompt is about {tokens(text):,} tokens, and the model has room for {estimator.room:,}")
-    usage = await store.write(_reserve, name, caps, estimator.estimate(NO_HISTORY, text))
-    try:
-        reply = await models.converse(prompt, said)
-    except ModelError as error:
-        await store.write(budgets.settle, usage, error)
-        raise UserError(f"the model failed: {error}") from None
-    await store.write(budgets.settle, usage, reply)
+    payer = Payer(sessions.THINKER + name, "thinker", spaces.TEAM, unasked=True)
+    reply = await metered.ask(store, models, caps, payer, prompt, said)
+    if isinstance(reply, ModelError):
+        raise UserError(f"the model failed: {reply}")
+    if not isinstance(reply, Reply):
+        raise UserError("all work is halted" if isinstance(reply, Halt) else "today's budget for unasked work is spent")
     return reply.text
-
-
-def _reserve(tx: Tx, name: str, caps: Budget, estimate: Estimate) -> int:
-    payer = Owner(id=sessions.THINKER + name, queue="router", space=spaces.TEAM, generation=0)
-    granted = budgets.reserve(tx, payer, caps, estimate, unasked=True)
-    if isinstance(granted, budgets.Refusal):
-        raise UserError("today's budget for unasked work is spent")
-    granted.role = "thinker"
-    return granted.id

@@ -1,6 +1,5 @@
 """One idle wake: show the light model the goals and the latest events, and carry out what it decides."""
 
-from dataclasses import dataclass
 from importlib.resources import files
 
 from sqlalchemy import select
@@ -12,12 +11,12 @@ from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.text import Event, headline, json_lines, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Owner, Session, Trigger
+from nightdesk.shared.domain.calls import metered
 from nightdesk.shared.domain.history import steps, stream
 from nightdesk.shared.domain.team import memories, schedules
 from nightdesk.shared.domain.team.persona import PromptBuilder
-from nightdesk.shared.domain.work import budgets
-from nightdesk.shared.model.context import NO_HISTORY
-from nightdesk.shared.model.models import CostEstimator, Models, Prompt
+from nightdesk.shared.domain.work.budgets import Payer
+from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.model.tools import ToolError
@@ -31,12 +30,6 @@ _SESSIONS = 10
 _MEMORIES = 30
 
 
-@dataclass(frozen=True)
-class Wake:
-    events: str
-    usage: int
-
-
 class IdleLoop:
     queue: Queue = "idle"
 
@@ -48,37 +41,27 @@ class IdleLoop:
         )
 
     async def run(self, turn: Turn) -> None:
-        prompt, estimator = await turn.write(lambda tx, owner: self._prompt_builder.read(tx))
-        if wake := await turn.write(begin, self._settings, estimator):
-            reply: Reply | ModelError
-            try:
-                reply = (await self._models.ask(prompt, NO_HISTORY, wake.events)).reply
-            except ModelError as error:
-                reply = error
-            await turn.write(commit, wake, reply, self._settings)
+        prompt, events, payer = await turn.write(self._begin)
+        reply = await metered.ask(turn, self._models, self._settings.budget, payer, prompt, events) if events else None
+        await turn.write(_commit, events, reply, self._settings)
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         owners.back_off(tx, owner, self._settings.idle.longest_seconds)
 
-
-def begin(tx: Tx, owner: Owner, settings: Settings, estimator: CostEstimator) -> Wake | None:
-    """Prepare a model call, or park and return None if the Router has work, nothing happened or a limit is reached."""
-    busy = tx.count(Trigger, Trigger.state == "pending", Trigger.space == spaces.TEAM)
-    events = "" if busy else _events(tx, settings, min(estimator.room, CONTEXT_TOKENS))
-    if events and acts.use_allowance(tx, "calls", settings.idle.daily_calls):
-        granted = budgets.reserve(tx, owner, settings.budget, estimator.estimate(NO_HISTORY, events), unasked=True)
-        if not isinstance(granted, budgets.Refusal):
-            return Wake(events, granted.id)
-    idle_clock.rest(tx, owner, settings.idle)
-    return None
+    def _begin(self, tx: Tx, owner: Owner) -> tuple[Prompt, str, Payer]:
+        """Prepare a call. It has no events if the Router has work, nothing happened, or the day's calls are used up."""
+        prompt, estimator = self._prompt_builder.read(tx)
+        busy = tx.count(Trigger, Trigger.state == "pending", Trigger.space == spaces.TEAM)
+        events = "" if busy else _events(tx, self._settings, min(estimator.room, CONTEXT_TOKENS))
+        allowed = events and acts.use_allowance(tx, "calls", self._settings.idle.daily_calls)
+        return prompt, events if allowed else "", Payer.of(owner, unasked=True)
 
 
-def commit(tx: Tx, owner: Owner, wake: Wake, reply: Reply | ModelError, settings: Settings) -> None:
-    budgets.settle(tx, wake.usage, reply)
+def _commit(tx: Tx, owner: Owner, events: str, reply: metered.Outcome | None, settings: Settings) -> None:
     if isinstance(reply, ModelError):
         steps.note(tx, owner, f"Model call failed: {reply}")
-    elif reply.calls:  # an empty wake would store the same events over and over
-        steps.record_reply(tx, owner, wake.events, reply, None)
+    elif isinstance(reply, Reply) and reply.calls:  # an empty wake would store the same events over and over
+        steps.record_reply(tx, owner, events, reply, None)
         for call in reply.calls:
             try:
                 result = acts.carry_out(tx, acts.TOOLS.parse(call), settings)

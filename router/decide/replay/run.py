@@ -15,16 +15,17 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Owner, Session, Trigger
+from nightdesk.shared.db.schema import Halt, Trigger
+from nightdesk.shared.domain.calls import metered
 from nightdesk.shared.domain.team import persona
-from nightdesk.shared.domain.team.persona import Changes, PromptBuilder
-from nightdesk.shared.domain.work import budgets
-from nightdesk.shared.model.models import Models, Prompt
+from nightdesk.shared.domain.team.persona import Changes
+from nightdesk.shared.domain.work.budgets import Payer, Refusal
+from nightdesk.shared.model.models import Models
 from nightdesk.shared.model.provider import ModelError
+from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Model, Settings
 from nightdesk.shared.settings.rules import Rule
-from nightdesk.shared.turns import halt_state
 
 _PAGE = 250
 
@@ -94,17 +95,13 @@ class Replay:
             request = await own.read(recorded.request, number, self._dropped)
             if not any(trigger.ref in self._heard for trigger in request.triggers):  # a look-up, or a correction
                 continue
-            if isinstance(ready := await own.write(self._reserve, prompt_builder, space, request), str):
-                report.stopped = ready
+            prompt, _ = await own.read(prompt_builder.read, {} if spaces.is_public(space) else self._prompts)
+            payer = Payer("replay", "replay", space, session_id=self._payer, unasked=True)
+            caps = self._settings.budget
+            reply = await metered.ask(own, models, caps, payer, prompt, request.events, request.history)
+            if not isinstance(reply, Reply):
+                report.stopped = _why_stopped(reply)
                 return
-            prompt, usage = ready
-            try:
-                reply = (await models.ask(prompt, request.history, request.events)).reply
-            except ModelError as error:
-                await own.write(budgets.settle, usage, error)
-                report.stopped = f"the model failed: {headline(str(error), 300)}"
-                return
-            await own.write(budgets.settle, usage, reply)
             report.calls, report.usd = report.calls + 1, report.usd + reply.cost_usd
             report.tokens += reply.usage["input_tokens"] + reply.usage["output_tokens"]
             for trigger in (trigger for trigger in request.triggers if self._heard.pop(trigger.ref, None)):
@@ -115,21 +112,11 @@ class Replay:
                     report.differences.append(Difference.of(trigger, before, after, words=words))
         yield Progress(stage="model calls", done=len(batches), total=len(batches))
 
-    def _reserve(
-        self, tx: Tx, prompt_builder: PromptBuilder, space: str, request: recorded.Request
-    ) -> tuple[Prompt, int] | str:
-        """Reserve budget, or return why not. It counts as unasked work, so it never uses up what requests need."""
-        if halt_state.current(tx):
-            return "all work is halted"
-        prompt, estimator = prompt_builder.read(tx, {} if spaces.is_public(space) else self._prompts)
-        nobody = Owner(id="replay", queue="router", space=space, generation=0)
-        payer = tx.get(Session, self._payer) if self._payer else None
-        estimate = estimator.estimate(request.history, request.events)
-        granted = budgets.reserve(tx, nobody, self._settings.budget, estimate, payer, unasked=True)
-        if isinstance(granted, budgets.Refusal):
-            return f"its share of the {granted.cap.replace('_', ' ')} budget is spent"
-        granted.role = "replay"
-        return prompt, granted.id
+
+def _why_stopped(outcome: ModelError | Refusal | Halt) -> str:
+    if isinstance(outcome, Refusal):
+        return f"its share of the {outcome.cap.replace('_', ' ')} budget is spent"
+    return "all work is halted" if isinstance(outcome, Halt) else f"the model failed: {headline(str(outcome), 300)}"
 
 
 def _chain(settings: Settings, name: str | None) -> list[Model]:

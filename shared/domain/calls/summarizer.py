@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files
 
 from nightdesk.shared.base.text import clip
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Session
+from nightdesk.shared.domain.calls import metered
 from nightdesk.shared.domain.history import summaries
-from nightdesk.shared.domain.work import budgets
+from nightdesk.shared.domain.work.budgets import Payer
 from nightdesk.shared.model import tiers
-from nightdesk.shared.model.context import NO_HISTORY
 from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.replies import Reply
@@ -49,31 +50,14 @@ class Summarizer:
         return tiers.render(await turn.write(summaries.lines, blocks), tokens)
 
     async def _make(self, turn: Turn, block: Block) -> bool:
-        if not (begun := await turn.write(self._begin, block)):
-            return False
-        reply: Reply | ModelError
-        try:
-            reply = (await self._models.ask(self._prompt, NO_HISTORY, begun[0])).reply
-        except ModelError as error:
-            reply = error
-            log.warning("%s: no summary was made: %s", turn.lease.owner, error)
-        return await turn.write(_end, block, begun[1], reply)
+        material, payer = await turn.write(self._begin, block)
+        reply = await metered.ask(turn, self._models, self._caps, payer, self._prompt, material)
+        if isinstance(reply, ModelError):
+            log.warning("%s: no summary was made: %s", turn.lease.owner, reply)
+        if text := reply.text if isinstance(reply, Reply) else "":
+            await turn.write(summaries.save, block, clip(text, _LONGEST_CHARS))
+        return bool(text)
 
-    def _begin(self, tx: Tx, owner: Owner, block: Block) -> tuple[str, int] | None:
-        material = summaries.material(tx, owner, block, self._estimator.room * 2)
-        session = tx.find(Session, owner.id)
-        estimate = self._estimator.estimate(NO_HISTORY, material)
-        granted = budgets.reserve(
-            tx, owner, self._caps, estimate, session, unasked=bool(session and session.speculative)
-        )
-        if isinstance(granted, budgets.Refusal):
-            return None
-        granted.role = "summary"
-        return material, granted.id
-
-
-def _end(tx: Tx, owner: Owner, block: Block, usage: int, reply: Reply | ModelError) -> bool:
-    budgets.settle(tx, usage, reply)
-    if text := reply.text if isinstance(reply, Reply) else "":
-        summaries.save(tx, owner, block, clip(text, _LONGEST_CHARS))
-    return bool(text)
+    def _begin(self, tx: Tx, owner: Owner, block: Block) -> tuple[str, Payer]:
+        payer = replace(Payer.of(owner, tx.find(Session, owner.id)), role="summary")
+        return summaries.material(tx, owner, block, self._estimator.room * 2), payer

@@ -28,6 +28,27 @@ _DAY_SECONDS = 86400
 
 
 @dataclass(frozen=True)
+class Payer:
+    """Whose budgets a model call counts against."""
+
+    name: str  # of the owner whose turn makes the call, or of whatever makes it outside a turn
+    role: str  # as `nightdesk usage` lists it
+    space: str
+    generation: int = 0
+    session_id: int | None = None
+    person: str | None = None  # who pays when no session does
+    unasked: bool = False
+    overheard: bool = False  # it only reads talk, so it leaves requests a share of the session's own cap too
+
+    @classmethod
+    def of(cls, owner: Owner, session: Session | None = None, *, unasked: bool = False) -> "Payer":
+        unasked |= bool(session and session.speculative)
+        return cls(
+            owner.id, owner.queue, owner.space, owner.generation, session.id if session else None, unasked=unasked
+        )
+
+
+@dataclass(frozen=True)
 class Refusal:
     cap: str  # "daily", "person_daily" or "session"
     spent: bool  # if not, it is only calls in flight that fill the cap, and they may yet cost less
@@ -43,30 +64,16 @@ def tally(tx: Tx, day: str, scope: str) -> Tally:
     return row or tx.insert(Tally(day=day, scope=scope, usd=0, tokens=0, unpriced_tokens=0, messages=0))
 
 
-def reserve(
-    tx: Tx,
-    owner: Owner,
-    caps: Budget,
-    estimate: Estimate,
-    session: Session | None = None,
-    *,
-    unasked: bool = False,
-    person: str | None = None,
-    overheard: bool = False,
-) -> Usage | Refusal:
-    """Reserve a call's estimated cost, or return which cap refuses it.
-
-    `person` pays for a call that belongs to no session. A call that only reads `overheard` talk leaves a share of each
-    cap for requests, the session's own cap too.
-    """
-    usage = Usage(day=today(tx), space=owner.space, role=owner.queue, owner_id=owner.id, generation=owner.generation)
-    usage.person = person
-    if session := session and session.root:
+def reserve(tx: Tx, payer: Payer, caps: Budget, estimate: Estimate) -> Usage | Refusal:
+    """Reserve a call's estimated cost, or return which cap refuses it."""
+    usage = Usage(day=today(tx), space=payer.space, role=payer.role, owner_id=payer.name, generation=payer.generation)
+    usage.person = payer.person
+    if session := tx.get_one(Session, payer.session_id).root if payer.session_id else None:
         usage.person, usage.session_id = session.requester, session.id
-    share = LOW_PRIORITY_SHARE if unasked or overheard or spaces.is_public(owner.space) else 1
+    share = LOW_PRIORITY_SHARE if payer.unasked or payer.overheard or spaces.is_public(payer.space) else 1
     tallies = _tallies(tx, usage)
     for cap, row in tallies.items():
-        scale = session.allowances * (share if overheard else 1) if session and cap == "session" else share
+        scale = session.allowances * (share if payer.overheard else 1) if session and cap == "session" else share
         if _is_full(caps, cap, scale, row, []):
             spent = _is_full(caps, cap, scale, row, _in_flight(tx, usage, cap))
             _wake_next(tx, tallies.values() if spent else [])
@@ -74,7 +81,8 @@ def reserve(
     usage.tokens, usage.usd, usage.priced = estimate.tokens, estimate.usd or 0, estimate.usd is not None
     _count(usage, tallies, 1)
     _wake_next(tx, [row for cap, row in tallies.items() if row.awaited and not _is_full(caps, cap, 1, row, [])])
-    owner.held_by = None
+    if owner := tx.get(Owner, payer.name):
+        owner.held_by = None
     return tx.insert(usage)
 
 

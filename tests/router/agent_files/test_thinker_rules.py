@@ -1,8 +1,10 @@
 """When thinkers are woken and what their commands may do, on real transactions. The test plays the machine."""
 
+import asyncio
 import json
 import re
 import secrets
+from functools import partial
 
 import pytest
 
@@ -17,9 +19,10 @@ from nightdesk.shared.db.schema import Job, Message, Session, StreamStep, Thinke
 from nightdesk.shared.domain.history import stream
 from nightdesk.shared.domain.team import agent_files, memories
 from nightdesk.shared.domain.work import halt, messages, sessions
-from nightdesk.shared.model.models import Estimate
+from nightdesk.shared.model.models import CostEstimator
 from nightdesk.shared.settings.main import Budget, Thinkers
 from tests.promises.test_state_machine import SETTINGS, VAULT
+from tests.support.in_process import PricedModels, WorldStore
 
 
 class Desk:
@@ -205,9 +208,11 @@ def test_replies_and_model_calls_stop_at_the_caps_on_unasked_work(world):
     with pytest.raises(UserError, match="limit on unasked messages"):
         desk.run(*reply)
     assert [(message.thread.name, message.text) for message in world.rows(Message)] == [("main", "hi")]
-    world.write(llm._reserve, "one", caps, Estimate(800, None))
+    models, said = PricedModels(world, CostEstimator(1000), 800), [{"role": "user", "content": "Well?"}]
+    ask = partial(llm.ask, WorldStore(world), models, caps, "one", None, said)
+    assert asyncio.run(ask()) == "Well."
     with pytest.raises(UserError, match="budget for unasked work"):
-        world.write(llm._reserve, "one", caps, Estimate(1, None))
+        asyncio.run(ask())
 
 
 def test_a_private_memory_is_out_of_reach(world):

@@ -1,8 +1,8 @@
 """Thinking while idle. A day is played on the real transactions, with a clock that the test moves."""
 
+import asyncio
 import json
 import re
-from dataclasses import replace
 from itertools import pairwise
 
 from nightdesk.bench.model import call
@@ -15,6 +15,7 @@ from nightdesk.shared.domain.team import memories
 from nightdesk.shared.model.models import CostEstimator
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
+from tests.support.in_process import PricedModels, WorldTurn
 from tests.support.paths import ROOT
 from tests.support.scripts import Gate, done, route
 
@@ -25,18 +26,13 @@ PRICED = CostEstimator(6000, 500, 1e-6, 5e-6)
 
 def play(world, seconds, calls=(), settings=ON):
     """Returns the time of each model call, and what it was shown. Each costs a cent."""
-    end, wakes = world.now + seconds, []
-    while (due := world.rows(Owner, Owner.id == owners.IDLE.name(spaces.TEAM))[0].due_at) < end:
+    end, name = world.now + seconds, owners.IDLE.name(spaces.TEAM)
+    models = PricedModels(world, PRICED, 1000, calls)
+    while (due := world.rows(Owner, Owner.id == name)[0].due_at) < end:
         world.now = due
-        world.write(owners.claim, owners.IDLE.name(spaces.TEAM), "test", 15)
-        if wake := world.write(lambda tx: loop.begin(tx, owners.IDLE.of(tx, spaces.TEAM), settings, PRICED)):
-            reply = replace(world.answer(calls).reply, usage={"input_tokens": 1000}, cost_usd=0.01)
-            world.write(
-                lambda tx, *more: loop.commit(tx, owners.IDLE.of(tx, spaces.TEAM), *more), wake, reply, settings
-            )
-            wakes.append((due, wake.events))
+        asyncio.run(loop.IdleLoop(models, settings).run(WorldTurn(world, name)))
     world.now = end
-    return wakes
+    return models.asked
 
 
 def begin(world, goal="Keep the build green"):

@@ -1,6 +1,8 @@
 """Memory and recall as the Router and Workers use them."""
 
+import asyncio
 import json
+from datetime import UTC, datetime
 from itertools import pairwise
 
 import pytest
@@ -9,6 +11,8 @@ from nightdesk.bench.model import call
 from nightdesk.router.access.people import Caller
 from nightdesk.router.decide import batch, remembering
 from nightdesk.router.decide.decision import MAX_RECALLS
+from nightdesk.router.intake import pipeline
+from nightdesk.router.intake.incoming import Incoming
 from nightdesk.router.search import recap
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import json_lines, tokens
@@ -16,10 +20,11 @@ from nightdesk.shared.db.schema import Memory, Trigger
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team import memories
 from nightdesk.shared.model.context import Reader, project
-from nightdesk.shared.model.models import Estimate
+from nightdesk.shared.model.models import CostEstimator
 from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
+from tests.support.in_process import PricedModels, WorldStore
 from tests.support.scripts import done, play, requests_of, route, team
 from tests.support.service import eventually
 
@@ -201,8 +206,13 @@ def test_the_router_is_told_once_of_a_memory_that_was_edited_or_deleted(world):
 def test_a_recap_counts_against_its_callers_budget(world):
     settings = Settings.model_validate({"budget": {"person_daily_tokens": 1000}})
 
+    models, period = PricedModels(world, CostEstimator(1000), 1000), recap.Period(since=datetime.fromtimestamp(0, UTC))
+    world.write(pipeline.accept, Incoming("api", "team", "main", "member-1", "member", "Hello", True), settings)
+    world.now += 1
+
     def ask(name):
         caller = Caller(name, Audience.of_person(name, []))
-        return world.write(recap._reserve, settings, Estimate(1000, None), caller)
+        made = asyncio.run(recap.make(WorldStore(world), models, settings, caller, period))
+        return made.text or made.problem
 
-    assert [ask("member-1"), ask("member-1"), ask("member-2")] == [1, "today's budget is spent", 2]
+    assert [ask("member-1"), ask("member-1"), ask("member-2")] == ["Well.", "today's budget is spent", "Well."]
