@@ -1,12 +1,11 @@
 """A session's turn: read the inbox, call the model, commit, wait for quick jobs, repeat or park."""
 
-import asyncio
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files
 
 from nightdesk.shared.base.broker import Queue
-from nightdesk.shared.db.database import Store, Tx
+from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Owner
 from nightdesk.shared.domain.calls.summarizer import Summarizer
 from nightdesk.shared.domain.team.persona import PromptBuilder
@@ -16,7 +15,7 @@ from nightdesk.shared.model.models import CostEstimator, Models, Prompt, Questio
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
-from nightdesk.shared.turns import heartbeats, owners
+from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
 from nightdesk.worker import state
 from nightdesk.worker.tools import forge
@@ -70,10 +69,3 @@ class WorkerLoop:
 
 def _content(tx: Tx, owner: Owner, ref: str) -> bytes:
     return file.content if (file := tx.find(File, ref)) else b""
-
-
-async def keep_beating(store: Store, lease_seconds: float) -> None:
-    """Keep recording a heartbeat, so that routers know that there is a worker to run a task."""
-    while True:
-        await store.write(heartbeats.beat, "worker")
-        await asyncio.sleep(lease_seconds / 3)

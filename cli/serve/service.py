@@ -4,8 +4,9 @@ import asyncio
 import os
 import secrets
 import socket
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -18,23 +19,14 @@ from nightdesk.cli import folder
 from nightdesk.cli.serve import child, connections, probes
 from nightdesk.cli.serve.server import Server, local_url
 from nightdesk.cli.terminal import local_user
+from nightdesk.router import process as router
 from nightdesk.router.access import sign_in
 from nightdesk.router.access.tokens import digest
 from nightdesk.router.access.vault import Vault
-from nightdesk.router.agent_files import agent_folder
-from nightdesk.router.agent_files.proposals.service_jobs import Proposals
 from nightdesk.router.agent_files.thinkers.calls import Calls
-from nightdesk.router.agent_files.thinkers.loop import keep_thinking
 from nightdesk.router.channels.running import Channels
-from nightdesk.router.decide import loop as router
-from nightdesk.router.decide.idle.loop import IdleLoop
-from nightdesk.router.intake import idle_clock, reminders
+from nightdesk.router.intake import idle_clock
 from nightdesk.router.machines import registry
-from nightdesk.router.outbox import sender
-from nightdesk.router.outbox.api_channel import ApiChannel
-from nightdesk.router.search import index
-from nightdesk.router.service_jobs import loop as service_jobs
-from nightdesk.router.service_jobs.mcp.loop import McpLoop
 from nightdesk.router.web.app import create_app
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
@@ -48,14 +40,14 @@ from nightdesk.shared.db.migrate import migrate
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
-from nightdesk.shared.turns.background import keep_going
-from nightdesk.shared.turns.runner import Loop, Turns
+from nightdesk.shared.turns import halt_state, heartbeats
+from nightdesk.shared.turns.background import Work, periodic
+from nightdesk.shared.turns.runner import Turns
 from nightdesk.watchdog.judge import loop as judge
 from nightdesk.watchdog.sweep import sweeper
 from nightdesk.worker import loop as worker
 
 Part = Literal["router", "worker", "watchdog"]
-Work = Coroutine[None, None, None]
 
 
 class Process:
@@ -103,7 +95,7 @@ class Process:
                     await server.until_signalled(listener, lambda: self._turns.drain(seconds))
                     for task in background:
                         task.cancel()
-            await asyncio.sleep(0)  # lets the last transactions' rings reach the broker
+            await asyncio.sleep(0)  # lets the last transactions' enqueues reach the broker
             await self._broker.flush()
         finally:
             self._store.close()
@@ -121,14 +113,14 @@ class Process:
 
     async def _router(self, client: httpx.AsyncClient) -> tuple[FastAPI, list[Work]]:
         """Return the router's HTTP app, and the background work of a router that needs no model."""
-        settings, store, serve = self._settings, self._store, self._serve
+        settings, store = self._settings, self._store
         token = folder.secret(self._data, folder.TOKEN, settings.api_token, keep=True)  # local clients read it there
         vault = Vault(folder.secret(self._data, folder.SECRET_KEY, settings.secret_key, keep=False))
         await store.read(vault.check)
         await store.write(idle_clock.start, settings.idle)
         if self._local:
             self._first_page = login.link_path(await store.write(sign_in.issue, "link", digest(token), local_user()))
-        channels, mcp = Channels(settings, store, client), McpLoop(settings, vault)
+        channels = Channels(settings, store, client)
         service = Service(
             store,
             self._broker,
@@ -141,52 +133,38 @@ class Process:
             self._thinkers,
             lambda: self._models,
         )
-        return create_app(service, connections.most()), [
-            serve(sender.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home), sender.SLOTS),
-            serve(
-                service_jobs.ServiceJobLoop(channels.forges, vault, Proposals(self._data, settings).kinds),
-                service_jobs.SLOTS,
-            ),
-            serve(mcp, mcp.slots),
-            keep_going(channels.run, self._holder),
-            keep_going(agent_folder.keep_copying, store, self._data),
-            keep_going(keep_thinking, store, self._broker, settings),
-            keep_going(index.keep_up, store),
-            keep_going(reminders.keep_time, store, self._broker, settings),
-        ]
-
-    def _serve(self, loop: Loop, slots: int) -> Work:
-        return keep_going(self._turns.serve, loop, slots)
+        return create_app(service, connections.most()), router.work(service, channels, self._turns, self._data, client)
 
     def _model_problem(self) -> str | None:
         return None if self._loaded else LOADING if self._chains else roles.NO_MODEL
 
     def _work(self, url: str) -> list[Work]:
-        settings = self._settings
-        work: list[Work] = [keep_going(self._broker.run), keep_going(self._turns.keep_leases)]
+        settings, broker, often = self._settings, self._broker, self._settings.watchdog.lease_seconds / 3
+        work: list[Work] = [periodic("The broker", broker.run)]
+        work.append(periodic("Renewing leases", self._turns.renew_leases, often, broker.subscribe(halt_state.TOPIC)))
         if self._chains:  # with no model there are no turns to take, and triggers stay pending
             work.append(self._run_model_loops())
         if "router" in self._parts or "watchdog" in self._parts:
-            work.append(keep_going(sweeper.sweep, self._store, self._broker, settings))
+            work.append(periodic("The sweep", partial(sweeper.sweep, self._store, broker, settings), often))
         if self._local and self._pool_token:
-            work.append(
-                keep_going(child.keep_running, url, self._pool_token, self._data, self._local, settings.sandbox)
-            )
+            daemon = partial(child.keep_running, url, self._pool_token, self._data, self._local, settings.sandbox)
+            work.append(periodic("Running the daemon", daemon))
         return work
 
     async def _run_model_loops(self) -> None:
-        settings, serve = self._settings, self._serve
+        settings, store, turns = self._settings, self._store, self._turns
         models = self._models = await Models.load(self._chains)
         self._thinkers.use(models)
+        work = router.model_work(models, settings, turns) if "router" in self._parts else []
+        if "worker" in self._parts:
+            beat = partial(store.write, heartbeats.beat, "worker")  # tells routers that there is a worker
+            work.append(periodic("The heartbeat", beat, settings.watchdog.lease_seconds / 3))
+            work.append(turns.serve(worker.WorkerLoop(models, settings), settings.worker.slots))
+        if "watchdog" in self._parts:
+            work.append(turns.serve(judge.JudgeLoop(models, settings), judge.SLOTS))
+            wake = partial(judge.wake_judges, store, settings.watchdog)
+            work.append(periodic("Waking the judge", wake, min(settings.watchdog.judge_seconds / 4, 15)))
         async with asyncio.TaskGroup() as tasks:
-            if "router" in self._parts:
-                tasks.create_task(serve(router.RouterLoop(models, settings), router.SLOTS))
-                if settings.idle.enabled:
-                    tasks.create_task(serve(IdleLoop(models, settings), 1))
-            if "worker" in self._parts:
-                tasks.create_task(serve(worker.WorkerLoop(models, settings), settings.worker.slots))
-                tasks.create_task(keep_going(worker.keep_beating, self._store, settings.watchdog.lease_seconds))
-            if "watchdog" in self._parts:
-                tasks.create_task(serve(judge.JudgeLoop(models, settings), judge.SLOTS))
-                tasks.create_task(keep_going(judge.keep_watch, self._store, settings.watchdog))
+            for each in work:
+                tasks.create_task(each)
             self._loaded = True

@@ -11,6 +11,7 @@ from nightdesk.router.intake.filtering import rule_files
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Store
 from nightdesk.shared.domain.team import agent_files, persona, skills
+from nightdesk.shared.turns.background import periodic
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,9 @@ Listing = dict[str, tuple[int, int, int]]  # each path's size, time of change an
 async def keep_copying(store: Store, data: Path) -> None:
     """Copy the files at each change. A router whose data folder has none of the folders leaves that to others."""
     copied: Listing | None = None
-    while True:
+
+    async def tick() -> None:
+        nonlocal copied
         listing = await asyncio.to_thread(_list, data)
         if listing != copied and (copied or any((data / name).is_dir() for name in FOLDERS)):
             await store.write(agent_files.replace, await asyncio.to_thread(_read, data, listing))
@@ -37,7 +40,8 @@ async def keep_copying(store: Store, data: Path) -> None:
                     log.warning("The skill %s is broken: %s", skill.name, skill.faults[0])
             for problem in await store.read(lambda tx: [*rule_files.problems(tx), *persona.problems(tx)]):
                 log.warning("%s", problem)
-        await asyncio.sleep(_LOOK_SECONDS)
+
+    await periodic("Copying the agent files", tick, _LOOK_SECONDS)
 
 
 def contents(data: Path) -> dict[str, tuple[bytes, bool]]:

@@ -7,7 +7,6 @@ from sqlalchemy import ColumnElement, func, select
 
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
-from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Schedule
 from nightdesk.shared.domain.team import schedules
@@ -18,15 +17,13 @@ LATEST_SECONDS = 3600  # a repeating one that is later than this is missed
 _RECORDED = 20  # missed times of one schedule that are recorded one by one
 
 
-async def keep_time(store: Store, broker: Broker, settings: Settings) -> None:
-    with broker.subscribe(schedules.TOPIC) as wakeup:
-        while True:
-            due, left = await store.read(_due)
-            for number in due:
-                with surviving(f"The schedule {Schedule.ref_of(number)}"):  # one that fails holds up no other
-                    await store.write(fire, settings, Schedule.id == number)
-            # A lease is how soon a jump of the clock is noticed. One that has just fired may be the next.
-            await wakeup.next(min(left, settings.watchdog.lease_seconds, 1 if due else inf))
+async def fire_due(store: Store, settings: Settings) -> float:
+    """Fire the schedules that are due, and return the seconds until the next may be."""
+    due, left = await store.read(_due)
+    for number in due:
+        with surviving(f"The schedule {Schedule.ref_of(number)}"):  # one that fails holds up no other
+            await store.write(fire, settings, Schedule.id == number)
+    return min(left, 1 if due else inf)  # one that has just fired may be the next
 
 
 def fire(tx: Tx, settings: Settings, *only: ColumnElement[bool]) -> None:

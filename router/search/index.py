@@ -3,7 +3,6 @@
 No step waits for it. Routers bring it up to date before a search, and in the background, where it gives way to a rush.
 """
 
-import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Former, IndexMark, Message, Passage, Step, Trigger
 from nightdesk.shared.domain.calls import withholding
 
-_EVERY_SECONDS = 5
+EVERY_SECONDS = 5
 _BEFORE_A_SEARCH_SECONDS = 5
 _AT_ONCE = 200  # rows, or passages: what one transaction adds while it holds the store's write lock
 # Talk goes first, so that of two passages with the same words the earlier is the original.
@@ -35,9 +34,7 @@ class _Prepared:
 
 
 async def keep_up(store: Store) -> None:
-    while True:
-        await asyncio.sleep(_EVERY_SECONDS)
-        await catch_up(store, _EVERY_SECONDS / 2, giving_way=True)
+    await catch_up(store, EVERY_SECONDS / 2, giving_way=True)
 
 
 async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, giving_way: bool = False) -> bool:

@@ -54,6 +54,11 @@ class Store:
         """Whether the last write found the database away or locked."""
         return self._outages.stop_writes
 
+    @property
+    def uptime(self) -> float:
+        """The seconds since this process started, or since its last outage of the database."""
+        return time.monotonic() - self._outages.up_since
+
     def seen_by(self, audience: Audience | None) -> "Store":
         """Return a view of the store in which every query sees only the audience's spaces."""
         view = copy.copy(self)

@@ -31,6 +31,7 @@ class Outages:
         self._engine = engine
         self._failed: dict[bool, tuple[float, BaseException]] = {}  # when and why, by whether it was a write
         self._changing = threading.Lock()
+        self.up_since = time.monotonic()
 
     @property
     def stop_writes(self) -> bool:
@@ -62,6 +63,7 @@ class Outages:
 
     def _note(self, write: bool, cause: BaseException | None) -> None:
         with self._changing:
+            self.up_since = time.monotonic()
             if cause:
                 if not self._failed:
                     log.warning("Work is waiting for the database: %s", headline(str(cause), 200))

@@ -2,20 +2,21 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
-from typing import ParamSpec
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from sqlalchemy.exc import DBAPIError
 
+from nightdesk.shared.base.broker import Signal
 from nightdesk.shared.db.outage import OutageError
 
 log = logging.getLogger(__name__)
 
-P = ParamSpec("P")
+Work = Coroutine[None, None, None]
 
-_RESTART_SECONDS = 1
+_RETRY_SECONDS = 1
 _REPEAT_SECONDS = 300
 
 _told: dict[tuple[str, type], float] = {}
@@ -40,11 +41,21 @@ def surviving(what: str) -> Iterator[None]:
                 log.error("%s failed, and will be tried again", what, exc_info=error)
 
 
-async def keep_going(loop: Callable[P, Coroutine[None, None, None]], *args: P.args, **kwargs: P.kwargs) -> None:
-    """Runs a loop, and starts it again whenever it fails."""
-    while True:
-        with surviving(f"{loop.__module__}.{loop.__name__}"):
-            return await asyncio.create_task(loop(*args, **kwargs))
-        if (task := asyncio.current_task()) and task.cancelling():  # it failed as it was being stopped
-            raise asyncio.CancelledError
-        await asyncio.sleep(_RESTART_SECONDS)
+async def periodic(
+    name: str,
+    tick: Callable[[], Coroutine[None, None, float | None]],
+    seconds: float = math.inf,
+    subscription: AbstractContextManager[Signal] | None = None,
+) -> None:
+    """Run `tick` now, and again after `seconds`, or sooner if it returns a shorter wait or the subscription fires.
+
+    A tick that fails is logged and soon run again. So a tick that never returns is a task that is kept alive.
+    """
+    with subscription or nullcontext(Signal()) as wakeup:
+        while True:
+            wait: float | None = _RETRY_SECONDS
+            with surviving(name):
+                wait = await asyncio.create_task(tick())
+            if (task := asyncio.current_task()) and task.cancelling():  # it failed as it was being stopped
+                raise asyncio.CancelledError
+            await wakeup.next(seconds if wait is None else min(wait, seconds))

@@ -20,7 +20,7 @@ from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.outage import OutageError
 from nightdesk.shared.db.schema import Owner
 from nightdesk.shared.turns import fairness, halt_state, owners
-from nightdesk.shared.turns.background import surviving
+from nightdesk.shared.turns.background import periodic
 from nightdesk.shared.turns.owners import Lease, LeaseLostError
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Turns:
 
     def __init__(self, store: Store, broker: Broker, holder: str, lease_seconds: float) -> None:
         self._store, self._broker = store, broker
-        self._holder, self._seconds = holder, lease_seconds
+        self.holder, self._seconds = holder, lease_seconds
         self._running: dict[Lease, asyncio.Task[None]] = {}
         self._claiming: set[str] = set()  # owners whose claim waits for the store
         self._renewed_at = 0.0
@@ -93,7 +93,8 @@ class Turns:
         self._clock = itertools.count(1)
 
     async def serve(self, loop: Loop, slots: int) -> None:
-        await self._broker.serve(loop.queue, slots, partial(self._take, loop))
+        take = partial(self._take, loop)
+        await periodic(f"Serving the {loop.queue} queue", partial(self._broker.serve, loop.queue, slots, take))
 
     async def drain(self, seconds: float) -> None:
         """Take no more turns, and give the running ones this long to reach the end of their step."""
@@ -104,16 +105,11 @@ class Turns:
                     await asyncio.wait(self._running.values())
                     await asyncio.sleep(0)
 
-    async def keep_leases(self) -> None:
+    async def renew_leases(self) -> None:
         """Renew this process's leases, and cancel the turns that have lost theirs."""
-        while True:
-            with self._broker.subscribe(halt_state.TOPIC) as halted:
-                await halted.next(self._seconds / 3)
-            if not self._running:
-                continue
-            with surviving("Renewing leases"):
-                for lease in await self._store.write(self._renew) & self._running.keys():
-                    self._running[lease].cancel()
+        if self._running:
+            for lease in await self._store.write(self._renew) & self._running.keys():
+                self._running[lease].cancel()
 
     def _renew(self, tx: Tx) -> set[Lease]:
         tx.after_commit(setattr, self, "_renewed_at", tx.now)
@@ -155,7 +151,7 @@ class Turns:
             return None
         if kind is owners.SESSION and self._broker.is_full(loop.queue):
             name = self._fairest(tx, name)
-        owner = owners.claim(tx, name, self._holder, self._seconds)
+        owner = owners.claim(tx, name, self.holder, self._seconds)
         if owner is None:
             return None
         if owner.recoveries > MAX_RECOVERIES:

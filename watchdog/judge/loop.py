@@ -35,7 +35,7 @@ def prompt() -> Prompt:
     return Prompt("watchdog", system, TOOLS.definitions, CONTEXT_TOKENS)
 
 
-async def keep_watch(store: Store, settings: Watchdog) -> None:
+async def wake_judges(store: Store, settings: Watchdog) -> None:
     """Wake the judge of each space that has a session to look at. A repeat changes nothing."""
 
     def wake(tx: Tx, due: list[Session]) -> None:
@@ -43,9 +43,7 @@ async def keep_watch(store: Store, settings: Watchdog) -> None:
         for space in {session.space for session in due}:
             owners.wake(tx, owners.WATCHDOG.of(tx, space))
 
-    while True:
-        await store.write(wake, await store.read(cases.due, settings.judge_seconds))
-        await asyncio.sleep(min(settings.judge_seconds / 4, 15))
+    await store.write(wake, await store.read(cases.due, settings.judge_seconds))
 
 
 class JudgeLoop:

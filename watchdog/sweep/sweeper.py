@@ -1,8 +1,5 @@
 """The liveness sweep. It needs no model, and any number of processes may run it."""
 
-import asyncio
-import time
-
 from sqlalchemy import delete, or_, select, update
 
 from nightdesk.shared.base.broker import Broker, Lane, Queue
@@ -16,26 +13,22 @@ from nightdesk.watchdog.sweep import absence, cleanup
 
 
 async def sweep(store: Store, broker: Broker, settings: Settings) -> None:
-    """Keep enqueuing every expired lease and every turn that is due. Recovery is then an ordinary turn."""
-    started = time.monotonic()  # an outage starts this loop again, and machines can't connect during one either
-    while True:
-        if unclaimed := await store.read(_unclaimed):
-            queued = await broker.queued()
-            for queue, owner, lane in unclaimed:
-                if owner not in queued:
-                    broker.enqueue(queue, owner, lane)
-        await store.check()
-        with surviving("Expiring approvals"):
-            if await store.read(approvals.overdue):
-                await store.write(approvals.expire)
-        with surviving("Looking for absent machines"):
-            uptime = time.monotonic() - started
-            if await store.read(absence.due, settings.daemon, uptime):
-                await store.write(absence.act, settings.daemon, uptime)
-        with surviving("Removing old workspaces"):
-            if await store.read(cleanup.due, settings.daemon):
-                await store.write(cleanup.act, settings.daemon)
-        await asyncio.sleep(settings.watchdog.lease_seconds / 3)
+    """Enqueue every expired lease and every turn that is due. Recovery is then an ordinary turn."""
+    if unclaimed := await store.read(_unclaimed):
+        queued = await broker.queued()
+        for queue, owner, lane in unclaimed:
+            if owner not in queued:
+                broker.enqueue(queue, owner, lane)
+    await store.check()
+    with surviving("Expiring approvals"):
+        if await store.read(approvals.overdue):
+            await store.write(approvals.expire)
+    with surviving("Looking for absent machines"):
+        if await store.read(absence.due, settings.daemon, store.uptime):
+            await store.write(absence.act, settings.daemon, store.uptime)
+    with surviving("Removing old workspaces"):
+        if await store.read(cleanup.due, settings.daemon):
+            await store.write(cleanup.act, settings.daemon)
 
 
 def take_over(tx: Tx, holder: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 
 from nightdesk.router.agent_files.thinkers import state
-from nightdesk.shared.base.broker import Broker, Signal
+from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.db.database import Store
 from nightdesk.shared.db.writer import CHANGES
 from nightdesk.shared.domain.history import stream
@@ -15,36 +15,23 @@ _LOOK_SECONDS = 2  # no signal comes when a machine goes online
 _CHANGES_SECONDS = 0.25  # a busy service has many, and most are no news to a thinker
 
 
-async def keep_thinking(store: Store, broker: Broker, settings: Settings) -> None:
-    wakeup, wanted = Signal(), asyncio.Event()
+async def run_thinkers(store: Store, broker: Broker, settings: Settings) -> None:
+    """Return once there is no thinker. Only an edit of the agent files can then bring one."""
 
     async def relay(topic: str, pause: float) -> None:
         with broker.subscribe(topic) as woken:
-            while True:
-                await wanted.wait()
-                await woken.wait()
+            while await woken.wait():
                 woken.clear()
                 wakeup.set()
                 await asyncio.sleep(pause)
 
-    async def watch_folder() -> None:
-        with broker.subscribe(agent_files.TOPIC) as edited:
-            while True:
-                await edited.next(settings.watchdog.lease_seconds)
-                wakeup.set()
-
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(watch_folder())
-        for topic, pause in ((stream.TOPIC, 0), (halt_state.TOPIC, 0), (CHANGES, _CHANGES_SECONDS)):
-            tasks.create_task(relay(topic, pause))
-        while True:
-            wait = settings.watchdog.lease_seconds
-            left = await store.read(state.seconds_left, settings.thinkers)
-            if left is None:
-                wanted.clear()
-            else:
-                wanted.set()
-                wait = min(max(left, 0), _LOOK_SECONDS)
+    with broker.subscribe(agent_files.TOPIC) as wakeup:
+        async with asyncio.TaskGroup() as tasks:
+            topics = (stream.TOPIC, 0), (halt_state.TOPIC, 0), (CHANGES, _CHANGES_SECONDS)
+            relays = [tasks.create_task(relay(topic, pause)) for topic, pause in topics]
+            while (left := await store.read(state.seconds_left, settings.thinkers)) is not None:
                 if left <= 0:
                     await store.write(state.advance, settings.thinkers)
-            await wakeup.next(wait)
+                await wakeup.next(min(max(left, 0), _LOOK_SECONDS))
+            for task in relays:
+                task.cancel()

@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 import time
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -21,6 +22,7 @@ from nightdesk.shared.db.database import Store, create_engine
 from nightdesk.shared.db.migrate import migrate
 from nightdesk.shared.db.schema import Base, Change, Message, Owner, Thread, Trigger
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns.background import periodic
 from nightdesk.shared.turns.runner import MAX_RECOVERIES, Turns
 from nightdesk.watchdog.sweep.sweeper import sweep
 
@@ -204,7 +206,8 @@ def test_recoveries_are_capped_and_the_request_fails_visibly(tmp_path):
         broker, loop = LocalBroker(), Hanging()
         brief = Settings.model_validate({"watchdog": {"lease_seconds": 0.05}})
         store = open_store(tmp_path / "db", broker)
-        running = asyncio.gather(Turns(store, broker, "test", 0.05).serve(loop, 99), sweep(store, broker, brief))
+        sweeps = periodic("The sweep", partial(sweep, store, broker, brief), brief.watchdog.lease_seconds / 3)
+        running = asyncio.gather(Turns(store, broker, "test", 0.05).serve(loop, 99), sweeps)
         await store.write(hear)
         async with asyncio.timeout(30):
             while not (said := await store.read(lambda tx: tx.scalars(sa.select(Message.text)).all())):  # noqa: ASYNC110
