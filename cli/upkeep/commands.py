@@ -115,6 +115,3 @@ def _seconds(age: str) -> float:
     if not (match := re.fullmatch("([0-9]{1,5})([hdw])", age)):
         raise UserError("--older-than takes a number and h, d or w, such as 90d")
     return timedelta(**{_UNITS[match[2]]: int(match[1])}).total_seconds()
-
-
-COMMANDS = [backup, restore, reinstate, purge, bugreport]
