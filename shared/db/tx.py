@@ -15,20 +15,13 @@ from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.base.spaces import THINKERS, Audience
 from nightdesk.shared.db import direct
 from nightdesk.shared.db.direct import Condition, Stored
-from nightdesk.shared.db.schema import Approval, Base, InSpace, Message, Numbered, Session, Step, Trigger
+from nightdesk.shared.db.schema import Base, InSpace, Numbered, Session
 
 log = logging.getLogger(__name__)
 
 Row = TypeVar("Row", bound=Numbered)
 ToEnqueue = dict[tuple[Queue, str], tuple[Lane, float]]  # each owner's lane and delay
 
-FEED: dict[type[Numbered], str] = {
-    Trigger: "trigger",
-    Message: "message",
-    Session: "session",
-    Step: "step",
-    Approval: "approval",
-}
 IN_SPACES = frozenset(each.tables[0].name for each in Base.registry.mappers if issubclass(each.class_, InSpace))
 _CLOCK = "SELECT extract(epoch FROM clock_timestamp())::float8"
 _LOCK_THEN_CLOCK = _CLOCK + " FROM pg_advisory_xact_lock(7420)"
@@ -209,15 +202,15 @@ def _filter_spaces(query: orm.ORMExecuteState) -> None:
 @sa.event.listens_for(Tx, "after_flush")
 def _feed_flushed(tx: Tx, _: object) -> None:
     for row in (*tx.new, *tx.dirty):
-        if type(row) in FEED and (row in tx.new or sa.inspect(row).attrs.state.history.has_changes()):
+        if row.policy.feed and (row in tx.new or sa.inspect(row).attrs.state.history.has_changes()):
             _feed(tx, row)
 
 
 def _feed(tx: Tx, row: Any) -> None:
     """Add a row that is new, or whose state has changed, to the change feed."""
-    if type(row) not in FEED or (isinstance(row, Session) and row.space == THINKERS):
+    if not row.policy.feed or (isinstance(row, Session) and row.space == THINKERS):
         return
-    kind, state = FEED[type(row)], getattr(row, "state", None)
+    kind, state = row.policy.feed, getattr(row, "state", None)
     tx.changes.append({"kind": kind, "row_id": row.id, "state": state, "space": row.space})
     if state:
         ids = {kind: row.ref, "state": state}

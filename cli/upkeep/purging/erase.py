@@ -1,17 +1,18 @@
 """Purging rows, in one transaction. A row that others point to stays as an empty shell, and the rest are deleted."""
 
 from collections.abc import Callable
+from itertools import filterfalse
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import select, update
 from sqlalchemy.orm import undefer
 
 from nightdesk.cli.upkeep import access
 from nightdesk.cli.upkeep.purging import trajectories
-from nightdesk.cli.upkeep.purging.quotes import PURGED
-from nightdesk.cli.upkeep.purging.scope import NOBODY, Scope
+from nightdesk.cli.upkeep.purging.scope import Scope, is_blank
 from nightdesk.router.search import index
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db import schema as s
+from nightdesk.shared.db.schema.policy import NOBODY, PURGED
 from nightdesk.shared.db.tx import Row, Tx
 from nightdesk.shared.domain.team import memories
 from nightdesk.shared.domain.work import approvals, budgets, jobs, messages, sessions
@@ -50,18 +51,17 @@ def _sessions(scope: Scope) -> None:
         families[session.root.id] = families.get(session.root.id, True) and (old or theirs)
     for session in scope.each(s.Session):
         if families[session.root.id]:
-            scope.take(session, session.brief, new=session.brief != PURGED)
             if session.live:
                 scope.stopped.append(session.ref)
                 sessions.stop(tx, session, _BY)
-            session.requester, session.brief, session.result, session.saved_job_id = NOBODY, PURGED, PURGED, None
+            scope.erase(session, session.brief)
             if session.workspace not in ("none", "removed") and not (session.machine and session.machine.revoked):
                 own = [job.wire_id for job in tx.scalars(select(s.Job).where(s.Job.session_id == session.id))]
                 session.workspace = "removed"
                 jobs.add(tx, session, {"type": "remove", "jobs": own})
     for pull in scope.each(s.Pull):
         if scope.has_session(pull.session_id):
-            pull.title, pull.body, pull.bundle_id = "", "", None
+            scope.erase(pull, counted=False)
             pull.state = pull.state if pull.state in ("open", "merged") else "closed"
 
 
@@ -78,15 +78,13 @@ def _triggers(scope: Scope) -> None:
             continue
         if trigger.sender in scope.names:
             scope.quotes.learn(trigger.original or trigger.text, trigger.created_at)
-        scope.take(trigger, trigger.text, new=trigger.reason != NOBODY)
         scope.threads.add(trigger.thread_id)
         scope.files.update(trigger.files)
         if trigger.key and trigger.reason != NOBODY:
             trigger.key = s.Trigger.purged_key(trigger.key)
         trigger.state = "ignored" if trigger.state == "pending" else trigger.state
-        trigger.sender, trigger.name, trigger.reason, trigger.router_unaware = NOBODY, None, NOBODY, False
-        trigger.text, trigger.original, trigger.address, trigger.files = PURGED, None, {}, []
-        trigger.unfetched = trigger.replaced_by = None
+        trigger.router_unaware, trigger.replaced_by = False, None
+        scope.erase(trigger, trigger.text)
     # Other people's names, and what others said first, are not theirs.
     for name in others:
         scope.quotes.find(name, 0)
@@ -101,9 +99,8 @@ def _approvals(scope: Scope) -> None:
         draft = scope.tx.get(s.Message, approval.message_id) if approval.message_id else None
         theirs |= scope.has_session(approval.session_id) or (draft is not None and _is_purged(scope, draft))
         if old or theirs or scope.quotes.find(approval.text, approval.created_at):
-            scope.take(approval, approval.text, new=approval.text != PURGED)
             approvals.cancel(scope.tx, id=approval.id)
-            approval.summary, approval.text, approval.target_thread, approval.proposal = PURGED, PURGED, None, {}
+            scope.erase(approval, approval.text)
             approval.approver = NOBODY if approval.approver in scope.names else approval.approver
 
 
@@ -118,9 +115,8 @@ def _is_purged(scope: Scope, message: s.Message) -> bool:
 def _messages(scope: Scope) -> None:
     for message in scope.each(s.Message):
         if _is_purged(scope, message):
-            scope.take(message, message.text, new=message.text != PURGED)
+            scope.erase(message, message.text)
             scope.threads.add(message.thread_id)
-            message.text, message.key, message.address, message.files = PURGED, None, {}, []
             message.state = "failed" if message.state == "pending" else message.state
             message.error = NOBODY if message.state == "failed" else None
             if message.state == "failed":
@@ -132,17 +128,15 @@ def _messages(scope: Scope) -> None:
 def _memories(scope: Scope) -> None:
     for memory in scope.each(s.Memory):
         if memory.person in scope.names or scope.owns(memory.space) or memory.source in scope.gone:
-            scope.take(memory, memory.text, new=not memory.forgotten)
+            scope.erase(memory, memory.text, counted=not memory.forgotten)
             memories.forget(scope.tx, memory)
-            memory.person = NOBODY
 
 
 def _schedules(scope: Scope) -> None:
     for schedule in scope.each(s.Schedule):
         over = not scope.names and schedule.next_at is None and schedule.thread_id in scope.threads
         if over or schedule.person in scope.names or scope.owns(schedule.space):
-            scope.take(schedule)
-            scope.tx.delete(schedule)
+            scope.erase(schedule)
 
 
 def _stream(scope: Scope) -> None:
@@ -151,11 +145,10 @@ def _stream(scope: Scope) -> None:
         tied = any(isinstance(tie, str) and (tie in scope.gone or tie in scope.names) for tie in ties)
         copied = scope.names and step.thread_id in scope.threads and scope.is_copy(step.content)
         if tied or copied or step.created_at < scope.before:
-            scope.take(step)
-            scope.tx.delete(step)
-    scope.tx.execute(delete(s.ThinkerLog).where(s.ThinkerLog.created_at < scope.before))
+            scope.erase(step)
+    scope.erase_where(s.ThinkerLog, s.ThinkerLog.created_at < scope.before)
     read = s.Receipt.created_at < (scope.tx.now + 1 if scope.names and scope.gone else scope.before)
-    scope.tx.execute(update(s.Receipt).where(read).values(output=""))
+    scope.erase_where(s.Receipt, read)
 
 
 def _inbox(scope: Scope) -> None:
@@ -190,33 +183,19 @@ def _jobs(scope: Scope) -> None:
                 key: type(value)() if isinstance(value, str | list | dict) else value
                 for key, value in job.operation.items()
             }
-            job.operation, job.output = shell | {"type": job.operation["type"], "purged": True}, ""
-            scope.take(job)
+            job.operation = shell | {"type": job.operation["type"], "purged": True}
+            scope.erase(job)
         else:
             scope.unquote(job, scope.tx.now if job.state == "open" else job.created_at, "output")
 
 
 def _quotations(scope: Scope) -> None:
-    if not scope.quotes:
-        return
-    now = scope.tx.now
-    for trigger in scope.each(s.Trigger, s.Trigger.text != PURGED, options=[undefer(s.Trigger.original)]):
-        scope.unquote(trigger, trigger.created_at, "text", "original", "reason")
-    for message in scope.each(s.Message, s.Message.text != PURGED):
-        scope.unquote(message, message.created_at, "text")
-    for session in scope.each(s.Session, s.Session.brief != PURGED):
-        scope.unquote(session, session.created_at, "brief")
-        scope.unquote(session, session.ended_at or now, "result", "question")
-    for memory in scope.each(s.Memory):
-        scope.unquote(memory, memory.updated_at, "text")
-    for step in scope.each(s.StreamStep):
-        scope.unquote(step, step.created_at, "content", "fields")
-    for entry in scope.each(s.ThinkerLog):
-        scope.unquote(entry, entry.created_at, "text")
-    for schedule in scope.each(s.Schedule):
-        scope.unquote(schedule, now, "text")
-    for pull in scope.each(s.Pull):
-        scope.unquote(pull, now, "title", "body")
+    """Take the person's words out of the rows that stay. Talk goes first, as it shows what others had said before."""
+    tables = [mapper.class_ for mapper in s.Base.registry.mappers if scope.quotes and mapper.class_.policy.quotes]
+    for table in sorted(tables, key=lambda table: (not table.policy.feed, table.__tablename__)):
+        for row in filterfalse(is_blank, scope.each(table, options=[undefer("*")])):
+            for column, time in table.policy.quotes.items():
+                scope.unquote(row, (time and getattr(row, time)) or scope.tx.now, column)
 
 
 def _files(scope: Scope) -> None:
@@ -230,8 +209,7 @@ def _files(scope: Scope) -> None:
             content = tx.scalars(select(s.File.content).where(s.File.id == file.id)).one()
             whole = bool(scope.quotes.find(f"{file.name}\n{content.decode(errors='replace')}", tx.now))
         if whole:
-            scope.take(file)
-            file.name, file.size, file.content = NOBODY, 0, b""
+            scope.erase(file)
 
 
 def _tell_others(scope: Scope) -> None:
@@ -255,21 +233,18 @@ def _threads(scope: Scope) -> None:
         used.update(scope.tx.scalars(query.distinct()))
     for thread in scope.each(s.Thread, s.Thread.source != messages.HOME):
         if (thread.id in scope.threads and thread.id not in used) or scope.owns(thread.space):
-            thread.name, thread.room, thread.address, thread.session = f"{NOBODY}-{thread.ref}", None, {}, None
-            thread.via = thread.via if thread.via == messages.API else None
+            scope.erase(thread, counted=False)
+            thread.name, thread.via = f"{NOBODY}-{thread.ref}", thread.via if thread.via == messages.API else None
 
 
 def _network(scope: Scope) -> None:
     """Delete the connections and hosts in scope. A host that the person allowed for others stays, without the name."""
-
     for connection in scope.each(s.Connection):
         if scope.has_session(connection.session_id) or scope.quotes.find(connection.host, connection.last_at):
-            scope.take(connection)
-            scope.tx.delete(connection)
+            scope.erase(connection)
     for host in scope.each(s.Host):
         if scope.has_session(host.session_id) or scope.owns(host.space):
-            scope.take(host)
-            scope.tx.delete(host)
+            scope.erase(host)
     scope.tx.execute(update(s.Host).where(s.Host.allowed_by.in_(scope.names)).values(allowed_by=NOBODY))
     scope.tx.execute(update(s.Approval).where(s.Approval.decided_by.in_(scope.names)).values(decided_by=NOBODY))
 
@@ -284,8 +259,8 @@ def _formers(scope: Scope) -> None:
 def _accounts(scope: Scope) -> None:
     """Take the person's name off past usage. Sums stay, and today's keep the name, so that no budget starts afresh."""
     today, theirs = budgets.today(scope.tx), [f"person:{name}" for name in scope.names]
-    scope.tx.execute(update(s.Usage).where(s.Usage.person.in_(scope.names), s.Usage.day < today).values(person=NOBODY))
-    scope.tx.execute(delete(s.Tally).where(s.Tally.scope.in_(theirs), s.Tally.day < today))
+    scope.erase_where(s.Usage, s.Usage.person.in_(scope.names), s.Usage.day < today)
+    scope.erase_where(s.Tally, s.Tally.scope.in_(theirs), s.Tally.day < today)
 
 
 def _search(scope: Scope) -> None:

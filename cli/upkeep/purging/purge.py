@@ -13,10 +13,11 @@ from nightdesk.cli.upkeep import access
 from nightdesk.cli.upkeep.access import counted
 from nightdesk.cli.upkeep.purging import erase
 from nightdesk.cli.upkeep.purging.quotes import Quotes
-from nightdesk.cli.upkeep.purging.scope import NOBODY, Scope
+from nightdesk.cli.upkeep.purging.scope import Scope
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema.policy import NOBODY
 from nightdesk.shared.settings import main as settings_file
 from nightdesk.shared.settings.main import Settings
 

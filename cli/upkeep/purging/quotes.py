@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nightdesk.shared.base.text import Event, json_line
+from nightdesk.shared.db.schema.policy import PURGED
 from nightdesk.shared.domain.history.quotes import objects
 
-PURGED = "[purged]"
 _RUN = 5  # words in a row. Fewer are often the same by chance
 _WORD = re.compile(r"\w+")
 _TOKEN = re.compile(r"\w[\w@.+-]{5,}\w")

@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, delete, select, update
 
 from nightdesk.cli.upkeep.purging.quotes import Quotes
 from nightdesk.shared.base.text import Event, headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Numbered, Session
+from nightdesk.shared.db.schema import Base, Numbered, Session
+from nightdesk.shared.db.schema.policy import PURGED, Blank
 
 Row = TypeVar("Row", bound=Numbered)
 
-NOBODY = "purged"  # in place of a name
 _AT_ONCE = 200
 _HEAD = 150  # characters, which even a shortened copy has
 _IDS = ("trigger", "id", "memory", "step_id")
@@ -47,10 +48,20 @@ class Scope:
         """Return whether a row is old enough to purge. What belongs to a session stays for as long as that does."""
         return moment < self.before and (session is None or self.has_session(session))
 
-    def take(self, row: Numbered, *texts: str | None, new: bool = True) -> None:
+    def erase(self, row: Numbered, *texts: str | None, counted: bool = True) -> None:
+        """Delete or blank the row, as its table's policy says. It is counted unless an earlier purge blanked it."""
         self.gone.add(row.ref)
-        self.counts[row.__tablename__] += new
+        self.counts[row.__tablename__] += counted and not is_blank(row)
         self.note(*texts)
+        if isinstance(row.policy.purge, Blank):
+            for column, value in row.policy.purge.items():
+                setattr(row, column, copy(value))
+        else:
+            self.tx.delete(row)
+
+    def erase_where(self, table: type[Base], *where: ColumnElement[bool]) -> None:
+        purge = table.policy.purge
+        self.tx.execute((update(table).values(purge) if isinstance(purge, Blank) else delete(table)).where(*where))
 
     def note(self, *texts: str | None) -> None:
         """Remember these texts, so that `is_copy` recognises them."""
@@ -71,17 +82,12 @@ class Scope:
             or (kind in _COPIES and not any(ids) and self.is_copy(event.get("text") or event.get("brief")))
         )
 
-    def unquote(self, row: Numbered, when: float, *columns: str) -> bool:
-        """Takes their words out of a row that stays. Returns whether there were any."""
-        changed = False
-        for column in columns if self.quotes else ():
-            value: Any = getattr(row, column)
-            if (kept := self.quotes.remove(value, when, self.is_theirs)) != value:
-                setattr(row, column, kept)
-                changed = True
-        if changed:
+    def unquote(self, row: Numbered, when: float, column: str) -> None:
+        """Take the person's words out of a row that stays."""
+        value: Any = getattr(row, column)
+        if self.quotes and (kept := self.quotes.remove(value, when, self.is_theirs)) != value:
+            setattr(row, column, kept)
             self.edited.add(row.ref)
-        return changed
 
     def each(self, table: type[Row], *where: ColumnElement[bool], options: Any = ()) -> Iterator[Row]:
         """Yield a table's rows in order, with few in memory. They may be changed or deleted on the way."""
@@ -90,6 +96,12 @@ class Scope:
             after = rows[-1].id
             self.advance(f"{table.__tablename__}, at {rows[-1].ref}")
             yield from rows
+
+
+def is_blank(row: Numbered) -> bool:
+    """Return whether a purge has blanked the row's text."""
+    blank = row.policy.purge if isinstance(row.policy.purge, Blank) else {}
+    return {getattr(row, column) for column, value in blank.items() if value == PURGED} == {PURGED}
 
 
 def _head(text: str) -> int:

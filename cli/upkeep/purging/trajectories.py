@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy import delete, select, update
 from sqlalchemy.orm.attributes import set_committed_value
 
-from nightdesk.cli.upkeep.purging.quotes import PURGED
 from nightdesk.cli.upkeep.purging.scope import Scope
 from nightdesk.shared.base.text import Event, json_line
 from nightdesk.shared.db.schema import Change, Owner, Session, Step, Summary
+from nightdesk.shared.db.schema.policy import PURGED
 from nightdesk.shared.domain.history.quotes import objects
 from nightdesk.shared.domain.work import sessions
 from nightdesk.shared.turns import owners

@@ -1,78 +1,10 @@
 """The tables. Times are seconds since the epoch, on the database's clock."""
 
-from nightdesk.shared.db.schema.base import Base, Grant, InSpace, Numbered
-from nightdesk.shared.db.schema.memory import Former, IndexMark, Memory, MemoryKind, Passage
-from nightdesk.shared.db.schema.network import Connection, Host
-from nightdesk.shared.db.schema.outside import Alias, Listener, Pull, Schedule
-from nightdesk.shared.db.schema.running import AgentFile, Change, Halt, Heartbeat, Owner, Pause, Step, StepType, Summary
-from nightdesk.shared.db.schema.thinking import Receipt, StreamMark, StreamStep, Thinker, ThinkerLog
-from nightdesk.shared.db.schema.trust import Approval, ApprovalState, Person, Secret, SignIn, Tally, Usage
-from nightdesk.shared.db.schema.work import (
-    LIVE,
-    File,
-    InboxItem,
-    Job,
-    Link,
-    Machine,
-    Message,
-    MessageState,
-    SenderRole,
-    Session,
-    SessionState,
-    Thread,
-    Trigger,
-    TriggerState,
-)
-
-__all__ = [
-    "LIVE",
-    "AgentFile",
-    "Alias",
-    "Approval",
-    "ApprovalState",
-    "Base",
-    "Change",
-    "Connection",
-    "File",
-    "Former",
-    "Grant",
-    "Halt",
-    "Heartbeat",
-    "Host",
-    "InSpace",
-    "InboxItem",
-    "IndexMark",
-    "Job",
-    "Link",
-    "Listener",
-    "Machine",
-    "Memory",
-    "MemoryKind",
-    "Message",
-    "MessageState",
-    "Numbered",
-    "Owner",
-    "Passage",
-    "Pause",
-    "Person",
-    "Pull",
-    "Receipt",
-    "Schedule",
-    "Secret",
-    "SenderRole",
-    "Session",
-    "SessionState",
-    "SignIn",
-    "Step",
-    "StepType",
-    "StreamMark",
-    "StreamStep",
-    "Summary",
-    "Tally",
-    "Thinker",
-    "ThinkerLog",
-    "Thread",
-    "Trigger",
-    "TriggerState",
-    "Usage",
-]
+from nightdesk.shared.db.schema.base import *
+from nightdesk.shared.db.schema.memory import *
+from nightdesk.shared.db.schema.network import *
+from nightdesk.shared.db.schema.outside import *
+from nightdesk.shared.db.schema.running import *
+from nightdesk.shared.db.schema.thinking import *
+from nightdesk.shared.db.schema.trust import *
+from nightdesk.shared.db.schema.work import *

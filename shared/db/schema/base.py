@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from nightdesk.shared.base.text import clean
+from nightdesk.shared.db.schema.policy import Policy
 
 
 class CleanText(sa.TypeDecorator[str]):
@@ -19,6 +20,7 @@ class CleanText(sa.TypeDecorator[str]):
 
 
 class Base(DeclarativeBase):
+    policy: ClassVar[Policy]
     metadata = sa.MetaData(
         naming_convention={
             "pk": "%(table_name)s_pk",
@@ -38,10 +40,15 @@ class Base(DeclarativeBase):
     }
 
 
+def table(*constraints: object) -> tuple[object, ...]:
+    return (*constraints, {"sqlite_autoincrement": True})
+
+
 class Numbered(Base):
     """A row whose public id is a prefix and its number. Numbers follow commit order and are never reused."""
 
     __abstract__ = True
+    __table_args__: Any = table()
     prefix: ClassVar[str]
 
     id: Mapped[int] = mapped_column(primary_key=True, sort_order=-1)
@@ -71,10 +78,6 @@ class Grant:
 
     # A restore brought it back, and it may have been taken back since. It counts for nothing until it is reinstated.
     suspended: Mapped[bool] = mapped_column(default=False)
-
-
-def table(*constraints: object) -> tuple[object, ...]:
-    return (*constraints, {"sqlite_autoincrement": True})
 
 
 def new_nonce() -> str:

@@ -6,6 +6,7 @@ from sqlalchemy import Index
 from sqlalchemy.orm import Mapped, mapped_column
 
 from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, table
+from nightdesk.shared.db.schema.policy import NOBODY, Blank, Keep, Policy
 
 MemoryKind = Literal["fact", "preference", "goal"]
 
@@ -14,6 +15,7 @@ class Memory(InSpace, Numbered):
     __tablename__ = "memories"
     __table_args__ = table(Index(None, "space", "forgotten"))
     prefix = "mem"
+    policy = Policy(Blank(person=NOBODY), quotes={"text": "updated_at"})
 
     kind: Mapped[MemoryKind]
     text: Mapped[str]
@@ -28,8 +30,8 @@ class Passage(InSpace, Numbered):
     """A searchable piece of a step, trigger or message. Its terms are in `passage_terms`, under the same id."""
 
     __tablename__ = "passages"
-    __table_args__ = table()
     prefix = "p"
+    policy = Policy("delete")
 
     origin: Mapped[str] = mapped_column(index=True)  # such as st41, t7 or m3
     kind: Mapped[str]  # "trigger", "message", or the step's type
@@ -44,8 +46,8 @@ class Former(InSpace, Numbered):
     """What a row held before a trigger's words were taken out of it. No model is shown this."""
 
     __tablename__ = "formers"
-    __table_args__ = table()
     prefix = "fo"
+    policy = Policy("delete")
 
     trigger: Mapped[str]  # such as t7
     origin: Mapped[str]  # such as st41 or s2
@@ -56,6 +58,7 @@ class IndexMark(Base):
     """The last row of a table that the index has looked at."""
 
     __tablename__ = "index_marks"
+    policy = Policy(Keep("it holds no words"), unfiltered="it is only a cursor")
 
     name: Mapped[str] = mapped_column(primary_key=True)
     last: Mapped[int]

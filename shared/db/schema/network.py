@@ -6,6 +6,7 @@ from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
 from nightdesk.shared.db.schema.base import Grant, InSpace, Numbered, table
+from nightdesk.shared.db.schema.policy import Policy
 
 
 class Host(Grant, InSpace, Numbered):
@@ -14,6 +15,7 @@ class Host(Grant, InSpace, Numbered):
     __tablename__ = "hosts"
     __table_args__ = table(Index(None, "space"))
     prefix = "h"
+    policy = Policy("delete")
 
     pattern: Mapped[str]
     access: Mapped[Literal["open", "downloads"]]
@@ -29,6 +31,7 @@ class Connection(InSpace, Numbered):
     __tablename__ = "connections"
     __table_args__ = table(UniqueConstraint("session_id", "host"))
     prefix = "c"
+    policy = Policy("delete")
 
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
     host: Mapped[str]

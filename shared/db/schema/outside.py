@@ -6,6 +6,7 @@ from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, table
+from nightdesk.shared.db.schema.policy import Blank, Keep, Policy
 from nightdesk.shared.db.schema.work import Session, Thread
 
 
@@ -13,6 +14,7 @@ class Alias(InSpace, Base):
     """A channel's own id for something that was said, by them or by us. Replies find their thread by it."""
 
     __tablename__ = "aliases"
+    policy = Policy(Keep("these ids stop a purged message from being fetched again as history"))
 
     source: Mapped[str] = mapped_column(primary_key=True)
     space: Mapped[str] = mapped_column(primary_key=True)
@@ -27,6 +29,7 @@ class Listener(Base):
     """A channel's connection or polling, which one router at a time holds."""
 
     __tablename__ = "listeners"
+    policy = Policy(Keep("it holds an event only until that is a trigger"), unfiltered="a channel serves many spaces")
 
     source: Mapped[str] = mapped_column(primary_key=True)
     holder: Mapped[str] = mapped_column(default="")
@@ -43,6 +46,7 @@ class Pull(InSpace, Numbered):
     __tablename__ = "pulls"
     __table_args__ = table(Index(None, "session_id"), Index(None, "source", "state"))
     prefix = "p"
+    policy = Policy(Blank(title="", body="", bundle_id=None), quotes={"title": None, "body": None})
 
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
     source: Mapped[str]
@@ -67,8 +71,8 @@ class Pull(InSpace, Numbered):
 
 class Schedule(InSpace, Numbered):
     __tablename__ = "schedules"
-    __table_args__ = table()
     prefix = "r"
+    policy = Policy("delete", quotes={"text": None})
 
     thread_id: Mapped[int] = mapped_column(ForeignKey("threads.id"))
     person: Mapped[str]

@@ -8,6 +8,7 @@ from sqlalchemy.orm import InstrumentedAttribute, Mapped, mapped_column
 
 from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, sparse, table
+from nightdesk.shared.db.schema.policy import Keep, Policy
 
 StepType = Literal["events", "reply", "result", "rebuild", "note"]
 
@@ -17,6 +18,7 @@ class Owner(Base):
 
     __tablename__ = "owners"
     __table_args__ = (sparse("held_by"), sparse("next_at_cap"))
+    policy = Policy(Keep("it holds no words"), unfiltered="a turn wakes owners in other spaces, such as home's outbox")
 
     id: Mapped[str] = mapped_column(primary_key=True)  # also names its trajectory
     queue: Mapped[Queue]
@@ -48,6 +50,7 @@ class Step(InSpace, Numbered):
     __tablename__ = "steps"
     __table_args__ = table(Index(None, "owner_id", "id"), Index(None, "owner_id", "position"))
     prefix = "st"
+    policy = Policy("delete", feed="step")
 
     owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id"))
     position: Mapped[int | None]  # among the steps that its model is shown, from 0
@@ -62,6 +65,7 @@ class Summary(InSpace, Base):
     """A summary of `size` steps of a trajectory, from the position `start`. It is made once, and never changed."""
 
     __tablename__ = "summaries"
+    policy = Policy("delete")
 
     owner_id: Mapped[str] = mapped_column(ForeignKey("owners.id"), primary_key=True)
     size: Mapped[int] = mapped_column(primary_key=True)
@@ -73,6 +77,7 @@ class AgentFile(Base):
     """A copy of a skill's, prompt's, rule's or thinker's file, for the processes that lack the data folder."""
 
     __tablename__ = "mind_files"
+    policy = Policy(Keep("it copies the data folder"), unfiltered="the contents are in files, which are filtered")
 
     path: Mapped[str] = mapped_column(primary_key=True)  # such as skills/review/SKILL.md
     file_id: Mapped[int] = mapped_column(ForeignKey("files.id"))  # a change makes a new file
@@ -84,6 +89,7 @@ class Pause(Base):
     """A role whose provider is down, or refuses the account. Its work waits until a call succeeds."""
 
     __tablename__ = "pauses"
+    policy = Policy(Keep("it is about a provider"), unfiltered="it is the whole service's state")
 
     role: Mapped[str] = mapped_column(primary_key=True)
     cause: Mapped[str] = mapped_column(default="key")  # "outage", or what is wrong with the account
@@ -96,6 +102,7 @@ class Halt(Base):
     """One row while all work is halted."""
 
     __tablename__ = "halts"
+    policy = Policy(Keep("it holds no words"), unfiltered="it is the whole service's state")
 
     id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     by: Mapped[str]
@@ -104,6 +111,7 @@ class Halt(Base):
 
 class Heartbeat(Base):
     __tablename__ = "heartbeats"
+    policy = Policy(Keep("it holds no words"), unfiltered="it is the whole service's state")
 
     kind: Mapped[str] = mapped_column(primary_key=True)
     at: Mapped[float]
@@ -113,8 +121,8 @@ class Change(InSpace, Numbered):
     """The feed behind `/v1/events`: a row came to be, or entered a state."""
 
     __tablename__ = "changes"
-    __table_args__ = table()
     prefix = ""
+    policy = Policy(Keep("it holds no words"))
 
     kind: Mapped[str]
     row_id: Mapped[int]

@@ -6,6 +6,7 @@ from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, table
+from nightdesk.shared.db.schema.policy import Blank, Keep, Policy
 from nightdesk.shared.db.schema.work import Job, Session
 
 
@@ -15,6 +16,7 @@ class StreamStep(InSpace, Numbered):
     __tablename__ = "stream"
     __table_args__ = table(Index(None, "trajectory", "id"), Index(None, "type", "id"))
     prefix = "ts"
+    policy = Policy("delete", quotes={"content": "created_at", "fields": "created_at"})
 
     trajectory: Mapped[str] = mapped_column(default="team")  # thinkers may keep others beside it
     type: Mapped[str]
@@ -31,6 +33,7 @@ class StreamMark(Base):
     """One row: the last trigger and message that the team's trajectory has looked at."""
 
     __tablename__ = "stream_marks"
+    policy = Policy(Keep("it holds no words"), unfiltered="it is only a cursor")
 
     id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
     trigger: Mapped[int]
@@ -39,6 +42,9 @@ class StreamMark(Base):
 
 class Thinker(Base):
     __tablename__ = "thinkers"
+    policy = Policy(
+        Keep("it holds no one's words"), unfiltered="thinkers belong to the team, and every member sees them"
+    )
 
     name: Mapped[str] = mapped_column(primary_key=True)
     cursor: Mapped[int]  # the last step that it was given or has passed over
@@ -64,6 +70,7 @@ class ThinkerLog(InSpace, Numbered):
     __tablename__ = "thinker_log"
     __table_args__ = table(Index(None, "thinker", "id"))
     prefix = "l"
+    policy = Policy("delete", quotes={"text": "created_at"})
 
     thinker: Mapped[str]
     text: Mapped[str]
@@ -77,6 +84,7 @@ class Receipt(Base):
     """What a thinker's command answered, so that a repeat of it changes nothing."""
 
     __tablename__ = "receipts"
+    policy = Policy(Blank(output=""), unfiltered="it is about the team's space, and is read only by its call's key")
 
     key: Mapped[str] = mapped_column(primary_key=True)
     output: Mapped[str]

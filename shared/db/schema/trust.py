@@ -6,6 +6,7 @@ from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from nightdesk.shared.db.schema.base import Base, Grant, InSpace, Numbered, table
+from nightdesk.shared.db.schema.policy import NOBODY, PURGED, Blank, Keep, Policy
 from nightdesk.shared.db.schema.work import Thread
 
 ApprovalState = Literal["pending", "approved", "denied", "expired", "cancelled"]
@@ -14,6 +15,7 @@ ApprovalState = Literal["pending", "approved", "denied", "expired", "cancelled"]
 class Person(Grant, Base):
     __tablename__ = "people"
     __table_args__ = (UniqueConstraint("token_hash"),)
+    policy = Policy(Keep("`person revoke` ends a token"), unfiltered="it is read to find out who is calling")
 
     name: Mapped[str] = mapped_column(primary_key=True)
     token_hash: Mapped[str | None]
@@ -24,6 +26,7 @@ class SignIn(Grant, Base):
     """A one-time link, or a browser's cookie. It holds only while the token that it was made with does."""
 
     __tablename__ = "sign_ins"
+    policy = Policy(Keep("it holds hashes, which expire"), unfiltered="it is read to find out who is calling")
 
     secret_hash: Mapped[str] = mapped_column(primary_key=True)
     kind: Mapped[Literal["link", "cookie"]]
@@ -34,8 +37,8 @@ class SignIn(Grant, Base):
 
 class Secret(Grant, Numbered):
     __tablename__ = "secrets"
-    __table_args__ = table()
     prefix = "secret"
+    policy = Policy(Keep("they are the operator's"), unfiltered="each is encrypted, and has its own list of spaces")
 
     name: Mapped[str]
     sealed: Mapped[str]
@@ -50,6 +53,7 @@ class Approval(Grant, InSpace, Numbered):
     __tablename__ = "approvals"
     __table_args__ = table(Index(None, "state", "session_id"), UniqueConstraint("job_id"))
     prefix = "a"
+    policy = Policy(Blank(text=PURGED, summary=PURGED, target_thread=None, proposal={}), feed="approval")
 
     kind: Mapped[Literal["share", "job", "draft", "pull", "merge", "host", "tool"]]
     summary: Mapped[str]
@@ -78,6 +82,7 @@ class Usage(InSpace, Numbered):
     __tablename__ = "usage"
     __table_args__ = table(Index(None, "day", "settled"))
     prefix = "u"
+    policy = Policy(Blank(person=NOBODY))
 
     day: Mapped[str]
     role: Mapped[str]
@@ -96,6 +101,7 @@ class Tally(Base):
     """Running sums of `Usage`, so that checking a cap reads one row."""
 
     __tablename__ = "tallies"
+    policy = Policy("delete", unfiltered="caps hold across spaces")
 
     day: Mapped[str] = mapped_column(primary_key=True)  # empty for a session's whole life
     scope: Mapped[str] = mapped_column(primary_key=True)  # empty for the whole service

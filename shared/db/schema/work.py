@@ -9,6 +9,7 @@ from sqlalchemy.orm import Mapped, mapped_column, object_session, relationship
 
 from nightdesk.shared.base.text import clean
 from nightdesk.shared.db.schema.base import Base, Grant, InSpace, Numbered, new_nonce, sparse, table
+from nightdesk.shared.db.schema.policy import NOBODY, PURGED, Blank, Keep, Policy
 from nightdesk.shared.settings.channels import Mode
 
 SenderRole = Literal["member", "bot", "outsider"]
@@ -28,6 +29,7 @@ class Thread(InSpace, Numbered):
     __tablename__ = "threads"
     __table_args__ = table(UniqueConstraint("space", "name", "source"), Index(None, "space", "room"))
     prefix = "th"
+    policy = Policy(Blank(room=None, address={}, session=None))
 
     source: Mapped[str]
     name: Mapped[str] = mapped_column(index=True)
@@ -62,6 +64,13 @@ class Trigger(InSpace, Numbered):
         sparse("edit_of"),
     )
     prefix = "t"
+    policy = Policy(
+        Blank(
+            text=PURGED, original=None, sender=NOBODY, name=None, reason=NOBODY, address={}, files=[], unfetched=None
+        ),
+        quotes=dict.fromkeys(("text", "original", "reason"), "created_at"),
+        feed="trigger",
+    )
 
     source: Mapped[str]
     key: Mapped[str | None]
@@ -141,6 +150,11 @@ class Session(InSpace, Numbered):
         Index(None, "space", "requester", "id", sqlite_where=_OPEN_TASK, postgresql_where=_OPEN_TASK),
     )
     prefix = "s"
+    policy = Policy(
+        Blank(brief=PURGED, result=PURGED, question=None, requester=NOBODY, saved_job_id=None),
+        quotes={"brief": "created_at", "result": "ended_at", "question": "ended_at"},
+        feed="session",
+    )
 
     nonce: Mapped[str] = mapped_column(default=new_nonce)  # see Job.wire_id
     parent_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"))  # which forked it
@@ -209,6 +223,7 @@ class Link(Base):
     """A session's tie to a thread. It outlasts another session taking the thread over."""
 
     __tablename__ = "links"
+    policy = Policy(Keep("it holds no words"), unfiltered="its session and its thread are each filtered")
 
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"), primary_key=True)
     thread_id: Mapped[int] = mapped_column(ForeignKey("threads.id"), primary_key=True, index=True)
@@ -223,6 +238,7 @@ class InboxItem(InSpace, Numbered):
     __tablename__ = "inbox"
     __table_args__ = table(Index(None, "session_id", "unread"))
     prefix = "i"
+    policy = Policy("delete")
 
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
     kind: Mapped[Literal["task", "trigger", "steer", "job", "note"]]
@@ -237,6 +253,7 @@ class InboxItem(InSpace, Numbered):
 class Machine(Grant, Base):
     __tablename__ = "machines"
     __table_args__ = (UniqueConstraint("token_hash"), UniqueConstraint("code_hash"))
+    policy = Policy(Keep("a machine says this of itself"), unfiltered="a machine serves many spaces")
 
     id: Mapped[str] = mapped_column(primary_key=True)
     owner: Mapped[str | None]  # None for a machine of the shared pool
@@ -266,6 +283,7 @@ class Job(InSpace, Numbered):
     __tablename__ = "jobs"
     __table_args__ = table(Index(None, "session_id", "state"), Index(None, "state", "machine_id"))
     prefix = "j"
+    policy = Policy(Blank(output=""))
 
     nonce: Mapped[str] = mapped_column(default=new_nonce)
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
@@ -300,8 +318,8 @@ class Job(InSpace, Numbered):
 
 class File(InSpace, Numbered):
     __tablename__ = "files"
-    __table_args__ = table()
     prefix = "f"
+    policy = Policy(Blank(name=NOBODY, size=0, content=b""))
 
     session_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"))  # None for what a person attached
     name: Mapped[str]
@@ -315,6 +333,7 @@ class Message(InSpace, Numbered):
     __tablename__ = "messages"
     __table_args__ = table(UniqueConstraint("key"), Index(None, "thread_id", "state"), Index(None, "state"))
     prefix = "m"
+    policy = Policy(Blank(text=PURGED, key=None, address={}, files=[]), quotes={"text": "created_at"}, feed="message")
 
     key: Mapped[str | None]  # for a notice that must be given once
     thread_id: Mapped[int] = mapped_column(ForeignKey("threads.id"))

@@ -2,6 +2,7 @@
 
 import base64
 import gc
+import re
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from nightdesk.cli.upkeep.purging.scope import Scope
 from nightdesk.router.intake.incoming import Attachment
 from nightdesk.router.web.api import events
 from nightdesk.shared.db.schema import Base, Memory, Message, Owner, Session, Step, Summary, Trigger
+from nightdesk.shared.db.schema.policy import Keep
 from nightdesk.shared.domain.history import steps, stream, summaries
 from nightdesk.shared.domain.team import memories
 from nightdesk.shared.domain.work import jobs
@@ -20,28 +22,11 @@ from nightdesk.shared.model.context import Reader, project
 from nightdesk.shared.model.tiers import Block
 from nightdesk.shared.turns import owners
 from tests.cli.command import on_terminal
+from tests.support.paths import ROOT
 
 MARKER = "quokka"  # an ordinary word, which only its origin can give away
 CODE = "xk7-41b9-zz"
 SENTENCE = "my landlord lives above the old bakery"
-
-# A table that holds text must be in one of these two.
-PURGED_TABLES = {
-    *("threads", "triggers", "sessions", "inbox", "jobs", "files", "messages", "approvals", "pulls", "schedules"),
-    *("steps", "summaries", "memories", "passages", "stream", "thinker_log", "receipts", "usage", "tallies"),
-    *("formers", "hosts", "connections"),
-}
-EXEMPT_TABLES = {
-    "aliases": "a channel's ids, which keep a purged message from being fetched again as history",
-    "listeners": "a channel's place, and for a short while an event that is yet to become a trigger",
-    "people": "who has a token, which `person revoke` ends",
-    "sign_ins": "hashes of cookies and links, which expire",
-    "machines": "what a machine says of itself",
-    "secrets": "the operator's, and encrypted",
-    "mind_files": "a copy of the data folder's files",
-    "thinkers": "their state",
-    **dict.fromkeys(("owners", "changes", "pauses", "halts", "heartbeats", "index_marks"), "ids and states"),
-}
 
 
 def summarise(story, owner, text):
@@ -65,12 +50,11 @@ def in_bytes(story, text):
     return [path.name for path in story.data.glob("nightdesk.db*") if text.encode() in path.read_bytes().lower()]
 
 
-def test_every_table_that_holds_text_is_purged_or_exempt():
-    def holds_text(column):
-        return isinstance(getattr(column.type, "impl", column.type), sa.String | sa.JSON | sa.LargeBinary)
-
-    tables = {name for name, table in Base.metadata.tables.items() if any(map(holds_text, table.c))}
-    assert not tables - {*PURGED_TABLES, *EXEMPT_TABLES}, "purge these in cli/upkeep/purging/erase.py, or exempt them"
+def test_every_table_is_purged_unless_its_policy_keeps_it():
+    code = "".join(path.read_text() for path in (ROOT / "cli/upkeep/purging").glob("*.py"))
+    tables = [mapper.class_ for mapper in Base.registry.mappers if not isinstance(mapper.class_.policy.purge, Keep)]
+    missed = [table.__name__ for table in tables if not re.search(rf"\((s\.)?{table.__name__}[,)]", code)]
+    assert not missed, "choose their rows in cli/upkeep/purging/erase.py, or give their policy `Keep` and a reason"
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])

@@ -1,4 +1,4 @@
-"""Every table is behind the space filter, for reading and for writing, or is listed here with its reason."""
+"""Every table is behind the space filter, for reading and for writing, or its policy says why not."""
 
 import asyncio
 
@@ -8,6 +8,7 @@ from sqlalchemy.orm import aliased
 
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.schema import Base, InboxItem, InSpace, Job, Link, Session
+from nightdesk.shared.db.schema.policy import Blank
 from nightdesk.shared.domain.work import jobs
 from tests.cli.upkeep.conftest import story  # noqa: F401
 from tests.shared.db.test_store import (
@@ -15,30 +16,18 @@ from tests.shared.db.test_store import (
     open_store,
 )
 
-UNFILTERED = {
-    "owners": "leases and times, with no words. A turn wakes the owners of other spaces, such as home's outbox",
-    "links": "two ids, of a session and a thread that are each filtered",
-    "listeners": "a channel's cursors. Who is shown its fault is decided in router/web/channel_faults.py",
-    "machines": "they serve many spaces. A personal one is listed only for its owner",
-    "mind_files": "paths of the agent's own files, whose contents are filtered as files",
-    "people": "who may call the API, which is read before there is an audience",
-    "sign_ins": "the same, for browsers",
-    "secrets": "encrypted, each for a list of spaces, which shared/domain/team/grants.py checks",
-    "tallies": "sums, since caps hold across spaces",
-    "pauses": "the whole service's state",
-    "halts": "the whole service's state",
-    "heartbeats": "the whole service's state",
-    "index_marks": "a cursor",
-    "stream_marks": "a cursor",
-    "thinkers": "they see only the team's space, and every member may see them",
-    "receipts": "what a thinker was told of the team's space, read only by that call's key",
-}
 COVERED = [mapper.class_ for mapper in Base.registry.mappers if issubclass(mapper.class_, InSpace)]
 SPACES = ["private:a", "private:b", "public:c", "team"]
 
 
-def test_every_table_is_covered_or_listed():
-    assert Base.metadata.tables.keys() - {table.__tablename__ for table in COVERED} == UNFILTERED.keys()
+@pytest.mark.parametrize("name", Base.metadata.tables)
+def test_every_table_has_a_policy_and_is_covered_or_says_why_not(name):
+    (table,) = (mapper.class_ for mapper in Base.registry.mappers if mapper.class_.__tablename__ == name)
+    assert (table in COVERED) != bool(table.policy.unfiltered)
+    named = [*table.policy.quotes, *filter(None, table.policy.quotes.values())]
+    assert {*named, *(table.policy.purge if isinstance(table.policy.purge, Blank) else ())} <= {
+        *sa.inspect(table).attrs.keys()
+    }
 
 
 @pytest.fixture
