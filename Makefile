@@ -6,7 +6,7 @@ TREE := build/tree
 FOLDERS := bench cli daemon router shared watchdog worker
 WORKERS ?= 3
 
-.PHONY: help run demo test test-long test-model bench chaos lint format lock tree
+.PHONY: help run demo test test-long test-model bench chaos lint format docs lock tree
 
 help:
 	@echo 'make run         start the service (options: ARGS="--port 8000"), or the demo if no model is set'
@@ -18,6 +18,7 @@ help:
 	@echo 'make chaos       run 500 tasks while processes are killed at random (options: ARGS="--seed 1")'
 	@echo 'make lint        check style, types and the layout'
 	@echo 'make format      fix style'
+	@echo 'make docs        rewrite the pages of commands, settings and routes from the code'
 	@echo 'make lock        rewrite requirements.txt from pyproject.toml (needs uv)'
 
 $(INSTALLED): requirements.txt pyproject.toml
@@ -65,6 +66,9 @@ lint: $(INSTALLED) tree
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(INSTALLED)
+	$(BIN)/python scripts/reference.py
 
 lock:
 	uv pip compile --universal --generate-hashes --no-header --python-version 3.11 --extra dev \
