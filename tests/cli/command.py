@@ -9,21 +9,14 @@ from contextlib import contextmanager, suppress
 
 import pyte
 
+from tests.support import launch
 from tests.support.service import NIGHTDESK, environment, eventually
 
 ROWS, COLUMNS = 100, 80
 
 
 def nightdesk(*arguments, env=None, **options):
-    return subprocess.run(
-        [NIGHTDESK, *map(str, arguments)],
-        env=environment() | (env or {}),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=90,
-        **options,
-    )
+    return launch.run([NIGHTDESK, *arguments], env=environment() | (env or {}), **options)
 
 
 def no_docker(folder):
@@ -88,7 +81,7 @@ def on_terminal(*arguments, env=None):
     termios.tcsetwinsize(theirs, (ROWS, COLUMNS))
     own = {"TERM": "xterm", "COLUMNS": str(COLUMNS), "PROMPT_TOOLKIT_NO_CPR": "1"}  # nothing here reports its cursor
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    process = subprocess.Popen(command, env=environment() | own | (env or {}), start_new_session=True, **streams)
+    process = launch.start(command, env=environment() | own | (env or {}), start_new_session=True, **streams)
     os.close(theirs)
     try:
         yield Terminal(process, ours)

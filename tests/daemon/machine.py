@@ -30,7 +30,7 @@ from nightdesk.daemon.protocol.frames import (
     Run,
     Welcome,
 )
-from tests.support import service
+from tests.support import launch, service
 
 TOKEN = "pool-token-for-tests"
 PATIENCE = 40
@@ -86,12 +86,12 @@ class Machine:
                     self._results.put(frame)
 
     def launch(self, *arguments, env=None, under=(), **options):
-        command = [*under, sys.executable, "-m", "nightdesk.daemon", "--url", self.url, "--data", self.data]
+        command = [*under, *launch.DAEMON, "--url", self.url, "--data", self.data]
         host = self.engine.host if self.engine else f"unix://{self.data}/no-engine"  # never the machine's own
         environment = service.environment(daemon__pool_token=TOKEN) | {"DOCKER_HOST": host} | (env or {})
         with self.errors.open("a") as errors:
             command += ["--sandbox", self.kind, "--exit-with-stdin", *arguments]
-            return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stderr=errors, **options)
+            return launch.start(command, env=environment, stdin=subprocess.PIPE, stderr=errors, **options)
 
     def start(self, *arguments, **options):
         self.process = self.launch(*arguments, **options)
@@ -102,7 +102,9 @@ class Machine:
 
     def kill(self):
         self.process.kill()
-        self.process.communicate()
+        self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
 
     def close(self):
         if self.process and self.process.returncode is None:

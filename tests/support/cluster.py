@@ -7,6 +7,7 @@ import time
 
 import httpx
 
+from tests.support import launch
 from tests.support.programs import Redis, free_port
 from tests.support.service import NIGHTDESK, Service, client, environment, eventually
 
@@ -28,7 +29,7 @@ class Part:
     def start(self):
         with self._log_path.open("a") as log:
             options = {"env": environment(**self._settings), "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = subprocess.Popen(self._command, cwd=self._log_path.parent, **options)
+            self.process = launch.start(self._command, cwd=self._log_path.parent, **options)
 
     def ready(self):
         assert self.process.poll() is None, self._log_path.read_text()

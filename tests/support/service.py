@@ -1,16 +1,16 @@
 """Starts the real `nightdesk up`, and talks to it as a client does."""
 
 import copy
-import os
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import httpx
 
-NIGHTDESK = str(Path(sys.executable).with_name("nightdesk"))
+from tests.support import launch
+from tests.support.launch import NIGHTDESK, environment
+
 ENDED = ("done", "failed", "stopped")
 START_SECONDS = 180  # a start takes a few seconds on an idle machine, and far longer on a busy one
 PATIENCE_SECONDS = 120
@@ -24,14 +24,6 @@ def eventually(check, seconds=PATIENCE_SECONDS):
         assert waited < seconds, f"not true after {seconds} s: line {check.__code__.co_firstlineno}"
         time.sleep(min(0.03 + waited / 8, 0.4))  # asking often would take the processor from what is awaited
     return result
-
-
-def environment(**settings):
-    """No key or setting of the person who runs the tests. `models__router` is NIGHTDESK_MODELS__ROUTER."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("NIGHTDESK_") and not k.endswith("_API_KEY")}
-    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile Nightdesk again
-    own = {f"NIGHTDESK_{key.upper()}": str(value) for key, value in settings.items() if value is not None}
-    return inherited | own | {"no_proxy": "127.0.0.1"}
 
 
 def on_model(model):
@@ -51,9 +43,9 @@ def client(url="", token=None):
 
 
 class Service:
-    def __init__(self, data, *arguments, command=(NIGHTDESK,), env=None, **settings):
+    def __init__(self, data, *arguments, command=(NIGHTDESK,), env=None, cold=False, **settings):
         self.data, self.arguments, self.command = Path(data), arguments, command
-        self.settings, self.env = settings, env or {}
+        self.settings, self.env, self.cold = settings, env or {}, cold
         self.data.mkdir(parents=True, exist_ok=True)
         self.log_path = self.data.with_name(self.data.name + ".log")
         self.process = self.http = None
@@ -63,9 +55,10 @@ class Service:
         address = self.data / "address"
         address.unlink(missing_ok=True)
         with self.log_path.open("a") as log:
-            self.process = subprocess.Popen(
+            self.process = launch.start(
                 [*self.command, "up", "--data", self.data, "--port", "0", *self.arguments],
                 env=environment(**self.settings) | self.env,
+                cold=self.cold,
                 cwd=self.data.parent,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -129,13 +122,8 @@ class Service:
 
     def run(self, *arguments, **options):
         """Run a client command against this service."""
-        options = {"stdin": subprocess.DEVNULL, "timeout": 90} | options
-        if "input" in options:
-            del options["stdin"]
-        command = [*self.command, *map(str, arguments), "--data", self.data]
-        return subprocess.run(
-            command, env=environment(**self.client_settings), capture_output=True, text=True, **options
-        )
+        command = [*self.command, *arguments, "--data", self.data]
+        return launch.run(command, env=environment(**self.client_settings), **options)
 
     def get(self, route, **params):
         return self.http.get(route, params=params).raise_for_status().json()

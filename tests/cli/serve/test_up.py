@@ -55,7 +55,7 @@ def test_a_second_instance_gives_one_line_and_leaves_the_first_reachable(desk):
 
 
 def test_a_new_data_folder_is_private_and_ctrl_c_exits_cleanly_under_an_open_stream(tmp_path, sandbox_kind):
-    service = Service(tmp_path / "data", sandbox__kind=sandbox_kind)
+    service = Service(tmp_path / "data", cold=True, sandbox__kind=sandbox_kind)
     service.data.rmdir()
     with service.start(ready=False) as desk:
         for path in (desk.data, desk.data / "api_token", desk.data / "nightdesk.db"):
