@@ -18,27 +18,6 @@ from nightdesk.daemon.jobs.runner import Jobs
 from nightdesk.daemon.network.access import NetworkAccess
 from nightdesk.daemon.personal.asking import visible
 from nightdesk.daemon.protocol import frames
-from nightdesk.daemon.protocol.frames import (
-    Ack,
-    Answer,
-    Asking,
-    Call,
-    Connections,
-    ForgetDecisions,
-    Hello,
-    HostDecision,
-    HostQuestion,
-    Id,
-    Indexes,
-    Instructions,
-    ProtocolError,
-    Refused,
-    Return,
-    Run,
-    Stop,
-    Strays,
-    Welcome,
-)
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +25,9 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 2.0
 WARN_AFTER_SECONDS = 30
 LOOK_SECONDS = 1
 
-Outgoing = Id | Asking | Call | HostQuestion | Connections | Indexes  # a job's id stands for its result
+Outgoing = (
+    frames.Id | frames.Asking | frames.Call | frames.HostQuestion | frames.Connections | frames.Indexes
+)  # a job's id stands for its result
 
 
 class FatalError(Exception):
@@ -89,7 +70,7 @@ def is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
-async def stay_connected(dial: Dial, hello: Hello, jobs: Jobs, instructions: Callable[[], str]) -> None:
+async def stay_connected(dial: Dial, hello: frames.Hello, jobs: Jobs, instructions: Callable[[], str]) -> None:
     """Keep a connection to the service and serve its frames. Ends only by raising `FatalError`."""
     pause, last_seen, warned = FIRST_PAUSE_SECONDS, time.monotonic(), False
     headers = {"Authorization": f"Bearer {dial.token}"} | ({frames.CODE_HEADER: dial.code} if dial.code else {})
@@ -136,11 +117,11 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
         async for message in socket:
             try:
                 frame = frames.from_service(message)
-            except ProtocolError as error:
+            except frames.ProtocolError as error:
                 log.warning("Ignored a frame from the service: %s", error)
                 continue
             match frame:
-                case Welcome():
+                case frames.Welcome():
                     welcomed.set()
                     jobs.on_result = results.put_nowait
                     jobs.bridges.connect(results.put_nowait)
@@ -149,29 +130,29 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
                         results.put_nowait(job)
                     if jobs.gate:
                         print(f"Connected as {visible(frame.machine[:64])}.", flush=True)
-                        jobs.gate.on_asking = lambda job: results.put_nowait(Asking(job))
+                        jobs.gate.on_asking = lambda job: results.put_nowait(frames.Asking(job))
                         for job in jobs.gate.waiting:
                             jobs.gate.on_asking(job)
-                case Refused(retry=True):
+                case frames.Refused(retry=True):
                     raise NotYetError(frame.reason[:500])
-                case Refused():
+                case frames.Refused():
                     refusal = RevokedError if frame.revoked else FatalError
                     raise refusal(f"The service refused this machine: {visible(frame.reason[:500])}")
-                case Strays():
+                case frames.Strays():
                     jobs.end_strays(frame)
-                case Run():
+                case frames.Run():
                     jobs.run(frame)
-                case Stop():
+                case frames.Stop():
                     jobs.stop(frame)
-                case Answer() if jobs.gate:
+                case frames.Answer() if jobs.gate:
                     jobs.gate.hear(frame)
-                case Return():
+                case frames.Return():
                     jobs.bridges.answer(frame)
-                case HostDecision():
+                case frames.HostDecision():
                     jobs.network_access.hear(frame)
-                case ForgetDecisions():
+                case frames.ForgetDecisions():
                     jobs.network_access.forget_decisions()
-                case Ack():
+                case frames.Ack():
                     jobs.journal.acknowledge(frame.job)
     finally:
         jobs.network_access.connect(None)
@@ -180,16 +161,16 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
 
 
 async def _name_indexes(network_access: NetworkAccess, results: asyncio.Queue[Outgoing]) -> None:
-    results.put_nowait(Indexes(sorted({index.host for index in await network_access.indexes()})))
+    results.put_nowait(frames.Indexes(sorted({index.host for index in await network_access.indexes()})))
 
 
-async def _watch(socket: ClientConnection, hello: Hello, instructions: Callable[[], str]) -> None:
+async def _watch(socket: ClientConnection, hello: frames.Hello, instructions: Callable[[], str]) -> None:
     sent = hello.instructions
     with suppress(WebSocketException):
         while hello.workspace:
             await asyncio.sleep(LOOK_SECONDS)
             if (text := instructions()) != sent:
-                await socket.send(frames.encode(Instructions(sent := text)))
+                await socket.send(frames.encode(frames.Instructions(sent := text)))
 
 
 async def _send(socket: ClientConnection, jobs: Jobs, results: asyncio.Queue[Outgoing]) -> None:

@@ -13,20 +13,7 @@ from nightdesk.daemon.isolation import Folders, OperationError
 from nightdesk.daemon.jobs.logs.output import PAGE_BYTES, Log, text
 from nightdesk.daemon.jobs.session import Session
 from nightdesk.daemon.jobs.text_files import OLDER_ENCODING, TextFile, refuse_binary
-from nightdesk.daemon.protocol.frames import (
-    LEFT_OUT,
-    MAX_FILES_BYTES,
-    PATCH,
-    Diff,
-    Edit,
-    Fetch,
-    Id,
-    Output,
-    Read,
-    Restore,
-    Result,
-    Write,
-)
+from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.system import discard, in_thread, read_untrusted
 from nightdesk.daemon.workspace.project import Project
 
@@ -34,7 +21,7 @@ TIME_LIMIT_SECONDS = 60
 DIFF_TIME_LIMIT_SECONDS = 300
 MAX_PATH_BYTES = 4096
 MAX_FETCHED_FILES = 200
-LIMIT = f"{MAX_FILES_BYTES // 2**20} MiB"
+LIMIT = f"{frames.MAX_FILES_BYTES // 2**20} MiB"
 
 
 def utf8(value: str, what: str) -> bytes:
@@ -46,15 +33,15 @@ def utf8(value: str, what: str) -> bytes:
         raise OperationError(f"The {what} contains a lone surrogate, which is not valid Unicode.") from None
 
 
-async def output(session: Session, job: Id, operation: Output) -> Result:
+async def output(session: Session, job: frames.Id, operation: frames.Output) -> frames.Result:
     control = session.folders.control
-    if not Id.PATTERN.fullmatch(operation.job) or not (control / f"{operation.job}.sh").exists():
+    if not frames.Id.PATTERN.fullmatch(operation.job) or not (control / f"{operation.job}.sh").exists():
         raise OperationError(f"This session has run no command {operation.job[:80]!a}.")
     if (operation.offset or 0) < 0:
         raise OperationError("The offset can't be negative.")
     log = await Log.read(session.folders.spool, operation.job).shown()
     page, more = log.page(operation.offset, running=(control / f"{operation.job}.alive").exists())
-    return Result(job, "exited", 0, output=page, truncated=more, spliced=log.spliced)
+    return frames.Result(job, "exited", 0, output=page, truncated=more, spliced=log.spliced)
 
 
 @dataclass(frozen=True)
@@ -63,17 +50,17 @@ class Files:
 
     session: Session
     inside: Folders
-    job: Id
+    job: frames.Id
 
-    async def read(self, operation: Read) -> Result:
+    async def read(self, operation: frames.Read) -> frames.Result:
         path, line = operation.path, operation.line
         if not 1 <= line < 2**53:
             raise OperationError("Lines are numbered from 1.")
         _check(path)
-        limit = MAX_FILES_BYTES + 1
+        limit = frames.MAX_FILES_BYTES + 1
         said, data = await self._call("read_out", (path, line, PAGE_BYTES + 1, limit), limit, TIME_LIMIT_SECONDS)
         if said.endswith("wide\n"):
-            if len(data) > MAX_FILES_BYTES:
+            if len(data) > frames.MAX_FILES_BYTES:
                 raise OperationError(f"{path} is UTF-16 or UTF-32, and over the limit of {LIMIT} for that.")
             data = b"".join(TextFile.of(path, data).text.encode().split(b"\n", line - 1)[line - 1 :])
         refuse_binary(path, data)
@@ -92,45 +79,45 @@ class Files:
             notes.append(f"[To go on, read from line {following}.]")
         page = text(data.removeprefix(codecs.BOM_UTF8) if line == 1 else data)
         page += "\n" if notes and not page.endswith("\n") else ""
-        return Result(self.job, "exited", 0, output=page + "\n".join(notes), truncated=more)
+        return frames.Result(self.job, "exited", 0, output=page + "\n".join(notes), truncated=more)
 
-    async def fetch(self, operation: Fetch) -> Result:
+    async def fetch(self, operation: frames.Fetch) -> frames.Result:
         if len(operation.paths) > MAX_FETCHED_FILES:
             raise OperationError(f"At most {MAX_FETCHED_FILES} files can be fetched at once. Make an archive.")
-        files, room = {}, MAX_FILES_BYTES
+        files, room = {}, frames.MAX_FILES_BYTES
         for path in dict.fromkeys(operation.paths):
             data = await self._copy_out(path, room + 1)
             if (room := room - len(data)) < 0:
                 raise OperationError(f"With {path}, the files are over the limit of {LIMIT}.")
             files[path] = base64.b64encode(data).decode()
-        return Result(self.job, "exited", 0, files=files)
+        return frames.Result(self.job, "exited", 0, files=files)
 
-    async def diff(self, operation: Diff) -> Result:
+    async def diff(self, operation: frames.Diff) -> frames.Result:
         if operation.since is not None and not re.fullmatch(r"[0-9a-f]{40,64}", operation.since):
             raise OperationError(f"{operation.since[:80]!a} is not a known state of this workspace.")
         made = read_untrusted(self.session.folders.spool / "made-by-setup", 2**20) or b""
         patterns = f"{self.session.excludes()}\n{text(made)}"
-        limit = MAX_FILES_BYTES + 1
+        limit = frames.MAX_FILES_BYTES + 1
         arguments = self.inside.spool / "objects", self.inside.base, patterns, limit, operation.since or ""
         said, patch = await self._call("changes", arguments, limit, DIFF_TIME_LIMIT_SECONDS)
-        if len(patch) > MAX_FILES_BYTES:
+        if len(patch) > frames.MAX_FILES_BYTES:
             raise OperationError(f"The changes are over the limit of {LIMIT}. Add large files to .gitignore.")
         *lines, state = said.strip().split("\n")
-        files = {PATCH: base64.b64encode(patch).decode()}
+        files = {frames.PATCH: base64.b64encode(patch).decode()}
         if notes := [line for line in lines if line.startswith("Left out ")]:
-            files[LEFT_OUT] = base64.b64encode("\n".join(notes).encode()).decode()
-        return Result(self.job, "exited", 0, output=state, files=files)
+            files[frames.LEFT_OUT] = base64.b64encode("\n".join(notes).encode()).decode()
+        return frames.Result(self.job, "exited", 0, output=state, files=files)
 
-    async def writing_script(self, operation: Write | Edit | Restore) -> bytes:
+    async def writing_script(self, operation: frames.Write | frames.Edit | frames.Restore) -> bytes:
         """Return the script that makes the change. It runs as the job, and so at most once; nothing changes yet."""
-        if isinstance(operation, Restore):
+        if isinstance(operation, frames.Restore):
             self.session.put(f"{self.job}.new", base64.b64decode(operation.patch))
             base = self.inside.base if Project.of(self.session.root).setup else ""
             return self._script("restore", self.inside.control / f"{self.job}.new", base)
         _check(operation.path)
         expected = note = ""
-        if isinstance(operation, Edit):
-            original = await self._copy_out(operation.path, MAX_FILES_BYTES + 1)
+        if isinstance(operation, frames.Edit):
+            original = await self._copy_out(operation.path, frames.MAX_FILES_BYTES + 1)
             content = await in_thread(lambda: _edited(original, operation))
             self.session.put(f"{self.job}.old", original)
             expected = str(self.inside.control / f"{self.job}.old")
@@ -141,9 +128,9 @@ class Files:
         self.session.put(f"{self.job}.new", content)
         return self._script("copy_in", self.inside.control / f"{self.job}.new", operation.path, expected, note)
 
-    async def _in_existing_form(self, write: Write) -> tuple[bytes, str]:
+    async def _in_existing_form(self, write: frames.Write) -> tuple[bytes, str]:
         """Return the content in the existing file's encoding and line endings, and a note if that changed it."""
-        given, limit = utf8(write.content, "content"), MAX_FILES_BYTES
+        given, limit = utf8(write.content, "content"), frames.MAX_FILES_BYTES
         _, old = await self._call("copy_out_if_any", (write.path, limit), limit, TIME_LIMIT_SECONDS)
         file = await in_thread(lambda: TextFile.of(write.path, old, whole=len(old) < limit))
         content = await in_thread(lambda: file.rewritten(write.content))
@@ -180,9 +167,9 @@ def _check(path: str) -> None:
         raise OperationError(f"The path must have 1 to {MAX_PATH_BYTES} bytes.")
 
 
-def _edited(original: bytes, edit: Edit) -> bytes:
+def _edited(original: bytes, edit: frames.Edit) -> bytes:
     utf8(edit.old, "old text")
     utf8(edit.new, "new text")
-    if len(original) > MAX_FILES_BYTES:
+    if len(original) > frames.MAX_FILES_BYTES:
         raise OperationError(f"{edit.path} is over the limit of {LIMIT} for an edit.")
     return TextFile.of(edit.path, original).edited(edit.old, edit.new)

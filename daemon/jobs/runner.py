@@ -18,27 +18,7 @@ from nightdesk.daemon.jobs.logs import secret_logs
 from nightdesk.daemon.jobs.session import Machine, Process, Session
 from nightdesk.daemon.jobs.thinker_bridge import ThinkerBridges
 from nightdesk.daemon.personal.gate import Gate
-from nightdesk.daemon.protocol.frames import (
-    MAX_OUTPUT_CHARS,
-    REFUSED,
-    Command,
-    Diff,
-    Edit,
-    Fetch,
-    Id,
-    Output,
-    Part,
-    Read,
-    Release,
-    Remove,
-    Restore,
-    Result,
-    Run,
-    Setup,
-    Stop,
-    Strays,
-    Write,
-)
+from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.sandboxes.sandbox_kinds import collect_orphans
 from nightdesk.daemon.system import discard, in_thread, remove_tree
 from nightdesk.daemon.workspace import working_copy
@@ -51,7 +31,7 @@ MASK_SECONDS = 3
 
 @dataclass
 class Job:
-    id: Id
+    id: frames.Id
     session: Session
     begun: bool = False  # from here on a Stop has to wait for the job's own result
     spawned: bool = False
@@ -70,18 +50,18 @@ class Jobs:
     ) -> None:
         """Take over what an earlier daemon left running. `sandbox` may be a string that says why there is none."""
         self.journal, self.gate = journal, gate
-        self.on_result: Callable[[Id], None] = lambda job: None
+        self.on_result: Callable[[frames.Id], None] = lambda job: None
         self._folder, self._sandbox, self._machine = sessions, sandbox, Machine.of(exposure, sessions.parent)
         self.bridges, self.network_access = ThinkerBridges(sessions), self._machine.network_access
         self._sessions: dict[str, Session] = {}
-        self._active: dict[Id, Job] = {}
+        self._active: dict[frames.Id, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._masked_later: set[Session] = set()
         upgrade.run(sessions, journal)
         remove_tree(checkout_setup.rehearsals(sessions))  # which ends their sandboxes
         if not isinstance(sandbox, str):
             for record in sessions.glob("*/sandbox.json"):
-                self._background(self._session(Id(record.parent.name)).take_over(sandbox))
+                self._background(self._session(frames.Id(record.parent.name)).take_over(sandbox))
         collect_orphans(sandbox, sessions)
         for start in journal.unfinished():
             job = self._admit(start.job, start.session)
@@ -89,7 +69,7 @@ class Jobs:
             job.session.secrets |= _secrets_of(job)
             self._background(self._settle(job, self._recover(job, start)))
 
-    def run(self, frame: Run) -> None:
+    def run(self, frame: frames.Run) -> None:
         """Start a job. A repeat starts nothing, and sends the result again if there is one."""
         if frame.job in self._active:
             return
@@ -99,7 +79,7 @@ class Jobs:
         job = self._admit(frame.job, frame.session)
         self._background(self._settle(job, self._perform(job, frame)))
 
-    def stop(self, frame: Stop) -> None:
+    def stop(self, frame: frames.Stop) -> None:
         """Stop a job. If it has ended, end the processes that it left behind and send its result again."""
         if frame.job not in self._active and self.journal.has_ended(frame.job):
             self._background(self._end_leftovers(frame))
@@ -108,18 +88,18 @@ class Jobs:
         if not job.stop.is_set():
             job.stop.set()
             if job.cancelled:
-                self._background(self._finish(job, Result(job.id, "stopped")))
+                self._background(self._finish(job, frames.Result(job.id, "stopped")))
 
-    def at_work(self) -> dict[Id, list[Id]]:
+    def at_work(self) -> dict[frames.Id, list[frames.Id]]:
         """Return the sessions that have a sandbox or an unfinished job, each with the jobs that may have processes."""
-        names = [Id(record.parent.name) for record in self._folder.glob("*/sandbox.json")]
+        names = [frames.Id(record.parent.name) for record in self._folder.glob("*/sandbox.json")]
         found = {name: self._session(name).commands() for name in names}
         for job in self._active.values():
-            if job.id not in (listed := found.setdefault(Id(job.session.root.name), [])):
+            if job.id not in (listed := found.setdefault(frames.Id(job.session.root.name), [])):
                 listed.append(job.id)
         return found
 
-    def end_strays(self, strays: Strays) -> None:
+    def end_strays(self, strays: frames.Strays) -> None:
         """Ends what the service does not know of. Workspaces stay, as they may hold the only copy of some work."""
         unknown = set(strays.jobs)
         for name, jobs in self.at_work().items():
@@ -128,79 +108,84 @@ class Jobs:
                 self._background(self._release_stray(self._session(name)))
             for job in jobs:
                 if job in unknown and (job in self._active or name not in strays.sandboxes):
-                    self.stop(Stop(job, name))
+                    self.stop(frames.Stop(job, name))
 
     async def end_all(self) -> None:
         """Stops every job and ends every sandbox."""
         active = list(self._active.values())
         for job in active:
-            self.stop(Stop(job.id, Id(job.session.root.name)))
+            self.stop(frames.Stop(job.id, frames.Id(job.session.root.name)))
         for job in active:
             await job.ended.wait()
         for record in self._folder.glob("*/sandbox.json"):
-            await self._session(Id(record.parent.name)).release()
+            await self._session(frames.Id(record.parent.name)).release()
 
-    async def _perform(self, job: Job, frame: Run) -> Result | None:
+    async def _perform(self, job: Job, frame: frames.Run) -> frames.Result | None:
         async with job.session.turn:
             if job.cancelled:
                 return None
             outcome = await self._begin(job, frame)
             if not isinstance(outcome, Process):
                 return outcome
-            if not isinstance(frame.operation, Command | Setup):
+            if not isinstance(frame.operation, frames.Command | frames.Setup):
                 return await self._wait_for_write(job, outcome)
         return await self._wait_for_command(job, outcome)
 
-    async def _begin(self, job: Job, frame: Run) -> Result | Process | None:
+    async def _begin(self, job: Job, frame: frames.Run) -> frames.Result | Process | None:
         sandbox = self._permit(frame)
         if self.gate:
             frame = await self.gate.admit(frame, job.stop)
         operation = frame.operation
-        if isinstance(operation, Release):
+        if isinstance(operation, frames.Release):
             return await self._release(job)
-        if isinstance(operation, Remove):
+        if isinstance(operation, frames.Remove):
             released = await self._release(job)
             await in_thread(lambda: remove_tree(job.session.root))
             await in_thread(lambda: self.journal.shrink(operation.jobs))
             return released
-        if isinstance(operation, Output):
+        if isinstance(operation, frames.Output):
             return await files.output(job.session, job.id, operation)
         await job.session.open(sandbox, public=frame.public)
         if frame.hatch:
             self.bridges.open(frame.session)
-        if isinstance(operation, Part):
+        if isinstance(operation, frames.Part):
             await in_thread(lambda: checkout_setup.keep(job.session, operation))
-            return Result(job.id, "exited", 0)
+            return frames.Result(job.id, "exited", 0)
         access = Files(job.session, sandbox.inside(job.session.root), job.id)
-        if isinstance(operation, Read):
+        if isinstance(operation, frames.Read):
             return await access.read(operation)
-        if isinstance(operation, Fetch):
+        if isinstance(operation, frames.Fetch):
             return await access.fetch(operation)
-        if isinstance(operation, Diff):
+        if isinstance(operation, frames.Diff):
             return await access.diff(operation)
         return await self._change(job, frame, operation, sandbox, access)
 
     async def _change(
-        self, job: Job, frame: Run, operation: Command | Setup | Write | Edit | Restore, sandbox: Sandbox, access: Files
-    ) -> Result | Process | None:
+        self,
+        job: Job,
+        frame: frames.Run,
+        operation: frames.Command | frames.Setup | frames.Write | frames.Edit | frames.Restore,
+        sandbox: Sandbox,
+        access: Files,
+    ) -> frames.Result | Process | None:
         session = job.session
-        script = _script(operation) if isinstance(operation, Command) else b""
+        script = _script(operation) if isinstance(operation, frames.Command) else b""
         session.access.forget()  # the session may have been given secrets, or a project, since its last command
         prelude = variables.prelude(session, sandbox, frame, proxied=self.network_access.network.enabled)
         await project_setup.run_once(session, access.inside, job.stop, prelude)
         if session.is_over_a_limit:
             await session.open(sandbox, public=frame.public)
-        if isinstance(operation, Command):
+        if isinstance(operation, frames.Command):
             script = await _preface(job) + prelude + _exports(job, frame.secrets, sandbox) + script
             return await self._spawn(job, frame, script, operation.timeout_seconds)
-        if not isinstance(operation, Setup):
+        if not isinstance(operation, frames.Setup):
             return await self._spawn(job, frame, await access.writing_script(operation), files.TIME_LIMIT_SECONDS)
         setup = await checkout_setup.prepare(session, sandbox, frame, operation, job.stop)
-        if isinstance(setup, Result):
+        if isinstance(setup, frames.Result):
             return setup
         return await self._spawn(job, frame, prelude + setup, project_setup.TIME_LIMIT_SECONDS)
 
-    def _permit(self, frame: Run) -> Sandbox:
+    def _permit(self, frame: frames.Run) -> Sandbox:
         """Return the sandbox for the job, or refuse it. Every job passes here before it touches anything."""
         if isinstance(self._sandbox, str):
             raise RefusedError(self._sandbox)
@@ -208,39 +193,41 @@ class Jobs:
             raise RefusedError("Work for a public thread needs a sandbox, and this machine runs without one.")
         return self._sandbox
 
-    async def _spawn(self, job: Job, frame: Run, script: bytes, seconds: float | None) -> Process | None:
+    async def _spawn(self, job: Job, frame: frames.Run, script: bytes, seconds: float | None) -> Process | None:
         if job.cancelled:
             return None
         job.begun = True
         working_copy.untouched(job.session.root).unlink(missing_ok=True)
         job.session.stage(job.id, script)
         deadline = None if seconds is None else time.time() + min(seconds, LONGEST_TIMEOUT_SECONDS)
-        await self.journal.start(Start(job.id, frame.session, deadline, isinstance(frame.operation, Command | Setup)))
+        await self.journal.start(
+            Start(job.id, frame.session, deadline, isinstance(frame.operation, frames.Command | frames.Setup))
+        )
         job.spawned = True
         return await job.session.spawn(job.id, deadline)
 
-    async def _recover(self, job: Job, start: Start) -> Result:
+    async def _recover(self, job: Job, start: Start) -> frames.Result:
         async with job.session.turn:
             process = await job.session.adopt(job.id, start.deadline)
             if not start.background:
                 return await self._wait_for_write(job, process)
         return await self._wait_for_command(job, process)
 
-    async def _wait_for_command(self, job: Job, process: Process) -> Result:
+    async def _wait_for_command(self, job: Job, process: Process) -> frames.Result:
         result = await job.session.wait(process, job.stop)
         self.network_access.report()  # so that the record is whole when the result comes
         return replace(result, refusals=job.session.access.refusals_since(job.admitted))
 
-    async def _wait_for_write(self, job: Job, process: Process) -> Result:
+    async def _wait_for_write(self, job: Job, process: Process) -> frames.Result:
         """Wait for a file operation. A Stop does not interrupt it, since that could leave half a file."""
         result = await job.session.wait(process, asyncio.Event())
         discard(*(job.session.folders.control / f"{job.id}.{part}" for part in ("sh", "old", "new")))
         return replace(result, exit_code=1) if result.exit_code else result
 
-    async def _release(self, job: Job) -> Result:
+    async def _release(self, job: Job) -> frames.Result:
         job.begun = True
         await self._end_sandbox(job.session)
-        return Result(job.id, "exited", 0)
+        return frames.Result(job.id, "exited", 0)
 
     async def _release_stray(self, session: Session) -> None:
         async with session.turn:
@@ -253,29 +240,29 @@ class Jobs:
         for other in running:
             await other.ended.wait()
         await session.release()
-        self.bridges.close(Id(session.root.name))
+        self.bridges.close(frames.Id(session.root.name))
 
-    async def _end_leftovers(self, frame: Stop) -> None:
+    async def _end_leftovers(self, frame: frames.Stop) -> None:
         await self._session(frame.session).end_leftovers(frame.job)
         self.on_result(frame.job)
 
-    async def _settle(self, job: Job, work: Coroutine[None, None, Result | None]) -> None:
+    async def _settle(self, job: Job, work: Coroutine[None, None, frames.Result | None]) -> None:
         try:
             result = await work
         except OperationError as error:
-            result = Result(job.id, "exited", 1, output=str(error)[:MAX_OUTPUT_CHARS])
+            result = frames.Result(job.id, "exited", 1, output=str(error)[: frames.MAX_OUTPUT_CHARS])
         except Exception as error:
             if not isinstance(error, RefusedError | OSError):
                 log.exception("Job %s of session %s failed", job.id, job.session.root.name)
-            cause = str(error).encode(errors="replace").decode()[:MAX_OUTPUT_CHARS]
-            result = Result(job.id, "unknown", output=cause)
+            cause = str(error).encode(errors="replace").decode()[: frames.MAX_OUTPUT_CHARS]
+            result = frames.Result(job.id, "unknown", output=cause)
             if not job.spawned:
-                result = replace(result, state="exited", exit_code=REFUSED)
+                result = replace(result, state="exited", exit_code=frames.REFUSED)
         if result and not job.cancelled:
             job.begun = True
             await self._finish(job, disk.explained(result, self._folder.parent))
 
-    async def _finish(self, job: Job, result: Result) -> None:
+    async def _finish(self, job: Job, result: frames.Result) -> None:
         may_hold_a_secret = secret_logs.are_given(job.session.root)
         if may_hold_a_secret and job.spawned:
             await job.session.mask_logs()
@@ -302,11 +289,11 @@ class Jobs:
             await session.mask_logs()
         self._masked_later.remove(session)
 
-    def _admit(self, job: Id, session: Id) -> Job:
+    def _admit(self, job: frames.Id, session: frames.Id) -> Job:
         self._active[job] = Job(job, self._session(session))
         return self._active[job]
 
-    def _session(self, name: Id) -> Session:
+    def _session(self, name: frames.Id) -> Session:
         if name not in self._sessions:
             self._sessions[name] = Session(self._folder / name, self._machine)
         return self._sessions[name]
@@ -348,7 +335,7 @@ def _exports(job: Job, secrets: dict[str, str], sandbox: Sandbox) -> bytes:
     return os.fsencode(f". {shlex.quote(str(sandbox.inside(job.session.root).control / f'{job.id}.env'))}; ")
 
 
-def _script(command: Command) -> bytes:
+def _script(command: frames.Command) -> bytes:
     if command.timeout_seconds is not None and not command.timeout_seconds > 0:
         raise RefusedError("The timeout must be more than 0 seconds.")
     try:

@@ -12,24 +12,7 @@ from pathlib import Path
 from nightdesk.daemon.isolation import RefusedError
 from nightdesk.daemon.personal.asking import Questions
 from nightdesk.daemon.personal.policy import Policy, Request
-from nightdesk.daemon.protocol.frames import (
-    Answer,
-    Command,
-    Diff,
-    Edit,
-    Fetch,
-    Id,
-    Output,
-    Part,
-    Read,
-    Release,
-    Remove,
-    Restore,
-    Result,
-    Run,
-    Setup,
-    Write,
-)
+from nightdesk.daemon.protocol import frames
 
 _AUDITED_CHARS = 20_000
 _NOT_DONE = {
@@ -41,20 +24,20 @@ _NOT_DONE = {
 
 class Gate:
     def __init__(self, policy: Policy, questions: Questions, audit: Path) -> None:
-        self.waiting: dict[Id, str] = {}  # the jobs that the owner is being asked about, and their questions
-        self.on_asking: Callable[[Id], None] = lambda job: None
+        self.waiting: dict[frames.Id, str] = {}  # the jobs that the owner is being asked about, and their questions
+        self.on_asking: Callable[[frames.Id], None] = lambda job: None
         self._policy, self._questions, self._audit = policy, questions, audit
 
-    async def admit(self, frame: Run, stop: asyncio.Event) -> Run:
+    async def admit(self, frame: frames.Run, stop: asyncio.Event) -> frames.Run:
         """Return the job as it may run, or raise `RefusedError`. A job that can't be written to the audit log fails."""
         request = frame.operation
         if not re.match("j[0-9]", frame.job):  # a job's files share a folder with the supervisor's own
             raise RefusedError("A job's id must start with j and a digit.")
-        if isinstance(request, Output | Release | Remove):
+        if isinstance(request, frames.Output | frames.Release | frames.Remove):
             return frame
-        if isinstance(request, Part | Setup):
+        if isinstance(request, frames.Part | frames.Setup):
             raise RefusedError("A personal machine runs no project's setup.")
-        if frame.public or isinstance(request, Diff | Restore):
+        if frame.public or isinstance(request, frames.Diff | frames.Restore):
             raise RefusedError("A personal machine does no public work, and keeps no copy to diff.")
         if frame.secrets or frame.variables:  # a variable can change what an allowed command does
             raise RefusedError("A personal machine takes no variables from the service.")
@@ -81,21 +64,21 @@ class Gate:
             del self.waiting[frame.job]
         if answer != "approved":
             raise RefusedError(_NOT_DONE[answer])
-        if self._policy.as_approved(spelled_out) != spelled_out and not isinstance(request, Command):
+        if self._policy.as_approved(spelled_out) != spelled_out and not isinstance(request, frames.Command):
             raise RefusedError("The path became a link while the machine's owner was being asked.")
         return replace(frame, operation=spelled_out)
 
-    def hear(self, answer: Answer) -> None:
+    def hear(self, answer: frames.Answer) -> None:
         if self._policy.trusts_server and answer.job in self.waiting:
             with contextlib.suppress(OSError):  # on a full disk the question stays open
                 self._record(answer.job, answered_on="the service")
                 self._questions.answer(self.waiting[answer.job], allow=answer.allow)
 
-    def ended(self, result: Result) -> None:
+    def ended(self, result: frames.Result) -> None:
         with contextlib.suppress(OSError):  # it has run, so its result must go out even from a full disk
             self._record(result.job, state=result.state, exit_code=result.exit_code)
 
-    def _record(self, job: Id, **facts: object) -> None:
+    def _record(self, job: frames.Id, **facts: object) -> None:
         bounded = {key: fact[:_AUDITED_CHARS] if isinstance(fact, str) else fact for key, fact in facts.items()}
         with self._audit.open("a", encoding="ascii") as log:
             print(json.dumps({"ts": datetime.now(UTC).isoformat(timespec="seconds"), "job": job} | bounded), file=log)
@@ -103,15 +86,15 @@ class Gate:
 
 def _describe(request: Request) -> tuple[str, str]:
     match request:
-        case Command():
+        case frames.Command():
             return "run:", request.command
-        case Read():
+        case frames.Read():
             return "read:", request.path
-        case Fetch():
+        case frames.Fetch():
             return "send out these files:", "\n".join(request.paths)
-        case Write(base64=True):
+        case frames.Write(base64=True):
             return "write this file, whose bytes are not shown:", repr(request.path)
-        case Write():
+        case frames.Write():
             return "write this file, with the lines below it:", f"{request.path!r}\n{request.content}"
-        case Edit():
+        case frames.Edit():
             return "edit:", f"{request.path!r}\nreplacing {request.old!r}\nwith {request.new!r}"

@@ -18,17 +18,6 @@ from nightdesk.shared.base import metrics
 from nightdesk.shared.base.imports import load_litellm
 from nightdesk.shared.base.text import tokens
 from nightdesk.shared.model import context, replies
-from nightdesk.shared.model.context import (
-    ChatMessage,
-    History,
-    ImageSupport,
-    Projection,
-    Reader,
-    Window,
-    unseen,
-    weight,
-    weight_of,
-)
 from nightdesk.shared.model.images import UnreadableError
 from nightdesk.shared.model.provider import Bill, ModelError, Provider, reply_tokens
 from nightdesk.shared.model.replies import Reply
@@ -83,9 +72,9 @@ class CostEstimator:
     def of(self, choice: str | None) -> "CostEstimator":
         return self.choices.get(choice or "", self)
 
-    def estimate(self, history: History, events: str) -> Estimate:
+    def estimate(self, history: context.History, events: str) -> Estimate:
         """Return what a call could cost if nothing were cached and the reply were a long one."""
-        sent = self.fixed + min(self.room, sum(map(weight, history.steps)) + weight_of(events))
+        sent = self.fixed + min(self.room, sum(map(context.weight, history.steps)) + context.weight_of(events))
         usd = sent * self.input_usd + RESERVED_REPLY_TOKENS * self.output_usd
         return Estimate(sent + RESERVED_REPLY_TOKENS, usd or None)
 
@@ -93,7 +82,7 @@ class CostEstimator:
 @dataclass(frozen=True)
 class Answer:
     reply: Reply
-    rebuilt: Window | None
+    rebuilt: context.Window | None
     afresh: bool = False
 
 
@@ -102,7 +91,7 @@ class Question:
     """What a model is asked, before it has been fitted to a window."""
 
     prompt: Prompt
-    history: History
+    history: context.History
     events: str
     summaries: Summaries | None = None
     images: ImageUrls | None = None
@@ -127,12 +116,14 @@ class Models:
         dearest = max(provider.prices for provider in self._providers[prompt.chain])
         return CostEstimator(_budget(self.first(prompt), prompt), tokens(prompt.preamble), dearest[0], dearest[1])
 
-    async def ask(self, prompt: Prompt, request: str | list[ChatMessage], history: History) -> Reply | ModelError:
+    async def ask(
+        self, prompt: Prompt, request: str | list[context.ChatMessage], history: context.History
+    ) -> Reply | ModelError:
         """Ask once, for a caller that does not try again. `request` is event lines, or messages to send as they are."""
         if isinstance(request, str):
             call = partial(_ask, Question(prompt, history, request))
         else:
-            call = partial(_complete, Question(prompt, history, ""), Projection(request, 0, None))
+            call = partial(_complete, Question(prompt, history, ""), context.Projection(request, 0, None))
         try:
             return (await self._first(prompt, call, Bill())).reply
         except ModelError as error:
@@ -196,11 +187,13 @@ async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
     A request whose images or reasoning are refused is rebuilt without them, so that later ones go without them too.
     """
     prompt, history, events = question.prompt, question.history, question.events
-    reader = Reader(provider.name, prompt.preamble, ImageSupport(provider.sees) if question.images else None)
+    reader = context.Reader(
+        provider.name, prompt.preamble, context.ImageSupport(provider.sees) if question.images else None
+    )
     if question.afresh:
         return replace(await _complete(question, context.afresh(history, events, reader), provider, bill), afresh=True)
 
-    async def fitted(budget: int) -> Projection:
+    async def fitted(budget: int) -> context.Projection:
         projection = context.project(history, events, reader, budget)
         if not (question.summaries and projection.rebuilt and projection.rebuilt.omits):
             return projection
@@ -217,7 +210,7 @@ async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
                 continue
             if projection.images and _blames_images(error):
                 log.warning("Asking again without images: %s", error)
-                reader = replace(reader, image_support=ImageSupport(provider.sees, most=0))
+                reader = replace(reader, image_support=context.ImageSupport(provider.sees, most=0))
                 projection = await fitted(_budget(provider, prompt))
                 continue
             if error.failure not in ("too_long", "rejected"):
@@ -240,7 +233,7 @@ def _blames_images(error: ModelError) -> bool:
     return error.failure == "rejected" or (bool(named) and not error.retry_after)
 
 
-async def _filled(message: ChatMessage, images: ImageUrls | None) -> ChatMessage:
+async def _filled(message: context.ChatMessage, images: ImageUrls | None) -> context.ChatMessage:
     if images is None or not isinstance(message["content"], list):
         return message
     parts = []
@@ -249,12 +242,12 @@ async def _filled(message: ChatMessage, images: ImageUrls | None) -> ChatMessage
             if part["type"] == "image":
                 part = {"type": "image_url", "image_url": {"url": await images(part["file"])}}
         except UnreadableError as error:
-            part = {"type": "text", "text": unseen(part["path"], str(error))}
+            part = {"type": "text", "text": context.unseen(part["path"], str(error))}
         parts.append(part)
     return message | {"content": parts}
 
 
-async def _complete(question: Question, projection: Projection, provider: Provider, bill: Bill) -> Answer:
+async def _complete(question: Question, projection: context.Projection, provider: Provider, bill: Bill) -> Answer:
     prompt = question.prompt
     used_ids = {message["tool_call_id"] for message in projection.messages if message["role"] == "tool"}
     messages = [{"role": "system", "content": prompt.system}] if prompt.system else []
@@ -269,7 +262,9 @@ async def _complete(question: Question, projection: Projection, provider: Provid
     metrics.CALL_SECONDS.labels(prompt.role).observe(time.monotonic() - started)
     reply = replies.parse(completion, provider.name, [tool["function"]["name"] for tool in prompt.tools], used_ids)
     if reply.reasoning or any(call.reasoning for call in reply.calls):
-        reply = replace(reply, context=context.Digest(Reader(provider.name, prompt.preamble)).of(projection.messages))
+        reply = replace(
+            reply, context=context.Digest(context.Reader(provider.name, prompt.preamble)).of(projection.messages)
+        )
     return Answer(reply, projection.rebuilt)
 
 

@@ -8,19 +8,7 @@ from dataclasses import dataclass, replace
 
 from nightdesk.daemon.network import trust
 from nightdesk.daemon.network.access import Passage
-from nightdesk.daemon.network.proxy import downloads, upstream
-from nightdesk.daemon.network.proxy.messages import (
-    CHUNKED,
-    ESTABLISHED,
-    HOP_BY_HOP,
-    Body,
-    Request,
-    Response,
-    read_body,
-    read_request,
-    read_response,
-    send_body,
-)
+from nightdesk.daemon.network.proxy import downloads, messages, upstream
 from nightdesk.daemon.network.proxy.secrets import ResponseMasker, carrying, filled
 from nightdesk.daemon.network.proxy.wire import BROKEN, Wire
 from nightdesk.daemon.network.targets import ProxyError, Target
@@ -43,7 +31,7 @@ class Requests:
     _tunnelled: bool = False
     _secure: bool = False
 
-    async def serve(self, request: Request) -> None:
+    async def serve(self, request: messages.Request) -> None:
         try:
             await (self._tunnel() if request.method == "CONNECT" else self._exchange(request))
         finally:
@@ -51,13 +39,13 @@ class Requests:
 
     async def _tunnel(self) -> None:
         self._tunnelled = True
-        await self.client.send(ESTABLISHED)
+        await self.client.send(messages.ESTABLISHED)
         async with asyncio.timeout(HEAD_SECONDS):
             if (await self.client.peek()).startswith(b"\x16"):
                 await self._open()
         while await self.client.peek():
             async with asyncio.timeout(HEAD_SECONDS):
-                request = await read_request(self.client, self.target)
+                request = await messages.read_request(self.client, self.target)
             if not await self._exchange(request):
                 break
 
@@ -72,7 +60,7 @@ class Requests:
             raise
         self._secure = True
 
-    async def _exchange(self, request: Request) -> bool:
+    async def _exchange(self, request: messages.Request) -> bool:
         """Pass on one request and its response, and return whether another request may follow."""
         onward, body, screen = await self._onward(request)
         server, sent = await self._connected(), asyncio.Event()
@@ -93,8 +81,8 @@ class Requests:
             upload.cancel()
             await asyncio.wait([upload])
 
-    async def _onward(self, request: Request) -> tuple[Request, Body, ResponseMasker | None]:
-        decision, body = self.passage.decision, read_body(self.client, request.length)
+    async def _onward(self, request: messages.Request) -> tuple[messages.Request, messages.Body, ResponseMasker | None]:
+        decision, body = self.passage.decision, messages.read_body(self.client, request.length)
         if decision.access == "downloads":
             granted = carrying(request, decision.secrets) if self._secure else ()
             try:
@@ -104,7 +92,7 @@ class Requests:
                 raise ProxyError(403, f"{error} is no download, and {reason}") from None
         elif decision.secrets and "websocket" in request.get("upgrade").lower():
             raise ProxyError(403, f"{self.target.host} has a secret, which could not be masked in a WebSocket")
-        request, hidden = request.without(*HOP_BY_HOP), [*decision.secrets.values()]
+        request, hidden = request.without(*messages.HOP_BY_HOP), [*decision.secrets.values()]
         if self._secure:
             request, made = filled(request, decision.secrets)
             hidden += made
@@ -129,19 +117,21 @@ class Requests:
                     raise
         return self._server
 
-    async def _upload(self, server: Wire, body: Body, request: Request, sent: asyncio.Event) -> None:
+    async def _upload(self, server: Wire, body: messages.Body, request: messages.Request, sent: asyncio.Event) -> None:
         """Send the body, then wait until the client sends more or leaves. Errors are the server's to answer."""
         with contextlib.suppress(*BROKEN):
-            await send_body(server, body, chunked=request.length == CHUNKED)
+            await messages.send_body(server, body, chunked=request.length == messages.CHUNKED)
             sent.set()
             if await self.client.peek():
                 return
         with contextlib.suppress(*BROKEN):
             await server.end()
 
-    async def _response(self, server: Wire, request: Request, screen: ResponseMasker | None) -> Response:
+    async def _response(
+        self, server: Wire, request: messages.Request, screen: ResponseMasker | None
+    ) -> messages.Response:
         try:
-            while (response := await read_response(server)).status < 200:  # such as 100 Continue
+            while (response := await messages.read_response(server)).status < 200:  # such as 100 Continue
                 if response.status == 101:
                     raise ValueError("it changes the protocol")
                 await self.client.send((screen.head(response) if screen else response).head())
@@ -160,19 +150,25 @@ class Requests:
         return response
 
     async def _pass_back(
-        self, server: Wire, request: Request, response: Response, screen: ResponseMasker | None, *, keep: bool
+        self,
+        server: Wire,
+        request: messages.Request,
+        response: messages.Response,
+        screen: ResponseMasker | None,
+        *,
+        keep: bool,
     ) -> bool:
         """Send the response to the client, and return whether the server takes another request."""
         length = response.length(request)
-        reusable, body = response.keeps_alive and length >= CHUNKED, read_body(server, length)
-        response = response.without(*HOP_BY_HOP, "transfer-encoding", "trailer")
+        reusable, body = response.keeps_alive and length >= messages.CHUNKED, messages.read_body(server, length)
+        response = response.without(*messages.HOP_BY_HOP, "transfer-encoding", "trailer")
         if screen:
             response, body = screen.response(response, body, empty=not length)
         chunked = bool(length) and not response.get("content-length") and request.version == "HTTP/1.1"
         if chunked:
             response = response.having("Transfer-Encoding", "chunked")
         await self.client.send((response if keep else response.having("Connection", "close")).head())
-        await send_body(self.client, body, chunked=chunked)
+        await messages.send_body(self.client, body, chunked=chunked)
         return reusable
 
     def _hang_up(self) -> None:
