@@ -1,0 +1,42 @@
+"""The tree stays small enough to find things in, and the dependencies match the imports."""
+
+import ast
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from tests.support.paths import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+SOURCE = list(PROJECT["tool"]["setuptools"]["package-dir"].values())
+NOT_IMPORTED = {"litellm", "tzdata"}  # one is loaded by name, and the other by `zoneinfo`
+
+
+def declared(requirements):
+    return {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
+
+
+def imported(*folders):
+    modules = set()
+    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                modules |= {name.partition(".")[0] for name in names}
+    outside, installed = modules - sys.stdlib_module_names - {"nightdesk", "scripts", "tests"}, packages_distributions()
+    return {installed[module][0].lower().replace("_", "-") for module in outside}
+
+
+def test_no_package_has_more_than_15_entries():
+    packages = [path.parent for folder in (*SOURCE, "tests") for path in (ROOT / folder).rglob("__init__.py")]
+    sizes = {str(path.relative_to(ROOT)): len(list(path.glob("[!._]*"))) for path in packages}
+    assert len(sizes) > 50
+    assert not {name: size for name, size in sizes.items() if size > 15}, "group some of their files in a subpackage"
+
+
+def test_the_default_install_holds_what_the_source_imports_and_nothing_else():
+    project = PROJECT["project"]
+    extras = {name: declared(listed) for name, listed in project["optional-dependencies"].items()}
+    assert imported(*SOURCE) - extras["plot"] | NOT_IMPORTED == declared(project["dependencies"])
+    assert imported("tests", "scripts") <= declared(project["dependencies"]) | extras["dev"]
