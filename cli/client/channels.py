@@ -58,6 +58,3 @@ def held(as_json: bool, data: Path) -> None:
         lambda one: f"{one['id']:<7}{one['ts'][:10]}  {one['sender']}: {headline(one['text'], 80)}",
         as_json=as_json,
     )
-
-
-COMMANDS = [parse, held]

@@ -205,6 +205,3 @@ def _number(step: Json) -> int:
 
 def _local(moment: str) -> str:
     return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"
-
-
-COMMANDS = [traj, recap]

@@ -40,6 +40,3 @@ def remove(approval: str, data: Path) -> None:
 
     Client(data).request("DELETE", path("mcp", "standing", approval))
     show(f"{approval} no longer stands, so the tool's next call asks again.")
-
-
-COMMANDS = [mcp]

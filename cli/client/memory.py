@@ -82,6 +82,3 @@ def delete_memory(memory: str, data: Path) -> None:
 
     Client(data).request("DELETE", path("memories", memory))
     show(f"{memory} is deleted.")
-
-
-COMMANDS = [mem]

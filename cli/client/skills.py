@@ -46,6 +46,3 @@ def _checked(folder: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}") from None
     return {key: getattr(skill, key) for key in ("name", "source", "state", "description", "faults")}
-
-
-COMMANDS = [skills]

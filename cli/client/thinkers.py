@@ -139,6 +139,3 @@ def _ending(entry: dict[str, Any]) -> str:
     if entry["state"] == "exited":
         return f": exit {entry['exit_code']}" if entry["exit_code"] else ""
     return f": {entry['state'].replace('open', 'running').replace('_', ' ')}" if entry["state"] else ""
-
-
-COMMANDS = [thinkers]

@@ -200,6 +200,3 @@ def resume(session: str | None, data: Path) -> None:
     """End a halt, or give a SESSION its budget again."""
     _client(data).post(_path("sessions", session, "resume") if session else _path("resume"))
     show(f"Resumed {session}." if session else "Resumed.")
-
-
-COMMANDS = [person, secret, approvals, approve, deny, release, usage, halt, resume]

@@ -76,6 +76,3 @@ def doctor(timeout: int, as_json: bool, data: Path, config: Path | None) -> None
     from nightdesk.cli.setup import doctor
 
     doctor.run(data, config, timeout, as_json=as_json)
-
-
-COMMANDS = [init, doctor]

@@ -70,6 +70,7 @@ _NO_MACHINE = "No machine is connected yet, so commands wait."
 
 @routes.get("/healthz")
 async def healthz() -> dict[str, bool]:
+    """Say that the process is alive. This needs no token."""
     return {"alive": True}
 
 

@@ -28,6 +28,8 @@ def _view(_: Tx, row: Approval) -> Standing:
 
 @routes.get("/mcp/standing", response_model=Page[Standing])
 async def list_standing(service: Served, paging: Paged) -> Page[Any]:
+    """List the MCP tools that were approved with `always`."""
+
     def load(tx: Tx) -> Page[Any]:
         return page(tx, Approval, _view, paging, Approval.id.in_([each.id for each in approvals.standing(tx)]))
 

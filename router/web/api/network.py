@@ -36,6 +36,8 @@ class NewHost(BaseModel):
 
 @routes.get("/network")
 async def get_network(service: Served) -> Network:
+    """Return the network's mode, the package indexes, and the hosts that were lately refused."""
+
     def read(tx: Tx) -> Network:
         indexes = sorted({index for machine in tx.rows(Machine, owner=None) for index in machine.indexes})
         latest = func.max(Connection.last_at)

@@ -30,6 +30,7 @@ def link_path(code: str) -> str:
 
 @api_routes.post("/links", status_code=201)
 async def make_link(request: Request, service: Served, person: Acting) -> Link:
+    """Make a one-time link that signs a browser in to the dashboard."""
     if not (token := bearer(request)):
         raise HTTPException(403, "A link needs a token. A browser that is signed in can't sign another in")
     path = link_path(await service.store.write(sign_in.issue, "link", digest(token), person))
