@@ -6,7 +6,7 @@ import httpx
 
 from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.outbox import views
-from nightdesk.shared.model.provider_errors import retry_after
+from nightdesk.shared.base.retries import retry_after
 from nightdesk.shared.settings.main import Outbox
 
 _TIMEOUT_SECONDS = 15
@@ -44,7 +44,5 @@ class ApiChannel:
         if not response.is_success:
             permanent = status < 500 and status not in (408, 429)
             raise ChannelError(
-                f"the webhook answered {status}",
-                permanent=permanent,
-                retry_after=retry_after(response.headers),
+                f"the webhook answered {status}", permanent=permanent, retry_after=retry_after(response.headers)
             )

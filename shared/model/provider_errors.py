@@ -2,11 +2,11 @@
 
 import json
 import re
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any, Literal
+
+from nightdesk.shared.base.retries import LONGEST_ASKED_WAIT, retry_after
 
 Failure = Literal[
     "unavailable",  # may pass: a rate limit, a server error, a time-out, a reply that broke off
@@ -27,7 +27,6 @@ REMEDIES: dict[str, tuple[str, str]] = {
     "options": ("does not take our tools or options", "check the model's options, and that its server takes tools"),
 }
 
-_LONGEST_WAIT = 3600
 
 # Statuses say too little: a spent account is a 400 at Anthropic and a 429 at OpenAI. The first match counts.
 _SIGNS: list[tuple[Failure, Cause | None, str]] = [
@@ -117,24 +116,11 @@ def unfinished(completion: Mapping[str, Any]) -> tuple[Failure, str] | None:
     return None
 
 
-def retry_after(headers: Mapping[str, str]) -> float:
-    """Return the seconds that `Retry-After` asks for, in either of its two forms, or in OpenAI's milliseconds."""
-    value, milliseconds = headers.get("retry-after", "0"), headers.get("retry-after-ms")
-    try:
-        if milliseconds:
-            seconds = float(milliseconds) / 1000
-        else:
-            seconds = float(value) if value[:1].isdigit() else parsedate_to_datetime(value).timestamp() - time.time()
-    except ValueError:
-        return 0
-    return min(seconds, _LONGEST_WAIT) if seconds > 0 else 0
-
-
 def _wait_in(text: str) -> float:
     """Return the seconds to wait that an error's text asks for. Gemini gives them only in the body."""
     found = _WAIT_IN_TEXT.findall(text)
     waits = (60 * int(minutes or 0) + float(number) / (1000 if unit == "ms" else 1) for minutes, number, unit in found)
-    return min(max(waits, default=0), _LONGEST_WAIT)
+    return min(max(waits, default=0), LONGEST_ASKED_WAIT)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

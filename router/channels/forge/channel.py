@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from nightdesk.router.channels.base import Address, ChannelError, NeedsApprovalError, Outgoing, Remote
 from nightdesk.router.channels.forge import closing_keywords, git, markdown
-from nightdesk.router.channels.forge.client import RefusedError
+from nightdesk.router.channels.forge.client import RefusedError, tolerating
 from nightdesk.router.channels.forge.events import Place
 from nightdesk.router.channels.forge.listening import ListeningForge
 from nightdesk.shared.base.errors import ServiceJobError, UserError
@@ -69,12 +69,9 @@ class HostedForge(ListeningForge):
         return None if place.public else await self.guests(name)
 
     async def guests(self, repository: str) -> str | None:
-        try:
+        with tolerating(403, 404):
             return await self._guests(repository)
-        except RefusedError as error:
-            if not error.is_(403, 404):
-                raise
-            return f"the readers of {repository} can't be listed, and may include outsiders"
+        return f"the readers of {repository} can't be listed, and may include outsiders"
 
     async def _guests(self, repository: str) -> str | None:
         with self._answers():

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nightdesk.router.channels.base import ChannelError
-from nightdesk.router.channels.forge.client import RefusedError
+from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import Json
 from nightdesk.shared.base.text import headline
 
@@ -108,16 +108,13 @@ class Logs:
         return "\n\n".join(sections)
 
     async def _of(self, job: Json, line: int | None, sharers: int) -> str:
-        try:
+        with tolerating(404, 410):
             content = await self.download(job)
-        except RefusedError as error:
-            if not error.is_(404, 410):
-                raise
-            return "Its log is gone, or not there yet."
-        log = await asyncio.to_thread(self.parse, content.decode("utf-8-sig", "replace"), job)
-        if line:
-            return _page(log.lines, line)
-        return await asyncio.to_thread(_failure, log, job["id"], MOST_CHARS // sharers)
+            log = await asyncio.to_thread(self.parse, content.decode("utf-8-sig", "replace"), job)
+            if line:
+                return _page(log.lines, line)
+            return await asyncio.to_thread(_failure, log, job["id"], MOST_CHARS // sharers)
+        return "Its log is gone, or not there yet."
 
 
 def _names(jobs: Sequence[Json]) -> str:

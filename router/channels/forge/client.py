@@ -1,14 +1,16 @@
 """The HTTP client of both forges. It sends a token only to the server that the token is meant for."""
 
 import ssl
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
 from nightdesk.router.channels.base import ChannelError, CredentialsError
+from nightdesk.shared.base.retries import retry_after
 from nightdesk.shared.base.text import clip
 
 _TIMEOUT = 20
@@ -25,9 +27,20 @@ class RefusedError(ChannelError):
         super().__init__(cause, permanent=not passing, retry_after=wait or 0)
         self.status = status
 
-    def is_(self, *statuses: int) -> bool:
-        """Return whether this is a lasting refusal with one of these statuses. A rate limit's 403 is not."""
-        return self.permanent and self.status in statuses
+
+@contextmanager
+def tolerating(*statuses: int) -> Iterator[None]:
+    """Leave the block quietly if the forge refuses with one of these statuses. A rate limit's 403 is still raised."""
+    try:
+        yield
+    except RefusedError as error:
+        if not (error.permanent and error.status in statuses):
+            raise
+
+
+def rate_limit_wait(headers: Mapping[str, str], reset: str) -> float:
+    """Return the seconds to wait: as `Retry-After` says, else until the Unix time `reset`, else a minute."""
+    return retry_after(headers, max(1, int(reset) - time.time()) if reset.isdecimal() else 60)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from cachetools import LRUCache, TTLCache
 
 from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge, UnreadableError
 from nightdesk.router.channels.forge import known_threads
-from nightdesk.router.channels.forge.client import RefusedError
+from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import BY_OTHER, Account, Event, Json, Place, digest, reading, trigger
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.edits import DELETED
@@ -87,7 +87,8 @@ class ListeningForge(Forge):
     async def _identify(self) -> Account: ...
 
     @abstractmethod
-    async def _can_write(self, repository: str, account: Account) -> bool: ...
+    async def _can_write(self, repository: str, account: Account) -> bool:
+        """Return whether the account may push, or raise the forge's 404 if the repository doesn't know it."""
 
     @abstractmethod
     async def _locate(self, repository: str) -> Place:
@@ -156,13 +157,8 @@ class ListeningForge(Forge):
     async def _learn_names(self) -> None:
         aliases: dict[str | int, str] = {}
         for name in self._settings.repositories:
-            try:
-                with self._answers():
-                    place = await self._locate(name)
-            except RefusedError as error:
-                if not error.is_(403, 404):
-                    raise
-            else:
+            with tolerating(403, 404), self._answers():
+                place = await self._locate(name)
                 aliases |= {place.repository.lower(): name, place.id or name: name}
         self._aliases, self._aliases_due = aliases, time.monotonic() + _NAMES_SECONDS
 
@@ -221,7 +217,11 @@ class ListeningForge(Forge):
             return "member"
         key = (repository, f"{account.id}/{account.login}")
         if (writes := self._writers.get(key)) is None:
-            writes = self._writers[key] = await self._can_write(repository, account)
+            with tolerating(404):
+                writes = await self._can_write(repository, account)
+            if writes is None:
+                await self._locate(repository)  # a repository that we can't see gives 404 too, and that is a fault
+            self._writers[key] = bool(writes)
         return "member" if writes else "outsider"
 
     async def _placed(self, event: Event, incoming: Incoming) -> Incoming:
@@ -267,12 +267,10 @@ class ListeningForge(Forge):
         """Return a deletion for each missing ref that is gone. Each is fetched, since a list may lag or shift."""
         found = []
         for ref in sorted(missing):
-            try:
+            with tolerating(404, 410):
                 await self._ask_for(place, ref)
-            except RefusedError as error:
-                if not error.is_(404, 410):
-                    raise
-                found.append(await self._deletion(place, ref))
+                continue
+            found.append(await self._deletion(place, ref))
         if found:
             await self._locate(place.repository)  # a repository that we can't see gives 404 too, and that is a fault
         return found
@@ -284,12 +282,9 @@ class ListeningForge(Forge):
         self._checked[place] = time.monotonic()
         known = await self._hub.read(known_threads.said, place)  # first, so that nothing newer seems to be missing
         with self._answers():
-            try:
+            present: set[str | None] = set()
+            with tolerating(404, 410):
                 present = {each.ref for each in await self._conversation(place)} if known else set()
-            except RefusedError as error:
-                if not error.is_(404, 410):
-                    raise
-                present = set()
             if deletions := await self._deletions(place, known.keys() - present):
                 await self._hub.accept(*deletions)
 

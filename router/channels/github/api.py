@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 from urllib.parse import urlencode
@@ -14,7 +13,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from gidgethub import abc, apps
 
 from nightdesk.router.channels.base import CredentialsError
-from nightdesk.router.channels.forge.client import Client, RefusedError
+from nightdesk.router.channels.forge.client import Client, RefusedError, rate_limit_wait, tolerating
 from nightdesk.router.channels.forge.events import Account, Json
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings.channels import GitHub
@@ -65,11 +64,8 @@ class Api(abc.GitHubAPI):
             url = f"/app/installations/{installation['id']}/access_tokens"
             return str((await self.post(url, data=only, jwt=self._jwt()))["token"])
 
-        try:
+        with tolerating(422):
             return await make(repositories=[repository.partition("/")[2]])
-        except RefusedError as error:
-            if not error.is_(422):
-                raise
         about = await self.getitem(f"/repos/{repository}", oauth_token=await make(permissions={"metadata": "read"}))
         return await make(repository_ids=[about["id"]])
 
@@ -109,17 +105,15 @@ def _refusal(response: httpx.Response, what: str) -> RefusedError:
         message = f"{data['message']} {data.get('errors') or ''}".strip()
     except (KeyError, TypeError, ValueError):
         message = response.reason_phrase
-    headers, wait = response.headers, None
-    if response.status_code in (403, 429):
-        if headers.get("retry-after", "").isdecimal():
-            wait = float(headers["retry-after"])
-        elif headers.get("x-ratelimit-remaining") == "0" and headers.get("x-ratelimit-reset", "").isdecimal():
-            wait = max(1, int(headers["x-ratelimit-reset"]) - time.time())
-        elif response.status_code == 429 or "rate limit" in message.lower():
-            wait = 60
-    elif response.status_code == 422 and "submitted too quickly" in message:
-        wait = 60
-    return RefusedError("GitHub", response.status_code, what, message, wait)
+    status, headers = response.status_code, response.headers
+    reset = headers.get("x-ratelimit-reset", "") if headers.get("x-ratelimit-remaining") == "0" else ""
+    limited = status == 429 or (
+        status == 403 and (reset or "retry-after" in headers or "rate limit" in message.lower())
+    )
+    wait = (
+        rate_limit_wait(headers, reset) if limited or (status == 422 and "submitted too quickly" in message) else None
+    )
+    return RefusedError("GitHub", status, what, message, wait)
 
 
 def _private_key(settings: GitHub) -> str:

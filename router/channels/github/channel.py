@@ -10,7 +10,7 @@ from gidgethub import ValidationFailure, sansio
 from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnreadableError, UnverifiedError
 from nightdesk.router.channels.forge import ci_logs
 from nightdesk.router.channels.forge.channel import HostedForge
-from nightdesk.router.channels.forge.client import RefusedError
+from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import Account, Event, Json, Place, assignment, load, offline, reading
 from nightdesk.router.channels.forge.listening import Window
 from nightdesk.router.channels.github import parsing
@@ -72,13 +72,7 @@ class GitHub(HostedForge):
         return await self._api.identity()
 
     async def _can_write(self, repository: str, account: Account) -> bool:
-        try:
-            found = await self._api.get(repository, f"/collaborators/{quote(account.login, safe='')}/permission")
-        except RefusedError as error:
-            if not error.is_(404):
-                raise
-            await self._api.get(repository)  # a repository that we can't see gives 404 too, and that is a fault
-            return False
+        found = await self._api.get(repository, f"/collaborators/{quote(account.login, safe='')}/permission")
         return found["permission"] in ("admin", "write")  # the role `maintain` is given as `write`
 
     async def _locate(self, repository: str) -> Place:
@@ -140,7 +134,7 @@ class GitHub(HostedForge):
             rest = self._reconcile(repository, issue["number"], window) if place.pull else self._said(place, window)
             async for event in rest:
                 yield event
-        runs = await self._ci_list(repository, "/actions/runs", "workflow_runs")
+        runs = (await self._ci(repository, "/actions/runs")).get("workflow_runs", ())
         for run in sorted(runs, key=lambda run: run["updated_at"]):
             if window.is_fresh(run["updated_at"]):
                 yield parsing.workflow_run(where, run)
@@ -171,7 +165,7 @@ class GitHub(HostedForge):
                 yield parsing.closed(place, pull)
             return
         head = pull["head"]["sha"]
-        for run in reversed(await self._ci_list(repository, "/actions/runs", "workflow_runs", head_sha=head)):
+        for run in reversed((await self._ci(repository, "/actions/runs", head_sha=head)).get("workflow_runs", ())):
             if window.has(run["updated_at"]):
                 yield parsing.workflow_run(place.but(number=None, pull=False), run)
         async for event in self._other_ci(place, head, _branch(pull), window):
@@ -179,7 +173,7 @@ class GitHub(HostedForge):
 
     async def _other_ci(self, place: Place, ref: str, branch: str | None, window: Window) -> AsyncIterator[Event]:
         path = f"/commits/{quote(ref)}"
-        for check in await self._ci_list(place.repository, f"{path}/check-runs", "check_runs"):
+        for check in (await self._ci(place.repository, f"{path}/check-runs")).get("check_runs", ()):
             if window.has(check["completed_at"]):
                 yield parsing.check_run(place, check, branch)
         combined = await self._ci(place.repository, f"{path}/status")
@@ -187,27 +181,18 @@ class GitHub(HostedForge):
             if window.has(status["created_at"]):
                 yield parsing.status(place, status, combined["sha"], branch)
 
-    async def _ci_list(self, repository: str, path: str, field: str, **query: object) -> list[Json]:
-        return list((await self._ci(repository, path, **query)).get(field, ()))
-
     async def _ci(self, repository: str, path: str, **query: object) -> Json:
         """Return the newest hundred CI results, or {} if Actions is off, the repository empty or checks barred."""
-        try:
+        with tolerating(404, 409, 422, *([403] if path.endswith("/check-runs") else [])):
             return dict(await self._api.get(repository, path, per_page=100, **query))
-        except RefusedError as error:
-            if error.is_(404, 409, 422) or (error.is_(403) and path.endswith("/check-runs")):
-                return {}
-            raise
+        return {}
 
     async def _comment(self, address: Address, text: str) -> str:
         name, number = address["repository"], address["number"]
         if root := address.get("reply_to"):
-            try:
+            with tolerating(404):  # if its review thread was deleted, the answer goes below the others
                 reply = await self._api.create(name, f"/pulls/{number}/comments/{root}/replies", body=text)
                 return f"inline/{reply['id']}"
-            except RefusedError as error:
-                if not error.is_(404):  # if its review thread was deleted, the answer goes below the others
-                    raise
         return f"comment/{(await self._api.create(name, f'/issues/{number}/comments', body=text))['id']}"
 
     async def remote(self, repository: str) -> Remote:

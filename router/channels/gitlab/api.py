@@ -1,13 +1,12 @@
 """Requests to GitLab."""
 
 import itertools
-import time
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import httpx
 
-from nightdesk.router.channels.forge.client import Client, RefusedError
+from nightdesk.router.channels.forge.client import Client, RefusedError, rate_limit_wait, tolerating
 from nightdesk.router.channels.forge.events import Json
 
 
@@ -45,11 +44,8 @@ class Api:
         return items
 
     async def create(self, project: str, path: str, **data: object) -> Any:
-        try:
+        with tolerating(405):
             return (await self._client.send("POST", self._at(project, path), self._headers, json=data)).json()
-        except RefusedError as error:
-            if not error.is_(405):
-                raise
         moved = self._at((await self.get(project))["id"], path)  # only a GET is redirected from a project's old path
         return (await self._client.send("POST", moved, self._headers, json=data)).json()
 
@@ -63,8 +59,6 @@ def _refusal(response: httpx.Response, what: str) -> RefusedError:
         message = data.get("message") or data.get("error_description") or data["error"]
     except (AttributeError, KeyError, ValueError):
         message = response.reason_phrase
-    headers, wait = response.headers, None
-    if response.status_code == 429:
-        after, reset = headers.get("Retry-After", ""), headers.get("RateLimit-Reset", "")
-        wait = float(after) if after.isdecimal() else max(1, int(reset) - time.time()) if reset.isdecimal() else 60
+    reset = response.headers.get("RateLimit-Reset", "")
+    wait = rate_limit_wait(response.headers, reset) if response.status_code == 429 else None
     return RefusedError("GitLab", response.status_code, what, message, wait)

@@ -11,7 +11,7 @@ from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookV
 from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnverifiedError
 from nightdesk.router.channels.forge import ci_logs
 from nightdesk.router.channels.forge.channel import HostedForge
-from nightdesk.router.channels.forge.client import RefusedError
+from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import (
     Account,
     Event,
@@ -97,13 +97,7 @@ class GitLab(HostedForge):
     async def _can_write(self, repository: str, account: Account) -> bool:
         if account.id is None:
             return False
-        try:
-            member = await self._api.get(repository, f"/members/all/{account.id}")
-        except RefusedError as error:
-            if not error.is_(404):
-                raise
-            await self._api.get(repository)  # a project that we can't see gives 404 too, and that is a fault
-            return False
+        member = await self._api.get(repository, f"/members/all/{account.id}")
         return bool(member["access_level"] >= _DEVELOPER and member.get("membership_state", "active") == "active")
 
     async def _locate(self, repository: str) -> Place:
@@ -118,11 +112,10 @@ class GitLab(HostedForge):
             return []
         about = await self._api.get(repository)
         group = about.get("path_with_namespace", repository).rpartition("/")[0]
-        try:
+        inside = None
+        with tolerating(403, 404):
             inside = {member["id"] for member in await self._api.members_of_group(group)}
-        except RefusedError as error:
-            if not error.is_(403, 404):
-                raise
+        if inside is None:
             # A project's own token may not see its group. Whoever the project did not invite comes from there.
             direct = {member["id"] for member in await self._api.all(repository, "/members")}
             inside = set() if about.get("shared_with_groups") else {member["id"] for member in members} - direct
@@ -144,12 +137,9 @@ class GitLab(HostedForge):
 
     async def _fetch(self, place: Place) -> tuple[Event | None, Notes]:
         """Return an issue's or merge request's description and notes, or (None, []) if it was deleted."""
-        try:
+        with tolerating(404):
             return await self._read(place, await self._api.get(place.repository, _path(place.number, pull=place.pull)))
-        except RefusedError as error:
-            if not error.is_(404):
-                raise
-            return None, []
+        return None, []
 
     async def _ask_for(self, place: Place, ref: str) -> None:
         kind, _, number = ref.partition("/")
@@ -258,12 +248,9 @@ class GitLab(HostedForge):
     async def _comment(self, address: Address, text: str) -> str:
         name, path = address["repository"], _path(address["number"], pull=address["pull"])
         if (discussion := address.get("reply_to")) and not address.get("internal"):  # a reply can't be marked so
-            try:
+            with tolerating(404):  # if it was deleted, the answer goes below the others
                 reply = await self._api.create(name, f"{path}/discussions/{discussion}/notes", body=text)
                 return f"note/{reply['id']}"
-            except RefusedError as error:
-                if not error.is_(404):  # if it was deleted, the answer goes below the others
-                    raise
         made = await self._api.create(name, f"{path}/notes", body=text, internal=address.get("internal", False))
         return f"note/{made['id']}"
 
@@ -272,13 +259,8 @@ class GitLab(HostedForge):
             data = await self._api.get(repository)
             login = base64.b64encode(f"oauth2:{self._token}".encode()).decode()
             public = parsing.project(repository, data).public
-            return Remote(
-                data["http_url_to_repo"],
-                f"Basic {login}",
-                data["default_branch"],
-                public,
-                data["visibility"] == "public",
-            )
+            world = data["visibility"] == "public"
+            return Remote(data["http_url_to_repo"], f"Basic {login}", data["default_branch"], public, world)
 
     async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
         known = await self._api.all(repository, "/merge_requests", state="opened", source_branch=branch)

@@ -1,17 +1,20 @@
 """Slack's Web API, with a time-out, and every failure as a `ChannelError`. Only rate limits are waited out here."""
 
-import asyncio
-from collections.abc import Awaitable
+import copy
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import aiohttp
 import httpx
 from slack_sdk.errors import SlackApiError, SlackRequestError
+from slack_sdk.http_retry.builtin_async_handlers import AsyncRateLimitErrorRetryHandler
 from slack_sdk.web.async_client import AsyncWebClient
 from slack_sdk.web.async_slack_response import AsyncSlackResponse
 
 from nightdesk.router.channels.base import ChannelError, CredentialsError
+from nightdesk.shared.base.retries import retry_after
 
 TIMEOUT = 30
 PAGE = 200
@@ -49,31 +52,23 @@ class Api:
         client.proxy = None  # the session reads the same variables, and NO_PROXY too
         return client
 
+    @cached_property
+    def patient(self) -> AsyncWebClient:
+        """Return a client that waits out rate limits, for a series of calls that would have to start over."""
+        client = copy.copy(self.client)
+        client.retry_handlers = [AsyncRateLimitErrorRetryHandler(_WAITS)]
+        return client
+
     async def ask(self, method: str, **params: Any) -> dict[str, Any]:
         return await answer(self.client.api_call(method, http_verb="GET", params=params))
 
-    async def ask_with_retries(self, method: str, **params: Any) -> dict[str, Any]:
-        """Call a method, waiting out rate limits. Use it in a series of calls that would have to start over."""
-        for _ in range(_WAITS):
-            try:
-                return await self.ask(method, **params)
-            except ChannelError as error:
-                if not error.retry_after:
-                    raise
-                await asyncio.sleep(error.retry_after)
-        return await self.ask(method, **params)
-
-    async def page(self, method: str, field: str, cursor: str | None, **params: Any) -> tuple[list[Any], str | None]:
-        """Return one page's items, and the next page's cursor."""
-        page = await self.ask_with_retries(method, limit=PAGE, cursor=cursor, **params)
-        return page[field], page.get("response_metadata", {}).get("next_cursor")
+    async def pages(self, method: str, **params: Any) -> AsyncIterator[AsyncSlackResponse]:
+        with _channel_errors():
+            async for page in await self.patient.api_call(method, http_verb="GET", params=params | {"limit": PAGE}):
+                yield page
 
     async def all(self, method: str, field: str, **params: Any) -> list[Any]:
-        items, cursor = await self.page(method, field, None, **params)
-        while cursor:
-            more, cursor = await self.page(method, field, cursor, **params)
-            items += more
-        return items
+        return [item async for page in self.pages(method, **params) for item in page[field]]
 
     def owns(self, url: httpx.URL) -> bool:
         """Return whether the URL is on the API's own host or one below it, such as files.slack.com."""
@@ -86,9 +81,15 @@ class Api:
 
 
 async def answer(call: Awaitable[AsyncSlackResponse]) -> dict[str, Any]:
-    """Return a call's data, or raise `ChannelError`. The library's errors hold URLs, so their text is not used."""
-    try:
+    with _channel_errors():
         return dict((await call).data)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _channel_errors() -> Iterator[None]:
+    """Turn the library's errors into `ChannelError`. They hold URLs and whole responses, so their text is not used."""
+    try:
+        yield
     except SlackApiError as error:
         raise _failure(error.response) from None
     except SlackRequestError:
@@ -104,8 +105,7 @@ def _failure(response: object) -> ChannelError:
         return ChannelError("Slack's answer is not JSON")
     data = response.data if isinstance(response.data, dict) else {}
     if response.status_code == 429:
-        wait = response.headers.get("Retry-After", "")
-        return ChannelError("Slack's rate limit was reached", retry_after=max(1, int(wait)) if wait.isdecimal() else 30)
+        return ChannelError("Slack's rate limit was reached", retry_after=max(1, retry_after(response.headers, 30)))
     if (code := "invalid_auth" if response.status_code == 401 else str(data.get("error"))) in _BAD_TOKENS:
         return CredentialsError(f"Slack refused: {code}; {_BAD_TOKENS[code]}")
     if response.status_code != 200 or data.get("error") in (None, *_PASSING):

@@ -100,18 +100,16 @@ class CatchUp:
     async def _read(self, method: str, *, until: float = 0, **params: Any) -> list[Message]:
         """Return messages, newest first, through the page that passes `until`: it shows older threads with news."""
         messages: list[Message] = []
-        cursor = None
-        while True:
-            try:
-                page, cursor = await self._api.page(method, "messages", cursor, **params)
-            except RefusedError as error:
-                if error.code in _GONE:
-                    return messages
+        try:
+            async for page in self._api.pages(method, **params):
+                for found in page["messages"]:
+                    try:
+                        messages.append(Message.model_validate(found))
+                    except ValidationError:
+                        log.warning("slack: a message in %s is unreadable, and was passed over", params["channel"])
+                if messages and float(messages[-1].ts) <= until:
+                    break
+        except RefusedError as error:
+            if error.code not in _GONE:
                 raise
-            for found in page:
-                try:
-                    messages.append(Message.model_validate(found))
-                except ValidationError:
-                    log.warning("slack: a message in %s is unreadable, and was passed over", params["channel"])
-            if not cursor or (messages and float(messages[-1].ts) <= until):
-                return messages
+        return messages

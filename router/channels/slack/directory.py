@@ -8,7 +8,7 @@ from typing import Any
 
 from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.hub import Hub
-from nightdesk.router.channels.slack.api import Api, RefusedError
+from nightdesk.router.channels.slack.api import Api, RefusedError, answer
 from nightdesk.router.channels.slack.events import SLACK_ITSELF, OwnIds
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.spaces import private_space, public_space
@@ -78,7 +78,7 @@ class Directory:
     async def user(self, account: str) -> User:
         if not self._knows(account):
             try:
-                found = (await self._api.ask_with_retries("users.info", user=account))["user"]
+                found = (await answer(self._api.patient.users_info(user=account)))["user"]
             except RefusedError as error:
                 if error.code not in ("user_not_found", "user_not_visible"):
                     raise
@@ -132,18 +132,15 @@ class Directory:
         """Cache every account, resuming at a page that failed. They are cached at the end, so that none is stale."""
         if not self._cursor or time.monotonic() > self._listed_at + _USER_SECONDS:
             self._listed, self._cursor = [], None
-        while True:
-            try:
-                page, self._cursor = await self._api.page("users.list", "members", self._cursor)
-            except RefusedError as error:
-                if error.code != "invalid_cursor":
-                    raise
-                self._cursor = None
-                raise ChannelError("Slack's list of accounts has to be read again") from None
-            self._listed += page
-            self._listed_at = time.monotonic()
-            if not self._cursor:
-                break
+        try:
+            async for page in self._api.pages("users.list", cursor=self._cursor):
+                self._listed += page["members"]
+                self._cursor, self._listed_at = (page["response_metadata"] or {}).get("next_cursor"), time.monotonic()
+        except RefusedError as error:
+            if error.code != "invalid_cursor":
+                raise
+            self._cursor = None
+            raise ChannelError("Slack's list of accounts has to be read again") from None
         listed, self._listed = self._listed, []
         for found in listed:
             await self._note(found)

@@ -9,10 +9,10 @@ import pytest
 
 from nightdesk.bench.model import call
 from nightdesk.shared.base.imports import load_litellm
+from nightdesk.shared.base.retries import retry_after
 from nightdesk.shared.model.context import NO_HISTORY
 from nightdesk.shared.model.models import Question
 from nightdesk.shared.model.provider import PROBE, TOKENS_A_SECOND, ModelError
-from nightdesk.shared.model.provider_errors import retry_after
 from nightdesk.shared.settings import roles
 from tests.shared.model.providers import errors, formats
 from tests.shared.model.providers.server import NAMES, Ended
