@@ -84,11 +84,8 @@ class Outgoing:
 class Channel:
     """The base class of every channel. A channel overrides only the methods that its service supports."""
 
+    takes_hooks = False  # whether `/hooks/NAME` is served, by `screen` and `receive`
     max_hook_bytes: ClassVar[int] = 2**20
-
-    @property
-    def takes_hooks(self) -> bool:
-        return False
 
     def screen(self, headers: Mapping[str, str]) -> None:
         """Raise `UnverifiedError` if the headers alone show a webhook to be unverified, so its body is never read."""

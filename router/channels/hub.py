@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import httpx
+from pydantic import BaseModel
 
 from nightdesk.router.channels.base import Followed
 from nightdesk.router.intake import pipeline
@@ -24,7 +26,13 @@ T = TypeVar("T")
 _TAKEN = ("pending", "forwarded")
 _EARLIER_SECONDS = 15
 
-Fetch = Callable[[Mapping[str, Any]], Awaitable[Sequence[Attachment]]]
+File = TypeVar("File", bound=BaseModel)
+Fetch = Callable[[Sequence[File]], Awaitable[tuple[list[Attachment], list[str]]]]  # and a note on each left out
+
+
+def with_unfetched(incoming: Incoming, files: Sequence[BaseModel]) -> Incoming:
+    """Note the files on the trigger, for `Hub.fetch_earlier` to fetch if a later request may be about them."""
+    return replace(incoming, unfetched={"files": [file.model_dump() for file in files]} if files else None)
 
 
 class Hub:
@@ -46,8 +54,8 @@ class Hub:
         """Return whether the trigger is new and a model will read it, so its files and history are worth fetching."""
         return await self._store.read(pipeline.wanted, incoming, self.settings)
 
-    async def fetch_earlier(self, incoming: Incoming, fetch: Fetch) -> None:
-        """Store the files of the earlier messages that this one may be about. `fetch` is given their `unfetched`.
+    async def fetch_earlier(self, incoming: Incoming, kind: type[File], fetch: Fetch[File]) -> None:
+        """Store the files of the earlier messages that this one may be about.
 
         The newest go first. What there is no time or room for, or fails, is tried again for the next request.
         """
@@ -57,7 +65,7 @@ class Hub:
         with suppress(TimeoutError):
             for number, note in (await self._store.read(pipeline.unfetched, incoming)).items():
                 async with asyncio.timeout_at(deadline):
-                    files = await fetch(note) if room > 0 else ()
+                    files = (await fetch(list(map(kind.model_validate, note["files"]))))[0] if room > 0 else []
                 if files:
                     await self._store.write(pipeline.add_files, number, files)
                     room -= sum(len(file.content) for file in files)

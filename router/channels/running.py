@@ -107,13 +107,16 @@ class Channels:
             wait, was_failing = 0.0, True
             try:
                 return await self.open[source].listen()
-            except ChannelError as error:
-                problem, wait = str(error), error.retry_after
-            except DBAPIError:
-                problem = "the database failed"
             except Exception as error:
-                log.exception("%s: listening failed", source)
-                problem = f"listening failed ({type(error).__name__})"
+                while isinstance(error, ExceptionGroup):  # of a channel's own tasks
+                    error = error.exceptions[0]
+                if isinstance(error, ChannelError):
+                    problem, wait = str(error), error.retry_after
+                elif isinstance(error, DBAPIError):
+                    problem = "the database failed"
+                else:
+                    log.exception("%s: listening failed", source)
+                    problem = f"listening failed ({type(error).__name__})"
             with surviving(f"Listening to {source}"):
                 was_failing = await self._store.read(listeners.listening_problem, source) is not None
                 await self._hubs[source].report(problem)

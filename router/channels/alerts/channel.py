@@ -1,7 +1,6 @@
 """The alerts channel, which takes Alertmanager's and Grafana's webhooks at `/hooks/alerts`."""
 
 import asyncio
-import base64
 import hmac
 import re
 import time
@@ -11,6 +10,7 @@ from dataclasses import replace
 from nightdesk.router.channels.alerts.parsing import read
 from nightdesk.router.channels.base import Channel, Hook, UnverifiedError
 from nightdesk.router.channels.hub import Hub
+from nightdesk.router.channels.payloads import has_secret
 from nightdesk.router.intake.incoming import Incoming
 
 SIGNATURE = "x-grafana-alerting-signature"
@@ -27,21 +27,20 @@ def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
 
 
 class Alerts(Channel):
+    takes_hooks = True
     max_hook_bytes = 16 * 2**20  # neither sender has a cap of its own
 
     def __init__(self, hub: Hub) -> None:
         self._hub, self._settings = hub, hub.settings.alerts
 
-    @property
-    def takes_hooks(self) -> bool:
-        return True
-
     def screen(self, headers: Mapping[str, str]) -> None:
-        if not self._has_token(headers) and not (self._settings.signing_secret and SIGNATURE in headers):
+        if not has_secret(headers, self._settings.token) and not (
+            self._settings.signing_secret and SIGNATURE in headers
+        ):
             raise UnverifiedError("the token or the signature is wrong or missing")
 
     async def receive(self, hook: Hook) -> None:
-        if not self._has_token(hook.headers):
+        if not has_secret(hook.headers, self._settings.token):
             self._check_signature(hook)
         trigger, dated = await asyncio.to_thread(read, hook.body)
         if dated or trigger.drop:
@@ -52,18 +51,6 @@ class Alerts(Channel):
         changes += status != trigger.status
         counted = replace(trigger, key=f"{trigger.key}/{changes}")
         await self._hub.accept(counted, cursors={trigger.thread: [trigger.status, changes]})
-
-    def _has_token(self, headers: Mapping[str, str]) -> bool:
-        scheme, _, credentials = headers.get("authorization", "").partition(" ")
-        if not self._settings.token or scheme.lower() not in ("bearer", "basic"):
-            return False
-        given = credentials.strip().encode()
-        if scheme.lower() == "basic":
-            try:
-                given = base64.b64decode(given).partition(b":")[2]
-            except ValueError:
-                return False
-        return hmac.compare_digest(given, self._settings.token.get_secret_value().encode())
 
     def _check_signature(self, hook: Hook) -> None:
         secret, stamp = self._settings.signing_secret, hook.headers.get(TIMESTAMP)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from nightdesk.router.channels.base import UnreadableError
-from nightdesk.router.channels.notices import MAX_NOTICE_CHARS, digest, field_lines, json_object, notice, slug
+from nightdesk.router.channels.payloads import MAX_NOTICE_CHARS, digest, field_lines, json_object, notice, slug
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import describe_invalid
 from nightdesk.shared.base.text import clip, headline

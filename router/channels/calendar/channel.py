@@ -12,7 +12,7 @@ from nightdesk.router.channels.calendar import entries
 from nightdesk.router.channels.calendar import feeds as calendar_feed
 from nightdesk.router.channels.calendar.entries import Fault, Occurrence
 from nightdesk.router.channels.hub import Hub
-from nightdesk.router.channels.notices import digest, notice, slug
+from nightdesk.router.channels.payloads import digest, notice, slug
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import UserError
 
@@ -157,13 +157,9 @@ class Calendars(Channel):
                     await self._hub.report("; ".join(each.problem for each in feeds if each.problem) or None)
                 await asyncio.sleep(1)  # never until the next is due, as the clock may jump meanwhile
 
-        tasks = [asyncio.create_task(follow(feed)) for feed in feeds]  # a slow feed holds up no other
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        async with asyncio.TaskGroup() as tasks:  # a slow feed holds up no other
+            for feed in feeds:
+                tasks.create_task(follow(feed))
 
     async def check(self) -> str:
         now = time.time()

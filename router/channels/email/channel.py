@@ -20,6 +20,7 @@ from nightdesk.router.channels.email import hook_forms, parsing, sender_proof, s
 from nightdesk.router.channels.email import imap as email_imap
 from nightdesk.router.channels.email.mime import ADDRESS
 from nightdesk.router.channels.hub import Hub
+from nightdesk.router.channels.payloads import has_secret
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import UserError
 
@@ -54,23 +55,17 @@ class Email(Channel):
         self._naming = asyncio.Lock()
         self._secret, self._mailgun = settings.webhook_secret, settings.mailgun_signing_key
         self._sendgrid = hook_forms.sendgrid_key(key) if (key := settings.sendgrid_public_key) else None
-
-    @property
-    def takes_hooks(self) -> bool:
-        return bool(self._secret or self._mailgun or self._sendgrid)
+        self.takes_hooks = bool(self._secret or self._mailgun or self._sendgrid)
 
     def screen(self, headers: Mapping[str, str]) -> None:
         signed = self._mailgun or (self._sendgrid and hook_forms.SENDGRID_SIGNATURE in headers)
-        if not (signed or self._has_secret(headers)):
+        if not (signed or has_secret(headers, self._secret)):
             raise UnverifiedError("the webhook's secret or signature is wrong or missing")
-
-    def _has_secret(self, headers: Mapping[str, str]) -> bool:
-        return bool(self._secret and hook_forms.has_secret(headers, self._secret.get_secret_value()))
 
     async def receive(self, hook: Hook) -> None:
         """Store a mail. One valid credential is enough, but a signature for which a key is set must be right."""
         self.screen(hook.headers)
-        verified = self._has_secret(hook.headers)
+        verified = has_secret(hook.headers, self._secret)
         from_sendgrid = verified and sender_proof.provider(self._mailbox.settings.authserv_id) == "sendgrid"
         if self._sendgrid and hook_forms.SENDGRID_SIGNATURE in hook.headers:
             await asyncio.to_thread(hook_forms.verify_sendgrid, hook, self._sendgrid)

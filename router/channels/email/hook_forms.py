@@ -2,7 +2,6 @@
 
 import base64
 import codecs
-import hashlib
 import hmac
 import itertools
 import json
@@ -104,16 +103,6 @@ def _multipart(payload: bytes) -> dict[str, bytes]:
     return fields
 
 
-def has_secret(headers: Mapping[str, str], secret: str) -> bool:
-    """Return whether the request has the secret as a bearer token or as any user's password (`user:secret@` URLs)."""
-    scheme, _, value = headers.get("authorization", "").partition(" ")
-    try:
-        given = base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else value.encode()
-    except ValueError:
-        return False
-    return scheme.lower() in ("basic", "bearer") and hmac.compare_digest(given, secret.encode())
-
-
 def screen_mailgun(payload: bytes, key: str | None) -> None:
     """Raise `UnverifiedError` unless the raw form holds a good signature. Parsing first would take much memory."""
 
@@ -126,7 +115,7 @@ def screen_mailgun(payload: bytes, key: str | None) -> None:
 
     timestamps, tokens, signatures = map(values, (b"timestamp", b"token", b"signature"))
     for timestamp, token in itertools.product(timestamps, tokens) if key else ():
-        right = hmac.new((key or "").encode(), timestamp + token, hashlib.sha256).hexdigest().encode()
+        right = hmac.new((key or "").encode(), timestamp + token, "sha256").hexdigest().encode()
         if any(hmac.compare_digest(right, signature) for signature in signatures):
             return _check_fresh(timestamp)
     raise UnverifiedError("the webhook's secret or signature is wrong or missing")
@@ -134,9 +123,7 @@ def screen_mailgun(payload: bytes, key: str | None) -> None:
 
 def verify_mailgun(form: Form, key: str) -> None:
     timestamp, token, signature = (form.fields.get(name, b"") for name in ("timestamp", "token", "signature"))
-    if not hmac.compare_digest(
-        hmac.new(key.encode(), timestamp + token, hashlib.sha256).hexdigest().encode(), signature
-    ):
+    if not hmac.compare_digest(hmac.new(key.encode(), timestamp + token, "sha256").hexdigest().encode(), signature):
         raise UnverifiedError("the Mailgun signature is wrong or missing")
     _check_fresh(timestamp)
 

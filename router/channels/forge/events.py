@@ -1,10 +1,10 @@
 """The events that GitHub and GitLab have in common, and the trigger that each becomes."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from nightdesk.router.channels.base import Address, UnreadableError
 from nightdesk.router.channels.forge import markdown
 from nightdesk.router.channels.forge.closing_keywords import BREAK
+from nightdesk.router.channels.payloads import json_digest
 from nightdesk.router.intake import commands
 from nightdesk.router.intake.edits import DELETED
 from nightdesk.router.intake.incoming import Incoming
@@ -20,6 +21,8 @@ from nightdesk.shared.base.spaces import public_space
 from nightdesk.shared.db.schema import SenderRole
 
 Json = dict[str, Any]
+
+digest = partial(json_digest, length=20)
 
 BY_OTHER = "edited_by_other"
 
@@ -110,10 +113,6 @@ class Event(_Frozen):
 
     def deleted(self) -> "Event":
         return Event(place=self.place, key=f"{self.ref}/deleted", ref=self.ref, drop=DELETED)
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
 
 
 def ignored(place: Place, author: Account, what: str, payload: Json, reason: str, kind: str = "message") -> Event:

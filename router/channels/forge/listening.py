@@ -66,7 +66,7 @@ class ListeningForge(Forge):
     tells_of_deletions: ClassVar[bool] = False  # by webhook
 
     def __init__(self, hub: Hub, settings: channels.Forge) -> None:
-        self._hub, self._settings = hub, settings
+        self._hub, self._settings, self.takes_hooks = hub, settings, settings.webhook_secret is not None
         self._names = {name.lower(): name for name in settings.repositories}
         self._aliases: dict[str | int, str] = {}  # the settings' names, by their repositories' ids and present names
         self._aliases_due = 0.0
@@ -118,10 +118,6 @@ class ListeningForge(Forge):
 
     def space_of(self, repository: str) -> str:
         return self._settings.repositories[repository].space
-
-    @property
-    def takes_hooks(self) -> bool:
-        return self._settings.webhook_secret is not None
 
     async def _receive(self, events: Sequence[Event]) -> None:
         """Store a webhook's events. A forge never resends, so one that can't be judged now is kept for `listen`."""

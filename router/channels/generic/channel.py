@@ -10,7 +10,7 @@ from standardwebhooks.webhooks import Webhook, WebhookVerificationError
 
 from nightdesk.router.channels.base import Channel, Hook, UnverifiedError
 from nightdesk.router.channels.hub import Hub
-from nightdesk.router.channels.notices import MAX_NOTICE_CHARS, digest, field_lines, json_object, notice
+from nightdesk.router.channels.payloads import MAX_NOTICE_CHARS, digest, field_lines, json_object, notice
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clip, headline
@@ -81,12 +81,10 @@ def _name(text: str) -> str:
 
 
 class Generic(Channel):
+    takes_hooks = True
+
     def __init__(self, hub: Hub, verifier: Webhook) -> None:
         self._hub, self._verifier = hub, verifier
-
-    @property
-    def takes_hooks(self) -> bool:
-        return True
 
     def screen(self, headers: Mapping[str, str]) -> None:
         if missing := [name for name in _HEADERS if not headers.get(name)]:

@@ -49,14 +49,11 @@ class Slack(Channel):
 
     def __init__(self, hub: Hub, api: Api, app_token: str, verifier: SignatureVerifier | None) -> None:
         self._hub, self._api, self._app_token, self._verifier = hub, api, app_token, verifier
+        self.takes_hooks = verifier is not None
         self._directory = Directory(api, hub)
         self._intake = Intake(hub, api, self._directory)
         self._commands = Commands(hub, api, self._intake)
         self._catch_up = CatchUp(hub, api, self._directory, self._intake)
-
-    @property
-    def takes_hooks(self) -> bool:
-        return self._verifier is not None
 
     def screen(self, headers: Mapping[str, str]) -> None:
         if "x-slack-signature" not in headers or "x-slack-request-timestamp" not in headers:
@@ -88,14 +85,11 @@ class Slack(Channel):
             await self._catch_up.run()
         while True:
             url = await socket_mode.address(self._api, self._app_token)
-            async with socket_mode.connected(url, self._hub.settings.slack.ping_seconds) as socket:
-                try:
-                    async with asyncio.TaskGroup() as tasks:
-                        catching_up = tasks.create_task(self._catch_up.run())
-                        await socket_mode.serve(socket, self._take)
-                        catching_up.cancel()
-                except ExceptionGroup as errors:
-                    raise _first(errors) from None
+            socket = await socket_mode.connected(url, self._hub.settings.slack.ping_seconds)
+            async with socket, asyncio.TaskGroup() as tasks:
+                catching_up = tasks.create_task(self._catch_up.run())
+                await socket_mode.serve(socket, self._take)
+                catching_up.cancel()
 
     async def acknowledge(self, incoming: Incoming) -> None:
         if incoming.ref:
@@ -182,7 +176,3 @@ def _with_buttons(text: str, answers: Mapping[str, str]) -> list[dict[str, Any]]
     # Without `verbatim`, Slack makes a mention of a plain @here in a block.
     section = {"type": "section", "text": {"type": "mrkdwn", "text": text, "verbatim": True}}
     return [section, {"type": "actions", "elements": buttons}]
-
-
-def _first(error: Exception) -> Exception:
-    return _first(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error

@@ -1,6 +1,5 @@
 """Parses Slack's payloads into events: what happened, before we ask who the sender is and who can read the room."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from urllib.parse import parse_qsl
 from pydantic import BaseModel, Field, ValidationError
 
 from nightdesk.router.channels.base import UnreadableError
+from nightdesk.router.channels.payloads import json_digest
 from nightdesk.router.channels.slack import message_text
 from nightdesk.router.intake.commands import COMMAND
 
@@ -148,14 +148,14 @@ def read(payload: Payload, us: OwnIds) -> Event:
             case {"type": "event_callback", "event": {"type": "message" | "app_mention"} as inner}:
                 event = _message_event(inner, us)
             case {"type": "event_callback", "event": dict(inner)}:
-                event = _other_event(inner, str(payload.get("event_id") or _digest(inner)))
+                event = _other_event(inner, str(payload.get("event_id") or json_digest(inner, 12)))
             case {"type": "block_actions", "channel": {"id": room}, "message": dict(), "actions": [dict(action), *_]}:
                 event = _press(payload, _Where(channel=room).channel, action)
             case {"command": _}:
                 event = _command(_Command.model_validate(payload))
             case _:
                 drop = "handshake" if payload.get("type") == "url_verification" else "unknown_event"
-                event = Event(_digest(payload), str(payload.get("type")), kind="other", drop=drop)
+                event = Event(json_digest(payload, 12), str(payload.get("type")), kind="other", drop=drop)
     except ValidationError as error:
         fault = error.errors()[0]
         raise UnreadableError(f"Slack's `{'.'.join(map(str, fault['loc']))}` is wrong: {fault['msg']}") from error
@@ -194,7 +194,7 @@ def edited(room: str, message: Message, us: OwnIds) -> Event:
     event = said(room, message, us)
     if event.drop == "deleted":
         return event
-    key = f"{event.key}/edit/{message.edited.ts if message.edited else ''}/{_digest(message.text)}"
+    key = f"{event.key}/edit/{message.edited.ts if message.edited else ''}/{json_digest(message.text, 12)}"
     return replace(event, key=key, kind="edit" if event.kind == "message" else event.kind)
 
 
@@ -263,7 +263,7 @@ def _command(command: _Command) -> Event:
     found = COMMAND.fullmatch(f"/{text}")
     if found and (not found[2] or found[2].split()[0][1:].isdecimal()):
         text = f"/{text}"
-    key = f"{command.channel_id}/command-{_digest(command.trigger_id)}"
+    key = f"{command.channel_id}/command-{json_digest(command.trigger_id, 12)}"
     return Event(key, text, room=command.channel_id, account=command.user_id, command=True, addressed=True)
 
 
@@ -271,7 +271,3 @@ def _id(value: Any) -> str | None:
     """Return a valid id from a field that holds either the id or the whole object, else None."""
     found = value.get("id") if isinstance(value, dict) else value
     return found if isinstance(found, str) and found.isalnum() and len(found) <= 64 else None
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -11,14 +10,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from nightdesk.router.channels.base import ChannelError
-from nightdesk.router.channels.hub import Hub
+from nightdesk.router.channels.hub import Hub, with_unfetched
 from nightdesk.router.channels.slack import events, message_text
 from nightdesk.router.channels.slack.api import Api, RefusedError
 from nightdesk.router.channels.slack.directory import SOURCE, Directory, Room, User
 from nightdesk.router.channels.slack.events import Event, File, Message
 from nightdesk.router.channels.slack.files import Files
 from nightdesk.router.channels.slack.triggers import trigger
-from nightdesk.router.intake.incoming import Attachment, Incoming
+from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.settings.channels import Policy
 
 log = logging.getLogger(__name__)
@@ -47,16 +46,13 @@ class Intake:
             if room and (event.spoken or event.command) and await self._hub.wants(incoming):
                 if history := await self._history(event, room):
                     await self._hub.accept(*history)
-                await self._hub.fetch_earlier(incoming, self._noted_files)
+                await self._hub.fetch_earlier(incoming, File, self._files.fetch)
                 files, notes = await self._files.fetch(event.files)
                 incoming = replace(incoming, files=files, text="\n".join([incoming.text, *notes]))
             else:
-                incoming = _with_note(incoming, event)
+                incoming = with_unfetched(incoming, event.files)
             await self._hub.accept(incoming, cursors=cursors)
             return incoming
-
-    async def _noted_files(self, note: Mapping[str, Any]) -> list[Attachment]:
-        return (await self._files.fetch([File.model_validate(file) for file in note["files"]]))[0]
 
     async def _trigger(self, event: Event) -> tuple[Incoming, Room | None]:
         try:
@@ -114,14 +110,9 @@ class Intake:
                 earlier = events.said(room.id, Message.model_validate(message), us)
                 if not earlier.noise and earlier.ts != event.ts:
                     user, names = await self._sender(earlier), await self._names(earlier)
-                    incoming = _with_note(trigger(earlier, user, room, self._policy(room), names), earlier)
+                    incoming = with_unfetched(trigger(earlier, user, room, self._policy(room), names), earlier.files)
                     history.append(replace(incoming, drop="history", key=f"history/{earlier.key}", addressed=False))
         except (ChannelError, ValidationError, TimeoutError) as error:
             cause = error if isinstance(error, ChannelError) else type(error).__name__
             log.warning("slack: the history of %s/%s is incomplete: %s", room.id, event.root, cause)
         return history
-
-
-def _with_note(incoming: Incoming, event: Event) -> Incoming:
-    """Note the event's files on the trigger, to be fetched only if a later request may be about them."""
-    return replace(incoming, unfetched={"files": [file.model_dump() for file in event.files]} if event.files else None)

@@ -28,10 +28,6 @@ def parts(markdown: str) -> list[str]:
     return list(map(_written, pieces))
 
 
-def mrkdwn(markdown: str) -> str:
-    return _written(markup.read(markdown, _CHAT))
-
-
 def escape(text: str) -> str:
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 

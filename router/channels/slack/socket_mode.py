@@ -6,8 +6,8 @@ The library's own client reconnects for ever and tells nobody, so a stall could 
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from websockets.asyncio.client import ClientConnection, connect
@@ -28,15 +28,12 @@ async def address(api: Api, token: str) -> str:
     return str((await answer(api.client.apps_connections_open(app_token=token)))["url"])
 
 
-@asynccontextmanager
-async def connected(url: str, ping_seconds: float) -> AsyncIterator[ClientConnection]:
+async def connected(url: str, ping_seconds: float) -> ClientConnection:
     pings: dict[str, Any] = {"ping_interval": ping_seconds, "ping_timeout": ping_seconds, "close_timeout": 1}
     try:
-        socket = await connect(url, open_timeout=TIMEOUT, max_size=None, **pings)
+        return await connect(url, open_timeout=TIMEOUT, max_size=None, **pings)
     except (OSError, WebSocketException) as error:  # its message may hold the address, which is a credential
         raise ChannelError(f"Slack's socket can't be opened ({type(error).__name__})") from None
-    async with socket:
-        yield socket
 
 
 async def serve(socket: ClientConnection, take: Take) -> None:

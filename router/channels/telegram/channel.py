@@ -48,11 +48,8 @@ class Telegram(Channel):
         self._hub, self._api, self._bot, self._inbox = hub, api, api.bot, Inbox(hub, api)
         self._settings = hub.settings.telegram
         self._secret = secret.get_secret_value() if (secret := self._settings.webhook_secret) else None
+        self.takes_hooks = self._secret is not None
         self._hook_url = str(url).rstrip("/") + _HOOK_PATH if (url := hub.settings.public_url) else None
-
-    @property
-    def takes_hooks(self) -> bool:
-        return self._secret is not None
 
     def screen(self, headers: Mapping[str, str]) -> None:
         given = headers.get("x-telegram-bot-api-secret-token", "")

@@ -25,10 +25,6 @@ def parts(markdown: str) -> list[str]:
     return [_written(part) for part in markup.cut(markup.read(markdown, _CHAT), _fits)]
 
 
-def render(markdown: str) -> str:
-    return _written(markup.read(markdown, _CHAT))
-
-
 def escape(text: str) -> str:
     return html.escape(text, quote=False).replace('"', "&quot;")
 

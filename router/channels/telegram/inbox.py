@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nightdesk.router.channels.base import ChannelError
-from nightdesk.router.channels.hub import Hub
+from nightdesk.router.channels.hub import Hub, with_unfetched
 from nightdesk.router.channels.telegram.api import Api
 from nightdesk.router.channels.telegram.parsing import Reader, typed
 from nightdesk.router.channels.telegram.updates import File, Message
@@ -93,13 +93,10 @@ class Inbox:
         if COMMAND.fullmatch(trigger.text):  # a note about a file would make it no command
             files = []
         if not await self._hub.wants(trigger):
-            return [_with_note(trigger, [file for item in items if (file := item.file)])]
-        await self._hub.fetch_earlier(trigger, self._noted_files)
+            return [with_unfetched(trigger, [file for item in items if (file := item.file)])]
+        await self._hub.fetch_earlier(trigger, File, self._fetch)
         fetched, notes = await self._fetch(files)
         return [*history, replace(trigger, text="\n".join([trigger.text, *notes]), files=fetched)]
-
-    async def _noted_files(self, note: Mapping[str, Any]) -> list[Attachment]:
-        return (await self._fetch([File.model_validate(file) for file in note["files"]]))[0]
 
     async def _fetch(self, files: Sequence[File]) -> tuple[list[Attachment], list[str]]:
         """Return one message's files, and a note for each that was left out."""
@@ -116,11 +113,6 @@ class Inbox:
                 fetched.append(Attachment(file.file_name, content))
                 room -= len(content)
         return fetched, notes
-
-
-def _with_note(trigger: Incoming, files: Sequence[File]) -> Incoming:
-    """Note the files on the trigger, to be fetched only if a later request may be about them."""
-    return replace(trigger, unfetched={"files": [file.model_dump() for file in files]} if files else None)
 
 
 def _check_size(size: int, room: int) -> None:

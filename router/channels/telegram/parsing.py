@@ -1,6 +1,5 @@
 """Turns Telegram's updates into triggers."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from nightdesk.router.channels.base import UnreadableError
+from nightdesk.router.channels.payloads import json_digest
 from nightdesk.router.channels.telegram.updates import Chat, File, Message, Press, Update, User, content, mentions
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.spaces import private_space, public_space
@@ -135,7 +135,7 @@ class Reader:
         return replace(
             edit,
             kind="edit" if edit.kind == "message" else edit.kind,
-            key=f"{edit.ref}/edit/{message.edit_date}/{_digest(edit.text)}",
+            key=f"{edit.ref}/edit/{message.edit_date}/{json_digest(edit.text, 16)}",
             drop="live_location" if message.location else edit.drop,
         )
 
@@ -191,7 +191,7 @@ class Reader:
             addressed=False,
             kind=kind,
             drop=drop,
-            key=f"update/{_digest(raw)}",  # ids alone may repeat, since they restart at random
+            key=f"update/{json_digest(raw, 16)}",  # ids alone may repeat, since they restart at random
         )
 
     def _space(self, chat: Chat) -> str:
@@ -222,7 +222,3 @@ class Reader:
 
     def _is_ours(self, message: Message | None) -> bool:
         return bool(self.me and message and message.user and message.user.id == self.me.id)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

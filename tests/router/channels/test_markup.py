@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from nightdesk.router.channels.slack import mrkdwn
 from nightdesk.router.channels.telegram import formatting
+from nightdesk.router.channels.text import markup
 from tests.support.services.telegram_server import shown
 
 AS_WRITTEN = [
@@ -41,10 +42,20 @@ AS_WRITTEN = [
 ]
 
 
+def in_telegram(markdown):
+    (part,) = formatting.parts(markdown)
+    return part
+
+
+def in_slack(markdown):
+    (part,) = mrkdwn.parts(markdown)
+    return part
+
+
 @pytest.mark.parametrize("text", AS_WRITTEN)
 def test_code_and_paths_arrive_as_written(text):
-    assert formatting.render(text) == text
-    assert re.sub("[`<>\u200b]", "", mrkdwn.mrkdwn(text)) == text
+    assert in_telegram(text) == text
+    assert re.sub("[`<>\u200b]", "", in_slack(text)) == text
 
 
 @pytest.mark.parametrize(
@@ -79,19 +90,19 @@ def test_code_and_paths_arrive_as_written(text):
 def test_no_stray_marker_shows(markdown, telegram, slack):
     """`|` stands for a zero-width space. Slack heeds a marker only at the edge of a word:
     https://github.com/seratch/ChatGPT-in-Slack/issues/61"""
-    assert formatting.render(markdown) == telegram
-    assert mrkdwn.mrkdwn(markdown) == slack.replace("|", "\u200b")
+    assert in_telegram(markdown) == telegram
+    assert in_slack(markdown) == slack.replace("|", "\u200b")
 
 
 def test_a_table_loses_no_cell_to_a_bar_in_code():
     table = "| Type | Note |\n|-|-|\n| `str | None` | optional |"
-    assert formatting.render(f"Types:\r\n\r\n{table}") == f"Types:\n\n<pre>{table}</pre>"
+    assert in_telegram(f"Types:\r\n\r\n{table}") == f"Types:\n\n<pre>{table}</pre>"
 
 
 def test_a_links_address_keeps_its_brackets_and_underscores():
     link = "[a_b](https://example.com/a_(b)_c)"
-    assert formatting.render(link) == '<a href="https://example.com/a_(b)_c">a_b</a>'
-    assert mrkdwn.mrkdwn(link) == "<https://example.com/a_(b)_c|a_b>"
+    assert in_telegram(link) == '<a href="https://example.com/a_(b)_c">a_b</a>'
+    assert in_slack(link) == "<https://example.com/a_(b)_c|a_b>"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +122,7 @@ def test_what_is_cut_keeps_its_form_on_both_sides(markdown, tag, marker):
     assert all(part.count(f"<{tag}>") == 1 for part in telegram)
     assert all(part.removeprefix("• ").startswith(marker) and part.endswith(marker) for part in slack)
     assert "".join("".join(map(shown, telegram)).split()) == "".join(
-        re.sub("<.*?>", "", formatting.render(markdown)).split()
+        "".join(span.text for span in markup.read(markdown, formatting._CHAT)).split()
     )
 
 

@@ -8,7 +8,7 @@ import pytest
 from nightdesk.router.channels.alerts import channel
 from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.generic import channel as generic
-from nightdesk.router.channels.notices import MAX_NOTICE_CHARS
+from nightdesk.router.channels.payloads import MAX_NOTICE_CHARS
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings.main import Settings
 from tests.support.services.notices import alert, group

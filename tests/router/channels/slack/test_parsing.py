@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.slack.channel import parse
-from nightdesk.router.channels.slack.mrkdwn import MAX_PART, mrkdwn, parts
+from nightdesk.router.channels.slack.mrkdwn import MAX_PART, parts
 from tests.support.services.samples import samples
 
 # By the end of a sample's name: kind or drop, whether it is addressed, its thread's ts, and the start of its text.
@@ -191,7 +191,7 @@ def test_what_is_not_from_slack_is_refused_with_its_cause(body, cause):
     ],
 )
 def test_markdown_becomes_mrkdwn(markdown, expected):
-    assert mrkdwn(markdown) == expected
+    assert parts(markdown) == [expected]
 
 
 PIECES = [
@@ -217,7 +217,7 @@ PIECES = [
 
 @given(st.lists(st.sampled_from([*PIECES, "- ", "> ", "# ", "*", "https://example.com", "mailto:a"]), max_size=30))
 def test_no_markdown_opens_anything_but_a_link(pieces):
-    assert not re.search("<(?!https://|mailto:)", mrkdwn("".join(pieces)))
+    assert not re.search("<(?!https://|mailto:)", "".join(parts("".join(pieces))))
 
 
 def test_long_answers_are_cut_by_their_length_as_sent():

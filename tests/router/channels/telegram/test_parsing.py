@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.telegram.channel import parse
-from nightdesk.router.channels.telegram.formatting import parts, render
+from nightdesk.router.channels.telegram.formatting import parts
 from nightdesk.router.channels.telegram.parsing import Reader
 from nightdesk.router.channels.telegram.updates import User
 from nightdesk.shared.settings.channels import TelegramRoom
@@ -157,7 +157,7 @@ def test_what_is_no_update_is_refused(payload):
     ],
 )
 def test_markdown_becomes_telegram_s_html(markdown, markup):
-    assert render(markdown) == markup
+    assert parts(markdown) == [markup]
 
 
 MARKS = [*'*_`~[]()<>&"#|\\!\n a😀', "**", "~~", "\n\n", "\n```", "\n> ", "\n- ", "\n1. ", "\n|-|\n", "    "]

@@ -1,11 +1,15 @@
-"""Helpers for alerts, generic events and reminders: triggers that a program sends, with nobody to be answered."""
+"""Helpers for turning what arrives into triggers: checking a secret, reading JSON, and making keys, names and text."""
 
+import base64
 import hashlib
+import hmac
 import json
 import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+
+from pydantic import SecretStr
 
 from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.intake.incoming import Incoming
@@ -14,7 +18,21 @@ from nightdesk.shared.base.text import clip
 
 MAX_NOTICE_CHARS = 8000
 
+# Makes a feed's trigger: a program sent it, and nobody is there to be answered.
 notice = partial(Incoming, space=spaces.TEAM, role="bot", addressed=False)
+
+
+def has_secret(headers: Mapping[str, str], secret: SecretStr | None) -> bool:
+    """Return whether the request has the secret as a bearer token or as any user's password (`user:secret@` URLs)."""
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    given = credentials.strip().encode()
+    try:
+        given = base64.b64decode(given).partition(b":")[2] if scheme.lower() == "basic" else given
+    except ValueError:
+        return False
+    if not secret or scheme.lower() not in ("basic", "bearer"):
+        return False
+    return hmac.compare_digest(given, secret.get_secret_value().encode())
 
 
 def json_object(payload: bytes) -> dict[str, Any]:
@@ -27,8 +45,13 @@ def json_object(payload: bytes) -> dict[str, Any]:
     return body
 
 
+def json_digest(value: object, length: int) -> str:
+    """Return a hash for a trigger's key. Keys are stored, so a channel must never change its `length`."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return json_digest(parts, 32)
 
 
 def slug(text: str, limit: int = 60) -> str:
