@@ -54,7 +54,7 @@ class Status(Readiness):
     caller: str = Field(description="Whose token this is")
     machines: list[views.Machine]
     channels: list[ChannelHealth]
-    agent_file_problems: list[str] = Field(description="Files of rules and prompts that are not used as written")
+    mind_problems: list[str] = Field(description="Files of rules and prompts that are not used as written")
     pending_triggers: int
     working_sessions: int = Field(description="Live, and not waiting for a person")
     pending_messages: int
@@ -161,7 +161,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
         channels=[
             ChannelHealth(source=name, problem=channel_faults.shown(tx, name, service.settings)) for name in sources
         ],
-        agent_file_problems=[*rule_files.problems(tx), *persona.problems(tx)],
+        mind_problems=[*rule_files.problems(tx), *persona.problems(tx)],
         pending_triggers=tx.count(Trigger, Trigger.state == "pending", *triggers),
         working_sessions=tx.count(Session, working, *sessions),
         pending_messages=tx.count(Message, Message.state == "pending", ~behind_draft, *messages),
