@@ -25,9 +25,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 2.0
 WARN_AFTER_SECONDS = 30
 LOOK_SECONDS = 1
 
-Outgoing = (
-    frames.Id | frames.Asking | frames.Call | frames.HostQuestion | frames.Connections | frames.Indexes
-)  # a job's id stands for its result
+Outgoing = frames.FromMachine | frames.Id  # a job's id stands for its result
 
 
 class FatalError(Exception):

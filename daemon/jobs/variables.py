@@ -11,41 +11,8 @@ from nightdesk.daemon.jobs import files
 from nightdesk.daemon.jobs.session import Session
 from nightdesk.daemon.network import trust
 from nightdesk.daemon.protocol.frames import Command, Run
+from nightdesk.daemon.system import script
 
-# Node before 22.21 ignores the proxy variables. A sandbox has no other way out, so this only replaces a failure.
-NODE_PROXY = r"""
-const proxy = /^http:\/\/([\d.]+):(\d+)\/?$/.exec(process.env.https_proxy || "");
-if (proxy && !process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
-  const net = require("net"), tls = require("tls"), { Duplex } = require("stream"), direct = tls.connect;
-  const own = (process.env.no_proxy || "").split(",");
-  tls.connect = function (...given) {
-    const [port, name] = typeof given[0] === "object" ? [] : given;
-    const options = { port, host: typeof name === "string" && name, ...given.find((each) => typeof each === "object") };
-    const { host } = options;
-    if (!host || own.includes(host) || options.socket || options.path) return direct.apply(this, given);
-    const raw = net.connect(+proxy[2], proxy[1]), place = `${net.isIPv6(host) ? `[${host}]` : host}:${options.port}`;
-    let head = "", open = false, held;
-    const tunnel = new Duplex({
-      read: () => raw.resume(),
-      write: (data, _, done) => (open ? raw.write(data, done) : (held = [data, done])),
-      final: (done) => raw.end(done),
-      destroy: (error, done) => (raw.destroy(), done()),
-    });
-    const secure = direct({ ...options, socket: tunnel }, given.find((each) => typeof each === "function"));
-    raw.write(`CONNECT ${place} HTTP/1.1\r\nHost: ${place}\r\n\r\n`);
-    raw.on("data", (data) => {
-      if (open) return tunnel.push(data) || raw.pause();
-      if (!(head += data).includes("\r\n\r\n")) return;
-      if (!(open = head.startsWith("HTTP/1.1 200"))) return secure.destroy(new Error(head.slice(9).split("\r")[0]));
-      if (held) raw.write(...held);
-    });
-    raw.on("end", () => tunnel.push(null)).on("error", (error) => secure.destroy(error));
-    secure.on("close", () => raw.destroy());
-    for (const verb of ["ref", "unref"]) secure[verb] = () => (raw[verb](), secure);
-    return secure;
-  };
-}
-"""
 _EACH_ONCE = '/BEGIN CERT/ { one = "" } { one = one $0 "\\n" } /END CERT/ && !seen[one]++ { printf "%s", one }'
 
 
@@ -81,7 +48,7 @@ def _trust(session: Session, inside: Folders, frame: Run, *, has_own: bool) -> s
             ") 2>/dev/null\n"
         )
     _keep(session, "wgetrc", f"ca_certificate = {bundle}\n")
-    _keep(session, "node-proxy.cjs", NODE_PROXY)
+    _keep(session, "node-proxy.cjs", script("node-proxy.cjs"))
     return (
         f"{text}export {' '.join(f'{name}={_quoted(bundle)}' for name in trust.VARIABLES)}\n"
         f"export SYSTEM_WGETRC={_quoted(inside.control / 'wgetrc')}\n"
