@@ -1,7 +1,7 @@
 """Stored rows as the API and the channels show them."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -9,6 +9,8 @@ from nightdesk.shared.db import schema
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.domain.work import sessions
 from nightdesk.shared.model.replies import calls_of
+
+View = TypeVar("View", bound=BaseModel)
 
 
 class Trigger(BaseModel):
@@ -59,9 +61,7 @@ class Session(BaseModel):
     machine: str | None
     state: schema.SessionState
     question: str | None = Field(description="What it is waiting for a person to answer")
-    waiting_for: str | None = Field(
-        description="What only a person can give it: an answer, an approval, budget, review"
-    )
+    waiting_for: str | None = Field(description="What it needs from a person: an answer, an approval, budget, review")
     result: str | None
     ts: datetime
 
@@ -122,130 +122,66 @@ class Connection(BaseModel):
     ts: datetime = Field(description="Of the last one")
 
 
+def of(view: type[View], row: Any, **others: object) -> View:
+    """Return the row as `view`. A field that is not in `others` is the row's attribute of that name."""
+    return view(**{name: others[name] if name in others else _field(row, name) for name in view.model_fields})
+
+
+def _field(row: Any, name: str) -> object:
+    match name:
+        case "id":
+            return row.ref
+        case "ts":
+            return utc(row.created_at)
+        case "thread":
+            return row.thread.name
+        case "session" | "parent":
+            return schema.Session.ref_of(number) if (number := getattr(row, f"{name}_id")) else None
+    return getattr(row, name)
+
+
+def utc(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
 def host(tx: Tx, row: schema.Host) -> Host:
-    return Host(
-        id=row.ref,
-        host=row.pattern,
-        space=row.space,
-        downloads_only=row.access == "downloads",
-        session=_session_ref(row.session_id),
-        project=row.project,
-        allowed_by=row.allowed_by,
-        suspended=row.suspended,
-        ts=_time(row.created_at),
-    )
+    return of(Host, row, host=row.pattern, downloads_only=row.access == "downloads")
 
 
 def connection(tx: Tx, row: schema.Connection) -> Connection:
     asked = schema.Approval.ref_of(row.approval_id) if row.approval_id else None
-    counts = {"allowed": row.allowed, "refused": row.refused}
-    return Connection(id=row.ref, host=row.host, **counts, approval=asked, ts=_time(row.last_at))
+    return of(Connection, row, approval=asked, ts=utc(row.last_at))
 
 
 def approval(tx: Tx, row: schema.Approval) -> Approval:
-    return Approval(
-        id=row.ref,
-        space=row.space,
-        thread=row.thread.name,
-        session=_session_ref(row.session_id),
-        approver=row.approver,
-        kind=row.kind,
-        always=row.always,
-        summary=row.summary,
-        text=row.text,
-        state=row.state,
-        expires=_time(row.expires_at),
-    )
+    return of(Approval, row, expires=utc(row.expires_at))
 
 
 def machine(tx: Tx, row: schema.Machine) -> Machine:
     online = row.online(tx.now)
-    return Machine(
-        name=row.id,
-        owner=row.owner,
-        state="revoked" if row.revoked else "online" if online else "offline" if row.journal else "unpaired",
-        online=online,
-        system=row.system,
-        sandbox=row.sandbox,
-        workspace=row.workspace,
-        folders=row.folders,
-        commands=row.commands,
-    )
+    state = "revoked" if row.revoked else "online" if online else "offline" if row.journal else "unpaired"
+    return of(Machine, row, name=row.id, state=state, online=online)
 
 
 def trigger(tx: Tx, row: schema.Trigger) -> Trigger:
-    return Trigger(
-        id=row.ref,
-        source=row.source,
-        kind=row.kind,
-        thread=row.thread.name,
-        space=row.space,
-        sender=row.sender,
-        role=row.role,
-        text=row.text,
-        addressed=row.addressed,
-        state=row.state,
-        reason=row.reason,
-        session=_session_ref(row.session_id),
-        ts=_time(row.created_at),
-    )
+    return of(Trigger, row)
 
 
 def file(tx: Tx, number: int) -> File:
     row = tx.get_one(schema.File, number)
-    return File(id=row.ref, name=row.name, size=row.size, url=f"/v1/files/{row.ref}")
+    return of(File, row, url=f"/v1/files/{row.ref}")
 
 
 def message(tx: Tx, row: schema.Message) -> Message:
-    return Message(
-        id=row.ref,
-        source=row.thread.source,
-        thread=row.thread.name,
-        space=row.space,
-        text=row.text,
-        triggers=[schema.Trigger.ref_of(number) for number in row.triggers],
-        session=_session_ref(row.session_id),
-        files=[file(tx, number) for number in row.files],
-        state=row.state,
-        error=row.error,
-        ts=_time(row.created_at),
-    )
+    triggers, files = list(map(schema.Trigger.ref_of, row.triggers)), [file(tx, number) for number in row.files]
+    return of(Message, row, source=row.thread.source, triggers=triggers, files=files)
 
 
 def session(tx: Tx, row: schema.Session) -> Session:
-    return Session(
-        id=row.ref,
-        space=row.space,
-        parent=_session_ref(row.parent_id),
-        requester=row.requester,
-        brief=row.brief,
-        threads=[link.thread.name for link in row.links],
-        speculative=row.speculative,
-        machine=row.machine_id,
-        state=row.state,
-        question=row.question,
-        waiting_for=sessions.waiting_for(tx, row),
-        result=row.result,
-        ts=_time(row.created_at),
-    )
+    threads = [link.thread.name for link in row.links]
+    return of(Session, row, threads=threads, machine=row.machine_id, waiting_for=sessions.waiting_for(tx, row))
 
 
 def step(tx: Tx, row: schema.Step) -> Step:
     calls = [f"{call.name}({call.arguments})" for call in calls_of(row.data)] if row.type == "reply" else []
-    content = "\n".join(part for part in (row.content, *calls) if part)
-    return Step(
-        id=row.ref,
-        trajectory=row.owner_id,
-        type=row.type,
-        ts=_time(row.created_at),
-        source=row.source,
-        content=content,
-    )
-
-
-def _session_ref(number: int | None) -> str | None:
-    return schema.Session.ref_of(number) if number else None
-
-
-def _time(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
+    return of(Step, row, trajectory=row.owner_id, content="\n".join(filter(None, [row.content, *calls])))

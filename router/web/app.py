@@ -1,32 +1,18 @@
 """Puts the HTTP app together, behind its guards."""
 
+from importlib import import_module
 from importlib.metadata import version
+from pkgutil import iter_modules
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPBearer
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.router.web import health, hooks, socket
-from nightdesk.router.web.api import (
-    approvals,
-    control,
-    events,
-    history,
-    machines,
-    mcp,
-    memories,
-    messages,
-    network,
-    people,
-    replay,
-    sessions,
-    skills,
-    steering,
-    thinkers,
-    triggers,
-)
+from nightdesk.router.intake.pipeline import TooFastError
+from nightdesk.router.web import api, health, hooks, socket
+from nightdesk.router.web.api import machines
 from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
@@ -42,36 +28,19 @@ def create_app(service: Service, connections: int) -> FastAPI:
     app = FastAPI(title="Nightdesk", version=version("nightdesk"), docs_url=None, redoc_url=None)
     app.state.service = service
     bearer = Depends(HTTPBearer(auto_error=False))  # describes to OpenAPI what Guard enforces
-    resources = (
-        triggers,
-        messages,
-        sessions,
-        steering,
-        approvals,
-        mcp,
-        machines,
-        network,
-        people,
-        control,
-        replay,
-        skills,
-        thinkers,
-        events,
-        memories,
-        history,
-    )
-    for routes in (*(module.routes for module in resources), health.status_routes):
+    resources = [import_module(each.name) for each in iter_modules(api.__path__, f"{api.__name__}.")]
+    for routes in (*(module.routes for module in resources), health.status_routes, login.api_routes):
         app.include_router(routes, prefix="/v1", dependencies=[bearer])
     app.include_router(health.routes)
     app.include_router(hooks.routes)
-    app.include_router(login.api_routes, prefix="/v1", dependencies=[bearer])
     dashboard.mount(app)
     app.include_router(machines.open_routes)
     app.include_router(socket.routes)
     app.add_middleware(Guard, service=service, shares=Quotas(connections))
     app.exception_handler(RequestValidationError)(_invalid)
-    app.exception_handler(DBAPIError)(_store_down)
+    app.exception_handler(DBAPIError)(store_down)
     app.exception_handler(UserError)(_conflict)
+    app.exception_handler(TooFastError)(_too_fast)
     return app
 
 
@@ -89,5 +58,5 @@ async def _conflict(request: Request, error: UserError) -> JSONResponse:
     return JSONResponse({"detail": clean(str(error))}, 409)
 
 
-async def _store_down(request: Request, error: DBAPIError) -> Response:
-    return store_down(request, error)
+async def _too_fast(request: Request, error: TooFastError) -> JSONResponse:
+    return JSONResponse({"detail": str(error)}, 429, {"Retry-After": "60"})

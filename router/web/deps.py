@@ -1,13 +1,14 @@
 """The dependencies that routes are given, such as the service and the caller, and helpers for paging."""
 
 import secrets
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Generic, TypeVar
 
 from fastapi import Depends, HTTPException, Query
 from fastapi.requests import HTTPConnection
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, ConfigDict
 from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import InstrumentedAttribute
 
@@ -21,6 +22,7 @@ from nightdesk.router.channels.base import Channel
 from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Store, Tx
+from nightdesk.shared.db.schema import Job, Thread
 from nightdesk.shared.db.tx import Row
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings.main import Settings
@@ -45,12 +47,15 @@ class Service:
     models: Callable[[], Models | None]  # returns None until the models are loaded
     caller: Caller = field(default_factory=Caller)
 
+    def seen_by(self, caller: Caller) -> "Service":
+        return replace(self, store=self.store.seen_by(caller.audience), caller=caller)
+
 
 async def _service(connection: HTTPConnection) -> Service:
     """Return the service as this caller may see it. `Guard` has identified everyone who reaches `/v1`."""
     service: Service = connection.app.state.service
     caller: Caller | None = connection.scope.get("caller")
-    return replace(service, store=service.store.seen_by(caller.audience), caller=caller) if caller else service
+    return service.seen_by(caller) if caller else service
 
 
 Served = Annotated[Service, Depends(_service)]
@@ -105,6 +110,12 @@ def has_token(connection: HTTPConnection, token: str | None) -> bool:
     return bool(token and secrets.compare_digest(bearer(connection).encode(), token.encode()))
 
 
+class Body(BaseModel):
+    """A request's JSON. Unknown fields and values of the wrong type are refused."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
 class Page(BaseModel, Generic[View]):
     items: list[View]
     more: bool
@@ -118,6 +129,15 @@ class Paging:
 
 Paged = Annotated[Paging, Depends()]
 Filter = Annotated[Annotated[str, AfterValidator(clean)] | None, Query()]
+
+
+def matching(table: type[Row], **filters: object) -> list[ColumnElement[bool]]:
+    """Return a condition for each filter that was given: a column's value, or for `thread` a thread's name."""
+    return [
+        table.__table__.c.thread_id.in_(Thread.named(str(value))) if name == "thread" else getattr(table, name) == value
+        for name, value in filters.items()
+        if value is not None
+    ]
 
 
 def page(
@@ -152,3 +172,13 @@ def found(tx: Tx, table: type[Row], ref: str) -> Row:
     if row is None:
         raise HTTPException(404, f"There is no {table.__name__.lower()} {headline(clean(ref), 40)}")
     return row
+
+
+async def job_ended(service: Service, number: int, seconds: float, late: str) -> None:
+    """Wait for a job that a route gave a machine, or answer 504 with the text `late`."""
+    deadline = time.monotonic() + seconds
+    with service.broker.subscribe(Job.ref_of(number)) as wakeup:
+        while await service.store.read(lambda tx: tx.get_one(Job, number).state) == "open":
+            if time.monotonic() > deadline:
+                raise HTTPException(504, late)
+            await wakeup.next(1)

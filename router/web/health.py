@@ -20,7 +20,7 @@ from nightdesk.router.web.api import events, machines
 from nightdesk.router.web.deps import Filter, Served, Service, has_token
 from nightdesk.shared.base.broker import CONNECTING, Broker
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import LIVE, Approval, Job, Link, Machine, Message, Owner, Session, Thread, Trigger
+from nightdesk.shared.db.schema import LIVE, Approval, Job, Link, Message, Owner, Session, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.domain.team import persona, placement
 from nightdesk.shared.domain.work import budgets, listeners
@@ -154,10 +154,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
         halted=halt_state.current(tx) is not None,
         has_model=NO_MODEL not in problems,
         problems=problems,
-        machines=[
-            views.machine(tx, m)
-            for m in tx.scalars(machines.visible_to(service.caller).where(~Machine.revoked).order_by(Machine.id))
-        ],
+        machines=machines.unrevoked(tx, service.caller),
         channels=[
             ChannelHealth(source=name, problem=channel_faults.shown(tx, name, service.settings)) for name in sources
         ],

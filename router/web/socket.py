@@ -11,20 +11,6 @@ from fastapi.websockets import WebSocketState
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.daemon.protocol import frames as protocol
-from nightdesk.daemon.protocol.frames import (
-    Ack,
-    Asking,
-    Call,
-    Connections,
-    Hello,
-    HostQuestion,
-    Indexes,
-    Instructions,
-    ProtocolError,
-    Refused,
-    Result,
-    Welcome,
-)
 from nightdesk.router.machines import connections, pairing, registry, strays
 from nightdesk.router.machines.host_questions import HostQuestions
 from nightdesk.router.machines.registry import RefusalError
@@ -48,12 +34,12 @@ async def machine_socket(socket: WebSocket) -> None:
     service: Service = socket.app.state.service
     try:
         await _serve(socket, service)
-    except* (ProtocolError, RefusalError) as errors:
+    except* (protocol.ProtocolError, RefusalError) as errors:
         error = errors.exceptions[0]
         log.warning("Refused a machine: %s", error)
         with suppress(WebSocketDisconnect, RuntimeError):
             how = (error.revoked, error.retry) if isinstance(error, RefusalError) else ()
-            await _send(socket, Refused(str(error), *how))
+            await _send(socket, protocol.Refused(str(error), *how))
     except* UserError as errors:
         log.error("Dropped a machine's connection: %s", errors.exceptions[0])
     except* OutageError:
@@ -75,7 +61,7 @@ async def _serve(socket: WebSocket, service: Service) -> None:
     hello = await _hello(socket)
     name, connection = await store.write(registry.connect, hello, personal, lease_seconds)
     try:
-        await _send(socket, Welcome(name))
+        await _send(socket, protocol.Welcome(name))
         if hello.sessions and (found := await store.read(strays.find, name, hello)):
             await _send(socket, found)
         async with asyncio.TaskGroup() as tasks:
@@ -88,18 +74,20 @@ async def _serve(socket: WebSocket, service: Service) -> None:
         await store.write(registry.keep_online, name, connection, 0)
 
 
-async def _hello(socket: WebSocket) -> Hello:
+async def _hello(socket: WebSocket) -> protocol.Hello:
     try:
         async with asyncio.timeout(_HELLO_SECONDS):
             hello = await _receive(socket)
-    except ProtocolError as error:
-        raise ProtocolError(f"{error}. If the daemon is of another version, {_UPDATE}") from None
-    if not isinstance(hello, Hello):
-        raise ProtocolError("the first frame must be hello")
+    except protocol.ProtocolError as error:
+        raise protocol.ProtocolError(f"{error}. If the daemon is of another version, {_UPDATE}") from None
+    if not isinstance(hello, protocol.Hello):
+        raise protocol.ProtocolError("the first frame must be hello")
     if hello.version != protocol.VERSION:
-        raise ProtocolError(f"the service speaks version {protocol.VERSION} and this daemon does not; {_UPDATE}")
+        raise protocol.ProtocolError(
+            f"the service speaks version {protocol.VERSION} and this daemon does not; {_UPDATE}"
+        )
     if not re.fullmatch(pairing.NAME, hello.name):
-        raise ProtocolError("a machine's name is up to 64 letters, digits, dots, hyphens and underscores")
+        raise protocol.ProtocolError("a machine's name is up to 64 letters, digits, dots, hyphens and underscores")
     return hello
 
 
@@ -115,18 +103,18 @@ async def _send_jobs(socket: WebSocket, service: Service, name: str, connection:
 
 
 async def _take_results(socket: WebSocket, service: Service, name: str, tasks: asyncio.TaskGroup) -> None:
-    async def answer(call: Call) -> None:
+    async def answer(call: protocol.Call) -> None:
         await _send(socket, await service.thinkers.answer(name, call))
 
-    def store(tx: Tx, result: Result) -> None:
+    def store(tx: Tx, result: protocol.Result) -> None:
         registry.record(tx, name, connections.with_refusals(tx, result), service.vault)
 
-    async def record(result: Result) -> None:
+    async def record(result: protocol.Result) -> None:
         await service.store.write(store, result)
-        await _send(socket, Ack(result.job))
+        await _send(socket, protocol.Ack(result.job))
         room.release()
 
-    async def count(frame: Connections) -> None:
+    async def count(frame: protocol.Connections) -> None:
         await service.store.write(connections.record, name, frame, service.vault)
         room.release()
 
@@ -136,24 +124,24 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
     room = asyncio.Semaphore(_RESULTS_AT_ONCE)
     while True:
         match frame := await _receive(socket):
-            case Result():
+            case protocol.Result():
                 await room.acquire()
                 tasks.create_task(record(frame))
-            case Connections():
+            case protocol.Connections():
                 await room.acquire()
                 tasks.create_task(count(frame))
-            case HostQuestion() if host_questions.take(frame):
+            case protocol.HostQuestion() if host_questions.take(frame):
                 tasks.create_task(host_questions.answer(frame))
-            case Asking():
+            case protocol.Asking():
                 await service.store.write(registry.asking, name, frame)
-            case Indexes():
+            case protocol.Indexes():
                 await service.store.write(connections.note_indexes, name, frame)
-            case Instructions():
+            case protocol.Instructions():
                 await service.store.write(registry.save_instructions, name, frame.text)
-            case Call():
+            case protocol.Call():
                 tasks.create_task(answer(frame))
-            case Hello():
-                raise ProtocolError("hello may be sent only once")
+            case protocol.Hello():
+                raise protocol.ProtocolError("hello may be sent only once")
 
 
 async def _receive(socket: WebSocket) -> protocol.FromMachine:

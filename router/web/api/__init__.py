@@ -1,1 +1,1 @@
-"""The HTTP API."""
+"""The HTTP API. The app serves the `routes` of every module here under `/v1`."""

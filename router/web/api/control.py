@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import case, func, select
 
-from nightdesk.router.web.deps import Served, operator_only
+from nightdesk.router.web.deps import Page, Served, operator_only
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Session, Usage
 from nightdesk.shared.domain.work import halt
@@ -24,11 +24,6 @@ class Spent(BaseModel):
     cached_tokens: int
     unpriced_tokens: int = Field(description="Of models whose price is unknown, and so not in `usd`")
     usd: float
-
-
-class Spending(BaseModel):
-    items: list[Spent]
-    more: bool
 
 
 @routes.post("/halt", status_code=204)
@@ -48,10 +43,10 @@ async def usage(
     by: Literal["day", "person", "role", "session"] = "day",
     days: Annotated[int, Query(ge=1, le=3660, description="Counting today, in UTC")] = 7,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-) -> Spending:
+) -> Page[Spent]:
     """Sum model calls, latest days first or costliest first. Calls in flight count at what is reserved for them."""
 
-    def load(tx: Tx) -> Spending:
+    def load(tx: Tx) -> Page[Spent]:
         since = (datetime.fromtimestamp(tx.now, UTC) - timedelta(days - 1)).date().isoformat()
         amounts = (Usage.tokens, Usage.cached_tokens, case((Usage.priced, 0), else_=Usage.tokens), Usage.usd)
         sums = [func.sum(amount) for amount in amounts]
@@ -68,6 +63,6 @@ async def usage(
             )
             for key, calls, tokens, cached, unpriced, usd in tx.execute(query.order_by(*order).limit(limit + 1))
         ]
-        return Spending(items=items[:limit], more=len(items) > limit)
+        return Page(items=items[:limit], more=len(items) > limit)
 
     return await service.store.read(load)

@@ -1,6 +1,6 @@
 """`/v1/trajectories`, `/v1/search` and `/v1/recap`: reading and searching what has happened."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
@@ -45,17 +45,17 @@ class Hits(BaseModel):
     indexing: bool = Field(description="The index is still catching up, so new steps may be missing")
 
 
-@routes.get("/trajectories", response_model=Page[Trajectory])
-async def list_trajectories(service: Served, paging: Paged, space: Filter = None) -> Page[Any]:
+@routes.get("/trajectories")
+async def list_trajectories(service: Served, paging: Paged, space: Filter = None) -> Page[Trajectory]:
     """List trajectories, sorted by id as text."""
     query = _trajectories() if space is None else _trajectories().where(Owner.space == space)
     return await service.store.read(page_by_name, query, Owner.id, _trajectory, paging)
 
 
-@routes.get("/trajectories/{id:path}/steps", response_model=Page[views.Step])
+@routes.get("/trajectories/{id:path}/steps")
 async def list_trajectory_steps(
     id: str, service: Served, paging: Paged, last: Annotated[int | None, Query(ge=1, le=1000)] = None
-) -> Page[Any]:
+) -> Page[views.Step]:
     """List a trajectory's steps, or with `last` only that many of the newest."""
 
     def load(tx: Tx) -> Page[Any]:
@@ -112,7 +112,7 @@ def _trajectory(tx: Tx, owner: Owner) -> Trajectory:
         id=owner.id,
         space=owner.space,
         steps=count,
-        ts=datetime.fromtimestamp(tx.get_one(Step, last).created_at, UTC),
+        ts=views.utc(tx.get_one(Step, last).created_at),
         parent=Session.ref_of(session.parent_id) if session and session.parent_id else None,
         state=session.state if session else None,
         brief=session.brief if session else None,
@@ -120,16 +120,5 @@ def _trajectory(tx: Tx, owner: Owner) -> Trajectory:
 
 
 def _hit(hit: ranking.Hit) -> Hit:
-    first = hit.passage
-    return Hit(
-        id=first.origin,
-        space=first.space,
-        place=first.place,
-        by=first.by,
-        ts=datetime.fromtimestamp(first.created_at, UTC),
-        text=first.text,
-        sentence=hit.sentence,
-        partial=hit.partial,
-        times=hit.count,
-        latest=hit.latest.origin,
-    )
+    found = {"sentence": hit.sentence, "partial": hit.partial, "times": hit.count, "latest": hit.latest.origin}
+    return views.of(Hit, hit.passage, id=hit.passage.origin, **found)

@@ -1,14 +1,14 @@
 """`/v1/machines`: adding, listing and revoking machines; and the daemon itself, as a download."""
 
 from fastapi import APIRouter, HTTPException, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from sqlalchemy import Select, select
 
 from nightdesk.daemon.protocol import frames
 from nightdesk.router.access.people import Caller
 from nightdesk.router.machines import pairing, zipapp
 from nightdesk.router.outbox import views
-from nightdesk.router.web.deps import Page, Paged, Served, acting_as, page_by_name
+from nightdesk.router.web.deps import Body, Page, Paged, Served, acting_as, page_by_name
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Machine
@@ -17,9 +17,7 @@ routes = APIRouter(tags=["machines"])
 open_routes = APIRouter(tags=["machines"])
 
 
-class NewMachine(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class NewMachine(Body):
     name: str = Field(pattern=pairing.NAME)
     owner: str = Field(pattern=r"^[^\s\x00]{1,200}$", description="Serves this sender, in the space private:OWNER")
 
@@ -45,9 +43,14 @@ async def list_machines(service: Served, paging: Paged) -> Page[views.Machine]:
 
 
 def visible_to(caller: Caller) -> Select[Machine]:
-    return select(Machine).where(
-        *([] if caller.is_operator else [Machine.owner.is_(None) | (Machine.owner == caller.name)])
-    )
+    own = Machine.owner.is_(None) | (Machine.owner == caller.name)
+    return select(Machine) if caller.is_operator else select(Machine).where(own)
+
+
+def unrevoked(tx: Tx, caller: Caller) -> list[views.Machine]:
+    return [
+        views.machine(tx, row) for row in tx.scalars(visible_to(caller).where(~Machine.revoked).order_by(Machine.id))
+    ]
 
 
 @routes.post("/machines/{name}/revoke")

@@ -1,12 +1,12 @@
 """`/v1/memories`: the agent's memories, for people to read and correct."""
 
-from datetime import UTC, datetime
-from typing import Any
+from datetime import datetime
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from nightdesk.router.web.deps import Acting, Filter, Page, Paged, Served, found, page
+from nightdesk.router.outbox import views
+from nightdesk.router.web.deps import Acting, Body, Filter, Page, Paged, Served, found, matching, page
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db import schema
 from nightdesk.shared.db.database import Tx
@@ -27,28 +27,22 @@ class Memory(BaseModel):
     ts: datetime = Field(description="When it was last changed")
 
 
-class NewMemory(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class NewMemory(Body):
     text: str = Field(min_length=1, max_length=memories.LONGEST)
     kind: MemoryKind = "fact"
     space: str = Field(spaces.TEAM, pattern=spaces.PATTERN)
 
 
-class Edit(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Edit(Body):
     text: str | None = Field(None, min_length=1, max_length=memories.LONGEST)
     kind: MemoryKind | None = None
 
 
-@routes.get("/memories", response_model=Page[Memory])
+@routes.get("/memories")
 async def list_memories(
     service: Served, paging: Paged, space: Filter = None, kind: MemoryKind | None = None
-) -> Page[Any]:
-    where = [~schema.Memory.forgotten, *([schema.Memory.kind == kind] if kind else [])]
-    if space is not None:
-        where.append(schema.Memory.space == space)
+) -> Page[Memory]:
+    where = ~schema.Memory.forgotten, *matching(schema.Memory, kind=kind, space=space)
     return await service.store.read(page, schema.Memory, _view, paging, *where)
 
 
@@ -92,5 +86,4 @@ def _kept(tx: Tx, ref: str) -> schema.Memory:
 
 
 def _view(tx: Tx, row: schema.Memory) -> Memory:
-    fields = {name: getattr(row, name) for name in ("space", "kind", "text", "source", "person")}
-    return Memory(id=row.ref, ts=datetime.fromtimestamp(row.updated_at, UTC), **fields)
+    return views.of(Memory, row, ts=views.utc(row.updated_at))

@@ -1,25 +1,22 @@
 """`/v1/messages` and `/v1/files`: what the agent said and attached."""
 
-from typing import Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Response
 
 from nightdesk.router.outbox import views
-from nightdesk.router.web.deps import Filter, Page, Paged, Served, found, page
+from nightdesk.router.web.deps import Filter, Page, Paged, Served, found, matching, page
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, Message, MessageState, Thread
+from nightdesk.shared.db.schema import File, Message, MessageState
 
 routes = APIRouter(tags=["messages"])
 
 
-@routes.get("/messages", response_model=Page[views.Message])
+@routes.get("/messages")
 async def list_messages(
     service: Served, paging: Paged, thread: Filter = None, state: MessageState | None = None
-) -> Page[Any]:
-    where = [Message.state == state] if state else []
-    if thread is not None:
-        where.append(Message.thread_id.in_(Thread.named(thread)))
+) -> Page[views.Message]:
+    where = matching(Message, state=state, thread=thread)
     return await service.store.read(page, Message, views.message, paging, *where)
 
 

@@ -1,13 +1,13 @@
 """`/v1/network`: the hosts that jobs may reach, and the connections that a session has made."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from sqlalchemy import func, select
 
 from nightdesk.router.outbox import views
-from nightdesk.router.web.deps import Acting, Filter, Page, Paged, Served, found, page
+from nightdesk.router.web.deps import Acting, Body, Filter, Page, Paged, Served, found, page
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.host_patterns import Pattern, is_within
 from nightdesk.shared.db.database import Tx
@@ -26,9 +26,7 @@ class Network(BaseModel):
     refused: list[str] = Field(description="Hosts that were refused in the last week, and are not listed now")
 
 
-class NewHost(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class NewHost(Body):
     host: Pattern = Field(description="A name, an address, or *.example.com")
     space: str = Field(spaces.TEAM, pattern=spaces.PATTERN)
     downloads_only: bool = False
@@ -50,8 +48,8 @@ async def get_network(service: Served) -> Network:
     return await service.store.read(read)
 
 
-@routes.get("/network/hosts", response_model=Page[views.Host])
-async def list_hosts(service: Served, paging: Paged, space: Filter = None) -> Page[Any]:
+@routes.get("/network/hosts")
+async def list_hosts(service: Served, paging: Paged, space: Filter = None) -> Page[views.Host]:
     """List the allowed hosts. A host that was allowed for one task is listed while that task is live."""
     current = Host.session_id.is_(None) | Host.session_id.in_(select(Session.id).where(Session.state.in_(LIVE)))
     return await service.store.read(page, Host, views.host, paging, current, *([Host.space == space] if space else []))
@@ -85,8 +83,8 @@ async def remove_host(host: Annotated[Pattern, Query()], service: Served, space:
     await service.store.write(remove)
 
 
-@routes.get("/sessions/{id}/connections", response_model=Page[views.Connection])
-async def list_connections(id: str, service: Served, paging: Paged) -> Page[Any]:
+@routes.get("/sessions/{id}/connections")
+async def list_connections(id: str, service: Served, paging: Paged) -> Page[views.Connection]:
     """List a session's connections, with one item for each host."""
     return await service.store.read(
         lambda tx: page(tx, Connection, views.connection, paging, Connection.session_id == found(tx, Session, id).id)

@@ -3,11 +3,12 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Path
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator
 from sqlalchemy import select
 
 from nightdesk.router.access import masking, people, vault
-from nightdesk.router.web.deps import Page, Paged, Served, operator_only, page_by_name
+from nightdesk.router.outbox import views
+from nightdesk.router.web.deps import Body, Page, Paged, Served, operator_only, page_by_name
 from nightdesk.shared.base.host_patterns import Pattern
 from nightdesk.shared.base.text import clean
 from nightdesk.shared.db.database import Tx
@@ -20,9 +21,7 @@ SecretName = Annotated[str, Path(pattern=r"^[A-Z][A-Z0-9_]{0,63}$")]
 routes = APIRouter(tags=["people and secrets"], dependencies=[Depends(operator_only)])
 
 
-class NewToken(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class NewToken(Body):
     spaces: list[Annotated[str, Field(pattern=r"^private:[^\s\x00]{1,200}$")]] | None = Field(
         None, description="Private spaces, besides their own, that they belong to. Default: unchanged"
     )
@@ -39,9 +38,7 @@ class PersonView(BaseModel):
     revoked: bool
 
 
-class NewSecret(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class NewSecret(Body):
     value: str = Field(max_length=16_000)
     spaces: list[Annotated[str, Field(pattern=r"^(team|private:[^\s\x00]{1,200})$")]] = Field(min_length=1)
     hosts: list[Pattern] = Field(
@@ -112,7 +109,5 @@ async def delete_secret(name: SecretName, service: Served) -> None:
 
 @routes.get("/secrets")
 async def list_secrets(service: Served, paging: Paged) -> Page[SecretView]:
-    def view(tx: Tx, row: Secret) -> SecretView:
-        return SecretView(name=row.name, spaces=row.spaces, hosts=row.hosts)
-
-    return await service.store.read(page_by_name, select(Secret).where(~Secret.retired), Secret.name, view, paging)
+    query = select(Secret).where(~Secret.retired)
+    return await service.store.read(page_by_name, query, Secret.name, lambda _, row: views.of(SecretView, row), paging)

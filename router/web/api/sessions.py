@@ -1,7 +1,6 @@
 """`/v1/sessions`: watching and stopping Workers, and fetching their changes."""
 
-import time
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
@@ -9,7 +8,7 @@ from sqlalchemy import select
 
 from nightdesk.daemon.protocol import frames
 from nightdesk.router.outbox import views
-from nightdesk.router.web.deps import Filter, Page, Paged, Served, found, page
+from nightdesk.router.web.deps import Filter, Page, Paged, Served, found, job_ended, page
 from nightdesk.shared.base.spaces import THINKERS
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Link, Machine, Session, SessionState, Step, Thread
@@ -32,13 +31,13 @@ class Applied(BaseModel):
     state: str = Field(pattern="^[0-9a-f]{40,64}$")
 
 
-@routes.get("/sessions", response_model=Page[views.Session])
+@routes.get("/sessions")
 async def list_sessions(
     service: Served,
     paging: Paged,
     thread: Filter = None,
     state: Annotated[list[SessionState] | None, Query()] = None,
-) -> Page[Any]:
+) -> Page[views.Session]:
     where = [Session.space != THINKERS, *([Session.state.in_(state)] if state else [])]
     if thread is not None:
         where.append(Session.id.in_(select(Link.session_id).where(Link.thread_id.in_(Thread.named(thread)))))
@@ -50,15 +49,15 @@ async def get_session(id: str, service: Served) -> views.Session:
     return await service.store.read(lambda tx: views.session(tx, found(tx, Session, id)))
 
 
-@routes.get("/sessions/{id}/steps", response_model=Page[views.Step])
-async def list_steps(id: str, service: Served, paging: Paged) -> Page[Any]:
+@routes.get("/sessions/{id}/steps")
+async def list_steps(id: str, service: Served, paging: Paged) -> Page[views.Step]:
     return await service.store.read(
         lambda tx: page(tx, Step, views.step, paging, Step.owner_id == found(tx, Session, id).ref)
     )
 
 
-@routes.get("/router/steps", response_model=Page[views.Step])
-async def list_router_steps(service: Served, paging: Paged, space: Filter = "team") -> Page[Any]:
+@routes.get("/router/steps")
+async def list_router_steps(service: Served, paging: Paged, space: Filter = "team") -> Page[views.Step]:
     """List the steps of a space's Router."""
     return await service.store.read(page, Step, views.step, paging, Step.owner_id == owners.ROUTER.name(space or ""))
 
@@ -96,13 +95,8 @@ async def diff_session(id: str, service: Served, everything: bool = False) -> Di
     number = await service.store.write(_start_diff, id, everything)
     if number is None:
         return Diff(patch=None, workspace=None, state=None)
-    deadline = time.monotonic() + _DIFF_SECONDS
-    with service.broker.subscribe(Job.ref_of(number)) as wakeup:
-        while (diff := await service.store.read(_finished_diff, number)) is None:
-            if time.monotonic() > deadline:
-                raise HTTPException(504, f"The session's machine gave no diff in {_DIFF_SECONDS} s")
-            await wakeup.next(1)
-    return diff
+    await job_ended(service, number, _DIFF_SECONDS, f"The session's machine gave no diff in {_DIFF_SECONDS} s")
+    return await service.store.read(_finished_diff, number)
 
 
 @routes.post("/sessions/{id}/applied", status_code=204)
@@ -133,10 +127,8 @@ def _start_diff(tx: Tx, ref: str, everything: bool) -> int | None:
     return job.id
 
 
-def _finished_diff(tx: Tx, number: int) -> Diff | None:
+def _finished_diff(tx: Tx, number: int) -> Diff:
     job = tx.get_one(Job, number)
-    if job.state == "open":
-        return None
     if not job.succeeded or not job.files:
         raise HTTPException(502, f"The machine could not make the diff: {job.output or job.state}")
     patch, machine = views.file(tx, job.files[0]), tx.get_one(Machine, job.session.machine_id)

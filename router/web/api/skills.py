@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
-from nightdesk.router.web.deps import Served
+from nightdesk.router.web.deps import Page, Served
 from nightdesk.shared.base import spaces
 from nightdesk.shared.domain.team import skills
 
@@ -20,13 +20,8 @@ class Skill(BaseModel):
     faults: list[str] = Field(description="A skill that is ready may have some too")
 
 
-class Skills(BaseModel):
-    items: list[Skill]
-    more: bool = False
-
-
 @routes.get("/skills")
-async def list_skills(service: Served) -> Skills:
+async def list_skills(service: Served) -> Page[Skill]:
     """List all skills, by name."""
     every = await service.store.read(skills.every, spaces.TEAM)
-    return Skills(items=[Skill.model_validate(skill, from_attributes=True) for skill in every])
+    return Page(items=[Skill.model_validate(skill, from_attributes=True) for skill in every], more=False)

@@ -1,15 +1,13 @@
 """Routes for talking to one session, and for watching its commands as they run."""
 
-import time
-
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from nightdesk.daemon.protocol import frames
 from nightdesk.router.intake import pipeline, threads
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Incoming
 from nightdesk.router.web.api.triggers import Accepted, Name
-from nightdesk.router.web.deps import Acting, Served, found
+from nightdesk.router.web.deps import Acting, Body, Served, found, job_ended
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.work import jobs
@@ -21,9 +19,7 @@ _OUTPUT_SECONDS = 20
 routes = APIRouter(tags=["sessions"])
 
 
-class Steering(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class Steering(Body):
     text: Text = Field(max_length=MAX_TEXT_CHARS)
     key: Name | None = None
 
@@ -46,10 +42,7 @@ async def steer_session(id: str, steering: Steering, service: Served, person: Ac
         trigger, duplicate = pipeline.accept(tx, incoming, service.settings, limit="refuse")
         return Accepted(id=trigger.ref, duplicate=duplicate)
 
-    try:
-        return await service.store.write(steer)
-    except pipeline.TooFastError as error:
-        raise HTTPException(429, str(error), {"Retry-After": "60"}) from None
+    return await service.store.write(steer)
 
 
 @routes.post("/sessions/{id}/jobs/{job}/output")
@@ -68,10 +61,6 @@ async def job_output(id: str, job: str, service: Served) -> JobOutput:
         tx.delete(look := tx.get_one(Job, number))  # nothing refers to it, and a page asks every few seconds
         return look.output
 
-    number, deadline = await service.store.write(ask), time.monotonic() + _OUTPUT_SECONDS
-    with service.broker.subscribe(Job.ref_of(number)) as wakeup:
-        while await service.store.read(lambda tx: tx.get_one(Job, number).state) == "open":
-            if time.monotonic() > deadline:
-                raise HTTPException(504, "Its machine is busy")
-            await wakeup.next(1)
+    number = await service.store.write(ask)
+    await job_ended(service, number, _OUTPUT_SECONDS, "Its machine is busy")
     return JobOutput(output=await service.store.write(take))

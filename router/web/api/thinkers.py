@@ -1,6 +1,6 @@
 """`/v1/thinkers`: each thinker's state and log, and turning it on and off."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Query
@@ -10,6 +10,7 @@ from sqlalchemy import select
 from nightdesk.router.agent_files.thinkers import folder as folders
 from nightdesk.router.agent_files.thinkers import state, waking
 from nightdesk.router.agent_files.thinkers.folder import Folder
+from nightdesk.router.outbox import views
 from nightdesk.router.web.deps import Page, Paged, Served, operator_only, page
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean, headline
@@ -42,8 +43,8 @@ class LogEntry(BaseModel):
     output: str
 
 
-@routes.get("/thinkers", response_model=Page[ThinkerView])
-async def list_thinkers(service: Served, paging: Paged) -> Page[Any]:
+@routes.get("/thinkers")
+async def list_thinkers(service: Served, paging: Paged) -> Page[ThinkerView]:
     def load(tx: Tx) -> Page[Any]:
         found = [folder for name, folder in sorted(folders.load(tx).items()) if name > (paging.after or "")]
         return Page(items=[_view(tx, folder) for folder in found[: paging.limit]], more=len(found) > paging.limit)
@@ -56,19 +57,18 @@ async def get_thinker(name: str, service: Served) -> ThinkerView:
     return await service.store.read(lambda tx: _view(tx, _found(tx, name)))
 
 
-@routes.get("/thinkers/{name}/log", response_model=Page[LogEntry])
+@routes.get("/thinkers/{name}/log")
 async def thinker_log(
     name: str,
     service: Served,
     paging: Paged,
     last: Annotated[int | None, Query(ge=1, le=1000, description="Only this many of the latest entries")] = None,
-) -> Page[Any]:
+) -> Page[LogEntry]:
     def load(tx: Tx) -> Page[Any]:
         where = [ThinkerLog.thinker == _found(tx, name).name]
         if last:
-            where.append(
-                ThinkerLog.id.in_(select(ThinkerLog.id).where(*where).order_by(ThinkerLog.id.desc()).limit(last))
-            )
+            newest = select(ThinkerLog.id).where(*where).order_by(ThinkerLog.id.desc()).limit(last)
+            where.append(ThinkerLog.id.in_(newest))
         return page(tx, ThinkerLog, _entry, paging, *where)
 
     return await service.store.read(load)
@@ -109,14 +109,9 @@ def _view(tx: Tx, folder: Folder) -> ThinkerView:
     thinker = known or Thinker(name=folder.name, runs=0, failures=0)
     with tx.everywhere():  # its sandbox's session is in no person's space
         condition, problem = _state(tx, thinker, folder)
-    return ThinkerView(
-        name=folder.name,
-        state=condition,
-        problem=problem,
-        subscriptions=folder.subscriptions,
-        queued=waking.queued(tx, known, folder) if known else 0,
-        runs=thinker.runs,
-        failures=thinker.failures,
+    queued = waking.queued(tx, known, folder) if known else 0
+    return views.of(
+        ThinkerView, thinker, state=condition, problem=problem, subscriptions=folder.subscriptions, queued=queued
     )
 
 
@@ -140,11 +135,5 @@ def _state(tx: Tx, thinker: Thinker, folder: Folder) -> tuple[State, str | None]
 def _entry(tx: Tx, entry: ThinkerLog) -> LogEntry:
     with tx.everywhere():  # a thinker's jobs are in no person's space
         job = tx.get(Job, entry.job_id) if entry.job_id else None
-    return LogEntry(
-        id=entry.ref,
-        ts=datetime.fromtimestamp(entry.created_at, UTC),
-        text=entry.text,
-        state=job.state if job else None,
-        exit_code=job.exit_code if job else None,
-        output=job.output if job else "",
-    )
+    ending = {"state": None, "exit_code": None, "output": ""}
+    return views.of(LogEntry, entry, **({name: getattr(job, name) for name in ending} if job else ending))

@@ -4,16 +4,16 @@ import base64
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, Field, field_validator
 
 from nightdesk.router.intake import pipeline, release
 from nightdesk.router.intake.incoming import MAX_FILES_BYTES, MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.router.outbox import views
-from nightdesk.router.web.deps import Acting, Filter, Page, Paged, Served, acting_as, found, page
+from nightdesk.router.web.deps import Acting, Body, Filter, Page, Paged, Served, acting_as, found, matching, page
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clean
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import SenderRole, Thread, Trigger, TriggerState
+from nightdesk.shared.db.schema import SenderRole, Trigger, TriggerState
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.model.tools import Text
 
@@ -26,16 +26,16 @@ MAX_BODY_BYTES = 28 * 2**20  # the files in base64, and the rest
 routes = APIRouter(tags=["triggers"])
 
 
-class NewFile(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-    name: Name = Field(description="An image is known by its ending, such as .png")
-    content: bytes = Field(description="In base64", json_schema_extra={"format": "byte"})
-
-    @field_validator("name", mode="before")
+class _Cleaned(Body):
+    @field_validator("*", mode="before")
     @classmethod
     def _clean(cls, value: object) -> object:
         return clean(value) if isinstance(value, str) else value
+
+
+class NewFile(_Cleaned):
+    name: Name = Field(description="An image is known by its ending, such as .png")
+    content: bytes = Field(description="In base64", json_schema_extra={"format": "byte"})
 
     @field_validator("content", mode="before")
     @classmethod
@@ -48,9 +48,7 @@ class NewFile(BaseModel):
         raise ValueError("must be the file's bytes in base64")
 
 
-class NewTrigger(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class NewTrigger(_Cleaned):
     thread: Name
     text: Text = Field(max_length=MAX_TEXT_CHARS)
     sender: Name | None = None
@@ -72,11 +70,6 @@ class NewTrigger(BaseModel):
             raise ValueError(f"are over the limit of {MAX_FILES_BYTES // 2**20} MiB in all")
         return files
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _clean(cls, value: object) -> object:
-        return clean(value) if isinstance(value, str) else value
-
 
 class Accepted(BaseModel):
     id: str
@@ -94,22 +87,15 @@ async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
     incoming = Incoming(source=API, **new.model_dump() | mine)
     # The operator can name any sender, so a limit on the members and bots that it relays would hold nobody back.
     limit: pipeline.Limit | None = None if caller.is_operator and new.role != "outsider" else "refuse"
-    try:
-        trigger, duplicate = await service.store.write(pipeline.accept, incoming, service.settings, limit=limit)
-    except pipeline.TooFastError as error:
-        raise HTTPException(429, str(error), {"Retry-After": "60"}) from None
+    trigger, duplicate = await service.store.write(pipeline.accept, incoming, service.settings, limit=limit)
     return Accepted(id=trigger.ref, duplicate=duplicate)
 
 
-@routes.get("/triggers", response_model=Page[views.Trigger])
+@routes.get("/triggers")
 async def list_triggers(
     service: Served, paging: Paged, thread: Filter = None, state: TriggerState | None = None, reason: Filter = None
-) -> Page[Any]:
-    where = [Trigger.state == state] if state else []
-    if reason is not None:
-        where.append(Trigger.reason == reason)
-    if thread is not None:
-        where.append(Trigger.thread_id.in_(Thread.named(thread)))
+) -> Page[views.Trigger]:
+    where = matching(Trigger, state=state, reason=reason, thread=thread)
     return await service.store.read(page, Trigger, views.trigger, paging, *where)
 
 

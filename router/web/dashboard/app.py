@@ -1,7 +1,6 @@
 """The pages' routes. Each page is read and rendered in one snapshot, through its visitor's space filter."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from importlib.resources import files
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -50,10 +49,9 @@ def _endpoint(template: str, load: Page) -> Callable[[Request], Awaitable[Respon
             return html("error", error.status_code, **frame, problem=error.detail)
 
     async def endpoint(request: Request) -> Response:
-        service: Service = request.app.state.service
         if not (visitor := request.scope.get("visitor")):
             return RedirectResponse(login.PATH, 303, HEADERS)
-        service = replace(service, store=service.store.seen_by(visitor.caller.audience), caller=visitor.caller)
+        service: Service = request.app.state.service.seen_by(visitor.caller)
         asked = {name: clean(value) for name, value in {**request.query_params, **request.path_params}.items()}
         return await service.store.read(render, Visit(service, visitor, asked))
 

@@ -4,12 +4,11 @@ from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import select
 
-from nightdesk.router.outbox import views
 from nightdesk.router.web import channel_faults
-from nightdesk.router.web.api.machines import visible_to
+from nightdesk.router.web.api.machines import unrevoked
 from nightdesk.router.web.dashboard.visit import ROWS, Values, Visit
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import LIVE, Machine, Memory, Schedule, Session, StreamStep, Tally
+from nightdesk.shared.db.schema import LIVE, Memory, Schedule, Session, StreamStep, Tally
 from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.work import budgets, sessions
 from nightdesk.shared.turns import halt_state
@@ -72,10 +71,9 @@ def mind(tx: Tx, visit: Visit) -> Values:
 
 
 def service(tx: Tx, visit: Visit) -> Values:
-    machines = tx.scalars(visible_to(visit.service.caller).where(~Machine.revoked).order_by(Machine.id))
     planned = tx.scalars(select(Schedule).where(Schedule.next_at.is_not(None)).order_by(Schedule.next_at).limit(100))
     return {
-        "machines": [views.machine(tx, machine) for machine in machines],
+        "machines": unrevoked(tx, visit.service.caller),
         "channels": {name: channel_faults.shown(tx, name, visit.service.settings) for name in visit.service.channels},
         "schedules": {each: schedules.when(each.next_at or 0, each.zone) for each in planned},
         "halted": halt_state.current(tx),
