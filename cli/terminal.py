@@ -13,6 +13,8 @@ import click
 
 from nightdesk.shared.base.text import json_line
 
+Json = dict[str, Any]
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -29,23 +31,24 @@ def aside(text: str) -> None:
     click.secho(inert(text), dim=True, err=True)
 
 
-def show_json(*items: dict[str, Any]) -> None:
+def show_json(*items: Json) -> None:
     """Print one JSON object a line, escaping the characters that JSON leaves bare but a terminal obeys."""
     for item in items:
         click.echo(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_line(item)).encode())
 
 
 def listing(
-    items: Iterable[dict[str, Any]], describe: Callable[[dict[str, Any]], str], *, as_json: bool, empty: str = ""
+    items: Iterable[Json], describe: Callable[[Json], str], *, as_json: bool, empty: str = "", hint: str = ""
 ) -> None:
+    """Print a line for each item. With none, print `empty` to standard output, or `hint` to standard error."""
     found = list(items)
     if as_json:
         show_json(*found)
         return
     for item in found:
         show(describe(item))
-    if empty and not found:
-        show(empty)
+    if (empty or hint) and not found:
+        (show if empty else aside)(empty or hint)
 
 
 def command_line(*words: str) -> str:

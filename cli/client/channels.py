@@ -1,12 +1,12 @@
 """`nightdesk parse` and `nightdesk held`: what comes in from channels."""
 
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import BinaryIO
 
 import click
 
-from nightdesk.cli.options import data_option, json_option
+from nightdesk.cli.client.http import Client, path, with_client
+from nightdesk.cli.options import json_option
 from nightdesk.cli.terminal import listing
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline, json_line
@@ -48,13 +48,11 @@ def parse(source: str, file: BinaryIO, event: str | None, start: datetime | None
 
 @click.command()
 @json_option
-@data_option
-def held(as_json: bool, data: Path) -> None:
+@with_client
+def held(as_json: bool, client: Client) -> None:
     """List outsiders' messages that no model has read. `release` passes one on."""
-    from nightdesk.cli.client.http import Client, path
-
     listing(
-        Client(data).items(path("triggers"), state="dropped", reason="outsider"),
+        client.items(path("triggers"), state="dropped", reason="outsider"),
         lambda one: f"{one['id']:<7}{one['ts'][:10]}  {one['sender']}: {headline(one['text'], 80)}",
         as_json=as_json,
     )

@@ -4,16 +4,14 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from datetime import datetime, timedelta
-from pathlib import Path
-from typing import Any
 
 import click
 
-from nightdesk.cli.options import data_option, json_option
-from nightdesk.cli.terminal import aside, show, show_json
-from nightdesk.shared.base.text import clean, headline
-
-Json = dict[str, Any]
+from nightdesk.cli.client.http import Client, Json, given, path, with_client
+from nightdesk.cli.client.status import show_step
+from nightdesk.cli.options import json_option
+from nightdesk.cli.terminal import aside, listing, show, show_json
+from nightdesk.shared.base.text import headline
 
 space_option = click.option("--space", help="[default: all of yours]")
 
@@ -35,21 +33,17 @@ def traj() -> None:
 @traj.command("list")
 @space_option
 @json_option
-@data_option
-def list_trajectories(space: str | None, as_json: bool, data: Path) -> None:
+@with_client
+def list_trajectories(space: str | None, as_json: bool, client: Client) -> None:
     """Show each trajectory, the most recently active last."""
-    from nightdesk.cli.client.http import Client, path
-
-    found = sorted(Client(data).items(path("trajectories"), **_given(space=space)), key=lambda one: one["ts"])
-    if as_json:
-        return show_json(*found)
+    found = sorted(client.items(path("trajectories"), **given(space=space)), key=lambda one: one["ts"])
     width = max((len(one["id"]) for one in found), default=0)
-    for one in found:
+
+    def line(one: Json) -> str:
         about = f"{one['state']:<8} {headline(one['brief'], 60)}" if one["state"] else ""
-        show(f"{one['id']:<{width}}  {_local(one['ts'])} {one['steps']:>6} steps  {about}".rstrip())
-    if not found:
-        aside("There are no trajectories.")
-    return None
+        return f"{one['id']:<{width}}  {_local(one['ts'])} {one['steps']:>6} steps  {about}".rstrip()
+
+    listing(found, line, as_json=as_json, hint="There are no trajectories.")
 
 
 @traj.command()
@@ -57,13 +51,10 @@ def list_trajectories(space: str | None, as_json: bool, data: Path) -> None:
 @click.option("-n", "count", type=click.IntRange(1, 1000), default=10, show_default=True, help="How many steps.")
 @click.option("--follow", "-f", is_flag=True, help="Go on printing new steps, until Ctrl-C.")
 @json_option
-@data_option
-def tail(trajectory: str, count: int, follow: bool, as_json: bool, data: Path) -> None:
+@with_client
+def tail(trajectory: str, count: int, follow: bool, as_json: bool, client: Client) -> None:
     """Show a TRAJECTORY's last steps; by default, the team's Router's."""
-    from nightdesk.cli.client.http import Client, path
-    from nightdesk.cli.client.status import show_step
-
-    client, write = Client(data), show_json if as_json else show_step
+    write = show_json if as_json else show_step
     before = client.get(path("status"))["last_event"]  # first, so that no step falls between the two
     steps = client.get(path("trajectories", trajectory, "steps"), last=count)["items"]
     for step in steps:
@@ -80,16 +71,12 @@ def tail(trajectory: str, count: int, follow: bool, as_json: bool, data: Path) -
 @space_option
 @click.option("--limit", type=click.IntRange(1, 100), default=20, show_default=True)
 @json_option
-@data_option
+@with_client
 def search(
-    words: tuple[str, ...], trajectory: str | None, space: str | None, limit: int, as_json: bool, data: Path
+    words: tuple[str, ...], trajectory: str | None, space: str | None, limit: int, as_json: bool, client: Client
 ) -> None:
     """Search steps and talk, as the agent's `recall` does. Exits with 1 if nothing is found."""
-    from nightdesk.cli.client.http import Client, path
-
-    found = Client(data).get(
-        path("search"), limit=limit, **_given(q=" ".join(words), trajectory=trajectory, space=space)
-    )
+    found = client.get(path("search"), limit=limit, **given(q=" ".join(words), trajectory=trajectory, space=space))
     if found["indexing"]:
         aside("The index is still catching up, so the newest steps may be missing.")
     if as_json:
@@ -107,12 +94,10 @@ def search(
 @traj.command()
 @click.argument("session", required=False)
 @json_option
-@data_option
-def tree(session: str | None, as_json: bool, data: Path) -> None:
+@with_client
+def tree(session: str | None, as_json: bool, client: Client) -> None:
     """Show which sessions forked which: all of them, or the whole family of one SESSION."""
-    from nightdesk.cli.client.http import Client, path
-
-    client, children = Client(data), defaultdict(list)
+    children = defaultdict(list)
     sessions = {one["id"]: one for one in client.items(path("sessions"))}
     for one in sessions.values():
         children[one["parent"]].append(one)
@@ -140,13 +125,10 @@ def tree(session: str | None, as_json: bool, data: Path) -> None:
 @traj.command()
 @click.argument("trajectories", nargs=-1)
 @space_option
-@data_option
-def export(trajectories: tuple[str, ...], space: str | None, data: Path) -> None:
+@with_client
+def export(trajectories: tuple[str, ...], space: str | None, client: Client) -> None:
     """Print every step of these TRAJECTORIES, or of all, as JSON lines."""
-    from nightdesk.cli.client.http import Client, path
-
-    client = Client(data)
-    for name in trajectories or [one["id"] for one in client.items(path("trajectories"), **_given(space=space))]:
+    for name in trajectories or [one["id"] for one in client.items(path("trajectories"), **given(space=space))]:
         show_json(*client.items(path("trajectories", name, "steps")))
 
 
@@ -163,13 +145,13 @@ def export(trajectories: tuple[str, ...], space: str | None, data: Path) -> None
 @space_option
 @click.option("--plain", is_flag=True, help="List the episodes, and call no model.")
 @json_option
-@data_option
-def recap(since: datetime, until: datetime | None, space: str | None, plain: bool, as_json: bool, data: Path) -> None:
+@with_client
+def recap(
+    since: datetime, until: datetime | None, space: str | None, plain: bool, as_json: bool, client: Client
+) -> None:
     """Tell a period's themes and episodes."""
-    from nightdesk.cli.client.http import Client, path
-
-    period = _given(since=since.isoformat(), until=until.isoformat() if until else None, space=space)
-    told = Client(data).post(path("recap"), period | {"plain": plain})
+    period = given(since=since.isoformat(), until=until.isoformat() if until else None, space=space)
+    told = client.post(path("recap"), period | {"plain": plain})
     if as_json:
         return show_json(told)
     if told["problem"]:
@@ -193,10 +175,6 @@ def _show_episode(episode: Json) -> None:
         show(f"    {work['session']} {work['state']}: {work['brief']}")
     if episode["answer"]:
         show(f"    nightdesk: {episode['answer']}")
-
-
-def _given(**options: str | None) -> Json:
-    return {name: clean(value) for name, value in options.items() if value is not None}
 
 
 def _number(step: Json) -> int:

@@ -1,27 +1,31 @@
-"""A client of the HTTP API, for the commands that talk to a running service."""
+"""A client of the HTTP API, for the commands that talk to a running service.
+
+httpx is slow to import, so it is loaded only once a command runs.
+"""
 
 import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cached_property
+from contextlib import contextmanager, suppress
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-import httpx
-from httpx_sse import connect_sse
-
 from nightdesk.cli import folder
+from nightdesk.cli.options import data_option
 from nightdesk.cli.terminal import aside, command_line, local_user
-from nightdesk.shared.base import outbound
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean, headline
+
+if TYPE_CHECKING:
+    import httpx
 
 Json = dict[str, Any]
 
 _RECONNECT_SECONDS = 120
+_PATIENT = (5, None, None, None)  # only connecting has a time limit
 
 
 class UnreachableError(UserError):
@@ -34,6 +38,10 @@ def path(*parts: str) -> str:
 
 class Client:
     def __init__(self, data: Path, *, use_environment: bool = True) -> None:
+        import httpx
+
+        from nightdesk.shared.base import outbound
+
         environment = os.environ if use_environment else {}
         self.data = data
         self._remote = environment.get("NIGHTDESK_URL")
@@ -95,29 +103,24 @@ class Client:
                 return
             params["after"] = page["items"][-1][id]
 
-    def request(self, method: str, route: str, **options: Any) -> httpx.Response:
-        url = self.url
-        try:
+    def request(self, method: str, route: str, **options: Any) -> "httpx.Response":
+        with self._reaching() as url:
             return self._checked(self._http.request(method, url + route, **options))
-        except (httpx.TransportError, httpx.InvalidURL) as error:
-            raise UnreachableError(f"Cannot reach Nightdesk at {url} ({error}). Is `nightdesk up` running?") from None
 
     def lines(self, route: str, body: Json) -> Iterator[Json]:
-        """Post `body`, and yield the answer's JSON lines as they come."""
-        url, patient = self.url, httpx.Timeout(None, connect=5)
-        try:
-            with self._http.stream("POST", url + route, json=body, timeout=patient) as response:
-                yield from map(json.loads, self._checked(response).iter_lines())
-        except (httpx.TransportError, httpx.InvalidURL) as error:
-            raise UnreachableError(f"Cannot reach Nightdesk at {url} ({error}). Is `nightdesk up` running?") from None
+        """Post `body`, and yield the answer's JSON lines as they come, however long they take."""
+        with self._reaching() as url, self._http.stream("POST", url + route, json=body, timeout=_PATIENT) as response:
+            yield from map(json.loads, self._checked(response).iter_lines())
 
     def follow(self, after: int, tell: Callable[[str], None] = aside) -> Iterator[tuple[int, str, Json]]:
         """Yield every event after this id, with none missed or repeated across a restart of the service."""
+        from httpx_sse import connect_sse
+
         lost_at = None
         while lost_at is None or time.monotonic() - lost_at < _RECONNECT_SECONDS:
-            with suppress(httpx.TransportError, UnreachableError):
+            with suppress(UnreachableError), self._reaching() as url:
                 headers = {"Last-Event-ID": str(after)}
-                with connect_sse(self._http, "GET", self.url + path("events"), headers=headers) as source:
+                with connect_sse(self._http, "GET", url + path("events"), headers=headers) as source:
                     if source.response.status_code < 500:
                         self._checked(source.response)
                         lost_at = None
@@ -130,13 +133,24 @@ class Client:
             time.sleep(0.5)
         raise UnreachableError("Nightdesk has not come back. Requests are kept, and go on when it does")
 
+    @contextmanager
+    def _reaching(self) -> Iterator[str]:
+        """Yield the service's address, and turn a failure to reach it into `UnreachableError`."""
+        import httpx
+
+        url = self.url
+        try:
+            yield url
+        except (httpx.TransportError, httpx.InvalidURL) as error:
+            raise UnreachableError(f"Cannot reach Nightdesk at {url} ({error}). Is `nightdesk up` running?") from None
+
     def _not_running(self) -> UnreachableError:
         return UnreachableError(
             f"No service is running on {self.data}. Start one with `nightdesk up`, pass its --data, "
             "or set NIGHTDESK_URL"
         )
 
-    def _checked(self, response: httpx.Response) -> httpx.Response:
+    def _checked(self, response: "httpx.Response") -> "httpx.Response":
         if response.is_success:
             return response
         if response.status_code == 401:
@@ -152,7 +166,23 @@ class Client:
         raise UserError(detail)
 
 
-def _json(response: httpx.Response) -> Any:
+def given(**filters: str | None) -> Json:
+    """Return the filters that the user gave, as a request's parameters."""
+    return {name: clean(value) for name, value in filters.items() if value is not None}
+
+
+def with_client(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the option --data, and pass it a `client` for that service."""
+
+    @data_option
+    @wraps(command)
+    def run(data: Path, **options: Any) -> None:
+        command(client=Client(data), **options)
+
+    return run
+
+
+def _json(response: "httpx.Response") -> Any:
     try:
         return response.json()
     except ValueError:

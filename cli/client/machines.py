@@ -5,9 +5,6 @@ import shlex
 
 from nightdesk.cli.client.http import Client, Json, path
 from nightdesk.cli.terminal import aside, show
-from nightdesk.daemon.link import is_loopback
-from nightdesk.daemon.options import DEFAULT_DATA
-from nightdesk.daemon.protocol import frames
 from nightdesk.shared.base.errors import UserError
 
 
@@ -15,6 +12,10 @@ def add(
     client: Client, name: str | None, owner: str | None, url: str | None, policy: list[str], *, insecure: bool
 ) -> None:
     """Make a pairing code, and print the line to paste on the machine. Only that line goes to standard output."""
+    from nightdesk.daemon.link import is_loopback  # these are slow to import
+    from nightdesk.daemon.options import DEFAULT_DATA
+    from nightdesk.daemon.protocol import frames
+
     if url and not url.startswith(("https://", "http://")):
         raise UserError("--url must start with https://")
     owner = owner or client.person

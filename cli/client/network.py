@@ -1,10 +1,10 @@
 """`nightdesk network`: the hosts that jobs may reach."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
+from nightdesk.cli.client.http import Client, Json, given, path, with_client
 from nightdesk.cli.options import data_option, json_option
 from nightdesk.cli.terminal import show, show_json
 
@@ -32,13 +32,10 @@ def network(context: click.Context, as_json: bool, data: Path) -> None:
 @network.command("list")
 @click.option("--space", help="[default: all of yours]")
 @json_option
-@data_option
-def list_hosts(space: str | None, as_json: bool, data: Path) -> None:
+@with_client
+def list_hosts(space: str | None, as_json: bool, client: Client) -> None:
     """Show the allowed hosts."""
-    from nightdesk.cli.client.http import Client, path
-
-    client = Client(data)
-    listed = list(client.items(path("network", "hosts"), **({"space": space} if space else {})))
+    listed = list(client.items(path("network", "hosts"), **given(space=space or None)))
     if as_json:
         return show_json(*listed)
     for line in (*describe(client.get(path("network"))), *map(_line, listed)):
@@ -50,12 +47,9 @@ def list_hosts(space: str | None, as_json: bool, data: Path) -> None:
 @click.argument("hosts", metavar="HOST...", nargs=-1, required=True)
 @space_option
 @click.option("--downloads-only", is_flag=True, help="Jobs can fetch from it, and send it nothing.")
-@data_option
-def allow(hosts: tuple[str, ...], space: str, downloads_only: bool, data: Path) -> None:
+@with_client
+def allow(hosts: tuple[str, ...], space: str, downloads_only: bool, client: Client) -> None:
     """Let a space's jobs reach a HOST: a name, an address, or '*.example.com'."""
-    from nightdesk.cli.client.http import Client, path
-
-    client = Client(data)
     for host in hosts:
         body = {"host": host, "space": space, "downloads_only": downloads_only}
         show(_line(client.post(path("network", "hosts"), body, sender=client.person)))
@@ -64,18 +58,15 @@ def allow(hosts: tuple[str, ...], space: str, downloads_only: bool, data: Path) 
 @network.command()
 @click.argument("hosts", metavar="HOST...", nargs=-1, required=True)
 @space_option
-@data_option
-def remove(hosts: tuple[str, ...], space: str, data: Path) -> None:
+@with_client
+def remove(hosts: tuple[str, ...], space: str, client: Client) -> None:
     """Take a HOST off a space's list, and cut its connections."""
-    from nightdesk.cli.client.http import Client, path
-
-    client = Client(data)
     for host in hosts:
         client.request("DELETE", path("network", "hosts"), params={"host": host, "space": space})
         show(f"{host} is off the list of {space}.")
 
 
-def describe(state: dict[str, Any]) -> list[str]:
+def describe(state: Json) -> list[str]:
     """Return lines that say what jobs can reach. `state` is as `GET /v1/network` gives it."""
     lines = [MODES[state["mode"]]]
     if state["only"] and state["mode"] != "none":
@@ -85,7 +76,7 @@ def describe(state: dict[str, Any]) -> list[str]:
     return lines + ([f"Refused in the last week: {', '.join(state['refused'])}."] if state["refused"] else [])
 
 
-def _line(one: dict[str, Any]) -> str:
+def _line(one: Json) -> str:
     scope = f"{one['session']} only" if one["session"] else one["space"]
     why = f"used by the setup of {one['project']}" if one["project"] else f"allowed by {one['allowed_by']}"
     why += " (off since the restore)" if one["suspended"] else ""

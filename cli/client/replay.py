@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from nightdesk.cli.client.http import Client, path
 from nightdesk.cli.options import data_option
 from nightdesk.cli.terminal import aside, show
 from nightdesk.shared.base.errors import UserError
@@ -34,13 +35,11 @@ def replay(
 
     PROPOSAL is the id of a proposal's approval, such as a3. Rules alone need no model call.
     """
-    from nightdesk.cli.client.http import Client, path
-
     paths = {f"rules/{file.stem.lstrip('.')}.toml": file for file in rules}
     if len(paths) < len(rules):
         raise UserError("Two --rules files have the same name, so one would replace the other")
-    given = paths | {"prompts/router.md": prompt, "prompts/persona.md": persona}
-    files = {name: _read(file) for name, file in given.items() if file}
+    named = paths | {"prompts/router.md": prompt, "prompts/persona.md": persona}
+    files = {name: _read(file) for name, file in named.items() if file}
     for line in Client(data).lines(path("replay"), trial | {"files": files}):
         if progress := line.get("progress"):
             aside(f"{progress['done']:,} of {progress['total']:,} {progress['stage']}")

@@ -2,12 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import click
 
+from nightdesk.cli.client.http import Client, Json, path
 from nightdesk.cli.options import data_option, json_option
-from nightdesk.cli.terminal import aside, show, show_json
+from nightdesk.cli.terminal import listing
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 
@@ -21,22 +21,19 @@ def skills(folders: tuple[Path, ...], as_json: bool, data: Path) -> None:
 
     With FOLDERS, check those skills instead, which needs no service.
     """
-    from nightdesk.cli.client.http import Client, path
-
     listed = [*map(_checked, folders)] or Client(data).get(path("skills"))["items"]
     width = max((len(skill["name"]) for skill in listed), default=0) + 2
-    for skill in listed:
-        if as_json:
-            show_json(skill)
-            continue
+
+    def lines(skill: Json) -> str:
         about = f"{skill['source']:<9}{skill['state']:<12}{headline(skill['description'], 70)}"
-        show("\n".join([f"{skill['name']:<{width}}{about}".rstrip(), *(f"  - {fault}" for fault in skill["faults"])]))
-    if not listed:
-        aside("There are no skills. Put each in the service's data folder, as skills/NAME/SKILL.md.")
+        return "\n".join([f"{skill['name']:<{width}}{about}".rstrip(), *(f"  - {fault}" for fault in skill["faults"])])
+
+    hint = "There are no skills. Put each in the service's data folder, as skills/NAME/SKILL.md."
+    listing(listed, lines, as_json=as_json, hint=hint)
     sys.exit(any(skill["state"] == "broken" for skill in listed))
 
 
-def _checked(folder: Path) -> dict[str, Any]:
+def _checked(folder: Path) -> Json:
     from nightdesk.shared.domain.team.skill_format import MAIN, in_folder
 
     if not folder.is_dir() and folder.name != MAIN:

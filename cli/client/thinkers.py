@@ -5,12 +5,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from textwrap import indent
-from typing import Any
 
 import click
 
+from nightdesk.cli.client.http import Client, Json, path, with_client
 from nightdesk.cli.options import data_option, json_option
-from nightdesk.cli.terminal import aside, show, show_json
+from nightdesk.cli.terminal import aside, listing, show, show_json
 from nightdesk.shared.base.errors import UserError
 
 _NOTICE_SECONDS = 5  # a router looks at the data folder every second
@@ -39,8 +39,6 @@ def thinkers() -> None:
 @data_option
 def new(name: str, data: Path) -> None:
     """Write a small thinker into the data folder. It is on at once, and so is each edit."""
-    from nightdesk.cli.client.http import Client, path
-
     if not re.fullmatch("[a-z0-9][a-z0-9-]{0,63}", name):
         raise UserError("A thinker's name is up to 64 lower-case letters, digits and hyphens")
     folder = data / "thinkers" / name
@@ -64,31 +62,20 @@ def new(name: str, data: Path) -> None:
 
 @thinkers.command("list")
 @json_option
-@data_option
-def list_thinkers(as_json: bool, data: Path) -> None:
+@with_client
+def list_thinkers(as_json: bool, client: Client) -> None:
     """Show each thinker and its state."""
-    from nightdesk.cli.client.http import Client, path
-
-    found = list(Client(data).items(path("thinkers"), id="name"))
-    for thinker in found:
-        if as_json:
-            show_json(thinker)
-        else:
-            show(_describe(thinker))
-    if not (found or as_json):
-        aside("There are no thinkers. `nightdesk thinkers new NAME` writes one.")
+    hint = "There are no thinkers. `nightdesk thinkers new NAME` writes one."
+    listing(client.items(path("thinkers"), id="name"), _describe, as_json=as_json, hint=hint)
 
 
 @thinkers.command()
 @click.argument("name", required=False)
 @click.option("-n", "last", type=click.IntRange(1, 1000), default=10, show_default=True, help="Entries of its log.")
 @json_option
-@data_option
-def status(name: str | None, last: int, as_json: bool, data: Path) -> None:
+@with_client
+def status(name: str | None, last: int, as_json: bool, client: Client) -> None:
     """Show a thinker's state and the end of its log. With no NAME, every thinker's."""
-    from nightdesk.cli.client.http import Client, path
-
-    client = Client(data)
     found = [client.get(path("thinkers", name))] if name else list(client.items(path("thinkers"), id="name"))
     for thinker in found:
         log = list(client.items(path("thinkers", thinker["name"], "log"), last=last))
@@ -106,36 +93,33 @@ def status(name: str | None, last: int, as_json: bool, data: Path) -> None:
 
 @thinkers.command()
 @click.argument("names", nargs=-1, metavar="[NAME]...")
-@data_option
-def start(names: tuple[str, ...], data: Path) -> None:
+@with_client
+def start(names: tuple[str, ...], client: Client) -> None:
     """Turn stopped thinkers on again; with no NAME, all of them. They get the messages that came meanwhile."""
-    _switch(names, "start", data)
+    _switch(names, "start", client)
 
 
 @thinkers.command()
 @click.argument("names", nargs=-1, metavar="[NAME]...")
-@data_option
-def stop(names: tuple[str, ...], data: Path) -> None:
+@with_client
+def stop(names: tuple[str, ...], client: Client) -> None:
     """End thinkers' runs, and keep them off until `start`; with no NAME, all of them."""
-    _switch(names, "stop", data)
+    _switch(names, "stop", client)
 
 
-def _switch(names: tuple[str, ...], verb: str, data: Path) -> None:
-    from nightdesk.cli.client.http import Client, path
-
-    client = Client(data)
+def _switch(names: tuple[str, ...], verb: str, client: Client) -> None:
     for name in names or [t["name"] for t in client.items(path("thinkers"), id="name") if t["state"] != "disabled"]:
         show(_describe(client.post(path("thinkers", name, verb))))
 
 
-def _describe(thinker: dict[str, Any]) -> str:
+def _describe(thinker: Json) -> str:
     state = f"{thinker['state']} ({thinker['problem']})" if thinker["problem"] else thinker["state"]
     return (
         f"{thinker['name']}: {state}; runs {thinker['runs']}, failed {thinker['failures']}, queued {thinker['queued']}"
     )
 
 
-def _ending(entry: dict[str, Any]) -> str:
+def _ending(entry: Json) -> str:
     if entry["state"] == "exited":
         return f": exit {entry['exit_code']}" if entry["exit_code"] else ""
     return f": {entry['state'].replace('open', 'running').replace('_', ' ')}" if entry["state"] else ""

@@ -1,29 +1,13 @@
 """The commands for sharing a service: people, secrets, approvals, usage and the panic button."""
 
 import sys
-from pathlib import Path
 from textwrap import indent
-from typing import TYPE_CHECKING, Any
 
 import click
 
-from nightdesk.cli.options import data_option, json_option
+from nightdesk.cli.client.http import Client, Json, path, with_client
+from nightdesk.cli.options import json_option
 from nightdesk.cli.terminal import aside, listing, show, show_json
-
-if TYPE_CHECKING:
-    from nightdesk.cli.client.http import Client
-
-
-def _client(data: Path) -> "Client":
-    from nightdesk.cli.client.http import Client
-
-    return Client(data)
-
-
-def _path(*parts: str) -> str:
-    from nightdesk.cli.client.http import path
-
-    return path(*parts)
 
 
 @click.group()
@@ -34,21 +18,21 @@ def person() -> None:
 @person.command("add")
 @click.argument("name")
 @click.option("--space", multiple=True, metavar="private:ID", help="A shared private space that they belong to.")
-@data_option
-def add_person(name: str, space: tuple[str, ...], data: Path) -> None:
+@with_client
+def add_person(name: str, space: tuple[str, ...], client: Client) -> None:
     """Print a new token for NAME, which ends any that they had."""
-    issued = _client(data).post(_path("people", name, "token"), {"spaces": list(space) or None})
+    issued = client.post(path("people", name, "token"), {"spaces": list(space) or None})
     aside(f"{name} sets NIGHTDESK_URL, and this as NIGHTDESK_API_TOKEN. It is shown only once.")
     show(issued["token"])
 
 
 @person.command("list")
 @json_option
-@data_option
-def list_people(as_json: bool, data: Path) -> None:
+@with_client
+def list_people(as_json: bool, client: Client) -> None:
     """Show everyone who has been given a token."""
     listing(
-        _client(data).items(_path("people"), id="name"),
+        client.items(path("people"), id="name"),
         lambda one: " ".join([one["name"], *one["spaces"], *(["(revoked)"] if one["revoked"] else [])]),
         as_json=as_json,
     )
@@ -56,10 +40,10 @@ def list_people(as_json: bool, data: Path) -> None:
 
 @person.command("revoke")
 @click.argument("name")
-@data_option
-def revoke_person(name: str, data: Path) -> None:
+@with_client
+def revoke_person(name: str, client: Client) -> None:
     """End NAME's token at once."""
-    _client(data).post(_path("people", name, "revoke"))
+    client.post(path("people", name, "revoke"))
     show(f"{name}'s token is revoked.")
 
 
@@ -72,15 +56,14 @@ def secret() -> None:
 @click.argument("name")
 @click.option("--space", multiple=True, default=["team"], show_default=True, help="Whose commands get it.")
 @click.option("--host", multiple=True, help="Send it only to this host, and give commands a placeholder.")
-@data_option
-def set_secret(name: str, space: tuple[str, ...], host: tuple[str, ...], data: Path) -> None:
+@with_client
+def set_secret(name: str, space: tuple[str, ...], host: tuple[str, ...], client: Client) -> None:
     """Store the variable NAME. Its value is asked for, or read from standard input."""
-    client = _client(data)
     if sys.stdin.isatty():
         value = click.prompt(name, hide_input=True, err=True)
     else:
         value = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
-    client.request("PUT", _path("secrets", name), json={"value": value, "spaces": list(space), "hosts": list(host)})
+    client.request("PUT", path("secrets", name), json={"value": value, "spaces": list(space), "hosts": list(host)})
     if host:
         show(f"Commands in {', '.join(space)} now have a placeholder in ${name}, which works for {', '.join(host)}.")
     else:
@@ -90,33 +73,33 @@ def set_secret(name: str, space: tuple[str, ...], host: tuple[str, ...], data: P
 
 @secret.command("list")
 @json_option
-@data_option
-def list_secrets(as_json: bool, data: Path) -> None:
+@with_client
+def list_secrets(as_json: bool, client: Client) -> None:
     """Show the secrets' names, spaces and hosts."""
-    found = _client(data).items(_path("secrets"), id="name")
+    found = client.items(path("secrets"), id="name")
     listing(found, _secret_line, as_json=as_json)
 
 
-def _secret_line(one: dict[str, Any]) -> str:
+def _secret_line(one: Json) -> str:
     where = f" (only for {', '.join(one['hosts'])})" if one["hosts"] else ""
     return f"{one['name']}: {', '.join(one['spaces'])}{where}"
 
 
 @secret.command("remove")
 @click.argument("name")
-@data_option
-def remove_secret(name: str, data: Path) -> None:
+@with_client
+def remove_secret(name: str, client: Client) -> None:
     """Stop giving NAME to commands."""
-    _client(data).request("DELETE", _path("secrets", name))
+    client.request("DELETE", path("secrets", name))
     show(f"New commands no longer get ${name}.")
 
 
 @click.command()
 @json_option
-@data_option
-def approvals(as_json: bool, data: Path) -> None:
+@with_client
+def approvals(as_json: bool, client: Client) -> None:
     """Show the actions that wait for someone's approval."""
-    pending = list(_client(data).items(_path("approvals"), state="pending"))
+    pending = list(client.items(path("approvals"), state="pending"))
     if as_json:
         show_json(*pending)
         return
@@ -130,33 +113,31 @@ def approvals(as_json: bool, data: Path) -> None:
 @click.command()
 @click.argument("approval")
 @click.option("--always", is_flag=True, help="For a host or an MCP tool: don't ask again in that space.")
-@data_option
-def approve(approval: str, always: bool, data: Path) -> None:
+@with_client
+def approve(approval: str, always: bool, client: Client) -> None:
     """Let an action that waits for you go ahead."""
-    _decide(data, approval, "approve", always=always)
+    _decide(client, approval, "approve", always=always)
 
 
 @click.command()
 @click.argument("approval")
-@data_option
-def deny(approval: str, data: Path) -> None:
+@with_client
+def deny(approval: str, client: Client) -> None:
     """Refuse an action that waits for you."""
-    _decide(data, approval, "deny")
+    _decide(client, approval, "deny")
 
 
-def _decide(data: Path, approval: str, verb: str, *, always: bool = False) -> None:
-    client = _client(data)
-    decided = client.post(_path("approvals", approval, verb), sender=client.person, always=always)
+def _decide(client: Client, approval: str, verb: str, *, always: bool = False) -> None:
+    decided = client.post(path("approvals", approval, verb), sender=client.person, always=always)
     show(f"{decided['id']} is {decided['state']}{' from now on' if decided['always'] else ''}.")
 
 
 @click.command()
 @click.argument("trigger")
-@data_option
-def release(trigger: str, data: Path) -> None:
+@with_client
+def release(trigger: str, client: Client) -> None:
     """Pass an outsider's message on to the agent, as your own request."""
-    client = _client(data)
-    released = client.post(_path("triggers", trigger, "release"), sender=client.person)
+    released = client.post(path("triggers", trigger, "release"), sender=client.person)
     show(f"{trigger} {'was released before' if released['duplicate'] else 'is released'}, as {released['id']}.")
 
 
@@ -164,12 +145,12 @@ def release(trigger: str, data: Path) -> None:
 @click.option("--by", type=click.Choice(["day", "person", "role", "session"]), multiple=True, help="[default: all]")
 @click.option("--days", type=click.IntRange(1, 3660), default=7, show_default=True, help="Counting today, in UTC.")
 @json_option
-@data_option
-def usage(by: tuple[str, ...], days: int, as_json: bool, data: Path) -> None:
+@with_client
+def usage(by: tuple[str, ...], days: int, as_json: bool, client: Client) -> None:
     """Show what model calls have cost."""
-    client, unpriced = _client(data), False
+    unpriced = False
     for key in by or ("day", "person", "role", "session"):
-        page = client.get(_path("usage"), by=key, days=days, limit=1000 if by or as_json else 10)
+        page = client.get(path("usage"), by=key, days=days, limit=1000 if by or as_json else 10)
         if as_json:
             show_json(*({"by": key} | row for row in page["items"]))
             if page["more"]:
@@ -186,17 +167,17 @@ def usage(by: tuple[str, ...], days: int, as_json: bool, data: Path) -> None:
 
 
 @click.command()
-@data_option
-def halt(data: Path) -> None:
+@with_client
+def halt(client: Client) -> None:
     """Stop all model calls and jobs, until `resume`."""
-    _client(data).post(_path("halt"))
+    client.post(path("halt"))
     show("Halted. Requests are still stored. A machine that is offline stops its jobs when it is back.")
 
 
 @click.command()
 @click.argument("session", required=False)
-@data_option
-def resume(session: str | None, data: Path) -> None:
+@with_client
+def resume(session: str | None, client: Client) -> None:
     """End a halt, or give a SESSION its budget again."""
-    _client(data).post(_path("sessions", session, "resume") if session else _path("resume"))
+    client.post(path("sessions", session, "resume") if session else path("resume"))
     show(f"Resumed {session}." if session else "Resumed.")

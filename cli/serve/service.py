@@ -35,7 +35,7 @@ from nightdesk.shared.base import outbound
 from nightdesk.shared.base.broker import Broker, LocalBroker
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
-from nightdesk.shared.db.database import Store, create_engine
+from nightdesk.shared.db.database import Store, engine_of
 from nightdesk.shared.db.migrate import migrate
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings import roles
@@ -67,14 +67,13 @@ class Process:
             from nightdesk.shared.turns.redis_broker import RedisBroker
 
             self._broker = RedisBroker(settings.redis_url.get_secret_value())
-        address = settings.database_url.get_secret_value() if settings.database_url else data / "nightdesk.db"
-        engine = create_engine(address, settings.watchdog.lease_seconds)
+        engine = engine_of(settings, data)
         # SQLite doesn't wait for its lock while a new file is being switched to WAL.
         with nullcontext() if settings.database_url else folder.startup_lock(data):
             migrate(engine)
         engine.dispose()
         configure_mappers()  # or the first query would, in a transaction that has a time limit
-        self._store = Store(create_engine(address, settings.watchdog.lease_seconds, serving=True), self._broker)
+        self._store = Store(engine_of(settings, data, serving=True), self._broker)
         self._thinkers = Calls(self._store, settings, self._chains)
         # The lock makes `up` the only process of its name, so it can take its predecessor's leases at once.
         self._holder = f"{socket.gethostname()}:{data if local else secrets.token_hex(4)}"

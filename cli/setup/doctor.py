@@ -6,18 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nightdesk.cli import screen
-from nightdesk.cli.setup.checks import (
-    approvals,
-    checking,
-    defaults,
-    limits,
-    machine,
-    models,
-    network,
-    outside,
-    secrets,
-    stores,
-)
+from nightdesk.cli.setup.checks import checking, jobs, machine, models, notes, outside, stores
 from nightdesk.cli.setup.checks.checking import Check, Finding
 from nightdesk.cli.terminal import show, show_json
 from nightdesk.shared.base.errors import UserError
@@ -57,19 +46,21 @@ def _examine(runner: Runner, data: Path, config: Path | None, seconds: float) ->
 
 def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
     return [
-        *machine.files(settings, data, config),
+        machine.settings_file(config, settings),
+        machine.data_folder(data),
         *models.checks(settings, config),
         machine.sandbox(settings, data),
-        network.check(settings.sandbox, data),
-        limits.check(settings.sandbox),
+        jobs.network(settings.sandbox, data),
+        jobs.limits(settings.sandbox),
         machine.git(),
         stores.database(settings, data),
         *([stores.redis(settings.redis_url.get_secret_value())] if settings.redis_url else []),
         *(outside.channel(settings, source) for source, spec in CHANNELS.items() if spec.is_set(settings)),
         outside.home(settings),
         *(outside.mcp(name, server) for name, server in settings.mcp.items()),
-        *defaults.checks(settings, data),
-        *approvals.checks(settings),
-        secrets.secrets(settings, data),
+        *notes.defaults(settings),
+        notes.backups(settings, data),
+        *notes.approvals(settings),
+        jobs.secrets(settings, data),
         stores.service(data),
     ]

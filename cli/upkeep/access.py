@@ -14,14 +14,8 @@ from rich.progress import Progress
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db import migrate
-from nightdesk.shared.db.database import Tx, create_engine
+from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Change
-from nightdesk.shared.settings.main import Settings
-
-
-def engine_of(settings: Settings, data: Path) -> sa.Engine:
-    address = settings.database_url.get_secret_value() if settings.database_url else data / "nightdesk.db"
-    return create_engine(address, settings.watchdog.lease_seconds)
 
 
 def file_of(engine: sa.Engine) -> Path | None:

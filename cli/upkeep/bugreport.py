@@ -22,7 +22,7 @@ from nightdesk.shared.base import logs
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db import migrate
-from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.database import Tx, engine_of
 from nightdesk.shared.db.schema import Connection, Host, Job, Owner, Session, Step
 from nightdesk.shared.settings import main as settings_file
 from nightdesk.shared.settings.main import Settings
@@ -98,7 +98,7 @@ def _settings(settings: Settings, redact: Redactor) -> Any:
 def _from_store(settings: Settings, data: Path, trajectory: str | None, redact: Redactor) -> dict[str, tuple[str, Any]]:
     parts: dict[str, tuple[str, Any]] = {}
     try:
-        with access.connected(access.engine_of(settings, data)) as connection:
+        with access.connected(engine_of(settings, data)) as connection:
             now = migrate.begin_long(connection, write=False)
             kind = {"database": connection.dialect.name, "version": list(connection.dialect.server_version_info or ())}
             access.require_current(connection)

@@ -24,6 +24,7 @@ from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.outage import LOCK_SECONDS, Outages
 from nightdesk.shared.db.tx import Tx as Tx
 from nightdesk.shared.db.writer import Writer
+from nightdesk.shared.settings.main import Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -109,6 +110,12 @@ def _call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return work(*args, **kwargs)
     except StopIteration as error:  # a future refuses this one, and its caller would wait for ever
         raise RuntimeError("a transaction raised StopIteration") from error
+
+
+def engine_of(settings: Settings, data: Path, *, serving: bool = False) -> sa.Engine:
+    """Create the engine for `database_url`, or else for the SQLite file in the data folder."""
+    address = settings.database_url.get_secret_value() if settings.database_url else data / "nightdesk.db"
+    return create_engine(address, settings.watchdog.lease_seconds, serving=serving)
 
 
 def create_engine(address: str | Path, lease_seconds: float, *, serving: bool = False) -> sa.Engine:

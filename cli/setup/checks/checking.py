@@ -9,17 +9,21 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from inspect import iscoroutinefunction
 from textwrap import fill, indent
-from typing import Literal
+from typing import Any, Literal, ParamSpec
 
 import click
 
 from nightdesk.cli.terminal import inert
+from nightdesk.daemon.system import in_thread
 from nightdesk.shared.base import logs, outbound
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.settings.main import Settings
 
+P = ParamSpec("P")
 State = Literal["ok", "warning", "fault"]
 
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
@@ -43,6 +47,19 @@ class Check:
     name: str
     run: Callable[[], Awaitable[str]]  # returns what it saw working
     remedy: str  # for a fault that brings none of its own
+
+
+def check(name: str, remedy: str = "") -> Callable[[Callable[P, str | Awaitable[str]]], Callable[P, Check]]:
+    """Decorate a function so that calling it gives a `Check` that runs it later, on a thread unless it is async."""
+
+    def decorate(look: Callable[P, Any]) -> Callable[P, Check]:
+        def prepare(*args: P.args, **kwargs: P.kwargs) -> Check:
+            bound = partial(look, *args, **kwargs)
+            return Check(name, bound if iscoroutinefunction(look) else partial(in_thread, bound), remedy)
+
+        return prepare
+
+    return decorate
 
 
 class FaultError(Exception):

@@ -12,7 +12,7 @@ from pathlib import Path
 from nightdesk.cli import folder
 from nightdesk.cli.serve import child
 from nightdesk.cli.serve.up import HOST_ANSWER, HOST_WARNING
-from nightdesk.cli.setup.checks.checking import Check, FaultError, State, secrets_in
+from nightdesk.cli.setup.checks.checking import Check, FaultError, State, check, secrets_in
 from nightdesk.daemon import options
 from nightdesk.daemon.isolation import Exposure, RefusedError, Sandbox
 from nightdesk.daemon.jobs.journal import Journal
@@ -27,15 +27,13 @@ from nightdesk.shared.settings.main import Settings
 _GIT = (2, 31)  # the first that takes its configuration from the environment
 
 
-def sandbox(settings: Settings, data: Path) -> Check:
-    async def run() -> str:
-        scratch = Path(tempfile.mkdtemp(prefix="nightdesk-check-"))
-        try:
-            return await _try_sandbox(settings, data, scratch)
-        finally:
-            remove_tree(scratch)
-
-    return Check("sandbox", run, "Put that right, or choose another sandbox.kind. See docs/reference/sandboxes.md.")
+@check("sandbox", "Put that right, or choose another sandbox.kind. See docs/reference/sandboxes.md.")
+async def sandbox(settings: Settings, data: Path) -> str:
+    scratch = Path(tempfile.mkdtemp(prefix="nightdesk-check-"))
+    try:
+        return await _try_sandbox(settings, data, scratch)
+    finally:
+        remove_tree(scratch)
 
 
 async def _try_sandbox(settings: Settings, data: Path, scratch: Path) -> str:
@@ -87,32 +85,21 @@ async def _run_job(chosen: Sandbox, exposure: Exposure, scratch: Path, command: 
         await jobs.end_all()
 
 
-def git() -> Check:
-    async def run() -> str:
-        if not shutil.which("git"):
-            raise FaultError("git is not on PATH. Workspaces, diffs and pull requests need it.")
-        process = await asyncio.create_subprocess_exec("git", "--version", stdout=asyncio.subprocess.PIPE)
-        said = (await process.communicate())[0].decode(errors="replace").strip()
-        if process.returncode or not said.startswith("git version "):
-            raise FaultError("`git --version` failed.")
-        if tuple(map(int, said.split()[2].split(".")[:2])) < _GIT:
-            raise FaultError(f"{said} is too old.")
-        return said
-
-    return Check("git", run, f"Install git {_GIT[0]}.{_GIT[1]} or newer.")
+@check("git", f"Install git {_GIT[0]}.{_GIT[1]} or newer.")
+async def git() -> str:
+    if not shutil.which("git"):
+        raise FaultError("git is not on PATH. Workspaces, diffs and pull requests need it.")
+    process = await asyncio.create_subprocess_exec("git", "--version", stdout=asyncio.subprocess.PIPE)
+    said = (await process.communicate())[0].decode(errors="replace").strip()
+    if process.returncode or not said.startswith("git version "):
+        raise FaultError("`git --version` failed.")
+    if tuple(map(int, said.split()[2].split(".")[:2])) < _GIT:
+        raise FaultError(f"{said} is too old.")
+    return said
 
 
-def files(settings: Settings, data: Path, config: Path) -> list[Check]:
-    async def settings_file() -> str:
-        return await in_thread(lambda: _settings_file(config, settings))
-
-    async def data_folder() -> str:
-        return await in_thread(lambda: _data_folder(data))
-
-    return [
-        Check("settings", settings_file, f"Run: chmod 600 {shlex.quote(str(config))}"),
-        Check("data folder", data_folder, "Give this user the folder, or pass another --data."),
-    ]
+def settings_file(config: Path, settings: Settings) -> Check:
+    return check("settings", f"Run: chmod 600 {shlex.quote(str(config))}")(_settings_file)(config, settings)
 
 
 def _settings_file(config: Path, settings: Settings) -> str:
@@ -125,7 +112,8 @@ def _settings_file(config: Path, settings: Settings) -> str:
     return f"{config} is valid."
 
 
-def _data_folder(data: Path) -> str:
+@check("data folder", "Give this user the folder, or pass another --data.")
+def data_folder(data: Path) -> str:
     nearest = next(path for path in (data, *data.parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise FaultError(f"This user can't write in {nearest}.")

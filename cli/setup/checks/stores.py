@@ -7,30 +7,31 @@ import sqlalchemy as sa
 
 from nightdesk.cli import folder
 from nightdesk.cli.client.http import Client, path
-from nightdesk.cli.setup.checks.checking import Check, FaultError
-from nightdesk.daemon.system import in_thread
+from nightdesk.cli.setup.checks.checking import FaultError, check
+from nightdesk.cli.upkeep import access
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
-from nightdesk.shared.db.database import create_engine
+from nightdesk.shared.db.database import engine_of
 from nightdesk.shared.db.migrate import head, revision_of
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns.slots import connect
 
 _CURRENT = "is up to date"
 _MAY_WRITE = "SELECT current_setting('transaction_read_only') = 'off'"
 _MAY_CREATE = "SELECT coalesce(has_schema_privilege(current_schema(), 'CREATE'), false)"
 
 
-def database(settings: Settings, data: Path) -> Check:
-    address = settings.database_url.get_secret_value() if settings.database_url else data / "nightdesk.db"
+@check("database", "Check database_url, and that the server is up and has that database and user.")
+def database(settings: Settings, data: Path) -> str:
+    engine = engine_of(settings, data)  # which does not connect yet
+    return _sqlite(file.absolute(), data) if (file := access.file_of(engine)) else _postgres(engine)
 
-    def look() -> str:
-        engine = create_engine(address, settings.watchdog.lease_seconds)  # which does not connect yet
-        if engine.dialect.name == "sqlite":
-            return _sqlite(Path(engine.url.database or "").absolute(), data)
-        return _postgres(engine)
 
-    remedy = "Check database_url, and that the server is up and has that database and user."
-    return Check("database", lambda: in_thread(look), remedy)
+def read_only(file: Path) -> sa.Engine:
+    """Open a SQLite file so as to make no write-ahead log. Where there is no log, nobody has the store open."""
+    mode = {"mode": "ro"} if Path(f"{file}-wal").exists() else {"immutable": "1"}
+    url = sa.URL.create("sqlite", database=file.absolute().as_uri(), query={"uri": "true", **mode})
+    return sa.create_engine(url, poolclass=sa.NullPool)
 
 
 def _sqlite(file: Path, data: Path) -> str:
@@ -40,16 +41,11 @@ def _sqlite(file: Path, data: Path) -> str:
         return f"SQLite: {file} will be made at the first start."
     if not os.access(file, os.R_OK | os.W_OK):
         raise FaultError(f"This user can't write to {file}.", "Run Nightdesk as the file's owner.")
-    # Even a reader would make the write-ahead log's files. Where there are none, nobody has the store open.
-    mode = {"mode": "ro"} if Path(f"{file}-wal").exists() else {"immutable": "1"}
-    engine = sa.create_engine(sa.URL.create("sqlite", database=file.as_uri(), query={"uri": "true", **mode}))
     try:
-        with engine.connect() as connection:
+        with read_only(file).connect() as connection:
             return f"SQLite: {file} {_schema(connection)}."
     except sa.exc.DBAPIError as error:
         raise FaultError(f"{file} can't be read: {error.orig}", "Move it away, and restore a backup.") from None
-    finally:
-        engine.dispose()
 
 
 def _postgres(engine: sa.Engine) -> str:
@@ -80,36 +76,33 @@ def _schema(connection: sa.Connection) -> str:
     return _CURRENT if revision == head() else older
 
 
-def redis(url: str) -> Check:
-    from nightdesk.shared.turns.slots import connect
-
-    def look() -> str:
-        with connect(url) as client:
-            server = client.info()
-        assert isinstance(server, dict)
-        if server["role"] != "master":
-            raise FaultError("This Redis is a replica.", "Point redis_url at the primary server.")
-        return f"Redis {server['redis_version']} answers."
-
-    return Check("redis", lambda: in_thread(look), "Check redis_url, as in redis://host:6379/0, and that it is up.")
+@check("redis", "Check redis_url, as in redis://host:6379/0, and that it is up.")
+def redis(url: str) -> str:
+    with connect(url) as client:
+        server = client.info()
+    assert isinstance(server, dict)
+    if server["role"] != "master":
+        raise FaultError("This Redis is a replica.", "Point redis_url at the primary server.")
+    return f"Redis {server['redis_version']} answers."
 
 
-def service(data: Path) -> Check:
-    def look() -> str:
-        if not (os.environ.get("NIGHTDESK_URL") or folder.read(data, folder.ADDRESS)):
-            return "None is running here. `nightdesk up` starts one."
-        client = Client(data)
-        status = client.get(path("status"))
-        faults = [*([] if status["starting"] else status["problems"]), *status["mind_problems"]]
-        faults += [f"{one['source']}: {one['problem']}" for one in status["channels"] if one["problem"]]
-        if faults:
-            raise FaultError("\n".join(faults), "Put that right. After a change of settings, restart the service.")
-        if status["starting"]:
-            raise FaultError(" ".join(status["problems"]), "If that lasts, read the service's log.", state="warning")
-        if count := status["failed_messages"]:
-            remedy = "Each has its cause as `error` in GET /v1/messages."
-            raise FaultError(f"Messages that could not be delivered: {count}.", remedy, state="warning")
-        return f"Ready at {client.url}."
+def is_running(data: Path) -> bool:
+    return bool(os.environ.get("NIGHTDESK_URL") or folder.read(data, folder.ADDRESS))
 
-    remedy = "Start it again, and read its log. For one elsewhere, check NIGHTDESK_URL and NIGHTDESK_API_TOKEN."
-    return Check("service", lambda: in_thread(look), remedy)
+
+@check("service", "Start it again, and read its log. For one elsewhere, check NIGHTDESK_URL and NIGHTDESK_API_TOKEN.")
+def service(data: Path) -> str:
+    if not is_running(data):
+        return "None is running here. `nightdesk up` starts one."
+    client = Client(data)
+    status = client.get(path("status"))
+    faults = [*([] if status["starting"] else status["problems"]), *status["mind_problems"]]
+    faults += [f"{one['source']}: {one['problem']}" for one in status["channels"] if one["problem"]]
+    if faults:
+        raise FaultError("\n".join(faults), "Put that right. After a change of settings, restart the service.")
+    if status["starting"]:
+        raise FaultError(" ".join(status["problems"]), "If that lasts, read the service's log.", state="warning")
+    if count := status["failed_messages"]:
+        remedy = "Each has its cause as `error` in GET /v1/messages."
+        raise FaultError(f"Messages that could not be delivered: {count}.", remedy, state="warning")
+    return f"Ready at {client.url}."

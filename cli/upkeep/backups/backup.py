@@ -20,6 +20,7 @@ from nightdesk.router.agent_files import agent_folder
 from nightdesk.shared.base import age
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate
+from nightdesk.shared.db.database import engine_of
 from nightdesk.shared.settings import main as settings_file
 
 HISTORY = "mind.git"
@@ -45,7 +46,7 @@ def run(data: Path, config: Path | None, target: Path, *, keys: bool, named: boo
         age.encrypting(stored, recipients) if recipients else nullcontext(stored) as output,
         zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as file,
     ):
-        with access.connected(access.engine_of(settings, data)) as connection:
+        with access.connected(engine_of(settings, data)) as connection:
             manifest = _write_store(connection, file)
         for name, source in sources.items():
             for path in _walk(source, links=2):

@@ -14,12 +14,12 @@ from nightdesk.cli.upkeep.backups import suspension
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db import migrate
-from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.database import Tx, engine_of
 from nightdesk.shared.settings import main as settings_file
 
 
 def run(data: Path, config: Path | None, spared: Collection[str], *, dry_run: bool, yes: bool) -> None:
-    engine = access.engine_of(settings_file.load(data, config, warn=aside), data)
+    engine = engine_of(settings_file.load(data, config, warn=aside), data)
     with _transaction(engine, write=False) as tx:
         off = suspension.listed(tx)
     if unknown := sorted(set(spared) - {entry.id for entry in off}):

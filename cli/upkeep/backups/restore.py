@@ -26,7 +26,7 @@ from nightdesk.router.search import index
 from nightdesk.shared.base import age
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate
-from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.database import Tx, engine_of
 from nightdesk.shared.db.schema import Base, Secret
 from nightdesk.shared.settings import main as settings_file
 from nightdesk.shared.settings.main import Settings
@@ -93,7 +93,7 @@ def _restore(
         theirs.rename(kept := theirs.with_suffix(".from-backup.toml"))
         notes.append(f"Your settings stay as they are. The backup's are in {data / kept.name}.")
     settings = _backups_settings(unpacked, data) if theirs.exists() else settings_file.load(data, config, warn=aside)
-    engine = access.engine_of(settings, data)
+    engine = engine_of(settings, data)
     with _no_store_on_failure(engine), access.connected(engine, create=True) as connection:
         now = _begin_alone(connection)
         _load(connection, file, manifest, gap=not latest)

@@ -16,7 +16,7 @@ from nightdesk.cli.upkeep.purging.quotes import Quotes
 from nightdesk.cli.upkeep.purging.scope import Scope
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate
-from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.database import Tx, engine_of
 from nightdesk.shared.db.schema.policy import NOBODY
 from nightdesk.shared.settings import main as settings_file
 from nightdesk.shared.settings.main import Settings
@@ -35,7 +35,7 @@ def run(data: Path, config: Path | None, order: Order, *, dry_run: bool, yes: bo
     if not (dry_run or yes or sys.stdin.isatty()):
         raise UserError("A purge can't be undone, and there is no terminal to ask at. Pass --yes, or --dry-run")
     settings = settings_file.load(data, config, warn=aside)
-    engine = access.engine_of(settings, data)
+    engine = engine_of(settings, data)
     if dry_run or not yes:
         found = _report("Would erase", _purge(engine, settings, order, commit=False))
         if dry_run or not found:

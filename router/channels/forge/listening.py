@@ -261,7 +261,7 @@ class ListeningForge(Forge):
 
     async def _deletions(self, place: Place, missing: Iterable[str]) -> list[Incoming]:
         """Return a deletion for each missing ref that is gone. Each is fetched, since a list may lag or shift."""
-        found = []
+        found = list[Incoming]()
         for ref in sorted(missing):
             with tolerating(404, 410):
                 await self._ask_for(place, ref)

@@ -1,9 +1,17 @@
-"""Notes for `doctor` on what needs approval, or is kept from a reader, under these settings, and how to allow it."""
+"""Notes for `doctor` on what these settings keep shut or hold for approval, and how to allow each."""
 
 import json
+import os
 from contextlib import suppress
+from pathlib import Path
+from urllib.request import getproxies
 
-from nightdesk.cli.setup.checks.checking import Check
+from nightdesk.cli.setup.checks.checking import Check, FaultError, check
+from nightdesk.cli.upkeep import access
+from nightdesk.cli.upkeep.backups import suspension
+from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.db import migrate
+from nightdesk.shared.db.database import Tx, engine_of
 from nightdesk.shared.settings.channel_registry import CHANNELS, channel_names, has_repositories
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.settings.mcp import McpServer
@@ -23,7 +31,36 @@ _FAULTS = (
 )
 
 
-def checks(settings: Settings) -> list[Check]:
+def defaults(settings: Settings) -> list[Check]:
+    named = [f"{name}_proxy is {value}" for name, value in sorted(getproxies().items())]
+    trusted = os.environ.get("SSL_CERT_FILE") or "the usual authorities"
+    metrics = "/metrics answers only the operator's token. For Prometheus, set metrics_token, and have it send that."
+    if settings.metrics_token:
+        metrics = "/metrics refuses a scraper that sends neither metrics_token nor the operator's token."
+    proxy = f"{'; '.join(named) or 'None is set'}. Certificates are checked against {trusted}."
+    return [_note("proxy", proxy), _note("metrics", metrics)]
+
+
+@check("backups", "Run `nightdesk reinstate`, which shows them and asks.")
+def backups(settings: Settings, data: Path) -> str:
+    if off := _suspended(settings, data):
+        raise FaultError(f"Off since a restore: {', '.join(off)}.", state="warning")
+    encrypted = "are encrypted" if settings.backup.recipients else "are not encrypted until you set backup.recipients"
+    return f"They {encrypted}. A restore leaves tokens, machines and approvals off until `nightdesk reinstate`."
+
+
+def _suspended(settings: Settings, data: Path) -> list[str]:
+    try:
+        with access.connected(engine_of(settings, data)) as connection:
+            now = migrate.begin_long(connection, write=False)
+            access.require_current(connection)
+            with Tx(connection, now) as tx:
+                return list(dict.fromkeys(entry.id for entry in suspension.listed(tx)))
+    except UserError:  # the database's own check says why
+        return []
+
+
+def approvals(settings: Settings) -> list[Check]:
     chats = any(CHANNELS[name].is_set(settings) for name in channel_names("chat"))
     forges = has_repositories(settings)
     notes = {
@@ -39,10 +76,7 @@ def checks(settings: Settings) -> list[Check]:
 
 
 def _note(name: str, text: str) -> Check:
-    async def run() -> str:
-        return text
-
-    return Check(name, run, "")
+    return check(name)(lambda: text)()
 
 
 def _webhook(given: list[str]) -> str:
