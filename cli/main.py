@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
+"""The command line. Each command imports what is slow to load when it runs, so that `--help` answers at once."""
 
 import sys
 from itertools import chain
@@ -6,7 +6,9 @@ from pathlib import Path
 
 import click
 
-from nightdesk.cli.client import channels, history, mcp, memory, network, replay, skills, thinkers, trust
+from nightdesk.cli.client import channels, history, machines, mcp, memory, network, replay, skills, thinkers, trust
+from nightdesk.cli.client.http import Client, path, with_client
+from nightdesk.cli.client.talk import conversation
 from nightdesk.cli.options import (
     config_option,
     data_option,
@@ -102,19 +104,15 @@ def models(data: Path, config: Path | None, as_json: bool) -> None:
     help="Attach a file, such as a screenshot. Repeatable: 20 files, 20 MiB in all.",
 )
 @click.option("--no-wait", is_flag=True, help="Print the trigger's id and return.")
-@data_option
+@with_client
 def say(
-    text: tuple[str, ...], thread: str | None, private: bool, files: tuple[Path, ...], no_wait: bool, data: Path
+    text: tuple[str, ...], thread: str | None, private: bool, files: tuple[Path, ...], no_wait: bool, client: Client
 ) -> None:
     """Send a request and print the answer.
 
     A TEXT of - is read from standard input. Only answers go to standard output. Exits with 1 if the
     request failed, was stopped, or was dropped by a rule.
     """
-    from nightdesk.cli.client.http import Client
-    from nightdesk.cli.client.talk import conversation
-
-    client = Client(data)
     request = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if text == ("-",) else " ".join(text)
     sys.exit(
         conversation.say(conversation.Conversation(client, thread, private=private), request, files, wait=not no_wait)
@@ -124,47 +122,41 @@ def say(
 @nightdesk.command()
 @thread_option
 @private_option
-@data_option
-def chat(thread: str | None, private: bool, data: Path) -> None:
+@with_client
+def chat(thread: str | None, private: bool, client: Client) -> None:
     """Talk in one thread, and keep typing while work runs."""
-    from nightdesk.cli.client.http import Client
-    from nightdesk.cli.client.talk import chat, conversation
+    from nightdesk.cli.client.talk import chat
 
-    sys.exit(chat.run(conversation.Conversation(Client(data), thread, private=private)))
+    sys.exit(chat.run(conversation.Conversation(client, thread, private=private)))
 
 
 @nightdesk.command()
 @click.argument("session", required=False)
 @json_option
-@data_option
-def status(session: str | None, as_json: bool, data: Path) -> None:
+@with_client
+def status(session: str | None, as_json: bool, client: Client) -> None:
     """Show what needs you and what is running, or a SESSION's steps."""
     from nightdesk.cli.client import status
-    from nightdesk.cli.client.http import Client
 
     if session:
-        status.show_session(Client(data), session, as_json=as_json)
+        status.show_session(client, session, as_json=as_json)
     else:
-        status.show_service(Client(data), as_json=as_json)
+        status.show_service(client, as_json=as_json)
 
 
 @nightdesk.command()
-@data_option
-def dashboard(data: Path) -> None:
+@with_client
+def dashboard(client: Client) -> None:
     """Print a link that signs your browser in to the dashboard."""
-    from nightdesk.cli.client.http import Client
-
-    click.echo(Client(data).link())
+    click.echo(client.link())
 
 
 @nightdesk.command()
 @click.argument("session")
-@data_option
-def stop(session: str, data: Path) -> None:
+@with_client
+def stop(session: str, client: Client) -> None:
     """Stop a session and its jobs."""
-    from nightdesk.cli.client.http import Client, path
-
-    stopped = Client(data).post(path("sessions", session, "stop"))
+    stopped = client.post(path("sessions", session, "stop"))
     click.echo(f"{stopped['id']} is {stopped['state']}.")
 
 
@@ -179,25 +171,23 @@ def stop(session: str, data: Path) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Don't ask first.")
 @click.option("--dry-run", is_flag=True, help="Only print the diff.")
 @click.option("--all", "everything", is_flag=True, help="Include changes that were applied before.")
-@data_option
-def apply(session: str, to: Path | None, yes: bool, dry_run: bool, everything: bool, data: Path) -> None:
+@with_client
+def apply(session: str, to: Path | None, yes: bool, dry_run: bool, everything: bool, client: Client) -> None:
     """Show a session's changes and bring them back to your folder."""
-    from nightdesk.cli.client.http import Client
     from nightdesk.cli.client.talk import apply
 
-    apply.run(Client(data), session, to, yes=yes, dry_run=dry_run, everything=everything)
+    apply.run(client, session, to, yes=yes, dry_run=dry_run, everything=everything)
 
 
 @nightdesk.command()
 @click.argument("file")
 @click.option("--to", type=click.Path(path_type=Path), metavar="PATH", help="[default: the file's own name]")
-@data_option
-def download(file: str, to: Path | None, data: Path) -> None:
+@with_client
+def download(file: str, to: Path | None, client: Client) -> None:
     """Save a FILE, such as f3, that a Worker attached. Never overwrites."""
-    from nightdesk.cli.client.http import Client
     from nightdesk.cli.client.talk import files
 
-    files.download(Client(data), file, to)
+    files.download(client, file, to)
 
 
 @nightdesk.group()
@@ -214,7 +204,7 @@ def machine() -> None:
 )
 @click.option("--url", help="The service's address, as that machine reaches it.  [default: public_url]")
 @click.option("--insecure", is_flag=True, help="Allow plain http:// to another machine.")
-@data_option
+@with_client
 def add_machine(
     name: str | None,
     owner: str | None,
@@ -222,36 +212,28 @@ def add_machine(
     allow: tuple[str, ...],
     url: str | None,
     insecure: bool,
-    data: Path,
+    client: Client,
 ) -> None:
     """Print a line that, pasted on your own computer, lets the agent work there."""
-    from nightdesk.cli.client import machines
-    from nightdesk.cli.client.http import Client
-
     policy = [*(f"--folder={path}" for path in folder), *(f"--allow={command}" for command in allow)]
-    machines.add(Client(data), name, owner, url, policy, insecure=insecure)
+    machines.add(client, name, owner, url, policy, insecure=insecure)
 
 
 @machine.command("list")
 @json_option
-@data_option
-def list_machines(as_json: bool, data: Path) -> None:
+@with_client
+def list_machines(as_json: bool, client: Client) -> None:
     """Show every machine and its state."""
-    from nightdesk.cli.client import machines
-    from nightdesk.cli.client.http import Client, path
-
-    found = Client(data).items(path("machines"), id="name")
+    found = client.items(path("machines"), id="name")
     listing(found, machines.describe, as_json=as_json, empty="No machine has connected.")
 
 
 @machine.command("revoke")
 @click.argument("name")
-@data_option
-def revoke_machine(name: str, data: Path) -> None:
+@with_client
+def revoke_machine(name: str, client: Client) -> None:
     """Cut a personal machine off, and end its sessions."""
-    from nightdesk.cli.client.http import Client, path
-
-    click.echo(f"{Client(data).post(path('machines', name, 'revoke'))['name']} is revoked.")
+    click.echo(f"{client.post(path('machines', name, 'revoke'))['name']} is revoked.")
 
 
 @nightdesk.command()
