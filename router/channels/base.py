@@ -11,12 +11,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.domain.work.pulls import Opened
+
+if TYPE_CHECKING:
+    from nightdesk.router.channels.hub import Hub
 
 Address = Mapping[str, Any]
 
@@ -86,6 +89,9 @@ class Channel:
 
     takes_hooks = False  # whether `/hooks/NAME` is served, by `screen` and `receive`
     max_hook_bytes: ClassVar[int] = 2**20
+
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
 
     def screen(self, headers: Mapping[str, str]) -> None:
         """Raise `UnverifiedError` if the headers alone show a webhook to be unverified, so its body is never read."""

@@ -142,9 +142,6 @@ class Feed:
 
 
 class Calendars(Channel):
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-
     async def listen(self) -> None:
         feeds = [Feed(self._hub, name) for name in self._hub.settings.calendars]
 
