@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from sqlalchemy import select
 
-from nightdesk.router.decide.tools import Dispatch
 from nightdesk.router.intake import earlier
 from nightdesk.router.intake.briefing import opening_events
 from nightdesk.shared.base.broker import Lane
@@ -22,7 +21,13 @@ _ROUNDS_SPENT = "this work has gone round too often with no word from a person. 
 
 
 def dispatch(
-    tx: Tx, tool: Dispatch, triggers: Sequence[Trigger], quoted: Sequence[Trigger], settings: Settings
+    tx: Tx,
+    brief: str,
+    triggers: Sequence[Trigger],
+    settings: Settings,
+    quoted: Sequence[Trigger] = (),
+    speculative: bool | None = True,
+    machine: str | None = None,
 ) -> Session:
     """Start a session for `triggers`, which are in the batch. `quoted` are older ones that the Router also named."""
     reporters = [trigger.session for trigger in triggers if trigger.is_report and trigger.session]
@@ -34,18 +39,18 @@ def dispatch(
         reporter.rounds = max(reporter.rounds, rounds)
     asking = [trigger for trigger in triggers if _asks(trigger)]
     # Work that someone asked for must end visibly. Unasked work is silent unless a member's words prompt it.
-    vouched = tool.speculative is False and any(trigger.role == "member" for trigger in triggers)
+    vouched = speculative is False and any(trigger.role == "member" for trigger in triggers)
     first = (asking or [trigger for trigger in triggers if trigger.role == "member"] or triggers)[0]
     requester = first.session.requester if first.is_report and first.session else first.sender
-    if tool.machine:
-        _check_machine(tx, tool.machine, first.space, requester, triggers)
+    if machine:
+        _check_machine(tx, machine, first.space, requester, triggers)
     session = Session(
         space=first.space,
         requester=requester,
-        brief=tool.brief,
+        brief=brief,
         speculative=not (asking or vouched),
         began_speculative=not (asking or vouched),
-        machine=tx.get(Machine, tool.machine) if tool.machine else placement.least_loaded(tx),
+        machine=tx.get(Machine, machine) if machine else placement.least_loaded(tx),
         state="queued",
         rounds=rounds,
         judged_at=tx.now,

@@ -8,6 +8,7 @@ from sqlalchemy import Select, select, update
 from nightdesk.router.decide import batch as batches
 from nightdesk.router.decide.batch import Batch
 from nightdesk.router.decide.decision import Decision, Found, end_without_model
+from nightdesk.router.decide.tools import TOOLS
 from nightdesk.shared.base import metrics
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.db.database import Tx
@@ -73,7 +74,7 @@ def commit(tx: Tx, owner: Owner, batch: Batch, answer: Answer, settings: Setting
     budgets.settle(tx, batch.usage, answer.reply)
     model_retries.resume(tx, owner)
     calls = answer.reply.calls
-    results = Decision(tx, owner.space, batch.triggers, settings, found).carry_out(calls, settings.router.batch_seconds)
+    results = Decision(tx, owner.space, batch.triggers, found or {}).carry_out(TOOLS, calls, settings)
     tx.after_commit(metrics.BATCH_SIZE.observe, len(batch.triggers))
     for trigger in (tx.get_one(Trigger, number) for number in batch.triggers):
         trigger.decided_in, trigger.failures = step.id, 0

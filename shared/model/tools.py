@@ -1,13 +1,15 @@
-"""Tools as typed objects: one class gives a tool's definition and parses its calls."""
+"""Tools as typed objects: one class gives a tool's definition, parses its calls and carries them out."""
 
 import inspect
 import json
-import re
-from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
+from abc import abstractmethod
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_snake
 
 from nightdesk.shared.base.errors import describe_invalid
+from nightdesk.shared.db.database import Tx
 from nightdesk.shared.model import loose_arguments
 from nightdesk.shared.model.replies import Call
 from nightdesk.shared.settings.main import Settings
@@ -28,6 +30,8 @@ def _not_blank(text: str) -> str:
 
 
 Text = Annotated[str, AfterValidator(_not_blank)]
+Caller = TypeVar("Caller")
+Result = TypeVar("Result")
 
 
 class Tool(BaseModel):
@@ -39,6 +43,17 @@ class Tool(BaseModel):
     def is_offered(cls, settings: Settings) -> bool:
         """Return whether models are told of this tool. One that can't work in this service should cost no tokens."""
         return True
+
+
+class Action(Tool, Generic[Caller, Result]):
+    """A tool that carries itself out. The Worker, the Router and idle thinking each have their own `Caller`."""
+
+    @abstractmethod
+    def carry_out(self, tx: Tx, caller: Caller, settings: Settings, /) -> Result:
+        """Carry out the call and return its result. To refuse, raise ToolError before changing anything."""
+
+
+# The Worker and the Router both have the tools below, and each adds its own `carry_out`.
 
 
 class Share(Tool):
@@ -94,24 +109,24 @@ T = TypeVar("T", bound=Tool)
 
 
 class Toolbox(Generic[T]):
-    def __init__(self, union: object) -> None:
-        self._tools: dict[str, type[T]] = {
-            re.sub("(?<=.)([A-Z])", r"_\1", tool.__name__).lower(): tool for tool in get_args(union)
-        }
-        self.definitions = [_define(name, tool) for name, tool in self._tools.items()]
+    """One role's tools. A tool's name is that of its class, in snake case."""
+
+    def __init__(self, *tools: type[T]) -> None:
+        self.classes = {to_snake(tool.__name__): tool for tool in tools}
+        self.definitions = [_define(name, tool) for name, tool in self.classes.items()]
         self._schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in self.definitions}
 
     def offered(self, settings: Settings) -> list[dict[str, Any]]:
-        return [tool for tool in self.definitions if self._tools[tool["function"]["name"]].is_offered(settings)]
+        return [tool for tool in self.definitions if self.classes[tool["function"]["name"]].is_offered(settings)]
 
     def parse(self, call: Call) -> T:
         if call.error:
             raise ToolError(call.error)
-        if call.name not in self._tools:  # a stored call, of a tool that an upgrade has taken away
+        if call.name not in self.classes:  # a stored call, of a tool that an upgrade has taken away
             raise ToolError(f"there is no tool {call.name}.")
         arguments = loose_arguments.mend(json.loads(call.arguments), self._schemas[call.name])
         try:
-            return self._tools[call.name].model_validate_json(json.dumps(arguments))
+            return self.classes[call.name].model_validate_json(json.dumps(arguments))
         except ValidationError as error:
             raise ToolError(describe_invalid(error.errors(), "no such argument")) from None
 
@@ -124,8 +139,5 @@ def _define(name: str, tool: type[Tool]) -> dict[str, Any]:
         flat = field | field.get("anyOf", [{}])[0]
         properties[key] = {word: flat[word] for word in ("type", "enum", "items", "description") if word in flat}
     parameters = {"type": "object", "properties": properties, "required": schema.get("required", [])}
-    description = " ".join(inspect.cleandoc(tool.__doc__ or "").split())
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
+    description = " ".join((inspect.getdoc(tool) or "").split())
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}

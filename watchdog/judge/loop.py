@@ -27,7 +27,7 @@ CONTEXT_TOKENS = 16_000
 SLOTS = 4
 _AT_ONCE = 8
 
-TOOLS: Toolbox[Verdict] = Toolbox(tuple[Verdict])
+TOOLS = Toolbox(Verdict)
 
 
 def prompt() -> Prompt:

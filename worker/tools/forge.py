@@ -10,10 +10,10 @@ from nightdesk.shared.domain.work import jobs, pulls
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings import repositories
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.act import Act
+from nightdesk.worker.tools.base import WorkerTool
 
 
-class InRepository(Act):
+class InRepository(WorkerTool):
     repository: str
 
     @classmethod
@@ -33,7 +33,7 @@ class Checkout(InRepository):
 
     ref: str | None = Field(None, max_length=200, description="A branch, or #12 for a pull request.")
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         _check_sandbox(tx, session)
         return jobs.create_service_job(tx, session, self.operation("checkout", session, settings))
 
@@ -44,7 +44,7 @@ class OpenPullRequest(InRepository):
     title: Text | None = Field(None, max_length=200, description="Needed the first time.")
     body: str | None = Field(None, max_length=30_000)
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         _check_sandbox(tx, session)
         if session.parent_id:
             raise ToolError("a fork opens no pull request. Attach a patch to your report.")
@@ -64,11 +64,8 @@ class CiLog(InRepository):
     job: str | None = Field(None, max_length=300, coerce_numbers_to_str=True, description="A failed job's id or name.")
     line: int | None = Field(None, ge=1, lt=2**31, description="The page's first line.")
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         return jobs.create_service_job(tx, session, self.operation("ci_log", session, settings))
-
-
-TOOLS = Checkout | OpenPullRequest | CiLog
 
 
 def _check_sandbox(tx: Tx, session: Session) -> None:

@@ -14,7 +14,7 @@ from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
-from nightdesk.worker.tools.act import Act
+from nightdesk.worker.tools.base import WorkerTool
 
 _ROLE = (
     "You are a fork. Your report goes to your parent, and to no person; attach any file that it needs, such as a "
@@ -22,7 +22,7 @@ _ROLE = (
 )
 
 
-class Fork(Act):
+class Fork(WorkerTool):
     """Start a child Worker on a separate part of a large task, in a copy of your workspace. Its result comes as an
     event, and `stop` takes its id."""
 
@@ -33,7 +33,7 @@ class Fork(Act):
     def is_offered(cls, settings: Settings) -> bool:
         return settings.worker.fork_depth > 0
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> str:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         ancestors, limits = _lineage(session), settings.worker
         if len(ancestors) > limits.fork_depth:
             raise ToolError("forks may go no deeper. Do this part yourself.")

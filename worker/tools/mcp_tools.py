@@ -1,26 +1,26 @@
 """The two tools that reach every MCP server, so that a server's own tools cost no tokens until they are asked for."""
 
 import json
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field
 from pydantic_core import from_json
 
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Job, Session
+from nightdesk.shared.db.schema import Approval, Job, Session
 from nightdesk.shared.domain.team import mcp_grants, placement
 from nightdesk.shared.domain.work import jobs
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.act import Act
+from nightdesk.worker.tools.base import WorkerTool
 
 MOST_OPEN = 8  # calls of one session
 _MOST_CHARS = 1_000_000
 _TOOL_NAME = r"^[^\x00-\x1f]{1,200}$"
 
 
-class OnServer(Act):
-    wait_seconds: ClassVar[float] = 5
+class OnServer(WorkerTool):
+    wait_seconds = 5
 
     server: str
 
@@ -43,18 +43,20 @@ class McpTools(OnServer):
 
     tool: str | None = Field(None, pattern=_TOOL_NAME, description="Only this one.")
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         return self.service_job(tx, session, settings, None, only=self.tool)
 
 
 class McpCall(OnServer):
     """Call one of those tools. A slow call answers `Started`."""
 
+    blocks_finish = True
+
     tool: str = Field(pattern=_TOOL_NAME)
     # Offered as text, since some providers refuse an object whose properties are not named.
     arguments: str | dict[str, Any] | None = Field(None, description="A JSON object.")
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         text = json.dumps(self.arguments) if isinstance(self.arguments, dict) else self.arguments or "{}"
         if len(text) > _MOST_CHARS:
             raise ToolError(f"`arguments` is over the limit of {_MOST_CHARS:,} characters.")
@@ -66,5 +68,8 @@ class McpCall(OnServer):
             raise ToolError('`arguments` must be a JSON object, such as {"query": "text"}.')
         return self.service_job(tx, session, settings, self.tool, arguments=text)
 
-
-TOOLS = McpTools | McpCall
+    def still_running(self, tx: Tx, session: Session, job: Job) -> str:
+        started = super().still_running(tx, session, job)
+        if asked := tx.first(Approval, job_id=job.id, kind="tool", state="pending"):
+            started += f"\nIt waits for {asked.approver} to approve {asked.ref}. Don't call it again."
+        return started

@@ -6,18 +6,18 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session, Trigger
 from nightdesk.shared.domain.team import lists, memories
-from nightdesk.shared.domain.work import jobs
+from nightdesk.shared.domain.work import jobs, pulls
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.act import Act
+from nightdesk.worker.tools.base import WorkerTool
 
 
-class Recall(tools.Recall, Act):
-    __doc__ = tools.Recall.__doc__
-
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
+class Recall(tools.Recall, WorkerTool):
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
         """Open a list at once. A search is a service job, so that it does not hold the store's write lock."""
+        if pulls.is_private_follower(session):
+            raise ToolError("you answer a pull request's readers, so this space's history is closed to you.")
         if page := lists.page(tx, session.space, self, settings):
             return page
         return jobs.create_service_job(
@@ -25,18 +25,16 @@ class Recall(tools.Recall, Act):
         )
 
 
-class Remember(tools.Remember, Act):
-    __doc__ = tools.Remember.__doc__
-
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> str:
+class Remember(tools.Remember, WorkerTool):
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         person = _asker(tx, session)
-        return memories.line(memories.remember(tx, self, session.space, source=session.ref, person=person))
+        return memories.line(
+            memories.remember(tx, self.kind, self.text, session.space, source=session.ref, person=person)
+        )
 
 
-class Forget(tools.Forget, Act):
-    __doc__ = tools.Forget.__doc__
-
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> str:
+class Forget(tools.Forget, WorkerTool):
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         _asker(tx, session)
         memories.forget(tx, memory := memories.own(tx, self.memory, session.space))
         return memories.line(memory)
@@ -52,6 +50,3 @@ def _asker(tx: Tx, session: Session) -> str:
             "only work that a member asked for, in their own words and away from outsiders, changes memory."
         )
     return request.sender
-
-
-TOOLS = Recall | Remember | Forget

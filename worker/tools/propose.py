@@ -8,10 +8,10 @@ from nightdesk.shared.db.schema import Approval, Job, Session
 from nightdesk.shared.domain.work import approvals, jobs
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.act import Act
+from nightdesk.worker.tools.base import WorkerTool
 
 
-class Propose(Act):
+class Propose(WorkerTool):
     """Change your own rules, prompts, skills or thinkers. With no title, puts a fresh copy in ~/mind. Edit that, then
     call with a title to ask the team's approval."""
 
@@ -21,7 +21,7 @@ class Propose(Act):
     def is_offered(cls, settings: Settings) -> bool:
         return settings.worker.propose
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> Job:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         if not settings.worker.propose or session.space != spaces.TEAM:
             raise ToolError("changes can be proposed only in the team's space, and only with worker.propose set.")
         if session.parent_id or session.silent:

@@ -17,7 +17,7 @@ from nightdesk.shared.domain.team.skill_format import Skill as Stored
 from nightdesk.shared.domain.work import jobs
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.act import Act, check_machine
+from nightdesk.worker.tools.base import WorkerTool, check_machine, start_job
 
 _LISTED_CHARS = 2000
 _UNPACK = """\
@@ -29,12 +29,12 @@ echo "The skill's files, with these instructions as SKILL.md, are in ~/skills/$n
 """
 
 
-class Skill(Act):
+class Skill(WorkerTool):
     """Load one of the `skills`: its instructions and files. Do so before work that it describes."""
 
     name: str = Field(max_length=200)
 
-    def begin(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
         skill = self._find(tx, session)
         if len(skill.members) == 1:
             return skill.instructions or skill.description
@@ -43,7 +43,7 @@ class Skill(Act):
         file = File(space=session.space, session_id=session.id, name="skill.tar", size=len(content), content=content)
         jobs.create(tx, session, {"type": "put", "path": f"~/{path}", "file": tx.insert(file).id, "temporary": True})
         command = f'name={shlex.quote(skill.name)} archive="$HOME/{path}"\n{_UNPACK}'
-        return jobs.create(tx, session, frames.to_json(frames.Command(command, 600)))
+        return start_job(tx, session, frames.Command(command, 600))
 
     def conclude(self, tx: Tx, session: Session, job: Job) -> str:
         skill, said = self._find(tx, session), job.output.strip()

@@ -64,7 +64,7 @@ def _commit(tx: Tx, owner: Owner, events: str, reply: metered.Outcome | None, se
         steps.record_reply(tx, owner, events, reply, None)
         for call in reply.calls:
             try:
-                result = acts.carry_out(tx, acts.TOOLS.parse(call), settings)
+                result = acts.TOOLS.parse(call).carry_out(tx, owner, settings)
             except ToolError as error:
                 result = error.result
             steps.record_result(tx, owner, call, result)

@@ -39,16 +39,15 @@ def record_reply(tx: Tx, owner: Owner, events: str, reply: Reply, rebuilt: Windo
     return append(tx, owner, "reply", owner.queue, data.pop("text"), **data)
 
 
-def record_result(tx: Tx, owner: Owner, call: Call, content: str) -> None:
+def record_result(tx: Tx, owner: Owner, call: Call, content: str, **data: object) -> None:
     """Record a call's result. Results must be recorded in the order of their calls, which is what pairs them."""
-    append(tx, owner, "result", call.name, content)
+    append(tx, owner, "result", call.name, content, **data)
 
 
-def last_calls(tx: Tx, owner: Owner) -> tuple[list[Call], list[str]]:
+def last_calls(tx: Tx, owner: Owner) -> tuple[list[Call], list[Step]]:
     """Return the latest reply's calls, and the results that they have so far."""
     for reply in tx.copies(Step, owner_id=owner.id, type="reply", newest=True, limit=1):
-        results = tx.copies(Step, owner_id=owner.id, type="result", after=reply.id)
-        return calls_of(reply.data), [result.content for result in results]
+        return calls_of(reply.data), tx.copies(Step, owner_id=owner.id, type="result", after=reply.id)
     return [], []
 
 

@@ -14,7 +14,6 @@ from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import Event, clean, headline, json_line, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Memory, MemoryKind, Trigger
-from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
 
 LONGEST = 500  # characters
@@ -75,9 +74,9 @@ def forget(tx: Tx, memory: Memory) -> None:
     memory.text, memory.forgotten, memory.updated_at = "", True, tx.now
 
 
-def remember(tx: Tx, tool: tools.Remember, space: str, *, source: str, person: str) -> Memory:
+def remember(tx: Tx, kind: MemoryKind, text: str, space: str, *, source: str, person: str) -> Memory:
     try:
-        return add(tx, space, tool.kind, tool.text, source=source, person=person)
+        return add(tx, space, kind, text, source=source, person=person)
     except UserError as error:
         raise ToolError(str(error)) from None
 

@@ -7,6 +7,7 @@ import pytest
 
 from nightdesk.bench.model import call
 from nightdesk.router.decide import state as router
+from nightdesk.router.decide import tools as router_tools
 from nightdesk.router.search import originals
 from nightdesk.shared.db.schema import Step, Thread, Trigger
 from nightdesk.shared.domain.team import lists, memories, schedules
@@ -53,7 +54,7 @@ def test_the_router_sees_all_or_is_told_how_to(world, name, kind, add, count):
     assert sum(line["kind"] == kind for line in shown) + sum(sign["count"] for sign in signs) == count
     assert bool(signs) == (count > 12)
     for sign in signs:
-        found = {tools.Recall(**sign["recall"]): "looked up"}
+        found = {router_tools.Recall(**sign["recall"]): "looked up"}
         world.in_turn(
             lease, router.commit, world.turns[lease], world.answer([("recall", sign["recall"])]), SETTINGS, found
         )

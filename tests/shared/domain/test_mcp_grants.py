@@ -93,7 +93,7 @@ def begin(tx, arguments, server="shared", settings=SETTINGS):
         session.speculative = session.began_speculative = False
         tx.insert(session)
     tool = TOOLS.parse(Call("c1", "mcp_call", json.dumps({"server": server, "tool": "t", "arguments": arguments})))
-    job = tool.begin(tx, session, settings)
+    job = tool.carry_out(tx, session, settings)
     job.announce = True
     return job
 

@@ -1,0 +1,47 @@
+"""The base class of the Worker's tools."""
+
+from typing import ClassVar
+
+from nightdesk.daemon.protocol import frames
+from nightdesk.shared.base.text import json_line
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Job, Session
+from nightdesk.shared.domain.team import placement
+from nightdesk.shared.domain.work import jobs
+from nightdesk.shared.model.tools import Action, ToolError
+
+
+class WorkerTool(Action[Session, str | Job]):
+    """`carry_out` returns the result, or a job to await. If that is slow, its result comes later as an event."""
+
+    wait_seconds: ClassVar[float] = 60  # file operations are quick, but a session's first job waits for its workspace
+    yields_to_messages: ClassVar[bool] = False  # a new message ends the wait
+    blocks_finish: ClassVar[bool] = False  # if its job outlasts the wait, the same reply may not finish
+
+    def conclude(self, tx: Tx, session: Session, job: Job) -> str:
+        """Return the result of a job that ended in time."""
+        if job.state != "exited":
+            return json_line(jobs.event(job))
+        if not job.succeeded:
+            raise ToolError(job.output)
+        return job.output
+
+    def still_running(self, tx: Tx, session: Session, job: Job) -> str:
+        """Return the result of a job that is still open when the wait ends."""
+        job.announce = True
+        return f"{job.ref} has been told to stop; an event will confirm it." if job.stopping else f"Started {job.ref}"
+
+    def afterwards(self, tx: Tx, session: Session, job: Job | None) -> bool:
+        """Act once the result is recorded. Return True if that has closed the reply's remaining calls."""
+        return False
+
+
+def start_job(tx: Tx, session: Session, operation: frames.Operation) -> Job:
+    """Open a job on the session's machine."""
+    check_machine(session)
+    return jobs.create(tx, session, frames.to_json(operation))
+
+
+def check_machine(session: Session) -> None:
+    if (machine := session.machine) and not placement.may_use(machine, session.space, session.requester):
+        raise ToolError(f"the machine {machine.id} has been revoked, so nothing more can run. Finish, and say so.")

@@ -1,0 +1,135 @@
+"""The tools by which a Worker reaches people: reports, shares and schedules."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from nightdesk.daemon.protocol import frames
+from nightdesk.shared.base import spaces
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Job, Session, Trigger
+from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.team import schedules
+from nightdesk.shared.domain.work import approvals, inbox, jobs, pulls, sessions
+from nightdesk.shared.model import tools
+from nightdesk.shared.model.tools import Text, ToolError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
+from nightdesk.worker.tools.base import WorkerTool, start_job
+
+_FILES = "Paths of files to attach, 20 MB in all."
+
+
+class Reporting(WorkerTool):
+    """A tool that may first have to fetch files from the machine."""
+
+    def still_running(self, tx: Tx, session: Session, job: Job) -> str:
+        jobs.stop(tx, job)
+        raise _not_attached("the machine did not answer in time.")
+
+
+class Report(Reporting):
+    """Tell the requester something before you are finished, or ask them a question."""
+
+    text: Text
+    wait: bool | None = Field(False, description="True for a question: you rest until someone answers.")
+    files: list[str] | None = Field(None, max_length=20, description=_FILES)
+
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
+        _check_heard(session, by_person=bool(self.wait))
+        return start_job(tx, session, frames.Fetch(self.files)) if self.files else self.conclude(tx, session, None)
+
+    def conclude(self, tx: Tx, session: Session, job: Job | None) -> str:
+        sessions.report(tx, session, "question" if self.wait else "progress", self.text, _fetched(job))
+        if not self.wait:
+            return "Reported."
+        session.question, session.asked_at, session.continues = self.text, tx.now, False
+        session.remind_at, session.reminded = None, False
+        return "Asked. The answer will come as an event."
+
+
+class Finish(Reporting):
+    """End the task with your final report. Jobs that are still running are stopped."""
+
+    outcome: Literal["done", "failed"]
+    text: Text
+    files: list[str] | None = Field(None, max_length=20, description=_FILES)
+
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
+        if any("running" in result.data for result in steps.last_calls(tx, owners.SESSION.of(tx, session))[1]):
+            raise ToolError("a command in this reply is still running. See its result, then finish.")
+        return start_job(tx, session, frames.Fetch(self.files)) if self.files else "Finished."
+
+    def conclude(self, tx: Tx, session: Session, job: Job) -> str:
+        _fetched(job)
+        return "Finished."
+
+    def afterwards(self, tx: Tx, session: Session, job: Job | None) -> bool:
+        sessions.finish(tx, session, self.outcome, self.text, _fetched(job))
+        return True
+
+
+class HandBack(WorkerTool):
+    """Return triggers that are not about your task to the Router."""
+
+    triggers: list[str] = Field(min_length=1)
+
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
+        triggers = []
+        for ref in dict.fromkeys(self.triggers):
+            trigger = tx.find(Trigger, ref)
+            yours = trigger and trigger.session_id == session.id and trigger.state in ("forwarded", "dispatched")
+            if not trigger or not yours or trigger.is_report:
+                raise ToolError(f"{ref} is not a message that you were given.")
+            if pulls.on_thread(session, trigger.thread):
+                raise ToolError(f"{ref} is about your own pull request, so nobody else can take it.")
+            if trigger.handed_back:
+                raise ToolError(f"{ref} has been handed back before, and the Router chose you. Answer it yourself.")
+            triggers.append(trigger)
+        for trigger in triggers:
+            inbox.hand_back(tx, session, trigger)
+        return "Handed back."
+
+
+class Share(tools.Share, WorkerTool):
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
+        _check_heard(session)
+        approval = approvals.ask_to_share(tx, self, session.audience[0], session.requester, session)
+        session.continues, session.owed = False, []
+        return f"{session.requester} has been asked, as {approval.ref}. Their decision will come as an event."
+
+
+class Schedule(tools.Schedule, WorkerTool):
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
+        _check_may_schedule(session)
+        schedules.check_asked_by_person(tx, session)
+        return schedules.add(tx, self, session.audience[0], session.requester, settings.zone)
+
+
+class Unschedule(tools.Unschedule, WorkerTool):
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
+        _check_may_schedule(session)
+        return schedules.cancel(tx, self.schedule, session.space)
+
+
+def _check_heard(session: Session, *, by_person: bool = True) -> None:
+    if by_person and session.parent_id:
+        raise ToolError("a fork reaches no person. Finish, and tell your parent what is needed.")
+    if session.silent:
+        raise ToolError("nobody asked for this work, so nobody hears of it until you finish as done.")
+
+
+def _check_may_schedule(session: Session) -> None:
+    _check_heard(session)
+    if spaces.is_public(session.space) or session.speculative:
+        raise ToolError("only work that a member asked for, away from outsiders, can change schedules.")
+
+
+def _fetched(job: Job | None) -> list[int]:
+    if job and not job.succeeded:
+        raise _not_attached(job.output)
+    return job.files if job else []
+
+
+def _not_attached(cause: str) -> ToolError:
+    return ToolError(f"nothing was reported, because the files could not be attached: {cause}")
