@@ -17,7 +17,7 @@ from nightdesk.worker.tools.catalog import TOOLS
 
 def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float | None:
     """Carry out the open calls. Return the seconds left to wait if one of them awaits a job."""
-    if session.following and any(job.operation.get("first") for job in jobs.running(tx, session)):
+    if session.following and any(getattr(job.operation, "first", False) for job in jobs.running(tx, session)):
         session.state = "waiting"  # a follower begins once its branch is checked out
         owners.park(tx, owner)
         return None

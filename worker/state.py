@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import headline, steer_event
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Owner, Session
 from nightdesk.shared.domain.calls import model_retries
@@ -201,7 +202,7 @@ def _consume(tx: Tx, session: Session, item: InboxItem) -> None:
     item.unread = False
     if item.trigger and not (session.machine and session.machine.revoked):
         for path, file in inbox.attachments(tx, item.trigger).items():  # ahead of any job that could read them
-            jobs.create(tx, session, {"type": "put", "path": path, "file": file})
+            jobs.create(tx, session, operations.Put(path=path, file=file))
     addressed = item.kind == "trigger" and item.trigger is not None and item.trigger.addressed
     if item.trigger_id and addressed:
         session.owed = [*session.owed, item.trigger_id]

@@ -135,7 +135,8 @@ def _trajectory(tx: Tx, name: str) -> tuple[str, Any]:
     found = {"owner": _last(tx, Owner, 1, Owner.id == name)[0], "steps": steps}
     if session := tx.find(Session, name):
         found["session"] = _last(tx, Session, 1, Session.id == session.id)[0]
-        found["jobs"] = _last(tx, Job, _JOBS, Job.session_id == session.id)
+        jobs = _last(tx, Job, _JOBS, Job.session_id == session.id)
+        found["jobs"] = [job | {"operation": vars(job["operation"])} for job in jobs]
         found["connections"] = _last(tx, Connection, _JOBS, Connection.session_id == session.id)
     about = f"{counted(len(steps), 'step')} of {name}, in {owner.space}: what people wrote, commands, output, hosts"
     return about, found

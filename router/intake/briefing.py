@@ -2,6 +2,7 @@
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Pull, Session
 from nightdesk.shared.domain.team import grants, mcp_grants, placement, skills
@@ -26,7 +27,7 @@ def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
     brief = {key: value for key, value in brief.items() if key not in ("requester", "speculative")}
     for event in (brief, *rest, *skills.events(tx, session.space), about):
         inbox.put(tx, session, "task", event)
-    checkout = {"type": "checkout", "source": pull.source, "repository": pull.repository, "ref": None, "first": True}
+    checkout = operations.Checkout(source=pull.source, repository=pull.repository, ref=None, first=True)
     jobs.create_service_job(tx, session, checkout).announce = True
 
 

@@ -75,9 +75,9 @@ def with_refusals(tx: Tx, result: Result) -> Result:
     Among the steps of service jobs only a checkout's get this, since the Worker reads no others.
     """
     job = tx.find(Job, result.job.partition("-")[0])
-    if not job or (job.step_of and tx.get_one(Job, job.step_of).operation["type"] != "checkout"):
+    if not job or (job.step_of and tx.get_one(Job, job.step_of).operation.type != "checkout"):
         return result
-    reasons = [*result.refusals, *(_asked_meanwhile(tx, job) if job.operation["type"] == "command" else ())]
+    reasons = [*result.refusals, *(_asked_meanwhile(tx, job) if job.operation.type == "command" else ())]
     if not (told := [reason for reason in dict.fromkeys(reasons) if reason not in result.output][-_TOLD:]):
         return result
     notes = "".join(f"\n{REFUSAL.format(headline(reason, 600))}" for reason in told)

@@ -10,6 +10,7 @@ from nightdesk.router.machines import connections
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.host_patterns import checked, matches
 from nightdesk.shared.base.text import clip
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Job, Session, Trigger
 from nightdesk.shared.domain.team import grants
@@ -151,13 +152,11 @@ def _commands(tx: Tx, sessions: list[int]) -> str:
 
 
 def _shown(job: Job) -> str | None:
-    operation = job.operation
-    if server := operation.get("serves"):
-        return f"$ {clip(operation['as'][0], _COMMAND_CHARS)}  # the MCP server {server}"
-    if job.step_of:
-        return None
-    if operation["type"] == "command":
-        return f"$ {clip(operation.get('command', ''), _COMMAND_CHARS)}"
-    if operation["type"] == "page":
-        return f"fetch {clip(operation.get('url', ''), _COMMAND_CHARS)}"
-    return f"({operation['type']})" if job.by_service and operation["type"] != "mcp" else None
+    match job.operation:
+        case operations.Command() as server if server.serves:
+            return f"$ {clip(server.started_as[0], _COMMAND_CHARS)}  # the MCP server {server.serves}"
+        case operations.Command(command=command) if not job.step_of:
+            return f"$ {clip(command, _COMMAND_CHARS)}"
+        case operations.Page(url=url):
+            return f"fetch {clip(url, _COMMAND_CHARS)}"
+    return f"({job.operation.type})" if job.by_service and job.operation.type != "mcp" else None

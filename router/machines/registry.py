@@ -15,6 +15,7 @@ from nightdesk.router.access import masking
 from nightdesk.router.access.vault import Vault
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clean, clip, headline
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, File, Job, Machine, Session
 from nightdesk.shared.domain.work import approvals, jobs, messages
@@ -115,22 +116,26 @@ def _frame(tx: Tx, job: Job, vault: Vault, variables: Mapping[str, str]) -> Run 
     plain = {} if run.public or (session.machine and session.machine.owner) else variables
     return replace(
         run,
-        secrets=vault.environment(tx, session) if job.operation["type"] == "command" else {},
+        secrets=vault.environment(tx, session) if job.operation.type == "command" else {},
         variables={**plain, **vault.placeholders(tx, session)},  # any job may be the one that runs the setup
         authority=vault.authority.certificate,
     )
 
 
 def _operation(tx: Tx, job: Job) -> protocol.Operation:
-    if job.operation["type"] in ("put", "part"):
-        content = base64.b64encode(tx.get_one(File, job.operation["file"]).content).decode()
-        if job.operation["type"] == "part":
-            return protocol.Part(job.operation["checkout"], job.operation["number"], content)
-        return protocol.Write(job.operation["path"], content, base64=True)
-    if job.operation["type"] != "restore":
-        return protocol.operation_from_json(job.operation)
-    patch = tx.get_one(File, job.operation["file"]).content if job.operation["file"] else b""
-    return protocol.Restore(base64.b64encode(patch).decode())
+    """Return the job's operation as a machine takes it, with the contents of a stored file in place of its id."""
+
+    def content(file: int | None) -> str:
+        return base64.b64encode(tx.get_one(File, file).content).decode() if file else ""
+
+    match job.operation:
+        case operations.Put(path=path, file=file):
+            return protocol.Write(path, content(file), base64=True)
+        case operations.Part(checkout=checkout, number=number, file=file):
+            return protocol.Part(Id(checkout), number, content(file))
+        case operations.Restore(file=patch):
+            return protocol.Restore(content(patch))
+    return protocol.operation_from_json(vars(job.operation))
 
 
 def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
@@ -141,7 +146,7 @@ def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
         raise ProtocolError(f"result.files has more than {_MOST_FILES} files")
     if any(number and abs(number) >= 2**31 for number in (result.exit_code, result.signal)):
         raise ProtocolError("result.exit_code or result.signal is out of range")
-    if job.operation.get("purged"):  # while it ran
+    if job.operation.purged:  # while it ran
         result = replace(result, output="", files={})
     job.state, job.exit_code, job.signal = result.state, result.exit_code, result.signal
     job.output, job.truncated = clip(result.output, protocol.MAX_OUTPUT_CHARS), result.truncated
@@ -158,9 +163,9 @@ def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
 def asking(tx: Tx, name: str, frame: Asking) -> None:
     """Tell the requester, once, that their machine is waiting for them. The words are ours, not the machine's."""
     if (job := _own_open_job(tx, name, frame.job)) and not job.session.speculative:
-        job.asked, operation = True, job.operation
+        job.asked, operation = True, vars(job.operation)
         subject = operation.get("command") or operation.get("path") or ", ".join(operation.get("paths", []))
-        verb = {"command": "run", "put": "save"}.get(operation["type"], operation["type"])
+        verb = {"command": "run", "put": "save"}.get(job.operation.type, job.operation.type)
         if tx.get_one(Machine, name).trusts_server:
             details = [f"{key}: {operation[key]}" for key in ("content", "old", "new") if key in operation]
             approvals.ask_to_run(tx, job, f"{verb} this on {name}", "\n".join([subject, *details]))

@@ -1,7 +1,7 @@
 """Runs service jobs' turns. One parks while a step runs on the machine, and may be repeated after a crash."""
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS
 from nightdesk.router.access import masking
@@ -9,15 +9,16 @@ from nightdesk.router.access.vault import Vault
 from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
 from nightdesk.router.search import recall
 from nightdesk.router.service_jobs import page
-from nightdesk.router.service_jobs.base import ServiceJob
+from nightdesk.router.service_jobs.base import Runners, ServiceJob
 from nightdesk.router.service_jobs.forge import checkout, publish
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import clip, headline
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Job, Owner, Pull
+from nightdesk.shared.db.schema import Job, Owner
 from nightdesk.shared.domain.work import jobs, sessions
 from nightdesk.shared.model.tools import Recall, ToolError
 from nightdesk.shared.turns import owners
@@ -30,49 +31,39 @@ _ATTEMPTS = 8
 
 
 async def _ci_log(service_job: ServiceJob) -> str:
-    asked = service_job.job.operation
-    forge = service_job.forge(asked["source"])
-    return await forge.ci_log(asked["repository"], asked["run"], asked.get("job"), asked.get("line"))
+    asked = operations.CiLog.of(service_job.job)
+    return await service_job.forge(asked.source).ci_log(asked.repository, asked.run, asked.job, asked.line)
 
 
-# Each returns its result, or None if it has ended or waits for a step.
-Kinds = dict[str, Callable[[ServiceJob], Awaitable[str | None]]]
+async def _recall(service_job: ServiceJob) -> str:
+    asked = operations.Recall.of(service_job.job)
+    return await recall.answer(service_job.turn.store, asked.space, Recall.model_validate(asked.arguments))
 
 
-async def recall_job(service_job: ServiceJob) -> str:
-    operation = service_job.job.operation
-    try:
-        return await recall.answer(
-            service_job.turn.store, operation["space"], Recall.model_validate(operation["arguments"])
-        )
-    except ToolError as error:
-        raise ServiceJobError(str(error)) from None
-
-
-_KINDS: Kinds = {
+_RUNNERS: Runners = {
     "checkout": checkout.run,
     "propose": publish.propose,
     "publish": publish.publish,
     "ci_log": _ci_log,
     "page": page.run,
-    "recall": recall_job,
+    "recall": _recall,
 }
 
 
 class ServiceJobLoop:
     queue: Queue = "errand"
 
-    def __init__(self, forges: Mapping[str, Forge], vault: Vault, more: Kinds) -> None:
-        self._forges, self._vault, self._kinds = forges, vault, _KINDS | more
+    def __init__(self, forges: Mapping[str, Forge], vault: Vault, more: Runners) -> None:
+        self._forges, self._vault, self._runners = forges, vault, _RUNNERS | more
 
     async def run(self, turn: Turn) -> None:
         if not (found := await turn.write(_next)):
             return
         service_job = ServiceJob(turn, *found, self._forges, self._vault)
         try:
-            if (result := await self._kinds[service_job.job.operation["type"]](service_job)) is not None:
+            if (result := await self._runners[service_job.job.operation.type](service_job)) is not None:
                 await turn.write(self._end, result, 0)
-        except ServiceJobError as error:
+        except (ServiceJobError, ToolError) as error:
             await turn.write(self._end, str(error), 1)
         except ChannelError as error:
             await turn.write(self._failed, error)
@@ -84,23 +75,23 @@ class ServiceJobLoop:
         output = masking.mask(clip(output, MAX_OUTPUT_CHARS), self._vault.to_mask(tx, owner.space))
         job = owners.SERVICE_JOB.subject(tx, owner)
         jobs.end_service_job(tx, job, "exited", output, exit_code)
-        if exit_code and "approved" in job.operation and job.session.following:  # it has given its last report
+        if exit_code and job.session.following and (pull := jobs.approved_pull(tx, job)):  # after its last report
             cause = "." if spaces.is_public(owner.space) else f": {headline(output, 300)}"
-            act = "pushed to" if tx.get_one(Pull, job.operation["approved"]).number else "opened"
+            act = "pushed to" if pull.number else "opened"
             sessions.notify(tx, job.session, f"The approved pull request could not be {act}{cause}")
 
     def _failed(self, tx: Tx, owner: Owner, error: ChannelError) -> None:
         owner.failures += 1
         job, refused = owners.SERVICE_JOB.subject(tx, owner), isinstance(error, CredentialsError)
-        if refused and job.operation["type"] == "publish":  # no model is left to ask again
-            if not job.operation.get("told"):
+        if refused and isinstance(job.operation, operations.Publish):  # no model is left to ask again
+            if not job.operation.told:
                 cause = "." if spaces.is_public(owner.space) else f": {error}"
                 sessions.notify(tx, job.session, f"The pull request waits for the forge to accept my token{cause}")
-                job.operation = job.operation | {"told": True}
+                job.operation = job.operation.changed(told=True)
             owners.back_off(tx, owner, backoff(min(owner.failures, _ATTEMPTS), 60))
         elif error.permanent or owner.failures >= (2 if refused else _ATTEMPTS):  # an App gets a new token by itself
             # A public session can tell outsiders what it reads, so it learns only what was wrong with its own request.
-            its_own = error.permanent and not refused and job.operation["type"] in ("checkout", "ci_log")
+            its_own = error.permanent and not refused and job.operation.type in ("checkout", "ci_log")
             log.warning("%s failed: %s", job.ref, error)
             cause = str(error) if its_own or not spaces.is_public(owner.space) else "the operator's log has the cause."
             self._end(tx, owner, f"The forge failed: {cause}", 1)

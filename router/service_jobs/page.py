@@ -6,11 +6,11 @@ A repeat converts the same download again. The download is a job, and so starts 
 import asyncio
 import hashlib
 from dataclasses import dataclass
-from typing import Any
 
 from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, script, take_steps
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Owner
 
@@ -72,7 +72,7 @@ class Download:
         return "" if self.code == "0" else f"curl failed: {self.error or self.code}"
 
 
-def download(url: str, offset: int, seconds: int = SECONDS) -> dict[str, Any]:
+def download(url: str, offset: int, seconds: int = SECONDS) -> operations.Command:
     """Return the command that downloads a page. A later offset reuses the first copy, in case the page changes."""
     return script(_DOWNLOAD, url=url, key=_key(url), offset=str(offset), seconds=str(seconds))
 
@@ -80,7 +80,8 @@ def download(url: str, offset: int, seconds: int = SECONDS) -> dict[str, Any]:
 async def run(service_job: ServiceJob) -> str | None:
     from nightdesk.router.service_jobs import page_text  # large, and many services never fetch
 
-    url, offset = service_job.job.operation["url"], service_job.job.operation["offset"]
+    asked = operations.Page.of(service_job.job)
+    url, offset = asked.url, asked.offset
     if not service_job.steps:
         await service_job.turn.write(take_steps, download(url, offset))
         return None
@@ -92,7 +93,7 @@ async def run(service_job: ServiceJob) -> str | None:
     if page_text.is_binary(got.type):
         return describe(got, None, offset, path)
     if len(service_job.steps) == 1:
-        await service_job.turn.write(take_steps, {"type": "fetch", "paths": [path], "temporary": True})
+        await service_job.turn.write(take_steps, operations.Fetch(paths=[path], temporary=True))
         return None
     body = await service_job.turn.write(_content, service_job.steps[1].files)
     text = await asyncio.to_thread(page_text.convert, body[:MAX_BYTES], got.type, got.url)

@@ -52,7 +52,7 @@ RUNS_WHILE_HALTED = Owner.queue.in_([queue for queue, kind in KINDS.items() if k
 
 
 def of_service_job(tx: Tx, job: Job) -> Owner:
-    return (MCP_CALL if job.operation["type"] == "mcp" else SERVICE_JOB).of(tx, job)
+    return (MCP_CALL if job.operation.type == "mcp" else SERVICE_JOB).of(tx, job)
 
 
 def wake(tx: Tx, owner: Owner, delay: float = 0) -> None:

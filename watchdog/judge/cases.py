@@ -84,7 +84,7 @@ def open_case(tx: Tx, session: Session, period: float, budget: int) -> Case:
     quotes = withholding.quotes_in(tx, session)
     tail: list[Event] = [
         {"kind": "running", "job": job.ref, "seconds": round(tx.now - job.created_at)}
-        | {"command": headline(quotes.remove(job.operation.get("command", "")), 200)}
+        | {"command": headline(quotes.remove(getattr(job.operation, "command", "")), 200)}
         for job in jobs.running(tx, session)[:10]
     ]
     own = (Step.owner_id == session.ref, Step.type.in_(("events", "reply", "result")))

@@ -4,6 +4,7 @@ import logging
 
 from sqlalchemy import select
 
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Machine, Session
 from nightdesk.shared.domain.work import jobs
@@ -28,14 +29,14 @@ def act(tx: Tx, settings: Daemon) -> None:
     for session in due(tx, settings):
         own = tx.scalars(select(Job).where(Job.session_id == session.id).order_by(Job.id)).all()
         diff = next((job for job in own if job.id == session.saved_job_id), None)
-        restores = [job for job in own if job.operation["type"] == "restore"]
+        restores = [job for job in own if job.operation.type == "restore"]
         if restores and not restores[-1].succeeded:  # the only copy of its earlier changes is in its home
             session.workspace = "kept"
             continue
         if tx.get_one(Machine, session.machine_id).owner:  # it worked in place, and has only logs to lose
             session.saved_job_id = None
         elif session.workspace == "present" or diff is None:
-            session.saved_job_id = jobs.create(tx, session, {"type": "diff", "since": session.applied}).id
+            session.saved_job_id = jobs.create(tx, session, operations.Diff(since=session.applied)).id
             session.workspace = "saving"
             jobs.release(tx, session)
             continue
@@ -45,5 +46,5 @@ def act(tx: Tx, settings: Daemon) -> None:
             )
             session.workspace = "kept"
             continue
-        jobs.create(tx, session, {"type": "remove", "jobs": [job.wire_id for job in own]})
+        jobs.create(tx, session, operations.Operation(type="remove", jobs=[job.wire_id for job in own]))
         session.workspace = "removed"

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from nightdesk.daemon.protocol import frames
 from nightdesk.shared.base.text import json_line
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.team import placement
@@ -39,9 +40,14 @@ class WorkerTool(Action[Session, str | Job]):
 def start_job(tx: Tx, session: Session, operation: frames.Operation) -> Job:
     """Open a job on the session's machine."""
     check_machine(session)
-    return jobs.create(tx, session, frames.to_json(operation))
+    return jobs.create(tx, session, operations.load(frames.to_json(operation)))
 
 
 def check_machine(session: Session) -> None:
     if (machine := session.machine) and not placement.may_use(machine, session.space, session.requester):
         raise ToolError(f"the machine {machine.id} has been revoked, so nothing more can run. Finish, and say so.")
+
+
+def check_none_running(tx: Tx, session: Session, *types: operations.ByService) -> None:
+    if busy := next((job for job in jobs.running(tx, session) if job.operation.type in types), None):
+        raise ToolError(f"{busy.ref} is still running. Wait for its result first.")

@@ -4,6 +4,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.work import jobs
@@ -31,4 +32,4 @@ class Fetch(WorkerTool):
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         check_machine(session)
-        return jobs.create_service_job(tx, session, {"type": "page", "url": self.url, "offset": self.offset or 0})
+        return jobs.create_service_job(tx, session, operations.Page(url=self.url, offset=self.offset or 0))

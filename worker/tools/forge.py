@@ -1,16 +1,15 @@
 """The tools that need a forge. A router carries them out, since only routers hold its token."""
 
-from typing import Any
-
 from pydantic import Field
 
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.work import jobs, pulls
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings import repositories
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.base import WorkerTool
+from nightdesk.worker.tools.base import WorkerTool, check_none_running
 
 
 class InRepository(WorkerTool):
@@ -20,12 +19,12 @@ class InRepository(WorkerTool):
     def is_offered(cls, settings: Settings) -> bool:
         return bool(settings.github.repositories or settings.gitlab.repositories)
 
-    def operation(self, kind: str, session: Session, settings: Settings) -> dict[str, Any]:
+    def operation(self, kind: operations.OnForge, session: Session, settings: Settings) -> operations.Operation:
         granted = repositories.granted(settings, session.space)
         name = next((name for name in granted if name.lower() == self.repository.lower()), None)
         if name is None:
             raise ToolError(f"that repository is not granted here. These are: {', '.join(granted) or 'none'}.")
-        return self.model_dump() | {"type": kind, "repository": name, "source": granted[name]}
+        return operations.load(self.model_dump() | {"type": kind, "repository": name, "source": granted[name]})
 
 
 class Checkout(InRepository):
@@ -49,12 +48,11 @@ class OpenPullRequest(InRepository):
         if session.parent_id:
             raise ToolError("a fork opens no pull request. Attach a patch to your report.")
         operation = self.operation("propose", session, settings)
-        pull = next((p for p in pulls.of_session(tx, session) if p.repository == operation["repository"]), None)
-        if pull is None:
+        if (pull := pulls.in_repository(tx, session, vars(operation)["repository"])) is None:
             raise ToolError("`checkout` the repository first, and commit your work there.")
         if not pull.number and not (self.title or pull.title):
             raise ToolError("a new pull request needs a `title`.")
-        return jobs.create_service_job(tx, session, operation | {"pull": pull.id})
+        return jobs.create_service_job(tx, session, operation.changed(pull=pull.id))
 
 
 class CiLog(InRepository):
@@ -71,7 +69,4 @@ class CiLog(InRepository):
 def _check_sandbox(tx: Tx, session: Session) -> None:
     if session.machine and session.machine.owner:
         raise ToolError("on a person's own machine, use their own clone and git.")
-    if busy := next(
-        (job for job in jobs.running(tx, session) if job.operation["type"] in ("checkout", "propose")), None
-    ):
-        raise ToolError(f"{busy.ref} is still running. Wait for its result first.")
+    check_none_running(tx, session, "checkout", "propose")

@@ -107,7 +107,7 @@ class Edit(WorkerTool):
 
 def _command(tx: Tx, session: Session, ref: str) -> Job:
     job = tx.find(Job, ref)
-    if job is None or job.session_id != session.id or not (job.announce or job.operation["type"] == "command"):
+    if job is None or job.session_id != session.id or not (job.announce or job.operation.type == "command"):
         running = ", ".join(job.ref for job in jobs.running(tx, session)) or "none"
         raise ToolError(f"you have no command with that job id. Running now: {running}.")
     return job

@@ -7,6 +7,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.operations import Mcp
 from nightdesk.shared.db.schema import Approval, Job, Session
 from nightdesk.shared.domain.team import mcp_grants, placement
 from nightdesk.shared.domain.work import jobs
@@ -28,14 +29,14 @@ class OnServer(WorkerTool):
     def is_offered(cls, settings: Settings) -> bool:
         return bool(settings.mcp)
 
-    def service_job(self, tx: Tx, session: Session, settings: Settings, called: str | None, **details: object) -> Job:
-        server, machine = mcp_grants.check(settings, session, self.server, called), session.machine
+    def _open_job(self, tx: Tx, session: Session, settings: Settings, mcp: Mcp) -> Job:
+        server, machine = mcp_grants.check(settings, session, mcp.server, mcp.call), session.machine
         if server.command and machine and not placement.may_use(machine, session.space, session.requester):
             raise ToolError(f"the machine {machine.id} has been revoked, so this server can't run.")
-        running = [job.ref for job in jobs.running(tx, session) if job.operation["type"] == "mcp"]
+        running = [job.ref for job in jobs.running(tx, session) if job.operation.type == "mcp"]
         if len(running) >= MOST_OPEN:
             raise ToolError(f"{', '.join(running)} are still running. Wait for one, or stop it.")
-        return jobs.create_service_job(tx, session, {"type": "mcp", "server": self.server, "call": called} | details)
+        return jobs.create_service_job(tx, session, mcp)
 
 
 class McpTools(OnServer):
@@ -44,7 +45,7 @@ class McpTools(OnServer):
     tool: str | None = Field(None, pattern=_TOOL_NAME, description="Only this one.")
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        return self.service_job(tx, session, settings, None, only=self.tool)
+        return self._open_job(tx, session, settings, Mcp(server=self.server, call=None, only=self.tool))
 
 
 class McpCall(OnServer):
@@ -66,7 +67,7 @@ class McpCall(OnServer):
             raise ToolError(f"`arguments` is not JSON: {error}.") from None
         if not isinstance(arguments, dict):
             raise ToolError('`arguments` must be a JSON object, such as {"query": "text"}.')
-        return self.service_job(tx, session, settings, self.tool, arguments=text)
+        return self._open_job(tx, session, settings, Mcp(server=self.server, call=self.tool, arguments=text))
 
     def still_running(self, tx: Tx, session: Session, job: Job) -> str:
         started = super().still_running(tx, session, job)

@@ -3,6 +3,7 @@
 from sqlalchemy import select
 
 from nightdesk.shared.base import spaces
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session, Trigger
 from nightdesk.shared.domain.team import lists, memories
@@ -20,9 +21,7 @@ class Recall(tools.Recall, WorkerTool):
             raise ToolError("you answer a pull request's readers, so this space's history is closed to you.")
         if page := lists.page(tx, session.space, self, settings):
             return page
-        return jobs.create_service_job(
-            tx, session, {"type": "recall", "space": session.space, "arguments": self.model_dump()}
-        )
+        return jobs.create_service_job(tx, session, operations.Recall(space=session.space, arguments=self.model_dump()))
 
 
 class Remember(tools.Remember, WorkerTool):

@@ -3,12 +3,13 @@
 from pydantic import Field
 
 from nightdesk.shared.base import spaces
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Job, Session
 from nightdesk.shared.domain.work import approvals, jobs
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.base import WorkerTool
+from nightdesk.worker.tools.base import WorkerTool, check_none_running
 
 
 class Propose(WorkerTool):
@@ -28,11 +29,10 @@ class Propose(WorkerTool):
             raise ToolError("a fork, or work that nobody asked for, proposes nothing. Put the idea in your report.")
         if session.machine and session.machine.owner:
             raise ToolError("this needs a sandbox, and you are on a person's own machine.")
-        if busy := next((job for job in jobs.running(tx, session) if job.operation["type"].startswith("mind_")), None):
-            raise ToolError(f"{busy.ref} is still running. Wait for its result first.")
-        if not (self.title or "").strip():
-            return jobs.create_service_job(tx, session, {"type": "mind_copy"})
+        check_none_running(tx, session, "mind_copy", "mind_branch")
+        if not (self.title and self.title.strip()):
+            return jobs.create_service_job(tx, session, operations.Operation(type="mind_copy"))
         others = Approval.kind == "merge", Approval.state == "pending", Approval.session_id != session.id
         if tx.count(Approval, *others) >= approvals.MOST_PENDING:
             raise ToolError(f"{approvals.MOST_PENDING} proposals wait for the team's answer already.")
-        return jobs.create_service_job(tx, session, {"type": "mind_branch", "title": self.title})
+        return jobs.create_service_job(tx, session, operations.Branch(title=self.title))

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from nightdesk.daemon.protocol import frames
 from nightdesk.shared.base.text import headline
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Session
 from nightdesk.shared.domain.team import skills
@@ -41,7 +42,7 @@ class Skill(WorkerTool):
         check_machine(session)
         content, path = _archive(skill), f".nightdesk/skill-{secrets.token_hex(4)}.tar"
         file = File(space=session.space, session_id=session.id, name="skill.tar", size=len(content), content=content)
-        jobs.create(tx, session, {"type": "put", "path": f"~/{path}", "file": tx.insert(file).id, "temporary": True})
+        jobs.create(tx, session, operations.Put(path=f"~/{path}", file=tx.insert(file).id, temporary=True))
         command = f'name={shlex.quote(skill.name)} archive="$HOME/{path}"\n{_UNPACK}'
         return start_job(tx, session, frames.Command(command, 600))
 

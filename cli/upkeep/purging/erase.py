@@ -12,6 +12,7 @@ from nightdesk.cli.upkeep.purging.scope import Scope, is_blank
 from nightdesk.router.search import index
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db import schema as s
+from nightdesk.shared.db.operations import Operation
 from nightdesk.shared.db.schema.policy import NOBODY, PURGED
 from nightdesk.shared.db.tx import Row, Tx
 from nightdesk.shared.domain.team import memories
@@ -29,7 +30,7 @@ def run(scope: Scope) -> None:
     # A turn that is under way has read the old rows, and must not write what it makes of them.
     for owner in tx.scalars(select(s.Owner).where(s.Owner.lease_until.is_not(None), ~owners.RUNS_WHILE_HALTED)).all():
         service_job = tx.find(s.Job, owner.id)
-        if service_job is None or service_job.operation["type"] in _READERS:
+        if service_job is None or service_job.operation.type in _READERS:
             owners.park(tx, owner, tx.now)
     stages: list[Callable[[Scope], None]] = [_sessions, _triggers, _approvals, _messages, _memories, _schedules]
     for stage in (*stages, _stream, trajectories.erase, _inbox, _jobs, _quotations, _files, _tell_others, _threads):
@@ -58,7 +59,7 @@ def _sessions(scope: Scope) -> None:
             if session.workspace not in ("none", "removed") and not (session.machine and session.machine.revoked):
                 own = [job.wire_id for job in tx.scalars(select(s.Job).where(s.Job.session_id == session.id))]
                 session.workspace = "removed"
-                jobs.add(tx, session, {"type": "remove", "jobs": own})
+                jobs.add(tx, session, Operation(type="remove", jobs=own))
     for pull in scope.each(s.Pull):
         if scope.has_session(pull.session_id):
             scope.erase(pull, counted=False)
@@ -165,25 +166,23 @@ def _jobs(scope: Scope) -> None:
     """Blank the jobs in scope, and stop any that is open: a command that lost some words would be another command."""
     carriers = set(scope.tx.scalars(select(s.Session.id).where(s.Session.space == spaces.THINKERS)))
     for job in scope.each(s.Job):
-        if job.operation["type"] in _HOUSEKEEPING or job.operation.get("purged"):
+        if job.operation.type in _HOUSEKEEPING or job.operation.purged:
             continue
         # What a thinker has read is not recorded.
         thought = job.session_id in carriers and job.state != "open"
         thought &= job.created_at < scope.before or bool(scope.names and scope.gone)
         whole = thought or scope.has_session(job.session_id)
-        whole |= s.Approval.ref_of(job.operation.get("approval", 0)) in scope.gone  # a merge that lost its proposal
-        if whole or (scope.quotes and scope.quotes.remove(job.operation, job.created_at) != job.operation):
+        fields = vars(job.operation)
+        whole |= s.Approval.ref_of(fields.get("approval", 0)) in scope.gone  # a merge that lost its proposal
+        if whole or (scope.quotes and scope.quotes.remove(fields, job.created_at) != fields):
             job.announce &= not whole
             if job.state == "open" and job.by_service:
                 jobs.end_service_job(scope.tx, job, "stopped", "", None)
             elif job.state == "open":
                 jobs.stop(scope.tx, job)
                 job.stopping = True
-            shell = {
-                key: type(value)() if isinstance(value, str | list | dict) else value
-                for key, value in job.operation.items()
-            }
-            job.operation = shell | {"type": job.operation["type"], "purged": True}
+            blank = {key: type(value)() for key, value in fields.items() if isinstance(value, str | list | dict)}
+            job.operation = job.operation.changed(**blank | {"type": job.operation.type, "purged": True})
             scope.erase(job)
         else:
             scope.unquote(job, scope.tx.now if job.state == "open" else job.created_at, "output")

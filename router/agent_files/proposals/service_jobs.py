@@ -4,7 +4,6 @@ Each service job is safe to repeat. Git's work runs on a thread, so cancelling a
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from nightdesk.router.access import masking
@@ -12,12 +11,13 @@ from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals import copies, repository
 from nightdesk.router.decide.replay import run as replay
 from nightdesk.router.decide.replay.report import Trial
-from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, script, take_steps
+from nightdesk.router.service_jobs.base import SPOOL, Runners, ServiceJob, script, take_steps
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import ServiceJobError, UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import headline, steer_event
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.operations import Branch, Fetch, Merge, Put
 from nightdesk.shared.db.schema import Approval, File, Owner, Session
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team import agent_files, replay_text
@@ -53,11 +53,7 @@ _ELSEWHERE = "Only the team's space was replayed. `nightdesk replay` with this r
 class Proposals:
     def __init__(self, data: Path, settings: Settings) -> None:
         self._data, self._settings = data, settings
-        self.kinds: dict[str, Callable[[ServiceJob], Awaitable[str | None]]] = {
-            "mind_copy": self._copy,
-            "mind_branch": self._branch,
-            "mind_merge": self._merge,
-        }
+        self.kinds: Runners = {"mind_copy": self._copy, "mind_branch": self._branch, "mind_merge": self._merge}
 
     async def _copy(self, service_job: ServiceJob) -> str | None:
         service_job.check_steps()
@@ -75,18 +71,13 @@ class Proposals:
         service_job.check_steps()
         turn, job = service_job.turn, service_job.job
         if len(service_job.steps) < 2:
-            fetch = {"type": "fetch", "paths": [_BACK], "temporary": True}
+            fetch = Fetch(paths=[_BACK], temporary=True)
             await turn.write(take_steps, fetch if service_job.steps else script(_PACK))
             return
         if not await self._is_here(service_job):
             return
-        packed, secrets = await turn.write(
-            lambda tx, owner: (
-                tx.get_one(File, service_job.steps[1].files[0]).content,
-                service_job.vault.to_mask(tx, spaces.TEAM),
-            )
-        )
-        branch, title = f"proposals/{Session.ref_of(job.session_id)}-{job.ref}", headline(job.operation["title"], 200)
+        packed, secrets = await service_job.file_and_secrets(service_job.steps[1].files[0])
+        branch, title = f"proposals/{Session.ref_of(job.session_id)}-{job.ref}", headline(Branch.of(job).title, 200)
         try:
             commit, diff, texts = await asyncio.to_thread(self._commit, packed, branch, title, secrets)
             files = {path: text for path, text in texts.items() if replay.bears_on_router(path)}
@@ -124,7 +115,7 @@ class Proposals:
 
     async def _merge(self, service_job: ServiceJob) -> None:
         approval = await service_job.turn.write(
-            lambda tx, owner: tx.get_one(Approval, service_job.job.operation["approval"])
+            lambda tx, owner: tx.get_one(Approval, Merge.of(service_job.job).approval)
         )
         try:
             if not await self._is_here(service_job):
@@ -143,7 +134,7 @@ class Proposals:
         """Return whether this router has the folders. If not, pass the job on: new ones would replace the real."""
         if any((self._data / name).is_dir() for name in (*agent_folder.FOLDERS, repository.NAME)):
             return True
-        return await service_job.turn.write(_pass_on, service_job.job.operation["type"] == "mind_copy")
+        return await service_job.turn.write(_pass_on, service_job.job.operation.type == "mind_copy")
 
 
 def _pass_on(tx: Tx, owner: Owner, may_begin: bool) -> bool:
@@ -158,7 +149,7 @@ def _pass_on(tx: Tx, owner: Owner, may_begin: bool) -> bool:
 
 def _send(tx: Tx, owner: Owner, packed: bytes) -> None:
     file = tx.insert(File(space=owner.space, name="mind.tar", size=len(packed), content=packed))
-    take_steps(tx, owner, {"type": "put", "path": _OUT, "file": file.id}, script(_UNPACK))
+    take_steps(tx, owner, Put(path=_OUT, file=file.id), script(_UNPACK))
 
 
 def _ask(tx: Tx, owner: Owner, title: str, findings: str, diff: str, proposal: dict[str, object]) -> None:
@@ -171,7 +162,7 @@ def _ask(tx: Tx, owner: Owner, title: str, findings: str, diff: str, proposal: d
 
 def _tell(tx: Tx, owner: Owner, text: str, exit_code: int) -> None:
     job = owners.SERVICE_JOB.subject(tx, owner)
-    messages.say(tx, tx.get_one(Approval, job.operation["approval"]).thread, text, session=job.session)
+    messages.say(tx, tx.get_one(Approval, Merge.of(job).approval).thread, text, session=job.session)
     if exit_code and job.session.live:
         inbox.put(tx, job.session, "note", steer_event(steps.SERVICE, text))
     jobs.end_service_job(tx, job, "exited", text, exit_code)

@@ -12,6 +12,7 @@ from nightdesk.router.agent_files.thinkers import scripts, waking
 from nightdesk.router.agent_files.thinkers.folder import Folder
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, File, Job, Machine, Session, StreamStep, Thinker, ThinkerLog
 from nightdesk.shared.domain.history import stream
@@ -119,7 +120,7 @@ def _install(tx: Tx, thinker: Thinker, folder: Folder, machine: Machine, version
     content = scripts.archive(tx, folder)
     file = File(space=spaces.THINKERS, session_id=thinker.session.id, name="thinker.tar", size=len(content))
     file.content = content
-    jobs.create(tx, thinker.session, {"type": "put", "path": scripts.ARCHIVE, "file": tx.insert(file).id})
+    jobs.create(tx, thinker.session, operations.Put(path=scripts.ARCHIVE, file=tx.insert(file).id))
     _begin(tx, thinker, "install", scripts.install(thinker.name), None, "loaded its files")
     thinker.installed = version
 
@@ -179,7 +180,7 @@ def _remove(tx: Tx, thinker: Thinker) -> None:
 
 
 def _begin(tx: Tx, thinker: Thinker, doing: Doing, script: str, seconds: float | None, title: str) -> None:
-    operation = {"type": "command", "command": script, "timeout_seconds": seconds}
+    operation = operations.Command(command=script, timeout_seconds=seconds)
     assert thinker.session is not None
     thinker.doing, thinker.job = doing, jobs.create(tx, thinker.session, operation)
     note(tx, thinker, title, thinker.job)

@@ -5,11 +5,13 @@ import base64
 import re
 from dataclasses import dataclass
 
+from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.protocol.frames import MAX_INSTRUCTIONS_BYTES
 from nightdesk.router.channels.base import Remote
 from nightdesk.router.channels.forge import git
 from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, script, take_steps
 from nightdesk.shared.base.errors import ServiceJobError
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Owner, Pull
 from nightdesk.shared.domain.work import pulls
@@ -61,21 +63,21 @@ class Fetched:
 async def run(service_job: ServiceJob) -> str | None:
     if service_job.steps:
         return await _go_on(service_job)
-    operation = service_job.job.operation
-    remote = await service_job.forge(operation["source"]).remote(operation["repository"])
+    operation = operations.Checkout.of(service_job.job)
+    remote = await service_job.forge(operation.source).remote(operation.repository)
     pull = await service_job.turn.write(_pull)
     own = pull.branch if pull and pull.head else None
-    await service_job.turn.write(_hand_over, await _fetch(remote, operation["source"], operation["ref"], own))
+    await service_job.turn.write(_hand_over, await _fetch(remote, operation.source, operation.ref, own))
     return None
 
 
 async def _go_on(service_job: ServiceJob) -> str | None:
     *_, before, last = service_job.steps
-    if last.operation["type"] == "setup":
-        return _text(before) + _report(last)
+    if last.operation.type == "setup":
+        return _text(before) + _report(last, vars(last.operation)["branch"])
     service_job.check_steps()
-    if setup := last.operation.get("then"):
-        await service_job.turn.write(take_steps, setup)
+    if setup := operations.Command.of(last).then:
+        await service_job.turn.write(take_steps, operations.load(setup))
         return None
     return _text(last)
 
@@ -84,9 +86,9 @@ def _text(unpacking: Job) -> str:
     return unpacking.output.replace("\r\n", "\n").replace("\ufeff", "")
 
 
-def _report(setup: Job) -> str:
+def _report(setup: Job, branch: str) -> str:
     """Return what the Worker is told of the project's setup command, or nothing if there was none to run."""
-    opening = f"\n[The setup command in {_SETTINGS} on {setup.operation['branch']} "
+    opening = f"\n[The setup command in {_SETTINGS} on {branch} "
     if setup.state == "exited" and setup.exit_code is None:
         why = "was not run, as these files may be someone else's. If you trust them, run it in their folder:]"
         return setup.output and f"{opening}{why}\n{setup.output}"
@@ -126,46 +128,39 @@ async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) 
 
 def _pull(tx: Tx, owner: Owner) -> Pull | None:
     job = owners.SERVICE_JOB.subject(tx, owner)
-    return next((p for p in pulls.of_session(tx, job.session) if p.repository == job.operation["repository"]), None)
-
-
-def _refs(tx: Tx, job: Job) -> set[str]:
-    """Return every ref that the session has checked out here. A later checkout leaves earlier files in place."""
-    service_jobs = (each.operation for each in tx.rows(Job, session_id=job.session_id, by_service=True))
-    ours = (
-        each
-        for each in service_jobs
-        if (each["type"], each.get("repository")) == ("checkout", job.operation["repository"])
-    )
-    return {each["ref"] for each in ours if each["ref"]}
+    return pulls.in_repository(tx, job.session, operations.Checkout.of(job).repository)
 
 
 def _hand_over(tx: Tx, owner: Owner, fetched: Fetched) -> None:
     job = owners.SERVICE_JOB.subject(tx, owner)
-    session, repository = job.session, job.operation["repository"]
+    session, asked = job.session, operations.Checkout.of(job)
+    repository = asked.repository
     if (pull := _pull(tx, owner)) is None:
         branch = f"nightdesk/{session.ref}-{job.nonce[:6]}"
         pull = Pull(space=session.space, session=session, repository=repository, branch=branch, base=fetched.base)
-        pull.source = job.operation["source"]
+        pull.source = asked.source
         tx.insert(pull)
-    elif job.operation["ref"] and pull.state == "new":
+    elif asked.ref and pull.state == "new":
         pull.base = fetched.base
     if fetched.own_head and fetched.own_head != pull.head:
         pull.earlier_heads, pull.head = [*pull.earlier_heads, pull.head], fetched.own_head
-    steps = []
+    steps: list[operations.Operation] = []
     for index, at in enumerate(range(0, len(fetched.archive), _PART_BYTES)):
         content = fetched.archive[at : at + _PART_BYTES]
         part = tx.insert(
             File(space=session.space, session_id=session.id, name="part", size=len(content), content=content)
         )
-        steps.append({"type": "put", "path": f"{SPOOL}/{job.ref}/part-{index:03}", "file": part.id})
+        steps.append(operations.Put(path=f"{SPOOL}/{job.ref}/part-{index:03}", file=part.id))
         if fetched.settings:  # a job could change the copy above
-            steps.append({"type": "part", "checkout": job.ref, "number": index, "file": part.id})
+            steps.append(operations.Part(checkout=job.ref, number=index, file=part.id))
     start = pull.branch if fetched.own_head else fetched.start
     names = {"folder": folder(repository), "branch": pull.branch, "start": start, "base": fetched.base}
     unpack = script(_UNPACK, job=job.ref, **names)
     if fetched.settings:
-        trusted = folder(repository) if _refs(tx, job) <= {fetched.default, pull.branch} else ""
-        place = {"checkout": job.ref, "project": repository, "branch": fetched.default, "folder": trusted}
-        unpack["then"] = {"type": "setup", **place, "settings": base64.b64encode(fetched.settings).decode()}
+        # A later checkout leaves an earlier one's files in place, so every ref that the session has named counts.
+        earlier = (each.operation for each in tx.rows(Job, session_id=session.id, by_service=True))
+        refs = {each.ref for each in earlier if isinstance(each, operations.Checkout) and each.repository == repository}
+        trusted = folder(repository) if refs <= {None, "", fetched.default, pull.branch} else ""
+        settings = base64.b64encode(fetched.settings).decode()
+        unpack.then = frames.to_json(frames.Setup(frames.Id(job.ref), repository, fetched.default, trusted, settings))
     take_steps(tx, owner, *steps, unpack)

@@ -9,7 +9,8 @@ from nightdesk.router.service_jobs.forge import changes, filtered, task
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Approval, File, Owner, Pull
+from nightdesk.shared.db.operations import Fetch, Propose, Publish
+from nightdesk.shared.db.schema import Approval, Owner, Pull
 from nightdesk.shared.domain.work import approvals, jobs, pulls, sessions
 from nightdesk.shared.domain.work.pulls import Opened
 from nightdesk.shared.turns import owners
@@ -30,14 +31,14 @@ git ls-files --others --exclude-standard --directory | head -n 10 | sed 's/^/Unt
 
 async def propose(service_job: ServiceJob) -> str | None:
     service_job.check_steps()
-    pull = await service_job.turn.write(lambda tx, owner: tx.get_one(Pull, service_job.job.operation["pull"]))
+    pull = await service_job.turn.write(lambda tx, owner: tx.get_one(Pull, Propose.of(service_job.job).pull))
     if not service_job.steps:
         own = "-" if await service_job.turn.write(_is_shared, pull.id) else "nightdesk@localhost"
         await service_job.turn.write(
             take_steps, script(_PACK, folder=folder(pull.repository), branch=pull.branch, own=own)
         )
     elif len(service_job.steps) == 1:
-        await service_job.turn.write(take_steps, {"type": "fetch", "paths": [_BUNDLE]})
+        await service_job.turn.write(take_steps, Fetch(paths=[_BUNDLE]))
     else:
         pull = await service_job.turn.write(_record_intent, service_job.steps[1].files[0])
         return f"{await _send(service_job, pull)}\n{service_job.steps[0].output}".strip()
@@ -53,12 +54,11 @@ async def publish(service_job: ServiceJob) -> None:
 async def _send(service_job: ServiceJob, pull: Pull) -> str:
     turn, forge = service_job.turn, service_job.forge(pull.source)
     remote = await forge.remote(pull.repository)
-    bundle, secrets = await turn.write(
-        lambda tx, owner: (tx.get_one(File, pull.bundle_id).content, service_job.vault.to_mask(tx, owner.space))
-    )
+    bundle, secrets = await service_job.file_and_secrets(pull.bundle_id)
     issues = await turn.write(lambda tx, owner: task.issues_of(tx, pull))
-    approved, closing = "approved" in service_job.job.operation, "report" in service_job.job.operation
-    if remote.public and service_job.job.operation.get("public") is False:
+    asked = service_job.job.operation if isinstance(service_job.job.operation, Publish) else Publish()
+    approved, closing = asked.approved, asked.report is not None
+    if remote.public and asked.public is False:
         raise ServiceJobError(
             "Nothing was pushed: the repository has become public since this was approved. Ask again."
         )
@@ -107,15 +107,15 @@ def _is_shared(tx: Tx, owner: Owner, number: int) -> bool:
 
 def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:
     """Record the commits and words to be pushed. New commits cancel any pending approval."""
-    operation = owners.SERVICE_JOB.subject(tx, owner).operation
-    pull = tx.get_one(Pull, operation["pull"])
+    operation = Propose.of(owners.SERVICE_JOB.subject(tx, owner))
+    pull = tx.get_one(Pull, operation.pull)
     if pull.state in ("merged", "closed"):
         raise ServiceJobError(f"{pull.url} has been {pull.state}. For more changes, checkout again and open a new one.")
     if pull.bundle_id != bundle:
         approvals.cancel(tx, pull_id=pull.id)
         pull.state = "open" if pull.state == "open" else "new"
         if not pull.number:
-            pull.title, pull.body = operation["title"] or pull.title, operation["body"] or pull.body
+            pull.title, pull.body = operation.title or pull.title, operation.body or pull.body
     pull.bundle_id = bundle
     return pull
 
@@ -123,10 +123,9 @@ def _record_intent(tx: Tx, owner: Owner, bundle: int) -> Pull:
 def _waiting(tx: Tx, owner: Owner) -> list[Pull]:
     """Return the pull requests to send now. An approval holds only for the commits that it showed."""
     job = owners.SERVICE_JOB.subject(tx, owner)
-    if "approved" not in job.operation:
+    if not (pull := jobs.approved_pull(tx, job)):
         return pulls.of_session(tx, job.session, "held")
-    pull = tx.get_one(Pull, job.operation["approved"])
-    shown = job.operation.get("bundle", pull.bundle_id) == pull.bundle_id
+    shown = Publish.of(job).bundle in (None, pull.bundle_id)
     return [pull] if shown and pull.state in ("approved", "open") else []
 
 
@@ -186,12 +185,12 @@ def _link(tx: Tx, pull: Pull) -> str:
 def _published(tx: Tx, owner: Owner, result: str) -> None:
     """End the job and announce the links. This needs no model, since the session may have given its last report."""
     job = owners.SERVICE_JOB.subject(tx, owner)
-    session, operation = job.session, job.operation
+    session, operation = job.session, Publish.of(job)
     links = "\n".join(_link(tx, pull) for pull in pulls.of_session(tx, session) if pull.url)
-    job.announce = not ("report" in operation or session.following)
+    job.announce = operation.report is None and not session.following
     jobs.end_service_job(tx, job, "exited", result or links, 0)
-    if "report" in operation:
-        sessions.conclude(tx, session, "done", f"{operation['report']}\n\n{links}".strip(), operation["files"])
+    if operation.report is not None:
+        sessions.conclude(tx, session, "done", f"{operation.report}\n\n{links}".strip(), operation.files)
     elif session.following:
         if result or links:
             sessions.notify(tx, session, result or f"Opened {links}")

@@ -15,6 +15,7 @@ from nightdesk.router.service_jobs.mcp.outcome import Outcome, ServerError
 from nightdesk.shared.base.errors import describe_invalid
 from nightdesk.shared.base.text import clip
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.operations import Mcp
 from nightdesk.shared.db.schema import Job, Owner
 from nightdesk.shared.settings.mcp import McpServer
 from nightdesk.shared.turns import owners
@@ -31,19 +32,19 @@ for _name in ("mcp", "client"):
 
 
 async def perform(turn: Turn, job: Job, server: McpServer) -> Outcome:
-    operation, sent, outcome = job.operation, False, None
+    operation, sent, outcome = Mcp.of(job), False, None
     connection = stdio.connect(turn, job, server) if server.command else http.connect(server)
     limit = asyncio.timeout(server.timeout_seconds)
     try:
         async with limit, connection as (session, call_tool):
-            if operation["call"] is None:
+            if operation.call is None:
                 allowed = server.read_only if job.session.speculative else None
-                outcome = results.listing(await _tools(session), session.instructions, operation["only"], allowed)
+                outcome = results.listing(await _tools(session), session.instructions, operation.only, allowed)
             else:
                 await turn.write(_record_intent)
                 sent = True
                 try:
-                    outcome = results.of_call(await call_tool(operation["call"], from_json(operation["arguments"])))
+                    outcome = results.of_call(await call_tool(operation.call, from_json(operation.arguments)))
                 except MCPError as error:
                     if error.code not in _REFUSALS:
                         raise
@@ -64,7 +65,7 @@ async def perform(turn: Turn, job: Job, server: McpServer) -> Outcome:
 
 def _record_intent(tx: Tx, owner: Owner) -> None:
     job = owners.SERVICE_JOB.subject(tx, owner)
-    job.operation = job.operation | {"sent": True}
+    job.operation = job.operation.changed(sent=True)
 
 
 async def _tools(session: ClientSession) -> list[types.Tool]:

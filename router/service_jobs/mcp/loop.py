@@ -14,6 +14,7 @@ from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.imports import uncollected
 from nightdesk.shared.base.text import clean, clip
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.operations import Mcp
 from nightdesk.shared.db.schema import Approval, Connection, Job, Owner
 from nightdesk.shared.domain.team import mcp_grants
 from nightdesk.shared.domain.work import approvals, jobs
@@ -45,7 +46,7 @@ class McpLoop:
         if not (found := await turn.write(self._next)):
             return
         job, server = found
-        name = job.operation["server"]
+        name = Mcp.of(job).server
         if self._busy[name] >= SLOTS_PER_SERVER:
             await turn.write(_wait)
             return
@@ -57,21 +58,19 @@ class McpLoop:
         await turn.write(self._end, outcome)
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
-        self._end(
-            tx, owner, Outcome.failed(GAVE_UP, sent=owners.SERVICE_JOB.subject(tx, owner).operation.get("sent", False))
-        )
+        self._end(tx, owner, Outcome.failed(GAVE_UP, sent=Mcp.of(owners.MCP_CALL.subject(tx, owner)).sent))
 
     def _next(self, tx: Tx, owner: Owner) -> tuple[Job, McpServer] | None:
         """Return the call and its server if it may go now. One that an earlier turn may have sent is never resent."""
-        job = owners.SERVICE_JOB.subject(tx, owner)
+        job = owners.MCP_CALL.subject(tx, owner)
         if job.state != "open":
             owners.park(tx, owner)
             return None
-        if job.operation.get("sent"):
+        if (mcp := Mcp.of(job)).sent:
             self._end(tx, owner, Outcome("unknown", f"The service was interrupted during this call. {UNCERTAIN}"))
             return None
         try:
-            server = mcp_grants.check(self._settings, job.session, job.operation["server"], job.operation["call"])
+            server = mcp_grants.check(self._settings, job.session, mcp.server, mcp.call)
         except ToolError as error:
             self._end(tx, owner, Outcome("exited", str(error), 1))
             return None
@@ -81,16 +80,16 @@ class McpLoop:
         if verdict != "approved":
             self._end(tx, owner, Outcome.failed(f"the request for approval was {verdict}.", sent=False))
             return None
-        if server.command and not job.operation.get("begun"):
+        if server.command and not mcp.begun:
             if _has_one_ahead(tx, job):
                 _wait(tx, owner)
                 return None
-            job.operation = job.operation | {"begun": True}
+            job.operation = mcp.changed(begun=True)
         return job, server
 
     def _end(self, tx: Tx, owner: Owner, outcome: Outcome) -> None:
-        job, hidden = owners.SERVICE_JOB.subject(tx, owner), self._vault.to_mask(tx, owner.space)
-        if server := self._settings.mcp.get(job.operation["server"]):
+        job, hidden = owners.MCP_CALL.subject(tx, owner), self._vault.to_mask(tx, owner.space)
+        if server := self._settings.mcp.get(Mcp.of(job).server):
             own = {name: value.get_secret_value() for name, value in server.headers.items()}
             own |= {"token": server.token.get_secret_value()} if server.token else {}
             hidden += [(name, value) for name, value in own.items() if len(value) >= masking.SHORTEST]
@@ -102,15 +101,15 @@ class McpLoop:
 
 def _verdict(tx: Tx, job: Job, server: McpServer) -> str:
     """Return the state of the call's approval, asking for one now if it needs one. A listing needs none."""
-    name, tool = job.operation["server"], job.operation["call"]
+    mcp = Mcp.of(job)
     if own := tx.first(Approval, job_id=job.id):
         return "from before a restore, so call again" if own.suspended and own.state == "approved" else own.state
-    if tool is None or server.lists(tool):
+    if mcp.call is None or server.lists(mcp.call):
         return "approved"
     standing = approvals.standing(tx, space=job.session.space, suspended=False)
-    if any(each.proposal == {"server": name, "tool": tool} for each in standing):
+    if any(each.proposal == {"server": mcp.server, "tool": mcp.call} for each in standing):
         return "approved"
-    arguments = json.dumps(from_json(job.operation["arguments"]), ensure_ascii=False, indent=2)
+    arguments = json.dumps(from_json(mcp.arguments), ensure_ascii=False, indent=2)
     approvals.ask_to_call(tx, job, visible(arguments))
     return "pending"
 
@@ -132,9 +131,9 @@ def _has_one_ahead(tx: Tx, job: Job) -> bool:
     A stdio server takes its session's calls one at a time and in order, except for those that wait for a person.
     """
     return any(
-        other.operation.get("begun") or (other.id < job.id and not tx.first(Approval, job_id=other.id, state="pending"))
+        other.operation.begun or (other.id < job.id and not tx.first(Approval, job_id=other.id, state="pending"))
         for other in tx.rows(Job, session_id=job.session_id, state="open", by_service=True)
-        if other.operation.get("server") == job.operation["server"]
+        if isinstance(other.operation, Mcp) and other.operation.server == Mcp.of(job).server
     )
 
 

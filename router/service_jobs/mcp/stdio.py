@@ -7,7 +7,6 @@ job's steps, so whatever cuts the call short (a stop, a time-out, junk, a crash)
 import shlex
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import anyio
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
@@ -18,11 +17,12 @@ from pydantic import ValidationError
 from sqlalchemy import select
 
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS
-from nightdesk.router.service_jobs.base import SPOOL
+from nightdesk.router.service_jobs.base import SPOOL, start_step
 from nightdesk.router.service_jobs.mcp.http import Connection
 from nightdesk.router.service_jobs.mcp.outcome import MAX_BYTES, TOO_LARGE, ServerError
 from nightdesk.shared.base.text import clip, headline
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.operations import Command, Fetch, Mcp, Operation
 from nightdesk.shared.db.schema import File, Job, Owner
 from nightdesk.shared.domain.work import jobs
 from nightdesk.shared.settings.mcp import McpServer
@@ -60,7 +60,7 @@ async def connect(turn: Turn, job: Job, server: McpServer) -> AsyncIterator[Conn
         tasks.start_soon(pipes.collect, from_client)
         tasks.start_soon(pipes.carry, to_client)
         async with ClientSession(from_server, to_server, validate_tool_results=False) as session:
-            greeting = await _greet(session, process.operation.get("greeting"))
+            greeting = await _greet(session, Command.of(process).greeting)
             yield session, session.call_tool
         tasks.cancel_scope.cancel()
     await turn.write(_keep, process.id, greeting)
@@ -82,39 +82,32 @@ async def _greet(session: ClientSession, saved: dict[str, str] | None) -> dict[s
 
 def _find_or_start(tx: Tx, owner: Owner, server: McpServer) -> Job:
     service_job = owners.SERVICE_JOB.subject(tx, owner)
-    name, session = service_job.operation["server"], service_job.session
+    name, session = Mcp.of(service_job).server, service_job.session
     for step in jobs.steps_of(tx, service_job):  # of an interrupted turn
         if step.state == "open":
             jobs.stop(tx, step)
     # Speculation has no secrets, so its server is replaced once someone asks for the work.
     started_as = [server.command, session.speculative]
     running = select(Job).where(Job.session_id == session.id, Job.state == "open", ~Job.stopping)
-    for process in [job for job in tx.scalars(running) if job.operation.get("serves") == name]:
-        if process.operation["as"] == started_as and not _is_released(tx, process):
+    for process in [job for job in tx.scalars(running) if getattr(job.operation, "serves", None) == name]:
+        if Command.of(process).started_as == started_as and not _is_released(tx, process):
             process.step_of = service_job.id
             return process
         jobs.stop(tx, process)
     folder = f"{SPOOL}/mcp/{owner.id}-{owner.generation}"
     command = f"{_PREPARE.format(folder=folder)}{_SERVE}{server.command}"
-    return _step(tx, owner, {"type": "command", "command": command, "serves": name, "as": started_as, "folder": folder})
+    return start_step(tx, owner, Command(command=command, serves=name).changed(**{"as": started_as}, folder=folder))
 
 
 def _is_released(tx: Tx, process: Job) -> bool:
     """Return whether the server's sandbox has been told to end, and has not yet confirmed it."""
     later = select(Job).where(Job.session_id == process.session_id, Job.state == "open", Job.id > process.id)
-    return any(job.operation["type"] == "release" for job in tx.scalars(later))
-
-
-def _step(tx: Tx, owner: Owner, operation: dict[str, Any]) -> Job:
-    service_job = owners.SERVICE_JOB.subject(tx, owner)
-    step = jobs.create(tx, service_job.session, operation)
-    step.step_of = service_job.id
-    return step
+    return any(job.operation.type == "release" for job in tx.scalars(later))
 
 
 def _keep(tx: Tx, _: Owner, number: int, greeting: dict[str, str]) -> None:
     process = tx.get_one(Job, number)
-    process.step_of, process.operation = None, process.operation | {"greeting": greeting}
+    process.step_of, process.operation = None, process.operation.changed(greeting=greeting)
 
 
 def _look(tx: Tx, _: Owner, *watched: Job | None) -> list[Job | None]:
@@ -158,7 +151,7 @@ class _Pipes:
             await self._turn.wakeup.next(_LOOK_SECONDS)
             ended, written, read = await self._turn.write(_look, self._process, writing, reading)
             if read and read.exit_code == _LONG and not ended:
-                reading = await self._start({"type": "fetch", "paths": [f"{self._process.operation['folder']}/got"]})
+                reading = await self._start(Fetch(paths=[f"{Command.of(self._process).folder}/got"]))
             elif read and read.exit_code != _CLOSED and (read.succeeded or not ended):
                 reading = None
                 for message in self._parse(await self._text(read)):
@@ -181,14 +174,14 @@ class _Pipes:
                 reading = await self._shell(_READ)
 
     async def _shell(self, script: str) -> Job:
-        command = _PREPARE.format(folder=self._process.operation["folder"]) + script
-        return await self._start({"type": "command", "command": command})
+        command = _PREPARE.format(folder=Command.of(self._process).folder) + script
+        return await self._start(Command(command=command))
 
-    async def _start(self, operation: dict[str, Any]) -> Job:
+    async def _start(self, operation: Operation) -> Job:
         self._jobs += 1
         if self._jobs > _MOST_JOBS:
             raise ServerError("the server kept talking without answering.")
-        return await self._turn.write(_step, operation)
+        return await self._turn.write(start_step, operation)
 
     async def _text(self, read: Job) -> str:
         if read.exit_code == _TOO_LONG:

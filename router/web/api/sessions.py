@@ -6,10 +6,10 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
-from nightdesk.daemon.protocol import frames
 from nightdesk.router.outbox import views
 from nightdesk.router.web.deps import Filter, Page, Paged, Served, found, job_ended, page
 from nightdesk.shared.base.spaces import THINKERS
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Link, Machine, Session, SessionState, Step, Thread
 from nightdesk.shared.domain.work import jobs, sessions
@@ -121,7 +121,7 @@ def _start_diff(tx: Tx, ref: str, everything: bool) -> int | None:
         return None if brought_back and not everything else session.saved_job_id
     if not machine.online(tx.now):
         raise HTTPException(503, f"The machine {session.machine_id}, which has this workspace, is offline")
-    job = jobs.create(tx, session, frames.to_json(frames.Diff(None if everything else session.applied)))
+    job = jobs.create(tx, session, operations.Diff(since=None if everything else session.applied))
     if not session.live:
         jobs.release(tx, session)
     return job.id

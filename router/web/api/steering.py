@@ -8,6 +8,7 @@ from nightdesk.router.intake import pipeline, threads
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Incoming
 from nightdesk.router.web.api.triggers import Accepted, Name
 from nightdesk.router.web.deps import Acting, Body, Served, found, job_ended
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.work import jobs
@@ -51,11 +52,11 @@ async def job_output(id: str, job: str, service: Served) -> JobOutput:
 
     def ask(tx: Tx) -> int:
         session, running = found(tx, Session, id), found(tx, Job, job)
-        if running.session_id != session.id or running.operation["type"] != "command" or running.state != "open":
+        if running.session_id != session.id or running.operation.type != "command" or running.state != "open":
             raise HTTPException(409, f"{job} is not a running command of {session.ref}")
         if not (session.machine and session.machine.online(tx.now)):
             raise HTTPException(503, "Its machine is offline")
-        return jobs.create(tx, session, frames.to_json(frames.Output(running.wire_id))).id
+        return jobs.create(tx, session, operations.load(frames.to_json(frames.Output(running.wire_id)))).id
 
     def take(tx: Tx) -> str:
         tx.delete(look := tx.get_one(Job, number))  # nothing refers to it, and a page asks every few seconds

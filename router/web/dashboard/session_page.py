@@ -37,7 +37,7 @@ def load(tx: Tx, visit: Visit) -> Values:
         "session": session,
         "steps": [(step, pieces(step)) for step in reversed(steps)],
         "older": older,
-        "commands": [job for job in open_jobs if job.operation["type"] == "command"],
+        "commands": [job for job in open_jobs if job.operation.type == "command"],
         "triggers": tx.scalars(given.order_by(Trigger.id).limit(10)).all(),
         "approvals": tx.scalars(select(Approval).filter_by(session_id=session.id, state="pending")).all(),
         "pulls": tx.scalars(select(Pull).where(Pull.session_id == session.id, Pull.url.is_not(None))).all(),

@@ -8,6 +8,7 @@ from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, object_session, relationship
 
 from nightdesk.shared.base.text import clean
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.schema.base import Base, Grant, InSpace, Numbered, new_nonce, sparse, table
 from nightdesk.shared.db.schema.policy import NOBODY, PURGED, Blank, Keep, Policy
 from nightdesk.shared.settings.channels import Mode
@@ -293,7 +294,7 @@ class Job(InSpace, Numbered):
     # The service job that it is a step of.
     step_of: Mapped[int | None] = mapped_column("errand_id", ForeignKey("jobs.id"), key="step_of")
     asked: Mapped[bool] = mapped_column(default=False)  # it was put to the machine's owner
-    operation: Mapped[dict[str, Any]]
+    operation: Mapped[operations.Operation] = mapped_column(operations.Column)
     state: Mapped[Literal["open", "exited", "stopped", "timed_out", "unknown"]]
     stopping: Mapped[bool] = mapped_column(default=False)
     announce: Mapped[bool] = mapped_column(default=False)  # its result goes to the inbox as an event

@@ -8,6 +8,7 @@ from sqlalchemy import select
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, headline, quoted
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.operations import Mcp, Merge, Publish
 from nightdesk.shared.db.schema import Approval, File, Job, Message, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import hosts, inbox, jobs, messages
 from nightdesk.shared.domain.work.messages import API
@@ -54,10 +55,10 @@ def ask_to_run(tx: Tx, job: Job, summary: str, text: str) -> None:
 
 def ask_to_call(tx: Tx, job: Job, arguments: str) -> None:
     """Ask to make an MCP call. The job's tool and arguments never change, so what is approved is what is sent."""
-    session, server, tool = job.session, job.operation["server"], job.operation["call"]
-    summary = f"call the tool {tool!r} of the MCP server {server} with these arguments"
+    session, mcp = job.session, Mcp.of(job)
+    summary = f"call the tool {mcp.call!r} of the MCP server {mcp.server} with these arguments"
     approval = Approval(kind="tool", summary=summary, text=arguments, job_id=job.id)
-    approval.proposal = {"server": server, "tool": tool}
+    approval.proposal = {"server": mcp.server, "tool": mcp.call}
     ask(tx, approval, session.audience[0], session.requester, session)
 
 
@@ -196,12 +197,10 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
         if pull.state == "asked":
             pull.state = "approved" if state == "approved" else "new"
         if state == "approved":
-            jobs.create_service_job(
-                tx, session, {"type": "publish", "approved": pull.id} | approval.proposal
-            ).announce = True
+            jobs.create_service_job(tx, session, Publish(approved=pull.id, **approval.proposal)).announce = True
             return
     if state == "approved" and approval.kind == "merge" and session:
-        jobs.create_service_job(tx, session, {"type": "mind_merge", "approval": approval.id})
+        jobs.create_service_job(tx, session, Merge(approval=approval.id))
     if state == "approved" and approval.target_space and approval.target_thread:
         thread = _thread(tx, approval.target_space, approval.target_thread)
         thread = thread or tx.insert(Thread(space=approval.target_space, source=API, name=approval.target_thread))

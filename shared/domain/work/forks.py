@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Session
 from nightdesk.shared.domain.work import inbox, jobs
@@ -25,7 +26,7 @@ def tell_parent(tx: Tx, child: Session, outcome: str, text: str, files: Sequence
         return
     paths = {f"~/attachments/{child.ref}/{tx.get_one(File, number).name}": number for number in files}
     for path, number in paths.items():
-        jobs.create(tx, parent, {"type": "put", "path": path, "file": number})
+        jobs.create(tx, parent, operations.Put(path=path, file=number))
     event = {"kind": "child", "session": child.ref, "outcome": outcome, "text": text}
     inbox.put(tx, parent, "job", event | ({"files": list(paths)} if paths else {}))
 
@@ -33,7 +34,7 @@ def tell_parent(tx: Tx, child: Session, outcome: str, text: str, files: Sequence
 def inherit(tx: Tx, child: Session, parent: Session) -> None:
     """Ask for the parent's diff. The child restores it as a cleaned-up session restores its own."""
     if parent.workspace != "none" and not (parent.machine and parent.machine.owner):
-        child.saved_job_id = jobs.create(tx, parent, {"type": "diff", "wakes": child.id}).id
+        child.saved_job_id = jobs.create(tx, parent, operations.Diff(wakes=child.id)).id
 
 
 def awaits_workspace(tx: Tx, child: Session) -> bool:

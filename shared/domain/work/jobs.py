@@ -1,12 +1,14 @@
 """Jobs, as the service sees them: open until their machine says how they ended."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from sqlalchemy import ColumnElement, delete, select
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.operations import Operation
 from nightdesk.shared.db.schema import Approval, File, Job, Pull, Session
 from nightdesk.shared.domain.history import stream
 from nightdesk.shared.domain.team import placement
@@ -20,7 +22,7 @@ def machine_topic(machine: str) -> str:
     return f"machine:{machine}"
 
 
-def create(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
+def create(tx: Tx, session: Session, operation: Operation) -> Job:
     """Open a job on the session's machine, first choosing a machine or restoring the workspace if need be.
 
     A session is pinned to its machine from its first job on, for as long as it has a workspace there.
@@ -35,13 +37,13 @@ def create(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
     if session.workspace == "removed" and session.saved_job_id:
         saved = tx.get_one(Job, session.saved_job_id)
         file = None if session.applied == saved.output.strip() else saved.files[0]
-        add(tx, session, {"type": "restore", "file": file}).announce = saved.session_id == session.id
+        add(tx, session, operations.Restore(file=file)).announce = saved.session_id == session.id
         session.applied = None
     session.workspace = "present"
     return add(tx, session, operation)
 
 
-def create_service_job(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
+def create_service_job(tx: Tx, session: Session, operation: Operation) -> Job:
     """Open a service job: one that a router runs, because it needs a credential that no machine gets."""
     job = _new(tx, session, operation, by_service=True)
     owners.wake(tx, owners.of_service_job(tx, job))
@@ -60,11 +62,11 @@ def end_service_job(tx: Tx, service_job: Job, state: Ending, output: str, exit_c
     for step in steps_of(tx, service_job):
         if step.state == "open":
             stop(tx, step)
-        if step.operation["type"] == "put":  # a copy of a repository, which was stored only for the way
-            tx.execute(delete(File).where(File.id == step.operation["file"]))
+        if isinstance(step.operation, operations.Put):  # a copy of a repository, which was stored only for the way
+            tx.execute(delete(File).where(File.id == step.operation.file))
         elif step.state != "open":
             _discard_temporary(tx, step)
-    if (number := service_job.operation.get("approved")) and (pull := tx.get_one(Pull, number)).state == "approved":
+    if (pull := approved_pull(tx, service_job)) and pull.state == "approved":
         pull.state = "new"  # the approval is used up, and nothing is left to wait for
     for approval in tx.rows(Approval, job_id=service_job.id, state="pending"):
         approval.state = "cancelled"
@@ -73,13 +75,19 @@ def end_service_job(tx: Tx, service_job: Job, state: Ending, output: str, exit_c
     ended(tx, service_job)
 
 
+def approved_pull(tx: Tx, job: Job) -> Pull | None:
+    """Return the pull request that this job sends because a person approved it, if it does."""
+    approved = isinstance(job.operation, operations.Publish) and job.operation.approved
+    return tx.get_one(Pull, approved) if approved else None
+
+
 def stop(tx: Tx, job: Job) -> None:
     """Stop a job, unless it is housekeeping: a restore that was stopped would lose the session's saved changes."""
-    if job.operation["type"] == "mind_merge":  # it is the approver's act, not the session's
+    if job.operation.type == "mind_merge":  # it is the approver's act, not the session's
         return
     if job.by_service:
         end_service_job(tx, job, "stopped", "This was stopped, and may or may not have taken effect.", None)
-    elif job.operation["type"] not in ("restore", "release", "remove"):
+    elif job.operation.type not in ("restore", "release", "remove"):
         job.stopping = True
         _tell_machine(tx, job)
 
@@ -92,16 +100,16 @@ def stop_all(tx: Tx, session: Session) -> None:
 def release(tx: Tx, session: Session) -> None:
     """End the session's sandbox, once the jobs before this one have been started or stopped."""
     if not (session.machine and session.machine.revoked) and session.workspace not in ("none", "removed"):
-        add(tx, session, {"type": "release"})
+        add(tx, session, Operation(type="release"))
 
 
-def add(tx: Tx, session: Session, operation: dict[str, Any]) -> Job:
+def add(tx: Tx, session: Session, operation: Operation) -> Job:
     job = _new(tx, session, operation, machine_id=session.machine_id)
     _tell_machine(tx, job)
     return job
 
 
-def _new(tx: Tx, session: Session, operation: dict[str, Any], **columns: object) -> Job:
+def _new(tx: Tx, session: Session, operation: Operation, **columns: object) -> Job:
     job = Job(session=session, space=session.space, operation=operation, state="open", created_at=tx.now, **columns)
     return tx.insert(job)
 
@@ -124,10 +132,10 @@ def ended(tx: Tx, job: Job) -> None:
         owners.wake(tx, owners.of_service_job(tx, tx.get_one(Job, job.step_of)))
     elif job.session.space == spaces.THINKERS:
         tx.topics.add(stream.TOPIC)
-    elif child := job.operation.get("wakes"):
-        if (waiting := tx.get_one(Session, child)).live:
+    elif isinstance(job.operation, operations.Diff) and job.operation.wakes:
+        if (waiting := tx.get_one(Session, job.operation.wakes)).live:
             owners.wake(tx, owners.SESSION.of(tx, waiting))
-    elif job.announce or (job.operation["type"] == "restore" and not job.succeeded):
+    elif job.announce or (job.operation.type == "restore" and not job.succeeded):
         inbox.put(tx, job.session, "job", event(job))
     elif job.session.awaited_job_id == job.id:
         owners.wake(tx, owners.SESSION.of(tx, job.session))
@@ -135,8 +143,9 @@ def ended(tx: Tx, job: Job) -> None:
 
 def _discard_temporary(tx: Tx, job: Job) -> None:
     """Delete the job's files if they were stored only for the way to or from the sandbox."""
-    if job.operation.get("temporary"):
-        tx.execute(delete(File).where(File.id.in_(job.files or [job.operation.get("file")])))
+    if isinstance(operation := job.operation, operations.Put | operations.Fetch) and operation.temporary:
+        files = [operation.file] if isinstance(operation, operations.Put) else job.files
+        tx.execute(delete(File).where(File.id.in_(files)))
 
 
 def end_as_unknown(tx: Tx, machine: str, cause: str) -> None:

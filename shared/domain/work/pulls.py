@@ -22,6 +22,10 @@ def of_session(tx: Tx, session: Session, *states: str) -> list[Pull]:
     return [pull for pull in every if (pull.state in states if states else pull.state not in ("merged", "closed"))]
 
 
+def in_repository(tx: Tx, session: Session, repository: str) -> Pull | None:
+    return next((pull for pull in of_session(tx, session) if pull.repository == repository), None)
+
+
 def outstanding(tx: Tx, session: Session) -> bool:
     """Return whether the session has a pull request that is open, or that only waits for approval."""
     return bool(of_session(tx, session, "asked", "approved", "open"))

@@ -7,6 +7,7 @@ from sqlalchemy import select
 
 from nightdesk.shared.base import metrics, spaces
 from nightdesk.shared.base.text import headline, steer_event
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Job, Owner, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.history import steps
@@ -94,7 +95,7 @@ def notify(tx: Tx, session: Session, text: str, skip: Collection[Thread] = ()) -
 def finish(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: str, files: Sequence[int] = ()) -> None:
     if outcome == "done" and pulls.of_session(tx, session, "held"):
         _rest(tx, session)
-        jobs.create_service_job(tx, session, {"type": "publish", "report": text, "files": list(files)}).announce = True
+        jobs.create_service_job(tx, session, operations.Publish(report=text, files=list(files))).announce = True
         return
     conclude(tx, session, outcome, text, files)
     if session.live and session.following and pulls.outstanding(tx, session):
@@ -187,7 +188,7 @@ def _rest(tx: Tx, session: Session) -> None:
     pulls.note_finished(tx, session)
     _stop_children(tx, session)
     for job in jobs.running(tx, session):
-        if not job.by_service or job.operation["type"] == "mcp":
+        if not job.by_service or job.operation.type == "mcp":
             job.announce = False
             jobs.stop(tx, job)
     jobs.release(tx, session)

@@ -19,6 +19,7 @@ from nightdesk.router.agent_files.agent_folder import FOLDERS
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate, migrations
 from nightdesk.shared.db.database import create_engine
+from nightdesk.shared.db.operations import Operation
 from nightdesk.shared.db.schema import Base, File, Job, Message, Schedule, Session, Step, Thread, Trigger
 from nightdesk.shared.domain.work import jobs, listeners
 from tests.cli.command import git
@@ -264,9 +265,9 @@ def test_what_may_have_been_done_since_is_not_done_again(story, command, saved, 
     story.works(busy, ("bash", {"command": "build"}), ("bash", {"command": "deploy"}))
     (build,) = story.open_jobs(busy)
     call = story.write(
-        lambda tx: jobs.create_service_job(tx, tx.find(Session, busy), {"type": "mcp", "server": "billing"})
+        lambda tx: jobs.create_service_job(tx, tx.find(Session, busy), Operation(type="mcp", server="billing"))
     )
-    unplaced = Job(session_id=Session.number_of(busy), operation={"type": "command"}, state="open", created_at=0)
+    unplaced = Job(session_id=Session.number_of(busy), operation=Operation(type="command"), state="open", created_at=0)
     unplaced.space = "team"
     story.write(lambda tx: tx.add(unplaced))
     request, _ = story.hears("member-2", "Refund order 7", "refunds")

@@ -140,7 +140,7 @@ def test_a_person(story, command, postgres, kind):
     assert story.hears("member-1", "Feed it again", "elsewhere", key=f"key-{MARKER}")[1]
     assert [memory.text for memory in story.rows(Memory)] == ["", "The changelog is in docs"]
     assert f"{running} was stopped by an operator's purge" in story.rows(Message)[-1].text
-    assert [job.operation["type"] for job in story.open_jobs(running)] == ["release", "remove"]
+    assert [job.operation.type for job in story.open_jobs(running)] == ["release", "remove"]
     assert [job.stopping for job in story.open_jobs(other)] == [True, True]
     assert len(story.write(events._after, 0)[1]) > 20
     story.in_turn(overtaken, lambda tx, owner: pytest.fail("a turn that had read their words went on"))
@@ -148,7 +148,7 @@ def test_a_person(story, command, postgres, kind):
     story.now = time.time() + 1
     ask = story.works(other, ("finish", {"outcome": "done", "text": "Tidied"}))
     assert all(kept in prompt_of(ask) for kept in ("Tidy the changelog", "line one", "I hear that [purged]", "Not run"))
-    assert not [job for job in story.open_jobs(other) if job.operation["type"] == "command" and not job.stopping]
+    assert not [job for job in story.open_jobs(other) if job.operation.type == "command" and not job.stopping]
     assert "Tidy the changelog" in prompt_of(story.routes(("reply", {"thread": "shared"})))
     assert story.rows(Message)[-1].text == "Tidied"
     story.finishes(story.starts("member-1", "Hello again", "dm", "private:member-1"), "Hello", "private:member-1")

@@ -48,7 +48,7 @@ class Desk:
         self.world.write(registry.record, "local", Result(job.wire_id, "exited", exit_code), VAULT)
 
     def step_of(self, job):
-        found = re.search(r"'({.*})' \|", job.operation.get("command", ""))
+        found = re.search(r"'({.*})' \|", getattr(job.operation, "command", ""))
         return found and json.loads(found[1])
 
     def job(self, name):

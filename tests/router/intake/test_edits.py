@@ -244,7 +244,7 @@ def test_a_file_that_was_posted_earlier_reaches_the_worker(world, hear, how):
     dispatch(world, hear(room="room", addressed=True, text="look at that"))
     world.work(world.asked("s")[0], ["bash"], "")
     path = f"~/attachments/{post.ref}/trace.png"
-    assert {job.operation.get("path") for job in world.rows(Job)} == {path, None}
+    assert {getattr(job.operation, "path", None) for job in world.rows(Job)} == {path, None}
     history = world.write(lambda tx: steps.history(tx, tx.get(Owner, "s1")))
     assert path in prompt(world, "s1")
     assert project(history, "", Reader("m", image_support=ImageSupport(sees=True)), 10**6).images
@@ -258,7 +258,10 @@ def test_a_session_that_is_reopened_gets_the_file_that_was_posted_meanwhile(worl
     asked = hear(addressed=True, text="and that")
     decide(world, ("steer", {"session": "s1", "text": "Go on", "triggers": [asked.ref]}))
     world.work(world.asked("s")[0], ["bash"], "")
-    assert [job.operation["path"][-7:] for job in world.rows(Job) if "path" in job.operation] == ["one.txt", "two.txt"]
+    assert [job.operation.path[-7:] for job in world.rows(Job) if hasattr(job.operation, "path")] == [
+        "one.txt",
+        "two.txt",
+    ]
 
 
 @pytest.mark.parametrize("other", [ALERT, replace(CHAT, addressed=True, sender="member-2", thread="room/2")])

@@ -77,7 +77,7 @@ def test_in_mention_mode_talk_costs_nothing_and_is_context_once_we_are_asked(wor
     assert [e["text"] for e in events if e["kind"] == "earlier"] == ["The export is broken", "since Monday"]
     assert events[-1]["files"] == [f"~/attachments/{asked.ref}/log.txt"]
     world.work(lease, ["bash"], "")
-    assert [job.operation["type"] for job in world.rows(Job)] == ["put", "command"]
+    assert [job.operation.type for job in world.rows(Job)] == ["put", "command"]
 
 
 def test_an_observed_room_records_what_would_be_done_and_still_answers_a_mention(world, hear):

@@ -8,6 +8,7 @@ from nightdesk.daemon.protocol.frames import Connections, HostQuestion
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.router.machines import connections, host_decisions
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.schema import Approval, Host, InboxItem, Machine, Session
 from nightdesk.shared.domain.work import approvals, jobs
 from nightdesk.shared.settings.main import Sandbox
@@ -107,7 +108,7 @@ def test_a_refusal_tells_no_part_of_a_hosted_secret_and_takes_no_ordinary_name_f
 def test_a_question_shows_an_mcp_servers_own_command(world):
     [task] = sessions(world, "a")
     serving = {"type": "command", "command": "mkfifo in; npx docs", "serves": "docs", "as": ["npx docs", False]}
-    world.write(lambda tx: jobs.create(tx, tx.get_one(Session, task.id), serving))
+    world.write(lambda tx: jobs.create(tx, tx.get_one(Session, task.id), operations.load(serving)))
     rule(world, task, HOSTS[0])
     assert world.rows(Approval)[0].text == "$ curl\n$ npx docs  # the MCP server docs"
 

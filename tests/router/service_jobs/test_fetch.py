@@ -148,7 +148,7 @@ def test_binary_and_huge_responses_say_what_they_are(web):
 
 def test_a_response_that_never_ends_is_cut_off_and_its_start_is_kept(tmp_path):
     with site() as server:
-        command = page.download(f"{server.url}/drip", 0, seconds=2)["command"]
+        command = page.download(f"{server.url}/drip", 0, seconds=2).command
         env = {"HOME": str(tmp_path), "PATH": environment()["PATH"]}
         got = page.Download.parse(subprocess.check_output(["sh", "-c", command], env=env, text=True, timeout=60))
     assert got.shortfall.startswith("it had not ended")

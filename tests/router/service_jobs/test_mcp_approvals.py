@@ -3,6 +3,7 @@
 import pytest
 
 from nightdesk.router.service_jobs.mcp.loop import McpLoop
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.schema import Approval, Job, Message, Session
 from nightdesk.shared.domain.work import jobs
 from nightdesk.shared.turns import owners
@@ -13,7 +14,7 @@ NOTES = SETTINGS.model_validate({"mcp": {"notes": {"description": "d", "command"
 
 
 def call(world, tool="add"):
-    operation = {"type": "mcp", "server": "notes", "call": tool, "arguments": "{}"}
+    operation = operations.Mcp(server="notes", call=tool, arguments="{}")
     return world.write(lambda tx: jobs.create_service_job(tx, tx.get(Session, 1), operation).id)
 
 

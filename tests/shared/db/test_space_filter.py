@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from nightdesk.shared.base.spaces import Audience
+from nightdesk.shared.db.operations import Operation
 from nightdesk.shared.db.schema import Base, InboxItem, InSpace, Job, Link, Session
 from nightdesk.shared.db.schema.policy import Blank
 from nightdesk.shared.domain.work import jobs
@@ -35,7 +36,7 @@ def store(story, address):  # noqa: F811
     """With a session, an inbox and a job in each space."""
     story.move_to(address)
     for session in [story.starts("member-1", "A task", "main", space) for space in SPACES]:
-        story.write(lambda tx, ref=session: jobs.create_service_job(tx, tx.find(Session, ref), {"type": "mcp"}))
+        story.write(lambda tx, ref=session: jobs.create_service_job(tx, tx.find(Session, ref), Operation(type="mcp")))
     yield (store := open_store(address))
     store.close()
 

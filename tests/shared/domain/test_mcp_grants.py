@@ -106,7 +106,7 @@ def test_bad_arguments_start_nothing(world, arguments):
 
 
 def test_arguments_may_be_an_object_and_a_session_has_eight_calls_at_most(world):
-    assert {world.write(begin, {"a": 1}).operation["arguments"] for _ in range(8)} == {'{"a": 1}'}
+    assert {world.write(begin, {"a": 1}).operation.arguments for _ in range(8)} == {'{"a": 1}'}
     with pytest.raises(ToolError, match="j8 are still running"):
         world.write(begin, None)
 

@@ -24,7 +24,7 @@ def sweep(world, seconds):
 
 
 def open_on(world, name):
-    return world.write(lambda tx: [job.operation["type"] for job in tx.rows(Job, state="open", machine_id=name)])
+    return world.write(lambda tx: [job.operation.type for job in tx.rows(Job, state="open", machine_id=name)])
 
 
 def test_with_no_machine_online_the_requester_is_told_and_the_next_to_connect_takes_the_work(world):
@@ -67,7 +67,7 @@ def test_a_name_in_use_is_not_taken_over_and_a_daemon_survives_its_own_stale_hel
 def test_a_workspace_whose_saved_changes_could_not_be_put_back_is_never_removed(world):
     def machine_answers(failing=None):
         for job in world.rows(Job, Job.state == "open"):
-            kind = job.operation["type"]
+            kind = job.operation.type
             files = {"changes.patch": base64.b64encode(b"the work").decode()} if kind == "diff" else {}
             world.write(
                 registry.record, "local", Result(job.wire_id, "exited", int(kind == failing), files=files), VAULT
@@ -89,6 +89,6 @@ def test_a_workspace_whose_saved_changes_could_not_be_put_back_is_never_removed(
     world.the_router_answers("steer")
     step(world, "start")
     world.someone_speaks("a", True, "/stop")
-    assert [job.stopping for job in world.rows(Job) if job.operation["type"] == "restore"] == [False]
+    assert [job.stopping for job in world.rows(Job) if job.operation.type == "restore"] == [False]
     machine_answers(failing="restore")
     assert a_week_passes() == "kept"

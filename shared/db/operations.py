@@ -1,0 +1,155 @@
+"""What a job is to do. An operation is stored as JSON, with the fields that it was given and in their order.
+
+One that the service only passes on to a machine has no class here: the daemon's protocol describes it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, dataclass_transform
+
+import sqlalchemy as sa
+
+if TYPE_CHECKING:
+    from nightdesk.shared.db.schema import Job
+
+OnFiles = Literal["read", "write", "edit", "fetch", "put", "part", "diff", "restore"]
+OnMachine = Literal["command", "output", "setup", "release", "remove"] | OnFiles
+OnForge = Literal["checkout", "propose", "publish", "ci_log"]
+ByService = Literal["page", "recall", "mcp", "mind_copy", "mind_branch", "mind_merge"] | OnForge
+_CLASSES: dict[str, type["Operation"]] = {}
+
+
+@dataclass_transform(kw_only_default=True)
+class Operation:
+    """Nothing is validated, so one from an earlier release, or one that a purge has blanked, still loads."""
+
+    type: OnMachine | ByService
+    purged = False
+
+    def __init_subclass__(cls, type: OnMachine | ByService) -> None:
+        cls.type, _CLASSES[type] = type, cls
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields if "type" in fields else {"type": self.type} | fields)
+
+    @classmethod
+    def of(cls, job: "Job") -> Self:
+        """Return the operation of a job that is known to be of this class."""
+        assert isinstance(job.operation, cls)
+        return job.operation
+
+    def changed(self, **fields: object) -> Self:
+        return self.__class__(**vars(self) | fields)
+
+
+def load(stored: Mapping[str, Any]) -> Operation:
+    return _CLASSES.get(stored["type"], Operation)(**stored)
+
+
+class Column(sa.TypeDecorator[Operation]):
+    impl = sa.JSON
+    cache_ok = True
+
+    def process_bind_param(self, value: Operation | None, dialect: sa.Dialect) -> dict[str, Any]:
+        return vars(value)
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> Operation:
+        return load(value)
+
+
+class Command(Operation, type="command"):
+    command: str
+    timeout_seconds: float | None = None
+    then: dict[str, Any] | None = None  # of a checkout's last step: the `setup` operation that follows it
+    serves: str | None = None  # the stdio MCP server that this runs. The fields below are for those
+    folder: str = ""  # where its FIFOs are
+    greeting: dict[str, str] | None = None  # its answer to the handshake
+
+    @property
+    def started_as(self) -> list[Any]:
+        """The server's own command, and whether its session was speculative then."""
+        return list(vars(self)["as"])
+
+
+class Put(Operation, type="put"):
+    path: str
+    file: int
+    temporary: bool = False  # the stored file is deleted afterwards
+
+
+class Part(Operation, type="part"):
+    checkout: str
+    number: int
+    file: int
+
+
+class Fetch(Operation, type="fetch"):
+    paths: list[str]
+    temporary: bool = False  # the fetched files are deleted once their service job has ended
+
+
+class Diff(Operation, type="diff"):
+    since: str | None = None
+    wakes: int | None = None  # the fork that waits for it
+
+
+class Restore(Operation, type="restore"):
+    file: int | None
+
+
+class Checkout(Operation, type="checkout"):
+    source: str
+    repository: str
+    ref: str | None
+    first: bool = False  # a follower's, which it waits for before its first step
+
+
+class Propose(Operation, type="propose"):
+    pull: int
+    title: str | None
+    body: str | None
+
+
+class Publish(Operation, type="publish"):
+    """Send a session's held pull requests with its last `report`, or else the one pull request that was `approved`."""
+
+    report: str | None = None
+    files: Sequence[int] = ()
+    approved: int | None = None
+    bundle: int | None = None  # the commits that the approver was shown
+    public: bool | None = None  # whether the repository was public then
+    told: bool = False  # people have heard that it waits for the forge to accept the token
+
+
+class CiLog(Operation, type="ci_log"):
+    source: str
+    repository: str
+    run: str
+    job: str | None = None
+    line: int | None = None
+
+
+class Page(Operation, type="page"):
+    url: str
+    offset: int
+
+
+class Recall(Operation, type="recall"):
+    space: str
+    arguments: dict[str, Any]
+
+
+class Mcp(Operation, type="mcp"):
+    server: str
+    call: str | None  # the tool to call. With None, the server's tools are listed: all, or `only` one
+    only: str | None = None
+    arguments: str = "{}"
+    begun: bool = False  # it has its stdio server to itself
+    sent: bool = False
+
+
+class Branch(Operation, type="mind_branch"):
+    title: str
+
+
+class Merge(Operation, type="mind_merge"):
+    approval: int
