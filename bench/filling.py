@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import func, insert, select
 
-from nightdesk.shared.base.text import json_line
+from nightdesk.shared.base.text import json_line, new_event
 from nightdesk.shared.db.database import Tx, create_engine
 from nightdesk.shared.db.migrate import migrate
 from nightdesk.shared.db.schema import IndexMark, Link, Message, Owner, Session, Step, Thread, Trigger
@@ -44,7 +44,7 @@ def add_trajectory(tx: Tx, name: str, count: int, chance: random.Random) -> Owne
 
     def step(position: int) -> dict[str, Any]:
         if position == 0:
-            return {"type": "events", "content": json_line({"kind": "brief", "text": words(chance, 30)}), "data": {}}
+            return {"type": "events", "content": json_line(new_event("brief", text=words(chance, 30))), "data": {}}
         if position % 2 == 0:
             return {"type": "result", "content": words(chance, 80), "data": {}}
         data = asdict(Reply("", [Call(f"c{position}", "bash", json_line({"command": words(chance, 8)}))], "m"))

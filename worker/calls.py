@@ -4,6 +4,7 @@ A call either has its result at once, or opens a job that the session then await
 transaction that begins the call, so after a crash the call is picked up and never begun again.
 """
 
+from nightdesk.shared.base.text import optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner, Session
 from nightdesk.shared.domain.history import steps
@@ -35,8 +36,8 @@ def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float
         except ToolError as error:
             steps.record_result(tx, owner, call, error.result)
             continue
-        running = {"running": job.ref} if job and job.state == "open" and tool.blocks_finish else {}
-        steps.record_result(tx, owner, call, result, **running)
+        running = job and job.state == "open" and tool.blocks_finish and job.ref
+        steps.record_result(tx, owner, call, result, **optional(running=running))
         if tool.afterwards(tx, session, job):
             break
     return None

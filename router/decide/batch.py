@@ -8,7 +8,7 @@ from itertools import chain, islice
 from sqlalchemy import ColumnElement, case, func, or_, select
 
 from nightdesk.router.decide import remembering, roster
-from nightdesk.shared.base.text import Event, clip, json_line, json_lines, steer_event, tokens
+from nightdesk.shared.base.text import Event, clip, json_line, json_lines, new_event, steer_event, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Session, Trigger
 from nightdesk.shared.domain.history import steps
@@ -93,9 +93,9 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
         lines[trigger] = line
     triggers = sorted(lines, key=lambda trigger: trigger.id)
     forwarded = tx.rows(Trigger, router_unaware=True, space=owner.space, limit=_FORWARDS)
-    context: list[Event] = [{"kind": "clock", "now": schedules.when(tx.now, settings.zone)}]
+    context: list[Event] = [new_event("clock", now=schedules.when(tx.now, settings.zone))]
     if names := list(repositories.granted(settings, owner.space)):
-        context.append({"kind": "repositories", "workers_can_check_out": names[:_SESSIONS]})
+        context.append(new_event("repositories", workers_can_check_out=names[:_SESSIONS]))
         context += lists.unlisted("repositories", len(names) - _SESSIONS)
     if any(trigger.addressed for trigger in triggers):
         context += _first("schedules", lists.of_schedules(tx, owner.space), _SCHEDULES)
@@ -103,7 +103,7 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     context += roster.events(tx, owner.space, triggers, min(_SESSIONS, max(3, budget // 300)))
     if forwarded:
         counts = Counter(Session.ref_of(trigger.session_id) for trigger in forwarded if trigger.session_id)
-        context.append({"kind": "forwarded", "messages_by_session": dict(counts)})
+        context.append(new_event("forwarded", messages_by_session=dict(counts)))
     history, used = steps.history(tx, owner), budget // 2 - room + tokens(json_lines(context))
     context += remembering.lines(tx, owner.space, triggers, history, budget, used)
     if again := ", ".join(trigger.ref for trigger in triggers if trigger.corrected):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import bindparam, func, select, union
 
-from nightdesk.shared.base.text import Event, headline
+from nightdesk.shared.base.text import Event, headline, new_event, optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Link, Session, Thread, Trigger
 from nightdesk.shared.domain.team import lists
@@ -43,15 +43,10 @@ def events(tx: Tx, space: str, triggers: Sequence[Trigger], most: int) -> list[E
     others = tx.columns(_COUNT, space=space)[0][0] - most if len(listed) == most else 0
     found: list[Event] = []
     for session in listed:
-        event = {"kind": "session", "session": Session.ref_of(session.id), "state": session.state}
-        event |= {"requester": session.requester, "threads": threads[session.id][:_THREADS]}
-        if len(threads[session.id]) > _THREADS:
-            event["more_threads"] = len(threads[session.id]) - _THREADS
-        if session.speculative:
-            event["speculative"] = True
-        if session.following:
-            event["follows_its_pull_request"] = True
-        if session.question:
-            event["asks"] = headline(session.question)
+        names, question = threads[session.id], headline(session.question or "")
+        event = new_event("session", session=Session.ref_of(session.id), state=session.state)
+        event |= {"requester": session.requester, "threads": names[:_THREADS]}
+        event |= optional(more_threads=len(names[_THREADS:]), speculative=session.speculative)
+        event |= optional(follows_its_pull_request=session.following, asks=question)
         found.append(event | {"brief": headline(session.brief, 160)})
     return [*found, *lists.unlisted("sessions", others)]

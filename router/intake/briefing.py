@@ -1,7 +1,7 @@
 """What a session is told before its first step."""
 
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import Event
+from nightdesk.shared.base.text import Event, new_event, optional
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Pull, Session
@@ -22,7 +22,7 @@ def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
         return
     brief, *rest = opening_events(tx, session, settings)
     pull = tx.rows(Pull, session_id=session.id)[0]
-    about = {"kind": "pull_request", "text": _FOLLOW, "repository": pull.repository, "url": pull.url}
+    about = new_event("pull_request", text=_FOLLOW, repository=pull.repository, url=pull.url)
     about |= {"base": pull.base, "title": pull.title, "body": pull.body}
     brief = {key: value for key, value in brief.items() if key not in ("requester", "speculative")}
     for event in (brief, *rest, *skills.events(tx, session.space), about):
@@ -32,22 +32,17 @@ def brief_follower(tx: Tx, session: Session, settings: Settings) -> None:
 
 
 def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
-    brief: dict[str, object] = {"kind": "brief", "text": session.brief, "requester": session.requester}
-    if session.speculative:
-        brief["speculative"] = True
+    secrets = grants.usable_by(tx, session)
+    brief = new_event("brief", text=session.brief, requester=session.requester) | optional(
+        speculative=session.speculative,
+        secrets_in_environment=[secret.name for secret in secrets],
+        secrets_only_for_hosts={secret.name: secret.hosts for secret in secrets if secret.hosts},
+        fork_models=settings.worker.fork_depth and roles.choices(settings.models),
+        repositories=list(repositories.granted(settings, session.space)),
+        mcp_servers={name: server.description for name, server in mcp_grants.granted(settings, session).items()},
+        network=hosts.briefing(tx, session, settings.sandbox),
+    )
     machine = session.machine or next(iter(placement.pool(tx)), None)
-    if secrets := grants.usable_by(tx, session):
-        brief["secrets_in_environment"] = [secret.name for secret in secrets]
-    if hosted := {secret.name: secret.hosts for secret in secrets if secret.hosts}:
-        brief["secrets_only_for_hosts"] = hosted
-    if settings.worker.fork_depth:
-        brief["fork_models"] = roles.choices(settings.models)
-    if granted := repositories.granted(settings, session.space):
-        brief["repositories"] = list(granted)
-    if servers := mcp_grants.granted(settings, session):
-        brief["mcp_servers"] = {name: server.description for name, server in servers.items()}
-    if limits := hosts.briefing(tx, session, settings.sandbox):
-        brief["network"] = limits
     if machine is None:
         return [brief]
     if machine.owner:
@@ -58,7 +53,7 @@ def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
             "else waits for the owner's approval, so ask for little."
         )
         policy = {"folders": machine.folders, "commands": machine.commands}
-        return [brief, {"kind": "workspace", "system": machine.system, "text": text} | policy]
+        return [brief, new_event("workspace", system=machine.system, text=text) | policy]
     copied = machine.workspace and not spaces.is_public(session.space)
     holds = "Your working directory is empty."
     if copied:
@@ -66,7 +61,7 @@ def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
             f"Your working directory is a copy of {machine.workspace}. If you change it, say that "
             f"`nightdesk apply {session.ref}` brings the changes there."
         )
-    events: list[Event] = [brief, {"kind": "workspace", "system": machine.system, "text": holds}]
+    events: list[Event] = [brief, new_event("workspace", system=machine.system, text=holds)]
     if copied and machine.instructions:
-        events.append({"kind": "conventions", "file": "AGENTS.md", "text": machine.instructions})
+        events.append(new_event("conventions", file="AGENTS.md", text=machine.instructions))
     return events

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import ColumnElement, Select, Text, cast, or_, select
 
-from nightdesk.shared.base.text import clip
+from nightdesk.shared.base.text import clip, new_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Message, Session, Thread, Trigger
 from nightdesk.shared.domain.work import inbox
@@ -35,7 +35,7 @@ def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence
                 continue
             versions.add(row.current)
         if len(chosen) == _MESSAGES or (room := room - len(_text(row))) < 0:
-            inbox.put(tx, session, "task", {"kind": "unlisted_earlier", "recall": {"open": row.thread.ref}})
+            inbox.put(tx, session, "task", new_event("unlisted_earlier", recall={"open": row.thread.ref}))
             break
         chosen.append(row)
     _put(tx, session, [*chosen, *_newest(tx, talk.where(_HAS_FILES), where, _WITH_FILES)], "task")
@@ -104,7 +104,7 @@ def _put(tx: Tx, session: Session, rows: Sequence[Trigger | Message], kind: inbo
     rows = sorted(set(rows), key=_age)
     posts = [row for row in rows if isinstance(row, Trigger) and row.files]
     for row in rows:
-        event: dict[str, object] = {"kind": "earlier", "thread": row.thread.name, "sender": "nightdesk"}
+        event = new_event("earlier", thread=row.thread.name, sender="nightdesk")
         post = row if isinstance(row, Trigger) and row in posts else None
         if isinstance(row, Trigger):
             event |= inbox.who(row) | {"id": row.ref}

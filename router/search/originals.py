@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import select
 
-from nightdesk.shared.base.text import Event, clip, headline, json_line
+from nightdesk.shared.base.text import Event, clip, headline, json_line, optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Session, Step, Thread, Trigger
 from nightdesk.shared.domain.work import inbox
@@ -83,7 +83,7 @@ def page(tx: Tx, what: str, offset: int) -> list[Event]:
                 room, offset = room - len(rest), 0
                 continue
             offset += room
-        more = {"open": f"{row.ref}-{last}" if last else row.ref} | ({"offset": offset} if offset else {})
+        more = {"open": f"{row.ref}-{last}" if last else row.ref} | optional(offset=offset)
         return [*lines, {"more": more}]
     return lines
 

@@ -9,6 +9,7 @@ from typing import Any
 from nightdesk.router.search import originals
 from nightdesk.router.search.originals import Original
 from nightdesk.shared.base import terms
+from nightdesk.shared.base.text import EventKind
 from nightdesk.shared.db.schema import Passage, Step, Trigger
 from nightdesk.shared.model.replies import calls_of
 
@@ -17,7 +18,7 @@ RESULT_START = '{"recall": '  # how recall's own results begin, wherever they tu
 _CHARS = 500
 _OVERLAP = 50
 # Lines that code repeats in batch after batch, or copies from what is indexed in its own right.
-_CONTEXT = {"clock", "session", "forwarded", "machine", "repositories", "schedule"}
+_CONTEXT: set[EventKind] = {"clock", "session", "forwarded", "machine", "repositories", "schedule"}
 _CONTEXT |= {"workspace", "earlier", "memory", "skills", "conventions"}
 _MEMORY_TOOLS = ("recall", "remember", "forget")
 _IDS = ("kind", "trigger", "triggers", "thread", "sender", "role", "job", "state", "session", "outcome")

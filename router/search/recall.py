@@ -3,7 +3,7 @@
 from nightdesk.router.search import index, originals, ranking
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
-from nightdesk.shared.base.text import Event, json_lines
+from nightdesk.shared.base.text import Event, json_lines, optional
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Passage
 from nightdesk.shared.domain.team import memories
@@ -33,7 +33,7 @@ def _found(tx: Tx, space: str, query: str, offset: int) -> tuple[list[Event], bo
     lines = [] if offset else [memories.event(memory) for memory in memories.search(tx, space, query, _MEMORIES)]
     hits = ranking.find(tx, query, offset + _HITS + 1, Passage.kind != "note")[offset:]
     for hit in hits[:_HITS]:
-        line = _line(tx, hit.passage) | ({"partial": True} if hit.partial else {})
+        line = _line(tx, hit.passage) | optional(partial=hit.partial)
         if hit.count > 1:
             same = hit.latest.text == hit.passage.text
             line |= {"times": hit.count, "latest": hit.latest.origin if same else _line(tx, hit.latest)}
@@ -43,6 +43,5 @@ def _found(tx: Tx, space: str, query: str, offset: int) -> tuple[list[Event], bo
 
 def _line(tx: Tx, passage: Passage) -> dict[str, object]:
     line: dict[str, object] = {"id": passage.origin, "in": passage.place, "by": passage.by}
-    if offset := originals.offset_of(tx, passage.origin, passage.text):
-        line["offset"] = offset
+    line |= optional(offset=originals.offset_of(tx, passage.origin, passage.text))
     return line | {"at": originals.when(passage.created_at), "text": passage.text}

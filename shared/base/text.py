@@ -4,8 +4,16 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
-Event = Mapping[str, object]
+Event = Mapping[str, object]  # one line of what a model reads
+# The kinds of event that code makes. A trigger's event has the trigger's own kind.
+_Setting = Literal["brief", "workspace", "conventions", "skills", "pull_request", "fork", "earlier", "unlisted_earlier"]
+_News = Literal["steer", "job", "child", "approval", "image"]
+_Overview = Literal["clock", "repositories", "machine", "schedule", "session", "forwarded"]
+_Remembered = Literal["memory", "fact", "preference", "goal", "summary", "omitted", "purged"]
+_ForJudge = Literal["said", "step", "running", "status"]
+EventKind = _Setting | _News | _Overview | _Remembered | _ForJudge
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON leaves these bare, yet they read as line ends
@@ -45,8 +53,18 @@ def json_lines(events: Iterable[Event]) -> str:
     return "\n".join(map(json_line, events))
 
 
+def new_event(kind: EventKind, /, **fields: object) -> dict[str, object]:
+    """Return an event with its fields in the order given. Prompts are cached by their bytes, so keep that order."""
+    return {"kind": kind, **fields}
+
+
+def optional(**fields: object) -> dict[str, object]:
+    """Return those of the fields that are not empty, false or None."""
+    return {name: value for name, value in fields.items() if value}
+
+
 def steer_event(sender: str, text: str) -> Event:
-    return {"kind": "steer", "from": sender, "text": text}
+    return new_event("steer", **{"from": sender}, text=text)
 
 
 def tokens(text: str) -> int:

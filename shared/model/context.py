@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nightdesk.shared.base.text import clip, json_line, tokens
+from nightdesk.shared.base.text import clip, json_line, new_event, tokens
 from nightdesk.shared.db.schema import Step
 from nightdesk.shared.model.replies import INNER_TEXT, Call, calls_of
 
@@ -26,7 +26,7 @@ _MESSAGE_TOKENS = 8  # what a provider wraps around each message
 _AS_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _WITH_IMAGES = ('{"trigger"', '{"kind": "earlier"')  # how the lines that may name images begin
 _PLAIN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", "type", "function"}
-_OMITTED = json_line({"kind": "omitted", "text": "Earlier steps are left out here to save space."})
+_OMITTED = json_line(new_event("omitted", text="Earlier steps are left out here to save space."))
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int
                     )
                 )
                 continue
-            say(json_line({"kind": "image", "file": path}))
+            say(json_line(new_event("image", file=path)))
             if isinstance(text := messages[-1]["content"], str):
                 messages[-1]["content"] = [{"type": "text", "text": text}]
             messages[-1]["content"].append({"type": "image", "file": file, "path": path})
@@ -243,7 +243,7 @@ def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int
 
 
 def unseen(path: str, cause: str) -> str:
-    return json_line({"kind": "image", "file": path, "text": f"Not shown: {cause}. If it matters, say so."})
+    return json_line(new_event("image", file=path, text=f"Not shown: {cause}. If it matters, say so."))
 
 
 def _images(lines: str) -> list[list[tuple[str, str]]]:

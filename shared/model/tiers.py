@@ -6,7 +6,7 @@ Pure: no store, clock or model.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nightdesk.shared.base.text import headline, json_lines
+from nightdesk.shared.base.text import headline, json_lines, new_event
 from nightdesk.shared.model.context import size_of
 
 FAN = 10
@@ -72,9 +72,4 @@ def render(lines: Sequence[Line], tokens: int) -> str:
 
 
 def _event(line: Line, chars: int) -> dict[str, object]:
-    return {
-        "kind": "summary",
-        "steps": f"{line.first}-{line.last}",
-        "count": line.size,
-        "text": headline(line.text, chars),
-    }
+    return new_event("summary", steps=f"{line.first}-{line.last}", count=line.size, text=headline(line.text, chars))

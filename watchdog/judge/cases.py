@@ -8,7 +8,7 @@ from sqlalchemy import exists, func, select
 from sqlalchemy.orm import aliased
 
 from nightdesk.shared.base import metrics
-from nightdesk.shared.base.text import Event, clip, headline, json_line, json_lines, steer_event, tokens
+from nightdesk.shared.base.text import Event, clip, headline, json_line, json_lines, new_event, steer_event, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, InboxItem, Job, Session, Step
 from nightdesk.shared.domain.calls import withholding
@@ -74,22 +74,19 @@ def _is_quiet(tx: Tx, session: Session, period: float) -> bool:
 
 
 def open_case(tx: Tx, session: Session, period: float, budget: int) -> Case:
-    head: list[Event] = [{"kind": "brief", "session": session.ref, "text": clip(session.brief, 2000)}]
+    head: list[Event] = [new_event("brief", session=session.ref, text=clip(session.brief, 2000))]
     said = select(InboxItem).where(InboxItem.session_id == session.id, InboxItem.trigger_id.is_not(None))
     for item in reversed(tx.scalars(said.order_by(InboxItem.id.desc()).limit(_REQUESTS)).all()):
         if item.trigger:
-            head.append(
-                {"kind": "said", "sender": item.trigger.sender, "text": clip(item.trigger.wording, _STEP_CHARS)}
-            )
+            head.append(new_event("said", sender=item.trigger.sender, text=clip(item.trigger.wording, _STEP_CHARS)))
     quotes = withholding.quotes_in(tx, session)
-    tail: list[Event] = [
-        {"kind": "running", "job": job.ref, "seconds": round(tx.now - job.created_at)}
-        | {"command": headline(quotes.remove(getattr(job.operation, "command", "")), 200)}
-        for job in jobs.running(tx, session)[:10]
-    ]
+    tail: list[Event] = []
+    for job in jobs.running(tx, session)[:10]:
+        command = headline(quotes.remove(getattr(job.operation, "command", "")), 200)
+        tail.append(new_event("running", job=job.ref, seconds=round(tx.now - job.created_at), command=command))
     own = (Step.owner_id == session.ref, Step.type.in_(("events", "reply", "result")))
     total = tx.scalar(select(func.count()).where(*own))
-    tail.append({"kind": "status", "state": session.state, "steps": total, "warnings": session.warnings})
+    tail.append(new_event("status", state=session.state, steps=total, warnings=session.warnings))
     room, recent = budget - tokens(json_lines([*head, *tail])), []
     for step in tx.scalars(select(Step).where(*own).order_by(Step.id.desc()).limit(_STEPS)):
         recent.append(line := json_line(_step_event(tx, step)))
@@ -102,7 +99,7 @@ def open_case(tx: Tx, session: Session, period: float, budget: int) -> Case:
 def _step_event(tx: Tx, step: Step) -> Event:
     calls = [f"{call.name}({call.arguments})" for call in calls_of(step.data)] if step.type == "reply" else []
     text = clip("\n".join(filter(None, (step.content, *calls))), _STEP_CHARS)
-    return {"kind": "step", "type": step.type, "seconds_ago": round(tx.now - step.created_at), "text": text}
+    return new_event("step", type=step.type, seconds_ago=round(tx.now - step.created_at), text=text)
 
 
 def apply_verdict(tx: Tx, case: Case, verdict: Verdict | None) -> str:

@@ -6,7 +6,7 @@ from pydantic import Field
 from sqlalchemy import select
 
 from nightdesk.shared.base.broker import Lane
-from nightdesk.shared.base.text import Event
+from nightdesk.shared.base.text import Event, new_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Session
 from nightdesk.shared.domain.work import forks, inbox
@@ -63,7 +63,7 @@ def _opening_events(tx: Tx, child: Session, ancestors: list[Session]) -> list[Ev
     """Return the fork's first events: what its root was told of its surroundings, but not what people said."""
     given = select(InboxItem.line).filter_by(session_id=child.root.id, kind="task", trigger_id=None)
     told = [json.loads(line) for line in tx.scalars(given.order_by(InboxItem.id))]
-    brief, *rest = told or [{"kind": "brief"}]  # a purge leaves none, and the session may be reopened
+    brief, *rest = told or [new_event("brief")]  # a purge leaves none, and the session may be reopened
     brief.pop("speculative", None)
-    own = {"kind": "fork", "ancestors": [ancestor.ref for ancestor in ancestors], "text": _ROLE}
+    own = new_event("fork", ancestors=[ancestor.ref for ancestor in ancestors], text=_ROLE)
     return [brief | {"text": child.brief}, *(event for event in rest if event["kind"] != "earlier"), own]

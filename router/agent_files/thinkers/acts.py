@@ -11,7 +11,7 @@ from nightdesk.router.intake.incoming import MAX_TEXT_CHARS
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.errors import UserError
-from nightdesk.shared.base.text import clean, headline, steer_event
+from nightdesk.shared.base.text import clean, headline, new_event, optional, steer_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Memory, MemoryKind, Pull, Session, Thinker, Trigger
 from nightdesk.shared.domain.history import stream
@@ -39,7 +39,7 @@ def reply(caps: Budget, tx: Tx, thinker: Thinker, words: Arguments) -> str:
     message.address = asked.address if asked else {}
     (step,) = stream.catch_up(tx)
     step.source, step.thinker, step.hops = thinker.name, thinker.name, thinker.hops
-    step.fields = step.fields | {"to": name} | ({"reply_to": words.reply_to} if words.reply_to else {})
+    step.fields = step.fields | {"to": name} | optional(reply_to=words.reply_to)
     tx.topics.add(stream.TOPIC)
     return ""
 
@@ -97,7 +97,7 @@ def start_worker(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     session.judged_at = session.began_at = session.created_at = tx.now
     inbox.link(tx.insert(session), messages.home(tx), asked=False)
     owners.SESSION.of(tx, session).lane = Lane.SPECULATIVE.value
-    inbox.put(tx, session, "task", {"kind": "brief", "text": brief, "requester": requester, "speculative": True})
+    inbox.put(tx, session, "task", new_event("brief", text=brief, requester=requester, speculative=True))
     inbox.put(tx, session, "task", steer_event(requester, "I am a script, and read only the text of your `finish`."))
     return session.ref
 

@@ -8,7 +8,7 @@ from nightdesk.router.decide.idle import acts
 from nightdesk.router.intake import idle_clock
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
-from nightdesk.shared.base.text import Event, headline, json_lines, tokens
+from nightdesk.shared.base.text import Event, headline, json_lines, new_event, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Owner, Session, Trigger
 from nightdesk.shared.domain.calls import metered
@@ -74,13 +74,13 @@ def _commit(tx: Tx, owner: Owner, events: str, reply: metered.Outcome | None, se
 def _events(tx: Tx, settings: Settings, room: int) -> str:
     stream.catch_up(tx)
     known = sorted(memories.listed(tx, spaces.TEAM), key=lambda memory: (memory.kind == "goal", memory.id))
-    kept: list[Event] = [{"kind": memory.kind, "text": memory.text} for memory in known[-_MEMORIES:]]
+    kept: list[Event] = [new_event(memory.kind, text=memory.text) for memory in known[-_MEMORIES:]]
     recent: list[Event] = [
         stream.view(step) | {"content": headline(step.content, 400)} for step in stream.recent(tx, _STEPS)
     ]
     if not (recent or any(memory.kind == "goal" for memory in known)):
         return ""
-    now: Event = {"kind": "clock", "now": schedules.when(tx.now, settings.zone)}
+    now = new_event("clock", now=schedules.when(tx.now, settings.zone))
     return json_lines([*_last(kept, room // 3), *_last(_sessions(tx), room // 5), *_last(recent, room * 2 // 5), now])
 
 
@@ -89,7 +89,7 @@ def _sessions(tx: Tx) -> list[Event]:
     own = select(Session).where(Session.space == spaces.TEAM, Session.parent_id.is_(None))
     own = own.where(Session.state.in_(LIVE) | (Session.requester == stream.AGENT))
     return [
-        {"kind": "session", "state": s.state, "brief": headline(s.brief, 200), "result": headline(s.result or "", 200)}
+        new_event("session", state=s.state, brief=headline(s.brief, 200), result=headline(s.result or "", 200))
         for s in tx.scalars(own.order_by(Session.id.desc()).limit(_SESSIONS)).all()[::-1]
     ]
 

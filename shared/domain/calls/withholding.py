@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from sqlalchemy import ColumnElement, delete, or_, select, update
 
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import json_lines, tokens
+from nightdesk.shared.base.text import EventKind, json_lines, tokens
 from nightdesk.shared.db import schema as s
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema.work import Withheld
@@ -32,7 +32,7 @@ _NEIGHBOUR_CHARS = 10_000
 _FILE_BYTES = 100_000
 _AT_ONCE = 200
 _RECALLED = ('{"recall": ', r"{\"recall\": ")  # how a result of recall begins
-_SETTING = ("conventions", "skills", "workspace")  # lines that are made from files
+_SETTING: tuple[EventKind, ...] = ("conventions", "skills", "workspace")  # lines that are made from files
 
 
 def withhold(tx: Tx, trigger: s.Trigger, why: Withheld, *, by: s.Owner | None = None) -> None:

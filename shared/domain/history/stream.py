@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from sqlalchemy import func, select
 
 from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, StreamMark, StreamStep, Thinker, Trigger
 
@@ -77,7 +78,7 @@ def _heard(trigger: Trigger) -> StreamStep:
     if (trigger.role, trigger.kind) == ("member", "message"):
         to = AGENT if trigger.addressed else spaces.TEAM
         return _copy(trigger, "message", "chat", {"from": trigger.sender, "to": to} | fields)
-    fields |= {"kind": trigger.kind, "from": trigger.sender} | ({"outcome": trigger.outcome} if trigger.outcome else {})
+    fields |= {"kind": trigger.kind, "from": trigger.sender} | optional(outcome=trigger.outcome)
     return _copy(trigger, "observation", trigger.source, fields)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from sqlalchemy import select
 
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import Event, headline, json_lines
+from nightdesk.shared.base.text import Event, headline, json_lines, new_event, optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Machine, Session
 from nightdesk.shared.domain.team import memories, placement, schedules, skills
@@ -32,7 +32,7 @@ def page(tx: Tx, space: str, tool: Recall, settings: Settings) -> str | None:
 
 
 def of_schedules(tx: Tx, space: str, length: int = 120) -> list[Event]:
-    return [{"kind": "schedule", "text": schedules.describe(each, length)} for each in schedules.active(tx, space)]
+    return [new_event("schedule", text=schedules.describe(each, length)) for each in schedules.active(tx, space)]
 
 
 def of_machines(tx: Tx, space: str) -> list[Event]:
@@ -42,10 +42,10 @@ def of_machines(tx: Tx, space: str) -> list[Event]:
 
 
 def _machine(machine: Machine, now: float) -> Event:
-    event: dict[str, object] = {"kind": "machine", "machine": machine.id, "online": machine.online(now)}
+    event = new_event("machine", machine=machine.id, online=machine.online(now))
     if machine.owner:
         return event | {"personal_machine_of": machine.owner, "folders": machine.folders}
-    return event | ({"workers_have_a_copy_of": machine.workspace} if machine.workspace else {})
+    return event | optional(workers_have_a_copy_of=machine.workspace)
 
 
 def _sessions(tx: Tx, space: str) -> list[Event]:

@@ -11,7 +11,7 @@ from sqlalchemy import select
 from nightdesk.shared.base import terms
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
-from nightdesk.shared.base.text import Event, clean, headline, json_line, tokens
+from nightdesk.shared.base.text import Event, clean, headline, json_line, new_event, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Memory, MemoryKind, Trigger
 from nightdesk.shared.model.tools import ToolError
@@ -113,7 +113,7 @@ def chosen(
 
 
 def event(memory: Memory) -> Event:
-    head = {"kind": "memory", "memory": memory.ref}
+    head = new_event("memory", memory=memory.ref)
     if memory.forgotten:
         return head | {"forgotten": True}
     return head | {"type": memory.kind, "from": memory.person, "text": memory.text}

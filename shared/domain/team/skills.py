@@ -6,7 +6,7 @@ from dataclasses import replace
 from sqlalchemy import select
 
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import Event, headline
+from nightdesk.shared.base.text import Event, headline, new_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import AgentFile, File
 from nightdesk.shared.domain.team import agent_files, skill_format
@@ -33,7 +33,7 @@ def events(tx: Tx, space: str) -> list[Event]:
             break
     else:
         text = names(ready)
-    return [{"kind": "skills", "text": text}] if ready else []
+    return [new_event("skills", text=text)] if ready else []
 
 
 def names(ready: list[Skill]) -> str:

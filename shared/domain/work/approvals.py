@@ -6,7 +6,7 @@ from typing import Any, Literal
 from sqlalchemy import select
 
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import Event, headline, quoted
+from nightdesk.shared.base.text import headline, new_event, quoted
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Mcp, Merge, Publish
 from nightdesk.shared.db.schema import Approval, File, Job, Message, Pull, Session, Thread, Trigger
@@ -208,8 +208,7 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
         if spaces.is_public(thread.space):  # what was approved for the team was not for its guests
             message.draft = "approved"
     if session:
-        event: Event = {"kind": "approval", "approval": approval.ref, "state": state}
-        inbox.put(tx, session, "job", event)
+        inbox.put(tx, session, "job", new_event("approval", approval=approval.ref, state=state))
 
 
 def _decide_call(tx: Tx, approval: Approval) -> None:

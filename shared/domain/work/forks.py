@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from nightdesk.shared.base.text import new_event, optional
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Job, Session
@@ -27,8 +28,8 @@ def tell_parent(tx: Tx, child: Session, outcome: str, text: str, files: Sequence
     paths = {f"~/attachments/{child.ref}/{tx.get_one(File, number).name}": number for number in files}
     for path, number in paths.items():
         jobs.create(tx, parent, operations.Put(path=path, file=number))
-    event = {"kind": "child", "session": child.ref, "outcome": outcome, "text": text}
-    inbox.put(tx, parent, "job", event | ({"files": list(paths)} if paths else {}))
+    event = new_event("child", session=child.ref, outcome=outcome, text=text)
+    inbox.put(tx, parent, "job", event | optional(files=list(paths)))
 
 
 def inherit(tx: Tx, child: Session, parent: Session) -> None:
@@ -49,5 +50,5 @@ def awaits_workspace(tx: Tx, child: Session) -> bool:
     child.saved_job_id = None
     if not diff.succeeded:
         text = f"Your workspace lacks your parent's changes, which could not be copied: {diff.output}"
-        inbox.put(tx, child, "task", {"kind": "workspace", "text": text})
+        inbox.put(tx, child, "task", new_event("workspace", text=text))
     return False

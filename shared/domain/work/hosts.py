@@ -6,6 +6,7 @@ from sqlalchemy import func, or_, select
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.host_patterns import matches
+from nightdesk.shared.base.text import new_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Host, Pull, Secret, Session
 from nightdesk.shared.domain.work import inbox, pulls
@@ -115,8 +116,7 @@ def decided(tx: Tx, approval: Approval) -> None:
 def _wake(tx: Tx, question: Approval) -> None:
     """Tell the question's task and each waiting session the answer. Any that it does not cover must ask again."""
     tx.topics.add(TOPIC)
-    event: dict[str, object] = {"kind": "approval", "approval": question.ref, "state": question.state}
-    event |= {"hosts": question.proposal.get("hosts", [])}
+    event = new_event("approval", approval=question.ref, state=question.state, hosts=question.proposal.get("hosts", []))
     is_for_its_task = question.state == "cancelled" or (question.state == "approved" and not question.always)
     waited = Session.id.in_(select(Connection.session_id).filter_by(approval_id=question.id))
     for session in tx.scalars(select(Session).where(waited | (Session.id == question.session_id))).all():

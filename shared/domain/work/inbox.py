@@ -6,7 +6,7 @@ from typing import Literal
 from sqlalchemy import select
 
 from nightdesk.shared.base.broker import Lane
-from nightdesk.shared.base.text import Event, json_line
+from nightdesk.shared.base.text import Event, json_line, optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, InboxItem, Link, Session, Thread, Trigger
 from nightdesk.shared.turns import owners
@@ -20,15 +20,13 @@ def trigger_event(trigger: Trigger) -> dict[str, object]:
     event: dict[str, object] = {"trigger": trigger.ref, "kind": trigger.kind, "thread": trigger.thread.name}
     if trigger.is_report:
         return event | {"session": trigger.sender, "outcome": trigger.outcome, "text": trigger.wording}
-    event |= who(trigger)
-    if trigger.outcome:
-        event["status"] = trigger.outcome
+    event |= who(trigger) | optional(status=trigger.outcome)
     return event | {"addressed": trigger.addressed, "text": trigger.wording}
 
 
 def who(trigger: Trigger) -> dict[str, object]:
-    name = {"name": trigger.name} if trigger.name and trigger.name != trigger.sender else {}
-    return {"sender": trigger.sender, **name, **({} if trigger.role == "member" else {"role": trigger.role})}
+    name, role = trigger.name != trigger.sender and trigger.name, trigger.role != "member" and trigger.role
+    return {"sender": trigger.sender, **optional(name=name, role=role)}
 
 
 def attachments(tx: Tx, trigger: Trigger) -> dict[str, int]:
@@ -44,8 +42,7 @@ def files_of(tx: Tx, trigger: Trigger, *, images: bool = True) -> dict[str, obje
     """Return the fields of an event that name the trigger's files."""
     paths = attachments(tx, trigger)
     seen = {path: File.ref_of(file) for path, file in paths.items() if _IMAGE.search(tx.get_one(File, file).name)}
-    fields: dict[str, object] = {"files": list(paths)} if paths else {}
-    return fields | ({"images": seen} if seen and images else {})
+    return optional(files=list(paths), images=images and seen)
 
 
 def for_worker(tx: Tx, trigger: Trigger) -> Event:

@@ -5,7 +5,7 @@ from typing import Literal
 from sqlalchemy import ColumnElement, delete, select
 
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import Event
+from nightdesk.shared.base.text import Event, new_event, optional
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Operation
@@ -156,12 +156,8 @@ def end_as_unknown(tx: Tx, machine: str, cause: str) -> None:
 
 
 def event(job: Job) -> Event:
-    line: dict[str, object] = {"kind": "job", "job": job.ref, "state": job.state, "exit_code": job.exit_code}
-    if job.signal:
-        line["signal"] = job.signal
-    if job.truncated:
-        line["truncated"] = True
-    return line | {"output": job.output}
+    unusual = optional(signal=job.signal, truncated=job.truncated)
+    return new_event("job", job=job.ref, state=job.state, exit_code=job.exit_code, **unusual, output=job.output)
 
 
 def _tell_machine(tx: Tx, job: Job) -> None:
