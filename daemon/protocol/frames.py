@@ -10,7 +10,7 @@ import json
 import re
 import types
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Union, dataclass_transform, get_args, get_origin
 
 VERSION = 2
 SOCKET_PATH = "/machines/socket"
@@ -46,24 +46,29 @@ class Id(str):
     PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 
-@dataclass(frozen=True)
-class Command:
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class Tagged:
+    """Makes each subclass a frozen dataclass. In JSON, its `type` is its name in lower case."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+
+class Command(Tagged):
     """Run a shell command in the workspace, with no input. Output is stdout and stderr, interleaved."""
 
     command: str
     timeout_seconds: float | None = None
 
 
-@dataclass(frozen=True)
-class Read:
+class Read(Tagged):
     """Return a text file's whole lines from `line` on. Output that stops early says where to go on."""
 
     path: str
     line: int = 1
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(Tagged):
     """Create or replace a file, with its parent folders."""
 
     path: str
@@ -71,8 +76,7 @@ class Write:
     base64: bool = False  # the content is bytes, spelled so
 
 
-@dataclass(frozen=True)
-class Edit:
+class Edit(Tagged):
     """Replace the one occurrence of `old`. None, or several, is an error that changes nothing."""
 
     path: str
@@ -80,23 +84,20 @@ class Edit:
     new: str
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(Tagged):
     """Return a page of a running or ended command's output, from a byte offset. None means its end."""
 
     job: str
     offset: int | None = None
 
 
-@dataclass(frozen=True)
-class Fetch:
+class Fetch(Tagged):
     """Return these files in `Result.files`, by path as given: all of them, or an error."""
 
     paths: list[str]
 
 
-@dataclass(frozen=True)
-class Diff:
+class Diff(Tagged):
     """Return the workspace's changes as the file `PATCH`, in `git diff --binary` form.
 
     `Result.output` names the present state. Given back as `since`, it replaces the first copy as the base.
@@ -105,27 +106,23 @@ class Diff:
     since: str | None = None
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(Tagged):
     """End every process of the session and its sandbox. The workspace stays, and a later job reopens it."""
 
 
-@dataclass(frozen=True)
-class Remove:
+class Remove(Tagged):
     """Release the session and delete its folders. Of its `jobs`, the journal keeps only that they have ended."""
 
     jobs: list[Id]
 
 
-@dataclass(frozen=True)
-class Restore:
+class Restore(Tagged):
     """Apply a `Diff`'s patch, in base64, to the fresh workspace of a session that was removed."""
 
     patch: str
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Tagged):
     """Keep a piece of a checkout's archive, in base64, where no job can change it, for the `Setup` that follows."""
 
     checkout: Id
@@ -133,8 +130,7 @@ class Part:
     content: str
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(Tagged):
     """Run a repository's `setup` in its `folder` of the home, once a session.
 
     It is first rehearsed with the open network, on the default `branch` from the checkout's parts, in a clean sandbox.
@@ -151,8 +147,7 @@ class Setup:
 Operation = Command | Read | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore | Part | Setup
 
 
-@dataclass(frozen=True)
-class Hello:
+class Hello(Tagged):
     """`journal` is random and lives as long as the job journal, so the service can tell a wiped machine."""
 
     version: int
@@ -170,35 +165,30 @@ class Hello:
     sessions: dict[Id, list[Id]] = field(default_factory=dict)  # those at work, with the jobs that may have processes
 
 
-@dataclass(frozen=True)
-class Instructions:
+class Instructions(Tagged):
     """Replaces `Hello.instructions`, when the file has changed."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Indexes:
+class Indexes(Tagged):
     """The hosts of the machine's package indexes. It follows `Welcome`, once the tools have been asked."""
 
     hosts: list[str]
 
 
-@dataclass(frozen=True)
-class Welcome:
+class Welcome(Tagged):
     machine: str
 
 
-@dataclass(frozen=True)
-class Strays:
+class Strays(Tagged):
     """Follows `Welcome` if some of `Hello.sessions` or their jobs must end, as the service does not know of them."""
 
     jobs: list[Id]
     sandboxes: list[Id]
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(Tagged):
     """The service's last frame on a connection that it will not serve."""
 
     reason: str
@@ -206,8 +196,7 @@ class Refused:
     retry: bool = False  # the cause may pass, so the daemon should keep dialling
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Tagged):
     """Start a job, unless the journal knows it.
 
     A session's jobs start in the order sent, and any but a `Command` ends before the next one starts.
@@ -224,16 +213,14 @@ class Run:
     authority: str = ""  # PEM: the issuer of every `Ruling.certificate`, for the sandbox to trust
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(Tagged):
     """End a job and all its descendants. A job that has not started is recorded as stopped and never runs."""
 
     job: Id
     session: Id
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Tagged):
     """How a job ended. A failed file operation has exit code 1, and its cause as output."""
 
     job: Id
@@ -247,28 +234,24 @@ class Result:
     refusals: list[str] = field(default_factory=list)  # why its session's connections were refused while it ran
 
 
-@dataclass(frozen=True)
-class Asking:
+class Asking(Tagged):
     """The job waits for the machine's owner to approve it, on the machine."""
 
     job: Id
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Tagged):
     """The owner's answer to `Asking`, given on the service. It counts only if the machine's policy says so."""
 
     job: Id
     allow: bool
 
 
-@dataclass(frozen=True)
-class Ack:
+class Ack(Tagged):
     job: Id
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Tagged):
     """A thinker's command. The daemon vouches for `session`; the rest is the thinker's. It repeats until `Return`."""
 
     session: Id
@@ -276,8 +259,7 @@ class Call:
     request: str  # base64 of the command's words, each ended by NUL, and then its input
 
 
-@dataclass(frozen=True)
-class Return:
+class Return(Tagged):
     session: Id
     call: Id
     exit_code: int
@@ -285,8 +267,7 @@ class Return:
     error: str = ""
 
 
-@dataclass(frozen=True)
-class HostQuestion:
+class HostQuestion(Tagged):
     """A process of the session wants to connect to this host. Its name has not been looked up."""
 
     session: Id
@@ -295,8 +276,7 @@ class HostQuestion:
     asks: bool = True  # False for a connection that is open already, about which no person is to be asked
 
 
-@dataclass(frozen=True)
-class HostDecision:
+class HostDecision(Tagged):
     """Answers the `HostQuestion` with the same first three fields. A yes holds until `ForgetDecisions`."""
 
     session: Id
@@ -310,13 +290,11 @@ class HostDecision:
     certificate: str = field(default="", repr=False)  # PEM, with its key, if the proxy is to open TLS
 
 
-@dataclass(frozen=True)
-class ForgetDecisions:
+class ForgetDecisions(Tagged):
     """What is allowed has changed, so every `HostDecision` is void."""
 
 
-@dataclass(frozen=True)
-class Connections:
+class Connections(Tagged):
     """How many connections a session has made to a host, or been refused, since the last such frame."""
 
     session: Id
