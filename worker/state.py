@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nightdesk.shared.base.broker import Lane
-from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import headline, steer_event
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
@@ -154,7 +153,7 @@ def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Se
     # In an outage where calls hang, each try would be booked in full, and spend the session's budget on nothing.
     budgets.settle(tx, ask.usage, None if error.timed_out and owner.timed_out and not error.isolated else error)
     model_retries.note(tx, owner, error)
-    waiting = [] if session.silent or ask.for_talk else session.audience
+    waiting, attempts = [] if session.silent or ask.for_talk else session.audience, settings.models.attempts
     timed_out_before, owner.timed_out = owner.timed_out and owner.faults > 0, owner.timed_out or error.timed_out
     if session.model and error.cause:  # the other Workers' model is fine, so nothing is paused
         sessions.fail(tx, session, f"the provider of {session.model} {REMEDIES[error.cause][0]}")
@@ -162,17 +161,13 @@ def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Se
         if model_retries.is_worth_telling(pause := model_retries.pause(tx, owner, error), tx.now + error.retry_after):
             model_retries.tell(tx, waiting, pause)
         owners.back_off(tx, owner, pause.until - tx.now)
-    elif model_retries.is_hopeless(
-        error, owner.faults + 1, settings.models.attempts, timed_out_before=timed_out_before
-    ):
+    elif model_retries.is_hopeless(error, owner.faults + 1, attempts, timed_out_before=timed_out_before):
         refusals.leave_out(tx, owner, session, [tx.get_one(InboxItem, number) for number in ask.items], error.failure)
         if owner.generation == generation:
             owners.park(tx, owner, tx.now)
     else:
         owner.faults += 1
-        if error.busy and owner.faults >= settings.models.attempts:
-            model_retries.tell(tx, waiting)
-        owners.back_off(tx, owner, max(error.retry_after, backoff(owner.faults)))
+        owners.back_off(tx, owner, model_retries.retry(tx, error, owner.faults, attempts, waiting))
     if session.live:
         session.state = "queued"
 

@@ -3,8 +3,6 @@
 import secrets
 from dataclasses import dataclass
 
-from sqlalchemy import select
-
 from nightdesk.router.access.tokens import digest
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.database import Tx
@@ -40,5 +38,5 @@ def revoke(tx: Tx, person: Person) -> None:
 
 
 def identify(tx: Tx, token_hash: str) -> Caller | None:
-    person = tx.scalars(select(Person).where(Person.token_hash == token_hash, ~Person.suspended)).first()
+    person = tx.first(Person, token_hash=token_hash, suspended=False)
     return Caller(person.name, Audience.of_person(person.name, person.spaces)) if person else None

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from sqlalchemy import select
-
 from nightdesk.daemon.protocol.frames import HostDecision
 from nightdesk.router.access.masking import Whole
 from nightdesk.shared.base.errors import UserError
@@ -44,7 +42,7 @@ class Vault:
         return Authority(self._derived("authority"))
 
     def check(self, tx: Tx) -> None:
-        if secret := tx.scalars(select(Secret).limit(1)).first():
+        if secret := tx.first(Secret):
             self._open(secret)
 
     def put(self, tx: Tx, name: str, value: str, spaces: list[str], patterns: Sequence[str] = ()) -> None:
@@ -82,7 +80,7 @@ class Vault:
         return [(secret.name, Whole(value) if value in outside else value) for secret, value in opened]
 
     def values(self, tx: Tx) -> list[str]:
-        return [self._open(secret) for secret in tx.scalars(select(Secret))]
+        return [self._open(secret) for secret in tx.rows(Secret)]
 
     def _placeholder(self, secret: Secret) -> str:
         """Return the secret's placeholder. It depends only on the name, so running jobs get a new value at once."""
@@ -103,7 +101,7 @@ class Vault:
 
 
 def retire(tx: Tx, name: str) -> bool:
-    current = tx.scalars(select(Secret).where(Secret.name == name, ~Secret.retired)).all()
+    current = tx.rows(Secret, name=name, retired=False)
     for secret in current:
         secret.retired = True
     tx.topics.add(hosts.TOPIC)

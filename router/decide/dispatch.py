@@ -44,21 +44,9 @@ def dispatch(
     requester = first.session.requester if first.is_report and first.session else first.sender
     if machine:
         _check_machine(tx, machine, first.space, requester, triggers)
-    session = Session(
-        space=first.space,
-        requester=requester,
-        brief=brief,
-        speculative=not (asking or vouched),
-        began_speculative=not (asking or vouched),
-        machine=tx.get(Machine, machine) if machine else placement.least_loaded(tx),
-        state="queued",
-        rounds=rounds,
-        judged_at=tx.now,
-        began_at=tx.now,
-        created_at=tx.now,
-        links=[],
-    )
-    tx.insert(session)
+    placed = tx.get(Machine, machine) if machine else placement.least_loaded(tx)
+    session = sessions.create(tx, first.space, requester, brief, speculative=not (asking or vouched), machine=placed)
+    session.rounds = rounds
     owners.SESSION.of(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
     known = [*skills.events(tx, session.space), *_memories(tx, session, triggers)]
     for event in (*opening_events(tx, session, settings), *known):

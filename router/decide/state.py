@@ -10,7 +10,6 @@ from nightdesk.router.decide.batch import Batch
 from nightdesk.router.decide.decision import Decision, Found, end_without_model
 from nightdesk.router.decide.tools import TOOLS
 from nightdesk.shared.base import metrics
-from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Trigger
 from nightdesk.shared.domain.calls import model_retries, withholding
@@ -123,9 +122,8 @@ def _failed_alone(tx: Tx, owner: Owner, trigger: Trigger, error: ModelError, att
         if error.failure == "declined" or not (trigger.is_report or error.failure == "too_long"):
             withholding.withhold(tx, trigger, "refused", by=owner)
     else:
-        trigger.not_before = tx.now + max(error.retry_after, backoff(trigger.failures))
-        if trigger.addressed and error.busy and trigger.failures >= attempts:
-            model_retries.tell(tx, [trigger.thread])
+        waiting = [trigger.thread] if trigger.addressed else []
+        trigger.not_before = tx.now + model_retries.retry(tx, error, trigger.failures, attempts, waiting)
 
 
 def abandon(tx: Tx, owner: Owner, cause: str) -> None:

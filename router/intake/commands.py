@@ -151,5 +151,4 @@ def _stop(tx: Tx, trigger: Trigger, ref: str | None) -> str:
 
 def _undecided(tx: Tx, trigger: Trigger) -> list[Trigger]:
     """Return the sender's own requests in this thread that have not reached a Worker."""
-    pending = select(Trigger).filter_by(thread_id=trigger.thread_id, state="pending", sender=trigger.sender)
-    return list(tx.scalars(pending.where(Trigger.addressed).order_by(Trigger.id)))
+    return tx.rows(Trigger, thread_id=trigger.thread_id, state="pending", sender=trigger.sender, addressed=True)

@@ -4,7 +4,7 @@ The follower lives in the readers' space, so it has nothing to give away. The op
 tie to the thread: it hears no comment, answers none, and pushes only what is approved.
 """
 
-from sqlalchemy import select
+from typing import Any
 
 from nightdesk.router.intake import briefing
 from nightdesk.shared.base import spaces
@@ -37,8 +37,8 @@ def opened(tx: Tx, pull: Pull, there: Opened, granted_to: str) -> Pull:
         if is_needed(tx, pull, public=public):
             space = public_space(pull.source, pull.repository) if public else granted_to
             pull.state, pull = "new", _copy(tx, pull, _follower(tx, pull, space, there.thread))
-        key = {"space": pull.space, "source": pull.source, "name": there.thread}
-        thread = tx.scalars(select(Thread).filter_by(**key)).first() or tx.insert(Thread(**key))
+        key: dict[str, Any] = {"space": pull.space, "source": pull.source, "name": there.thread}
+        thread = tx.first(Thread, **key) or tx.insert(Thread(**key))
         thread.via, thread.address, thread.session = pull.source, dict(there.address), pull.session
         pull.state, pull.thread = "open", thread
         inbox.link(pull.session, thread, asked=False).pull = True
@@ -82,12 +82,10 @@ def _take_comments(tx: Tx, session: Session, thread: Thread) -> list[Trigger]:
 
 def _follower(tx: Tx, pull: Pull, space: str, name: str) -> Session:
     """Create the follower, parked until something happens. Of the opener's words it gets only the posted ones."""
-    opener = pull.session
-    session = Session(space=space, requester=opener.requester, state="waiting", following=True, links=[])
-    session.brief, session.result = f"Follow {pull.url}: {headline(pull.title)}", f"Took over {pull.url}"
-    session.speculative = session.began_speculative = opener.speculative
-    session.judged_at = session.began_at = session.created_at = tx.now
-    owners.SESSION.of(tx, tx.insert(session))
+    opener, brief = pull.session, f"Follow {pull.url}: {headline(pull.title)}"
+    session = sessions.create(tx, space, opener.requester, brief, speculative=opener.speculative, state="waiting")
+    session.following, session.result = True, f"Took over {pull.url}"
+    owners.SESSION.of(tx, session)
     askers = {"threads": [thread.id for thread in opener.audience]}
     relay = Thread(space=space, source=pulls.RELAY, name=f"those who asked for {name}", mode="mention", address=askers)
     inbox.link(session, tx.insert(relay), asked=True)

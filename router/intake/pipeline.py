@@ -5,16 +5,15 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
-from sqlalchemy import select
-
 from nightdesk.router.intake import briefing, commands, earlier, edits, handover, idle_clock, threads, unheard
 from nightdesk.router.intake.filtering import rule_files, rules
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.shared.base.text import clip, headline, short
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, Session, Thread, Trigger
+from nightdesk.shared.db.schema import Session, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.domain.work import halt, inbox, messages, pulls, sessions
+from nightdesk.shared.domain.work.files import store
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 
@@ -141,7 +140,7 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
 
 def _store_file(tx: Tx, space: str, file: Attachment) -> int:
     name = headline(PurePosixPath(file.name.replace("\\", "/")).name[-60:]).strip(".") or "file"
-    return tx.insert(File(space=space, name=name, size=len(file.content), content=file.content)).id
+    return store(tx, space, name, file.content).id
 
 
 def _settled_by_code(tx: Tx, trigger: Trigger, incoming: Incoming, settings: Settings) -> bool:
@@ -178,8 +177,7 @@ def _quiet_ci(tx: Tx, trigger: Trigger, session: Session) -> bool:
 
 def _pass_over_failures(tx: Tx, thread: Thread) -> None:
     """Ignore the thread's CI failures that are still pending, now that it is green again."""
-    waiting = select(Trigger).filter_by(thread_id=thread.id, kind="ci", outcome="failure", state="pending")
-    for failure in tx.scalars(waiting).all():
+    for failure in tx.rows(Trigger, thread_id=thread.id, kind="ci", outcome="failure", state="pending"):
         failure.state, failure.reason = "ignored", "green again"
 
 

@@ -1,7 +1,5 @@
 """Releasing an outsider's message: the one way in which their words reach a team or private space."""
 
-from sqlalchemy import select
-
 from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
@@ -16,7 +14,7 @@ def as_request(tx: Tx, ref: str, member: str, thread: Thread | None) -> Incoming
 
     With no `thread`, it goes to the thread where the message was held, or to the team's space if that is public.
     """
-    held = tx.scalars(select(Trigger).where(Trigger.id == Trigger.number_of(ref), Trigger.role == "outsider")).first()
+    held = tx.first(Trigger, id=Trigger.number_of(ref), role="outsider")
     if held is None or (thread and held.space != thread.space and not spaces.is_public(held.space)):
         raise UserError(f"There is no outsider's message {headline(ref, 40)} here.")
     if held.withheld:

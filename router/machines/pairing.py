@@ -2,8 +2,6 @@
 
 import secrets
 
-from sqlalchemy import select
-
 from nightdesk.router.access.tokens import digest
 from nightdesk.router.machines.registry import REVOKED, RefusalError
 from nightdesk.shared.base.errors import UserError
@@ -33,8 +31,8 @@ def invite(tx: Tx, name: str, owner: str) -> str:
 
 def identify(tx: Tx, token: str, code: str | None) -> str:
     """Return the name of the personal machine that has this token, or that this code now gives it to."""
-    known = tx.scalars(select(Machine).where(Machine.token_hash == digest(token))).first()
-    invited = tx.scalars(select(Machine).where(Machine.code_hash == digest(code))).first() if code else None
+    known = tx.first(Machine, token_hash=digest(token))
+    invited = tx.first(Machine, code_hash=digest(code)) if code else None
     if (machine := known if known and not known.revoked else invited) and machine.suspended:
         raise RefusalError(_SUSPENDED, retry=True)
     if known and not known.revoked:
@@ -57,7 +55,7 @@ def identify(tx: Tx, token: str, code: str | None) -> str:
 def revoke(tx: Tx, machine: Machine) -> None:
     """Revoke the machine and fail its sessions. Its token's hash is kept, so that it can be told why it is refused."""
     machine.revoked, machine.code_hash, machine.online_until = True, None, min(machine.online_until, tx.now)
-    for session in tx.scalars(select(Session).where(Session.machine_id == machine.id, Session.state.in_(LIVE))).all():
+    for session in tx.rows(Session, machine_id=machine.id, state=LIVE):
         sessions.fail(tx, session, f"its machine, {machine.id}, was revoked", resumable=False)
     jobs.end_as_unknown(tx, machine.id, "The machine was revoked")
     tx.topics.add(jobs.machine_topic(machine.id))

@@ -1,7 +1,6 @@
 """Applies a machine's frames to the store, and works out which frames to send it."""
 
 import base64
-import binascii
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,7 +17,7 @@ from nightdesk.shared.base.text import clean, clip, headline
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, File, Job, Machine, Session
-from nightdesk.shared.domain.work import approvals, jobs, messages
+from nightdesk.shared.domain.work import approvals, files, jobs, messages
 
 _NOTE_CHARS = 500
 _LISTED = 50
@@ -150,12 +149,13 @@ def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
         result = replace(result, output="", files={})
     job.state, job.exit_code, job.signal = result.state, result.exit_code, result.signal
     job.output, job.truncated = clip(result.output, protocol.MAX_OUTPUT_CHARS), result.truncated
-    files = {path: _decode(content) for path, content in result.files.items()}
+    fetched = {path: _decode(content) for path, content in result.files.items()}
     if hidden := vault.to_mask(tx, job.session.space):
         job.output = masking.mask(job.output, hidden, spliced=result.spliced)
-        if leaked := next(filter(None, (masking.found_in(content, hidden) for content in files.values())), None):
-            job.exit_code, job.output, files = 1, f"A file holds the secret {leaked}. Take it out first.", {}
-    job.files = [_store_file(tx, job.session, path, content) for path, content in files.items()]
+        if leaked := next(filter(None, (masking.found_in(content, hidden) for content in fetched.values())), None):
+            job.exit_code, job.output, fetched = 1, f"A file holds the secret {leaked}. Take it out first.", {}
+    named = ((PurePosixPath(path).name[:200] or "file", content) for path, content in fetched.items())
+    job.files = [files.store(tx, job.space, *each, job.session_id).id for each in named]
     approvals.cancel(tx, job_id=job.id)
     jobs.ended(tx, job)
 
@@ -178,13 +178,8 @@ def asking(tx: Tx, name: str, frame: Asking) -> None:
 def _decode(encoded: str) -> bytes:
     try:
         return base64.b64decode(encoded, validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise ProtocolError("result.files holds something that is not base64") from None
-
-
-def _store_file(tx: Tx, session: Session, path: str, content: bytes) -> int:
-    name = PurePosixPath(path).name[:200] or "file"
-    return tx.insert(File(space=session.space, session_id=session.id, name=name, size=len(content), content=content)).id
 
 
 def _own_open_job(tx: Tx, name: str, wire_id: str) -> Job | None:

@@ -10,8 +10,8 @@ from sqlalchemy import select
 from nightdesk.shared.base.text import Event, clip, headline, json_line, optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Session, Step, Thread, Trigger
+from nightdesk.shared.domain.history.steps import text_of as step_text
 from nightdesk.shared.domain.work import inbox
-from nightdesk.shared.model.replies import calls_of
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.turns import owners
 
@@ -33,8 +33,7 @@ _FOR_MODELS = DONE & (Step.type != "note")
 
 def text_of(row: Original) -> str:
     if isinstance(row, Step):
-        calls = calls_of(row.data) if row.type == "reply" else []
-        return "\n".join(filter(None, (row.content, *(f"{call.name}({call.arguments})" for call in calls))))
+        return step_text(row)
     return (row.current.original or row.current.text) if isinstance(row, Trigger) else row.text
 
 

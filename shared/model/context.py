@@ -210,14 +210,10 @@ def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int
 
     def tell(step: Step, limit: int | None) -> None:
         say(_clip_lines(step.content, limit))
-        shown = _shown(step, window, rebuilt_at)
+        shown, sees = _shown(step, window, rebuilt_at), image_support and image_support.sees
         for path, file in (image for images in _images(step.content) if image_support for image in images):
-            if not (image_support and image_support.sees and file in shown):
-                say(
-                    unseen(
-                        path, "it is left out here" if image_support and image_support.sees else "you can't see images"
-                    )
-                )
+            if not (sees and file in shown):
+                say(unseen(path, "it is left out here" if sees else "you can't see images"))
                 continue
             say(json_line(new_event("image", file=path)))
             if isinstance(text := messages[-1]["content"], str):

@@ -14,7 +14,6 @@ from nightdesk.shared.db.schema import LIVE, InboxItem, Job, Session, Step
 from nightdesk.shared.domain.calls import withholding
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import inbox, jobs, sessions
-from nightdesk.shared.model.replies import calls_of
 from nightdesk.shared.model.tools import Text, Tool
 from nightdesk.shared.turns import owners
 
@@ -97,8 +96,7 @@ def open_case(tx: Tx, session: Session, period: float, budget: int) -> Case:
 
 
 def _step_event(tx: Tx, step: Step) -> Event:
-    calls = [f"{call.name}({call.arguments})" for call in calls_of(step.data)] if step.type == "reply" else []
-    text = clip("\n".join(filter(None, (step.content, *calls))), _STEP_CHARS)
+    text = clip(steps.text_of(step), _STEP_CHARS)
     return new_event("step", type=step.type, seconds_ago=round(tx.now - step.created_at), text=text)
 
 

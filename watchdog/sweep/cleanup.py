@@ -27,7 +27,7 @@ def due(tx: Tx, settings: Daemon) -> list[Session]:
 def act(tx: Tx, settings: Daemon) -> None:
     """Take one step for each due session: ask for its diff, or, with the diff stored, remove its workspace."""
     for session in due(tx, settings):
-        own = tx.scalars(select(Job).where(Job.session_id == session.id).order_by(Job.id)).all()
+        own = tx.rows(Job, session_id=session.id)
         diff = next((job for job in own if job.id == session.saved_job_id), None)
         restores = [job for job in own if job.operation.type == "restore"]
         if restores and not restores[-1].succeeded:  # the only copy of its earlier changes is in its home

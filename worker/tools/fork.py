@@ -9,7 +9,7 @@ from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.text import Event, new_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Session
-from nightdesk.shared.domain.work import forks, inbox
+from nightdesk.shared.domain.work import forks, inbox, sessions
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
@@ -37,18 +37,16 @@ class Fork(WorkerTool):
         ancestors, limits = _lineage(session), settings.worker
         if len(ancestors) > limits.fork_depth:
             raise ToolError("forks may go no deeper. Do this part yourself.")
-        if (
-            sum(each.created_at >= session.root.began_at for each in forks.family(tx, session.root)[1:])
-            >= limits.fork_count
-        ):
+        forked = sum(each.created_at >= session.root.began_at for each in forks.family(tx, session.root)[1:])
+        if forked >= limits.fork_count:
             raise ToolError(f"this task has had its {limits.fork_count} forks. Do this part yourself.")
         if self.model not in (None, *(known := roles.choices(settings.models))):
             raise ToolError(f"there is no such model. Leave it out, or name one of: {', '.join(known)}.")
-        child = Session(parent=session, brief=self.brief, model=self.model or session.model, state="queued", links=[])
-        child.space, child.requester, child.machine = session.space, session.requester, session.machine
-        child.speculative = child.began_speculative = session.speculative
-        child.judged_at = child.began_at = child.created_at = tx.now
-        owners.SESSION.of(tx, tx.insert(child)).lane = max(owners.SESSION.of(tx, session).lane, Lane.ASKED.value)
+        same = {"parent": session, "machine": session.machine, "model": self.model or session.model}
+        child = sessions.create(
+            tx, session.space, session.requester, self.brief, speculative=session.speculative, **same
+        )
+        owners.SESSION.of(tx, child).lane = max(owners.SESSION.of(tx, session).lane, Lane.ASKED.value)
         for event in _opening_events(tx, child, ancestors):
             inbox.put(tx, child, "task", event)
         forks.inherit(tx, child, session)

@@ -1,7 +1,5 @@
 """A Worker's tools for what lasts longer than its context."""
 
-from sqlalchemy import select
-
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
@@ -42,8 +40,7 @@ class Forget(tools.Forget, WorkerTool):
 def _asker(tx: Tx, session: Session) -> str:
     """Return the member whose request this work goes back to. Raise if there is none."""
     root = session.root
-    given = select(Trigger).where(Trigger.session_id == root.id, Trigger.state.in_(("dispatched", "forwarded")))
-    request = tx.scalar(given.where(Trigger.addressed).order_by(Trigger.id.desc()).limit(1))
+    request = tx.first(Trigger, session_id=root.id, state=("dispatched", "forwarded"), addressed=True, newest=True)
     if spaces.is_public(session.space) or root.speculative or not (request and request.is_members_own):
         raise ToolError(
             "only work that a member asked for, in their own words and away from outsiders, changes memory."

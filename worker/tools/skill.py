@@ -1,9 +1,7 @@
 """`skill`: gives a Worker a skill's instructions, and puts its files into the sandbox."""
 
-import io
 import secrets
 import shlex
-import tarfile
 
 from pydantic import Field
 
@@ -11,16 +9,17 @@ from nightdesk.daemon.protocol import frames
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, Job, Session
+from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.team import skills
 from nightdesk.shared.domain.team.skill_format import MAIN
 from nightdesk.shared.domain.team.skill_format import Skill as Stored
-from nightdesk.shared.domain.work import jobs
+from nightdesk.shared.domain.work import files, jobs
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.worker.tools.base import WorkerTool, check_machine, start_job
 
 _LISTED_CHARS = 2000
+_MODIFIED = 1_000_000_000  # the files' date. tar warns of the year 1970, and zip refuses it
 _UNPACK = """\
 set -e
 trap 'rm -f "$archive"' EXIT
@@ -40,9 +39,10 @@ class Skill(WorkerTool):
         if len(skill.members) == 1:
             return skill.instructions or skill.description
         check_machine(session)
-        content, path = _archive(skill), f".nightdesk/skill-{secrets.token_hex(4)}.tar"
-        file = File(space=session.space, session_id=session.id, name="skill.tar", size=len(content), content=content)
-        jobs.create(tx, session, operations.Put(path=f"~/{path}", file=tx.insert(file).id, temporary=True))
+        members = {member.path: (member.read(), member.executable) for member in skill.members}
+        file = files.store(tx, session.space, "skill.tar", files.archive(members, _MODIFIED), session.id)
+        path = f".nightdesk/skill-{secrets.token_hex(4)}.tar"
+        jobs.create(tx, session, operations.Put(path=f"~/{path}", file=file.id, temporary=True))
         command = f'name={shlex.quote(skill.name)} archive="$HOME/{path}"\n{_UNPACK}'
         return start_job(tx, session, frames.Command(command, 600))
 
@@ -61,14 +61,3 @@ class Skill(WorkerTool):
         if skill.state == "broken":
             raise ToolError(f"that skill is broken: {skill.faults[0]}.")
         return skill
-
-
-def _archive(skill: Stored) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for member in skill.members:
-            entry, content = tarfile.TarInfo(member.path), member.read()
-            entry.size, entry.mode = len(content), 0o755 if member.executable else 0o644
-            entry.mtime = 1_000_000_000  # tar warns of the year 1970, and zip refuses it
-            archive.addfile(entry, io.BytesIO(content))
-    return buffer.getvalue()

@@ -10,6 +10,7 @@ from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals.repository import Changes, Content
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
+from nightdesk.shared.domain.work.files import archive
 
 BASE = ".base"  # names the commit that the copy was taken from
 MAX_BYTES = 8 * 2**20
@@ -24,14 +25,7 @@ _TOO_LARGE = (
 def pack(base: str, files: Mapping[str, Content]) -> bytes:
     if sum(len(content.data) for content in files.values()) > MAX_BYTES:
         raise ServiceJobError(_TOO_LARGE)
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as archive:
-        for path, content in {**files, BASE: Content(base.encode(), False)}.items():
-            member = tarfile.TarInfo(path)
-            member.size, member.mtime = len(content.data), int(time.time())
-            member.mode = 0o755 if content.executable else 0o644
-            archive.addfile(member, io.BytesIO(content.data))
-    return packed.getvalue()
+    return archive({**files, BASE: Content(base.encode(), False)}, time.time())
 
 
 def unpack(packed: bytes) -> tuple[str, dict[str, Content]]:
@@ -39,12 +33,12 @@ def unpack(packed: bytes) -> tuple[str, dict[str, Content]]:
     files: dict[str, Content] = {}
     room = MAX_BYTES + 100
     try:
-        with tarfile.open(fileobj=io.BytesIO(packed), mode="r:") as archive:
-            for member in archive:
+        with tarfile.open(fileobj=io.BytesIO(packed), mode="r:") as tar:
+            for member in tar:
                 path = member.name.removeprefix("./")
                 if member.isdir() or any(part in agent_folder.LITTER for part in path.split("/")):
                     continue
-                if not (member.isreg() and (file := archive.extractfile(member))):
+                if not (member.isreg() and (file := tar.extractfile(member))):
                     raise ServiceJobError(
                         f"{headline(ascii(path))} is a link or a special file. Only plain files will do."
                     )

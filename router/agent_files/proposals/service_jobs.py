@@ -18,10 +18,11 @@ from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import headline, steer_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Branch, Fetch, Merge, Put
-from nightdesk.shared.db.schema import Approval, File, Owner, Session
+from nightdesk.shared.db.schema import Approval, Owner, Session
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team import agent_files, replay_text
 from nightdesk.shared.domain.work import approvals, inbox, jobs, messages
+from nightdesk.shared.domain.work.files import store as store_file
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 
@@ -148,7 +149,7 @@ def _pass_on(tx: Tx, owner: Owner, may_begin: bool) -> bool:
 
 
 def _send(tx: Tx, owner: Owner, packed: bytes) -> None:
-    file = tx.insert(File(space=owner.space, name="mind.tar", size=len(packed), content=packed))
+    file = store_file(tx, owner.space, "mind.tar", packed)
     take_steps(tx, owner, Put(path=_OUT, file=file.id), script(_UNPACK))
 
 

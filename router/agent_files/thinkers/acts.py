@@ -91,11 +91,8 @@ def start_worker(tx: Tx, thinker: Thinker, words: Arguments) -> str:
     working = Session.state.in_(LIVE), Session.requester == requester, Session.parent_id.is_(None), ~Session.following
     if tx.count(Session, *working) >= MOST_WORKERS:
         raise UserError(f"this thinker has {MOST_WORKERS} Workers running, which is the limit")
-    session = Session(space=spaces.TEAM, requester=requester, brief=brief, state="queued", links=[])
-    session.speculative = session.began_speculative = True
-    session.machine = placement.least_loaded(tx)
-    session.judged_at = session.began_at = session.created_at = tx.now
-    inbox.link(tx.insert(session), messages.home(tx), asked=False)
+    session = sessions.create(tx, spaces.TEAM, requester, brief, speculative=True, machine=placement.least_loaded(tx))
+    inbox.link(session, messages.home(tx), asked=False)
     owners.SESSION.of(tx, session).lane = Lane.SPECULATIVE.value
     inbox.put(tx, session, "task", new_event("brief", text=brief, requester=requester, speculative=True))
     inbox.put(tx, session, "task", steer_event(requester, "I am a script, and read only the text of your `finish`."))

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.daemon.protocol.frames import MAX_CALL_BYTES, Call, Return
@@ -108,8 +108,7 @@ class Calls:
 
 def _caller(tx: Tx, machine: str, call: Call) -> Thinker:
     with tx.everywhere():
-        query = select(Thinker).where(Thinker.session_id == (Session.number_of(call.session.partition("-")[0]) or 0))
-        thinker = tx.scalars(query).first()
+        thinker = tx.first(Thinker, session_id=Session.number_of(call.session.partition("-")[0]) or 0)
         session = thinker.session if thinker else None
     if not (thinker and session and (session.wire_id, session.machine_id) == (call.session, machine)):
         raise UserError("this is no thinker's sandbox")

@@ -1,12 +1,10 @@
 """What a thinker's sandbox is sent: its files as an archive, and the shell scripts of its jobs."""
 
 import codecs
-import io
 import json
 import shlex
-import tarfile
 from collections.abc import Mapping
-from importlib.resources import files
+from importlib import resources
 
 from nightdesk.daemon.protocol.frames import REFUSED
 from nightdesk.router.agent_files.thinkers.folder import Folder
@@ -14,6 +12,7 @@ from nightdesk.shared.base.text import clean
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File
 from nightdesk.shared.domain.history import stream
+from nightdesk.shared.domain.work import files
 from nightdesk.shared.settings import roles
 
 COMMANDS = ("traj", "chat", "mem", "llm", "shellm")
@@ -22,7 +21,7 @@ CONTEXT_TAIL = 30
 
 
 def archive(tx: Tx, folder: Folder) -> bytes:
-    own = files(__package__)
+    own = resources.files(__package__)
     contents = {f"bin/{name}": (own.joinpath("client.sh").read_bytes(), True) for name in COMMANDS}
     contents["thinkers/_lib/common.sh"] = own.joinpath("common.sh").read_bytes(), False
     scripts = [f"thinkers/{folder.name}/{name}" for name in ("step", "start", "stop")]
@@ -31,12 +30,7 @@ def archive(tx: Tx, folder: Folder) -> bytes:
         if file.path.endswith(".sh") or content.startswith((b"#!", codecs.BOM_UTF8 + b"#!")):
             content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
         contents[file.path] = content, file.executable or file.path in scripts
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as tar:
-        for path, (content, executable) in contents.items():
-            entry = tarfile.TarInfo(path)
-            entry.size, entry.mode, entry.mtime = len(content), 0o755 if executable else 0o644, int(tx.now)
-            tar.addfile(entry, io.BytesIO(content))
-    return packed.getvalue()
+    return files.archive(contents, tx.now)
 
 
 def install(name: str) -> str:

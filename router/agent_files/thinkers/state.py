@@ -17,7 +17,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, File, Job, Machine, Session, StreamStep, Thinker, ThinkerLog
 from nightdesk.shared.domain.history import stream
 from nightdesk.shared.domain.team import placement
-from nightdesk.shared.domain.work import jobs, sessions
+from nightdesk.shared.domain.work import files, jobs, sessions
 from nightdesk.shared.settings.main import Thinkers
 from nightdesk.shared.turns import halt_state
 
@@ -32,7 +32,7 @@ Doing = Literal["install", "start", "step", "idle", "stop"]
 
 def seconds_left(tx: Tx, settings: Thinkers) -> float | None:
     """Return the seconds until `advance` has something to do, or None if there is no thinker."""
-    found, known = folders.load(tx), tx.scalars(select(Thinker)).all()
+    found, known = folders.load(tx), tx.rows(Thinker)
     if not (found or known):
         return None
     if _new(tx, found) or (known and stream.is_behind(tx)):
@@ -116,22 +116,15 @@ def _while_busy(tx: Tx, thinker: Thinker, job: Job, *, off: bool) -> Move | None
 
 def _install(tx: Tx, thinker: Thinker, folder: Folder, machine: Machine, version: str | None) -> None:
     if thinker.session is None or thinker.session.machine is not machine:
-        thinker.session = _new_session(tx, thinker, machine)
-    content = scripts.archive(tx, folder)
-    file = File(space=spaces.THINKERS, session_id=thinker.session.id, name="thinker.tar", size=len(content))
-    file.content = content
-    jobs.create(tx, thinker.session, operations.Put(path=scripts.ARCHIVE, file=tx.insert(file).id))
+        # This session only holds the sandbox. It is never live, takes no turns and has no secrets.
+        about = sessions.THINKER + thinker.name, f"The sandbox of the thinker {thinker.name}"
+        thinker.session = sessions.create(
+            tx, spaces.THINKERS, *about, speculative=True, state="stopped", machine=machine
+        )
+    file = files.store(tx, spaces.THINKERS, "thinker.tar", scripts.archive(tx, folder), thinker.session.id)
+    jobs.create(tx, thinker.session, operations.Put(path=scripts.ARCHIVE, file=file.id))
     _begin(tx, thinker, "install", scripts.install(thinker.name), None, "loaded its files")
     thinker.installed = version
-
-
-def _new_session(tx: Tx, thinker: Thinker, machine: Machine) -> Session:
-    """Create the session that holds the thinker's sandbox. It is never live, takes no turns and has no secrets."""
-    session = Session(space=spaces.THINKERS, requester=sessions.THINKER + thinker.name, state="stopped", links=[])
-    session.brief, session.machine = f"The sandbox of the thinker {thinker.name}", machine
-    session.speculative = session.began_speculative = True
-    session.judged_at = session.began_at = session.created_at = tx.now
-    return tx.insert(session)
 
 
 def _give(tx: Tx, thinker: Thinker, step: StreamStep, settings: Thinkers) -> None:
@@ -167,8 +160,7 @@ def _release(tx: Tx, thinker: Thinker) -> None:
     """End whatever the thinker left running, and the Workers that it was waiting for."""
     if thinker.session:
         jobs.release(tx, thinker.session)
-    asked = select(Session).where(Session.state.in_(LIVE), Session.requester == sessions.THINKER + thinker.name)
-    for session in tx.scalars(asked.where(Session.parent_id.is_(None))).all():
+    for session in tx.rows(Session, state=LIVE, requester=sessions.THINKER + thinker.name, parent_id=None):
         if session.silent:
             sessions.stop(tx, session, "the end of its thinker")
 

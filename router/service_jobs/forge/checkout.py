@@ -13,8 +13,8 @@ from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, script
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, Job, Owner, Pull
-from nightdesk.shared.domain.work import pulls
+from nightdesk.shared.db.schema import Job, Owner, Pull
+from nightdesk.shared.domain.work import files, pulls
 from nightdesk.shared.turns import owners
 
 MAX_BYTES = 100 * 2**20
@@ -146,10 +146,7 @@ def _hand_over(tx: Tx, owner: Owner, fetched: Fetched) -> None:
         pull.earlier_heads, pull.head = [*pull.earlier_heads, pull.head], fetched.own_head
     steps: list[operations.Operation] = []
     for index, at in enumerate(range(0, len(fetched.archive), _PART_BYTES)):
-        content = fetched.archive[at : at + _PART_BYTES]
-        part = tx.insert(
-            File(space=session.space, session_id=session.id, name="part", size=len(content), content=content)
-        )
+        part = files.store(tx, session.space, "part", fetched.archive[at : at + _PART_BYTES], session.id)
         steps.append(operations.Put(path=f"{SPOOL}/{job.ref}/part-{index:03}", file=part.id))
         if fetched.settings:  # a job could change the copy above
             steps.append(operations.Part(checkout=job.ref, number=index, file=part.id))

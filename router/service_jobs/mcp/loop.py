@@ -18,7 +18,6 @@ from nightdesk.shared.db.operations import Mcp
 from nightdesk.shared.db.schema import Approval, Connection, Job, Owner
 from nightdesk.shared.domain.team import mcp_grants
 from nightdesk.shared.domain.work import approvals, jobs
-from nightdesk.shared.domain.work.plain_sight import visible
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.settings.mcp import McpServer
@@ -110,7 +109,7 @@ def _verdict(tx: Tx, job: Job, server: McpServer) -> str:
     if any(each.proposal == {"server": mcp.server, "tool": mcp.call} for each in standing):
         return "approved"
     arguments = json.dumps(from_json(mcp.arguments), ensure_ascii=False, indent=2)
-    approvals.ask_to_call(tx, job, visible(arguments))
+    approvals.ask_to_call(tx, job, arguments)
     return "pending"
 
 

@@ -14,7 +14,6 @@ from mcp import ClientSession, types
 from mcp.shared.exceptions import MCPError
 from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
-from sqlalchemy import select
 
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS
 from nightdesk.router.service_jobs.base import SPOOL, start_step
@@ -88,8 +87,8 @@ def _find_or_start(tx: Tx, owner: Owner, server: McpServer) -> Job:
             jobs.stop(tx, step)
     # Speculation has no secrets, so its server is replaced once someone asks for the work.
     started_as = [server.command, session.speculative]
-    running = select(Job).where(Job.session_id == session.id, Job.state == "open", ~Job.stopping)
-    for process in [job for job in tx.scalars(running) if getattr(job.operation, "serves", None) == name]:
+    running = tx.rows(Job, session_id=session.id, state="open", stopping=False)
+    for process in [job for job in running if getattr(job.operation, "serves", None) == name]:
         if Command.of(process).started_as == started_as and not _is_released(tx, process):
             process.step_of = service_job.id
             return process
@@ -101,8 +100,8 @@ def _find_or_start(tx: Tx, owner: Owner, server: McpServer) -> Job:
 
 def _is_released(tx: Tx, process: Job) -> bool:
     """Return whether the server's sandbox has been told to end, and has not yet confirmed it."""
-    later = select(Job).where(Job.session_id == process.session_id, Job.state == "open", Job.id > process.id)
-    return any(job.operation.type == "release" for job in tx.scalars(later))
+    later = tx.rows(Job, session_id=process.session_id, state="open", after=process.id)
+    return any(job.operation.type == "release" for job in later)
 
 
 def _keep(tx: Tx, _: Owner, number: int, greeting: dict[str, str]) -> None:

@@ -54,6 +54,13 @@ def is_hopeless(error: ModelError, faults: int, attempts: int, *, timed_out_befo
     return faults >= attempts * (_BUSY_FACTOR if error.busy else 1)
 
 
+def retry(tx: Tx, error: ModelError, faults: int, attempts: int, waiting: Iterable[Thread]) -> float:
+    """Return the seconds until one request's next try. If only a busy provider keeps it going, tell those who wait."""
+    if error.busy and faults >= attempts:
+        tell(tx, waiting)
+    return max(error.retry_after, backoff(faults))
+
+
 def note(tx: Tx, owner: Owner, error: ModelError) -> None:
     """Count a failed call and record it, unless it is one more in a long outage."""
     owner.recoveries, owner.failures = 0, owner.failures + 1

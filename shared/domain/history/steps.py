@@ -44,6 +44,12 @@ def record_result(tx: Tx, owner: Owner, call: Call, content: str, **data: object
     append(tx, owner, "result", call.name, content, **data)
 
 
+def text_of(step: Step) -> str:
+    """Return the step's content, and a line for each of its tool calls."""
+    calls = calls_of(step.data) if step.type == "reply" else []
+    return "\n".join(filter(None, (step.content, *(f"{call.name}({call.arguments})" for call in calls))))
+
+
 def last_calls(tx: Tx, owner: Owner) -> tuple[list[Call], list[Step]]:
     """Return the latest reply's calls, and the results that they have so far."""
     for reply in tx.copies(Step, owner_id=owner.id, type="reply", newest=True, limit=1):

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from nightdesk.shared.base.text import clip, headline, json_lines
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Step, Summary
-from nightdesk.shared.model.replies import calls_of
+from nightdesk.shared.domain.history.steps import text_of
 from nightdesk.shared.model.tiers import FAN, Block, Line
 
 _EXCERPT_CHARS = 140
@@ -43,8 +43,8 @@ def material(tx: Tx, owner: Owner, block: Block, chars: int) -> str:
         return json_lines({"steps": f"{p.first}-{p.last}", "summary": clip(p.text, chars // FAN)} for p in parts)
     query = select(Step).where(Step.owner_id == owner.id, Step.position >= block.start, Step.position < block.end)
     steps = tx.scalars(query.order_by(Step.position)).all()
-    share = _fair_share([len(_text(step)) for step in steps], chars)
-    return json_lines({"step": step.ref, "type": step.type, "text": clip(_text(step), share)} for step in steps)
+    share = _fair_share([len(text_of(step)) for step in steps], chars)
+    return json_lines({"step": step.ref, "type": step.type, "text": clip(text_of(step), share)} for step in steps)
 
 
 def save(tx: Tx, owner: Owner, block: Block, text: str) -> None:
@@ -60,14 +60,9 @@ def lines(tx: Tx, owner: Owner, blocks: Sequence[Block]) -> list[Line]:
     steps = {step.position: step for step in tx.scalars(query)}
 
     def excerpts(block: Block) -> str:
-        return "Excerpts: " + " | ".join(headline(_text(steps[at])[:1000], _EXCERPT_CHARS) for at in shown[block])
+        return "Excerpts: " + " | ".join(headline(text_of(steps[at])[:1000], _EXCERPT_CHARS) for at in shown[block])
 
     return [Line(steps[b.start].ref, steps[b.end - 1].ref, b.size, have.get(b) or excerpts(b)) for b in blocks]
-
-
-def _text(step: Step) -> str:
-    calls = [f"{call.name}({call.arguments})" for call in calls_of(step.data)] if step.type == "reply" else []
-    return "\n".join(filter(None, (step.content, *calls)))
 
 
 def _fair_share(lengths: list[int], chars: int) -> int:

@@ -1,7 +1,5 @@
 """Which machines a session may use, and which it gets."""
 
-from sqlalchemy import select
-
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Machine, Session
@@ -15,8 +13,7 @@ def personal(tx: Tx, space: str) -> list[Machine]:
     """Return the machines of the person whose own space this is."""
     if (person := spaces.person_of(space)) is None:
         return []
-    query = select(Machine).where(Machine.owner == person, ~Machine.revoked, Machine.journal.is_not(None))
-    return list(tx.scalars(query.order_by(Machine.id)))
+    return [machine for machine in tx.rows(Machine, owner=person, revoked=False) if machine.journal is not None]
 
 
 def may_use(machine: Machine, space: str, requester: str) -> bool:

@@ -11,6 +11,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Mcp, Merge, Publish
 from nightdesk.shared.db.schema import Approval, File, Job, Message, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import hosts, inbox, jobs, messages
+from nightdesk.shared.domain.work.files import store
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.domain.work.plain_sight import visible
 from nightdesk.shared.model.tools import Share, ToolError
@@ -99,7 +100,7 @@ def _whole(tx: Tx, message: Message) -> str:
     for file in (tx.get_one(File, number) for number in message.files):
         shown = file.content.decode(errors="backslashreplace") if file.size <= _SHOWN_BYTES else "It is not shown here."
         parts.append(f"Attached: {file.name} ({file.size:,} bytes, GET /v1/files/{file.ref})\n{shown}")
-    return visible("\n\n".join(parts))
+    return "\n\n".join(parts)
 
 
 def _asker(tx: Tx, message: Message) -> str:
@@ -107,14 +108,10 @@ def _asker(tx: Tx, message: Message) -> str:
     for trigger in tx.rows(Trigger, id=list(message.triggers)):
         if trigger.addressed and trigger.role == "member":
             return trigger.sender
-    if message.session_id and tx.count(
-        Trigger,
-        Trigger.session_id == message.session_id,
-        Trigger.sender == (requester := tx.get_one(Session, message.session_id).requester),
-        Trigger.role == "member",
-        Trigger.addressed.is_(True),
-    ):
-        return requester
+    if message.session_id:
+        requester = tx.get_one(Session, message.session_id).requester
+        if tx.first(Trigger, session_id=message.session_id, sender=requester, role="member", addressed=True):
+            return requester
     return ANY_MEMBER
 
 
@@ -127,7 +124,7 @@ def ask_to_open(tx: Tx, pull: Pull, changes: str, readers: str, *, public: bool)
         summary = f"open this pull request in {pull.repository}, though {readers}"
         text = f"{pull.title}\n\n{pull.body}\n\nFrom {pull.branch} into {pull.base}:\n\n{changes}"
     pull.state = "open" if pull.state == "open" else "asked"
-    approval = Approval(kind="pull", summary=summary, text=visible(text), pull_id=pull.id)
+    approval = Approval(kind="pull", summary=summary, text=text, pull_id=pull.id)
     approval.proposal = {"bundle": pull.bundle_id, "public": public}
     with tx.everywhere():
         if spaces.is_public(session.space):
@@ -266,13 +263,12 @@ def ask(
 
 def _for_chat(tx: Tx, approval: Approval) -> tuple[str, list[int]]:
     """Return the text that the request shows, and a file with the whole if it is long. A cut is never silent."""
-    whole = approval.text
-    if len(whole) <= _CHAT_CHARS or approval.kind not in ("pull", "tool", "draft"):
-        return quoted(visible(whole)), []
-    content = whole.encode(errors="replace")
-    file = File(space=approval.space, session_id=approval.session_id, name="to-approve.txt", size=len(content))
-    file.content = content
-    tx.insert(file)
+    whole, describes = visible(approval.text), approval.kind in ("pull", "tool", "draft")
+    if describes:  # this text is not itself what gets posted or run, so it is stored as it is shown
+        approval.text = whole
+    if len(whole) <= _CHAT_CHARS or not describes:
+        return quoted(whole), []
+    file = store(tx, approval.space, "to-approve.txt", whole.encode(errors="replace"), approval.session_id)
     if len(whole) > _STORED_CHARS:
         approval.text = f"{_CUT.format(_STORED_CHARS, len(whole), file.name, file.ref)}\n\n{whole[:_STORED_CHARS]}"
     return f"{_CUT.format(_CHAT_CHARS, len(whole), file.name, file.ref)}\n\n{quoted(whole[:_CHAT_CHARS])}", [file.id]
@@ -280,4 +276,4 @@ def _for_chat(tx: Tx, approval: Approval) -> tuple[str, list[int]]:
 
 def _thread(tx: Tx, space: str, name: str) -> Thread | None:
     with tx.everywhere():
-        return tx.scalars(select(Thread).filter_by(space=space, name=name).order_by(Thread.id.desc())).first()
+        return tx.first(Thread, space=space, name=name, newest=True)

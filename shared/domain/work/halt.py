@@ -22,7 +22,7 @@ def halt(tx: Tx, by: str) -> None:
     with tx.everywhere():
         for owner in tx.scalars(select(Owner).where(Owner.lease_until.is_not(None), ~owners.RUNS_WHILE_HALTED)).all():
             owners.park(tx, owner, tx.now)
-        for session in tx.scalars(select(Session).where(Session.state.in_(LIVE))).all():
+        for session in tx.rows(Session, state=LIVE):
             busy = tx.count(Job, Job.session_id == session.id, Job.state == "open")
             jobs.stop_all(tx, session)
             jobs.release(tx, session)

@@ -77,8 +77,7 @@ def version(tx: Tx) -> object:
 
 def allow(tx: Tx, new: Host) -> Host:
     """Add an entry, replacing any for the same host, task and project."""
-    same = select(Host).filter_by(space=new.space, pattern=new.pattern, session_id=new.session_id, project=new.project)
-    for row in tx.scalars(same).all():
+    for row in tx.rows(Host, space=new.space, pattern=new.pattern, session_id=new.session_id, project=new.project):
         remove(tx, row)
     new.created_at = tx.now
     tx.topics.add(TOPIC)

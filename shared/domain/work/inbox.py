@@ -3,8 +3,6 @@
 import re
 from typing import Literal
 
-from sqlalchemy import select
-
 from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.text import Event, json_line, optional
 from nightdesk.shared.db.database import Tx
@@ -109,8 +107,7 @@ def hand_back(tx: Tx, session: Session, trigger: Trigger) -> None:
     session.owed = [owed for owed in session.owed if owed != trigger.id]
     for item in unread(tx, session):
         item.unread = item.trigger_id != trigger.id
-    given = select(Trigger).filter_by(session_id=session.id, thread_id=trigger.thread_id)
-    kept = tx.scalars(given.where(Trigger.state.in_(("forwarded", "dispatched")))).all()
+    kept = tx.rows(Trigger, session_id=session.id, thread_id=trigger.thread_id, state=("forwarded", "dispatched"))
     for tie in [tie for tie in session.links if tie.thread_id == trigger.thread_id and not tie.pull]:
         if not kept and sum(not other.pull for other in session.links) > 1:
             session.links.remove(tie)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from sqlalchemy import ColumnElement, delete, select
+from sqlalchemy import delete
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, new_event, optional
@@ -32,7 +32,7 @@ def create(tx: Tx, session: Session, operation: Operation) -> Job:
     if machine is None or (unpinned and machine.owner is None and not machine.online(tx.now)):
         session.machine = placement.least_loaded(tx)
         tx.flush()
-        for job in tx.scalars(select(Job).where(*_open(session), Job.machine_id.is_(None), ~Job.by_service)):
+        for job in tx.rows(Job, session_id=session.id, state="open", machine_id=None, by_service=False):
             job.machine_id = session.machine_id
     if session.workspace == "removed" and session.saved_job_id:
         saved = tx.get_one(Job, session.saved_job_id)
@@ -51,11 +51,7 @@ def create_service_job(tx: Tx, session: Session, operation: Operation) -> Job:
 
 
 def steps_of(tx: Tx, service_job: Job) -> list[Job]:
-    return list(
-        tx.scalars(
-            select(Job).where(Job.session_id == service_job.session_id, Job.step_of == service_job.id).order_by(Job.id)
-        )
-    )
+    return tx.rows(Job, session_id=service_job.session_id, step_of=service_job.id)
 
 
 def end_service_job(tx: Tx, service_job: Job, state: Ending, output: str, exit_code: int | None) -> None:
@@ -93,7 +89,7 @@ def stop(tx: Tx, job: Job) -> None:
 
 
 def stop_all(tx: Tx, session: Session) -> None:
-    for job in tx.scalars(select(Job).where(*_open(session))).all():
+    for job in tx.rows(Job, session_id=session.id, state="open"):
         stop(tx, job)
 
 
@@ -112,10 +108,6 @@ def add(tx: Tx, session: Session, operation: Operation) -> Job:
 def _new(tx: Tx, session: Session, operation: Operation, **columns: object) -> Job:
     job = Job(session=session, space=session.space, operation=operation, state="open", created_at=tx.now, **columns)
     return tx.insert(job)
-
-
-def _open(session: Session) -> tuple[ColumnElement[bool], ...]:
-    return Job.session_id == session.id, Job.state == "open"
 
 
 def running(tx: Tx, session: Session) -> list[Job]:

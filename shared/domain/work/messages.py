@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import select
-
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Session, Thread, Trigger
@@ -16,9 +14,9 @@ HOME = "home"
 
 def home(tx: Tx, space: str = spaces.TEAM) -> Thread:
     """Return the home thread, where the team or a private space is told what belongs to no conversation."""
-    key = {"space": space, "source": HOME, "name": HOME}
+    key: dict[str, Any] = {"space": space, "source": HOME, "name": HOME}
     with tx.everywhere():
-        return tx.scalars(select(Thread).filter_by(**key)).first() or tx.insert(Thread(**key))
+        return tx.first(Thread, **key) or tx.insert(Thread(**key))
 
 
 def common_address(triggers: Sequence[Trigger]) -> dict[str, Any]:

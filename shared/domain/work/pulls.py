@@ -43,9 +43,8 @@ def of_opener(tx: Tx, pull: Pull) -> list[Pull]:
 
 def follower_of(tx: Tx, pull: Pull) -> Session | None:
     """Return the session to which the opener has handed this pull request, if any."""
-    same = select(Pull).filter_by(source=pull.source, repository=pull.repository, branch=pull.branch)
     with tx.everywhere():
-        later = tx.scalars(same.where(Pull.id > pull.id)).first()
+        later = tx.first(Pull, source=pull.source, repository=pull.repository, branch=pull.branch, after=pull.id)
         return later.session if later else None
 
 

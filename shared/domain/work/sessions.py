@@ -22,6 +22,13 @@ TASKS = (Session.parent_id.is_(None), Session.space != spaces.THINKERS)  # what 
 THINKER = "thinker:"  # begins the requester of a session whose result a thinker reads
 
 
+def create(tx: Tx, space: str, requester: str, brief: str, *, speculative: bool, **columns: object) -> Session:
+    session = Session(**{"state": "queued"} | columns, space=space, requester=requester, brief=brief, links=[])
+    session.speculative = session.began_speculative = speculative
+    session.judged_at = session.began_at = session.created_at = tx.now
+    return tx.insert(session)
+
+
 def title(session: Session) -> str:
     return f"{session.ref} ({headline(session.brief, 60)})"
 
@@ -120,8 +127,7 @@ def conclude(tx: Tx, session: Session, outcome: Literal["done", "failed"], text:
 
 
 def _last_report(tx: Tx, session: Session) -> Trigger | None:
-    own = select(Trigger).filter_by(sender=session.ref, source="worker", kind="report")
-    return tx.scalars(own.order_by(Trigger.id.desc()).limit(1)).first()
+    return tx.first(Trigger, sender=session.ref, source="worker", kind="report", newest=True)
 
 
 def pull_ended(tx: Tx, pull: Pull, trigger: Trigger) -> bool:
