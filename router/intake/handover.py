@@ -14,6 +14,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import inbox, pulls, sessions
 from nightdesk.shared.domain.work.pulls import Opened
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 
@@ -60,7 +61,7 @@ def catch_up(tx: Tx, pull: Pull, settings: Settings) -> None:
     comments = _take_comments(tx, session, thread)
     session.links = [link for link in session.links if link.thread is not thread]
     thread.via, thread.address, thread.session = None, {}, None
-    listed = (settings.github if pull.source == "github" else settings.gitlab).repositories.get(pull.repository)
+    listed = CHANNELS[pull.source].settings_in(settings).repositories.get(pull.repository)
     taken = opened(tx, pull, there, listed.space if listed else pull.space)
     for comment in comments:
         comment.space, comment.thread = taken.space, tx.get_one(Thread, taken.thread_id)

@@ -8,6 +8,7 @@ from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.work import jobs, pulls
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings import repositories
+from nightdesk.shared.settings.channel_registry import has_repositories
 from nightdesk.shared.settings.main import Settings
 from nightdesk.worker.tools.base import WorkerTool, check_none_running
 
@@ -17,7 +18,7 @@ class InRepository(WorkerTool):
 
     @classmethod
     def is_offered(cls, settings: Settings) -> bool:
-        return bool(settings.github.repositories or settings.gitlab.repositories)
+        return has_repositories(settings)
 
     def operation(self, kind: operations.OnForge, session: Session, settings: Settings) -> operations.Operation:
         granted = repositories.granted(settings, session.space)

@@ -15,6 +15,7 @@ from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner, Pull
 from nightdesk.shared.domain.work import files, pulls
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.turns import owners
 
 MAX_BYTES = 100 * 2**20
@@ -22,7 +23,6 @@ _SETTINGS, _SETTINGS_BYTES = ".nightdesk.toml", 2**17  # more than a machine tak
 _SHOWN_OF_SUCCESS, _SHOWN_OF_FAILURE = 500, 3000  # characters of a setup's output
 _DEPTHS = (50, 1)
 _PART_BYTES = 15 * 2**20
-_PULL_REFS = {"github": "refs/pull/{}/head", "gitlab": "refs/merge-requests/{}/head"}
 _BRANCH = re.compile(r"[^\x00-\x20\x7f~^:?*\[\\]+")
 
 _UNPACK = f"""\
@@ -110,7 +110,7 @@ async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) 
     wanted = {name: f"refs/heads/{name}" for name in (remote.default_branch, own) if name}
     if number := re.fullmatch("[#!]([0-9]+)", start):
         start, base = f"pull/{number[1]}", remote.default_branch
-        wanted[start] = _PULL_REFS[source].format(number[1])
+        wanted[start] = CHANNELS[source].pull_ref.format(number[1])
     elif _BRANCH.fullmatch(start):
         wanted[start] = f"refs/heads/{start}"
     else:

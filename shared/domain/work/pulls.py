@@ -10,6 +10,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, InboxItem, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import listeners
+from nightdesk.shared.settings.channel_registry import channel_names
 
 RELAY = "relay"  # the source of a follower's own thread. What is said there is passed to those who asked for the work
 WORLD = "world/"  # prefix of a forge's cursor for a repository, which is true if anyone at all can read it
@@ -90,7 +91,7 @@ def _invites(trigger: Trigger, pull: Pull) -> bool:
 def holds_private(tx: Tx, session: Session) -> bool:
     """Return whether the session's public space is a repository that not everyone is known to be able to read."""
     source, _, place = session.space.removeprefix("public:").partition("/")
-    return source in ("github", "gitlab") and not listeners.cursors(tx, source).get(WORLD + place.lower())
+    return source in channel_names("forge") and not listeners.cursors(tx, source).get(WORLD + place.lower())
 
 
 def on_thread(session: Session, thread: Thread) -> bool:
