@@ -13,6 +13,7 @@ from nightdesk.cli.upkeep.purging.quotes import Quotes
 from nightdesk.cli.upkeep.purging.scope import Scope
 from nightdesk.router.intake.incoming import Attachment
 from nightdesk.router.web.api import events
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.schema import Base, Memory, Message, Owner, Session, Step, Summary, Trigger
 from nightdesk.shared.db.schema.policy import Keep
 from nightdesk.shared.domain.history import steps, stream, summaries
@@ -238,7 +239,9 @@ def test_what_was_said_before_they_said_it_is_not_theirs():
 def test_an_errand_that_has_read_their_words_begins_again(story, command, kind):
     story.hears("member-1", MARKER, "talk", addressed=False)
     session = Session.number_of(story.starts("member-2", "Look around", "main"))
-    service_job = story.write(lambda tx: jobs.create_service_job(tx, tx.get_one(Session, session), {"type": kind})).ref
+    service_job = story.write(
+        lambda tx: jobs.create_service_job(tx, tx.get_one(Session, session), operations.load({"type": kind}))
+    ).ref
     story.now = time.time()
     lease = owners.Lease(service_job, story.write(owners.claim, service_job, "test", 600).generation)
     command("purge", "--person", "member-1", "--yes", "--data", story.data)

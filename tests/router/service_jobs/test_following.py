@@ -9,6 +9,7 @@ from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.intake import handover, pipeline, release
 from nightdesk.router.service_jobs.forge import publish, task
 from nightdesk.router.service_jobs.loop import ServiceJobLoop
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.schema import Approval, File, InboxItem, Job, Message, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import approvals, jobs, pulls, sessions
 from nightdesk.shared.domain.work.pulls import Opened
@@ -209,9 +210,7 @@ def test_a_request_for_approval_never_shows_commits_that_have_been_replaced(worl
 
     def propose(tx):
         bundle = tx.insert(File(space=ASK.space, name="bundle", size=0, content=b""))
-        job = jobs.create_service_job(
-            tx, tx.get(Session, 1), {"type": "propose", "pull": 1, "title": "Fix", "body": ""}
-        )
+        job = jobs.create_service_job(tx, tx.get(Session, 1), operations.Propose(pull=1, title="Fix", body=""))
         pull = publish._record_intent(tx, owners.of_service_job(tx, job), bundle.id)
         jobs.stop(tx, job)
         return pull
@@ -370,7 +369,7 @@ def test_a_public_session_learns_of_a_forges_fault_only_what_was_wrong_with_its_
     begin(world, replace(ASK, space=space))
 
     def fail(tx):
-        job = jobs.create_service_job(tx, tx.get(Session, 1), {"type": kind})
+        job = jobs.create_service_job(tx, tx.get(Session, 1), operations.load({"type": kind}))
         for _ in range(2):
             ServiceJobLoop({}, VAULT, {})._failed(tx, owners.of_service_job(tx, job), error)
         return job.output
