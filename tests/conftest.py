@@ -1,4 +1,5 @@
 import secrets
+import shutil
 import signal
 from contextlib import contextmanager
 from functools import partial
@@ -66,6 +67,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: slow.isdisjoint(item.fixturenames))
     for item in filter(is_long, items):
         item.add_marker("long")
+
+
+@pytest.fixture
+def empty_home(tmp_path_factory):
+    """A home folder with nothing in it but a cache. At each new path, a daemon would ask every package tool again."""
+    (home := tmp_path_factory.getbasetemp() / "home").mkdir(exist_ok=True)
+    for path in set(home.iterdir()) - {home / ".cache"}:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return home
 
 
 @pytest.fixture

@@ -59,19 +59,18 @@ FEATURES = {
 
 
 @pytest.fixture
-def original(idle, tmp_path, monkeypatch):
+def original(idle, tmp_path, empty_home, monkeypatch):
     """Makes the owner's repository, with a home of their own, and starts a daemon on it."""
 
     def make(script, *options):
         for program in ("git-lfs", "git-crypt"):
             if program.replace("-", " ") in script.replace("-", " ") and not shutil.which(program):
                 missing(f"{program} is not installed: apt install {program}")
-        monkeypatch.setenv("HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HOME", str(empty_home))
         monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
-        for name in ("source", "home"):
-            (tmp_path / name).mkdir()
+        (tmp_path / "source").mkdir()
         shell(tmp_path / "source", f"unset GIT_CONFIG_GLOBAL; {BEGIN}{script}")
-        idle.start("--workspace", tmp_path / "source", *(options or ["--network=none"]))  # which asks no package tool
+        idle.start("--workspace", tmp_path / "source", *(options or ["--network=none"]))
         return tmp_path / "source"
 
     return make

@@ -90,8 +90,8 @@ class Laptop:
 
 
 @pytest.fixture
-def laptop(desk, tmp_path):
-    laptop = Laptop(tmp_path / "home", desk)
+def laptop(desk, empty_home):
+    laptop = Laptop(empty_home, desk)
     yield laptop
     laptop.close()
 
