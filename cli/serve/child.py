@@ -17,19 +17,8 @@ from nightdesk.shared.settings.main import Sandbox
 log = logging.getLogger(__name__)
 
 NAME = "local"
-_DOCKER = ("DOCKER_HOST", "DOCKER_CONFIG", "DOCKER_CONTEXT")
-_INHERITED = (
-    "PATH",
-    "LANG",
-    "LC_ALL",
-    "TMPDIR",
-    "TZ",
-    "USER",
-    "PYTHONPATH",
-    "XDG_CACHE_HOME",
-    *_DOCKER,
-    *OWNERS_VARIABLES,
-)
+_BASICS = ("PATH", "LANG", "LC_ALL", "TMPDIR", "TZ", "USER", "PYTHONPATH", "XDG_CACHE_HOME")
+_INHERITED = (*_BASICS, "DOCKER_HOST", "DOCKER_CONFIG", "DOCKER_CONTEXT", *OWNERS_VARIABLES)
 # For the daemon's own connections. Like the rest, they go no further: a job's environment is made afresh.
 _PROXY_VARIABLES = re.compile(
     r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
@@ -44,15 +33,7 @@ class Local:
 
 async def keep_running(url: str, token: str, data: Path, local: Local, sandbox: Sandbox) -> None:
     """Run the daemon, restarting it when it exits. It exits when we die, as its input closes. Its jobs carry on."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "nightdesk.daemon",
-        "--exit-with-stdin",
-        f"--url={url}",
-        f"--name={NAME}",
-    ]
+    command = [sys.executable, "-P", "-m", "nightdesk.daemon", "--exit-with-stdin", f"--url={url}", f"--name={NAME}"]
     command += [f"--data={data / 'machine'}", f"--hide={data}", f"--sandbox={local.kind}"]
     command += ["--insecure", *sandbox_flags(sandbox)]  # the address is this machine's own, loopback or not
     command += [f"--workspace={local.workspace}"] if local.workspace else []

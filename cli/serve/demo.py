@@ -31,10 +31,7 @@ It works in a scratch folder, needs no key, and talks to no channel."""
 def run() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the service and its folder go too
     show(_INTRODUCTION, "yellow")
-    with (
-        tempfile.TemporaryDirectory(prefix="nightdesk-demo-") as scratch,
-        ScriptedModel(team.script) as model,
-    ):
+    with tempfile.TemporaryDirectory(prefix="nightdesk-demo-") as scratch, ScriptedModel(team.script) as model:
         team.create_project(project := Path(scratch, "tally"))
         with _service(Path(scratch, "data"), project, model.url) as client:
             show(f"Watch it on the dashboard: {client.link()}")
@@ -92,10 +89,7 @@ class Narrator:
 def _service(data: Path, project: Path, model_url: str) -> Iterator[Client]:
     kind = "host" if sandbox_kinds.problem("bubblewrap") else "bubblewrap"  # Docker would first have to build its image
     if kind == "host":
-        show(
-            "There is no sandbox here, so the script's fixed commands run directly, in the scratch folder.",
-            "yellow",
-        )
+        show("There is no sandbox here, so the script's fixed commands run directly, in the scratch folder.", "yellow")
     settings = {**service.on_model(model_url), "router__batch_seconds": 0.5, "sandbox__kind": kind}
     # The project's tests need a Python, and this one is sure to exist.
     if sys.base_prefix not in ("/usr", "/usr/local"):

@@ -64,17 +64,13 @@ class Interview:
     seconds: int | None
     ask: bool
     answers: Answers = dataclasses.field(default_factory=dict)
-    _earlier: Answers = dataclasses.field(
-        default_factory=dict
-    )  # those that failed a check, as defaults for the next try
+    _earlier: Answers = dataclasses.field(default_factory=dict)  # those that failed a check: the next try's defaults
 
     def run(self, data: Path, file: Path) -> None:
         self._part("Name", lambda: [questions.NAME])
         self._part("Models", self._model_questions, lambda settings: models.checks(settings, file))
         self._part(
-            "Sandbox",
-            [questions.SANDBOX, questions.NETWORK].copy,
-            lambda settings: [machine.sandbox(settings, data)],
+            "Sandbox", [questions.SANDBOX, questions.NETWORK].copy, lambda settings: [machine.sandbox(settings, data)]
         )
         for name in self._channels():
             title = f"{name} (see docs/how-to/channels/{name}.md)"

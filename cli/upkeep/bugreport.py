@@ -86,9 +86,8 @@ def _settings(settings: Settings, redact: Redactor) -> Any:
     redact.add(*logs.secrets_of(settings))
     shown = settings.model_dump(mode="json", exclude_unset=True)
     shown = json.loads(json.dumps(shown).replace('"**********"', f'"{HIDDEN}"'))
-    redact.add_named(
-        settings.model_dump(include={"models": True, "sandbox": {"variables"}})
-    )  # a model's `options` may hold a provider's key
+    # A model's `options` may hold a provider's key.
+    redact.add_named(settings.model_dump(include={"models": True, "sandbox": {"variables"}}))
     # Many webhooks and MCP servers have their secret in their path.
     addresses = [settings.outbox.webhook_url, *(server.url for server in settings.mcp.values())]
     redact.add(*(str(url) for url in addresses if url))

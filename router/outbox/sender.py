@@ -8,14 +8,8 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nightdesk.router.channels.base import (
-    Channel,
-    ChannelError,
-    CredentialsError,
-    Destination,
-    NeedsApprovalError,
-    Outgoing,
-)
+from nightdesk.router.channels import base
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Destination, NeedsApprovalError
 from nightdesk.router.intake.incoming import Attachment
 from nightdesk.router.outbox import destinations, views
 from nightdesk.router.outbox.api_channel import ApiChannel
@@ -53,7 +47,7 @@ class Delivery:
 class OutboxLoop:
     queue: Queue = "outbox"
 
-    def __init__(self, api: ApiChannel, channels: Mapping[str, Channel], home: Destination) -> None:
+    def __init__(self, api: ApiChannel, channels: Mapping[str, base.Channel], home: Destination) -> None:
         self._api, self._channels, self._home = api, channels, home
 
     async def run(self, turn: Turn) -> None:
@@ -81,7 +75,7 @@ class OutboxLoop:
         elif channel := self._channels.get(delivery.to.source):
             details = delivery.text, delivery.files, delivery.approval, delivery.parts_sent
             flags = delivery.approved, delivery.standing
-            await channel.deliver(Outgoing(delivery.view.id, delivery.to.address, *details, posted, *flags))
+            await channel.deliver(base.Outgoing(delivery.view.id, delivery.to.address, *details, posted, *flags))
         else:
             raise ChannelError(f"{delivery.to.source} is not set up")
 

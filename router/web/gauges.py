@@ -7,18 +7,9 @@ from prometheus_client.core import GaugeMetricFamily
 from sqlalchemy import func, select
 
 from nightdesk.shared.base.broker import Queue
+from nightdesk.shared.db import schema
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import (
-    Listener,
-    Machine,
-    Message,
-    MessageState,
-    Owner,
-    Session,
-    SessionState,
-    Trigger,
-    TriggerState,
-)
+from nightdesk.shared.db.schema import Listener, Machine, Message, Owner, Session, Trigger
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.turns import heartbeats
 
@@ -44,9 +35,9 @@ def read(tx: Tx) -> list[GaugeMetricFamily]:
     personal = sum(machine.owner is not None for machine in online)
     paused = {pause.role for pause in model_retries.current(tx)}
     return [
-        _labelled("triggers", "Stored triggers", "state", by_state(Trigger, TriggerState)),
-        _labelled("sessions", "Stored sessions", "state", by_state(Session, SessionState)),
-        _labelled("messages", "Stored messages", "state", by_state(Message, MessageState)),
+        _labelled("triggers", "Stored triggers", "state", by_state(Trigger, schema.TriggerState)),
+        _labelled("sessions", "Stored sessions", "state", by_state(Session, schema.SessionState)),
+        _labelled("messages", "Stored messages", "state", by_state(Message, schema.MessageState)),
         _labelled("queue_depth", "Turns that are due and have no slot", "queue", depth),
         _labelled("queue_oldest_seconds", "How long the oldest of them has waited", "queue", age),
         _labelled("machines_online", "Machines", "kind", {"pool": len(online) - personal, "personal": personal}),

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from nightdesk.cli.setup.checks.checking import Check, FaultError
+from nightdesk.cli.setup.checks.checking import Check, FaultError, check
 from nightdesk.router.decide import loop as router
 from nightdesk.router.decide.tools import TOOLS as ROUTER_TOOLS
 from nightdesk.shared.base.errors import UserError
@@ -81,11 +81,9 @@ def checks(settings: Settings, config: Path) -> list[Check]:
     ]
 
 
-def _unusable(detail: str, remedy: str) -> Check:
-    async def run() -> str:
-        raise FaultError(detail)
-
-    return Check("models", run, remedy)
+@check("models")
+def _unusable(detail: str, remedy: str) -> str:
+    raise FaultError(detail, remedy)
 
 
 def _withheld(model: Model, settings: Settings) -> str:

@@ -1,7 +1,8 @@
 """Parses Alertmanager's and Grafana's notifications. Each becomes one trigger, on its alert group's thread."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from functools import partial
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
@@ -17,6 +18,8 @@ _SHOWN = 20  # alerts of one group
 _RULE_STATES = {"alerting": "firing", "no_data": "firing", "ok": "resolved"}
 
 Status = Literal["firing", "resolved"]
+
+_alert = partial(notice, source=SOURCE, kind="alert")
 
 
 class _Part(BaseModel):
@@ -86,11 +89,7 @@ def read(payload: bytes) -> tuple[Incoming, bool]:
     except ValidationError as error:
         raise UnreadableError(f"The alert can't be read: {describe_invalid(error.errors(), '')}") from None
     text = clip("\n".join(field_lines(body)), MAX_NOTICE_CHARS) or "{}"
-    return _trigger("alerts", "unknown", text, key=digest(body), drop="unknown_event"), True
-
-
-def _trigger(sender: str, thread: str, text: str, **more: Any) -> Incoming:
-    return notice(source=SOURCE, kind="alert", sender=sender, thread=thread, text=text, **more)
+    return _alert(sender="alerts", thread="unknown", text=text, key=digest(body), drop="unknown_event"), True
 
 
 def _of_group(group: _Group) -> Incoming:
@@ -101,10 +100,10 @@ def _of_group(group: _Group) -> Incoming:
     # is in the key, or the next repeat would pass for news.
     members = sorted(digest(alert.labels, alert.starts_at) for alert in firing or resolved)
     values = [value for _, value in sorted(group.group_labels.items(), key=lambda at: (at[0] != "alertname", at[0]))]
-    return _trigger(
-        "alertmanager" if group.org_id is None else "grafana",
-        f"{slug(' '.join(values)) or 'alerts'}-{identity[:6]}",
-        _describe(group, firing, resolved),
+    return _alert(
+        sender="alertmanager" if group.org_id is None else "grafana",
+        thread=f"{slug(' '.join(values)) or 'alerts'}-{identity[:6]}",
+        text=_describe(group, firing, resolved),
         key=digest(identity, group.status, members, group.truncated_alerts),
         status=group.status,
     )
@@ -150,10 +149,10 @@ def _of_rule(rule: _Rule) -> Incoming:
     lines += [f"- {match.metric} = {match.value} {_pairs(match.tags)}".strip() for match in rule.eval_matches[:_SHOWN]]
     if len(rule.eval_matches) > _SHOWN:
         lines.append(f"... and {len(rule.eval_matches) - _SHOWN} more")
-    return _trigger(
-        "grafana",
-        f"{slug(rule.rule_name) or 'alerts'}-{identity[:6]}",
-        clip("\n".join(lines), MAX_NOTICE_CHARS),
+    return _alert(
+        sender="grafana",
+        thread=f"{slug(rule.rule_name) or 'alerts'}-{identity[:6]}",
+        text=clip("\n".join(lines), MAX_NOTICE_CHARS),
         key=digest(identity, rule.state, sorted(digest(match.metric, match.tags) for match in rule.eval_matches)),
         status=status,
         drop=None if status else "not_firing",

@@ -7,15 +7,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nightdesk.router.channels.base import (
-    Address,
-    Channel,
-    ChannelError,
-    Hook,
-    Outgoing,
-    UnreadableError,
-    UnverifiedError,
-)
+from nightdesk.router.channels import base
+from nightdesk.router.channels.base import Channel, ChannelError, Hook, UnreadableError, UnverifiedError
 from nightdesk.router.channels.email import hook_forms, parsing, sender_proof, smtp
 from nightdesk.router.channels.email import imap as email_imap
 from nightdesk.router.channels.email.mime import ADDRESS
@@ -104,7 +97,7 @@ class Email(Channel):
         if self._reader:
             await self._reader.listen()
 
-    def address_of(self, place: str) -> Address:
+    def address_of(self, place: str) -> base.Address:
         if not ADDRESS.fullmatch(place) or self._mailbox.is_own(place):
             raise UserError("home must be email: and an address other than the agent's own")
         if not self._writer:
@@ -112,7 +105,7 @@ class Email(Channel):
         root = smtp.message_id(self._address, "home", place)  # so that mail programs show one thread
         return {"to": place, "subject": "Nightdesk", "references": [root], "home": True}
 
-    async def deliver(self, message: Outgoing) -> None:
+    async def deliver(self, message: base.Outgoing) -> None:
         if not self._writer:
             raise ChannelError("no mail can be sent until [email.smtp] is set", permanent=True)
         if not message.parts_sent:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import re
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from nightdesk.router.channels.base import ChannelError
@@ -122,14 +122,12 @@ def _names(jobs: Sequence[Json]) -> str:
 
 
 def _fitting(lines: Iterable[str], room: int) -> list[str]:
-    def each() -> Iterator[str]:
-        left = room
-        for line in lines:
-            if (left := left - len(line) - 1) < 0:
-                return
-            yield line
-
-    return list(each())
+    kept = []
+    for line in lines:
+        if (room := room - len(line) - 1) < 0:
+            break
+        kept.append(line)
+    return kept
 
 
 def _page(lines: list[str], first: int) -> str:

@@ -1,17 +1,7 @@
 """Turns GitHub's objects into events. A webhook and the REST API give the same objects, and so the same keys."""
 
-from nightdesk.router.channels.forge.events import (
-    BY_OTHER,
-    NOBODY,
-    Account,
-    Event,
-    Json,
-    Place,
-    Run,
-    assignment,
-    ending,
-    ignored,
-)
+from nightdesk.router.channels.forge import events
+from nightdesk.router.channels.forge.events import BY_OTHER, NOBODY, Account, Event, Json, Place, Run, assignment
 from nightdesk.router.intake.edits import DELETED
 from nightdesk.shared.base.text import clip
 
@@ -57,7 +47,7 @@ def webhook(name: str, payload: Json) -> Event:
     reason = reason or ("deleted" if action == "deleted" else "unknown_event")
     what = f"{name}: {action}" if action else name
     kind = "ci" if name in _CI else "review" if name.startswith("pull_request_review") else "message"
-    return ignored(place, sender, what, payload, reason, kind)
+    return events.ignored(place, sender, what, payload, reason, kind)
 
 
 def _discussion(name: str, place: Place, payload: Json, sender: Account) -> Event | str | None:
@@ -98,7 +88,7 @@ def opening(place: Place, issue: Json) -> Event:
 
 def closed(place: Place, pull: Json) -> Event:
     merged = bool(pull.get("merged") or pull.get("merged_at"))
-    return ending(place, account(pull.get("merged_by")), merged=merged, version=pull["closed_at"] or "")
+    return events.ending(place, account(pull.get("merged_by")), merged=merged, version=pull["closed_at"] or "")
 
 
 def comment(place: Place, data: Json) -> Event:

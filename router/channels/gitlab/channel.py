@@ -9,20 +9,10 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook, WebhookVerificationError
 
 from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnverifiedError
-from nightdesk.router.channels.forge import ci_logs
+from nightdesk.router.channels.forge import ci_logs, events
 from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.client import tolerating
-from nightdesk.router.channels.forge.events import (
-    Account,
-    Event,
-    Json,
-    Place,
-    assignment,
-    ending,
-    load,
-    offline,
-    reading,
-)
+from nightdesk.router.channels.forge.events import Account, Event, Json, Place
 from nightdesk.router.channels.forge.listening import Window
 from nightdesk.router.channels.gitlab import parsing
 from nightdesk.router.channels.gitlab.api import Api
@@ -45,12 +35,12 @@ def open_channel(hub: Hub) -> "GitLab | None":
 
 
 def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
-    return offline("gitlab", _events(payload))
+    return events.offline("gitlab", _events(payload))
 
 
 def _events(body: bytes) -> list[Event]:
-    with reading("GitLab"):
-        return parsing.webhook(load(body))
+    with events.reading("GitLab"):
+        return parsing.webhook(events.load(body))
 
 
 def _path(number: int | None, *, pull: bool) -> str:
@@ -224,12 +214,12 @@ class GitLab(HostedForge):
                 added = event.text.partition("unassigned @")[0]
                 if added.startswith("assigned to ") and self._me.login in re.findall(r"@([\w.-]+)", added):
                     when = parsing.moment(note["created_at"])
-                    yield assignment(event.place, event.author, self._me, when, data["web_url"])
+                    yield events.assignment(event.place, event.author, self._me, when, data["web_url"])
         merged = data["state"] == "merged"
         ended = data.get("merged_at" if merged else "closed_at") or data["updated_at"]
         if place.pull and data["state"] in ("merged", "closed") and window.has(ended):
             by = parsing.account(data.get("merge_user" if merged else "closed_by"))
-            yield ending(place, by, merged=merged, version=data["sha"] or "")
+            yield events.ending(place, by, merged=merged, version=data["sha"] or "")
 
     async def _reconcile(self, repository: str, number: int, window: Window) -> AsyncIterator[Event]:
         where = parsing.project(repository, await self._api.get(repository))

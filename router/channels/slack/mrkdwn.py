@@ -4,6 +4,7 @@ Every mention in mrkdwn starts with `<`. All text is escaped, and the only `<` w
 mrkdwn has no way to escape its markers, and heeds them only at the edge of a word and within one line.
 """
 
+import html
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,7 +30,7 @@ def parts(markdown: str) -> list[str]:
 
 
 def escape(text: str) -> str:
-    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return html.escape(text, quote=False)
 
 
 def _written(spans: Sequence[Span]) -> str:

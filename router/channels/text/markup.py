@@ -15,6 +15,7 @@ from markdown_it.token import Token
 
 from nightdesk.router.channels.text import emphasis
 from nightdesk.router.channels.text.emphasis import ATOM
+from nightdesk.router.channels.text.splitting import longest_fit
 
 # A line like `[error]: text` is no link's definition here, and emphasis is found by our own rule.
 _OFF = ["reference", "emphasis", "strikethrough", "text_join"]
@@ -68,17 +69,9 @@ def cut(spans: Sequence[Span], fits: Callable[[list[Span]], bool]) -> Iterator[l
         return _trimmed(within)
 
     def end_from(start: int) -> int:
-        most = 1024
-        while start + most < len(text) and fits(between(start, start + most)):
-            most *= 2
-        if start + most >= len(text) and fits(between(start, len(text))):
-            return len(text)
-        ends = range(start + 1, min(start + most, len(text)), _STRIDE)
-        end = (
-            ends[max(1, bisect.bisect_left(ends, True, key=lambda end: not fits(between(start, end)))) - 1]
-            if ends
-            else len(text)
-        )
+        end = start + longest_fit(len(text) - start, lambda size: fits(between(start, start + size)), _STRIDE)
+        if end == len(text):
+            return end
         half = (start + end) // 2
         end = next((at + len(gap) for gap in ("\n\n", "\n", " ") if (at := text.rfind(gap, half, end)) > start), end)
         last = bisect.bisect_right(starts, end) - 1

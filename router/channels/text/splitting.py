@@ -25,18 +25,24 @@ def split(markdown: str, fits: Callable[[str], bool]) -> Iterator[str]:
         opening, rest = _resumed(fence, rest)
 
 
-def _cut(opening: str, rest: str, fits: Callable[[str], bool]) -> int:
-    def too_long(size: int) -> bool:
-        return not fits(_closed(opening + rest[:size]))
-
+def longest_fit(length: int, fits: Callable[[int], bool], stride: int = 1) -> int:
+    """Return how many of a text's characters fit, and at least one. The search never measures far more than fits."""
     most = 1024
-    while most < len(rest) and not too_long(most):
+    while most < length and fits(most):
         most *= 2
-    if most >= len(rest) and not too_long(len(rest)):
-        return len(rest)
-    longest = max(1, bisect.bisect_left(range(min(most, len(rest))), True, key=too_long) - 1)
-    for gap in ("\n\n", "\n", " "):
-        if (at := rest.rfind(gap, longest // 2, longest)) > 0 and not too_long(at + len(gap)):
+    if most >= length and fits(length):
+        return length
+    sizes = range(1, max(2, min(most, length)), stride)
+    return sizes[max(1, bisect.bisect_left(sizes, True, key=lambda size: not fits(size))) - 1]
+
+
+def _cut(opening: str, rest: str, fits: Callable[[str], bool]) -> int:
+    def fitting(size: int) -> bool:
+        return fits(_closed(opening + rest[:size]))
+
+    longest = longest_fit(len(rest), fitting)
+    for gap in ("\n\n", "\n", " ") if longest < len(rest) else ():
+        if (at := rest.rfind(gap, longest // 2, longest)) > 0 and fitting(at + len(gap)):
             return at + len(gap)
     return longest
 

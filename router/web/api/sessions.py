@@ -33,10 +33,7 @@ class Applied(BaseModel):
 
 @routes.get("/sessions")
 async def list_sessions(
-    service: Served,
-    paging: Paged,
-    thread: Filter = None,
-    state: Annotated[list[SessionState] | None, Query()] = None,
+    service: Served, paging: Paged, thread: Filter = None, state: Annotated[list[SessionState] | None, Query()] = None
 ) -> Page[views.Session]:
     where = [Session.space != THINKERS, *([Session.state.in_(state)] if state else [])]
     if thread is not None:
