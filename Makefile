@@ -4,7 +4,11 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TREE := build/tree
 FOLDERS := bench cli daemon router shared watchdog worker
-WORKERS ?= 3
+PROGRAMS := bubblewrap postgresql redis-server iproute2 prometheus docker-compose chromium dovecot-imapd \
+	prometheus-alertmanager git-lfs git-crypt procps squid age openssl
+WORKERS ?= 4
+# Or each test process would compile all the tests and all of Nightdesk again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help run demo test test-long test-model bench chaos lint format docs lock tree
 
@@ -12,7 +16,7 @@ help:
 	@echo 'make run         start the service (options: ARGS="--port 8000"), or the demo if no model is set'
 	@echo 'make demo        play a team conversation on a scripted model'
 	@echo 'make test        run the tests (options for pytest: ARGS="-k router")'
-	@echo 'make test-long   run the tests that need Docker or many processes, or take long'
+	@echo 'make test-long   run the tests that need PostgreSQL, Docker or a browser, or take long'
 	@echo 'make test-model  run the service against a real model endpoint'
 	@echo 'make bench       measure overhead in every sandbox, and distributed (needs root)'
 	@echo 'make chaos       run 500 tasks while processes are killed at random (options: ARGS="--seed 1")'
@@ -38,11 +42,11 @@ demo: $(INSTALLED)
 	@$(BIN)/nightdesk demo
 
 test: $(INSTALLED)
-	@sh scripts/install-programs.sh bubblewrap postgresql redis-server iproute2 prometheus docker-compose chromium dovecot-imapd prometheus-alertmanager git-lfs git-crypt procps squid age openssl
+	@sh scripts/install-programs.sh $(PROGRAMS)
 	$(BIN)/pytest -n $(WORKERS) -m 'not long and not model' $(ARGS)
 
 test-long: $(INSTALLED)
-	@sh scripts/install-programs.sh bubblewrap postgresql redis-server iproute2 prometheus docker.io debootstrap
+	@sh scripts/install-programs.sh $(PROGRAMS) docker.io debootstrap
 	$(BIN)/pytest -n $(WORKERS) -m long $(ARGS)
 
 test-model: $(INSTALLED)

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from nightdesk.bench.model import ScriptedModel
 from nightdesk.daemon.sandboxes import sandbox_kinds
+from nightdesk.shared.base.imports import uncollected
 from tests.support import programs
 from tests.support.cluster import Cluster
 from tests.support.scripts import run_and_report, team
@@ -18,6 +19,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A run in the background ignores SIGINT, and would pass that on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# `make test-long` runs the tests that have one of these as a fixture or a parameter, and those that are marked `long`:
+# restarts, outages, floods, real waits, network namespaces, real package tools, installs and benchmarks.
+HEAVY = {"distributed", "new_cluster", "postgres", "postgresql", "docker", "docker_engine", "browser"}
 
 RULES = """
 [[rules]]
@@ -52,21 +57,27 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("way", ["embedded", pytest.param("distributed", marks=group)])
 
 
-def is_long(item):
-    """Whether it needs a Docker engine, or a cluster of its own."""
-    needs = {*item.fixturenames}
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    own_cluster = "new_cluster" in needs or ("new_either" in needs and given.get("way") == "distributed")
-    return own_cluster or "docker_engine" in needs or ("idle" in needs and given.get("kind") == "docker")
+def pytest_configure(config):
+    config.addinivalue_line("markers", "smoke: stays in make test, although it needs one of the HEAVY parts")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with uncollected():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that start services of their own go first, so that no process ends the run alone on a long one."""
-    slow = {"new_cluster", "new_either", "new_service", "docker_engine"}
-    items.sort(key=lambda item: slow.isdisjoint(item.fixturenames))
-    for item in filter(is_long, items):
-        item.add_marker("long")
+    """Mark the tests that need a heavy part as long. Slow ones go first, so that no process ends the run alone."""
+    for item in items:
+        given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        needs = {*item.fixturenames, *(value for value in given if isinstance(value, str))}
+        if needs & HEAVY and not item.get_closest_marker("smoke"):
+            item.add_marker("long")
+    items.sort(
+        key=lambda item: {"new_cluster", "new_either", "new_service", "docker_engine"}.isdisjoint(item.fixturenames)
+    )
 
 
 @pytest.fixture

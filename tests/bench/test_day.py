@@ -141,6 +141,7 @@ def always_dispatches(request):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("script", "scores", "instead"),
     [
@@ -158,6 +159,7 @@ def test_a_model_is_scored_against_the_labels(tmp_path, script, scores, instead)
     assert {request.role for request in model.requests} == {"router"}
 
 
+@pytest.mark.long
 def test_a_refused_key_is_an_error_and_no_score(tmp_path):
     with ScriptedModel(always_dispatches, api_key="its-key") as model:
         done = bench(tmp_path, "--model", "openai/light", models__api_base=model.url, models__api_key="another")

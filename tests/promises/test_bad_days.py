@@ -88,6 +88,7 @@ def test_an_outage_shows_in_every_health_view(desk, model):
     assert desk.http.get("/readyz").status_code == 200
 
 
+@pytest.mark.long
 def test_a_message_whose_call_hangs_holds_up_nobody_and_fails_alone(new_service, own_model):
     gate, never = Gate(), threading.Event()
 
@@ -276,6 +277,7 @@ def test_a_colleague_goes_first_when_a_batch_is_split(world):
     assert texts(world) == [("b", "answer")]
 
 
+@pytest.mark.long
 def test_a_model_that_hangs_for_everyone_shows_before_its_time_out(new_service, own_model):
     gate = Gate()
     own_model.script = gate.holding(team(run_and_report))

@@ -140,6 +140,7 @@ def test_a_follow_up_passes_a_full_house_and_requests_pass_speculation(new_eithe
         assert [request.brief for request in requests_of(own_model, "worker")][-2:] == ["asked", "guess"]
 
 
+@pytest.mark.smoke
 @pytest.mark.xdist_group("cluster")
 @pytest.mark.parametrize("way", ["distributed"])
 def test_logs_and_metrics_tell_of_a_task_without_its_words_or_any_secret(desk, model):

@@ -25,7 +25,7 @@ from tempfile import TemporaryFile
 NIGHTDESK = str(Path(sys.executable).with_name("nightdesk"))
 DAEMON = [sys.executable, "-m", "nightdesk.daemon"]
 ALL_COLD = bool(os.environ.get("COLD_STARTS")) or sys.platform != "linux"  # macOS's libraries don't survive a fork
-READ_LATE = re.compile("NIGHTDESK_.*|DOCKER_HOST|HOME|TERM|COLUMNS|PROMPT_TOOLKIT_NO_CPR|PYTEST_CURRENT_TEST")
+READ_LATE = re.compile("NIGHTDESK_.*|PYTEST_.*|DOCKER_HOST|HOME|PATH|SSL_CERT_FILE|TERM|COLUMNS|PROMPT_TOOLKIT_NO_CPR")
 # What a service imports only once it serves a request or calls a model.
 LATE_IMPORTS = """anyio._backends._asyncio cryptography.fernet cryptography.x509 openai.resources.chat
 litellm.proxy.openai_files_endpoints.common_utils"""

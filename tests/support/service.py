@@ -22,7 +22,7 @@ def eventually(check, seconds=PATIENCE_SECONDS):
     while not (result := check()):
         waited = time.monotonic() - started
         assert waited < seconds, f"not true after {seconds} s: line {check.__code__.co_firstlineno}"
-        time.sleep(min(0.03 + waited / 8, 0.4))  # asking often would take the processor from what is awaited
+        time.sleep(min(0.05 + waited / 5, 0.4))  # asking often would take the processor from what is awaited
     return result
 
 

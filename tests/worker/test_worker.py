@@ -200,6 +200,7 @@ def test_each_request_extends_the_last_and_reasoning_goes_back_unchanged(desk, m
     assert requests_of(model, "worker")[-1].messages[2]["reasoning_content"] == "Private thoughts."
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("real_window", [100_000, 9_000], ids=["as assumed", "smaller than assumed"])
 def test_a_long_session_keeps_its_brief_and_recent_steps_and_loses_none_from_the_store(desk, model, real_window):
     def worker(request):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from nightdesk.bench.model import call
+from nightdesk.daemon.network import index_tools
 from tests.cli.command import complaint, nightdesk, on_terminal
 from tests.support.scripts import done, play, team
 from tests.support.service import Service, eventually, on_model
@@ -19,10 +20,10 @@ WARNING = "the model's commands run as you"
 
 @pytest.fixture
 def no_sandbox(tmp_path):
-    """Variables under which every program is at hand but bubblewrap, and no Docker engine is."""
+    """Variables under which neither bubblewrap nor Docker is at hand. Nor are package tools, which are slow."""
     (programs := tmp_path / "bin").mkdir()
     found = {path.name: path for folder in os.defpath.split(":") for path in Path(folder).iterdir()}
-    for name in found.keys() - {"bwrap"}:
+    for name in found.keys() - {"bwrap", *index_tools.PROGRAMS}:
         (programs / name).symlink_to(found[name])
     return {"PATH": str(programs), "DOCKER_HOST": f"unix://{tmp_path}/none"}
 

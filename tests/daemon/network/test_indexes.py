@@ -45,6 +45,7 @@ def program(path, text):
     path.chmod(0o755)
 
 
+@pytest.mark.long
 def test_jobs_install_from_the_machines_indexes_unasked_and_get_none_of_its_credentials(home, serve, idle):  # noqa: F811
     for_pip, for_npm = serve("127.0.0.1"), serve()
     publish(for_npm.folder, for_npm.url)
@@ -70,6 +71,7 @@ def test_jobs_install_from_the_machines_indexes_unasked_and_get_none_of_its_cred
     assert not any(PASSWORD in file.read_text() for file in (home / ".cache" / "nightdesk").iterdir())
 
 
+@pytest.mark.long
 def test_a_projects_own_settings_come_first_and_a_public_session_is_told_of_no_index(home, idle):
     idle.start(env={"NPM_CONFIG_REGISTRY": "https://machine.example/npm/"})
     ask = "npm config get registry"
@@ -89,6 +91,7 @@ def test_defaults_count_and_a_changed_setting_is_seen_at_once(home):
     assert indexes.find(Exposure()) == usual | added
 
 
+@pytest.mark.long
 def test_a_mere_default_does_not_override_the_mirror_that_an_image_names(home, tmp_path):
     asked = (["pip3", "config", "list"], ["npm", "config", "list"])
     if any(re.search(r"\.index-url=|^registry =", subprocess.check_output(each, text=True), re.M) for each in asked):

@@ -347,6 +347,7 @@ def publish(site, url):
     subprocess.run(["sh", "-ec", script], cwd=site, check=True)
 
 
+@pytest.mark.long
 def test_pip_npm_and_git_work_over_https(serve, idle, tmp_path):
     request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
     subprocess.run(

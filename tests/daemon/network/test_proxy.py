@@ -234,6 +234,7 @@ def test_a_long_fetch_passes_only_as_far_as_it_is_gits(web):
     assert [request.body for request in web.site.seen] == [wishes]
 
 
+@pytest.mark.long
 @every_sandbox
 def test_real_tools_work_unchanged(idle, tmp_path):
     with ExitStack() as stack:
@@ -308,6 +309,7 @@ with connect() as proxy:
         assert (web.ok(python(script)) == "22\n") == passes
 
 
+@pytest.mark.long
 def test_pip_still_takes_an_authority_from_its_command_line(web, tmp_path):
     own = squid.Authority(tmp_path, [LISTED])
     with Site(tmp_path, own.context) as site:

@@ -121,6 +121,7 @@ def on_a_disk_of(idle, megabytes, *options):
             idle.ok(Release(), session)
 
 
+@pytest.mark.long
 def test_the_machines_disk_keeps_a_reserve(idle):
     with on_a_disk_of(idle, 200):
         result = idle.do("head -c 170M /dev/zero > /tmp/file; sleep 30")
@@ -144,6 +145,7 @@ def test_a_job_that_fills_the_disk_at_a_stroke_loses_that_file(idle, limit):
         assert idle.ok("ls; ls ~") == "work\n"
 
 
+@pytest.mark.long
 def test_no_sandbox_is_ended_for_disk_that_others_took(idle):
     with on_a_disk_of(idle, 1000) as data:
         steady = idle.submit("head -c 40M /dev/zero > file; echo written; until [ -e go ]; do sleep 0.1; done")
@@ -198,6 +200,7 @@ def test_a_delegated_cgroup_holds_the_limits_even_with_no_daemon(idle, groups):
     assert not [group for top in groups for group in top.glob("nightdesk-*")]
 
 
+@pytest.mark.long
 def test_sandboxes_that_are_each_within_their_limits_cannot_together_take_all(idle, groups):
     (groups[0] / "memory.limit_in_bytes").write_text(str(400 * 2**20))
     (groups[1] / "pids.max").write_text("200")
@@ -215,6 +218,7 @@ def test_sandboxes_that_are_each_within_their_limits_cannot_together_take_all(id
     idle.until_printed(other, "Still running")
 
 
+@pytest.mark.long
 def test_a_large_program_may_start_others(idle):
     """For a moment, each new process shows all of its parent's memory as its own."""
     idle.start(*SMALL)
@@ -223,6 +227,7 @@ def test_a_large_program_may_start_others(idle):
     assert idle.ok(python(*lines, f"while time.time() < end: {starts}", "exit()")) == ""
 
 
+@pytest.mark.long
 def test_no_sandbox_is_ended_for_memory_that_others_took(idle, groups):
     (groups[0] / "memory.limit_in_bytes").write_text(str(1000 * 2**20))
     idle.start("--network", "none", under=under(groups))

@@ -56,6 +56,7 @@ FEATURES = {
         printf '*] text\n-* filter=rot\n*d text\n' > .gitattributes {COMMIT}""",
     "signing": f"{LINES} {COMMIT} echo mine >> file; git config --global commit.gpgSign true",
 }
+COMMON = ("autocrlf", "lfs", "submodule", "uncommitted")
 
 
 @pytest.fixture
@@ -81,7 +82,9 @@ def files(folder):
     return {str(path.relative_to(folder)): (path.read_bytes(), path.stat().st_mode) for path in paths}
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    "feature", [name if name in COMMON else pytest.param(name, marks=pytest.mark.long) for name in FEATURES]
+)
 def test_a_copy_is_clean_and_gives_back_only_the_workers_changes(idle, original, feature):
     source = original(FEATURES[feature])
     before = files(source)

@@ -14,7 +14,7 @@ from tests.support.internet import SERVER, Internet
 from tests.support.scripts import done, job_events, requests_of, route, run_and_report, team
 from tests.support.service import NIGHTDESK, Service, eventually, on_model
 
-pytestmark = pytest.mark.xdist_group("internet")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("internet")]
 
 MARK = "marked-7f3a9c1e"
 INDEX = "index.corp.test"  # at a private address, as a company's mirror is

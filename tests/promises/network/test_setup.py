@@ -11,7 +11,7 @@ from tests.support.scripts import acts, done, team
 from tests.support.service import NIGHTDESK, Service, on_model
 from tests.support.services.github_server import GitHubServer
 
-pytestmark = pytest.mark.xdist_group("setup")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("setup")]
 
 SHOP, PLAIN = "acme/shop", "plain-secret-7f3a9c1e"
 SETTINGS = "setup = 'sh setup.sh'\n"

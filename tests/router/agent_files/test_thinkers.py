@@ -51,6 +51,7 @@ def name(desk):
     eventually(lambda: all(t["state"] != "pending" for t in desk.get("/v1/triggers", thread=name)["items"]))
 
 
+@pytest.mark.long
 def test_a_hundred_messages_for_a_busy_thinker_arrive_in_order_over_restarts(new_service):
     step = """
         text=$(sed 's/.*"content":"\\([^"]*\\)".*/\\1/')

@@ -79,6 +79,7 @@ def test_what_rules_keep_reaches_the_router_and_a_bot_never_addresses_it(desk, m
     assert [t["addressed"] for request in model.requests for t in request.triggers] == [False, False]
 
 
+@pytest.mark.long
 def test_thirty_threads_whose_jobs_end_out_of_order_each_get_their_own_answer(desk, model):
     model.script = team(lambda r: finish_with_output(r) if r.step else call("start", command=r.brief))
     marks = {f"thread-{number}": f"mark-{random.getrandbits(48):x}" for number in range(30)}
@@ -176,6 +177,7 @@ def test_a_follow_up_that_arrives_during_the_last_model_call_returns_to_the_rout
     assert len(desk.items("/v1/sessions")) == 1
 
 
+@pytest.mark.long
 def test_a_follow_up_at_any_moment_around_the_end_is_read_exactly_once(desk, model):
     model.script = team(lambda r: done(" ".join(t["text"] for t in r.triggers) or "-"), reopen_or_route)
     delays = (0, 1, 2, 3, 4, 6, 8, 10, 13, 16, 19, 23)

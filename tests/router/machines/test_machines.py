@@ -276,6 +276,7 @@ class Wire:
         return relay
 
 
+@pytest.mark.long
 def test_a_job_outlives_a_cut_link_and_a_closed_lid_and_reports_once(new_service, own_model, tmp_path):
     job = "echo run >> runs; " + until_file("go", "touch ended; echo result of $(wc -l < runs) run")
     with new_service(daemon__offline_seconds=0.5, watchdog__lease_seconds=3) as desk, ExitStack() as stack:

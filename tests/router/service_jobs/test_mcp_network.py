@@ -10,7 +10,7 @@ from tests.support.internet import Internet
 from tests.support.scripts import acts, done, team
 from tests.support.service import NIGHTDESK, Service, eventually, on_model
 
-pytestmark = pytest.mark.xdist_group("internet")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("internet")]
 
 HOST = "tracker.outside.test"
 SERVER = (

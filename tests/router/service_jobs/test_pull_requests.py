@@ -183,6 +183,7 @@ def test_speculation_that_fails_pushes_nothing(at):
     assert not at.slack.posted(ts)
 
 
+@pytest.mark.long
 def test_mistakes_are_explained_and_a_secret_or_a_colleagues_commit_is_never_pushed_over(at):
     github, told = at.github, []
     secret = {"value": "a-value-that-is-secret", "spaces": ["team"]}
@@ -261,6 +262,7 @@ def on_the_forge(github):
     return github.git("log", "--all", "--patch", "--text", "--format=raw") + json.dumps([github.pulls(), said])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("space", "private", "readers"),
     [("private", True, "team"), ("private", False, f"public:github/{SHOP}"), ("team", False, f"public:github/{SHOP}")],
@@ -404,6 +406,7 @@ def test_an_approval_shows_all_that_would_be_pushed_and_holds_for_nothing_else(a
         service.space = "team"
 
 
+@pytest.mark.long
 def test_an_internal_repository_is_not_taken_for_one_that_the_world_reads(at):
     def holds_private(cursors):
         with mock.patch.object(listeners, "cursors", return_value=cursors):

@@ -134,6 +134,7 @@ def test_connections_that_keep_us_waiting_make_way(small, dial, start):
     assert "Too many open files" not in small.log
 
 
+@pytest.mark.long
 def test_a_request_that_never_ends_is_cut_off_but_an_idle_connection_is_kept(small, greedy, dial):
     idle, silent, head = dial("GET /healthz\r\n\r\n"), dial(), dial("GET /healthz\r\nX: ")
     body = dial("POST /v1/triggers\r\nContent-Length: 1000\r\n\r\n{", greedy)

@@ -5,8 +5,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.programs import missing
 from tests.support.service import NIGHTDESK, client, environment, eventually, on_model
+
+pytestmark = pytest.mark.long
 
 
 def test_a_full_disk_under_the_store_is_named_and_passes(own_model, tmp_path):

@@ -115,6 +115,7 @@ def test_a_service_says_so_while_postgresql_is_frozen_or_down_and_then_carries_o
         assert_back(service, "second", 2)
 
 
+@pytest.mark.long
 def test_a_locked_sqlite_file_refuses_writes_and_is_still_read(new_service):
     with new_service() as service:
         with locked(service.data / "nightdesk.db"):

@@ -29,6 +29,7 @@ def spends(request):
     return call("bash", command="true")
 
 
+@pytest.mark.long
 def test_twenty_sessions_racing_a_small_budget_stay_within_one_call_of_it(new_service, own_model):
     # Without the gates, the first sessions or twenty Router calls could spend it all before the last dispatch.
     router, workers = Gate(), Gate()

@@ -200,6 +200,7 @@ def test_junk_from_the_router_is_corrected_once(desk, model):
     assert desk.hears() == ["survived"]
 
 
+@pytest.mark.long
 def test_a_refused_key_pauses_work_says_so_once_and_loses_nothing(new_service, own_model):
     own_model.api_key = "another-key"
     with new_service(models__attempts=2) as desk:

@@ -334,6 +334,7 @@ def test_a_mail_that_the_server_cannot_hand_over_blocks_no_other(office):
     assert office.heard("failed 3 times")["reason"] == "unreadable"
 
 
+@pytest.mark.long
 def test_mail_of_a_downtime_and_a_renumbered_folder_is_read_once(office):
     office.put(seen := mail("before the downtime"))
     office.answer("before the downtime")

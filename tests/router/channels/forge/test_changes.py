@@ -11,7 +11,7 @@ from tests.support.services.forge_desk import forge_service
 pytestmark = pytest.mark.xdist_group("forge_changes")
 
 
-@pytest.fixture(scope="module", params=["hooks", "polling"])
+@pytest.fixture(scope="module", params=["hooks", pytest.param("polling", marks=pytest.mark.long)])
 def desks(request, tmp_path_factory, sandbox_kind):
     hooks = request.param == "hooks"
     with (

@@ -194,6 +194,7 @@ def test_a_pull_request_that_an_outside_reader_would_see_is_approved_before_anyt
     eventually(lambda: len(forge.server.pulls()) > pulls)
 
 
+@pytest.mark.long
 def test_where_an_outside_reader_has_come_each_push_and_each_attached_file_is_shown_first(forge, monkeypatch):
     name, (_, place, _) = forge.server.repository, forge.follow()
     invite(forge, "auditor")
@@ -217,6 +218,7 @@ def test_where_an_outside_reader_has_come_each_push_and_each_attached_file_is_sh
     eventually(lambda: "+marked" in forge.server.git("log", "--all", "--patch"))
 
 
+@pytest.mark.long
 def test_an_approved_pull_request_waits_while_the_token_is_refused(forge):
     invite(forge, "auditor")
     pulls, thread = len(forge.server.pulls()), f"{forge.source}-expired"
@@ -275,6 +277,7 @@ def test_a_command_that_we_ask_for_is_no_quick_action(forge):
     assert not forge.server.quick_actions
 
 
+@pytest.mark.long
 def test_a_renamed_repository_is_still_heard_answered_and_pushed_to(forge):
     forge.server.name = "moved/store"
     issue = forge.server.open_issue("Renamed", "@nightdesk say: still here")
@@ -285,6 +288,7 @@ def test_a_renamed_repository_is_still_heard_answered_and_pushed_to(forge):
     forge.service.reaches(session, "done")
 
 
+@pytest.mark.long
 def test_a_change_closes_only_the_issue_that_it_was_asked_for_in(forge, monkeypatch):
     server, before = forge.server, len(forge.server.pulls())
     issue = server.open_issue("Ours to close")

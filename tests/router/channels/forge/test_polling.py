@@ -106,6 +106,7 @@ def test_an_outsiders_issue_is_shown_in_the_home_thread(desks):
     assert "/release t" in notice
 
 
+@pytest.mark.long
 def test_a_refused_token_is_shown_and_nothing_is_missed(forge):
     forge.server.fail("GET", "/issues$", 401, "Bad credentials", times=1000)
     assert "401" in eventually(lambda: forge.problem)
@@ -115,6 +116,7 @@ def test_a_refused_token_is_shown_and_nothing_is_missed(forge):
     eventually(lambda: not forge.problem)
 
 
+@pytest.mark.long
 def test_what_happened_during_downtime_arrives_once(desks):
     service = desks["github"].service
     followed = {desk: desk.follow()[:2] for desk in desks.values()}

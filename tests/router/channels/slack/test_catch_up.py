@@ -1,9 +1,13 @@
 """Slack through a stall and a restart, which needs a service of its own."""
 
+import pytest
+
 from tests.router.channels.slack.test_slack import problem, repeats
 from tests.support.scripts import Gate
 from tests.support.service import eventually
 from tests.support.services.slack_server import MEMBER, MENTION, SlackServer
+
+pytestmark = pytest.mark.long
 
 
 def test_a_stall_is_shown_and_what_was_said_meanwhile_or_while_down_is_answered_once(new_service, own_model):

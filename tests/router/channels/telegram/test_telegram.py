@@ -302,6 +302,7 @@ def test_nothing_private_is_sent_to_a_group_that_has_become_public(desk, telegra
     assert desk.texts() == ["Heard: public"]
 
 
+@pytest.mark.long
 def test_a_stall_is_shown_and_caught_up(desk, telegram, group):
     telegram.stall(True)
     assert eventually(lambda: problem(desk)) == "Telegram did not answer within 5 s"

@@ -70,6 +70,7 @@ def test_a_token_signs_in_until_it_is_revoked_and_shows_only_its_own_spaces(desk
     expect(page.get_by_label("Your token")).to_be_visible()
 
 
+@pytest.mark.smoke
 def test_a_question_is_answered_and_an_approval_given_from_home(desk, model, people, visit):
     me = people[0]
     model.script = team(

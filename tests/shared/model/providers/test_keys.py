@@ -182,6 +182,7 @@ def test_doctor_goes_on_past_a_key_whose_owner_is_in_doubt(tmp_path):
     assert found["metrics"]["state"] == "ok"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", ["init", "doctor"])
 def test_init_and_doctor_send_no_exported_key_and_say_so(providers, tmp_path, command):
     providers.script, address = lambda request: "Hello.", providers.model("local")["api_base"]
