@@ -6,11 +6,11 @@ import subprocess
 import pytest
 from markdown_it import MarkdownIt
 
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from scripts import reference
 from tests.support.paths import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-CHANNELS = ["slack", "telegram", "github", "gitlab", "email", "alerts", "generic", "calendar"]
 
 
 def links(page):
