@@ -19,7 +19,7 @@ _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
 @data_option
 @config_option
 def backup(file: Path | None, no_keys: bool, data: Path, config: Path | None) -> None:
-    """Save the store, the mind, the settings and the keys. Safe while the service runs.
+    """Save the store, the agent files, the settings and the keys. Safe while the service runs.
 
     FILE may be a folder, and is by default this one. Never overwrites. With backup.recipients in the settings,
     it is encrypted with age.

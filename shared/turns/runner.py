@@ -127,7 +127,7 @@ class Turns:
         try:
             lease = await self._store.write(self._claim, loop, name)
         except Exception as error:
-            _tell(f"{name}: could not start a turn; the sweep will ring again", error)
+            _tell(f"{name}: could not start a turn; the sweep will enqueue it again", error)
             return
         finally:
             self._claiming.discard(name)

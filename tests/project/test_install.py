@@ -11,7 +11,9 @@ import pytest
 
 from tests.cli.command import commit_all, git
 from tests.support.paths import ROOT
-from tests.support.service import Service, environment, eventually
+from tests.support.service import environment, eventually
+
+pytestmark = pytest.mark.long
 
 
 def run(*command, cwd):
@@ -63,14 +65,18 @@ def test_the_demo_plays_to_its_end_from_the_wheel(source, tmp_path):
     assert story.splitlines()[-1].startswith("That was a scripted model.")
 
 
-def test_installed_from_a_git_url_it_starts_and_serves_a_daemon_that_runs(source, tmp_path, sandbox_kind):
+def test_installed_from_a_git_url_it_runs_a_task_and_serves_a_daemon_that_runs(
+    source, tmp_path, new_service, sandbox_kind
+):
     (script := source / "worker/skills/probe/scripts/run").parent.mkdir(parents=True)
     script.touch(0o755)
     (source / "worker/skills/probe/SKILL.md").write_text("---\nname: probe\ndescription: A probe.\n---\n")
     commit_all(source)
     command = install(f"git+{source.as_uri()}", tmp_path)
     shutil.rmtree(source)
-    with Service(tmp_path / "data", command=[command], sandbox__kind=sandbox_kind).start(ready=False) as desk:
+    with new_service(command=[command]) as desk:
+        desk.say("echo $((6 * 7))")
+        assert "42" in desk.hears()[0]
         assert eventually(lambda: desk.items("/v1/machines"))[0]["sandbox"] == sandbox_kind
         assert {"probe", "review-pull-request"} <= {skill["name"] for skill in desk.get("/v1/skills")["items"]}
         assert next(command.parents[1].glob("lib/*/*/nightdesk/worker/skills/probe/scripts/run")).stat().st_mode & 0o100

@@ -3,6 +3,8 @@
 import secrets
 import shutil
 
+import pytest
+
 from nightdesk.bench.model import call
 from tests.cli.command import nightdesk
 from tests.daemon.machine import running
@@ -10,6 +12,7 @@ from tests.support.scripts import team
 from tests.support.service import Service, eventually
 
 
+@pytest.mark.long
 def test_later_jobs_their_children_and_their_sandboxes_end_and_known_jobs_go_on(new_service, own_model, tmp_path):
     known, later, child, stranger = (f"120.{secrets.randbelow(10**12):012}" for _ in range(4))
 
