@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import subprocess
 import tomllib
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -25,6 +24,7 @@ from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.incoming import Attachment
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings.main import Settings
+from tests.support import launch
 from tests.support.service import NIGHTDESK, environment
 from tests.support.services.github_server import GitHubServer
 from tests.support.services.gitlab_server import GitLabServer
@@ -87,7 +87,7 @@ def doctor(server, folder, **env):
     (folder / "nightdesk.toml").write_text(server.settings())
     inherited = {name: value for name, value in environment().items() if "SSL" not in name and "_CA_" not in name}
     command = [NIGHTDESK, "doctor", "--data", folder]
-    said = subprocess.run(command, env=inherited | env, cwd=folder, capture_output=True, text=True, timeout=120).stdout
+    said = launch.run(command, env=inherited | env, cwd=folder, timeout=120).stdout
     return " ".join(said.split())
 
 
