@@ -94,9 +94,8 @@ def _ask(
     if not isinstance(granted, Refusal):
         session.state, numbers = "running", [item.id for item in items]
         ask = Ask(history, events, numbers, session.speculative, granted.id, session.model, for_talk)
-        return replace(
-            ask, stream=owner.timed_out, probe=model_retries.is_worth_a_probe(owner, settings.models.attempts)
-        )
+        probe = model_retries.is_worth_a_probe(owner, settings.models.attempts)
+        return replace(ask, stream=owner.timed_out, probe=probe)
     if for_talk and granted.spent:  # it is read with whatever wakes the session next
         session.continues = False
         _park(tx, owner, session, [], settings)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.resources import files
 
-from nightdesk.router.decide import lookups, state
+from nightdesk.router.decide import state
 from nightdesk.router.decide.batch import Batch
-from nightdesk.router.decide.tools import TOOLS
+from nightdesk.router.decide.tools import TOOLS, look_up
 from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner
@@ -91,7 +91,7 @@ class RouterLoop:
         """Commit the call's answer or failure, and return whether the turn goes on."""
         if isinstance(outcome, ModelError):
             return await turn.write(state.model_failed, batch, outcome, self._settings)
-        found = await lookups.for_router(turn.store, batch.space, outcome.reply.calls)
+        found = await look_up(turn.store, batch.space, outcome.reply.calls)
         await turn.write(state.commit, batch, outcome, self._settings, found)
         return True
 

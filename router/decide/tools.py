@@ -1,21 +1,26 @@
 """The Router's tools."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import ClassVar
 
 from pydantic import Field
 
 from nightdesk.router.decide import dispatch, remembering
-from nightdesk.router.decide.decision import Decision, RouterTool, is_request
+from nightdesk.router.decide.decision import Decision, Found, RouterTool, is_request
+from nightdesk.router.search import recall
 from nightdesk.shared.base.text import headline
-from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Pull, Thread, Trigger
 from nightdesk.shared.domain.team import lists, memories, schedules
 from nightdesk.shared.domain.work import approvals, budgets, pulls, sessions
 from nightdesk.shared.model import tools
+from nightdesk.shared.model.replies import Call
 from nightdesk.shared.model.tools import Text, Toolbox, ToolError
 from nightdesk.shared.settings.main import Settings
 
+_RECALLS_IN_ONE_REPLY = 4
 _NONE_WAITS = "none of these triggers is waiting for a decision."
 
 
@@ -224,7 +229,7 @@ class Remember(tools.Remember, RouterTool):
             if said.thread.mode == "observe":
                 raise ToolError("not done: nobody asked for that.")
             remembering.check_overheard(said, self.text)
-        memory = memories.remember(tx, self.kind, self.text, decision.space, source=said.ref, person=said.sender)
+        memory = memories.add(tx, decision.space, self.kind, self.text, source=said.ref, person=said.sender)
         if said.addressed:
             decision.confirm(said, f"Remembered as {memory.ref}: {memory.text}")
         return memories.line(memory)
@@ -245,6 +250,19 @@ class Forget(tools.Forget, RouterTool):
 TOOLS = Toolbox[RouterTool](
     Dispatch, Reply, Steer, Stop, Ignore, Share, Attach, Schedule, Unschedule, Recall, Remember, Forget
 )
+
+
+async def look_up(store: Store, space: str, calls: Sequence[Call]) -> Found:
+    """Answer a reply's `recall` calls before it is committed, so that no search holds the write lock."""
+    found: dict[tools.Recall, str] = {}
+    for call in [call for call in calls if call.name == "recall"][:_RECALLS_IN_ONE_REPLY]:
+        with suppress(ToolError):  # the decision tells of a malformed call
+            if isinstance(tool := TOOLS.parse(call), Recall):
+                try:
+                    found[tool] = await recall.answer(store, space, tool)
+                except ToolError as error:
+                    found[tool] = error.result
+    return found
 
 
 def _speak_unasked(tx: Tx, thread: Thread, settings: Settings) -> None:

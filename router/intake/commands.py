@@ -14,7 +14,6 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Approval, Link, Session, Thread, Trigger
 from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.work import approvals, halt, messages, pulls, sessions
-from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.turns import halt_state
 
 COMMAND = re.compile(
@@ -39,7 +38,7 @@ def answer(tx: Tx, trigger: Trigger, accept: Accept) -> bool:
     trigger.state, trigger.reason = "answered", "command"
     try:
         text = _run(tx, trigger, name, ref, accept)
-    except (UserError, ToolError) as error:
+    except UserError as error:
         text = str(error)
     message = messages.say(tx, trigger.thread, text, [trigger])
     if name in ("approve", "deny") and not spaces.is_public(trigger.space):

@@ -22,25 +22,20 @@ MOST_HOSTS = 10  # in one question, so that a person reads them all
 _SHOWN_COMMANDS, _COMMAND_CHARS = 5, 1000
 
 
-def decide_connection(
-    tx: Tx, machine: str, host_question: HostQuestion, sandbox: Sandbox, vault: Vault
-) -> HostDecision | None:
+def decide_connection(tx: Tx, machine: str, asked: HostQuestion, sandbox: Sandbox, vault: Vault) -> HostDecision | None:
     """Return the decision on a connection, or None if a person has to be asked."""
-    refused = HostDecision(host_question.session, host_question.host, host_question.ground, "refused")
-    if not (session := connections.session_on(tx, machine, host_question.session)):
+    refused = HostDecision(asked.session, asked.host, asked.ground, "refused")
+    if not (session := connections.session_on(tx, machine, asked.session)):
         return replace(refused, reason="the service does not know this session")
     if decision := _by_the_lists(tx, session, refused, sandbox):
         return vault.add_credentials(tx, session, decision)
-    if (question := _question_about(tx, session, host_question.host)) and question.state == "pending":
+    if (question := _question_about(tx, session, asked.host)) and question.state == "pending":
         left = max(0, question.created_at + WAIT_SECONDS - tx.now)
         return replace(
-            refused,
-            access="pending",
-            reason=connections.pending_notice(host_question.host, question),
-            wait_seconds=left,
+            refused, access="pending", reason=connections.pending_notice(asked.host, question), wait_seconds=left
         )
-    if cause := _why_not_ask(tx, session, host_question.host, vault):
-        return replace(refused, reason=f"{host_question.host} is not allowed, and {cause}")
+    if cause := _why_not_ask(tx, session, asked.host, vault):
+        return replace(refused, reason=f"{asked.host} is not allowed, and {cause}")
     return None
 
 

@@ -31,46 +31,33 @@ class HostQuestions:
         self._stamp: object = None  # the host lists' version when the machine was last sent a decision
         self._sending = asyncio.Lock()  # so that no decision arrives after the news that it is out of date
 
-    def take(self, host_question: HostQuestion) -> bool:
+    def take(self, asked: HostQuestion) -> bool:
         """Register a question. Return False if it is being answered already, or if too many are."""
-        if is_new := host_question not in self._open and len(self._open) < _MOST_AT_ONCE:
-            self._open.add(host_question)
+        if is_new := asked not in self._open and len(self._open) < _MOST_AT_ONCE:
+            self._open.add(asked)
         return is_new
 
-    async def answer(self, host_question: HostQuestion) -> None:
+    async def answer(self, asked: HostQuestion) -> None:
         """Answer at once. If a person must decide, tell the machine to wait, and to ask again once they are asked."""
 
         def read(tx: Tx) -> tuple[object, HostDecision | None, int | None]:
-            decision = host_decisions.decide_connection(
-                tx, self._machine, host_question, self._settings.sandbox, self._vault
-            )
-            session = (
-                connections.session_on(tx, self._machine, host_question.session)
-                if host_question.asks and not decision
-                else None
-            )
+            decision = host_decisions.decide_connection(tx, self._machine, asked, self._settings.sandbox, self._vault)
+            session = connections.session_on(tx, self._machine, asked.session) if asked.asks and not decision else None
             return hosts.version(tx), decision, session.root.id if session else None
 
-        wait, reason = GATHER_SECONDS + host_decisions.WAIT_SECONDS, _ABOUT_TO_ASK.format(host_question.host)
+        wait, reason = GATHER_SECONDS + host_decisions.WAIT_SECONDS, _ABOUT_TO_ASK.format(asked.host)
         async with self._sending:
             stamp, decision, task = await self._store.read(read)
             await self._tell(stamp)
-            self._open.discard(host_question)
-            await self._send(
-                decision
-                or HostDecision(
-                    host_question.session, host_question.host, host_question.ground, "pending", reason, wait
-                )
-            )
+            self._open.discard(asked)
+            await self._send(decision or HostDecision(asked.session, asked.host, asked.ground, "pending", reason, wait))
         if task in self._gathered:
-            self._gathered[task].add(host_question)
+            self._gathered[task].add(asked)
         elif task:
-            self._gathered[task] = {host_question}
+            self._gathered[task] = {asked}
             await asyncio.sleep(GATHER_SECONDS)
-            together = [*self._gathered.pop(task)]
-            await self._store.write(
-                host_decisions.ask_person, self._machine, together, self._settings.sandbox, self._vault
-            )
+            together, sandbox = [*self._gathered.pop(task)], self._settings.sandbox
+            await self._store.write(host_decisions.ask_person, self._machine, together, sandbox, self._vault)
             async with self._sending:  # joining a question changes no stamp
                 self._stamp = await self._store.read(hosts.version)
                 await self._send(ForgetDecisions())

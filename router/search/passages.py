@@ -47,12 +47,8 @@ def _texts(row: Original) -> Iterator[tuple[str, str]]:
     elif row.type == "events":
         for line in row.content.split("\n"):
             event = _object(line)
-            kind = str(event.get("kind"))
-            if (
-                kind not in _CONTEXT
-                and not kind.startswith("unlisted_")
-                and not str(event.get("output")).startswith(RESULT_START)
-            ):
+            kind, recalled = str(event.get("kind")), str(event.get("output")).startswith(RESULT_START)
+            if not (kind in _CONTEXT or kind.startswith("unlisted_") or recalled):
                 yield originals.speaker(event) if "sender" in event else str(event.get("kind", by)), _plain(line)
     elif row.type == "reply":
         yield by, row.content

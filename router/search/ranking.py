@@ -10,10 +10,10 @@ from sqlalchemy import ColumnElement, func, select
 from nightdesk.router.search import index
 from nightdesk.router.search.passages import numberless
 from nightdesk.shared.base import terms
-from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Passage
 from nightdesk.shared.domain.calls.withholding import HIDDEN
+from nightdesk.shared.model.tools import ToolError
 
 LONGEST_QUERY = 500
 _TERMS = 32
@@ -35,7 +35,7 @@ class Hit:
 def find(tx: Tx, query: str, limit: int, *where: ColumnElement[bool]) -> list[Hit]:
     """Return the best hits: first those with all of the query's words, then those with its rarer ones."""
     if not (wanted := terms.of_query(query)[:_TERMS]):
-        raise UserError("The query has no word or number to search for.")
+        raise ToolError("The query has no word or number to search for.")
     where += (Passage.kind != HIDDEN,)
     counts = {term: _count(tx, term, where) for term in wanted}
     weights = {term: math.log(1 + _COMMON / count) for term, count in counts.items() if count}

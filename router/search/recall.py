@@ -1,7 +1,6 @@
 """Answers `recall`, for the Router and, as a service job, for Workers. It only reads, so a repeat does no harm."""
 
 from nightdesk.router.search import index, originals, ranking
-from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import Event, json_lines, optional
 from nightdesk.shared.db.database import Store, Tx
@@ -20,10 +19,7 @@ async def answer(store: Store, space: str, tool: Recall) -> str:
     if tool.open:
         return json_lines([{"recall": tool.open}, *await store.read(originals.page, tool.open, tool.offset or 0)])
     behind = {} if await index.catch_up(store) else {"note": "The newest steps are not searchable yet."}
-    try:
-        lines, more = await store.read(_found, space, tool.query or "", tool.offset or 0)
-    except UserError as error:
-        raise ToolError(str(error)) from None
+    lines, more = await store.read(_found, space, tool.query or "", tool.offset or 0)
     rest = {"more": {"query": tool.query, "offset": (tool.offset or 0) + _HITS}} if more else {}
     return json_lines([{"recall": tool.query, "found": len(lines)} | behind | rest, *lines])
 

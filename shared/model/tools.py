@@ -8,14 +8,14 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_snake
 
-from nightdesk.shared.base.errors import describe_invalid
+from nightdesk.shared.base.errors import UserError, describe_invalid
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.model import loose_arguments
 from nightdesk.shared.model.replies import Call
 from nightdesk.shared.settings.main import Settings
 
 
-class ToolError(Exception):
+class ToolError(UserError):
     """A call that was not carried out. The message tells the model why, and what to do instead."""
 
     @property

@@ -22,13 +22,9 @@ def due(tx: Tx, settings: Daemon, uptime: float) -> list[tuple[Session, float, b
     awaited = (Job.session_id == Session.id) & Job.machine_id.is_not_distinct_from(Session.machine_id)
     since = func.coalesce(func.max(Machine.online_until), func.min(Job.created_at))
     query = select(Session, since).join(Job, awaited).outerjoin(Machine, Machine.id == Session.machine_id)
-    query = (
-        query.where(Job.state == "open", ~Job.by_service, Session.state.in_(LIVE))
-        .group_by(Session.id)
-        .having(since < tx.now)
-    )
+    query = query.where(Job.state == "open", ~Job.by_service, Session.state.in_(LIVE))
     found = []
-    for session, seen in tx.execute(query):
+    for session, seen in tx.execute(query.group_by(Session.id).having(since < tx.now)):
         personal = session.machine and session.machine.owner
         gone = tx.now - seen >= (PERSONAL_GONE_SECONDS if personal else settings.gone_seconds)
         if gone or (tx.now - seen >= settings.offline_seconds and session.told_offline != seen):
@@ -42,12 +38,8 @@ def act(tx: Tx, settings: Daemon, uptime: float) -> None:
             _give_up(tx, session)
             continue
         session.told_offline, title = seen, sessions.title(session)
-        if session.machine:
-            sessions.notify(
-                tx, session, f"The machine {session.machine.id} is offline, so {title} waits until it is back."
-            )
-        else:
-            sessions.notify(tx, session, f"No machine is online, so {title} waits for one.")
+        offline = session.machine and f"The machine {session.machine.id} is offline, so {title} waits until it is back."
+        sessions.notify(tx, session, offline or f"No machine is online, so {title} waits for one.")
 
 
 def _give_up(tx: Tx, session: Session) -> None:

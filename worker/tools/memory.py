@@ -24,10 +24,8 @@ class Recall(tools.Recall, WorkerTool):
 
 class Remember(tools.Remember, WorkerTool):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
-        person = _asker(tx, session)
-        return memories.line(
-            memories.remember(tx, self.kind, self.text, session.space, source=session.ref, person=person)
-        )
+        memory = memories.add(tx, session.space, self.kind, self.text, source=session.ref, person=_asker(tx, session))
+        return memories.line(memory)
 
 
 class Forget(tools.Forget, WorkerTool):

@@ -41,7 +41,7 @@ class Remember(IdleTool):
         if said.thread.mode == "observe" and not said.addressed:
             raise ToolError("that room is only observed.")
         remembering.check_overheard(said, self.text)
-        memories.remember(tx, "fact", self.text, spaces.TEAM, source=said.ref, person=said.sender)
+        memories.add(tx, spaces.TEAM, "fact", self.text, source=said.ref, person=said.sender)
         return "Remembered."
 
 

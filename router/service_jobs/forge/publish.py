@@ -34,9 +34,8 @@ async def propose(service_job: ServiceJob) -> str | None:
     pull = await service_job.turn.write(lambda tx, owner: tx.get_one(Pull, Propose.of(service_job.job).pull))
     if not service_job.steps:
         own = "-" if await service_job.turn.write(_is_shared, pull.id) else "nightdesk@localhost"
-        await service_job.turn.write(
-            take_steps, script(_PACK, folder=folder(pull.repository), branch=pull.branch, own=own)
-        )
+        pack = script(_PACK, folder=folder(pull.repository), branch=pull.branch, own=own)
+        await service_job.turn.write(take_steps, pack)
     elif len(service_job.steps) == 1:
         await service_job.turn.write(take_steps, Fetch(paths=[_BUNDLE]))
     else:

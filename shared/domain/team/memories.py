@@ -9,7 +9,6 @@ from itertools import chain, zip_longest
 from sqlalchemy import select
 
 from nightdesk.shared.base import terms
-from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import Event, clean, headline, json_line, new_event, tokens
 from nightdesk.shared.db.database import Tx
@@ -22,13 +21,13 @@ PROMPT_TOKENS = 800
 
 
 def add(tx: Tx, space: str, kind: MemoryKind, text: str, *, source: str, person: str) -> Memory:
-    """Store a memory, or return the same one if it is there already. Raise UserError past a limit."""
+    """Store a memory, or return the same one if it is there already. Raise ToolError past a limit."""
     text = _checked(text)
     here = Memory.space == space, ~Memory.forgotten
     if known := tx.scalars(select(Memory).where(*here, Memory.kind == kind, Memory.text == text)).first():
         return known
     if tx.count(Memory, *here) >= MOST:
-        raise UserError(f"{space} holds {MOST:,} memories, which is the limit. Forget some first.")
+        raise ToolError(f"{space} holds {MOST:,} memories, which is the limit. Forget some first.")
     memory = Memory(space=space, kind=kind, text=text, source=source, person=person)
     memory.created_at = memory.updated_at = tx.now
     return tx.insert(memory)
@@ -72,13 +71,6 @@ def edit(
 
 def forget(tx: Tx, memory: Memory) -> None:
     memory.text, memory.forgotten, memory.updated_at = "", True, tx.now
-
-
-def remember(tx: Tx, kind: MemoryKind, text: str, space: str, *, source: str, person: str) -> Memory:
-    try:
-        return add(tx, space, kind, text, source=source, person=person)
-    except UserError as error:
-        raise ToolError(str(error)) from None
 
 
 def own(tx: Tx, ref: str, space: str) -> Memory:
@@ -126,9 +118,9 @@ def line(memory: Memory) -> str:
 def _checked(text: str) -> str:
     text = " ".join(clean(text).removeprefix("\ufeff").split())
     if not text:
-        raise UserError("A memory needs some text.")
+        raise ToolError("A memory needs some text.")
     if len(text) > LONGEST:
-        raise UserError(
+        raise ToolError(
             f"A memory holds at most {LONGEST} characters, and this has {len(text):,}. Shorten or split it."
         )
     return text

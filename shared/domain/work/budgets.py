@@ -43,9 +43,8 @@ class Payer:
     @classmethod
     def of(cls, owner: Owner, session: Session | None = None, *, unasked: bool = False) -> "Payer":
         unasked |= bool(session and session.speculative)
-        return cls(
-            owner.id, owner.queue, owner.space, owner.generation, session.id if session else None, unasked=unasked
-        )
+        number = session.id if session else None
+        return cls(owner.id, owner.queue, owner.space, owner.generation, number, unasked=unasked)
 
 
 @dataclass(frozen=True)

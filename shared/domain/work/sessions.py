@@ -15,6 +15,7 @@ from nightdesk.shared.domain.work import approvals, budgets, forks, inbox, jobs,
 from nightdesk.shared.turns import owners
 
 Outcome = Literal["progress", "question", "done", "failed"]
+Ending = Literal["done", "failed", "stopped"]
 Awaited = Literal["an answer", "an approval", "budget", "review"]
 
 PARENT = "its parent"
@@ -240,14 +241,7 @@ def reopen(tx: Tx, session: Session) -> None:
     owners.wake(tx, owners.SESSION.of(tx, session))
 
 
-def _end(
-    tx: Tx,
-    session: Session,
-    state: Literal["done", "failed", "stopped"],
-    result: str,
-    *,
-    keep_inbox: bool = False,
-) -> None:
+def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bool = False) -> None:
     owner = owners.SESSION.of(tx, session)
     _close_calls(tx, session)
     steps.note(tx, owner, f"Ended as {state}. {result}")
