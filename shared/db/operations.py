@@ -31,6 +31,12 @@ class Operation:
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields if "type" in fields else {"type": self.type} | fields)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Operation) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"{self.__class__.__name__}({vars(self)})"
+
     @classmethod
     def of(cls, job: "Job") -> Self:
         """Return the operation of a job that is known to be of this class."""
