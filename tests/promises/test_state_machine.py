@@ -5,8 +5,6 @@ could be made to hit on purpose. Models and the clock are made up.
 """
 
 import json
-import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -21,8 +19,8 @@ from nightdesk.router.decide import state as router
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.router.machines import registry
-from nightdesk.shared.db.database import Tx, create_engine
-from nightdesk.shared.db.schema import Base, Former, InboxItem, Job, Message, Owner, Session, Step, Trigger
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Former, InboxItem, Job, Message, Owner, Session, Step, Trigger
 from nightdesk.shared.domain.work import approvals, halt
 from nightdesk.shared.model.context import Reader, project
 from nightdesk.shared.model.models import Answer, CostEstimator
@@ -32,6 +30,7 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import halt_state, owners
 from nightdesk.shared.turns.owners import Lease, LeaseLostError
 from nightdesk.worker import state as worker
+from tests.support import stores
 
 SETTINGS = Settings.model_validate({"models": {"attempts": 2}})
 ESTIMATOR, LEASE_SECONDS, VAULT = CostEstimator(10_000), 15, Vault("key")
@@ -54,11 +53,7 @@ ROUTER_ACTS = ["dispatch", "dispatch", "dispatch", "steer", "steer", "reply", "s
 class Service(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.folder = tempfile.TemporaryDirectory()
-        self.engine = create_engine(Path(self.folder.name, "store.db"), LEASE_SECONDS)
-        self.connection = self.engine.connect()
-        self.connection.exec_driver_sql("PRAGMA synchronous=OFF")
-        Base.metadata.create_all(self.connection)
+        self.connection = stores.in_memory()
         self.now, self.calls = 1000.0, 0
         self.turns = {}  # lease -> what its model has been asked, or None between calls
         self.steps = []
@@ -199,8 +194,6 @@ class Service(RuleBasedStateMachine):
             self.every_request_ended_visibly()
         finally:
             self.connection.close()
-            self.engine.dispose()
-            self.folder.cleanup()
 
     def settle(self):
         """From here on all behave well, and people answer what they are asked."""

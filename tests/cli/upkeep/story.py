@@ -17,12 +17,14 @@ from nightdesk.shared.db.schema import Base, Job, Message, Passage, Session, Ste
 from nightdesk.shared.domain.history import stream
 from nightdesk.worker import state as worker
 from tests.promises.test_state_machine import ESTIMATOR, SETTINGS, VAULT, Service
+from tests.support import stores
 
 
 class Story(Service):
     def __init__(self, data):
         data.mkdir()
         self.data, self.now, self.calls, self.connection = data, time.time() - 600, 0, None
+        (data / "nightdesk.db").write_bytes(stores.migrated())
         self.move_to(data / "nightdesk.db")
         self.machine_connects("journal")
 
