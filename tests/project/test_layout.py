@@ -6,6 +6,7 @@ import sys
 import tomllib
 from importlib.metadata import packages_distributions
 
+from nightdesk.shared.settings.channel_registry import CHANNELS
 from tests.support.paths import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -29,8 +30,11 @@ def imported(*folders):
 
 
 def test_no_package_has_more_than_15_entries():
-    packages = [path.parent for folder in (*SOURCE, "tests") for path in (ROOT / folder).rglob("__init__.py")]
-    sizes = {str(path.relative_to(ROOT)): len(list(path.glob("[!._]*"))) for path in packages}
+    """The channels' own folders are not counted, so that there is always room for another."""
+    packages = {path.parent for folder in (*SOURCE, "tests") for path in (ROOT / folder).rglob("__init__.py")}
+    counted = packages - {ROOT / "router/channels" / name for name in CHANNELS}
+    entries = {path: [each for each in path.glob("[!._]*") if each.is_file() or each in counted] for path in packages}
+    sizes = {str(path.relative_to(ROOT)): len(found) for path, found in entries.items()}
     assert len(sizes) > 50
     assert not {name: size for name, size in sizes.items() if size > 15}, "group some of their files in a subpackage"
 

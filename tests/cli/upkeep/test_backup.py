@@ -17,7 +17,7 @@ from nightdesk.cli import folder
 from nightdesk.cli.upkeep.backups import backup
 from nightdesk.router.agent_files.agent_folder import FOLDERS
 from nightdesk.shared.base.errors import UserError
-from nightdesk.shared.db import migrate, migrations
+from nightdesk.shared.db import migrate, migrations, operations
 from nightdesk.shared.db.database import create_engine
 from nightdesk.shared.db.operations import Operation
 from nightdesk.shared.db.schema import Base, File, Job, Message, Schedule, Session, Step, Thread, Trigger
@@ -60,7 +60,8 @@ def fill_every_table(story):
         row = {}
         for column in table.c:
             kind = getattr(column.type, "impl", column.type)
-            row[column.name] = {"a": ["\0\ud800", 1e-9]} if isinstance(kind, sa.JSON) else samples[kind.python_type]
+            value = {"type": "a", "a": ["\0\ud800", 1e-9]} if isinstance(kind, sa.JSON) else samples[kind.python_type]
+            row[column.key] = operations.load(value) if isinstance(column.type, operations.Column) else value
         story.connection.execute(table.insert(), row)
 
 
