@@ -22,7 +22,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # `make test-long` runs the tests that have one of these as a fixture or a parameter, and those that are marked `long`:
 # restarts, outages, floods, real waits, network namespaces, real package tools, installs and benchmarks.
-HEAVY = {"distributed", "new_cluster", "postgres", "postgresql", "docker", "docker_engine", "browser"}
+HEAVY = {"distributed", "new_cluster", "postgres", "own_postgres", "postgresql", "docker", "docker_engine", "browser"}
 
 RULES = """
 [[rules]]
@@ -75,9 +75,8 @@ def pytest_collection_modifyitems(items):
         needs = {*item.fixturenames, *(value for value in given if isinstance(value, str))}
         if needs & HEAVY and not item.get_closest_marker("smoke"):
             item.add_marker("long")
-    items.sort(
-        key=lambda item: {"new_cluster", "new_either", "new_service", "docker_engine"}.isdisjoint(item.fixturenames)
-    )
+    slow = {"new_cluster", "new_either", "new_service", "docker_engine"}
+    items.sort(key=lambda item: slow.isdisjoint(item.fixturenames))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from tests.support import launch
 from tests.support.programs import Redis
 from tests.support.service import NIGHTDESK, environment
 
@@ -10,12 +11,12 @@ from tests.support.service import NIGHTDESK, environment
 def bench(folder, *arguments):
     """What it prints, and its tables. Times are the benchmark's to show, so no test looks at them."""
     command = [NIGHTDESK, "bench", *arguments, "--json", folder / "found.json"]
-    done = subprocess.run(command, env=environment() | {"COLUMNS": "200"}, capture_output=True, text=True)
+    done = launch.run(command, env=environment() | {"COLUMNS": "200"}, timeout=None)
     assert done.returncode == 0, done.stderr
     return done.stdout, json.loads((folder / "found.json").read_text())
 
 
-@pytest.mark.parametrize("part", ["context", "pages"])
+@pytest.mark.parametrize("part", ["context", pytest.param("pages", marks=pytest.mark.long)])
 def test_a_part_prints_and_writes_each_repeats_ratio(tmp_path, part):
     printed, found = bench(tmp_path, part, "--scale", "0.01", "--repeats", "2")
     (table,) = found[part]

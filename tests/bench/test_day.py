@@ -1,5 +1,4 @@
 import json
-import subprocess
 from collections import Counter
 
 import pytest
@@ -11,6 +10,7 @@ from nightdesk.bench.model import ScriptedModel, call
 from nightdesk.bench.results import Run
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings.main import Models
+from tests.support import launch
 from tests.support.service import NIGHTDESK, environment
 
 SYSTEM = {"role": "system", "content": "x" * 8000}
@@ -18,7 +18,7 @@ SYSTEM = {"role": "system", "content": "x" * 8000}
 
 def bench(folder, *arguments, **settings):
     command = [NIGHTDESK, "bench", *arguments, "--data", folder, "--json", folder / "found.json"]
-    return subprocess.run(command, env=environment(**settings), capture_output=True, text=True, cwd=folder)
+    return launch.run(command, env=environment(**settings), cwd=folder, timeout=None)
 
 
 def tables(folder, done, part):

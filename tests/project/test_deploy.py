@@ -313,6 +313,7 @@ def test_the_daemon_accepts_its_command_and_sees_its_data_where_the_engine_does(
     assert str(given.workspace) in mounts(services["daemon"])
 
 
+@pytest.mark.long
 def test_the_daemon_gets_the_sandbox_settings_and_no_key(services, env, new_service, tmp_path):
     """It is given compose's variables. Its flags are read from the process that it becomes."""
     service = new_service(daemon__pool_token=env["NIGHTDESK_DAEMON__POOL_TOKEN"])

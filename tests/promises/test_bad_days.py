@@ -75,6 +75,7 @@ def test_work_waits_out_an_outage_of_hours_and_each_thread_is_told_once(world):
     assert ([session.state for session in world.rows(Session)], world.write(model_retries.current)) == (["done"], [])
 
 
+@pytest.mark.long
 def test_an_outage_shows_in_every_health_view(desk, model):
     model.script = lambda request: Failure(503, "Secret words.", retry_after=model_retries.BLIP_SECONDS)
     desk.say("echo kept")
@@ -123,6 +124,7 @@ def test_a_colleague_is_in_the_routers_next_batch_however_much_one_person_has_se
     world.write(lambda tx: [setattr(trigger, "state", "ignored") for trigger in tx.rows(Trigger)])
 
 
+@pytest.mark.long
 @pytest.mark.both_ways
 def test_a_colleagues_task_does_not_wait_behind_all_of_one_persons(new_either, own_model):
     gate = Gate()

@@ -113,6 +113,7 @@ def test_sessions_spread_over_the_pool_and_fail_visibly_when_their_machine_is_go
         assert len(desk.texts("thread-1")) == 2
 
 
+@pytest.mark.long
 @pytest.mark.both_ways
 def test_a_follow_up_passes_a_full_house_and_requests_pass_speculation(new_either, own_model):
     gate = Gate()

@@ -25,7 +25,7 @@ from tempfile import TemporaryFile
 NIGHTDESK = str(Path(sys.executable).with_name("nightdesk"))
 DAEMON = [sys.executable, "-m", "nightdesk.daemon"]
 ALL_COLD = bool(os.environ.get("COLD_STARTS")) or sys.platform != "linux"  # macOS's libraries don't survive a fork
-READ_LATE = re.compile("NIGHTDESK_.*|PYTEST_.*|DOCKER_HOST|HOME|PATH|SSL_CERT_FILE|TERM|COLUMNS|PROMPT_TOOLKIT_NO_CPR")
+READ_LATE = re.compile("NIGHTDESK_.*|PYTEST_.*|DOCKER_HOST|HOME|PATH|.*(SSL|_CA_).*|TERM|COLUMNS|PROMPT_TOOLKIT_NO_CPR")
 # What a service imports only once it serves a request or calls a model.
 LATE_IMPORTS = """anyio._backends._asyncio cryptography.fernet cryptography.x509 openai.resources.chat
 litellm.proxy.openai_files_endpoints.common_utils"""
@@ -49,7 +49,7 @@ def start(command, *, env, cold=False, **options):
     can_fork = (command[0] == NIGHTDESK or command[:3] == DAEMON) and all(map(READ_LATE.fullmatch, changed))
     if cold or ALL_COLD or not can_fork or options.keys() - {"stdin", "stdout", "stderr", "cwd", "start_new_session"}:
         return subprocess.Popen(command, env=env, **options)
-    return Fork(command, env, **options)
+    return Fork(command, {name: env.get(name) for name in changed}, **options)
 
 
 def run(command, *, input="", timeout=90, check=False, **options):
@@ -70,7 +70,7 @@ def run(command, *, input="", timeout=90, check=False, **options):
 
 
 class Fork:
-    def __init__(self, command, env, *, stdin=0, stdout=1, stderr=2, cwd=".", start_new_session=False):
+    def __init__(self, command, changes, *, stdin=0, stdout=1, stderr=2, cwd=".", start_new_session=False):
         self.args, self.stdin, self.returncode = command, None, None
         self._news, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, open(os.devnull, "r+") as nothing, ExitStack() as sent:
@@ -79,7 +79,7 @@ class Fork:
                 sent.callback(os.close, stdin)
                 self.stdin = os.fdopen(writing, "wb")
             files = [nothing if each == subprocess.DEVNULL else each for each in (stdin, stdout, stderr, theirs)]
-            request = json.dumps([command, env, os.path.abspath(cwd), start_new_session]).encode()
+            request = json.dumps([command, changes, os.path.abspath(cwd), start_new_session]).encode()
             descriptors = [each if isinstance(each, int) else each.fileno() for each in files]
             socket.send_fds(_template("cli" if command[0] == NIGHTDESK else "daemon"), [request], descriptors)
         self.pid = int(self._news.recv(32))
@@ -172,11 +172,13 @@ def _reap(*_):
 
 
 def _become(request, streams):
-    command, variables, folder, new_session = request
+    command, changes, folder, new_session = request
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
-    os.environ.update(variables)
+    for name, value in changes.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
     os.chdir(folder)
     if new_session:
         os.setsid()

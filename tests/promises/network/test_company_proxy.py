@@ -215,6 +215,7 @@ def test_the_systems_authorities_are_trusted_and_a_missing_file_is_named(company
 
 
 @pytest.mark.parametrize("provider", ["local", "anthropic"])
+@pytest.mark.xdist_group("litellm")
 def test_a_refused_password_is_in_no_error_of_a_models(company, provider, monkeypatch):
     for name, value in company.env.items():
         monkeypatch.setenv(name, value.replace("desk:", "desk:wrong-password"))

@@ -350,6 +350,7 @@ def test_another_ci_counts(forge):
     ]
 
 
+@pytest.mark.long
 def test_a_followed_pull_request_is_reconciled_with_the_keys_of_its_webhooks(forge):
     session, pull, opened = forge.follow()
     assert opened["title"] == "Fix for @\u200ball"
