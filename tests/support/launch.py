@@ -33,7 +33,7 @@ litellm.proxy.openai_files_endpoints.common_utils"""
 
 def environment(**settings):
     """No key or setting of the person who runs the tests. `models__router` is NIGHTDESK_MODELS__ROUTER."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("NIGHTDESK_") and not k.endswith("_API_KEY")}
+    inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("(NIGHTDESK|LITELLM)_.*|.*_API_KEY", k)}
     inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile Nightdesk again
     own = {f"NIGHTDESK_{key.upper()}": str(value) for key, value in settings.items() if value is not None}
     return inherited | own | {"no_proxy": "127.0.0.1"}
