@@ -125,7 +125,7 @@ def test_stopping_the_waiting_command_stops_setup_and_the_next_is_told(idle, set
 
 
 def test_setup_has_a_time_limit_of_its_own(idle, settings, tmp_path):
-    shorten = "import nightdesk.daemon.project_setup as setup; setup.TIME_LIMIT_SECONDS = 3"
+    shorten = "import nightdesk.daemon.jobs.project_setup as setup; setup.TIME_LIMIT_SECONDS = 3"
     (tmp_path / "sitecustomize.py").write_text(shorten)
     settings.write_text("setup = 'sleep 100'")
     idle.start("--workspace", settings.parent, env={"PYTHONPATH": str(tmp_path)})
