@@ -21,7 +21,8 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # `make test-long` runs the tests that have one of these as a fixture or a parameter, and those that are marked `long`:
-# restarts, outages, floods, real waits, network namespaces, real package tools, installs and benchmarks.
+# restarts, outages, floods, real waits, network namespaces, real package tools, installs and benchmarks, and the
+# further variants of a test that `make test` runs once.
 HEAVY = {"distributed", "new_cluster", "postgres", "own_postgres", "postgresql", "docker", "docker_engine", "browser"}
 
 RULES = """

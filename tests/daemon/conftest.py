@@ -11,7 +11,7 @@ from tests.support.engine import docker_engine  # noqa: F401 (a fixture)
 problem = functools.cache(sandbox_kinds.problem)
 
 
-@pytest.fixture(params=["bubblewrap", "host"])
+@pytest.fixture(params=["bubblewrap", pytest.param("host", marks=pytest.mark.long)])
 def kind(request):
     return request.param
 

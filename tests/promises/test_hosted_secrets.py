@@ -79,6 +79,7 @@ def test_plain_variables_are_not_masked_and_not_for_outsiders(web):
     assert output(web, 'echo "[$MIRROR]"', space="public:site") == "[]"
 
 
+@pytest.mark.long
 def test_doctor_lists_the_secrets_that_have_no_host(web):
     def finding():
         found = map(json.loads, web.service.run("doctor", "--json").stdout.splitlines())

@@ -81,6 +81,7 @@ def test_the_daemon_has_no_keys_and_is_restarted_without_losing_its_job(desk, mo
     assert desk.hears() == ["real output of 1 run"]
 
 
+@pytest.mark.long
 def test_a_machine_that_lost_its_journal_reruns_nothing(desk, model):
     report_state = lambda request: done(request.fresh[0]["state"])  # noqa: E731
     model.script = team(play(call("start", command="touch began; sleep 20"), ".", report_state))

@@ -25,6 +25,8 @@ from tempfile import TemporaryFile
 NIGHTDESK = str(Path(sys.executable).with_name("nightdesk"))
 DAEMON = [sys.executable, "-m", "nightdesk.daemon"]
 ALL_COLD = bool(os.environ.get("COLD_STARTS")) or sys.platform != "linux"  # macOS's libraries don't survive a fork
+# Importing litellm sets its own variables in a test's process. Without bytecode, each process would compile Nightdesk.
+NOT_INHERITED = re.compile("NIGHTDESK_.*|.*_API_KEY|LITELLM_.*|TIKTOKEN_CACHE_DIR|PYTHONDONTWRITEBYTECODE")
 READ_LATE = re.compile("NIGHTDESK_.*|PYTEST_.*|DOCKER_HOST|HOME|PATH|.*(SSL|_CA_).*|TERM|COLUMNS|PROMPT_TOOLKIT_NO_CPR")
 # What a service imports only once it serves a request or calls a model.
 LATE_IMPORTS = """anyio._backends._asyncio cryptography.fernet cryptography.x509 openai.resources.chat
@@ -33,8 +35,7 @@ litellm.proxy.openai_files_endpoints.common_utils"""
 
 def environment(**settings):
     """No key or setting of the person who runs the tests. `models__router` is NIGHTDESK_MODELS__ROUTER."""
-    inherited = {k: v for k, v in os.environ.items() if not re.fullmatch("(NIGHTDESK|LITELLM)_.*|.*_API_KEY", k)}
-    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process would compile Nightdesk again
+    inherited = {name: value for name, value in os.environ.items() if not NOT_INHERITED.fullmatch(name)}
     own = {f"NIGHTDESK_{key.upper()}": str(value) for key, value in settings.items() if value is not None}
     return inherited | own | {"no_proxy": "127.0.0.1"}
 

@@ -2,6 +2,8 @@
 
 import queue
 
+import pytest
+
 from nightdesk.daemon.network.access import OWN_GROUND_SECONDS
 from nightdesk.daemon.protocol.frames import ForgetDecisions, HostDecision, Refused
 from tests.daemon.machine import eventually
@@ -58,6 +60,7 @@ def test_a_knock_that_was_lost_with_the_link_is_repeated(serve, idle):  # noqa: 
     assert server.connections == 0
 
 
+@pytest.mark.long
 def test_a_machine_that_allows_the_internet_heeds_a_slow_service_and_needs_none(serve, idle):  # noqa: F811
     server, curl = serve(), "curl -sS {}/hello"
     idle.rule = lambda host_question: None

@@ -13,6 +13,7 @@ import pytest
 from nightdesk.daemon.protocol import frames as protocol
 from nightdesk.daemon.protocol.frames import REFUSED, Asking, Command, Diff, Edit, Fetch, Read, Run, Stop, Write
 from tests.daemon.machine import PATIENCE, TOKEN, eventually, running
+from tests.support import launch
 
 COMMANDS = ["git status", "cat *", "echo *", "cp *", "sleep *"]
 
@@ -129,8 +130,7 @@ def test_written_files_cannot_pose_as_a_repository_that_runs_a_program(idle, hom
 
 
 def answer(machine, *flags):
-    command = [sys.executable, "-m", "nightdesk.daemon", "--data", machine.data, *flags]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    return launch.run([*launch.DAEMON, "--data", machine.data, *flags], env=launch.environment(), timeout=PATIENCE)
 
 
 def asked(machine, operation):

@@ -11,6 +11,8 @@ from nightdesk.daemon.protocol.frames import REFUSED, Diff, Edit, Read, Release,
 from tests.daemon.machine import eventually, running
 from tests.support.programs import missing
 
+pytestmark = pytest.mark.long
+
 
 class Disk:
     def __init__(self, machine):

@@ -1,5 +1,7 @@
 """Nothing is pushed as plain text where the repository would have encrypted it."""
 
+import pytest
+
 from nightdesk.bench.model import call
 from tests.router.service_jobs.test_pull_requests import (
     CHECKOUT,
@@ -10,6 +12,8 @@ from tests.router.service_jobs.test_pull_requests import (
     started,  # noqa: F401 (fixtures)
 )
 from tests.support.scripts import acts, done, team
+
+pytestmark = pytest.mark.long
 
 
 def test_a_file_under_a_filter_is_refused_in_any_commit_and_others_are_pushed(at):  # noqa: F811

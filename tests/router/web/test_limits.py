@@ -97,6 +97,7 @@ def test_a_process_takes_the_descriptors_that_it_may(small):
     assert resource.prlimit(small.process.pid, resource.RLIMIT_NOFILE) == (256, 256)
 
 
+@pytest.mark.long
 def test_one_members_event_streams_are_capped_and_come_back_when_closed(small, greedy, dial):
     streams, statuses = [], []
     for _ in range(300):
@@ -113,6 +114,7 @@ def test_one_members_event_streams_are_capped_and_come_back_when_closed(small, g
     eventually(lambda: status(dial("GET /v1/events\r\n\r\n", greedy)) == 200)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "start",
     [
@@ -148,6 +150,7 @@ def test_a_request_that_never_ends_is_cut_off_but_an_idle_connection_is_kept(sma
     assert status(idle) == 200
 
 
+@pytest.mark.long
 def test_one_members_uploads_take_turns_and_keep_out_nobody_elses(small, greedy, dial):
     head = f"POST /v1/triggers\r\nExpect: 100-continue\r\nContent-Length: {27 * MIB}\r\n\r\n"
     first = dial(head, greedy)
@@ -164,6 +167,7 @@ def test_one_members_uploads_take_turns_and_keep_out_nobody_elses(small, greedy,
         assert [answer.status_code for answer in answers] == [202, 202]
 
 
+@pytest.mark.long
 def test_downloads_that_nobody_reads_are_capped(small, greedy, dial):
     greedy.http.post("/v1/triggers", content=upload(20 * MIB), headers=JSON).raise_for_status()
     url = next(
@@ -173,6 +177,7 @@ def test_downloads_that_nobody_reads_are_capped(small, greedy, dial):
     assert small.http.get(url).content == bytes(20 * MIB)
 
 
+@pytest.mark.long
 def test_slow_routes_are_capped_for_each_caller(small, greedy, dial):
     head = "POST /v1/recap\r\nExpect: 100-continue\r\nContent-Length: 100\r\n\r\n"
     assert [status(dial(head, greedy)) for _ in range(4)] == [100] * 4
@@ -182,6 +187,7 @@ def test_slow_routes_are_capped_for_each_caller(small, greedy, dial):
     assert [status(each) for each in more] == [429] * 3
 
 
+@pytest.mark.long
 def test_one_caller_cannot_fill_the_process_with_requests(small, greedy, dial):
     head = "POST /v1/memories\r\nExpect: 100-continue\r\nContent-Length: 100\r\n\r\n"
     assert [status(dial(head, greedy)) for _ in range(50)] == [100] * 42 + [429] * 8

@@ -24,7 +24,7 @@ def desks(request, tmp_path_factory, sandbox_kind):
         yield desks
 
 
-@pytest.fixture(params=["github", "gitlab"])
+@pytest.fixture(params=["github", pytest.param("gitlab", marks=pytest.mark.long)])
 def forge(request, desks):
     return desks[request.param]
 

@@ -30,7 +30,7 @@ def desks(tmp_path_factory, sandbox_kind):
         assert desk.server.token not in service.log
 
 
-@pytest.fixture(params=["github", "gitlab"])
+@pytest.fixture(params=["github", pytest.param("gitlab", marks=pytest.mark.long)])
 def forge(request, desks):
     server = desks[request.param].server
     yield desks[request.param]

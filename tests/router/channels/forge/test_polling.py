@@ -52,6 +52,7 @@ def test_mentions_edits_and_assignments_are_each_answered_once(forge):
     assert [trigger["kind"] for trigger in forge.heard(issue)] == ["message", "message", "edit", "message"]
 
 
+@pytest.mark.long
 def test_a_branchs_ci_is_found(forge):
     def results():
         return [trigger["text"][:9] for trigger in forge.triggers(kind="ci") if "@main:" in trigger["thread"]]
@@ -62,6 +63,7 @@ def test_a_branchs_ci_is_found(forge):
     eventually(lambda: results() == ["CI failed", "CI passed"])
 
 
+@pytest.mark.long
 def test_every_page_of_comments_is_read(forge):
     with forge.server.lock:
         issue = forge.server.open_issue("Long")
@@ -82,6 +84,7 @@ def test_a_gitlab_project_may_have_no_issues(desks):
         forge.server.issues_enabled = True
 
 
+@pytest.mark.long
 def test_a_moved_repository_is_still_polled_and_an_apps_token_is_renewed(forge):
     forge.server.name = "moved/store"
     forge.server.tokens = {forge.server.token}
