@@ -12,7 +12,7 @@ from nightdesk.cli.upkeep.purging.quotes import Quotes
 from nightdesk.shared.base.text import Event, headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Base, Numbered, Session
-from nightdesk.shared.db.schema.policy import PURGED, Blank
+from nightdesk.shared.db.schema.policy import NOBODY, PURGED, Blank
 
 Row = TypeVar("Row", bound=Numbered)
 
@@ -99,9 +99,10 @@ class Scope:
 
 
 def is_blank(row: Numbered) -> bool:
-    """Return whether a purge has blanked the row's text."""
+    """Return whether a purge has blanked the row's text and names. A row that was all one quotation keeps its names."""
     blank = row.policy.purge if isinstance(row.policy.purge, Blank) else {}
-    return {getattr(row, column) for column, value in blank.items() if value == PURGED} == {PURGED}
+    marks = {column: value for column, value in blank.items() if value in (PURGED, NOBODY)}
+    return PURGED in marks.values() and all(getattr(row, column) == value for column, value in marks.items())
 
 
 def _head(text: str) -> int:

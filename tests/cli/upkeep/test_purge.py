@@ -272,3 +272,11 @@ def test_steps_that_lose_a_quotation_are_not_all_held_in_memory(story):
         return len(scope.edited), sum(isinstance(row, Step) for row in tx)
 
     assert story.write(purge) == (50, 0)
+
+
+def test_a_trigger_that_was_only_a_quotation_is_still_found_when_its_own_sender_is_purged(story, command):
+    story.hears("member-1", SENTENCE, addressed=False)
+    story.hears("member-2", SENTENCE, addressed=False)
+    command("purge", "--person", "member-1", "--yes", "--data", story.data)
+    assert [(row.sender, row.text) for row in story.rows(Trigger)][1] == ("member-2", "[purged]")
+    assert "1  triggers" in command("purge", "--person", "member-2", "--dry-run", "--data", story.data)
