@@ -1,7 +1,8 @@
 """Slack's Web API, with a time-out, and every failure as a `ChannelError`. Only rate limits are waited out here."""
 
+import asyncio
 import copy
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ import aiohttp
 import httpx
 from slack_sdk.errors import SlackApiError, SlackRequestError
 from slack_sdk.http_retry.builtin_async_handlers import AsyncRateLimitErrorRetryHandler
+from slack_sdk.http_retry.state import RetryState
 from slack_sdk.web.async_client import AsyncWebClient
 from slack_sdk.web.async_slack_response import AsyncSlackResponse
 
@@ -41,6 +43,15 @@ class RefusedError(ChannelError):
         self.code = code
 
 
+class _WaitOutLimits(AsyncRateLimitErrorRetryHandler):
+    """The library's own wait fails on a `Retry-After` that is no whole number, and is a second if there is none."""
+
+    async def prepare_for_next_attempt_async(self, *, state: RetryState, response: Any = None, **_: object) -> None:
+        await asyncio.sleep(_wait({name.lower(): values[0] for name, values in response.headers.items()}))
+        state.next_attempt_requested = True
+        state.increment_current_attempt()
+
+
 class Api:
     def __init__(self, token: str, url: str) -> None:
         self._token, self._url = token, url
@@ -56,7 +67,7 @@ class Api:
     def patient(self) -> AsyncWebClient:
         """Return a client that waits out rate limits, for a series of calls that would have to start over."""
         client = copy.copy(self.client)
-        client.retry_handlers = [AsyncRateLimitErrorRetryHandler(_WAITS)]
+        client.retry_handlers = [_WaitOutLimits(_WAITS)]
         return client
 
     async def ask(self, method: str, **params: Any) -> dict[str, Any]:
@@ -100,12 +111,16 @@ def _channel_errors() -> Iterator[None]:
         raise ChannelError(f"Slack can't be reached ({type(error).__name__})") from None
 
 
+def _wait(headers: Mapping[str, str]) -> float:
+    return max(1, retry_after(headers, 30))
+
+
 def _failure(response: object) -> ChannelError:
     if not isinstance(response, AsyncSlackResponse):
         return ChannelError("Slack's answer is not JSON")
     data = response.data if isinstance(response.data, dict) else {}
     if response.status_code == 429:
-        return ChannelError("Slack's rate limit was reached", retry_after=max(1, retry_after(response.headers, 30)))
+        return ChannelError("Slack's rate limit was reached", retry_after=_wait(response.headers))
     if (code := "invalid_auth" if response.status_code == 401 else str(data.get("error"))) in _BAD_TOKENS:
         return CredentialsError(f"Slack refused: {code}; {_BAD_TOKENS[code]}")
     if response.status_code != 200 or data.get("error") in (None, *_PASSING):
