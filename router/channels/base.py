@@ -23,12 +23,10 @@ if TYPE_CHECKING:
 
 Address = Mapping[str, Any]
 
-FOLDERS = "nightdesk.router.channels."
-
 
 def channel_module(name: str) -> ModuleType:
     """Import a channel's module. Its libraries are large, so do this only once the channel is needed."""
-    return importlib.import_module(f"{FOLDERS}{name}.channel")
+    return importlib.import_module(f"{__package__}.{name}.channel")
 
 
 class UnverifiedError(Exception):

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from functools import partial
-from pkgutil import resolve_name
 
 import httpx
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.router.channels.base import FOLDERS, STORED, Channel, ChannelError, Destination, Forge, channel_module
+from nightdesk.router.channels.base import STORED, Channel, ChannelError, Destination, Forge, channel_module
+from nightdesk.router.channels.email import held_mail
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake import handover
 from nightdesk.router.intake.incoming import Incoming
@@ -37,11 +37,6 @@ class Channels:
             if spec.is_set(settings) and (channel := channel_module(source).open_channel(hub)):
                 self.open[source] = channel
                 hub.on_request = partial(self._acknowledge, channel)
-        self._chores = {
-            source: resolve_name(f"{FOLDERS}{source}.{spec.at_start}")
-            for source, spec in CHANNELS.items()
-            if spec.at_start
-        }
         self.home = self._home(settings.home) if settings.home else STORED
 
     @property
@@ -50,9 +45,8 @@ class Channels:
 
     async def run(self, holder: str) -> None:
         try:
-            for source, chore in self._chores.items():
-                with surviving(f"Starting {source}"):
-                    await self._store.write(chore, self._hubs[source].person)
+            with surviving("Moving members' held mail"):  # even if email is no longer set up
+                await self._store.write(held_mail.move, self._hubs["email"].person)
             with surviving("Handing over pull requests"):
                 await self._store.write(handover.catch_up_all, self._settings)
             with surviving("Sending held answers"):  # the answers would only go out later

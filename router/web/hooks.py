@@ -7,7 +7,6 @@ from fastapi import APIRouter, HTTPException, Request
 from nightdesk.router.channels.base import ChannelError, Hook, UnreadableError, UnverifiedError
 from nightdesk.router.web.deps import Served
 from nightdesk.shared.base.text import clean, headline
-from nightdesk.shared.settings.channel_registry import CHANNELS
 
 PREFIX = "/hooks/"
 
@@ -35,12 +34,7 @@ async def receive(source: str, request: Request, service: Served) -> Any:
         raise HTTPException(503, clean(str(error)), {"Retry-After": str(round(error.retry_after) or 10)}) from None
 
 
-def _also_at(source: str, suffix: str) -> None:
-    @routes.post(PREFIX + source + suffix, description=f"The same as {PREFIX}{source}.")
-    async def receive_also(request: Request, service: Served) -> Any:
-        return await receive(source, request, service)
-
-
-for spec in CHANNELS.values():
-    if spec.hook_suffix:
-        _also_at(spec.name, spec.hook_suffix)
+@routes.post(PREFIX + "email/mime")
+async def receive_mime(request: Request, service: Served) -> Any:
+    """The same as /hooks/email. Mailgun sends raw MIME only to a URL that ends like this."""
+    return await receive("email", request, service)

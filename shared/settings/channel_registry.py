@@ -1,4 +1,4 @@
-"""The list of channels, and all that code outside a channel's folder needs to know of each.
+"""The list of channels, with what the settings, `init`, `doctor`, backups and bug reports need to know of each.
 
 It imports only the standard library, so any process, and `nightdesk --help`, can read it without loading an SDK.
 """
@@ -38,9 +38,7 @@ class ChannelSpec:
     needs_people: bool = False  # nobody there is a member until `[people]` lists them
     token_pattern: str = ""  # matches its credentials, which bug reports then hide
     reset_on_restore: tuple[str, ...] = ()  # prefixes of the cursors from which it would fetch old requests again
-    hook_suffix: str = ""  # its webhook is also served with this after its route
     pull_ref: str = ""  # where git finds a forge's pull request, with {} for its number
-    at_start: str = ""  # `module:function` in its folder, run with a `Tx` and `Hub.person` even if it is not set up
 
     def settings_in(self, settings: "BaseModel") -> Any:
         return getattr(settings, self.section or self.name)
@@ -121,8 +119,6 @@ _SPECS = [
         "chat",
         needs_people=True,
         reset_on_restore=("imap",),
-        hook_suffix="/mime",  # Mailgun sends raw MIME only to a URL that ends like this
-        at_start="held_mail:move",
         questions=[
             Question("email.address", "The agent's own mail address"),
             Question(

@@ -1,6 +1,5 @@
 """A channel is a folder, a line in the registry and a section of the settings. None may come without the others."""
 
-import pkgutil
 import re
 import subprocess
 import sys
@@ -30,7 +29,6 @@ def test_a_channel_has_all_of_its_parts(spec):
     assert all(question.key.startswith(f"{section}.") for question in spec.questions)
     assert not re.compile(spec.token_pattern).groups, "a bug report would keep what a group matches"
     assert bool(spec.pull_ref) == (spec.kind == "forge")
-    assert not spec.at_start or callable(pkgutil.resolve_name(f"{base.FOLDERS}{spec.name}.{spec.at_start}"))
 
 
 def test_the_registry_is_read_without_any_library():
