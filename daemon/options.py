@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nightdesk.daemon.isolation import Container, Exposure, Network
 from nightdesk.daemon.link import FatalError
-from nightdesk.daemon.network import targets as network_rule
+from nightdesk.daemon.network import targets
 from nightdesk.daemon.sandboxes import sandbox_kinds
 from nightdesk.daemon.system import write_durably
 
@@ -102,7 +102,7 @@ def exposure(options: argparse.Namespace) -> Exposure:
         raise FatalError("--memory-mb, --cpus, --processes and --disk-mb must be more than 0.")
     listed = tuple(options.allow_host), tuple(options.allow_private)
     network = Network(options.network != "none", *listed, asks=options.network == "ask")
-    if fault := network_rule.problem(network):
+    if fault := targets.problem(network):
         raise FatalError(fault)
     container = Container(options.image, options.memory_mb, options.cpus, options.processes, options.disk_mb)
     return Exposure(options.workspace, mounts, hidden, network=network, container=container)

@@ -210,7 +210,7 @@ class Run(Tagged):
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # variables for a `Command`
     hatch: bool = False  # the session's processes may send `Call`s, until it is released
     variables: dict[str, str] = field(default_factory=dict)  # with no secret in them, so also for a project's setup
-    authority: str = ""  # PEM: the issuer of every `Ruling.certificate`, for the sandbox to trust
+    authority: str = ""  # PEM: the issuer of every `HostDecision.certificate`, for the sandbox to trust
 
 
 class Stop(Tagged):

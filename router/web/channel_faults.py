@@ -11,9 +11,8 @@ HIDDEN = "It has a fault, which the operator can read."
 def shown(tx: Tx, source: str, settings: Settings) -> str | None:
     """Return the channel's fault if the transaction's audience may read it, else only that there is one."""
     problem = listeners.problem(tx, source)
-    if problem is None or tx.audience is None:
-        return problem
-    if not (spec := CHANNELS.get(source)):  # the reply webhook
+    spec = CHANNELS.get(source)  # None for the reply webhook
+    if problem is None or tx.audience is None or spec is None:
         return problem
     if spec.kind == "chat":  # it can carry anybody's direct messages
         return HIDDEN

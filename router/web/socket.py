@@ -10,7 +10,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from fastapi.websockets import WebSocketState
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.daemon.protocol import frames as protocol
+from nightdesk.daemon.protocol import frames
 from nightdesk.router.machines import connections, pairing, registry, strays
 from nightdesk.router.machines.host_questions import HostQuestions
 from nightdesk.router.machines.registry import RefusalError
@@ -24,22 +24,22 @@ log = logging.getLogger(__name__)
 
 _HELLO_SECONDS = 10
 _RESULTS_AT_ONCE = 32
-_UPDATE = f"download it again from {protocol.ZIPAPP_PATH} on the service, or install the service's version"
+_UPDATE = f"download it again from {frames.ZIPAPP_PATH} on the service, or install the service's version"
 
 routes = APIRouter()
 
 
-@routes.websocket(protocol.SOCKET_PATH)
+@routes.websocket(frames.SOCKET_PATH)
 async def machine_socket(socket: WebSocket) -> None:
     service: Service = socket.app.state.service
     try:
         await _serve(socket, service)
-    except* (protocol.ProtocolError, RefusalError) as errors:
+    except* (frames.ProtocolError, RefusalError) as errors:
         error = errors.exceptions[0]
         log.warning("Refused a machine: %s", error)
         with suppress(WebSocketDisconnect, RuntimeError):
             how = (error.revoked, error.retry) if isinstance(error, RefusalError) else ()
-            await _send(socket, protocol.Refused(str(error), *how))
+            await _send(socket, frames.Refused(str(error), *how))
     except* UserError as errors:
         log.error("Dropped a machine's connection: %s", errors.exceptions[0])
     except* OutageError:
@@ -57,11 +57,11 @@ async def _serve(socket: WebSocket, service: Service) -> None:
     await socket.accept()  # a refusal is a frame, so that it can give its reason through any proxy
     personal = None
     if not has_token(socket, service.pool_token):
-        personal = await store.write(pairing.identify, bearer(socket), socket.headers.get(protocol.CODE_HEADER))
+        personal = await store.write(pairing.identify, bearer(socket), socket.headers.get(frames.CODE_HEADER))
     hello = await _hello(socket)
     name, connection = await store.write(registry.connect, hello, personal, lease_seconds)
     try:
-        await _send(socket, protocol.Welcome(name))
+        await _send(socket, frames.Welcome(name))
         if hello.sessions and (found := await store.read(strays.find, name, hello)):
             await _send(socket, found)
         async with asyncio.TaskGroup() as tasks:
@@ -74,20 +74,18 @@ async def _serve(socket: WebSocket, service: Service) -> None:
         await store.write(registry.keep_online, name, connection, 0)
 
 
-async def _hello(socket: WebSocket) -> protocol.Hello:
+async def _hello(socket: WebSocket) -> frames.Hello:
     try:
         async with asyncio.timeout(_HELLO_SECONDS):
             hello = await _receive(socket)
-    except protocol.ProtocolError as error:
-        raise protocol.ProtocolError(f"{error}. If the daemon is of another version, {_UPDATE}") from None
-    if not isinstance(hello, protocol.Hello):
-        raise protocol.ProtocolError("the first frame must be hello")
-    if hello.version != protocol.VERSION:
-        raise protocol.ProtocolError(
-            f"the service speaks version {protocol.VERSION} and this daemon does not; {_UPDATE}"
-        )
+    except frames.ProtocolError as error:
+        raise frames.ProtocolError(f"{error}. If the daemon is of another version, {_UPDATE}") from None
+    if not isinstance(hello, frames.Hello):
+        raise frames.ProtocolError("the first frame must be hello")
+    if hello.version != frames.VERSION:
+        raise frames.ProtocolError(f"the service speaks version {frames.VERSION} and this daemon does not; {_UPDATE}")
     if not re.fullmatch(pairing.NAME, hello.name):
-        raise protocol.ProtocolError("a machine's name is up to 64 letters, digits, dots, hyphens and underscores")
+        raise frames.ProtocolError("a machine's name is up to 64 letters, digits, dots, hyphens and underscores")
     return hello
 
 
@@ -96,25 +94,25 @@ async def _send_jobs(socket: WebSocket, service: Service, name: str, connection:
     with service.broker.subscribe(jobs.machine_topic(name)) as wakeup:
         while True:
             given = service.vault, service.settings.sandbox.variables
-            frames, sent = await service.store.read(registry.due, name, connection, sent, *given)
-            for frame in frames:
+            due, sent = await service.store.read(registry.due, name, connection, sent, *given)
+            for frame in due:
                 await _send(socket, frame)
             await wakeup.next(service.settings.watchdog.lease_seconds / 3)
 
 
 async def _take_results(socket: WebSocket, service: Service, name: str, tasks: asyncio.TaskGroup) -> None:
-    async def answer(call: protocol.Call) -> None:
+    async def answer(call: frames.Call) -> None:
         await _send(socket, await service.thinkers.answer(name, call))
 
-    def store(tx: Tx, result: protocol.Result) -> None:
+    def store(tx: Tx, result: frames.Result) -> None:
         registry.record(tx, name, connections.with_refusals(tx, result), service.vault)
 
-    async def record(result: protocol.Result) -> None:
+    async def record(result: frames.Result) -> None:
         await service.store.write(store, result)
-        await _send(socket, protocol.Ack(result.job))
+        await _send(socket, frames.Ack(result.job))
         room.release()
 
-    async def count(frame: protocol.Connections) -> None:
+    async def count(frame: frames.Connections) -> None:
         await service.store.write(connections.record, name, frame, service.vault)
         room.release()
 
@@ -124,34 +122,34 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
     room = asyncio.Semaphore(_RESULTS_AT_ONCE)
     while True:
         match frame := await _receive(socket):
-            case protocol.Result():
+            case frames.Result():
                 await room.acquire()
                 tasks.create_task(record(frame))
-            case protocol.Connections():
+            case frames.Connections():
                 await room.acquire()
                 tasks.create_task(count(frame))
-            case protocol.HostQuestion() if host_questions.take(frame):
+            case frames.HostQuestion() if host_questions.take(frame):
                 tasks.create_task(host_questions.answer(frame))
-            case protocol.Asking():
+            case frames.Asking():
                 await service.store.write(registry.asking, name, frame)
-            case protocol.Indexes():
+            case frames.Indexes():
                 await service.store.write(connections.note_indexes, name, frame)
-            case protocol.Instructions():
+            case frames.Instructions():
                 await service.store.write(registry.save_instructions, name, frame.text)
-            case protocol.Call():
+            case frames.Call():
                 tasks.create_task(answer(frame))
-            case protocol.Hello():
-                raise protocol.ProtocolError("hello may be sent only once")
+            case frames.Hello():
+                raise frames.ProtocolError("hello may be sent only once")
 
 
-async def _receive(socket: WebSocket) -> protocol.FromMachine:
+async def _receive(socket: WebSocket) -> frames.FromMachine:
     message = await socket.receive()
     if message["type"] == "websocket.disconnect":
         raise WebSocketDisconnect
-    return protocol.from_machine(message.get("text") or message.get("bytes") or "")
+    return frames.from_machine(message.get("text") or message.get("bytes") or "")
 
 
-async def _send(socket: WebSocket, frame: protocol.FromService) -> None:
+async def _send(socket: WebSocket, frame: frames.FromService) -> None:
     if socket.application_state is WebSocketState.DISCONNECTED:  # another task has just found it closed
         raise WebSocketDisconnect
-    await socket.send_text(protocol.encode(frame))
+    await socket.send_text(frames.encode(frame))

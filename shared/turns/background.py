@@ -24,7 +24,7 @@ _told: dict[tuple[str, type], float] = {}
 
 @contextmanager
 def surviving(what: str) -> Iterator[None]:
-    """Logs an error in place of raising it. The same one is logged again only after some minutes."""
+    """Log an error in place of raising it. The same error is logged again only after some minutes."""
     try:
         yield
     except* OutageError:

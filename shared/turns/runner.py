@@ -171,10 +171,8 @@ class Turns:
             return name
         held = Counter(self._people.copy().values())
         chosen = fairness.next_in_lane(tx, woken.lane, lambda person: (held[person], self._served.get(person, 0)))
-        if (
-            chosen is None
-            or owners.SESSION.subject(tx, chosen).requester == owners.SESSION.subject(tx, woken).requester
-        ):
+        session_of = partial(owners.SESSION.subject, tx)
+        if chosen is None or session_of(chosen).requester == session_of(woken).requester:
             return name
         owners.enqueue(tx, woken)
         return chosen.id

@@ -19,7 +19,7 @@ from nightdesk.daemon.jobs.journal import Journal
 from nightdesk.daemon.jobs.runner import Jobs
 from nightdesk.daemon.link import FatalError
 from nightdesk.daemon.protocol.frames import Command, Id, Result, Run, from_machine
-from nightdesk.daemon.sandboxes import sandbox_kinds as sandboxes
+from nightdesk.daemon.sandboxes import sandbox_kinds
 from nightdesk.daemon.sandboxes.docker.sandbox import Docker
 from nightdesk.daemon.system import in_thread, remove_tree
 from nightdesk.shared.settings.main import Settings
@@ -62,10 +62,10 @@ async def _try_sandbox(settings: Settings, data: Path, scratch: Path) -> str:
 
 def _choose(kind: str, exposure: Exposure, data: Path) -> Sandbox:
     try:
-        return sandboxes.choose(kind, exposure)
+        return sandbox_kinds.choose(kind, exposure)
     except RefusedError:
         if kind == "auto" and folder.read(data, HOST_ANSWER) == "yes":
-            return sandboxes.choose("host", exposure)
+            return sandbox_kinds.choose("host", exposure)
         raise
 
 

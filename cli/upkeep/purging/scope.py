@@ -71,7 +71,7 @@ class Scope:
         return isinstance(text, str) and _head(text) in self._heads
 
     def is_theirs(self, event: Event) -> bool:
-        """Whether this line of a prompt stands for something that is purged."""
+        """Return whether this line of a prompt stands for something that is purged."""
         kind = event.get("kind")
         ids = [event.get(key) for key in (*_IDS, *(["session"] if kind in ("session", "brief", "child") else []))]
         ids += [str(event.get("text")).partition(" ")[0]] if kind == "schedule" else []

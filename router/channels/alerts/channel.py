@@ -34,9 +34,8 @@ class Alerts(Channel):
         self._hub, self._settings = hub, hub.settings.alerts
 
     def screen(self, headers: Mapping[str, str]) -> None:
-        if not has_secret(headers, self._settings.token) and not (
-            self._settings.signing_secret and SIGNATURE in headers
-        ):
+        signed = self._settings.signing_secret and SIGNATURE in headers
+        if not (signed or has_secret(headers, self._settings.token)):
             raise UnverifiedError("the token or the signature is wrong or missing")
 
     async def receive(self, hook: Hook) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from nightdesk.router.channels import base
 from nightdesk.router.channels.base import Channel, ChannelError, Hook, UnreadableError, UnverifiedError
 from nightdesk.router.channels.email import hook_forms, parsing, sender_proof, smtp
-from nightdesk.router.channels.email import imap as email_imap
+from nightdesk.router.channels.email.imap import Reader
 from nightdesk.router.channels.email.mime import ADDRESS
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.payloads import has_secret
@@ -43,7 +43,7 @@ class Email(Channel):
         settings, imap = hub.settings.email, hub.settings.email.imap
         self._hub, self._address = hub, address
         self._mailbox = parsing.Mailbox(settings, hub.person)
-        self._reader = email_imap.Reader(hub, imap, imap.user or address, self._mailbox) if imap else None
+        self._reader = Reader(hub, imap, imap.user or address, self._mailbox) if imap else None
         self._writer = smtp.Writer(settings.smtp, address) if settings.smtp else None
         self._naming = asyncio.Lock()
         self._secret, self._mailgun = settings.webhook_secret, settings.mailgun_signing_key

@@ -107,13 +107,9 @@ def _refusal(response: httpx.Response, what: str) -> RefusedError:
         message = response.reason_phrase
     status, headers = response.status_code, response.headers
     reset = headers.get("x-ratelimit-reset", "") if headers.get("x-ratelimit-remaining") == "0" else ""
-    limited = status == 429 or (
-        status == 403 and (reset or "retry-after" in headers or "rate limit" in message.lower())
-    )
-    wait = (
-        rate_limit_wait(headers, reset) if limited or (status == 422 and "submitted too quickly" in message) else None
-    )
-    return RefusedError("GitHub", status, what, message, wait)
+    says_so = reset or "retry-after" in headers or "rate limit" in message.lower()
+    limited = status == 429 or (status == 403 and says_so) or (status == 422 and "submitted too quickly" in message)
+    return RefusedError("GitHub", status, what, message, rate_limit_wait(headers, reset) if limited else None)
 
 
 def _private_key(settings: GitHub) -> str:
