@@ -48,7 +48,7 @@ class Id(str):
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Tagged:
-    """Makes each subclass a frozen dataclass. In JSON, its `type` is its name in lower case."""
+    """Makes each subclass a frozen dataclass. In JSON, its `type` is its name in lower case, or in `_SPELLINGS`."""
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True)(cls)
@@ -333,8 +333,11 @@ def to_json(value: Any) -> Any:
     return {"type": _tag(type(value))} | {f.name: to_json(getattr(value, f.name)) for f in fields(value)}
 
 
+_SPELLINGS: dict[type, str] = {HostQuestion: "knock", HostDecision: "ruling", ForgetDecisions: "rethink"}
+
+
 def _tag(cls: type) -> str:
-    return cls.__name__.lower()
+    return _SPELLINGS.get(cls) or cls.__name__.lower()
 
 
 def _decode(message: str | bytes, kind: object) -> Any:
