@@ -2,8 +2,8 @@
 
 The module `channel` in a channel's folder has two public names. `open_channel(hub)` returns its `Channel`, or None if
 it is not set up, and raises `UserError` if it is set up wrongly. `parse(payload, event)` returns a payload's triggers
-with no settings and no network, every sender a member or a bot; `event` is a forge's event header. A channel whose
-payload spans many days has `parse_between(payload, start, end)` in place of `parse`.
+with no settings and no network, so it takes each person for a member, which `receive` then corrects; `event` is a
+forge's event header. A channel whose payload spans many days has `parse_between(payload, start, end)` instead.
 """
 
 import importlib
@@ -63,6 +63,8 @@ class Hook:
 
 @dataclass(frozen=True)
 class Outgoing:
+    """A message to deliver. A channel that sends it in one part, with no replies by id, can ignore `posted`."""
+
     id: str  # unique in this store, and the same at each try
     address: Address
     text: str  # Markdown

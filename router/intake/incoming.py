@@ -19,16 +19,16 @@ class Attachment:
 
 @dataclass(frozen=True)
 class Incoming:
-    source: str
-    space: str
-    thread: str
-    sender: str
-    role: SenderRole
+    source: str  # the channel's name
+    space: str  # who may read it: `team`, `private:NAME` or `public:NAME`
+    thread: str  # the conversation's name, within its source and space
+    sender: str  # a member's name, or else SOURCE:ACCOUNT
+    role: SenderRole  # which the channel must have verified
     text: str
-    addressed: bool
+    addressed: bool  # it asks for the agent, and is not just overheard
     kind: str = "message"  # or edit, review, ci, closed, alert, reminder, or one that the rules drop
     key: str | None = None  # from the event's own ids, so that a retry, a double or a poll of it changes nothing
-    room: str | None = None
+    room: str | None = None  # where its thread is, among others whose latest talk is its context
     # Of CI: success, failure, skipped, cancelled, queued or running. Of a review: approved, changes_requested or
     # commented. Of `closed`: merged or closed. Of an alert: firing or resolved.
     status: str | None = None
@@ -39,7 +39,7 @@ class Incoming:
     # Why its channel knows it for noise. `history` is kept as context for Workers. `deleted` withholds `ref`'s text.
     drop: str | None = None
     relayed: bool = False  # another app posted it in its sender's name, so it can't approve or release
-    policy: Policy = OPEN
+    policy: Policy = OPEN  # its room's settings. The default suits the API and feeds; a chat gives its own
     # Where an answer goes, in JSON that only its channel reads. None: it can't be answered, and reports go home.
     address: Mapping[str, Any] | None = None
     ref: str | None = None  # the channel's id for it, unique in the source. An edit or deletion has its original's

@@ -35,7 +35,7 @@ class ChannelSpec:
     kind: Kind
     section: str = ""  # its field in the settings, if that is not its name
     questions: Sequence[Question] = ()
-    needs_people: bool = False  # nobody there is a member until `[people]` lists them
+    needs_people: bool = False  # it knows members only from `[people]`, so `doctor` warns if none is listed
     token_pattern: str = ""  # matches its credentials, which bug reports then hide
     reset_on_restore: tuple[str, ...] = ()  # prefixes of the cursors from which it would fetch old requests again
     pull_ref: str = ""  # where git finds a forge's pull request, with {} for its number

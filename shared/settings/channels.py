@@ -1,4 +1,4 @@
-"""The settings of each channel. A channel is on once its credentials are set."""
+"""The settings of each channel. A channel is opened once any of its settings is set."""
 
 from pathlib import Path
 from typing import Annotated, Literal

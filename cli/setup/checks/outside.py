@@ -29,7 +29,7 @@ def channel(settings: Settings, source: str) -> Check:
         listed = any(each.startswith(f"{source}:") for known in settings.people.values() for each in known)
         if CHANNELS[source].needs_people and not listed:
             remedy = f'List the members under [people], as in member-1 = ["{source}:..."].'
-            raise FaultError(f"Set up as {identity}, but nobody there is a member.", remedy, state="warning")
+            raise FaultError(f"Set up as {identity or source}, but nobody there is a member.", remedy, state="warning")
         return f"Set up as {identity}." if identity else f"Takes /hooks/{source}. Only a sender can try its secret."
 
     return Check(source, run, f"Check {section} in the settings against docs/how-to/channels/{source}.md.")
