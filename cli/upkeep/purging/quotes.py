@@ -4,16 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from nightdesk.shared.base.text import Event, json_line
+from nightdesk.shared.base.text import Event
 from nightdesk.shared.db.schema.policy import PURGED
-from nightdesk.shared.domain.history.quotes import objects
+from nightdesk.shared.domain.history.quotes import NAMES, cut, located_runs, rewrite
 
-_RUN = 5  # words in a row. Fewer are often the same by chance
 _WORD = re.compile(r"\w+")
 _TOKEN = re.compile(r"\w[\w@.+-]{5,}\w")
 _CODE = re.compile(r"(?=.{8})(?=.*[0-9]).*[^\W\d_]|.*\w@\w|.*[0-9]{7}")  # such as ab12-cd34, an address, a number
-# Fields that code reads, or that name things. The rest is prose.
-_NAMES = {"kind", "type", "state", "outcome", "thread", "threads", "sender", "from", "to", "requester", "machine"}
 
 
 class Quotes:
@@ -28,37 +25,32 @@ class Quotes:
         return bool(self._since or self._literal)
 
     def learn(self, text: str, when: float) -> None:
-        for mark, _, _ in _marks(text):
+        for mark, _ in _marks(text):
             self._since[mark] = min(when, self._since.get(mark, when))
 
     def find(self, text: str, when: float) -> list[tuple[int, int]]:
         spans = [match.span() for match in self._literal.finditer(text)] if self._literal else []
-        for mark, start, end in _marks(text) if self._since else ():
+        for mark, span in _marks(text) if self._since else ():
             if mark in self._since and when < self._since[mark]:
                 del self._since[mark]
             elif mark in self._since:
-                spans.append((start, end))
-        return sorted(spans)
+                spans.append(span)
+        return spans
 
     def remove(self, value: Any, when: float, theirs: Callable[[Event], bool] = lambda event: False) -> Any:
         """Return a text or JSON value without their words. JSON stays JSON; an object that is `theirs` goes whole."""
-        if isinstance(value, list):
-            return [self.remove(item, when, theirs) for item in value]
-        if isinstance(value, dict):
-            if theirs(value):
+
+        def from_object(fields: dict[str, Any]) -> dict[str, Any]:
+            if theirs(fields):
                 return {"kind": "purged"}
             return {
                 key if self.remove(key, when) == key else PURGED: (
-                    self._literally(item) if key in _NAMES else self.remove(item, when, theirs)
+                    self._literally(item) if key in NAMES else self.remove(item, when, theirs)
                 )
-                for key, item in value.items()
+                for key, item in fields.items()
             }
-        if not isinstance(value, str):
-            return value
-        if (events := objects(value)) is None:
-            return _cut(value, self.find(value, when))
-        kept = [self.remove(event, when, theirs) for event in events]
-        return value if kept == events else "\n".join(map(json_line, kept))
+
+        return rewrite(value, lambda text: cut(text, self.find(text, when), PURGED), from_object)
 
     def _literally(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -66,20 +58,10 @@ class Quotes:
         return self._literal.sub(PURGED, value) if self._literal and isinstance(value, str) else value
 
 
-def _marks(text: str) -> Iterator[tuple[int, int, int]]:
-    matches = list(_WORD.finditer(text))
-    words = [match[0].casefold() for match in matches]
-    for at in range(len(words) - _RUN + 1):
-        yield hash(tuple(words[at : at + _RUN])), matches[at].start(), matches[at + _RUN - 1].end()
+def _marks(text: str) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Yield the hash and span of each run of words, and of each code, in the text."""
+    for run, span in located_runs(text, _WORD):
+        yield hash(run), span
     for token in _TOKEN.finditer(text):
         if len(token[0]) <= 200 and _CODE.match(token[0]):
-            yield hash(token[0].casefold()), *token.span()
-
-
-def _cut(text: str, spans: list[tuple[int, int]]) -> str:
-    parts, done = list[str](), 0
-    for start, end in spans:
-        if start > done or not parts:
-            parts += [text[done:start], PURGED]
-        done = max(done, end)
-    return "".join([*parts, text[done:]])
+            yield hash(token[0].casefold()), token.span()

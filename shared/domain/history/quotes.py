@@ -5,10 +5,10 @@ A paraphrase is not found.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nightdesk.shared.base.text import json_line
+from nightdesk.shared.base.text import json_lines
 
 _RUN = 5  # words in a row. Fewer are often the same by chance
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts in which each character has to count as a word
@@ -22,8 +22,8 @@ _LABELLED = re.compile(
     re.IGNORECASE,
 )
 # Fields that code reads, or that name things. The rest is prose.
-_NAMES = {"kind", "type", "state", "outcome", "thread", "threads", "sender", "from", "to", "requester", "machine"}
-_NAMES |= {"trigger", "triggers", "session", "job", "id", "images", "files", "memory", "steps"}
+NAMES = {"kind", "type", "state", "outcome", "thread", "threads", "sender", "from", "to", "requester", "machine"}
+_NAMES_AND_IDS = NAMES | {"trigger", "triggers", "session", "job", "id", "images", "files", "memory", "steps"}
 
 
 class Quotes:
@@ -50,37 +50,44 @@ class Quotes:
 
     def remove(self, value: Any) -> Any:
         """Return a text or JSON value with the quotations replaced by the mark. JSON stays JSON."""
-        if isinstance(value, list):
-            return list(map(self.remove, value))
-        if isinstance(value, dict):
-            return {key: item if key in _NAMES else self.remove(item) for key, item in value.items()}
-        if not isinstance(value, str):
-            return value
-        if (events := objects(value)) is None:
-            return self._cut(value)
-        kept = self.remove(events)
-        return value if kept == events else "\n".join(map(json_line, kept))
+        return rewrite(value, self._from_text, self._from_object)
 
-    def _cut(self, text: str) -> str:
+    def _from_object(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: item if key in _NAMES_AND_IDS else self.remove(item) for key, item in fields.items()}
+
+    def _from_text(self, text: str) -> str:
         if text.strip() in self._whole:
             return self.mark
-        parts, done = list[str](), 0
-        for start, end in sorted(self._spans(text)):
-            if start > done or not parts:
-                parts += [text[done:start], self.mark]
-            done = max(done, end)
-        return "".join([*parts, text[done:]])
-
-    def _spans(self, text: str) -> list[tuple[int, int]]:
         spans = [token.span() for token in _TOKEN.finditer(text) if token[0] in self._tokens] if self._tokens else []
         for phrase in self._phrases:
             spans += [found.span() for found in re.finditer(re.escape(phrase), text)] if phrase in text else []
-        if self._runs and not self._runs.isdisjoint(runs := _runs(text)):
-            words = list(_WORD.finditer(text))
-            spans += [
-                (words[at].start(), words[at + _RUN - 1].end()) for at, run in enumerate(runs) if run in self._runs
-            ]
-        return spans
+        if self._runs and not self._runs.isdisjoint(_runs(text)):
+            spans += [span for run, span in located_runs(text, _WORD) if run in self._runs]
+        return cut(text, spans, self.mark)
+
+
+def rewrite(value: Any, of_text: Callable[[str], str], of_object: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """Return a text or JSON value with each text and object rewritten. A text that holds JSON is rewritten as JSON."""
+    if isinstance(value, list):
+        return [rewrite(item, of_text, of_object) for item in value]
+    if isinstance(value, dict):
+        return of_object(value)
+    if not isinstance(value, str):
+        return value
+    if (events := objects(value)) is None:
+        return of_text(value)
+    kept = list(map(of_object, events))
+    return value if kept == events else json_lines(kept)
+
+
+def cut(text: str, spans: Iterable[tuple[int, int]], mark: str) -> str:
+    """Return the text with the mark in place of each span. Spans that touch or overlap share one mark."""
+    parts, done = list[str](), 0
+    for start, end in sorted(spans):
+        if start > done or not parts:
+            parts += [text[done:start], mark]
+        done = max(done, end)
+    return "".join([*parts, text[done:]])
 
 
 def objects(text: str) -> list[dict[str, Any]] | None:
@@ -94,6 +101,13 @@ def objects(text: str) -> list[dict[str, Any]] | None:
     return None
 
 
-def _runs(text: str) -> list[tuple[str, ...]]:
-    words = list(map(str.casefold, _WORD.findall(text)))
+def located_runs(text: str, word: re.Pattern[str]) -> Iterator[tuple[tuple[str, ...], tuple[int, int]]]:
+    """Yield each run of words in the text, with its span."""
+    words = list(word.finditer(text))
+    for run, first, last in zip(_runs(text, word), words, words[_RUN - 1 :], strict=False):
+        yield run, (first.start(), last.end())
+
+
+def _runs(text: str, word: re.Pattern[str] = _WORD) -> list[tuple[str, ...]]:
+    words = list(map(str.casefold, word.findall(text)))
     return list(zip(*(words[at:] for at in range(_RUN)), strict=False))
