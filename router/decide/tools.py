@@ -93,7 +93,7 @@ class Reply(OnTriggers):
             if decision.recalling:
                 raise ToolError("not sent. Read what `recall` found, and then reply.")
         if not any(trigger.urgent for trigger in here):
-            _speak_unasked(tx, thread, settings)
+            _speak_unasked(tx, thread, decision.space, settings)
         if text:
             decision.say(thread, text, about)
         elif about:
@@ -265,7 +265,7 @@ async def look_up(store: Store, space: str, calls: Sequence[Call]) -> Found:
     return found
 
 
-def _speak_unasked(tx: Tx, thread: Thread, settings: Settings) -> None:
+def _speak_unasked(tx: Tx, thread: Thread, space: str, settings: Settings) -> None:
     """Count a message that nobody waits for, or refuse it."""
     if thread.live_session and thread.live_session.silent:
         raise ToolError("not sent: speculative work on this thread stays silent until it succeeds.")
@@ -275,7 +275,7 @@ def _speak_unasked(tx: Tx, thread: Thread, settings: Settings) -> None:
         raise ToolError("not sent: today's limit on unasked messages is reached.")
     budgets.spoke_unasked(tx)
     # An outsider whose answers are drafts could otherwise have one posted next door.
-    thread.drafts |= bool(tx.count(Thread, Thread.space == thread.space, Thread.drafts.is_(True)))
+    thread.drafts |= bool(tx.count(Thread, Thread.space == space, Thread.drafts.is_(True)))
 
 
 def _answers_comments(trigger: Trigger) -> bool:

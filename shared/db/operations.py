@@ -1,6 +1,6 @@
 """What a job is to do. An operation is stored as JSON, with the fields that it was given and in their order.
 
-One that the service only passes on to a machine has no class here: the daemon's protocol describes it.
+An operation that the service only passes on to a machine has no class here: the daemon's protocol describes it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _CLASSES: dict[str, type["Operation"]] = {}
 
 @dataclass_transform(kw_only_default=True)
 class Operation:
-    """Nothing is validated, so one from an earlier release, or one that a purge has blanked, still loads."""
+    """Fields are not validated, so an earlier release's operation, or one that a purge has blanked, still loads."""
 
     type: OnMachine | ByService
     purged = False
@@ -44,6 +44,7 @@ class Operation:
         return job.operation
 
     def changed(self, **fields: object) -> Self:
+        """Return a copy to assign to the job. A change made in place to a stored operation would not be saved."""
         return self.__class__(**vars(self) | fields)
 
 

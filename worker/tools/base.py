@@ -13,7 +13,7 @@ from nightdesk.shared.model.tools import Action, ToolError
 
 
 class WorkerTool(Action[Session, str | Job]):
-    """`carry_out` returns the result, or a job to await. If that is slow, its result comes later as an event."""
+    """`carry_out` returns the result, or a job to await. A job that outlasts the wait reports later, as an event."""
 
     wait_seconds: ClassVar[float] = 60  # file operations are quick, but a session's first job waits for its workspace
     yields_to_messages: ClassVar[bool] = False  # a new message ends the wait

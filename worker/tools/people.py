@@ -1,5 +1,6 @@
 """The tools by which a Worker reaches people: reports, shares and schedules."""
 
+from abc import abstractmethod
 from typing import Literal
 
 from pydantic import Field
@@ -18,14 +19,23 @@ from nightdesk.shared.turns import owners
 from nightdesk.worker.tools.base import WorkerTool, start_job
 
 _FILES = "Paths of files to attach, 20 MB in all."
+_NOT_ATTACHED = "nothing was reported, because the files could not be attached"
 
 
 class Reporting(WorkerTool):
     """A tool that may first have to fetch files from the machine."""
 
+    @abstractmethod
+    def deliver(self, tx: Tx, session: Session, files: list[int]) -> str: ...
+
+    def conclude(self, tx: Tx, session: Session, job: Job) -> str:
+        if not job.succeeded:
+            raise ToolError(f"{_NOT_ATTACHED}: {job.output}")
+        return self.deliver(tx, session, job.files)
+
     def still_running(self, tx: Tx, session: Session, job: Job) -> str:
         jobs.stop(tx, job)
-        raise _not_attached("the machine did not answer in time.")
+        raise ToolError(f"{_NOT_ATTACHED}: the machine did not answer in time.")
 
 
 class Report(Reporting):
@@ -37,10 +47,10 @@ class Report(Reporting):
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
         _check_heard(session, by_person=bool(self.wait))
-        return start_job(tx, session, frames.Fetch(self.files)) if self.files else self.conclude(tx, session, None)
+        return start_job(tx, session, frames.Fetch(self.files)) if self.files else self.deliver(tx, session, [])
 
-    def conclude(self, tx: Tx, session: Session, job: Job | None) -> str:
-        sessions.report(tx, session, "question" if self.wait else "progress", self.text, _fetched(job))
+    def deliver(self, tx: Tx, session: Session, files: list[int]) -> str:
+        sessions.report(tx, session, "question" if self.wait else "progress", self.text, files)
         if not self.wait:
             return "Reported."
         session.question, session.asked_at, session.continues = self.text, tx.now, False
@@ -60,12 +70,11 @@ class Finish(Reporting):
             raise ToolError("a command in this reply is still running. See its result, then finish.")
         return start_job(tx, session, frames.Fetch(self.files)) if self.files else "Finished."
 
-    def conclude(self, tx: Tx, session: Session, job: Job) -> str:
-        _fetched(job)
-        return "Finished."
+    def deliver(self, tx: Tx, session: Session, files: list[int]) -> str:
+        return "Finished."  # `afterwards` ends the session, once this result is recorded
 
     def afterwards(self, tx: Tx, session: Session, job: Job | None) -> bool:
-        sessions.finish(tx, session, self.outcome, self.text, _fetched(job))
+        sessions.finish(tx, session, self.outcome, self.text, job.files if job else ())
         return True
 
 
@@ -123,13 +132,3 @@ def _check_may_schedule(session: Session) -> None:
     _check_heard(session)
     if spaces.is_public(session.space) or session.speculative:
         raise ToolError("only work that a member asked for, away from outsiders, can change schedules.")
-
-
-def _fetched(job: Job | None) -> list[int]:
-    if job and not job.succeeded:
-        raise _not_attached(job.output)
-    return job.files if job else []
-
-
-def _not_attached(cause: str) -> ToolError:
-    return ToolError(f"nothing was reported, because the files could not be attached: {cause}")
