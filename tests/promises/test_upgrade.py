@@ -6,7 +6,7 @@ from alembic import command
 
 from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import Tx, create_engine
-from nightdesk.shared.db.schema import Base, InboxItem, Job, Session, Trigger
+from nightdesk.shared.db.schema import Base, InboxItem, Job, Session, Step, Trigger
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.worker import state as worker
@@ -21,12 +21,8 @@ def contents(connection, tables):
     return {table.name: connection.execute(table.select().order_by(*table.primary_key)).all() for table in tables}
 
 
-@pytest.mark.parametrize("revision", RELEASED)
-def test_a_released_store_keeps_every_row_and_its_sessions_go_on(world, address, revision):  # noqa: F811
-    worker_calls(world, start_session(world), ("start", {"command": "true"}))
-    hear(world, thread="b")
-    world.turns_start_or_go_on()
-    fail_all(world, ModelError("refused", "No key.", cause="key"))
+def upgraded(world, address, revision):  # noqa: F811
+    """Copies the world into a store of that revision, and upgrades it. Returns its engine, old tables and old rows."""
     engine, old = create_engine(address, 15), sa.MetaData()
     with engine.connect() as connection:
         migrate.begin_long(connection, write=True)
@@ -39,6 +35,16 @@ def test_a_released_store_keeps_every_row_and_its_sessions_go_on(world, address,
                 connection.execute(old.tables[name].insert().values(row._asdict()))
         connection.commit()
     migrate.migrate(engine)
+    return engine, tables, source
+
+
+@pytest.mark.parametrize("revision", RELEASED)
+def test_a_released_store_keeps_every_row_and_its_sessions_go_on(world, address, revision):  # noqa: F811
+    worker_calls(world, start_session(world), ("start", {"command": "true"}))
+    hear(world, thread="b")
+    world.turns_start_or_go_on()
+    fail_all(world, ModelError("refused", "No key.", cause="key"))
+    engine, tables, source = upgraded(world, address, revision)
     with engine.connect() as connection, Tx(connection, world.now) as tx:
         assert contents(connection, tables) == source
         assert all(source[name] for name in ("triggers", "steps", "messages", "pauses", "tallies", "owners"))
@@ -51,3 +57,20 @@ def test_a_released_store_keeps_every_row_and_its_sessions_go_on(world, address,
         if connection.dialect.name == "sqlite":  # PostgreSQL's counters were not copied
             owner = worker.owners.SESSION.of(tx, tx.first(Session))
             assert len(worker.next_move(tx, owner, SETTINGS, ESTIMATOR).history.steps) == 3
+
+
+def test_a_reply_that_left_a_command_running_before_an_upgrade_does_not_finish_after_it(world, address):  # noqa: F811
+    def advance(tx):
+        session = tx.first(Session)
+        session.await_until = 0
+        worker.calls.advance(tx, worker.owners.SESSION.of(tx, session), session, SETTINGS)
+
+    finish = ("finish", {"outcome": "done", "text": "It passed."})
+    worker_calls(world, start_session(world), ("bash", {"command": "make"}), ("read", {"path": "a"}), finish)
+    world.write(advance)
+    world.write(lambda tx: tx.execute(sa.update(Step).filter_by(type="result").values(data={})))  # as it was then
+    with upgraded(world, address, "2")[0].connect() as connection, Tx(connection, world.now) as tx:
+        assert tx.first(Step, type="result", content="Started j1").data == {"running": "j1"}
+        if connection.dialect.name == "sqlite":  # PostgreSQL's counters were not copied
+            advance(tx)
+            assert "still running" in tx.first(Step, type="result", newest=True).content

@@ -50,6 +50,18 @@ def upgrade() -> None:
         sa.Column("last_at", sa.Double(), nullable=False),
         sa.UniqueConstraint("session_id", "host", name=op.f("connections_session_id_host_uq")),
     )
+    _mark_running_calls()
+
+
+def _mark_running_calls() -> None:
+    """In sessions that are part-way through a reply, mark the results whose text alone said that a job still ran."""
+    steps = sa.table("steps", sa.column("id"), sa.column("data", sa.JSON()))
+    started = sa.text(
+        "SELECT id, content FROM steps WHERE type = 'result' AND source IN ('bash', 'mcp_call') "
+        "AND content LIKE 'Started j%' AND owner_id IN (SELECT 's' || id FROM sessions WHERE awaited_job_id > 0)"
+    )
+    for number, content in op.get_bind().execute(started).all():
+        op.execute(steps.update().where(steps.c.id == number).values(data={"running": content.split()[1]}))
 
 
 def _create(table: str, *parts: sa.schema.SchemaItem) -> None:
