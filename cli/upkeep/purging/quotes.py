@@ -6,9 +6,10 @@ from typing import Any
 
 from nightdesk.shared.base.text import Event
 from nightdesk.shared.db.schema.policy import PURGED
-from nightdesk.shared.domain.history.quotes import NAMES, cut, located_runs, rewrite
+from nightdesk.shared.domain.history.quotes import NAMES, UNSPACED, cut, located_runs, rewrite
 
 _WORD = re.compile(r"\w+")
+_UNSPACED_RUN = re.compile(f"(?=([{UNSPACED}]{{15}}))")  # about as rare by chance as five words
 _TOKEN = re.compile(r"\w[\w@.+-]{5,}\w")
 _CODE = re.compile(r"(?=.{8})(?=.*[0-9]).*[^\W\d_]|.*\w@\w|.*[0-9]{7}")  # such as ab12-cd34, an address, a number
 
@@ -62,6 +63,7 @@ def _marks(text: str) -> Iterator[tuple[int, tuple[int, int]]]:
     """Yield the hash and span of each run of words, and of each code, in the text."""
     for run, span in located_runs(text, _WORD):
         yield hash(run), span
+    yield from ((hash(run[1]), run.span(1)) for run in _UNSPACED_RUN.finditer(text))
     for token in _TOKEN.finditer(text):
         if len(token[0]) <= 200 and _CODE.match(token[0]):
             yield hash(token[0].casefold()), token.span()

@@ -11,8 +11,8 @@ from typing import Any
 from nightdesk.shared.base.text import json_lines
 
 _RUN = 5  # words in a row. Fewer are often the same by chance
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts in which each character has to count as a word
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts in which each character has to count as a word
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 _TOKEN = re.compile(r"[A-Za-z0-9][!#$%&*+.0-9?@A-Z^_a-z~-]{4,198}[A-Za-z0-9]")
 _CODE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])|[0-9]{6}|.*[!#$%&*?@^~]")  # such as hunter2, or an address
 _KEY = re.compile(r"(?=.{16})(?=.*[0-9])(?=.*[A-Za-z])[\w+-]+$")

@@ -235,8 +235,15 @@ def test_what_was_said_before_they_said_it_is_not_theirs():
     )
 
 
+def test_a_quotation_is_found_in_a_script_with_no_spaces():
+    quotes, said = Quotes(), "私の大家さんは駅前の古いパン屋の二階に住んでいます"
+    quotes.learn(said, when=10)
+    assert quotes.remove(f"彼によると{said}とのことです", 20) == "彼によると[purged]とのことです"
+    assert quotes.remove("駅前の古いパン屋は閉店しました", 20) == "駅前の古いパン屋は閉店しました"
+
+
 @pytest.mark.parametrize("kind", ["recall", "mind_branch"])
-def test_an_errand_that_has_read_their_words_begins_again(story, command, kind):
+def test_a_service_job_that_has_read_their_words_begins_again(story, command, kind):
     story.hears("member-1", MARKER, "talk", addressed=False)
     session = Session.number_of(story.starts("member-2", "Look around", "main"))
     service_job = story.write(
