@@ -31,7 +31,7 @@ COMMANDS = """\
 
 Each command follows `nightdesk`. Clients use the service whose data folder they are given (`--data DIR`, else
 `NIGHTDESK_DATA`, else `~/.nightdesk`), or the one at `NIGHTDESK_URL` with `NIGHTDESK_API_TOKEN`. `--config` names
-another settings file, and `--json` prints JSON."""
+another settings file, and `--json` prints JSON. With the operator's token, you speak under your user name."""
 
 SETTINGS = """\
 # Settings

@@ -114,7 +114,7 @@ class Sandbox(Section):
 
 class Router(Section):
     batch_seconds: float = Field(3, ge=0, le=3600)  # How long overheard talk waits, to be read in one batch.
-    sender_per_minute: int = Field(120, ge=1)  # Triggers that one sender may send, or twice as many commands.
+    sender_per_minute: int = Field(120, ge=1)  # One sender's triggers a minute. Commands get twice as many.
 
 
 class Worker(Section):
@@ -148,16 +148,16 @@ class Thinkers(Section):
 
 class Budget(Section):
     daily_usd: float = Field(20, ge=0)  # The service's cap for each day, in UTC.
-    daily_tokens: int | None = Field(None, ge=0)  # The same in tokens. Unset: 50 million unpriced ones.
+    daily_tokens: int | None = Field(None, ge=0)  # The same in tokens. Unset: 50 million, for unpriced models.
     person_daily_usd: float = Field(10, ge=0)  # The daily cap for one person's sessions.
-    person_daily_tokens: int | None = Field(None, ge=0)  # The same in tokens. Unset: 25 million unpriced ones.
+    person_daily_tokens: int | None = Field(None, ge=0)  # In tokens. Unset: 25 million, for unpriced models.
     session_usd: float = Field(5, gt=0)  # The cap for one session and its forks.
-    session_tokens: int | None = Field(None, gt=0)  # The same in tokens. Unset: 10 million unpriced ones.
+    session_tokens: int | None = Field(None, gt=0)  # In tokens. Unset: 10 million, for unpriced models.
     unasked_messages: int = Field(50, ge=0)  # Messages a day that nobody asked for.
 
 
 class Log(Section):
-    format: Literal["text", "json"] | None = None  # Unset: `text` for `up`, else `json`.
+    format: Literal["text", "json"] | None = None  # The form of log lines. Unset: `text` for `up`, else `json`.
     level: Literal["debug", "info", "warning", "error"] | None = None  # Unset: `warning` for `up`, else `info`.
 
 

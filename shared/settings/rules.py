@@ -23,10 +23,10 @@ class Rule(Section):
     name: str = Field(min_length=1)  # Recorded as the reason for each drop.
     action: Literal["drop", "keep"] = "drop"  # What happens to a trigger that matches.
     source: str | None = None  # A glob for `api` or a channel's name, in any case.
-    kind: str | None = None  # A glob for the trigger's kind, such as `message` or `ci`, in any case.
-    space: str | None = None  # A glob for the space.
-    thread: str | None = None  # A glob for the thread's name.
-    sender: str | None = None  # A glob for the sender.
+    kind: str | None = None  # A glob for the [trigger's kind](channels.md#threads-and-kinds), in any case.
+    space: str | None = None  # A case-sensitive glob for the space.
+    thread: str | None = None  # The same, for the thread's name.
+    sender: str | None = None  # The same, for the sender.
     text: re.Pattern[str] | None = None  # A Python regular expression, found anywhere in the text.
     addressed: bool | None = None  # Whether the trigger is addressed to the agent.
 

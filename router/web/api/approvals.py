@@ -25,11 +25,13 @@ class Standing(BaseModel):
 
 @routes.get("/approvals")
 async def list_approvals(service: Served, paging: Paged, state: ApprovalState | None = None) -> Page[views.Approval]:
+    """List requests for approval, whether open or decided."""
     return await service.store.read(page, Approval, views.approval, paging, *matching(Approval, state=state))
 
 
 @routes.get("/approvals/{id}")
 async def get_approval(id: str, service: Served) -> views.Approval:
+    """Return what an approval asks for, and its state."""
     return await service.store.read(lambda tx: views.approval(tx, found(tx, Approval, id)))
 
 
@@ -37,7 +39,7 @@ async def get_approval(id: str, service: Served) -> views.Approval:
 async def decide(
     id: str, decision: Literal["approve", "deny"], service: Served, person: Acting, always: bool = False
 ) -> views.Approval:
-    """Approve or deny, once, as the `approver`. `always` approves a host or a tool for its space from then on."""
+    """Decide an approval that waits for you. `always` allows a host or a tool in its space from then on."""
     always = always and decision == "approve"
 
     def settle(tx: Tx) -> views.Approval:

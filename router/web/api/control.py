@@ -34,6 +34,7 @@ async def halt_everything(service: Served) -> None:
 
 @routes.post("/resume", status_code=204, dependencies=[Depends(operator_only)])
 async def resume_everything(service: Served) -> None:
+    """End a halt."""
     await service.store.write(halt.resume)
 
 

@@ -42,6 +42,7 @@ class Edit(Body):
 async def list_memories(
     service: Served, paging: Paged, space: Filter = None, kind: MemoryKind | None = None
 ) -> Page[Memory]:
+    """List the memories of your spaces."""
     where = ~schema.Memory.forgotten, *matching(schema.Memory, kind=kind, space=space)
     return await service.store.read(page, schema.Memory, _view, paging, *where)
 
@@ -58,6 +59,7 @@ async def add_memory(new: NewMemory, service: Served, person: Acting) -> Memory:
 
 @routes.get("/memories/{id}")
 async def get_memory(id: str, service: Served) -> Memory:
+    """Return a memory, with its space and source."""
     return await service.store.read(lambda tx: _view(tx, _kept(tx, id)))
 
 

@@ -16,6 +16,7 @@ routes = APIRouter(tags=["messages"])
 async def list_messages(
     service: Served, paging: Paged, thread: Filter = None, state: MessageState | None = None
 ) -> Page[views.Message]:
+    """List what the agent said, with the attached files."""
     where = matching(Message, state=state, thread=thread)
     return await service.store.read(page, Message, views.message, paging, *where)
 

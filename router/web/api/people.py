@@ -77,6 +77,8 @@ async def issue_token(name: PersonName, service: Served, new: NewToken | None = 
 
 @routes.post("/people/{name}/revoke", status_code=204)
 async def revoke_token(name: PersonName, service: Served) -> None:
+    """End a person's token. Their machines stay paired."""
+
     def revoke(tx: Tx) -> None:
         if (person := tx.get(Person, name)) is None:
             raise HTTPException(404, f"There is no person {name}")
@@ -87,6 +89,8 @@ async def revoke_token(name: PersonName, service: Served) -> None:
 
 @routes.get("/people")
 async def list_people(service: Served, paging: Paged) -> Page[PersonView]:
+    """List everyone who has been given a token."""
+
     def view(tx: Tx, row: Person) -> PersonView:
         return PersonView(name=row.name, spaces=row.spaces, revoked=row.token_hash is None)
 
@@ -103,11 +107,13 @@ async def put_secret(name: SecretName, new: NewSecret, service: Served) -> None:
 
 @routes.delete("/secrets/{name}", status_code=204)
 async def delete_secret(name: SecretName, service: Served) -> None:
+    """Stop giving a secret to commands. Its value is still masked."""
     if not await service.store.write(vault.retire, name):
         raise HTTPException(404, f"There is no secret {name}")
 
 
 @routes.get("/secrets")
 async def list_secrets(service: Served, paging: Paged) -> Page[SecretView]:
+    """List the secrets' names, spaces and hosts."""
     query = select(Secret).where(~Secret.retired)
     return await service.store.read(page_by_name, query, Secret.name, lambda _, row: views.of(SecretView, row), paging)

@@ -35,6 +35,7 @@ class Applied(BaseModel):
 async def list_sessions(
     service: Served, paging: Paged, thread: Filter = None, state: Annotated[list[SessionState] | None, Query()] = None
 ) -> Page[views.Session]:
+    """List sessions. `state` may be repeated."""
     where = [Session.space != THINKERS, *([Session.state.in_(state)] if state else [])]
     if thread is not None:
         where.append(Session.id.in_(select(Link.session_id).where(Link.thread_id.in_(Thread.named(thread)))))
@@ -43,11 +44,13 @@ async def list_sessions(
 
 @routes.get("/sessions/{id}")
 async def get_session(id: str, service: Served) -> views.Session:
+    """Return a session's state. `waiting_for` says what it needs from a person."""
     return await service.store.read(lambda tx: views.session(tx, found(tx, Session, id)))
 
 
 @routes.get("/sessions/{id}/steps")
 async def list_steps(id: str, service: Served, paging: Paged) -> Page[views.Step]:
+    """List a session's events, model replies and tool results."""
     return await service.store.read(
         lambda tx: page(tx, Step, views.step, paging, Step.owner_id == found(tx, Session, id).ref)
     )
@@ -76,7 +79,7 @@ async def stop_session(id: str, service: Served) -> views.Session:
 
 @routes.post("/sessions/{id}/resume")
 async def resume_session(id: str, service: Served) -> views.Session:
-    """Let a session that has spent its own budget spend it once more."""
+    """Give a session that has spent its budget the same amount again."""
 
     def resume(tx: Tx) -> views.Session:
         if not sessions.extend_budget(tx, session := found(tx, Session, id)):
@@ -88,7 +91,7 @@ async def resume_session(id: str, service: Served) -> views.Session:
 
 @routes.post("/sessions/{id}/diff")
 async def diff_session(id: str, service: Served, everything: bool = False) -> Diff:
-    """Return what the session changed since its changes were last applied, or with `everything`, in all."""
+    """Return what the session changed since its changes were last applied, or with `everything` since it began."""
     number = await service.store.write(_start_diff, id, everything)
     if number is None:
         return Diff(patch=None, workspace=None, state=None)

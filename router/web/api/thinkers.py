@@ -45,6 +45,8 @@ class LogEntry(BaseModel):
 
 @routes.get("/thinkers")
 async def list_thinkers(service: Served, paging: Paged) -> Page[ThinkerView]:
+    """List thinkers by name, with their states."""
+
     def load(tx: Tx) -> Page[Any]:
         found = [folder for name, folder in sorted(folders.load(tx).items()) if name > (paging.after or "")]
         return Page(items=[_view(tx, folder) for folder in found[: paging.limit]], more=len(found) > paging.limit)
@@ -54,6 +56,7 @@ async def list_thinkers(service: Served, paging: Paged) -> Page[ThinkerView]:
 
 @routes.get("/thinkers/{name}")
 async def get_thinker(name: str, service: Served) -> ThinkerView:
+    """Return a thinker's state."""
     return await service.store.read(lambda tx: _view(tx, _found(tx, name)))
 
 
@@ -64,6 +67,8 @@ async def thinker_log(
     paging: Paged,
     last: Annotated[int | None, Query(ge=1, le=1000, description="Only this many of the latest entries")] = None,
 ) -> Page[LogEntry]:
+    """List a thinker's log, or only its `last` entries."""
+
     def load(tx: Tx) -> Page[Any]:
         where = [ThinkerLog.thinker == _found(tx, name).name]
         if last:

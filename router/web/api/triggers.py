@@ -78,7 +78,7 @@ class Accepted(BaseModel):
 
 @routes.post("/triggers", status_code=202)
 async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
-    """Store a trigger. The answer comes only once it is committed."""
+    """Store a trigger, and only then answer 202 with `id` and `duplicate`."""
     caller = service.caller
     if caller.audience and (new.role != "member" or not caller.audience.sees(new.space)):
         raise HTTPException(403, f"{caller.name} may speak only as a member, and only in their own spaces")
@@ -95,12 +95,14 @@ async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
 async def list_triggers(
     service: Served, paging: Paged, thread: Filter = None, state: TriggerState | None = None, reason: Filter = None
 ) -> Page[views.Trigger]:
+    """List triggers, with what became of each."""
     where = matching(Trigger, state=state, reason=reason, thread=thread)
     return await service.store.read(page, Trigger, views.trigger, paging, *where)
 
 
 @routes.get("/triggers/{id}")
 async def get_trigger(id: str, service: Served) -> views.Trigger:
+    """Return a trigger, with its `state` and `reason`."""
     return await service.store.read(lambda tx: views.trigger(tx, found(tx, Trigger, id)))
 
 
