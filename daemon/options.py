@@ -33,16 +33,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--exit-with-stdin", action="store_true", help="exit when standard input is closed")
 
     add = parser.add_argument_group("personal machines").add_argument
-    add("--code", help="from `nightdesk machine add`")
-    add("--folder", action="append", default=[], type=_resolved, metavar="DIR", help="allow this, in a new policy")
-    add("--allow", action="append", default=[], metavar="COMMAND", help="allow this, in a new policy")
+    add("--code", help="the pairing code from `nightdesk machine add`")
+    add("--folder", action="append", default=[], type=_resolved, metavar="DIR", help="a new policy allows this folder")
+    add("--allow", action="append", default=[], metavar="COMMAND", help="a new policy allows this command")
     add("--questions", action="store_true", help="print what the running daemon is asking you, and exit")
     add("--approve", metavar="ID", help="answer yes to a question, and exit")
     add("--deny", metavar="ID", help="answer no to a question, and exit")
 
     add = parser.add_argument_group("sandbox").add_argument
     kind = os.environ.get("NIGHTDESK_SANDBOX__KIND") or "auto"
-    add("--sandbox", choices=["auto", *sandbox_kinds.KINDS], default=kind, help="host isolates nothing")
+    add("--sandbox", choices=["auto", *sandbox_kinds.KINDS], default=kind, help="the kind; host isolates nothing")
     add("--workspace", type=_resolved, metavar="DIR", help="give each session a copy of this folder")
     add(
         "--mount",
@@ -50,17 +50,17 @@ def parse(argv: list[str]) -> argparse.Namespace:
         default=[],
         type=os.path.abspath,
         metavar="DIR",
-        help="show read-only, with its bin/ on PATH",
+        help="let jobs read this folder, with its bin/ on PATH",
     )
-    add("--hide", action="append", default=[], type=_resolved, metavar="DIR", help="never copy or show")
+    add("--hide", action="append", default=[], type=_resolved, metavar="DIR", help="keep this folder out of sandboxes")
     network = os.environ.get("NIGHTDESK_SANDBOX__NETWORK") or "ask"
     reach = "what sandboxed jobs can reach. With ask, the default, the service decides"
     add("--network", type=_network, default=network, metavar="{ask,internet,none}", help=reach)
     add("--allow-host", action="append", default=[], metavar="HOST", help="jobs may reach only these hosts")
     add("--allow-private", action="append", default=[], metavar="ADDRESS", help="a private address that jobs may reach")
     add("--image", help="the Docker sandbox's image")
-    add("--memory-mb", type=int, default=Container.memory_mb, metavar="N", help="for each sandbox")
-    add("--cpus", type=float, default=Container.cpus, metavar="N", help="for each Docker sandbox")
+    add("--memory-mb", type=int, default=Container.memory_mb, metavar="N", help="each sandbox's memory")
+    add("--cpus", type=float, default=Container.cpus, metavar="N", help="each Docker sandbox's processors")
     add("--processes", type=int, default=Container.processes, metavar="N", help="for each sandbox; threads count")
     add("--disk-mb", type=int, default=Container.disk_mb, metavar="N", help="what each session may add to its copy")
     remembered = parser.parse_args(argv).data / _REMEMBERED

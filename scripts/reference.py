@@ -172,7 +172,7 @@ def spelled_out(path: str, operation: dict[str, Any]) -> str:
 
 
 def route_text(operation: dict[str, Any], schemas: dict[str, Any]) -> str:
-    text = one_line(operation.get("description")) or f"{operation['summary'].capitalize()}."
+    text = one_line(operation["description"])  # every route needs a docstring
     query = [each["name"] for each in operation.get("parameters", []) if each["in"] == "query"]
     if query := [name for name in query if name not in ("after", "limit")]:
         text += f" Query: {code_list(query)}."

@@ -20,7 +20,7 @@ class Propose(WorkerTool):
 
     @classmethod
     def is_offered(cls, settings: Settings) -> bool:
-        return settings.worker.propose
+        return settings.worker.propose  # off by default, since a tool costs tokens in every call
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         if not settings.worker.propose or session.space != spaces.TEAM:

@@ -1,4 +1,7 @@
-"""Moves thinkers on whenever something they wait for may have happened."""
+"""Moves thinkers on whenever something they wait for may have happened.
+
+A thinker needs no lease: any router moves its cursor and creates its next job in one transaction.
+"""
 
 import asyncio
 

@@ -40,6 +40,7 @@ async def make_link(request: Request, service: Served, person: Acting) -> Link:
 
 @api_routes.post("/signout", status_code=204)
 async def sign_out(request: Request, response: Response, service: Served) -> None:
+    """End this browser's sign-in to the dashboard."""
     await service.store.write(sign_in.end, request.cookies.get(sign_in.cookie_name(request), ""))
     response.delete_cookie(sign_in.cookie_name(request))
 

@@ -1,4 +1,7 @@
-"""What happens after a model call fails: wait and retry, pause, or give up. This is the one retry layer."""
+"""What happens after a model call fails: wait and retry, pause, or give up. This is the one retry layer.
+
+A call is not retried in place. Its owner parks until a set time, so the wait holds no slot and survives a restart.
+"""
 
 import logging
 from collections.abc import Iterable
