@@ -40,6 +40,7 @@ def test_children_start_from_their_parents_changes_and_their_results_merge_back(
     assert len(requests_of(model, "router")) == 2
 
 
+@pytest.mark.long
 def test_depth_and_number_are_bounded_and_stopping_a_parent_stops_all_below_it(desk, model):
     model.script = team(
         lambda r: "Waiting." if r.step else [call("start", command="sleep 600"), *[call("fork", brief="deeper")] * 4]

@@ -114,6 +114,7 @@ def test_after_a_session_is_reopened_only_what_is_new_is_applied(desk, model, th
     assert "+three\n+four\n" in desk.run("apply", session, "--all", "--dry-run").stdout
 
 
+@pytest.mark.long
 def test_a_file_that_would_lose_uncommitted_lines_is_left_out_and_named(new_service, copy):
     commit_all(copy)
     (copy / "notes.txt").write_text("one\nmine\n")

@@ -18,7 +18,7 @@ from tests.support import launch
 COMMANDS = ["git status", "cat *", "echo *", "cp *", "sleep *"]
 
 
-@pytest.fixture(params=["bubblewrap", "host"])
+@pytest.fixture(params=["bubblewrap", pytest.param("host", marks=pytest.mark.long)])
 def kind(request):
     return request.param
 

@@ -166,6 +166,7 @@ def left_out(idle, session="s1"):
     return sorted(line.partition(": ")[0].removeprefix("Left out ") for line in said.splitlines())
 
 
+@pytest.mark.long
 def test_uncommitted_changes_outlast_what_git_does_to_their_commit(idle, original):
     original(TWO_BRANCHES)
     for session, (command, kept, named) in enumerate(
@@ -205,6 +206,7 @@ def test_skipping_the_hook_does_not_skip_the_check_of_a_push_over_http(idle, ori
         assert forge.branches() == ["main", "topic"]
 
 
+@pytest.mark.long
 def test_a_filtered_file_comes_back_readable_or_is_named_as_left_out(idle, original):
     topic = "git switch -qc topic; git rm -q file; git commit -qm gone; git switch -q trunk"
     source = original(f"{CRYPT} {topic}; echo two >> file; git commit -qam second; echo mine >> file")

@@ -86,6 +86,7 @@ def test_an_empty_workspace_gives_the_files_made_and_diffs_chain(machine):
         assert "not a known state" in machine.fails(Diff(unknown))
 
 
+@pytest.mark.long
 @only_sandboxed
 @pytest.mark.parametrize(
     ("setup", "folder", "file", "branch"),

@@ -123,6 +123,7 @@ def test_always_can_be_typed_in_a_mail():
     assert parsing.trigger(raw, None).text == "/approve a3 always"
 
 
+@pytest.mark.long
 def test_doctor_says_what_waits_and_only_suggests_the_tools_that_claim_to_read(tmp_path):
     port, script = free_port(), SUPPORT / "mcp_server.py"
     web = {"description": "d", "url": f"http://127.0.0.1:{port}/mcp", "token": MCP_TOKEN, "allow": ["count"]}

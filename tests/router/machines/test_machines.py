@@ -137,6 +137,7 @@ def test_only_its_owners_own_private_request_reaches_a_personal_machine(desk, mo
         assert desk.reaches(desk.session_of(laptop.say("true")), "done")["machine"] == "local"
 
 
+@pytest.mark.long
 def test_revoking_ends_its_sessions_and_jobs_and_a_new_code_brings_it_back(desk, model, laptop):
     (laptop.project / "tick.sh").write_text("while sleep 0.05; do echo >> ticks; done\n")
     line = laptop.invite("--allow", "sh tick.sh")
@@ -307,6 +308,7 @@ def test_a_job_outlives_a_cut_link_and_a_closed_lid_and_reports_once(new_service
         assert (len(desk.texts()), (laptop.project / "runs").read_text()) == (2, "run\n")
 
 
+@pytest.mark.long
 def test_a_machine_that_trusts_the_server_takes_its_owners_approval_from_chat(desk, model, laptop):
     laptop.data.mkdir()
     (laptop.data / "policy.toml").write_text(f"folders = [{json.dumps(str(laptop.project))}]\ntrust_server = true\n")

@@ -59,6 +59,7 @@ def test_a_task_that_the_workers_model_always_fails_on_fails_visibly(desk, model
     assert sum("poison" in request.text for request in requests_of(model, "worker")) == 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("status", "wait"), [(400, None), (500, None), (502, 1)])
 def test_one_trigger_that_the_provider_fails_on_fails_alone(desk, model, status, wait):
     gate = Gate()
@@ -97,6 +98,7 @@ def test_junk_calls_become_errors_in_a_history_that_stays_valid(desk, model):
     assert [made.arguments for made in requests[1].calls[:3]] == [{}] * 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("answer", "calls", "cause"),
     [(JUNK, 5, "can't use"), (Reply(""), 5, "can't use"), (call("stop", job="j0"), 60, "limit of 60 steps")],

@@ -169,6 +169,7 @@ def test_one_guest_is_found_in_a_crowd_without_asking_about_everyone(desk, slack
     assert slack.calls.count("users.info") - asked <= 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("guest", "fault"), [(True, None), (False, 500)])
 def test_a_list_of_accounts_is_read_to_its_end_through_rate_limits_and_faults(desk, slack, guest, fault):
     crowd = [slack.add_user(f"UMANY{guest}{n}", "member", is_restricted=guest and n == 399) for n in range(400)]

@@ -180,6 +180,7 @@ def test_what_an_inline_bot_wrote_for_a_member_approves_nothing(telegram, group)
     assert "type it yourself" in sent(telegram, group)[0]["text"]
 
 
+@pytest.mark.long
 def test_an_album_is_one_request_and_files_travel_both_ways(desk, model, telegram, group):
     join = call("bash", command="cat ~/attachments/*/* > all.txt; touch empty.txt")
     model.script = team(play(join, done("Joined.", files=["all.txt", "empty.txt"])))
