@@ -195,7 +195,7 @@ def test_an_engine_on_another_kernel_is_refused(docker_engine, monkeypatch):
 def test_the_sdk_is_not_loaded_without_an_engine_nor_needed(tmp_path, installed):
     if not installed:
         (tmp_path / "socket").touch()
-    program = "import sys; from nightdesk.daemon import sandbox; "
+    program = "import sys; from nightdesk.daemon.sandboxes import sandbox_kinds as sandbox; "
     program += "" if installed else "sys.modules['docker'] = None; "
     program += "print(sandbox.problem('docker'), sys.modules.get('docker'))"
     environment = os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/socket"}
