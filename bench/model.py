@@ -35,14 +35,12 @@ class ScriptedModel:
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._server = Server(self._respond)
-        self.url = f"http://127.0.0.1:{self._server.server_address[1]}/v1"
-        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        self._server = Server(self._respond).__enter__()
+        self.url = f"{self._server.url}/v1"
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+        self._server.__exit__()
         if self._raised:
             raise self._raised[0]
 

@@ -3,13 +3,14 @@
 import json
 import socket
 import socketserver
+import threading
 import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, Self
 
 from nightdesk.bench.exchange import Answer, Call, Failure, Json, Reply, Request
 from nightdesk.bench.strict import count_tokens, prompt_tokens
@@ -71,7 +72,10 @@ def _tool_call(made: Call) -> Json:
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Gives each connection a thread, so that a script may block. Closing waits for none of them."""
+    """Serves `respond` on a free loopback port for the length of a `with` block.
+
+    Each connection has a thread, so that a script may block. Closing waits for none of them.
+    """
 
     daemon_threads = True
     request_queue_size = 1024
@@ -80,9 +84,15 @@ class Server(socketserver.ThreadingTCPServer):
         self.respond, self.path = respond, path
         self.connections: set[socket.socket] = set()
         super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
 
-    def server_close(self) -> None:
-        super().server_close()
+    def __enter__(self) -> Self:
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+        self.server_close()
         for connection in self.connections.copy():
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)

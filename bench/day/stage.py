@@ -1,14 +1,11 @@
 """A real service whose clocks are scaled, the posting of lines on time, and a chat that receives its messages."""
 
 import json
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
 
 import httpx
 
@@ -16,6 +13,7 @@ from nightdesk.bench import service
 from nightdesk.bench.day.provider import sleep_until
 from nightdesk.bench.exchange import Json
 from nightdesk.bench.service import Service, Settings
+from nightdesk.bench.wire import Response, Server
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings import main as defaults
 
@@ -88,19 +86,10 @@ def chat() -> Iterator[tuple[str, dict[str, Json]]]:
     """Yield a reply webhook's address, and the messages that it gets, by id, each with when it was `received`."""
     messages: dict[str, Json] = {}
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self) -> None:
-            message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            messages.setdefault(message["id"], message | {"received": time.monotonic()})
-            self.send_response(204)
-            self.end_headers()
+    def receive(authorization: str, raw: bytes) -> Response:
+        message = json.loads(raw)
+        messages.setdefault(message["id"], message | {"received": time.monotonic()})
+        return Response(200, {})
 
-        def log_message(self, format: str, *args: Any) -> None:
-            """Nothing is printed."""
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/", messages
-        finally:
-            server.shutdown()
+    with Server(receive, "/") as server:
+        yield f"{server.url}/", messages

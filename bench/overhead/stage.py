@@ -3,7 +3,6 @@
 import itertools
 import json
 import queue
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -92,12 +91,7 @@ class Stage:
 def opened() -> Iterator[Stage]:
     stage = Stage()
     with ScriptedModel(stage.script, context_tokens=10**6, keep=False) as model, Server(stage.receive, "/") as answers:
-        threading.Thread(target=answers.serve_forever, daemon=True).start()
-        webhook = f"http://127.0.0.1:{answers.server_address[1]}/"
         # A day's tokens are used in minutes here. The budgets are still counted and checked.
         caps = {f"budget__{cap}_tokens": 10**12 for cap in ("daily", "person_daily")}
-        stage.settings = {**service.on_model(model.url), **caps, "outbox__webhook_url": webhook}
-        try:
-            yield stage
-        finally:
-            answers.shutdown()
+        stage.settings = {**service.on_model(model.url), **caps, "outbox__webhook_url": f"{answers.url}/"}
+        yield stage
