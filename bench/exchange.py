@@ -45,7 +45,7 @@ class Failure:
     retry_after: float | str | None = None
 
 
-def json_object(text: str) -> Json | None:
+def json_object(text: str | bytes) -> Json | None:
     try:
         value = json.loads(text)
     except ValueError:

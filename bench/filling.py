@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -60,7 +61,7 @@ def add_work(tx: Tx, sessions: int, triggers: int, chance: random.Random, parked
 
     The last sessions are parked, by turns for an answer and for a review.
     """
-    start, rows = time.time() - _DAYS * 86400, dict[type, list[dict[str, Any]]]()
+    start, rows = time.time() - _DAYS * 86400, defaultdict[type, list[dict[str, Any]]](list)
     for number in range(1, sessions + 1):
         at, live = start + _DAYS * 86400 * number / sessions - 600, number > max(1, sessions - parked)
         here = {"space": "team", "created_at": at}
@@ -72,20 +73,18 @@ def add_work(tx: Tx, sessions: int, triggers: int, chance: random.Random, parked
         }
         session |= {"state": "waiting" if live else "failed" if number % 25 == 0 else "done"}
         session |= {"result": None if live else words(chance, 40), "ended_at": None if live else at + 300}
-        rows.setdefault(Session, []).append(here | session)
-        owner = {"id": Session.ref_of(number), "queue": "worker", "space": "team"}
-        rows.setdefault(Owner, []).append(owner)
+        rows[Session].append(here | session)
+        rows[Owner].append({"id": Session.ref_of(number), "queue": "worker", "space": "team"})
         thread = {"id": number, "space": "team", "source": "api", "name": f"thread-{number}", "session_id": number}
-        rows.setdefault(Thread, []).append(thread)
-        rows.setdefault(Link, []).append({"session_id": number, "thread_id": number, "asked": True})
+        rows[Thread].append(thread)
+        rows[Link].append({"session_id": number, "thread_id": number, "asked": True})
         here |= {"thread_id": number, "session_id": number}
         for index in range(triggers // sessions):
             state, reason = chance.choice(_FATES) if index else ("dispatched", None)
             trigger = {"source": "api", "kind": "message", "sender": session["requester"], "role": "member"}
             trigger |= {"text": words(chance, 15), "addressed": not index, "state": state, "reason": reason}
-            rows.setdefault(Trigger, []).append(here | trigger | ({"session_id": None} if reason else {}))
-        answer = {"text": words(chance, 40), "triggers": [], "files": [], "state": "sent"}
-        rows.setdefault(Message, []).append(here | answer)
+            rows[Trigger].append(here | trigger | ({"session_id": None} if reason else {}))
+        rows[Message].append(here | {"text": words(chance, 40), "triggers": [], "files": [], "state": "sent"})
     for table, values in rows.items():
         tx.execute(insert(table).execution_options(render_nulls=True), values)
 

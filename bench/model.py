@@ -1,10 +1,9 @@
 """An OpenAI-compatible model server that answers from a script and is as strict as real providers."""
 
-import json
 import threading
 from typing import Self
 
-from nightdesk.bench.exchange import Answer, Call, Failure, Reply, Request, Script, call
+from nightdesk.bench.exchange import Answer, Call, Failure, Reply, Request, Script, call, json_object
 from nightdesk.bench.strict import find_fault, prompt_tokens
 from nightdesk.bench.wire import Response, Server, error, render
 
@@ -45,11 +44,7 @@ class ScriptedModel:
             raise self._raised[0]
 
     def _respond(self, authorization: str, raw: bytes) -> Response:
-        try:
-            body = json.loads(raw)
-        except ValueError:
-            body = None
-        if not isinstance(body, dict):
+        if (body := json_object(raw)) is None:
             return self._reject("The request body is not a JSON object.")
         with self._lock:
             request = Request(body)

@@ -59,11 +59,14 @@ class Figure:
         return f"{middle} {self.unit}".strip() + ("" if least == most else f" ({least}-{most})")
 
 
+Row = list[str | Figure]
+
+
 @dataclass(frozen=True)
 class Table:
     title: str
     columns: list[str]
-    rows: list[list[str | Figure]]
+    rows: list[Row]
     note: str = ""
 
 
@@ -72,17 +75,10 @@ def verdict(found: Figure, target: float, *, at_least: bool = False) -> str:
     return f"{'≥' if at_least else '≤'} {target:g}: {'met' if met else 'MISSED'}"
 
 
-def compared(
-    measure: str, base: Figure, other: Figure, target: float | None, *, at_least: bool = False
-) -> list[str | Figure]:
+def compared(measure: str, base: Figure, other: Figure, target: float | None, *, at_least: bool = False) -> Row:
     """Return a table's row: the measure, both figures, their ratio, and the verdict on the target."""
-    return [
-        measure,
-        base,
-        other,
-        ratio := other.over(base),
-        verdict(ratio, target, at_least=at_least) if target else "",
-    ]
+    ratio = other.over(base)
+    return [measure, base, other, ratio, verdict(ratio, target, at_least=at_least) if target else ""]
 
 
 def percentile(values: Sequence[float], share: float) -> float:

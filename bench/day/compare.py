@@ -7,7 +7,7 @@ from functools import partial
 from nightdesk.bench.day.arms import ARMS, SPEED, Played, play
 from nightdesk.bench.day.provider import TIERS, Charge, ideal
 from nightdesk.bench.day.workload import QUICK, Kind
-from nightdesk.bench.results import Figure, Run, Table, percentile, verdict
+from nightdesk.bench.results import Figure, Row, Run, Table, percentile, verdict
 
 TARGET = 1.05
 _WAITS: dict[str, Sequence[Kind]] = {"Completion": ("task",), "First response": QUICK}
@@ -34,7 +34,7 @@ def measure(run: Run, arms: Sequence[str] = tuple(ARMS)) -> list[Table]:
 
 
 def _by_arm(title: str, days: Days, measures: dict[str, Measure], unit: str = "", note: str = "") -> Table:
-    rows: list[list[str | Figure]] = [
+    rows: list[Row] = [
         [name, *(Figure(list(map(of, played)), unit) for played in days.values())] for name, of in measures.items()
     ]
     return Table(title, ["Measure", *days], rows, note)
@@ -65,7 +65,7 @@ def _target(days: list[Played]) -> Table:
         "p95 of each task's completion over its own ideal": [_over_ideal(tasks, 0.95, day) for day in days],
         "p95 of completion over p95 of the ideal": [_wait(tasks, 0.95, day) / _ideal(tasks, 0.95, day) for day in days],
     }
-    rows: list[list[str | Figure]] = [[name, Figure(v), verdict(Figure(v), TARGET)] for name, v in ratios.items()]
+    rows: list[Row] = [[name, Figure(v), verdict(Figure(v), TARGET)] for name, v in ratios.items()]
     return Table(f"Nightdesk at {SPEED} times real speed", ["Measure", "Ratio", "Target"], rows)
 
 
@@ -103,7 +103,7 @@ _COMPARED: dict[str, Measure] = {
 
 
 def _over_nightdesk(others: Days, ours: list[Played]) -> Table:
-    rows: list[list[str | Figure]] = [
+    rows: list[Row] = [
         [name, *(Figure(list(map(of, played))).over(Figure(list(map(of, ours)))) for played in others.values())]
         for name, of in _COMPARED.items()
     ]
@@ -111,7 +111,7 @@ def _over_nightdesk(others: Days, ours: list[Played]) -> Table:
 
 
 def _by_role(days: Days) -> Table:
-    rows: list[list[str | Figure]] = [
+    rows: list[Row] = [
         [arm, role, *(Figure([_total(of, [role], day) for day in played]) for of in _USAGE.values())]
         for arm, played in days.items()
         for role in _ROLES

@@ -9,7 +9,7 @@ from nightdesk.bench.day import stage, workload
 from nightdesk.bench.day.workload import Line
 from nightdesk.bench.exchange import Answer, Json, Request, call
 from nightdesk.bench.model import ScriptedModel
-from nightdesk.bench.results import Figure, Run, Table
+from nightdesk.bench.results import Figure, Row, Run, Table
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings import endpoints, roles
 from nightdesk.shared.settings.main import Models
@@ -39,7 +39,7 @@ def measure(run: Run, router: Json) -> list[Table]:
     return [Table(f"{router['name']} as the Router", columns, [*rows, _row("all", repeats)], note)]
 
 
-def _row(name: str, repeats: list[list[tuple[str, str]]]) -> list[str | Figure]:
+def _row(name: str, repeats: list[list[tuple[str, str]]]) -> Row:
     wrong = Counter(made for day in repeats for right, made in day if made != right)
     shares = [100 * sum(made == right for right, made in day) / len(day) for day in repeats]
     instead = ", ".join(f"{made}: {count}" for made, count in wrong.most_common())

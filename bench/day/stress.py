@@ -7,7 +7,7 @@ from nightdesk.bench import service
 from nightdesk.bench.day import scripts, stage, workload
 from nightdesk.bench.day.provider import Charge, Provider, sleep_until
 from nightdesk.bench.model import ScriptedModel
-from nightdesk.bench.results import Figure, Run, Table, percentile
+from nightdesk.bench.results import Figure, Row, Run, Table, percentile
 
 # Triggers a minute: the speed of time, and simulated seconds. Sped up, a high rate would measure only the processor.
 RATES = {1: (10, 180), 40: (10, 90), 400: (1, 12), 4000: (1, 24)}
@@ -17,7 +17,7 @@ _UNITS = {"Per request": "s", "Per decision": "s", "Wait p95": "s"}
 def measure(run: Run) -> list[Table]:
     repeats = run.repeated(lambda seed: [_flood(run, rate, seed) for rate in RATES])
     columns = list(repeats[0][0])
-    rows: list[list[str | Figure]] = [
+    rows: list[Row] = [
         [f"{rate:,}", *(Figure([repeat[n][name] for repeat in repeats], _UNITS.get(name, "")) for name in columns)]
         for n, rate in enumerate(RATES)
     ]

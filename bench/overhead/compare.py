@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nightdesk.bench.overhead import stage
 from nightdesk.bench.overhead.arms import PARKED, STEPS_EACH, Arms
 from nightdesk.bench.overhead.measures import CLIENTS, TASKS, Subject
-from nightdesk.bench.results import Figure, Run, Table, compared, verdict
+from nightdesk.bench.results import Figure, Row, Run, Table, compared, verdict
 from nightdesk.shared.base.imports import load_litellm
 
 _IDLE_SECONDS = 15  # the longest of a service's timers
@@ -104,15 +104,13 @@ def _idle(run: Run, played: stage.Stage, subjects: Mapping[str, Subject]) -> Tab
         time.sleep(seconds)
         for name, subject in subjects.items():
             shares[name].values.append(100 * (subject.cpu_seconds() - before[name]) / seconds)
-    rows: list[list[str | Figure]] = [
-        [f"{name}: of one core", share, verdict(share, 1)] for name, share in shares.items()
-    ]
+    rows: list[Row] = [[f"{name}: of one core", share, verdict(share, 1)] for name, share in shares.items()]
     rows.append(["Model calls", made := Figure([played.calls - calls]), verdict(made, 0)])
     return Table("Idle", ["", "Found", "Target"], rows)
 
 
 def _tokens(played: stage.Stage) -> Table:
-    rows: list[list[str | Figure]] = []
+    rows: list[Row] = []
     for role, target in _FIRST_TOKENS.items():
         request = played.first[role]
         text = request.text + json.dumps(request.body["tools"], separators=(",", ":"))
