@@ -67,6 +67,12 @@ def read_untrusted(path: Path, limit: int) -> bytes | None:
         os.close(descriptor)
 
 
+def share_with_jobs(path: Path) -> None:
+    """Under a root daemon, give a file to the owner of its folder, since a container's user is never root."""
+    if os.geteuid() == 0:
+        os.chown(path, path.parent.stat().st_uid, -1)
+
+
 def discard(*paths: Path) -> None:
     for path in paths:
         with contextlib.suppress(OSError):

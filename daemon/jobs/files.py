@@ -33,6 +33,12 @@ def utf8(value: str, what: str) -> bytes:
         raise OperationError(f"The {what} contains a lone surrogate, which is not valid Unicode.") from None
 
 
+def library_call(inside: Folders, function: str, *arguments: object) -> bytes:
+    """Return a script that calls one function of the shell library."""
+    library = shlex.quote(str(inside.control / "operations.sh"))
+    return f". {library}\n{function} {shlex.join(map(str, arguments))}\n".encode(errors="surrogateescape")
+
+
 async def output(session: Session, job: frames.Id, operation: frames.Output) -> frames.Result:
     control = session.folders.control
     if not frames.Id.PATTERN.fullmatch(operation.job) or not (control / f"{operation.job}.sh").exists():
@@ -110,10 +116,11 @@ class Files:
 
     async def writing_script(self, operation: frames.Write | frames.Edit | frames.Restore) -> bytes:
         """Return the script that makes the change. It runs as the job, and so at most once; nothing changes yet."""
+        staged = self.inside.control / f"{self.job}.new"
         if isinstance(operation, frames.Restore):
-            self.session.put(f"{self.job}.new", base64.b64decode(operation.patch))
+            self.session.put(staged.name, base64.b64decode(operation.patch))
             base = self.inside.base if Project.of(self.session.root).setup else ""
-            return self._script("restore", self.inside.control / f"{self.job}.new", base)
+            return library_call(self.inside, "restore", staged, base)
         _check(operation.path)
         expected = note = ""
         if isinstance(operation, frames.Edit):
@@ -125,8 +132,8 @@ class Files:
             content = base64.b64decode(operation.content)
         else:
             content, note = await self._in_existing_form(operation)
-        self.session.put(f"{self.job}.new", content)
-        return self._script("copy_in", self.inside.control / f"{self.job}.new", operation.path, expected, note)
+        self.session.put(staged.name, content)
+        return library_call(self.inside, "copy_in", staged, operation.path, expected, note)
 
     async def _in_existing_form(self, write: frames.Write) -> tuple[bytes, str]:
         """Return the content in the existing file's encoding and line endings, and a note if that changed it."""
@@ -144,7 +151,8 @@ class Files:
         """Runs a step that is safe to repeat. Returns what it printed, and the file that it made."""
         name, folders = f"{self.job}.{secrets.token_hex(4)}", self.session.folders
         try:
-            self.session.stage(name, self._script(function, self.inside.spool / f"{name}.data", *arguments))
+            script = library_call(self.inside, function, self.inside.spool / f"{name}.data", *arguments)
+            self.session.stage(name, script)
             process = await self.session.spawn(name, time.time() + seconds)
             result = await self.session.wait(process, asyncio.Event(), parsed=True)
             data = read_untrusted(folders.spool / f"{name}.data", limit)
@@ -156,10 +164,6 @@ class Files:
         if result.exit_code != 0 or data is None:
             raise OperationError(result.output.strip() or "The sandbox was lost meanwhile. Try again.")
         return result.output, data
-
-    def _script(self, function: str, *arguments: object) -> bytes:
-        library = shlex.quote(str(self.inside.control / "operations.sh"))
-        return f". {library}\n{function} {shlex.join(map(str, arguments))}\n".encode(errors="surrogateescape")
 
 
 def _check(path: str) -> None:

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import json
-import shlex
 import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from nightdesk.daemon.isolation import Folders
+from nightdesk.daemon.jobs.files import library_call
 from nightdesk.daemon.jobs.session import Session
 from nightdesk.daemon.protocol.frames import Id, Result
 from nightdesk.daemon.system import in_thread, write_durably
@@ -44,7 +44,8 @@ async def run_once(session: Session, inside: Folders, stop: asyncio.Event, prelu
             process = await session.adopt(PROCESS, progress.deadline)
         else:
             progress = Progress(time.time() + TIME_LIMIT_SECONDS)
-            session.stage(PROCESS, prelude + _script(session, inside, command))
+            script = library_call(inside, "set_up", inside.spool / "made-by-setup", session.excludes(), command)
+            session.stage(PROCESS, prelude + script)
             await _save(record, progress)
             process = await session.spawn(PROCESS, progress.deadline)
         progress.report = _report(await session.wait(process, stop))
@@ -74,12 +75,6 @@ def _progress(session: Session) -> Progress | None:
 
 async def _save(record: Path, progress: Progress) -> None:
     await in_thread(lambda: write_durably(record, json.dumps(asdict(progress))))
-
-
-def _script(session: Session, inside: Folders, command: str) -> bytes:
-    arguments = shlex.join([str(inside.spool / "made-by-setup"), session.excludes(), command])
-    library = shlex.quote(str(inside.control / "operations.sh"))
-    return f". {library}\nset_up {arguments}\n".encode(errors="surrogateescape")
 
 
 def _report(result: Result) -> str:

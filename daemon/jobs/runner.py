@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -60,8 +60,8 @@ class Jobs:
         upgrade.run(sessions, journal)
         remove_tree(checkout_setup.rehearsals(sessions))  # which ends their sandboxes
         if not isinstance(sandbox, str):
-            for record in sessions.glob("*/sandbox.json"):
-                self._background(self._session(frames.Id(record.parent.name)).take_over(sandbox))
+            for session in self._with_a_sandbox():
+                self._background(session.take_over(sandbox))
         collect_orphans(sandbox, sessions)
         for start in journal.unfinished():
             job = self._admit(start.job, start.session)
@@ -92,10 +92,9 @@ class Jobs:
 
     def at_work(self) -> dict[frames.Id, list[frames.Id]]:
         """Return the sessions that have a sandbox or an unfinished job, each with the jobs that may have processes."""
-        names = [frames.Id(record.parent.name) for record in self._folder.glob("*/sandbox.json")]
-        found = {name: self._session(name).commands() for name in names}
+        found = {session.id: session.commands() for session in self._with_a_sandbox()}
         for job in self._active.values():
-            if job.id not in (listed := found.setdefault(frames.Id(job.session.root.name), [])):
+            if job.id not in (listed := found.setdefault(job.session.id, [])):
                 listed.append(job.id)
         return found
 
@@ -114,11 +113,11 @@ class Jobs:
         """Stops every job and ends every sandbox."""
         active = list(self._active.values())
         for job in active:
-            self.stop(frames.Stop(job.id, frames.Id(job.session.root.name)))
+            self.stop(frames.Stop(job.id, job.session.id))
         for job in active:
             await job.ended.wait()
-        for record in self._folder.glob("*/sandbox.json"):
-            await self._session(frames.Id(record.parent.name)).release()
+        for session in self._with_a_sandbox():
+            await session.release()
 
     async def _perform(self, job: Job, frame: frames.Run) -> frames.Result | None:
         async with job.session.turn:
@@ -240,7 +239,7 @@ class Jobs:
         for other in running:
             await other.ended.wait()
         await session.release()
-        self.bridges.close(frames.Id(session.root.name))
+        self.bridges.close(session.id)
 
     async def _end_leftovers(self, frame: frames.Stop) -> None:
         await self._session(frame.session).end_leftovers(frame.job)
@@ -253,7 +252,7 @@ class Jobs:
             result = frames.Result(job.id, "exited", 1, output=str(error)[: frames.MAX_OUTPUT_CHARS])
         except Exception as error:
             if not isinstance(error, RefusedError | OSError):
-                log.exception("Job %s of session %s failed", job.id, job.session.root.name)
+                log.exception("Job %s of session %s failed", job.id, job.session.id)
             cause = str(error).encode(errors="replace").decode()[: frames.MAX_OUTPUT_CHARS]
             result = frames.Result(job.id, "unknown", output=cause)
             if not job.spawned:
@@ -275,7 +274,7 @@ class Jobs:
             await job.session.end_leftovers(job.id)
         del self._active[job.id]
         if job.session.dormant and all(other.session is not job.session for other in self._active.values()):
-            self._sessions.pop(job.session.root.name, None)
+            self._sessions.pop(job.session.id, None)
         job.ended.set()
         self.on_result(job.id)
 
@@ -297,6 +296,9 @@ class Jobs:
         if name not in self._sessions:
             self._sessions[name] = Session(self._folder / name, self._machine)
         return self._sessions[name]
+
+    def _with_a_sandbox(self) -> Iterator[Session]:
+        return (self._session(frames.Id(record.parent.name)) for record in self._folder.glob("*/sandbox.json"))
 
     def _background(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)

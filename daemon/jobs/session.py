@@ -19,7 +19,7 @@ from nightdesk.daemon.network.indexes import Indexes
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS, Id, JobState, Result
 from nightdesk.daemon.sandboxes.limits.limiter import Guard
 from nightdesk.daemon.sandboxes.limits.watch import Watch
-from nightdesk.daemon.system import discard, in_thread, read_untrusted, script
+from nightdesk.daemon.system import discard, in_thread, read_untrusted, script, share_with_jobs
 from nightdesk.daemon.workspace import working_copy
 
 STATES: dict[bytes, JobState] = {b"exited": "exited", b"stopped": "stopped", b"timed_out": "timed_out"}
@@ -53,7 +53,7 @@ class Machine:
 
 class Session:
     def __init__(self, root: Path, machine: Machine) -> None:
-        self.root, self.machine = root, machine
+        self.id, self.root, self.machine = Id(root.name), root, machine
         self.folders = Folders.under(root)
         self.turn = asyncio.Lock()  # fair, so jobs start in the order sent
         self.secrets: secret_logs.Secrets = set()  # those given since the daemon started
@@ -68,9 +68,9 @@ class Session:
 
     @property
     def access(self) -> SessionAccess:
-        return self.machine.network_access.of(self.root.name)
+        return self.machine.network_access.of(self.id)
 
-    async def open(self, sandbox: Sandbox, *, public: bool) -> Supervisor:
+    async def open(self, sandbox: Sandbox, *, public: bool) -> None:
         """Makes the workspace and the sandbox, unless they are there."""
         exposure = self.machine.exposure
         if self._supervisor and self._supervisor.kind != sandbox.kind:
@@ -81,7 +81,7 @@ class Session:
                 library.with_suffix(".new").replace(library)
             await self._supervisor.limit(sandbox, exposure.container, self.machine.watch)
             await self._supervisor.serve_network(sandbox, self.machine.network_access, public=public)
-            return self._supervisor
+            return
         if self._guard and not self._guard.told:
             async with self._guard.ending:
                 self._untold = self._guard.note()
@@ -95,7 +95,6 @@ class Session:
         self._supervisor = await Supervisor.start(self.root, sandbox, public=public)
         await self._supervisor.limit(sandbox, exposure.container, self.machine.watch, new=True)
         await self._supervisor.serve_network(sandbox, self.machine.network_access)
-        return self._supervisor
 
     async def take_over(self, sandbox: Sandbox) -> None:
         """Restart the proxy and the limits of a sandbox that an earlier daemon started."""
@@ -136,7 +135,7 @@ class Session:
         if self._supervisor:
             await self._supervisor.quit()
             self._supervisor = None
-        self.machine.network_access.close(self.root.name)
+        self.machine.network_access.close(self.id)
         await self.mask_logs()
 
     def commands(self) -> list[Id]:
@@ -158,7 +157,7 @@ class Session:
         self.put(f"{name}.sh", body)
         discard(self._fifo(name))
         os.mkfifo(self._fifo(name), 0o600)
-        self._share(self._fifo(name))
+        share_with_jobs(self._fifo(name))
 
     def put(self, name: str, content: bytes) -> None:
         """Makes a file that jobs can read. On a full disk, no part of it stays."""
@@ -167,7 +166,7 @@ class Session:
         except OSError:
             discard(self.folders.control / name)
             raise
-        self._share(self.folders.control / name)
+        share_with_jobs(self.folders.control / name)
 
     def excludes(self) -> str:
         """Return the patterns of new files that a diff leaves out."""
@@ -218,10 +217,6 @@ class Session:
         killer = status - 128 if 128 < status < 128 + signal.NSIG else None
         result = Result(job, state, status if state == "exited" else None, killer)
         return await _with_output(result, await Log.read_to_exit(self.folders.spool, job))
-
-    def _share(self, path: Path) -> None:
-        if os.geteuid() == 0:  # a container's user is never root
-            os.chown(path, path.parent.stat().st_uid, -1)
 
     def _fifo(self, name: str) -> Path:
         return self.folders.control / f"{name}.alive"

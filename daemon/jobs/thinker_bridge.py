@@ -15,7 +15,7 @@ from pathlib import Path
 
 from nightdesk.daemon.isolation import Folders
 from nightdesk.daemon.protocol.frames import MAX_CALL_BYTES, Call, Id, Return
-from nightdesk.daemon.system import discard, read_untrusted
+from nightdesk.daemon.system import discard, read_untrusted, share_with_jobs
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class ThinkerBridges:
         self._stop_reading(session)
         with contextlib.suppress(FileExistsError):
             os.mkfifo(fifo, 0o600)
-        _share(fifo)
+        share_with_jobs(fifo)
         self._fifos[session] = os.open(fifo, os.O_RDWR | os.O_NONBLOCK)
         asyncio.get_running_loop().add_reader(self._fifos[session], self._receive, session)
 
@@ -62,7 +62,7 @@ class ThinkerBridges:
         try:
             for part, text in (("out", frame.output), ("err", frame.error), ("new", f"{frame.exit_code}\n")):
                 (path := folders.control / f"call-{frame.call}.{part}").write_bytes(text.encode(errors="replace"))
-                _share(path)
+                share_with_jobs(path)
             path.rename(path.with_suffix(".status"))
         except OSError as error:
             log.warning("An answer to session %s could not be written: %s", frame.session, error)
@@ -86,8 +86,3 @@ class ThinkerBridges:
 
     def _folders(self, session: Id) -> Folders:
         return Folders.under(self._sessions / session)
-
-
-def _share(path: Path) -> None:
-    if os.geteuid() == 0:  # a container's user is never root
-        os.chown(path, path.parent.stat().st_uid, -1)
