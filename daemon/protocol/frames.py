@@ -10,7 +10,7 @@ import json
 import re
 import types
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Any, Literal, Union, dataclass_transform, get_args, get_origin
+from typing import Any, Literal, Union, cast, dataclass_transform, get_args, get_origin
 
 VERSION = 2
 SOCKET_PATH = "/machines/socket"
@@ -313,18 +313,15 @@ def encode(frame: FromMachine | FromService) -> str:
 
 
 def from_machine(message: str | bytes) -> FromMachine:
-    frame: FromMachine = _decode(message, FromMachine)
-    return frame
+    return cast(FromMachine, _decode(message, FromMachine))
 
 
 def from_service(message: str | bytes) -> FromService:
-    frame: FromService = _decode(message, FromService)
-    return frame
+    return cast(FromService, _decode(message, FromService))
 
 
 def operation_from_json(value: object) -> Operation:
-    operation: Operation = _parse(value, Operation, "operation")
-    return operation
+    return cast(Operation, _parse(value, Operation, "operation"))
 
 
 def to_json(value: Any) -> Any:

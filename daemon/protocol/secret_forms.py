@@ -25,15 +25,15 @@ _TOKEN = re.compile(r"(?=[^/]*[A-Z\d])[^/]{16,}")  # a step of a path that is no
 def spellings(value: str) -> set[str]:
     raw = value.encode()
     plain = {value, quote(value, safe=""), quote(value), quote_plus(value), json.dumps(value)[1:-1], raw.hex()}
-    return plain | set(_in_base64(raw))
+    encoded = set(in_base64(raw))
+    return plain | encoded | {each.replace("+", "-").replace("/", "_") for each in encoded}
 
 
-def _in_base64(raw: bytes) -> Iterator[str]:
+def in_base64(raw: bytes) -> Iterator[str]:
     """Yield the certain part of the base64 of `raw`, for each of three places where it can start in a longer text."""
     for shift in range(3):
         encoded = base64.b64encode(b"\0" * shift + raw).decode()
-        core = encoded[(shift * 4 + 2) // 3 : (shift + len(raw)) * 4 // 3]
-        yield from (core, core.replace("+", "-").replace("/", "_"))
+        yield encoded[(shift * 4 + 2) // 3 : (shift + len(raw)) * 4 // 3]
 
 
 def private_parts(value: str) -> list[str]:

@@ -46,9 +46,8 @@ class Bubblewrap:
             return f"No sandbox is available: bubblewrap needs Linux, so run Nightdesk there, {OTHERWISE}"
         if not self._program:
             return f"No sandbox is available: install bubblewrap (apt install bubblewrap), {OTHERWISE}"
-        for folder in self._exposure.folders:
-            if any(_overlap(folder, own) for own in (OWN, Path("/proc"), Path("/dev"))):
-                return f"{folder} can't be an allowed folder, because a sandbox has its own: name a narrower one."
+        if cause := folder_problem(self._exposure):
+            return cause
         command = [self._program, *NAMESPACES, *self._system(), "/bin/sh", "-c", "true"]
         try:
             subprocess.run(command, env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=True)
@@ -150,6 +149,14 @@ class Bubblewrap:
         for secret in _outermost([secret for secret in secrets if source in secret.parents and secret.exists()]):
             arguments += _cover(secret, path / secret.relative_to(source))
         return arguments
+
+
+def folder_problem(exposure: Exposure) -> str | None:
+    """Return why an allowed folder can't be shown in a sandbox, or None."""
+    for folder in exposure.folders:
+        if any(_overlap(folder, own) for own in (OWN, Path("/proc"), Path("/dev"))):
+            return f"{folder} can't be an allowed folder, because a sandbox has its own: name a narrower one."
+    return None
 
 
 def _cover(secret: Path, place: Path) -> list[str]:

@@ -3,11 +3,12 @@
 Only a whole value counts. Pieces would spoil honest downloads, and would tell a job which of its guesses was right.
 """
 
-import base64
 import functools
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 from html.entities import codepoint2name
+
+from nightdesk.daemon.protocol.secret_forms import in_base64
 
 
 class SecretMasker:
@@ -43,11 +44,9 @@ class SecretMasker:
         return bytes(covered)
 
 
-def _forms(value: str) -> Iterator[str]:
+def _forms(value: str) -> list[str]:
     raw = value.encode()
-    yield from {value, raw.decode("latin-1"), raw.hex()}  # many servers read headers as Latin-1
-    for shift in range(3):  # what is certain of its base64, at each place where it can start in a longer text
-        yield base64.b64encode(b"\0" * shift + raw).decode()[(shift * 4 + 2) // 3 : (shift + len(raw)) * 4 // 3]
+    return [*{value, raw.decode("latin-1"), raw.hex()}, *in_base64(raw)]  # many servers read headers as Latin-1
 
 
 @functools.lru_cache(256)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nightdesk.daemon.isolation import SYSTEM_PATH, Exposure, Folders, RefusedError, environment, supervisor_command
-from nightdesk.daemon.sandboxes.bubblewrap import OWN, Bubblewrap
+from nightdesk.daemon.sandboxes.bubblewrap import Bubblewrap, folder_problem
 from nightdesk.daemon.sandboxes.docker import mounts as docker_mounts
 from nightdesk.daemon.workspace import working_copy
 from nightdesk.daemon.workspace.project import Project
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 DEFAULT_HOST = "unix:///var/run/docker.sock"
 ANSWER_SECONDS = 10
 PATIENCE_SECONDS = 120  # a hundred containers may be starting at once
-RESERVED = OWN, Path("/proc"), Path("/dev")
 NOT_ROOT = 65532  # the user of a root daemon's jobs; no distribution gives it to an account
 # A socket stays in the network namespace where it was made, whoever holds it.
 HAND_OVER = """
@@ -51,9 +50,8 @@ class Docker:
 
     def problem(self) -> str | None:
         exposure = self._exposure
-        for folder in exposure.folders:
-            if any(folder.is_relative_to(own) or own.is_relative_to(folder) for own in RESERVED):
-                return f"{folder} can't be an allowed folder, because a sandbox has its own: name a narrower one."
+        if cause := folder_problem(exposure):
+            return cause
         locks = filter(os.path.exists, (folder / "daemon.lock" for folder in exposure.hidden))
         paths = [*locks, *(mount.resolve() for mount in exposure.mounts)]
         try:
