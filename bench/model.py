@@ -27,7 +27,7 @@ class ScriptedModel:
         self.context_tokens = context_tokens
         self.api_key = api_key
         self.requests: list[Request] = []
-        self._keep = keep  # the requests, which a long run has no room for
+        self._keep = keep  # whether to record `requests`, which a long run has no room for
         self.rejected: list[str] = []
         self.oversize = 0
         self._raised: list[BaseException] = []

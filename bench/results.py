@@ -17,7 +17,7 @@ T = TypeVar("T")
 class Run:
     """What a part of the benchmark is given."""
 
-    folder: Path  # its own, and removed afterwards
+    folder: Path  # the part's own, which is removed afterwards
     progress: Callable[[str], None]
     scale: float  # up to 1, which is the full amount of work
     repeats: int

@@ -65,7 +65,7 @@ class Exposure:
 
 
 class Sandbox(Protocol):
-    """Runs supervisors. `start`, `listen` and `end` block."""
+    """A kind of sandbox, which runs one supervisor for each session. `start`, `listen` and `end` block."""
 
     kind: str
     isolated: bool

@@ -53,7 +53,7 @@ class Move:
 
 @dataclass(frozen=True)
 class Response:
-    role: str | None  # who pays. None takes no time and costs nothing
+    role: str | None  # the role that is charged. With None, the call takes no time and costs nothing
     moves: Sequence[Move]
 
 

@@ -94,7 +94,7 @@ class Team:
 
 
 class SingleSession(Team):
-    """One strong session hears everything and forks subagents. What only our parts make it do is free."""
+    """One strong session hears everything and forks subagents. Calls that only Nightdesk's design needs are free."""
 
     def __init__(self, lines: Sequence[Line], speed: float, open_seconds: float) -> None:
         super().__init__(lines, speed)
@@ -108,7 +108,7 @@ class SingleSession(Team):
         moves = self._converse(request)
         if request.step == 0:
             moves.append(Move(self._keep_open))
-        # A session of its own kind would answer in plain text, and need no call to end its turn afterwards.
+        # A real single-session agent would answer in plain text, and need no call to end its turn afterwards.
         return Response("main" if moves or request.fresh else None, moves or [Move(WAITING)])
 
     def _converse(self, request: Request) -> list[Move]:

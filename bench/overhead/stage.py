@@ -25,7 +25,7 @@ class Task:
     calls: Sequence[Call]
     model_seconds: float
     routed: list[float] = field(default_factory=list)  # when each request came that showed it to the Router
-    asked: list[float] = field(default_factory=list)  # when each of its Worker's came
+    asked: list[float] = field(default_factory=list)  # when each of its Worker's requests came
     replied: list[float] = field(default_factory=list)
     results: list[str] = field(default_factory=list)
     said: queue.Queue[tuple[float, str]] = field(default_factory=queue.Queue)
@@ -45,7 +45,7 @@ class Stage:
     """Scripts the models and takes the answers. The Router's model takes no time, so all of its cost is overhead."""
 
     def __init__(self) -> None:
-        self.settings: service.Settings = {}  # which send a service here
+        self.settings: service.Settings = {}  # those that point a service at this model and webhook
         self.first: dict[str, Request] = {}  # by role
         self.calls = 0
         self._tasks: dict[str, Task] = {}

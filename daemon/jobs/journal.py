@@ -2,7 +2,7 @@
 
 `open/JOB.start` is written before a job can have any effect, and `open/JOB.result` when it ends.
 An acknowledged result moves to `done/JOB`, so that starting up reads only unsettled jobs. If `open/JOB.secret`
-says that its output may hold a secret, it moves without that.
+says that its output may hold a secret, the result moves without its output.
 """
 
 import contextlib

@@ -22,7 +22,7 @@ SHOWN_OF_SUCCESS, SHOWN_OF_FAILURE = 500, 4000  # characters of output
 
 @dataclass
 class Progress:
-    """Saved before the command starts, so that a later daemon waits for it and never starts it again."""
+    """How far the setup has got. It is saved before the command starts, so that no later daemon starts that again."""
 
     deadline: float
     report: str | None = None

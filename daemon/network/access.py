@@ -52,17 +52,17 @@ class NetworkAccess:
     def __init__(self, network: Network, indexes: Callable[[], Awaitable[frozenset[Target]]]) -> None:
         self.network, self.indexes = network, indexes
         self._send: Callable[[HostQuestion | Connections], None] | None = None
-        self._network_access: dict[str, SessionAccess] = {}
+        self._sessions: dict[str, SessionAccess] = {}
         self._counts: Counter[tuple[Id, str, Outcome, str | None]] = Counter()
 
     def of(self, session: str) -> "SessionAccess":
         """Return a session's access. A sandbox that rehearses a setup has its own, named with `REHEARSAL` added."""
-        if session not in self._network_access:
-            self._network_access[session] = SessionAccess(Id(session.removesuffix(REHEARSAL)), self)
-        return self._network_access[session]
+        if session not in self._sessions:
+            self._sessions[session] = SessionAccess(Id(session.removesuffix(REHEARSAL)), self)
+        return self._sessions[session]
 
     def close(self, session: str) -> None:
-        self._network_access.pop(session, None)
+        self._sessions.pop(session, None)
 
     def connect(self, send: Callable[[HostQuestion | Connections], None] | None) -> None:
         """Set how frames are sent, or None while the service is away. Decisions are kept until it is back."""
@@ -75,17 +75,17 @@ class NetworkAccess:
     def is_connected(self) -> bool:
         return self._send is not None
 
-    def host_question(self, frame: HostQuestion) -> None:
+    def ask(self, frame: HostQuestion) -> None:
         if self._send:
             self._send(frame)
 
     def hear(self, decision: HostDecision) -> None:
         for name in (decision.session, decision.session + REHEARSAL):
-            if access := self._network_access.get(name):
+            if access := self._sessions.get(name):
                 access.hear(decision)
 
     def forget_decisions(self) -> None:
-        for access in self._network_access.values():
+        for access in self._sessions.values():
             access.forget_decisions()
 
     def count(self, session: Id, host: str, outcome: Outcome, setup: str | None) -> None:
@@ -165,8 +165,8 @@ class SessionAccess:
 
     def hear(self, decision: HostDecision) -> None:
         key = decision.host, decision.ground
-        for host_question in [each for each in self._asked if (each.host, each.ground) == key]:
-            self._asked.pop(host_question).set_result(decision)
+        for question in [each for each in self._asked if (each.host, each.ground) == key]:
+            self._asked.pop(question).set_result(decision)
             if decision.access in ("open", "downloads"):
                 self._decisions[key] = decision
 
@@ -177,8 +177,8 @@ class SessionAccess:
     def forget_decisions(self) -> None:
         """Drop the stored decisions, and ask again about open and waiting connections too."""
         self.forget()
-        for host_question in self._asked:
-            self._network_access.host_question(host_question)
+        for question in self._asked:
+            self._network_access.ask(question)
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -263,10 +263,10 @@ class SessionAccess:
     async def _decision(self, host: str, ground: Ground | None, *, asks: bool = True) -> HostDecision:
         if decision := self._decisions.get((host, ground)):
             return decision
-        if (host_question := HostQuestion(self._session, host, ground, asks)) not in self._asked:
-            self._asked[host_question] = asyncio.get_running_loop().create_future()
-            self._network_access.host_question(host_question)
-        answer, own = self._asked[host_question], ground in ("machine", "setup")
+        if (question := HostQuestion(self._session, host, ground, asks)) not in self._asked:
+            self._asked[question] = asyncio.get_running_loop().create_future()
+            self._network_access.ask(question)
+        answer, own = self._asked[question], ground in ("machine", "setup")
         for waited in range(1, ANSWER_SECONDS + 1):
             if (await asyncio.wait([answer], timeout=1))[0]:
                 return answer.result()

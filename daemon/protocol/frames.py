@@ -21,7 +21,7 @@ MAX_FRAME_BYTES = 32 * 2**20
 MAX_FILES_BYTES = 20 * 2**20  # all files of one result together, before base64
 MAX_OUTPUT_CHARS = 16_000
 MAX_CALL_BYTES = 2**20
-MAX_INSTRUCTIONS_BYTES = 12_000  # of the file below
+MAX_INSTRUCTIONS_BYTES = 12_000  # of `AGENTS_FILE`
 
 AGENTS_FILE = "AGENTS.md"
 REFUSED = 126  # the exit code of a job that the machine would not or could not start
@@ -73,7 +73,7 @@ class Write(Tagged):
 
     path: str
     content: str
-    base64: bool = False  # the content is bytes, spelled so
+    base64: bool = False  # whether `content` is bytes in base64, and not text
 
 
 class Edit(Tagged):
@@ -148,7 +148,7 @@ Operation = Command | Read | Write | Edit | Output | Fetch | Diff | Release | Re
 
 
 class Hello(Tagged):
-    """`journal` is random and lives as long as the job journal, so the service can tell a wiped machine."""
+    """The daemon's first frame. `journal` is the job journal's random id, so the service can tell a wiped machine."""
 
     version: int
     name: str
@@ -199,7 +199,7 @@ class Refused(Tagged):
 class Run(Tagged):
     """Start a job, unless the journal knows it.
 
-    A session's jobs start in the order sent, and any but a `Command` ends before the next one starts.
+    A session's jobs start in the order sent, and any but a `Command` or `Setup` ends before the next one starts.
     A `public` session works for outside readers: it gets an empty workspace and never runs unsandboxed.
     """
 
@@ -284,7 +284,7 @@ class HostDecision(Tagged):
     ground: Ground | None
     access: Access
     reason: str = ""  # for the Worker: why it can't connect, or can only download
-    wait_seconds: float = 0  # for a `ForgetDecisions`, before a pending connection is refused
+    wait_seconds: float = 0  # how long a pending connection waits for `ForgetDecisions` before it is refused
     named: bool = False  # the host is on a list, and does not owe its access to an open network
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # the real values, by placeholder
     certificate: str = field(default="", repr=False)  # PEM, with its key, if the proxy is to open TLS
@@ -365,7 +365,7 @@ def _parse(value: object, kind: Any, where: str) -> Any:
 
 
 def _parse_tagged(value: dict[str, object], classes: tuple[Any, ...], where: str) -> Any:
-    """Unknown fields are skipped, so that either side can add optional ones within a version."""
+    """Parse the class that `type` names. Unknown fields are skipped, so either side can add some within a version."""
     cls = next((cls for cls in classes if _tag(cls) == value.get("type")), None)
     if cls is None:
         raise ProtocolError(f"{where}.type must be one of: {', '.join(map(_tag, classes))}")

@@ -27,7 +27,7 @@ class Log:
     tail: bytes
     complete: bool  # whether it reaches as far as the exit of the job's shell
     lost: bool = False  # whether recording is known to have broken off
-    unsettled: int = 0  # these two as in `terminal.Shown`
+    unsettled: int = 0  # this and `spliced` mean what they do in `terminal.Shown`
     spliced: bool = False
 
     @property

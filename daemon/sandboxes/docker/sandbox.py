@@ -98,21 +98,21 @@ class Docker:
         with (
             self._connect() as engine,
             tempfile.TemporaryDirectory(prefix="handover-", dir=root) as folder,
-            socket.socket(socket.AF_UNIX) as access,
+            socket.socket(socket.AF_UNIX) as handover,
         ):
             descriptor = os.open(folder, os.O_RDONLY)
             try:
-                access.bind(f"/proc/self/fd/{descriptor}/socket")  # the real path may be too long for a socket
+                handover.bind(f"/proc/self/fd/{descriptor}/socket")  # the real path may be too long for a socket
             finally:
                 os.close(descriptor)
-            access.listen()
-            access.settimeout(ANSWER_SECONDS)
+            handover.listen()
+            handover.settimeout(ANSWER_SECONDS)
             for path in (f"{folder}/socket", folder):
                 os.chown(path, self._user[0], -1)
             settings = self._program(engine.image(None)["Id"], ["python3", "-ISc", HAND_OVER, str(port)])
             mounts = [docker_mounts.bind(Path(folder), Path("/handover"))]
             engine.launch(_data(root), settings, mounts, {"NetworkMode": f"container:{handle}"})
-            with access.accept()[0] as helper:
+            with handover.accept()[0] as helper:
                 listener = socket.socket(fileno=socket.recv_fds(helper, 1, 1)[1][0])
         listener.set_inheritable(False)
         return listener

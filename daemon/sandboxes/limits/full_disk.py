@@ -16,7 +16,7 @@ RECENT_SECONDS = 60
 FREEING_SECONDS = 0.5  # for the files that only the sandbox's processes held
 
 
-def make(root: Path, began: float) -> list[str]:
+def make_room(root: Path, began: float) -> list[str]:
     """If the disk is full, delete an ended sandbox's newest large files, and return their names. Blocks."""
     if not _is_full(root):
         return []

@@ -1,4 +1,4 @@
-"""Holds one sandbox to its limits on memory, processes and disk. `watch` says when to look.
+"""Holds one sandbox to its limits on memory, processes and disk. A `Watch` decides when it is measured.
 
 A sandbox that is over a limit is ended whole. That can't be outrun, and it takes along whatever a job left behind.
 """
@@ -42,7 +42,7 @@ class Guard:
         self.root, self.limits = root, limits
         self.used, self.files = Usage(), 0  # `files` is what the session has added to its copy, in bytes
         self.disk_ceiling = limits.disk_mb * MIB
-        self.jobs = 0  # that are running
+        self.jobs = 0  # how many are running
         self.verdict: str | None = None  # why the sandbox was ended
         self.told = False
         self.ending = asyncio.Lock()  # held from the verdict until all of it has been carried out
@@ -133,8 +133,9 @@ class Guard:
                 os.kill(self._pid, signal.SIGKILL)
         async with self.ending:
             await self._end()
-            with contextlib.suppress(OSError):
-                self._deleted = await in_thread(lambda: full_disk.make(self.root, self._began)) if for_disk else []
+            if for_disk:
+                with contextlib.suppress(OSError):
+                    self._deleted = await in_thread(lambda: full_disk.make_room(self.root, self._began))
 
     def note(self) -> str:
         """Return a note for a job that has just ended about the limit that it met, or ""."""

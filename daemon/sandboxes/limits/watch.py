@@ -72,7 +72,7 @@ class Watch:
             guard.jobs -= 1
 
     async def must_free_disk(self, guard: Guard) -> bool:
-        """Return whether the sandbox must delete files before it writes more. Only ending it would let it creep on."""
+        """Return whether the sandbox must delete files first. If it were just ended, each new one could write more."""
 
         def is_so() -> bool:
             level = self._read()
