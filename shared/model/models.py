@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from nightdesk.shared.base import metrics
@@ -98,6 +98,7 @@ class Question:
     stream: bool = False  # the last try timed out, so the reply may just be slow
     probe: bool = True  # if the call fails, find out whether the model answers other requests
     afresh: bool = False  # show no history, since the model refuses something in it
+    messages: list[context.ChatMessage] | None = None  # to send as they are, in place of the history and events
 
 
 class Models:
@@ -120,12 +121,10 @@ class Models:
         self, prompt: Prompt, request: str | list[context.ChatMessage], history: context.History
     ) -> Reply | ModelError:
         """Ask once, for a caller that does not try again. `request` is event lines, or messages to send as they are."""
-        if isinstance(request, str):
-            call = partial(_ask, Question(prompt, history, request))
-        else:
-            call = partial(_complete, Question(prompt, history, ""), context.Projection(request, 0, None))
+        events, messages = (request, None) if isinstance(request, str) else ("", request)
+        question = Question(prompt, history, events, messages=messages)
         try:
-            return (await self._first(prompt, call, Bill())).reply
+            return (await self._first(question, Bill(), may_probe=False)).reply
         except ModelError as error:
             return error
 
@@ -134,27 +133,22 @@ class Models:
 
         What is on `bill` already is counted with this call's usage.
         """
-        return await self._first(question.prompt, partial(_ask, question), bill or Bill(), probe=question.probe)
+        return await self._first(question, bill or Bill(), may_probe=True)
 
-    async def _first(
-        self,
-        prompt: Prompt,
-        ask: Callable[[Provider, Bill], Awaitable[Answer]],
-        bill: Bill,
-        *,
-        probe: bool | None = None,
-    ) -> Answer:
+    async def _first(self, question: Question, bill: Bill, *, may_probe: bool) -> Answer:
+        """Return the first answer that a model of the chain gives, or raise the error that matters most."""
+        prompt = question.prompt
         errors, before = dict[Provider, ModelError](), Bill(bill.usage.copy(), bill.cost_usd)
         try:
             for provider in self._providers[prompt.chain]:
                 try:
-                    answer = await ask(provider, bill)
+                    answer = await _ask(question, provider, bill)
                     return replace(answer, reply=replace(answer.reply, usage=dict(bill.usage), cost_usd=bill.cost_usd))
                 except ModelError as error:
                     errors[provider] = error
             provider, chosen = _decisive(errors)
-            if probe is not None and chosen.failure == "unavailable" and not (chosen.busy and chosen.retry_after):
-                chosen.isolated = await _answers(provider, prompt, bill) if probe or chosen.timed_out else None
+            if may_probe and chosen.failure == "unavailable" and not (chosen.busy and chosen.retry_after):
+                chosen.isolated = await _answers(provider, prompt, bill) if question.probe or chosen.timed_out else None
             chosen.usage, chosen.cost_usd = dict(bill.usage), bill.cost_usd
             raise chosen
         finally:
@@ -186,6 +180,8 @@ async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
 
     A request whose images or reasoning are refused is rebuilt without them, so that later ones go without them too.
     """
+    if question.messages is not None:
+        return await _complete(question, context.Projection(question.messages, 0, None), provider, bill)
     prompt, history, events = question.prompt, question.history, question.events
     reader = context.Reader(
         provider.name, prompt.preamble, context.ImageSupport(provider.sees) if question.images else None
