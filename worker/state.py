@@ -16,8 +16,7 @@ from nightdesk.shared.model.context import History, weight_of
 from nightdesk.shared.model.models import Answer, CostEstimator
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.provider_errors import REMEDIES
-from nightdesk.shared.model.replies import INNER_TEXT, Call, Reply
-from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.model.replies import INNER_TEXT, Reply
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.worker import calls, refusals, talk
@@ -138,7 +137,7 @@ def commit(
         _consume(tx, session, item)
     if reply.calls:
         session.acted_at = tx.now
-        session.strikes = 0 if any(map(_usable, reply.calls)) else session.strikes + 1
+        session.strikes = 0 if any(map(TOOLS.parse_or_none, reply.calls)) else session.strikes + 1
         if any(call.name != "hand_back" for call in reply.calls):
             session.question = None  # it has gone back to work, so what it overheard was answer enough
     else:
@@ -205,14 +204,6 @@ def _consume(tx: Tx, session: Session, item: InboxItem) -> None:
         session.question = None
     if item.kind != "note" and not session.question:
         session.remind_at, session.reminded = None, False
-
-
-def _usable(call: Call) -> bool:
-    try:
-        TOOLS.parse(call)
-    except ToolError:
-        return False
-    return True
 
 
 def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhile: bool) -> None:

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import ClassVar
 
 from pydantic import Field
@@ -256,12 +255,11 @@ async def look_up(store: Store, space: str, calls: Sequence[Call]) -> Found:
     """Answer a reply's `recall` calls before it is committed, so that no search holds the write lock."""
     found: dict[tools.Recall, str] = {}
     for call in [call for call in calls if call.name == "recall"][:_RECALLS_IN_ONE_REPLY]:
-        with suppress(ToolError):  # the decision tells of a malformed call
-            if isinstance(tool := TOOLS.parse(call), Recall):
-                try:
-                    found[tool] = await recall.answer(store, space, tool)
-                except ToolError as error:
-                    found[tool] = error.result
+        if isinstance(tool := TOOLS.parse_or_none(call), Recall):  # the decision tells of a malformed call
+            try:
+                found[tool] = await recall.answer(store, space, tool)
+            except ToolError as error:
+                found[tool] = error.result
     return found
 
 

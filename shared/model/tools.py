@@ -130,6 +130,12 @@ class Toolbox(Generic[T]):
         except ValidationError as error:
             raise ToolError(describe_invalid(error.errors(), "no such argument")) from None
 
+    def parse_or_none(self, call: Call) -> T | None:
+        try:
+            return self.parse(call)
+        except ToolError:
+            return None
+
 
 def _define(name: str, tool: type[Tool]) -> dict[str, Any]:
     """Return the tool's definition, using only the part of JSON Schema that every provider takes."""

@@ -14,7 +14,7 @@ from nightdesk.shared.domain.work.budgets import Payer
 from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.replies import Reply
-from nightdesk.shared.model.tools import Toolbox, ToolError
+from nightdesk.shared.model.tools import Toolbox
 from nightdesk.shared.settings.main import Settings, Watchdog
 from nightdesk.shared.turns import heartbeats, owners
 from nightdesk.shared.turns.runner import Turn
@@ -79,16 +79,10 @@ def _commit(tx: Tx, owner: Owner, heard: list[tuple[Case, metered.Outcome]]) -> 
             cases.apply_verdict(tx, case, None)
             continue
         steps.record_reply(tx, owner, case.events, reply, None)
-        action = cases.apply_verdict(tx, case, _verdict(reply))
+        # Anything but one well-formed call counts as no verdict.
+        verdict = TOOLS.parse_or_none(reply.calls[0]) if len(reply.calls) == 1 else None
+        action = cases.apply_verdict(tx, case, verdict)
         for call in reply.calls:
             steps.record_result(tx, owner, call, f"Done about {case.ref}: {action}.")
     owners.reset_failures(owner)
     owners.park(tx, owner, tx.now if len(heard) == _AT_ONCE else None)
-
-
-def _verdict(reply: Reply) -> Verdict | None:
-    """Return the reply's verdict. Anything but one well-formed call counts as none."""
-    try:
-        return TOOLS.parse(reply.calls[0]) if len(reply.calls) == 1 else None
-    except ToolError:
-        return None

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from sqlalchemy import select
@@ -13,7 +12,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Step, Trigger
 from nightdesk.shared.model.context import History, Window
 from nightdesk.shared.model.replies import Call, calls_of
-from nightdesk.shared.model.tools import Tool, ToolError
+from nightdesk.shared.model.tools import Tool
 from nightdesk.shared.turns import owners
 
 RECALL = "recall"
@@ -64,10 +63,7 @@ def _ref(line: str) -> str:
 
 def decision(trigger: Trigger, calls: Sequence[Call]) -> tuple[str, str | None]:
     """Return a label for what the calls do about a trigger, and apart from it their words, which always differ."""
-    tools: list[tuple[str, Tool]] = []
-    for call in calls:
-        with suppress(ToolError):
-            tools.append((call.name, TOOLS.parse(call)))
+    tools = [(call.name, tool) for call in calls if (tool := TOOLS.parse_or_none(call))]
     if looks_up := any(name == RECALL for name, _ in tools):  # so its replies are not sent, unless they are reports
         tools = [(name, tool) for name, tool in tools if trigger.is_report or not isinstance(tool, Reply)]
     about = [(name, tool) for name, tool in tools if trigger.ref in _named(tool)]
