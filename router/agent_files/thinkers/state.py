@@ -57,9 +57,7 @@ def advance(tx: Tx, settings: Thinkers) -> None:
 def enrol(tx: Tx, name: str) -> Thinker:
     """Add a thinker, which sees only the steps from now on."""
     stream.catch_up(tx)
-    tx.add(thinker := Thinker(name=name, cursor=stream.last_id(tx)))
-    tx.flush()
-    return thinker
+    return tx.insert(Thinker(name=name, cursor=stream.last_id(tx)))
 
 
 def is_off(tx: Tx, thinker: Thinker, folder: Folder | None) -> bool:

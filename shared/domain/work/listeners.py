@@ -56,10 +56,7 @@ def report(tx: Tx, source: str, problem: str | None) -> None:
 
 
 def _ensure(tx: Tx, source: str) -> Listener:
-    if (listener := tx.get(Listener, source)) is None:
-        tx.add(listener := Listener(source=source))
-        tx.flush()
-    return listener
+    return tx.get(Listener, source) or tx.insert(Listener(source=source))
 
 
 def try_again(tx: Tx, sources: Iterable[str]) -> None:
