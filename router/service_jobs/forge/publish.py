@@ -134,11 +134,8 @@ def _wider_readers(tx: Tx, owner: Owner, number: int, public: bool) -> str | Non
     if not public:
         return "it comes from a private conversation" if handover.is_needed(tx, pull, public=False) else None
     if pull.state == "open" and spaces.is_public(pull.space):
-        return (
-            None
-            if pulls.is_push_invited(tx, pull)
-            else "it is public, and neither a member nor failed CI called for this"
-        )
+        uninvited = "it is public, and neither a member nor failed CI called for this"
+        return None if pulls.is_push_invited(tx, pull) else uninvited
     return "the repository is public"
 
 

@@ -64,11 +64,9 @@ def unread(tx: Tx, session: Session) -> list[InboxItem]:
 
 def accepts(session: Session, trigger: Trigger) -> bool:
     if session.machine and session.machine.owner:  # work on someone's own computer listens to them alone
-        return (
-            trigger.session is session
-            if trigger.is_report
-            else (trigger.sender, trigger.role) == (session.requester, "member") and trigger.kind != "reminder"
-        )
+        if trigger.is_report:
+            return trigger.session is session
+        return (trigger.sender, trigger.role) == (session.requester, "member") and trigger.kind != "reminder"
     # A speculative session may end in silence, so it takes only a request that ends its speculation.
     return not (session.speculative and trigger.addressed and trigger.role != "member")
 
