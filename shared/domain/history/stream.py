@@ -3,7 +3,7 @@
 Triggers and messages are copied in by whoever next uses it, so a service in which nobody does pays nothing.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from sqlalchemy import func, select
@@ -27,10 +27,9 @@ def append(tx: Tx, kind: str, source: str, content: str, fields: Mapping[str, ob
     return tx.insert(step)
 
 
-def recent(tx: Tx, limit: int, types: Collection[str] = (), after: int = 0, of: str = ROOT) -> list[StreamStep]:
+def recent(tx: Tx, limit: int, of: str = ROOT) -> list[StreamStep]:
     """Return the last steps, oldest first. For the very latest, call `catch_up` before."""
-    query = select(StreamStep).where(StreamStep.id > after, *([StreamStep.type.in_(types)] if types else []))
-    query = query.where(StreamStep.trajectory == of)
+    query = select(StreamStep).where(StreamStep.trajectory == of)
     return list(tx.scalars(query.order_by(StreamStep.id.desc()).limit(limit)))[::-1]
 
 

@@ -38,10 +38,9 @@ def find(tx: Tx, ref: str) -> Memory | None:
     return None if memory is None or memory.forgotten else memory
 
 
-def listed(tx: Tx, space: str, kind: MemoryKind | None = None) -> list[Memory]:
+def listed(tx: Tx, space: str) -> list[Memory]:
     """Return the memories that a prompt in this space may hold, oldest first."""
-    known = tx.rows(Memory, space=list(Audience.of_prompts(space).spaces), forgotten=False)
-    return [memory for memory in known if kind in (None, memory.kind)]
+    return tx.rows(Memory, space=list(Audience.of_prompts(space).spaces), forgotten=False)
 
 
 def search(tx: Tx, space: str, query: str, limit: int = 10) -> list[Memory]:

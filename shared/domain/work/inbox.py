@@ -71,14 +71,14 @@ def accepts(session: Session, trigger: Trigger) -> bool:
     return not (session.speculative and trigger.addressed and trigger.role != "member")
 
 
-def forward(tx: Tx, session: Session, trigger: Trigger, *, kind: Kind = "trigger", delay: float = 0) -> None:
+def forward(tx: Tx, session: Session, trigger: Trigger, *, delay: float = 0) -> None:
     trigger.state, trigger.reason, trigger.session = "forwarded", None, session
     if trigger.addressed:
         if session.speculative:
             session.speculative, session.requester = False, trigger.sender
         link(session, trigger.thread, asked=True)
         owners.promote(tx, owners.SESSION.of(tx, session), Lane.FOLLOW_UP)
-    put(tx, session, kind, for_worker(tx, trigger), trigger, 0 if trigger.urgent else delay)
+    put(tx, session, "trigger", for_worker(tx, trigger), trigger, 0 if trigger.urgent else delay)
 
 
 def link(session: Session, thread: Thread, *, asked: bool) -> Link:
