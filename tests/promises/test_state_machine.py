@@ -9,7 +9,7 @@ import json
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 from sqlalchemy import select
 
 from nightdesk.bench.strict import find_fault
@@ -229,8 +229,9 @@ class Service(RuleBasedStateMachine):
             assert report.outcome == "done" or not sessions[Session.number_of(report.sender)].speculative
 
 
-TestService = Service.TestCase
-TestService.settings = settings(max_examples=60, stateful_step_count=40)
+@pytest.mark.parametrize("examples", [15, pytest.param(60, marks=pytest.mark.long)])
+def test_the_promises_hold_in_any_order_of_events(examples):
+    run_state_machine_as_test(Service, settings=settings(max_examples=examples, stateful_step_count=40))
 
 
 def test_a_turn_that_was_taken_over_cannot_write():

@@ -20,6 +20,8 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from tests.shared.db.test_store import open_store
 
+pytestmark = pytest.mark.xdist_group("recall")
+
 SETTINGS = Settings.model_validate({"rules": [{"name": "standup", "thread": "standup"}]})
 
 

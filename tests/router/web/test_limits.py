@@ -20,6 +20,8 @@ from websockets.sync.client import connect
 from nightdesk.daemon.protocol import frames
 from tests.support.service import NIGHTDESK, Service, client, eventually
 
+pytestmark = pytest.mark.xdist_group("limits")
+
 MIB = 2**20
 JSON = {"Content-Type": "application/json"}
 HOOK_KEY = b"a key for the tests' own webhooks"

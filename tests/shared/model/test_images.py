@@ -114,6 +114,7 @@ def test_a_large_photo_is_made_small_and_upright_and_loses_its_notes():
         image_encoding.data_url(saved(Image.new("1", (8000, 8000))))
 
 
+@pytest.mark.xdist_group("litellm")
 def test_a_model_that_cannot_see_is_told_that_there_is_an_image():
     (message,) = project(NO_HISTORY, trigger(1), Reader("m", image_support=ImageSupport(sees=False)), 9000).messages
     told = json.loads(message["content"].split("\n")[1])

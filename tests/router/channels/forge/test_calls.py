@@ -91,7 +91,7 @@ def doctor(server, folder, **env):
     return " ".join(said.split())
 
 
-@pytest.mark.parametrize("kind", [GitHubServer, GitLabServer])
+@pytest.mark.parametrize("kind", [GitHubServer, pytest.param(GitLabServer, marks=pytest.mark.long)])
 def test_the_doctor_trusts_ssl_cert_file_and_names_a_token_that_cannot_push(kind, tmp_path):
     trusted = certificate(tmp_path)
     with kind(tmp_path / "forge", tls=trusted) as server:

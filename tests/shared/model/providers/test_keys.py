@@ -13,6 +13,8 @@ from nightdesk.shared.settings.main import Model, Models
 from tests.cli.command import nightdesk
 from tests.shared.model.providers.server import NAMES
 
+pytestmark = pytest.mark.xdist_group("litellm")
+
 OTHERS = ["azure", "azure_ai", "cerebras", "cohere_chat", "fireworks_ai", "groq", "hosted_vllm", "litellm_proxy", "xai"]
 VARIABLES = [f"{name.removesuffix('_chat').upper()}_API_KEY" for name in (*NAMES, *OTHERS)]
 EXPORTED = dict.fromkeys(
