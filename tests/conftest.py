@@ -58,10 +58,6 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("way", ["embedded", pytest.param("distributed", marks=group)])
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "smoke: stays in make test, although it needs one of the HEAVY parts")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     with uncollected():

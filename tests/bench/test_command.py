@@ -7,6 +7,8 @@ from tests.support import launch
 from tests.support.programs import Redis
 from tests.support.service import NIGHTDESK, environment
 
+pytestmark = pytest.mark.long
+
 
 def bench(folder, *arguments):
     """What it prints, and its tables. Times are the benchmark's to show, so no test looks at them."""
@@ -16,7 +18,7 @@ def bench(folder, *arguments):
     return done.stdout, json.loads((folder / "found.json").read_text())
 
 
-@pytest.mark.parametrize("part", ["context", pytest.param("pages", marks=pytest.mark.long)])
+@pytest.mark.parametrize("part", ["context", "pages"])
 def test_a_part_prints_and_writes_each_repeats_ratio(tmp_path, part):
     printed, found = bench(tmp_path, part, "--scale", "0.01", "--repeats", "2")
     (table,) = found[part]
@@ -26,7 +28,6 @@ def test_a_part_prints_and_writes_each_repeats_ratio(tmp_path, part):
         assert ratio["values"] == [other["values"][repeat] / base["values"][repeat] for repeat in range(2)]
 
 
-@pytest.mark.long
 def test_overhead_is_measured_on_every_arm_and_a_first_request_is_small(tmp_path, postgres):
     redis = Redis()
     try:

@@ -13,6 +13,8 @@ from nightdesk.shared.settings.main import Models
 from tests.support import launch
 from tests.support.service import NIGHTDESK, environment
 
+pytestmark = pytest.mark.long
+
 SYSTEM = {"role": "system", "content": "x" * 8000}
 
 
@@ -105,7 +107,6 @@ def test_a_missing_wrong_stray_or_repeated_answer_is_a_fault():
     assert "(problem) got 1 answers" in faults(said(task), said(failing))
 
 
-@pytest.mark.long
 def test_a_small_day_through_the_command(tmp_path):
     done = bench(tmp_path, "day", "--scale", "0.02", "--repeats", "1", "--plot", "day.png")
     _, over_ideal, counts, _, over_ours, target = tables(tmp_path, done, "day")
@@ -123,7 +124,6 @@ def test_a_small_day_through_the_command(tmp_path):
         assert picture.format == "PNG"
 
 
-@pytest.mark.long
 def test_a_small_flood_through_the_command(tmp_path):
     done = bench(tmp_path, "stress", "--scale", "0.02", "--repeats", "1", "--plot", "stress.svg")
     (stress,) = tables(tmp_path, done, "stress")
@@ -141,7 +141,6 @@ def always_dispatches(request):
     ]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("script", "scores", "instead"),
     [
@@ -159,7 +158,6 @@ def test_a_model_is_scored_against_the_labels(tmp_path, script, scores, instead)
     assert {request.role for request in model.requests} == {"router"}
 
 
-@pytest.mark.long
 def test_a_refused_key_is_an_error_and_no_score(tmp_path):
     with ScriptedModel(always_dispatches, api_key="its-key") as model:
         done = bench(tmp_path, "--model", "openai/light", models__api_base=model.url, models__api_key="another")

@@ -21,6 +21,8 @@ from tests.support.paths import ROOT
 from tests.support.programs import free_port, missing
 from tests.support.service import NIGHTDESK, client, environment, eventually
 
+pytestmark = pytest.mark.long
+
 DEPLOY = ROOT / "deploy"
 SECRETS = (
     *("NIGHTDESK_API_TOKEN", "NIGHTDESK_METRICS_TOKEN", "NIGHTDESK_SECRET_KEY", "NIGHTDESK_DAEMON__POOL_TOKEN"),
@@ -313,7 +315,6 @@ def test_the_daemon_accepts_its_command_and_sees_its_data_where_the_engine_does(
     assert str(given.workspace) in mounts(services["daemon"])
 
 
-@pytest.mark.long
 def test_the_daemon_gets_the_sandbox_settings_and_no_key(services, env, new_service, tmp_path):
     """It is given compose's variables. Its flags are read from the process that it becomes."""
     service = new_service(daemon__pool_token=env["NIGHTDESK_DAEMON__POOL_TOKEN"])

@@ -3,6 +3,8 @@
 import subprocess
 import zipfile
 
+import pytest
+
 from nightdesk.bench.model import call
 from nightdesk.cli.upkeep.backups import suspension
 from nightdesk.router.access import people, sign_in
@@ -20,6 +22,7 @@ def worker(request):
     return "Waiting." if request.step else call("share", thread="news", text="For everyone.")
 
 
+@pytest.mark.long
 def test_nothing_that_was_revoked_works_again_until_it_is_reinstated(new_service, own_model, tmp_path):
     own_model.script = team(worker)
     with new_service() as old:

@@ -33,6 +33,8 @@ from tests.support.services.github_server import GitHubServer
 from tests.support.services.gitlab_server import GitLabServer
 from tests.support.squid import PASSWORD, Authority, Squid
 
+pytestmark = pytest.mark.long
+
 HOST = "outside.corp.test"
 FEED = "BEGIN:VCALENDAR\r\nVERSION:2.0\r\nPRODID:tests\r\nEND:VCALENDAR\r\n"
 MCP = f"""import sys, uvicorn, mcp_server as notes
@@ -90,7 +92,6 @@ def plain_server(company):
         server.shutdown()
 
 
-@pytest.mark.long
 def test_doctor_reaches_every_channel_and_provider(company, plain_server, tmp_path):
     github, gitlab = (company.enter_context(kind(tmp_path / kind.__name__)) for kind in (GitHubServer, GitLabServer))
     telegram, providers = company.enter_context(telegram_server.TelegramServer()), company.enter_context(Providers())
@@ -129,7 +130,6 @@ def test_doctor_reaches_every_channel_and_provider(company, plain_server, tmp_pa
     assert company.squid.url not in said
 
 
-@pytest.mark.long
 def test_a_service_and_its_machine_work_through_it(company, plain_server, tmp_path, sandbox_kind):
     """The proxy is named only as ALL_PROXY, with no scheme, which most of the libraries would not take."""
 
@@ -201,7 +201,6 @@ def test_authorities_are_found_from_any_folder_and_a_binary_file_is_named(clean,
         outbound.prepare()
 
 
-@pytest.mark.long
 def test_the_systems_authorities_are_trusted_and_a_missing_file_is_named(company, plain_server, tmp_path):
     if os.geteuid() or not (system := Path(ssl.get_default_verify_paths().openssl_cafile)).is_file():
         missing("This needs root, and a system file of certificate authorities")

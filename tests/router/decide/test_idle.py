@@ -5,6 +5,8 @@ import json
 import re
 from itertools import pairwise
 
+import pytest
+
 from nightdesk.bench.model import call
 from nightdesk.router.decide.idle import loop
 from nightdesk.router.intake import idle_clock, pipeline
@@ -104,6 +106,7 @@ def test_nothing_is_remembered_from_a_room_that_is_only_observed(world):
     end(world)
 
 
+@pytest.mark.long
 def test_an_idea_is_worked_on_and_told_once_and_a_slow_thought_delays_no_message(new_service, own_model):
     gate, moves = Gate(), iter([call("work", brief="Check the build")])
 

@@ -194,7 +194,6 @@ def test_a_stdio_call_waits_for_the_one_before_and_a_stop_ends_the_server(sessio
     assert session.outcome(behind) == ("ok", "two")
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("server", ["web", "old"])
 def test_an_http_server_is_called_with_credentials_that_nobody_sees(session, server):
     assert [tool["tool"] for tool in session.tools(server, tool="repeat")] == ["repeat"]

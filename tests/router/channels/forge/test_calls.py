@@ -44,7 +44,7 @@ def using(toml, work=lambda channel: asyncio.sleep(0)):
     return asyncio.run(run())
 
 
-@pytest.fixture(params=[GitHubServer, GitLabServer])
+@pytest.fixture(params=[GitHubServer, pytest.param(GitLabServer, marks=pytest.mark.long)])
 def server(request, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with request.param(tmp_path) as server:

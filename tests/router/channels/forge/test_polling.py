@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from tests.support.service import eventually
 from tests.support.services.forge_desk import forge_service
 
-pytestmark = pytest.mark.xdist_group("forge_polling")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("forge_polling")]
 
 LONG_AGO = "2020-01-01T00:00:00Z"
 HOME = 'home = "github:Acme/Shop#1"\n'
@@ -52,7 +52,6 @@ def test_mentions_edits_and_assignments_are_each_answered_once(forge):
     assert [trigger["kind"] for trigger in forge.heard(issue)] == ["message", "message", "edit", "message"]
 
 
-@pytest.mark.long
 def test_a_branchs_ci_is_found(forge):
     def results():
         return [trigger["text"][:9] for trigger in forge.triggers(kind="ci") if "@main:" in trigger["thread"]]
@@ -63,7 +62,6 @@ def test_a_branchs_ci_is_found(forge):
     eventually(lambda: results() == ["CI failed", "CI passed"])
 
 
-@pytest.mark.long
 def test_every_page_of_comments_is_read(forge):
     with forge.server.lock:
         issue = forge.server.open_issue("Long")
@@ -84,7 +82,6 @@ def test_a_gitlab_project_may_have_no_issues(desks):
         forge.server.issues_enabled = True
 
 
-@pytest.mark.long
 def test_a_moved_repository_is_still_polled_and_an_apps_token_is_renewed(forge):
     forge.server.name = "moved/store"
     forge.server.tokens = {forge.server.token}
@@ -109,7 +106,6 @@ def test_an_outsiders_issue_is_shown_in_the_home_thread(desks):
     assert "/release t" in notice
 
 
-@pytest.mark.long
 def test_a_refused_token_is_shown_and_nothing_is_missed(forge):
     forge.server.fail("GET", "/issues$", 401, "Bad credentials", times=1000)
     assert "401" in eventually(lambda: forge.problem)
@@ -119,7 +115,6 @@ def test_a_refused_token_is_shown_and_nothing_is_missed(forge):
     eventually(lambda: not forge.problem)
 
 
-@pytest.mark.long
 def test_what_happened_during_downtime_arrives_once(desks):
     service = desks["github"].service
     followed = {desk: desk.follow()[:2] for desk in desks.values()}

@@ -176,6 +176,7 @@ def test_a_lone_key_is_not_ollamas():
     assert found == {"ollama_chat/small": (None, None), "anthropic/a": (None, "K")}
 
 
+@pytest.mark.long
 def test_doctor_goes_on_past_a_key_whose_owner_is_in_doubt(tmp_path):
     (tmp_path / "nightdesk.toml").write_text('[models]\napi_key = "K-1"\nrouter = "anthropic/a"\nworker = "openai/o"')
     said = nightdesk("doctor", "--json", "--data", tmp_path).stdout
