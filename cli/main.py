@@ -12,10 +12,9 @@ from nightdesk.cli.client.talk import conversation
 from nightdesk.cli.options import (
     config_option,
     data_option,
-    host_option,
     json_option,
-    port_option,
     private_option,
+    serving_options,
     thread_option,
 )
 from nightdesk.cli.serve import bench
@@ -51,10 +50,7 @@ def nightdesk() -> None:
 
 
 @nightdesk.command()
-@data_option
-@config_option
-@host_option
-@port_option(default=7420, help="0: any.")
+@serving_options(7420, "0: any.")
 @click.option(
     "--workspace",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
@@ -237,10 +233,7 @@ def revoke_machine(name: str, client: Client) -> None:
 
 
 @nightdesk.command()
-@data_option
-@config_option
-@host_option
-@port_option(default=7420, help="0: any.")
+@serving_options(7420, "0: any.")
 def router(data: Path, config: Path | None, host: str, port: int) -> None:
     """Run one of a distributed service's routers."""
     from nightdesk.cli.serve import part
@@ -249,10 +242,7 @@ def router(data: Path, config: Path | None, host: str, port: int) -> None:
 
 
 @nightdesk.command()
-@data_option
-@config_option
-@host_option
-@port_option(default=0, help="For /metrics and health checks. 0: any.")
+@serving_options(0, "For /metrics and health checks. 0: any.")
 @click.option("--slots", type=click.IntRange(1), metavar="N", help="Turns at once.  [default: worker.slots]")
 def worker(data: Path, config: Path | None, host: str, port: int, slots: int | None) -> None:
     """Run one of a distributed service's workers."""
@@ -262,10 +252,7 @@ def worker(data: Path, config: Path | None, host: str, port: int, slots: int | N
 
 
 @nightdesk.command()
-@data_option
-@config_option
-@host_option
-@port_option(default=0, help="For /metrics and health checks. 0: any.")
+@serving_options(0, "For /metrics and health checks. 0: any.")
 def watchdog(data: Path, config: Path | None, host: str, port: int) -> None:
     """Run a distributed service's watchdog, which checks on sessions."""
     from nightdesk.cli.serve import part

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -19,8 +19,15 @@ config_option = click.option(
     metavar="FILE",
     help="Settings.  [default: DATA/nightdesk.toml]",
 )
-host_option = click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-port_option = partial(click.option, "--port", type=click.IntRange(0, 65535), show_default=True, metavar="N")
 thread_option = click.option("--thread", metavar="NAME", help="Go on with this thread.  [default: a new one]")
 private_option = click.option("--private", is_flag=True, help="Talk in your own space, where your machines serve.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+
+
+def serving_options(port: int, port_help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Return a decorator that adds the options of every process that serves."""
+    host = click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+    at = click.option(
+        "--port", default=port, type=click.IntRange(0, 65535), show_default=True, metavar="N", help=port_help
+    )
+    return lambda command: data_option(config_option(host(at(command))))
