@@ -68,7 +68,8 @@ def give(root: Path, uid: int, gid: int) -> None:
         if top.exists() and (top.stat().st_uid != uid or top == folders.control):
             for _, subfolders, files, descriptor in os.fwalk(top):
                 for name in (*subfolders, *files):
-                    os.chown(name, uid, gid, dir_fd=descriptor, follow_symlinks=False)
+                    with contextlib.suppress(FileNotFoundError):  # an ended job's FIFO may be deleted meanwhile
+                        os.chown(name, uid, gid, dir_fd=descriptor, follow_symlinks=False)
             os.chown(top, uid, gid)
 
 

@@ -4,6 +4,8 @@ import subprocess
 import pytest
 
 from nightdesk.daemon.protocol.frames import REFUSED, Diff, Release
+from nightdesk.daemon.system import discard
+from nightdesk.daemon.workspace import working_copy
 from tests.daemon.machine import every_kind, every_sandbox
 
 IDENTITY = {f"GIT_{role}_{part}": "member-1" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
@@ -151,3 +153,15 @@ def test_a_failed_copy_says_why_and_is_tried_again(idle, source):
     assert "not a git repository" in idle.fails("true", REFUSED)
     (source / ".git").rename(source / "file")
     assert idle.ok("ls") == "file\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only a root daemon changes owners")
+def test_a_file_that_goes_while_a_session_changes_owner_stops_nothing(tmp_path, monkeypatch):
+    """The daemon deletes an ended job's FIFO while it starts the session's next sandbox."""
+    (control := tmp_path / "control").mkdir()
+    for name in ("j1.alive", "j1.sh"):
+        (control / name).touch()
+    chown = os.chown
+    monkeypatch.setattr(os, "chown", lambda *given, **more: discard(control / "j1.alive") or chown(*given, **more))
+    working_copy.give(tmp_path, 12345, 12345)
+    assert {path.stat().st_uid for path in (control, control / "j1.sh")} == {12345}
