@@ -129,7 +129,7 @@ def test_memory_does_not_grow_with_the_store(story, command, saved, tmp_path):
     assert peak < (tmp_path / "new" / "nightdesk.db").stat().st_size / 2
 
 
-def test_the_mind_its_history_the_settings_and_the_keys_come_back(story, command, saved, tmp_path):
+def test_the_agent_files_their_history_the_settings_and_the_keys_come_back(story, command, saved, tmp_path):
     data, new = story.data, tmp_path / "new"
     for name in FOLDERS:
         (data / name / "one").mkdir(parents=True)

@@ -25,7 +25,7 @@ def counts(machine):
     return found
 
 
-def test_a_command_knocks_once_for_a_host_and_every_connection_is_counted(serve, idle):  # noqa: F811
+def test_a_command_asks_once_about_a_host_and_every_connection_is_counted(serve, idle):  # noqa: F811
     server = serve()
     idle.start("--allow-private", server.place)
     idle.ok(f"for n in 1 2 3; do curl -fsS {server.url}/hello; done; curl -s http://{HOST}:1/")
@@ -45,7 +45,7 @@ def test_a_pending_connection_goes_ahead_when_the_service_rethinks(serve, idle):
     assert idle.result(job).output == "hello\n"
 
 
-def test_a_knock_that_was_lost_with_the_link_is_repeated(serve, idle):  # noqa: F811
+def test_a_question_that_was_lost_with_the_link_is_repeated(serve, idle):  # noqa: F811
     server, answers = serve(), queue.SimpleQueue()
     for access in (None, "refused"):
         answers.put(access)

@@ -48,7 +48,7 @@ def test_rules_hold_for_a_reader_who_cannot_see_the_team(world):
 
 
 @pytest.mark.parametrize("command", ["/approve a1", "/deny a1", " /STOP ", "/halt", "/status", "/resume"])
-def test_no_mind_rule_drops_a_command(world, command):
+def test_no_rule_file_drops_a_command(world, command):
     put(world, a=DROP_ALL)
     assert hear(world, command).reason == "command"
 

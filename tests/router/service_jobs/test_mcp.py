@@ -224,7 +224,7 @@ def test_servers_that_hang_die_or_talk_junk_harm_no_session(session):
     assert session.finishes()
 
 
-def test_slow_calls_return_as_events_take_no_errand_slot_and_end_at_a_stop_or_a_halt(session, root):
+def test_slow_calls_return_as_events_take_no_other_slot_and_end_at_a_stop_or_a_halt(session, root):
     desk, log = session.desk, root / "calls.log"
     names = ["answered", "stopped", "halted"]
     answered, stopped, halted = session.make(*(calling("web", "wait_for", name=name) for name in names))

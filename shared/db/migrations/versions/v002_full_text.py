@@ -1,4 +1,4 @@
-"""The full-text index. Its terms arrive already cut (see `shared/terms.py`), so neither database parses any text."""
+"""The full-text index. Its terms arrive already cut (see `base.terms`), so neither database parses any text."""
 
 from alembic import op
 
