@@ -72,7 +72,8 @@ async def make(store: Store, models: Models | None, settings: Settings, caller: 
         return recap.model_copy(update={"problem": "no model is ready"})
     system = files(__package__).joinpath("recap.md").read_text("utf-8")
     prompt = Prompt("summary", system, [], summarizer.CONTEXT_TOKENS)
-    while size_of(material := _material(ranked)) > models.estimator(prompt).room and len(ranked) > 1:
+    room = models.estimator(prompt).room
+    while size_of(material := _material(ranked)) > room and len(ranked) > 1:
         ranked.pop()
     space, person = (spaces.TEAM, None) if caller.is_operator else (f"private:{caller.name}", caller.name)
     payer = Payer("recap", "summary", space, person=person)
@@ -80,8 +81,10 @@ async def make(store: Store, models: Models | None, settings: Settings, caller: 
         reply = await asyncio.wait_for(metered.ask(store, models, settings.budget, payer, prompt, material), _SECONDS)
     except TimeoutError:
         return recap.model_copy(update={"problem": f"the model did not answer in {_SECONDS} s"})
-    if isinstance(reply, Reply):
-        recap.text, recap.problem = reply.text or None, None if reply.text else "the model's reply was empty"
+    if isinstance(reply, Reply) and reply.text:
+        recap.text = reply.text
+    elif isinstance(reply, Reply):
+        recap.problem = "the model's reply was empty"
     elif isinstance(reply, ModelError):
         recap.problem = model_retries.cause_of(reply)
     else:
