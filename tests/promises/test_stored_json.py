@@ -21,6 +21,7 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.watchdog.judge import cases
 from nightdesk.worker.tools import fetch, forge, fork, machine, mcp_tools, memory, people, propose
+from nightdesk.worker.tools.checkout import Checkout
 
 SETTINGS = Settings.model_validate(
     {
@@ -142,7 +143,7 @@ OPERATIONS = [
     (machine.Edit(path="a", old="b", new="c"), '{"type": "edit", "path": "a", "old": "b", "new": "c"}'),
     (people.Report(text="t", files=["a"]), '{"type": "fetch", "paths": ["a"]}'),
     (fetch.Fetch(url="http://a"), '{"type": "page", "url": "http://a", "offset": 0}'),
-    (forge.Checkout(repository="A/b"), '{"repository": "a/b", "ref": null, "type": "checkout", "source": "github"}'),
+    (Checkout(repository="A/b"), '{"repository": "a/b", "ref": null, "type": "checkout", "source": "github"}'),
     (
         forge.CiLog(repository="a/b", run="7"),
         '{"repository": "a/b", "run": "7", "job": null, "line": null, "type": "ci_log", "source": "github"}',

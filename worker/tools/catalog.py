@@ -1,7 +1,7 @@
 """The list of the Worker's tools. Their order is part of every request, so a new one goes at the end."""
 
 from nightdesk.shared.model.tools import Toolbox
-from nightdesk.worker.tools import fetch, forge, fork, machine, mcp_tools, memory, people, propose, skill
+from nightdesk.worker.tools import checkout, fetch, forge, fork, machine, mcp_tools, memory, people, propose, skill
 from nightdesk.worker.tools.base import WorkerTool
 
 TOOLS = Toolbox[WorkerTool](
@@ -18,7 +18,7 @@ TOOLS = Toolbox[WorkerTool](
     people.Share,
     people.Schedule,
     people.Unschedule,
-    forge.Checkout,
+    checkout.Checkout,
     forge.OpenPullRequest,
     forge.CiLog,
     mcp_tools.McpTools,

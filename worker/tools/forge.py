@@ -28,16 +28,6 @@ class InRepository(WorkerTool):
         return operations.load(self.model_dump() | {"type": kind, "repository": name, "source": granted[name]})
 
 
-class Checkout(InRepository):
-    """Clone a granted repository into your home folder. Call it again to fetch what is new."""
-
-    ref: str | None = Field(None, max_length=200, description="A branch, or #12 for a pull request.")
-
-    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        _check_sandbox(tx, session)
-        return jobs.create_service_job(tx, session, self.operation("checkout", session, settings))
-
-
 class OpenPullRequest(InRepository):
     """Push your checkout's commits to a branch of your own, and open a pull request. Call it again to push more."""
 
@@ -45,7 +35,7 @@ class OpenPullRequest(InRepository):
     body: str | None = Field(None, max_length=30_000)
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        _check_sandbox(tx, session)
+        check_sandbox(tx, session)
         if session.parent_id:
             raise ToolError("a fork opens no pull request. Attach a patch to your report.")
         operation = self.operation("propose", session, settings)
@@ -67,7 +57,7 @@ class CiLog(InRepository):
         return jobs.create_service_job(tx, session, self.operation("ci_log", session, settings))
 
 
-def _check_sandbox(tx: Tx, session: Session) -> None:
+def check_sandbox(tx: Tx, session: Session) -> None:
     if session.machine and session.machine.owner:
         raise ToolError("on a person's own machine, use their own clone and git.")
     check_none_running(tx, session, "checkout", "propose")

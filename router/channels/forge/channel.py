@@ -6,7 +6,7 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from nightdesk.router.channels.base import Address, ChannelError, NeedsApprovalError, Outgoing, Remote
-from nightdesk.router.channels.forge import closing_keywords, git, markdown
+from nightdesk.router.channels.forge import closing_keywords, markdown, scratch
 from nightdesk.router.channels.forge.client import RefusedError, tolerating
 from nightdesk.router.channels.forge.events import Place
 from nightdesk.router.channels.forge.listening import ListeningForge
@@ -112,8 +112,8 @@ class HostedForge(ListeningForge):
     async def _check_push(self, repository: str, remote: Remote) -> None:
         """Check that the token can push, by asking git's server: the API tells only of the account's rights."""
         try:
-            async with git.scratch(remote) as scratch:
-                await scratch.try_push()
+            async with scratch.scratch(remote) as copy:
+                await copy.try_push()
         except (ChannelError, ServiceJobError) as error:
             cause = f"the token can read {repository}, but not push to it, so no pull request can be opened: {error}"
             raise ChannelError(cause, permanent=True) from None

@@ -1,13 +1,11 @@
-"""Runs git for the service, in a scratch repository that no job can reach. Only this git has the forge's token."""
+"""Runs git for the service, in a repository that no job can reach. Only this git has the forge's token."""
 
 import asyncio
 import os
 import re
 import signal
-import tarfile
 import tempfile
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -19,15 +17,16 @@ from nightdesk.shared.base.text import headline
 
 _SECONDS = 600
 _MOST_OUTPUT_BYTES = 100 * 2**20
-_MOST_PREREQUISITES = 100
 _INHERITED = re.compile(r"PATH|(https?|all|no)_proxy|GIT_SSL_CA(INFO|PATH)|SSL_CERT_(FILE|DIR)", re.IGNORECASE)
 _REDIRECTED = re.compile(r"returned error: 30[12378]")
 _PASSING = re.compile(r"unable to access(?!.*error: 40[134])|early EOF|RPC failed(?!.*HTTP 4)|timed out")
 
 
-class Scratch:
+class Git:
+    """Runs git in the folder `root`, on the bare repository `root/git`."""
+
     def __init__(self, root: Path, remote: Remote) -> None:
-        self._root, self._remote, self._url = root, remote, remote.url
+        self.root, self._remote, self._url = root, remote, remote.url
         config = {"http.extraHeader": f"Authorization: {remote.authorization}", "http.followRedirects": "false"}
         config |= {"gc.auto": "0", "maintenance.auto": "false", "fetch.unpackLimit": "1"}
         self._environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
@@ -39,52 +38,7 @@ class Scratch:
         for index, (key, value) in enumerate(config.items()):  # not as arguments, which any user can list
             self._environment |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
 
-    async def fetch(self, refspecs: list[str], depth: int) -> None:
-        await self._on_forge(["fetch", "-q", "--no-tags", f"--depth={depth}"], refspecs)
-
-    async def commit_of(self, ref: str) -> str:
-        return (await self.run("rev-parse", "--verify", f"{ref}^{{commit}}")).decode().strip()
-
-    def packed(self) -> Path:
-        with tarfile.open(self._root / "git.tar", "w") as archive:
-            archive.add(self._root / "git", ".")
-        return self._root / "git.tar"
-
-    async def unbundle(self, bundle: bytes) -> tuple[str, list[str]]:
-        """Import a job's commits as data. Return their head, and the forge's commits that they build on."""
-        header = bundle.partition(b"\n\n")[0]
-        bases = [base.decode() for base in re.findall(rb"^-([0-9a-f]{40,64})\b", header, re.MULTILINE)]
-        if not 0 < len(bases) <= _MOST_PREREQUISITES:
-            raise ServiceJobError("Your commits don't build on the repository's own.")
-        await self.fetch(bases, 1)
-        (self._root / "bundle").write_bytes(bundle)
-        await self.run("fetch", "-q", "--no-tags", "--", str(self._root / "bundle"), "HEAD:refs/heads/proposed")
-        return await self.commit_of("refs/heads/proposed"), bases
-
-    async def push(self, commit: str, branch: str, expected: str) -> None:
-        """Push only if the branch is still at `expected`, so that nobody's commits are lost. A repeat is harmless."""
-        ref = f"refs/heads/{branch}"
-        await self._on_forge(["push", "-q", f"--force-with-lease={ref}:{expected}"], [f"{commit}:{ref}"])
-
-    async def try_push(self) -> None:
-        """Raise as a push would if the token may not make one, without changing anything."""
-        await self._on_forge(["push", "-q", "--dry-run"], [":refs/heads/nightdesk/check"])
-
-    async def reword(self, head: str, bases: list[str], change: Callable[[str], str]) -> str:
-        """Rewrite the commits' messages and return the new head. The same commits always give the same result."""
-        messages = (await self.run("log", "-z", "--format=%B", head, "--not", *bases)).decode(errors="replace")
-        if change(messages) == messages:
-            return head
-        made: dict[str, str] = {}
-        for commit in (await self.run("rev-list", "--reverse", "--topo-order", head, "--not", *bases)).decode().split():
-            old = (await self.run("cat-file", "commit", commit)).decode(errors="surrogateescape")
-            header, _, message = old.partition("\n\n")
-            header = re.sub(r"(?m)(?<=^parent )\w+$", lambda parent: made.get(parent[0], parent[0]), header)
-            (self._root / "commit").write_bytes(f"{header}\n\n{change(message)}".encode(errors="surrogateescape"))
-            made[commit] = (await self.run("hash-object", "-w", "-t", "commit", "commit")).decode().strip()
-        return made[head]
-
-    async def _on_forge(self, command: list[str], refspecs: list[str]) -> None:
+    async def on_forge(self, command: list[str], refspecs: list[str]) -> None:
         """Run git against the forge, following a redirect ourselves: git would take the token wherever it points."""
         try:
             await self.run(*command, "--", self._url, *refspecs)
@@ -100,7 +54,7 @@ class Scratch:
                 process = await asyncio.create_subprocess_exec(
                     "git",
                     *arguments,
-                    cwd=self._root,
+                    cwd=self.root,
                     env=self._environment,
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=asyncio.subprocess.PIPE,
@@ -146,11 +100,3 @@ async def _output(process: asyncio.subprocess.Process) -> bytes:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     return bytes(output)
-
-
-@asynccontextmanager
-async def scratch(remote: Remote) -> AsyncIterator[Scratch]:
-    with tempfile.TemporaryDirectory(prefix="nightdesk-git-", ignore_cleanup_errors=True) as root:
-        repository = Scratch(Path(root), remote)
-        await repository.run("init", "-q", "--bare", "--template=")
-        yield repository

@@ -2,7 +2,7 @@
 
 import os
 
-from nightdesk.router.channels.forge.git import Scratch
+from nightdesk.router.channels.forge.scratch import Scratch
 from nightdesk.shared.base.errors import ServiceJobError
 
 MOST_COMMITS = 250

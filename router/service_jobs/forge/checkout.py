@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.protocol.frames import MAX_INSTRUCTIONS_BYTES
 from nightdesk.router.channels.base import Remote
-from nightdesk.router.channels.forge import git
+from nightdesk.router.channels.forge import scratch
 from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, script, take_steps
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db import operations
@@ -98,7 +98,7 @@ def _report(setup: Job, branch: str) -> str:
     return f"{opening} Its output ended:]\n{output}\n[End of setup.]" if output else f"{opening}]"
 
 
-async def _settings(repository: git.Scratch, branch: str) -> bytes | None:
+async def _settings(repository: scratch.Scratch, branch: str) -> bytes | None:
     entry = (await repository.run("ls-tree", f"refs/heads/{branch}", "--", _SETTINGS)).decode().split()
     if entry[1:2] != ["blob"]:
         return None
@@ -116,7 +116,7 @@ async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) 
     else:
         raise ServiceJobError("That is not the name of a branch.")
     for depth in _DEPTHS:
-        async with git.scratch(remote) as repository:
+        async with scratch.scratch(remote) as repository:
             await repository.fetch([f"{there}:refs/heads/{here}" for here, there in wanted.items()], depth)
             archive = await asyncio.to_thread(repository.packed)
             if archive.stat().st_size <= MAX_BYTES:

@@ -5,7 +5,7 @@ A checkout has no filters, so such a file would be plain text where git-crypt en
 
 import os
 
-from nightdesk.router.channels.forge.git import Scratch
+from nightdesk.router.channels.forge.scratch import Scratch
 from nightdesk.shared.base.errors import ServiceJobError
 
 _NONE = ("unspecified", "unset", "set", "nbstripout")  # the last only tidies notebooks

@@ -2,7 +2,7 @@
 
 from nightdesk.router.access import masking
 from nightdesk.router.channels.base import ChannelError
-from nightdesk.router.channels.forge import closing_keywords, git, markdown
+from nightdesk.router.channels.forge import closing_keywords, markdown, scratch
 from nightdesk.router.intake import handover
 from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, script, take_steps
 from nightdesk.router.service_jobs.forge import changes, filtered, task
@@ -67,7 +67,7 @@ async def _send(service_job: ServiceJob, pull: Pull) -> str:
     def inert(text: str) -> str:
         return closing_keywords.inert(text, pull.repository, issues)
 
-    async with git.scratch(remote) as repository:
+    async with scratch.scratch(remote) as repository:
         head, bases = await repository.unbundle(bundle)
         await filtered.refuse(repository, head, bases)
         new = head, "--not", *bases

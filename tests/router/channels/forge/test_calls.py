@@ -19,7 +19,7 @@ from nightdesk.router.channels.base import (
     UnverifiedError,
     channel_module,
 )
-from nightdesk.router.channels.forge import git
+from nightdesk.router.channels.forge import scratch
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.incoming import Attachment
 from nightdesk.shared.base.errors import UserError
@@ -146,7 +146,7 @@ def test_a_redirected_comment_is_posted_once_and_never_to_another_server(server,
 def test_git_follows_a_move_within_its_server_only(server, tmp_path):
     async def fetch(channel):
         old = replace(await channel.remote(server.repository), url=f"{server.url}/{server.repository}.git")
-        async with git.scratch(old) as repository:
+        async with scratch.scratch(old) as repository:
             await repository.fetch(["refs/heads/main:refs/heads/main"], 1)
             await repository.push(head := await repository.commit_of("main"), "copy", "")
             return head
