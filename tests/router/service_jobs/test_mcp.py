@@ -97,8 +97,9 @@ class Session:
         if not request.step:
             self.brief = request.events[0]
             return call("start", command="sleep 600")  # which keeps the session waiting
+        move = self._moves.pop(0) if self._moves and request.triggers else "Waiting."
         self.results += request.results if request.step > 1 else []
-        return self._moves.pop(0) if self._moves else "Waiting."
+        return move
 
     def make(self, *calls):
         count = len(self.results)
@@ -306,15 +307,15 @@ def test_a_standing_approval_covers_one_tool_in_one_space_until_it_is_removed(se
 
 
 def test_speculation_sees_and_calls_only_what_is_listed_as_read_only(parts):
+    """All the calls are in one reply, since a session reads overheard talk at ever longer intervals."""
     session = Session(*parts[:2], asked=False)
     assert session.brief["mcp_servers"] == {"web": "The web one"}
-    assert [line["tool"] for line in session.tools("web")[1:]] == ["repeat"]
-    assert session.call("web", "repeat", text="read") == ("ok", "read")
-    assert session.call("web", "add_note", text="x") == (
-        "error",
-        "nobody asked for this work, so it may call only: repeat.",
-    )
-    assert session.call("local", "repeat", text="x")[1].startswith("no server local is granted")
+    calls = [calling(*each, text="read") for each in [("web", "repeat"), ("web", "add_note"), ("local", "repeat")]]
+    listed, read, added, local = map(session.outcome, session.make(call("mcp_tools", server="web"), *calls))
+    assert [json.loads(line)["tool"] for line in listed[1].splitlines()[1:]] == ["repeat"]
+    assert read == ("ok", "read")
+    assert added == ("error", "nobody asked for this work, so it may call only: repeat.")
+    assert local[1].startswith("no server local is granted")
     assert session.finishes()["speculative"]
 
 
