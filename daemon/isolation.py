@@ -62,6 +62,7 @@ class Exposure:
     folders: tuple[Path, ...] = ()  # a personal machine's allowed folders: writable, at their own paths
     network: Network = Network()
     container: Container = Container()
+    environments_mb: int = 20480  # for all the prepared environments that sessions start from
 
 
 class Sandbox(Protocol):

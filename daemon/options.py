@@ -16,7 +16,7 @@ from nightdesk.daemon.system import write_durably
 TOKEN_VARIABLE = "NIGHTDESK_DAEMON__POOL_TOKEN"
 DEFAULT_DATA = "~/.nightdesk-machine"
 _REMEMBERED = "options.json"
-_LIMITS = ("memory_mb", "cpus", "processes", "disk_mb")
+_LIMITS = ("memory_mb", "cpus", "processes", "disk_mb", "environments_mb")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -63,6 +63,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--cpus", type=float, default=Container.cpus, metavar="N", help="each Docker sandbox's processors")
     add("--processes", type=int, default=Container.processes, metavar="N", help="for each sandbox; threads count")
     add("--disk-mb", type=int, default=Container.disk_mb, metavar="N", help="what each session may add to its copy")
+    kept = "the disk for projects' prepared environments"
+    add("--environments-mb", type=int, default=Exposure.environments_mb, metavar="N", help=kept)
     remembered = parser.parse_args(argv).data / _REMEMBERED
     try:
         parser.set_defaults(**_upgraded(json.loads(remembered.read_text())) if remembered.exists() else {})
@@ -99,13 +101,14 @@ def exposure(options: argparse.Namespace) -> Exposure:
         if any(map(mount.resolve().is_relative_to, hidden)):
             raise FatalError(f"{mount} can't be mounted, because it is part of a data folder.")
     if not all(getattr(options, limit) > 0 for limit in _LIMITS):
-        raise FatalError("--memory-mb, --cpus, --processes and --disk-mb must be more than 0.")
+        raise FatalError("--memory-mb, --cpus, --processes, --disk-mb and --environments-mb must be more than 0.")
     listed = tuple(options.allow_host), tuple(options.allow_private)
     network = Network(options.network != "none", *listed, asks=options.network == "ask")
     if fault := targets.problem(network):
         raise FatalError(fault)
     container = Container(options.image, options.memory_mb, options.cpus, options.processes, options.disk_mb)
-    return Exposure(options.workspace, mounts, hidden, network=network, container=container)
+    kept_mb = options.environments_mb
+    return Exposure(options.workspace, mounts, hidden, network=network, container=container, environments_mb=kept_mb)
 
 
 def _resolved(path: str) -> Path:

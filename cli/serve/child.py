@@ -65,6 +65,7 @@ def sandbox_flags(sandbox: Sandbox) -> list[str]:
     flags += [f"--allow-host={host}" for host in sandbox.allow_hosts]
     flags += [f"--allow-private={address}" for address in sandbox.allow_private]
     plain = sandbox.model_dump(
-        include={"network", "image", "memory_mb", "cpus", "processes", "disk_mb"}, exclude_unset=True
+        include={"network", "image", "memory_mb", "cpus", "processes", "disk_mb", "environments_mb"},
+        exclude_unset=True,
     )
     return flags + [f"--{key.replace('_', '-')}={value}" for key, value in plain.items()]

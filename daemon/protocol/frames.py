@@ -144,7 +144,20 @@ class Setup(Tagged):
     settings: str  # base64 of that branch's .nightdesk.toml
 
 
-Operation = Command | Read | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore | Part | Setup
+class Prepare(Tagged):
+    """Give the session a repository's environment, once. The result's output is what its Worker must know of that.
+
+    If the settings have a setup, the empty `folder` gets a copy of the default branch on which it has run.
+    """
+
+    project: str
+    folder: str  # relative to the home, or "" for the workspace
+    files: dict[str, str]  # base64 of the default branch's settings files, by path
+    version: str  # of that branch's lock files
+    clone: str  # shell text that puts that branch, and nothing of any task, in the current folder
+
+
+Operation = Command | Read | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore | Part | Setup | Prepare
 
 
 class Hello(Tagged):
@@ -211,6 +224,7 @@ class Run(Tagged):
     hatch: bool = False  # the session's processes may send `Call`s, until it is released
     variables: dict[str, str] = field(default_factory=dict)  # with no secret in them, so also for a project's setup
     authority: str = ""  # PEM: the issuer of every `HostDecision.certificate`, for the sandbox to trust
+    space: str = ""  # sessions share a project's prepared environment only within one space
 
 
 class Stop(Tagged):

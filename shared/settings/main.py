@@ -102,6 +102,7 @@ class Sandbox(Section):
     cpus: float | None = Field(None, gt=0)  # Each session's processors, under Docker. Unset: 2.
     processes: int | None = Field(None, gt=0)  # Each session's processes and threads. Unset: 2048.
     disk_mb: int | None = Field(None, gt=0)  # What each session may add to the disk. Unset: 20480.
+    environments_mb: int | None = Field(None, gt=0)  # Each machine's disk for prepared environments. Unset: 20480.
 
     @field_validator("variables")
     @classmethod
