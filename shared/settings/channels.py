@@ -66,6 +66,10 @@ class GitLab(Forge):
     url: Url = "https://gitlab.com"  # The server's address.
 
 
+class Gitea(Forge):
+    url: Url | None = None  # The address of the Gitea or Forgejo server.
+
+
 class MailServer(Section):
     host: Annotated[str, shaped(r"[\w.:-]+", "only a host's name, such as mail.example.com")]  # The server.
     port: int | None = Field(None, ge=1, le=65535)  # Unset: the usual port for `security`.
