@@ -1,7 +1,10 @@
 #!/bin/sh
 # Installs those of the named Debian packages whose programs are missing. Where it can't, it says what
 # to install and carries on, since the tests that need them skip; under CI=true that is a failure.
+# Debian has no Gitea, so that comes from conda-forge, into build/programs.
 set -eu
+
+programs=$(cd "$(dirname "$0")/.." && pwd)/build/programs
 
 present() {
     case $1 in
@@ -11,6 +14,7 @@ present() {
     docker.io) [ "$(uname)$(id -u)" != Linux0 ] || command -v dockerd ;;
     debootstrap) [ "$(uname)$(id -u)" != Linux0 ] || command -v debootstrap ;;
     dovecot-imapd) ls /usr/lib/dovecot/imap || ls /usr/libexec/dovecot/imap ;;
+    gitea) command -v gitea || ls "$programs/gitea/bin/gitea" ;;
     iproute2) [ "$(uname)" != Linux ] || command -v ip ;;
     postgresql) command -v initdb || ls /usr/lib/postgresql/*/bin/initdb ;;
     procps) command -v pgrep ;;
@@ -39,9 +43,20 @@ install_packages() {
     as_root sh "$(dirname "$0")/apt-install.sh" "$@"
 }
 
+install_from_conda() {
+    command -v micromamba >/dev/null && micromamba create -qy -p "$programs/$1" --override-channels -c conda-forge "$1"
+}
+
 for package; do
     shift
-    present "$package" || set -- "$@" "$package"
+    if present "$package"; then
+        continue
+    elif [ "$package" != gitea ]; then
+        set -- "$@" "$package"
+    elif ! install_from_conda "$package"; then
+        echo "Could not install: $package. Put it, or micromamba, on PATH to run the tests that need it." >&2
+        [ "${CI:-}" != true ]
+    fi
 done
 
 if [ $# -gt 0 ] && ! install_packages "$@"; then

@@ -14,6 +14,7 @@ from tests.support import programs
 from tests.support.cluster import Cluster
 from tests.support.scripts import run_and_report, team
 from tests.support.service import Service, on_model
+from tests.support.services.gitea_server import Gitea
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,7 +24,17 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # `make test-long` runs the tests that have one of these as a fixture or a parameter, and those that are marked `long`:
 # restarts, outages, floods, real waits, network namespaces, real package tools, installs and benchmarks, and the
 # further variants of a test that `make test` runs once.
-HEAVY = {"distributed", "new_cluster", "postgres", "own_postgres", "postgresql", "docker", "docker_engine", "browser"}
+HEAVY = {
+    "distributed",
+    "new_cluster",
+    "postgres",
+    "own_postgres",
+    "postgresql",
+    "docker",
+    "docker_engine",
+    "browser",
+    "gitea",
+}
 
 RULES = """
 [[rules]]
@@ -43,6 +54,12 @@ def postgres():
     server = programs.Postgres()
     yield server
     server.remove()
+
+
+@pytest.fixture(scope="session")
+def gitea():
+    with Gitea() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 OnFiles = Literal["read", "write", "edit", "fetch", "put", "part", "diff", "restore"]
 OnMachine = Literal["command", "output", "setup", "release", "remove"] | OnFiles
-OnForge = Literal["checkout", "propose", "publish", "ci_log"]
+OnForge = Literal["checkout", "propose", "publish", "ci_log", "rerun", "issues", "post"]
 ByService = Literal["page", "recall", "mcp", "mind_copy", "mind_branch", "mind_merge"] | OnForge
 _CLASSES: dict[str, type["Operation"]] = {}
 
@@ -114,6 +114,11 @@ class Propose(Operation, type="propose"):
     pull: int
     title: str | None
     body: str | None
+    draft: bool | None = None
+    reviewers: list[str] | None = None
+    labels: list[str] | None = None
+    images: list[str] | None = None  # paths in the sandbox
+    result: str | None = None  # kept while the last step brings the checkout in line with what was sent
 
 
 class Publish(Operation, type="publish"):
@@ -133,6 +138,34 @@ class CiLog(Operation, type="ci_log"):
     run: str
     job: str | None = None
     line: int | None = None
+
+
+class Rerun(Operation, type="rerun"):
+    source: str
+    repository: str
+    run: str
+    sent: bool = False
+
+
+class Issues(Operation, type="issues"):
+    source: str
+    repository: str
+    query: str | None = None
+    page: int | None = None
+
+
+class Post(Operation, type="post"):
+    """Comment `on` an issue, review a pull request with `inline` comments, or file an issue with this `title`."""
+
+    source: str
+    repository: str
+    text: str
+    on: str | None = None
+    title: str | None = None
+    inline: list[str] | None = None
+    images: list[str] | None = None  # paths in the sandbox
+    footer: str | None = None  # the images, once they are uploaded
+    sent: bool = False  # so a repeat must first look whether it arrived
 
 
 class Page(Operation, type="page"):

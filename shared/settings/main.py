@@ -212,6 +212,7 @@ class Settings(BaseSettings):
     telegram: channels.Telegram = channels.Telegram()
     github: channels.GitHub = channels.GitHub()
     gitlab: channels.GitLab = channels.GitLab()
+    gitea: channels.Gitea = channels.Gitea()
     email: channels.Email = channels.Email()
     alerts: channels.Alerts = channels.Alerts()
     generic: channels.Generic = channels.Generic()

@@ -46,7 +46,9 @@ class Pull(InSpace, Numbered):
     __tablename__ = "pulls"
     __table_args__ = table(Index(None, "session_id"), Index(None, "source", "state"))
     prefix = "p"
-    policy = Policy(Blank(title="", body="", bundle_id=None), quotes={"title": None, "body": None})
+    policy = Policy(
+        Blank(title="", body="", bundle_id=None, wishes={}, footer=""), quotes={"title": None, "body": None}
+    )
 
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
     source: Mapped[str]
@@ -59,6 +61,8 @@ class Pull(InSpace, Numbered):
         default="new"
     )
     bundle_id: Mapped[int | None] = mapped_column(ForeignKey("files.id"))  # commits that are yet to be pushed
+    wishes: Mapped[dict[str, Any]] = mapped_column(default=dict)  # what is to change with them, such as its labels
+    footer: Mapped[str] = mapped_column(default="")  # what code has put under its body: images, and who asked
     head: Mapped[str] = mapped_column(default="")  # the branch's commit, as last pushed or checked out
     earlier_heads: Mapped[list[str]] = mapped_column(default=list)  # whose CI no longer matters
     number: Mapped[int | None]

@@ -55,7 +55,7 @@ class Approval(Grant, InSpace, Numbered):
     prefix = "a"
     policy = Policy(Blank(text=PURGED, summary=PURGED, target_thread=None, proposal={}), feed="approval")
 
-    kind: Mapped[Literal["share", "job", "draft", "pull", "merge", "host", "tool"]]
+    kind: Mapped[Literal["share", "job", "draft", "pull", "merge", "host", "tool", "post"]]
     summary: Mapped[str]
     text: Mapped[str]
     target_space: Mapped[str | None]
