@@ -39,6 +39,7 @@ class Network:
     allow_hosts: tuple[str, ...] = ()  # if any are given, only these
     allow_private: tuple[str, ...] = ()  # exceptions to the ban on this machine and on private ranges
     asks: bool = True  # the service decides on each host. If not, this machine allows the internet
+    allow_tcp: tuple[str, ...] = ()  # each HOST:PORT that the service may grant to a session, whatever the above say
 
 
 @dataclass(frozen=True)

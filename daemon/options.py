@@ -58,6 +58,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--network", type=_network, default=network, metavar="{ask,internet,none}", help=reach)
     add("--allow-host", action="append", default=[], metavar="HOST", help="jobs may reach only these hosts")
     add("--allow-private", action="append", default=[], metavar="ADDRESS", help="a private address that jobs may reach")
+    add("--allow-tcp", action="append", default=[], metavar="HOST:PORT", help="a server that sandbox.tcp may grant")
     add("--image", help="the Docker sandbox's image")
     add("--memory-mb", type=int, default=Container.memory_mb, metavar="N", help="each sandbox's memory")
     add("--cpus", type=float, default=Container.cpus, metavar="N", help="each Docker sandbox's processors")
@@ -103,7 +104,7 @@ def exposure(options: argparse.Namespace) -> Exposure:
     if not all(getattr(options, limit) > 0 for limit in _LIMITS):
         raise FatalError("--memory-mb, --cpus, --processes, --disk-mb and --environments-mb must be more than 0.")
     listed = tuple(options.allow_host), tuple(options.allow_private)
-    network = Network(options.network != "none", *listed, asks=options.network == "ask")
+    network = Network(options.network != "none", *listed, options.network == "ask", tuple(options.allow_tcp))
     if fault := targets.problem(network):
         raise FatalError(fault)
     container = Container(options.image, options.memory_mb, options.cpus, options.processes, options.disk_mb)

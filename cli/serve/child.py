@@ -64,6 +64,7 @@ def sandbox_flags(sandbox: Sandbox) -> list[str]:
     flags = [f"--mount={mount.expanduser()}" for mount in sandbox.mounts]
     flags += [f"--allow-host={host}" for host in sandbox.allow_hosts]
     flags += [f"--allow-private={address}" for address in sandbox.allow_private]
+    flags += [f"--allow-tcp={granted.to}" for granted in sandbox.tcp]
     plain = sandbox.model_dump(
         include={"network", "image", "memory_mb", "cpus", "processes", "disk_mb", "environments_mb"},
         exclude_unset=True,

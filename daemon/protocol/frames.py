@@ -15,6 +15,9 @@ from typing import Any, Literal, Union, cast, dataclass_transform, get_args, get
 VERSION = 2
 SOCKET_PATH = "/machines/socket"
 ZIPAPP_PATH = "/machines/daemon.pyz"
+MIRROR_PATH = "/machines/git"  # followed by /SESSION/FORGE/REPOSITORY, and the rest of git's or Git LFS's own path
+MIRROR_HEADER = "Nightdesk-Mirror"  # the address that stands for MIRROR_PATH/SESSION in the sandbox
+MAX_MIRROR_REQUEST_BYTES = 10 * 2**20  # as in git's own server
 CODE_HEADER = "Nightdesk-Pairing-Code"  # binds the bearer token, which the machine made, to a personal machine
 
 MAX_FRAME_BYTES = 32 * 2**20
@@ -120,6 +123,7 @@ class Restore(Tagged):
     """Apply a `Diff`'s patch, in base64, to the fresh workspace of a session that was removed."""
 
     patch: str
+    first: str = ""  # shell text that checks out again what the workspace held
 
 
 class Part(Tagged):
@@ -225,6 +229,8 @@ class Run(Tagged):
     variables: dict[str, str] = field(default_factory=dict)  # with no secret in them, so also for a project's setup
     authority: str = ""  # PEM: the issuer of every `HostDecision.certificate`, for the sandbox to trust
     space: str = ""  # sessions share a project's prepared environment only within one space
+    repositories: dict[str, str] = field(default_factory=dict)  # the granted ones' addresses, by FORGE/REPOSITORY
+    forwards: dict[str, int] = field(default_factory=dict)  # each granted HOST:PORT's port on the sandbox's loopback
 
 
 class Stop(Tagged):

@@ -67,6 +67,7 @@ class Command(Operation, type="command"):
     command: str
     timeout_seconds: float | None = None
     then: dict[str, Any] | None = None  # of a checkout's last step: the `setup` operation that follows it
+    checks_out: str | None = None  # the folder in the workspace that this checks a repository out into
     serves: str | None = None  # the stdio MCP server that this runs. The fields below are for those
     folder: str = ""  # where its FIFOs are
     greeting: dict[str, str] | None = None  # its answer to the handshake
@@ -101,6 +102,7 @@ class Diff(Operation, type="diff"):
 
 class Restore(Operation, type="restore"):
     file: int | None
+    first: str = ""
 
 
 class Checkout(Operation, type="checkout"):

@@ -90,12 +90,19 @@ class Models(Endpoint):
     summary_seconds: Seconds = 30  # How long the rebuild of a context waits for new summaries.
 
 
+class Tcp(Section):
+    to: Annotated[str, shaped(r"([\w.-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}", "HOST:PORT")]  # The server, as `HOST:PORT`.
+    port: int = Field(ge=1024, lt=32768)  # Where commands find it, on their own `127.0.0.1`.
+    spaces: list[Annotated[str, shaped(r"team|private:\S+", "team or a private space")]] = ["team"]  # Who gets it.
+
+
 class Sandbox(Section):
     kind: Literal["auto", "docker", "bubblewrap", "host"] = "auto"  # `auto` is Docker, else bubblewrap.
     mounts: list[Path] = []  # Folders that commands may read. Each one's `bin/` goes on `PATH`.
     network: Literal["ask", "internet", "none"] = "ask"  # What commands can reach.
     allow_hosts: list[host_patterns.Limit] = []  # If set, commands reach only these hosts, and nobody is asked.
     allow_private: list[str] = []  # Private names, addresses or ranges that commands may reach, with optional ports.
+    tcp: list[Tcp] = []  # Servers that commands may reach with any protocol, such as a database or SSH.
     variables: dict[Variable, str] = {}  # Environment variables for commands. They are not masked.
     image: str | None = None  # The Docker image. Unset: the built-in one.
     memory_mb: int | None = Field(None, gt=0)  # Each session's memory. Unset: 4096.
@@ -103,6 +110,13 @@ class Sandbox(Section):
     processes: int | None = Field(None, gt=0)  # Each session's processes and threads. Unset: 2048.
     disk_mb: int | None = Field(None, gt=0)  # What each session may add to the disk. Unset: 20480.
     environments_mb: int | None = Field(None, gt=0)  # Each machine's disk for prepared environments. Unset: 20480.
+
+    @field_validator("tcp")
+    @classmethod
+    def _each_once(cls, granted: list[Tcp]) -> list[Tcp]:
+        if not len({each.to for each in granted}) == len({each.port for each in granted}) == len(granted):
+            raise ValueError("each entry needs a `to` and a `port` of its own")
+        return granted
 
     @field_validator("variables")
     @classmethod
@@ -116,6 +130,7 @@ class Sandbox(Section):
 class Router(Section):
     batch_seconds: float = Field(3, ge=0, le=3600)  # How long overheard talk waits, to be read in one batch.
     sender_per_minute: int = Field(120, ge=1)  # One sender's triggers a minute. Commands get twice as many.
+    mirrors_mb: int = Field(51200, gt=0)  # Each router's disk for mirrors of repositories that are not in use.
 
 
 class Worker(Section):
