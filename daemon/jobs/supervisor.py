@@ -77,6 +77,10 @@ class Supervisor:
         for name in ("supervisor.sh", "operations.sh"):
             discard(folders.control / name)
             (folders.control / name).write_text(script(name))
+        for name in ("chromium", "screenshot"):
+            discard(folders.control / name)
+            (folders.control / name).write_text(script(f"{name}.sh"))
+            (folders.control / name).chmod(0o755)
         for name in ("requests", "replies"):
             discard(folders.control / name)
             os.mkfifo(folders.control / name, 0o600)

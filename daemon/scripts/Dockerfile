@@ -6,6 +6,7 @@ RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         build-essential ca-certificates curl git jq nodejs npm pkg-config procps \
         python-is-python3 python3-dev python3-pip python3-venv unzip \
+        chromium-headless-shell fonts-dejavu-core fonts-liberation fonts-noto-color-emoji fonts-wqy-microhei \
     && apt-get clean && rm -rf /var/lib/apt/lists/*
 
 # Jobs are not root, so `pip install` and `npm install -g` go to ~/.local, whose bin/ the daemon puts on PATH.

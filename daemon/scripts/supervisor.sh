@@ -178,6 +178,17 @@ start_ticker() {
     exec 6>&-
 }
 
+# If there is a Chromium, gives jobs the commands `chromium` and `screenshot` in CONTROL, and points test tools there.
+offer_browser() {
+    for name in chromium-headless-shell chromium chromium-browser google-chrome \
+        "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome" /Applications/Chromium.app/Contents/MacOS/Chromium; do
+        found=$(command -v "$name") || continue
+        export NIGHTDESK_BROWSER="$found" PATH="$control:$PATH"
+        export CHROME_BIN="$control/chromium" PUPPETEER_EXECUTABLE_PATH="$control/chromium"
+        return
+    done
+}
+
 serve() {
     # Opening a FIFO for both reading and writing never blocks.
     exec 3<>"$control/requests" 4<>"$control/replies"
@@ -189,6 +200,7 @@ serve() {
     # A shell ignores INT and QUIT in whatever it starts with &, and dash can't undo that by itself.
     heed_signals="env --default-signal=INT,QUIT"
     $heed_signals true || heed_signals=
+    offer_browser
     count=1000000 live= ticker=
     while true; do
         if ! read -r token verb name detail <&3; then
