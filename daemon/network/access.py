@@ -56,9 +56,9 @@ class NetworkAccess:
         self._counts: Counter[tuple[Id, str, Outcome, str | None]] = Counter()
 
     def of(self, session: str) -> "SessionAccess":
-        """Return a session's access. A sandbox that rehearses a setup has its own, named with `REHEARSAL` added."""
+        """Return a session's access. A sandbox that runs a setup for it has its own, named SESSION.SOMETHING."""
         if session not in self._sessions:
-            self._sessions[session] = SessionAccess(Id(session.removesuffix(REHEARSAL)), self)
+            self._sessions[session] = SessionAccess(Id(session.partition(".")[0]), self)
         return self._sessions[session]
 
     def close(self, session: str) -> None:
@@ -80,8 +80,8 @@ class NetworkAccess:
             self._send(frame)
 
     def hear(self, decision: HostDecision) -> None:
-        for name in (decision.session, decision.session + REHEARSAL):
-            if access := self._sessions.get(name):
+        for name, access in self._sessions.items():
+            if name.partition(".")[0] == decision.session:
                 access.hear(decision)
 
     def forget_decisions(self) -> None:
