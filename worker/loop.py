@@ -26,7 +26,7 @@ CONTEXT_TOKENS = 160_000
 
 def prompt(settings: Settings) -> Prompt:
     system = files(__package__).joinpath("prompt.md").read_text("utf-8")
-    if forge.Checkout.is_offered(settings):
+    if forge.InRepository.is_offered(settings):
         system += files(__package__).joinpath("forge.md").read_text("utf-8")
     return Prompt("worker", system, TOOLS.offered(settings), CONTEXT_TOKENS)
 
