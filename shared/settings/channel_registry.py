@@ -115,6 +115,17 @@ _SPECS = [
         ],
     ),
     ChannelSpec(
+        "gitea",
+        "forge",
+        reset_on_restore=("repository/", "later/"),
+        pull_ref="refs/pull/{}/head",
+        questions=[
+            Question("gitea.url", "The address of your Gitea or Forgejo"),
+            Question("gitea.token", "A token of the agent's own account", secret=True),
+            Question("gitea.repositories", "Repositories, as in acme/shop, acme/site"),
+        ],
+    ),
+    ChannelSpec(
         "email",
         "chat",
         needs_people=True,

@@ -1,4 +1,4 @@
-"""The sending half of the GitHub and GitLab channels: checks of who would read a text, posting, and token checks."""
+"""The sending half of a forge's channel: checks of who would read a text, posting, and token checks."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""The HTTP client of both forges. It sends a token only to the server that the token is meant for."""
+"""The HTTP client of every forge. It sends a token only to the server that the token is meant for."""
 
 import ssl
 import time

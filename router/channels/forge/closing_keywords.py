@@ -1,7 +1,7 @@
 """Closing keywords, as in "Fixes #12", which make a forge close an issue when a change is merged.
 
 An issue is named `owner/repository#12` here, in lower case, or by its key in a tracker, such as `shop-12`.
-The patterns cover what either forge acts on.
+The patterns cover what any forge acts on. Gitea also reopens issues, and closes a pull request that is named as `!12`.
 """
 
 import re
@@ -10,12 +10,14 @@ from collections.abc import Collection
 BREAK = "\u200b"  # a space of no width
 
 _KEYWORD = re.compile(
-    r"(?i)(?<![a-z0-9])(?:clos(?:e[sd]?|ing)|fix(?:e[sd]|ing)?|resolv(?:e[sd]?|ing)|implement(?:s|ed|ing)?)(?![a-z0-9])"
+    r"(?i)(?<![a-z0-9])(?:clos(?:e[sd]?|ing)|fix(?:e[sd]|ing)?|resolv(?:e[sd]?|ing)|implement(?:s|ed|ing)?"
+    r"|reopen(?:s|ed)?)(?![a-z0-9])"
 )
 _GAP = r"(?:\s++|[:*_~`\\\[(<]|&nbsp;|</?[a-z]{1,10}>|issues? ){0,20}"
 _ISSUE = (
     r"(?:\[[^\]\n]{0,200}\]\()?(?P<url>https?://[^\s,<>()]{1,2000})"
     r"|(?:(?P<repository>[\w./-]{0,255})(?:#|&#0*35;|&#x0*23;|&num;)|g[hl]-)(?P<number>[0-9]+)"
+    r"|(?P<pull>[\w./-]{0,255}![0-9]+)"
     r"|(?P<key>(?-i:[A-Z][A-Z0-9_]{1,50})-[0-9]+|\[(?:issue|work_item):[\w./-]{1,255}\])"
 )
 _FIRST = re.compile(rf"(?i){_GAP}?(?P<issue>{_ISSUE})")
@@ -45,7 +47,9 @@ def named_in(text: str, repository: str) -> set[str]:
 
 
 def _name(found: re.Match[str], repository: str) -> str:
-    """Return the name of the matched issue, or "" for a link to anything but an issue."""
+    """Return the name of the matched issue, or "" for anything but an issue."""
+    if found["pull"]:
+        return ""
     if found["url"]:
         link = _LINK.match(found["url"])
         return f"{link[1]}#{link[2]}".lower() if link else ""

@@ -1,4 +1,4 @@
-"""The events that GitHub and GitLab have in common, and the trigger that each becomes."""
+"""The events that all forges have in common, and the trigger that each becomes."""
 
 import json
 import re
@@ -103,6 +103,7 @@ class Event(_Frozen):
     internal: bool = False  # a note that only the project's own people can read
     assignee: Account | None = None
     run: Run | None = None
+    stub_at: str | None = None  # the time of a webhook that says too little, so that its events must be looked up
     version: str = ""  # makes a poll look again at an event whose key is not final
 
     def edited(self, when: object, by: Account | None = None) -> "Event":

@@ -1,4 +1,4 @@
-"""The receiving half of the GitHub and GitLab channels: an event's sender and space, its history, and polling."""
+"""The receiving half of a forge's channel: an event's sender and space, its history, and polling."""
 
 import asyncio
 import logging
@@ -94,6 +94,10 @@ class ListeningForge(Forge):
     async def _locate(self, repository: str) -> Place:
         """Return the repository's id and present name."""
 
+    async def _meant(self, event: Event) -> list[Event]:
+        """Return the events that a webhook stands for, where it says too little to be one by itself."""
+        return [event]
+
     async def _inquire(self, event: Event) -> Event:
         """Return the event with what a webhook omits about who wrote its text and who can read it."""
         return event
@@ -125,15 +129,27 @@ class ListeningForge(Forge):
             event = event.but(text=clean(clip(event.text, MAX_TEXT_CHARS)))
             try:
                 async with asyncio.timeout(_HOOK_SECONDS):
-                    event = await self._named(event)
-                    incoming = await self._judge(event)
+                    judged = await self._judge_hook(event)
             except (ChannelError, TimeoutError) as error:
                 log.warning("%s: an event is kept for later: %s", self._hub.source, str(error) or "no answer in time")
                 kept = {"at": time.time(), "event": event.model_dump()}
                 await self._hub.accept(cursors={f"later/{digest([event.place.repository, event.key])}": kept})
             else:
-                if not (index and incoming.drop):  # one record of a webhook is enough
-                    await self._hub.accept(*await self._history(event, incoming), incoming)
+                if not (index and judged[0][1].drop):  # one record of a webhook is enough
+                    await self._accept(judged)
+
+    async def _judge_hook(self, event: Event) -> list[tuple[Event, Incoming]]:
+        event = await self._named(event)
+        with self._answers():
+            meant = await self._meant(event) if event.drop in (None, BY_OTHER) else [event]
+        return [(each, await self._judge(each)) for each in meant]
+
+    async def _accept(self, judged: list[tuple[Event, Incoming]], cursors: Json | None = None) -> None:
+        """Store triggers of one thread together, so that a review is read whole, after the history that they need."""
+        request = next((each for each in judged if each[1].addressed), judged[0])
+        own = {incoming.ref for _, incoming in judged}
+        history = [each for each in await self._history(*request) if each.drop != "history" or each.ref not in own]
+        await self._hub.accept(*history, *(incoming for _, incoming in judged), cursors=cursors)
 
     async def _named(self, event: Event) -> Event:
         """Return the event under its repository's name in the settings, which threads keep after a rename."""
@@ -337,14 +353,13 @@ class ListeningForge(Forge):
     async def _finish(self, key: str, kept: Json) -> None:
         event = Event.model_validate(kept["event"])
         try:
-            event = await self._named(event)
-            incoming = await self._judge(event)
+            judged = await self._judge_hook(event)
         except ChannelError as error:
             if isinstance(error, CredentialsError) or time.time() < kept["at"] + _KEEP_SECONDS:
                 raise
             event = event.but(key=key, drop="forge_unreachable", text="", title=None, ref=None)
-            incoming = self._unjudged(event)
-        await self._hub.accept(*await self._history(event, incoming), incoming, cursors={key: None})
+            judged = [(event, self._unjudged(event))]
+        await self._accept(judged, {key: None})
 
     async def _take(self, events: AsyncIterator[Event]) -> None:
         with self._answers():
@@ -355,8 +370,7 @@ class ListeningForge(Forge):
                 key = event.place.repository, f"{event.ref}/edit" if edit else event.key + event.version
                 words = digest([event.title, event.text]) if edit else ""
                 if not (event.drop or told) and self._seen.get(key) != words:
-                    incoming = await self._judge(event)
-                    await self._hub.accept(*await self._history(event, incoming), incoming)
+                    await self._accept([(event, await self._judge(event))])
                     self._seen[key] = words
 
     @classmethod

@@ -59,7 +59,7 @@ class Desk:
         self.source, self.server, self.service, self.model = source, server, service, model
 
     def thread(self, place):
-        return f"{self.server.repository}{'#' if self.source == 'github' else ''}{place}"
+        return f"{self.server.repository}{'' if self.source == 'gitlab' else '#'}{place}"
 
     def _items(self, route, **fields):
         found, after = [], {}

@@ -1,0 +1,118 @@
+"""The Gitea channel against a real Gitea, with its webhooks and by polling. The models are scripted."""
+
+import itertools
+import json
+
+import pytest
+
+from nightdesk.bench.model import ScriptedModel
+from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.forge.events import Account
+from tests.router.channels.forge.test_calls import using
+from tests.support.scripts import team
+from tests.support.service import Service, client, eventually, on_model
+from tests.support.services import forge_desk
+
+pytestmark = pytest.mark.xdist_group("gitea")
+_NAMES = (f"channel-{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="module", params=["hooks", "polling"])
+def desk(request, gitea, tmp_path_factory, sandbox_kind):
+    shop, data = gitea.repository(next(_NAMES), files={"a": "1\n2\n3\n"}), tmp_path_factory.mktemp("gitea") / "data"
+    data.mkdir()
+    (data / "nightdesk.toml").write_text(shop.settings(hooks=request.param == "hooks", mode="proactive"))
+    with ScriptedModel(team(forge_desk.worker, forge_desk.router)) as model:
+        own = {"sandbox__kind": sandbox_kind, "router__sender_per_minute": 1000}
+        with Service(data, **on_model(model), **own) as service:
+            if request.param == "hooks":
+                shop.send_hooks(f"{service.url}/hooks/gitea")
+            yield forge_desk.Desk("gitea", shop, service, model)
+
+
+def test_a_member_is_answered_once_and_an_outsider_is_not_heard(desk):
+    shop = desk.server
+    shop.api("PUT", "/collaborators/passer-by", permission="read")
+    number = shop.open_issue("A question", "@nightdesk say: no", by="passer-by")
+    assert eventually(lambda: desk.on(number))[0]["reason"] == "outsider"
+    shop.api("DELETE", "/collaborators/passer-by")
+    other = shop.open_issue("Another")
+    shop.comment(number, f"@nightdesk say: Hello @member-2, this closes #{other}", by="member-2")
+    (answer,) = desk.answers(number)
+    assert answer["body"].replace("\u200b", "") == f"Hello @member-2, this closes #{other}"
+    assert answer["body"].count("\u200b") == 2
+    eventually(lambda: desk.on(number, reason="echo"))
+    assert [each["sender"] for each in desk.heard(number)] == ["gitea:member-2"]
+
+
+def test_an_assignment_is_a_request_only_if_it_is_ours(desk):
+    number = desk.server.open_issue("A chore")
+    desk.server.api("PATCH", f"/issues/{number}", assignees=["reviewer"])
+    desk.server.api("PATCH", f"/issues/{number}", assignees=["reviewer", "nightdesk"])
+    desk.answers(number)
+    (request,) = desk.heard(number, addressed=True)
+    assert (request["sender"], request["text"][:32]) == ("gitea:member-1", "Assigned this issue to nightdesk")
+
+
+def test_an_edit_and_a_deletion_are_followed(desk):
+    number = desk.server.open_issue("Talk")
+    kept, gone = (desk.server.comment(number, text) for text in ("The first wording", "A regretted remark"))
+    eventually(lambda: len(desk.heard(number)) == 3)
+    desk.server.api("PATCH", f"/issues/comments/{kept['id']}", body="The second wording")
+    desk.server.api("DELETE", f"/issues/comments/{gone['id']}")
+    prompt = desk.prompt(number, "at the talk")
+    assert [words in prompt for words in ("first wording", "second wording", "regretted")] == [False, True, False]
+
+
+def test_a_review_and_a_status_reach_their_pull_request(desk):
+    shop = desk.server
+    shop.commit("feature", {"a": "1\nx\n3\n"})
+    number = shop.open_pull("feature")
+    shop.review(number, ("a", 2, "@nightdesk say: It is x."), state="REQUEST_CHANGES", body="Not yet")
+    (answer,) = eventually(lambda: shop.review_comments(number))
+    assert (answer["path"], answer["position"], answer["body"], shop.comments(number)) == ("a", 2, "It is x.", [])
+    assert [each["text"] for each in desk.heard(number, kind="review")] == ["Not yet", "On a:2:\nsay: It is x."]
+    shop.status("feature", "failure", "2 tests failed")
+    (failure,) = eventually(lambda: desk.heard(number, kind="ci"))
+    assert "CI failed: ci/tests" in failure["text"]
+    shop.status("main", "failure")
+    eventually(lambda: desk.triggers(thread=f"{shop.repository}@main:ci/tests"))
+
+
+def test_a_webhook_needs_its_signature(desk):
+    headers = {"X-Gitea-Event": "issues", "X-Gitea-Signature": "0" * 64}
+    response = client(desk.service.url).post("/hooks/gitea", content=json.dumps({}), headers=headers)
+    assert response.status_code == (
+        401 if "webhook_secret" in (desk.service.data / "nightdesk.toml").read_text() else 404
+    )
+
+
+def test_who_writes_and_who_only_reads_is_known_without_being_an_admin(gitea, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    shop = gitea.repository(next(_NAMES))
+    stranger = Account(login="passer-by", id=gitea.api("GET", "/users/passer-by")["id"])
+    colleague = Account(login="reviewer", id=gitea.api("GET", "/users/reviewer")["id"])
+
+    async def known(channel):
+        writes = [await channel._can_write(shop.repository, each) for each in (colleague, stranger)]
+        return *writes, await channel.guests(shop.repository)
+
+    assert using(shop.settings(), lambda channel: channel.check()) == "nightdesk"
+    assert using(shop.settings(), known) == (True, False, None)
+    shop.api("PUT", "/collaborators/passer-by", permission="read")
+    assert using(shop.settings(), known) == (True, False, f"outsiders can read {shop.repository} (passer-by)")
+    shop.api("PUT", "/collaborators/passer-by", permission="write")
+    assert using(shop.settings(), known) == (True, True, None)
+    shop.api("DELETE", "/collaborators/passer-by")
+    readers = gitea.api(
+        "POST", "/orgs/acme/teams", name="readers", units_map={"repo.code": "read", "repo.pulls": "read"}
+    )
+    try:
+        gitea.api("PUT", f"/teams/{readers['id']}/members/passer-by")
+        shop.api("PUT", "/teams/readers")
+        assert "passer-by" in [user["login"] for user in shop.api("GET", "/assignees")]
+        assert using(shop.settings(), known) == (True, False, None)
+    finally:
+        gitea.api("DELETE", f"/teams/{readers['id']}")
+    with pytest.raises(ChannelError, match="run the check yourself"):
+        using(shop.settings(), lambda channel: channel.ci_log(shop.repository, "1"))
