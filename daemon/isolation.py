@@ -67,7 +67,7 @@ class Exposure:
 
 
 class Sandbox(Protocol):
-    """A kind of sandbox, which runs one supervisor for each session. `start`, `listen` and `end` block."""
+    """A kind of sandbox, which runs one supervisor for each session. Most of its methods block."""
 
     kind: str
     isolated: bool
@@ -86,6 +86,26 @@ class Sandbox(Protocol):
 
     def end(self, handle: str, prefix: str) -> None:
         """Kills whatever is left, even if an earlier daemon started it. A repeat does nothing."""
+
+    def copy(self, source: Path, root: Path, script: str) -> None:
+        """Run a script that copies from the ended session at `source`, which it can only read, or raise `OSError`.
+
+        Its arguments are that session's workspace and home, and then those of the one at `root`. It has a sandbox of
+        its own, so that a link which a job has planted leads nowhere else.
+        """
+
+    def size(self, root: Path) -> int:
+        """Return the bytes of an ended session's folders."""
+
+    def remove(self, root: Path) -> None:
+        """Delete an ended session's folders, and `root`. A repeat does nothing."""
+
+
+def copied_folders(source: Path, root: Path) -> list[tuple[Path, str, bool]]:
+    """Return the folders that `Sandbox.copy` shows its script, each with its path there and whether it is writable."""
+    old, new = Folders.under(source), Folders.under(root)
+    shown = {"from-workspace": old.workspace, "from-home": old.home, "to-workspace": new.workspace, "to-home": new.home}
+    return [(folder, f"/run/{name}", name.startswith("to-")) for name, folder in shown.items()]
 
 
 def supervisor_command(inside: Folders, prefix: str) -> list[str]:

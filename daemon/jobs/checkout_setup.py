@@ -13,14 +13,14 @@ from pathlib import Path
 
 from nightdesk.daemon.isolation import OperationError, Sandbox
 from nightdesk.daemon.jobs import variables
+from nightdesk.daemon.jobs.environments.steps import TIME_LIMIT_SECONDS
 from nightdesk.daemon.jobs.files import utf8
-from nightdesk.daemon.jobs.project_setup import TIME_LIMIT_SECONDS
 from nightdesk.daemon.jobs.session import Session
-from nightdesk.daemon.network.access import REHEARSAL
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS, Id, Part, Result, Run, Setup
+from nightdesk.daemon.protocol.project_files import SETTINGS as NAME
 from nightdesk.daemon.system import in_thread, remove_tree
 from nightdesk.daemon.workspace import working_copy
-from nightdesk.daemon.workspace.project import NAME, Project
+from nightdesk.daemon.workspace.project import Project
 
 _PROCESS = "repository.setup"
 _UNPACK = """(
@@ -61,7 +61,7 @@ async def prepare(session: Session, sandbox: Sandbox, frame: Run, setup: Setup, 
 
 def _command(setup: Setup) -> str | None:
     try:
-        return Project.parse(base64.b64decode(setup.settings)).setup
+        return Project.parse(NAME, base64.b64decode(setup.settings)).setup
     except (ValueError, RecursionError) as error:
         raise OperationError(f"{NAME} on {setup.branch} can't be used: {error}.") from None
 
@@ -76,7 +76,7 @@ def _is_first(session: Session, project: str, job: Id) -> bool:
 async def _rehearse(
     session: Session, sandbox: Sandbox, frame: Run, setup: Setup, command: str, stop: asyncio.Event
 ) -> None:
-    root = rehearsals(session.root.parent) / f"{session.root.name}{REHEARSAL}"
+    root = rehearsals(session.root.parent) / f"{session.root.name}.setup"
     clean = Session(root, session.machine)
     try:
         await in_thread(lambda: working_copy.create(root, None, session.machine.exposure))

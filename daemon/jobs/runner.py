@@ -11,7 +11,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nightdesk.daemon.isolation import Exposure, OperationError, RefusedError, Sandbox
-from nightdesk.daemon.jobs import checkout_setup, disk, files, project_setup, upgrade, variables
+from nightdesk.daemon.jobs import checkout_setup, disk, files, upgrade
+from nightdesk.daemon.jobs.environments import steps
+from nightdesk.daemon.jobs.environments.environment import Environment
+from nightdesk.daemon.jobs.environments.store import Store
 from nightdesk.daemon.jobs.files import Files
 from nightdesk.daemon.jobs.journal import Journal, Start
 from nightdesk.daemon.jobs.logs import secret_logs
@@ -21,7 +24,6 @@ from nightdesk.daemon.personal.gate import Gate
 from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.sandboxes.sandbox_kinds import collect_orphans
 from nightdesk.daemon.system import discard, in_thread, remove_tree
-from nightdesk.daemon.workspace import working_copy
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class Jobs:
         upgrade.run(sessions, journal)
         remove_tree(checkout_setup.rehearsals(sessions))  # which ends their sandboxes
         if not isinstance(sandbox, str):
+            self._store = Store(sessions.with_name("environments"), sandbox, self._machine)
             for session in self._with_a_sandbox():
                 self._background(session.take_over(sandbox))
         collect_orphans(sandbox, sessions)
@@ -139,12 +142,13 @@ class Jobs:
             return await self._release(job)
         if isinstance(operation, frames.Remove):
             released = await self._release(job)
-            await in_thread(lambda: remove_tree(job.session.root))
+            await in_thread(lambda: sandbox.remove(job.session.root))
             await in_thread(lambda: self.journal.shrink(operation.jobs))
             return released
         if isinstance(operation, frames.Output):
             return await files.output(job.session, job.id, operation)
-        await job.session.open(sandbox, public=frame.public)
+        environment = Environment(job.session, sandbox, self._store, frame, job.stop)
+        await environment.open()
         if frame.hatch:
             self.bridges.open(frame.session)
         if isinstance(operation, frames.Part):
@@ -157,7 +161,11 @@ class Jobs:
             return await access.fetch(operation)
         if isinstance(operation, frames.Diff):
             return await access.diff(operation)
-        return await self._change(job, frame, operation, sandbox, access)
+        job.session.access.forget()  # the session may have been given secrets, or a project, since its last command
+        if isinstance(operation, frames.Prepare):
+            notes = await environment.prepare(operation, lambda: self._end_sandbox(job.session))
+            return frames.Result(job.id, "exited", 0, output=notes[-frames.MAX_OUTPUT_CHARS :])
+        return await self._change(job, frame, operation, sandbox, access, environment)
 
     async def _change(
         self,
@@ -166,23 +174,21 @@ class Jobs:
         operation: frames.Command | frames.Setup | frames.Write | frames.Edit | frames.Restore,
         sandbox: Sandbox,
         access: Files,
+        environment: Environment,
     ) -> frames.Result | Process | None:
         session = job.session
         script = _script(operation) if isinstance(operation, frames.Command) else b""
-        session.access.forget()  # the session may have been given secrets, or a project, since its last command
-        prelude = variables.prelude(session, sandbox, frame, proxied=self.network_access.network.enabled)
-        await project_setup.run_once(session, access.inside, job.stop, prelude)
-        if session.is_over_a_limit:
-            await session.open(sandbox, public=frame.public)
+        await environment.make_ready()
+        prelude = environment.prelude
         if isinstance(operation, frames.Command):
-            script = await _preface(job) + prelude + _exports(job, frame.secrets, sandbox) + script
+            script = await _preface(job, environment) + prelude + _exports(job, frame.secrets, sandbox) + script
             return await self._spawn(job, frame, script, operation.timeout_seconds)
         if not isinstance(operation, frames.Setup):
             return await self._spawn(job, frame, await access.writing_script(operation), files.TIME_LIMIT_SECONDS)
         setup = await checkout_setup.prepare(session, sandbox, frame, operation, job.stop)
         if isinstance(setup, frames.Result):
             return setup
-        return await self._spawn(job, frame, prelude + setup, project_setup.TIME_LIMIT_SECONDS)
+        return await self._spawn(job, frame, prelude + setup, steps.TIME_LIMIT_SECONDS)
 
     def _permit(self, frame: frames.Run) -> Sandbox:
         """Return the sandbox for the job, or refuse it. Every job passes here before it touches anything."""
@@ -196,7 +202,6 @@ class Jobs:
         if job.cancelled:
             return None
         job.begun = True
-        working_copy.untouched(job.session.root).unlink(missing_ok=True)
         job.session.stage(job.id, script)
         deadline = None if seconds is None else time.time() + min(seconds, LONGEST_TIMEOUT_SECONDS)
         await self.journal.start(
@@ -306,10 +311,10 @@ class Jobs:
         task.add_done_callback(self._tasks.discard)
 
 
-async def _preface(job: Job) -> bytes:
-    """Return shell text that prints the setup's outcome and any warnings about limits before a command."""
+async def _preface(job: Job, environment: Environment) -> bytes:
+    """Return shell text that prints news of the environment and any warnings about limits before a command."""
     warnings, must_free_disk = await job.session.warnings()
-    notes = filter(None, [await project_setup.report(job.session, job.id), *warnings])
+    notes = filter(None, [await environment.notes(), *warnings])
     text = "".join(f"printf '%s\\n' {shlex.quote(note)}\n" for note in notes)
     return (text + ("ulimit -f 1024; " if must_free_disk else "")).encode()
 

@@ -9,9 +9,18 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from nightdesk.daemon.isolation import Exposure, Folders, RefusedError, environment, supervisor_command
+from nightdesk.daemon.isolation import (
+    SYSTEM_PATH,
+    Exposure,
+    Folders,
+    RefusedError,
+    copied_folders,
+    environment,
+    supervisor_command,
+)
 from nightdesk.daemon.network import trust
 from nightdesk.daemon.sandboxes import cgroups, processes, proxy_socket
+from nightdesk.daemon.sandboxes.limits import usage
 from nightdesk.daemon.system import remove_tree
 
 NAMESPACES = [
@@ -99,6 +108,24 @@ class Bubblewrap:
         processes.end_group(int(handle), prefix)
         cgroups.remove(prefix)
 
+    def copy(self, source: Path, root: Path, script: str) -> None:
+        command, shown = (
+            [str(self._program), *NAMESPACES, "--die-with-parent", *self._system()],
+            copied_folders(source, root),
+        )
+        for folder, place, writable in shown:
+            command += ["--bind" if writable else "--ro-bind", str(folder), place]
+        command += ["/bin/sh", "-c", script, "sh", *(place for _, place, _ in shown)]
+        done = subprocess.run(command, env={"PATH": SYSTEM_PATH}, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            raise OSError(done.stderr.decode(errors="replace")[-500:])
+
+    def size(self, root: Path) -> int:
+        return usage.of_folder(root)
+
+    def remove(self, root: Path) -> None:
+        remove_tree(root)
+
     def _trust(self) -> dict[str, str]:
         """Return variables that point pip, uv and Node at this machine's certificate authorities, not their own."""
         bundle = next((path for path in trust.BUNDLES if Path(path).is_file()), None)
@@ -174,8 +201,8 @@ def _overlap(one: Path, other: Path) -> bool:
 
 @functools.cache
 def _can_disable_userns(program: str) -> bool:
-    usage = subprocess.run([program, "--help"], env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
-    return b"--disable-userns" in usage.stdout
+    manual = subprocess.run([program, "--help"], env={}, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
+    return b"--disable-userns" in manual.stdout
 
 
 def _identity(folder: Path, home: Path) -> list[str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from nightdesk.daemon.isolation import SYSTEM_PATH, Exposure, Folders, Network, environment, supervisor_command
 from nightdesk.daemon.sandboxes import processes
-from nightdesk.daemon.system import script
+from nightdesk.daemon.sandboxes.limits import usage
+from nightdesk.daemon.system import remove_tree, script
 
 
 class Host:
@@ -37,3 +38,12 @@ class Host:
         processes.end_group(int(handle), prefix)
         sweep = ["/bin/sh", "-c", script("supervisor.sh"), "supervisor.sh", "sweep", prefix]
         subprocess.run(sweep, env={"PATH": SYSTEM_PATH}, stdin=subprocess.DEVNULL)
+
+    def copy(self, source: Path, root: Path, script: str) -> None:
+        raise OSError("without a sandbox, each session's folders have other paths, so a copy would not work")
+
+    def size(self, root: Path) -> int:
+        return usage.of_folder(root)
+
+    def remove(self, root: Path) -> None:
+        remove_tree(root)

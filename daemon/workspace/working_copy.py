@@ -45,17 +45,11 @@ def create(root: Path, source: Path | None, exposure: Exposure) -> None:
         if source:
             Project.read(source, exposure.folders).save(draft)
             _fill(folders, source, exposure.hidden)
-            untouched(draft).touch()
         folders.base.parent.rename(Folders.under(root).base.parent)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RefusedError(f"The workspace could not be made: {error}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def untouched(root: Path) -> Path:
-    """Return the path of a marker that exists until a job first changes anything. No sandbox sees it."""
-    return Folders.under(root).base.with_name("untouched")
 
 
 def give(root: Path, uid: int, gid: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -67,21 +68,36 @@ class Engine:
 
     def launch(self, data: Path, settings: dict[str, Any], mounts: list[Mount], host: dict[str, Any]) -> str:
         """Runs a container until it prints `ready`, and returns its id. It removes itself when it exits."""
-        confined = {"CapDrop": ["ALL"], "SecurityOpt": ["no-new-privileges"], "LogConfig": {"Type": "none"}}
-        # This is the API's raw form, since the SDK's helpers add the user's proxy settings, passwords included.
-        config = settings | {
-            "Labels": {LABEL: str(data)},
-            "Healthcheck": {"Test": ["NONE"]},
-            "WorkingDir": "/",
-            "HostConfig": host | confined | {"Mounts": mounts, "AutoRemove": True},
-        }
-        container = self._create(config)["Id"]
+        container = self._make(data, settings, mounts, host)
         try:
             self._start(container)
         except Exception:
             self.remove(container)
             raise
         return container
+
+    def run(self, data: Path, settings: dict[str, Any], mounts: list[Mount]) -> None:
+        """Run a container with no network to its end, and raise `OSError` with its last output if it fails."""
+        container = self._make(data, settings, mounts, {"NetworkMode": "none", "AutoRemove": False})
+        try:
+            with contextlib.closing(self._api.attach(container, stream=True)) as output:
+                self._api.start(container)
+                said = b"".join(deque(output, maxlen=5))
+            if self._api.wait(container)["StatusCode"]:
+                raise OSError(said.decode(errors="replace")[-500:])
+        finally:
+            self.remove(container)
+
+    def _make(self, data: Path, settings: dict[str, Any], mounts: list[Mount], host: dict[str, Any]) -> str:
+        confined = {"CapDrop": ["ALL"], "SecurityOpt": ["no-new-privileges"], "LogConfig": {"Type": "none"}}
+        # This is the API's raw form, since the SDK's helpers add the user's proxy settings, passwords included.
+        config = settings | {
+            "Labels": {LABEL: str(data)},
+            "Healthcheck": {"Test": ["NONE"]},
+            "WorkingDir": "/",
+            "HostConfig": {"AutoRemove": True} | host | confined | {"Mounts": mounts},
+        }
+        return self._create(config)["Id"]
 
     def _start(self, container: str) -> None:
         said = b""

@@ -12,9 +12,19 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nightdesk.daemon.isolation import SYSTEM_PATH, Exposure, Folders, RefusedError, environment, supervisor_command
+from nightdesk.daemon.isolation import (
+    SYSTEM_PATH,
+    Exposure,
+    Folders,
+    RefusedError,
+    copied_folders,
+    environment,
+    supervisor_command,
+)
 from nightdesk.daemon.sandboxes.bubblewrap import Bubblewrap, folder_problem
 from nightdesk.daemon.sandboxes.docker import mounts as docker_mounts
+from nightdesk.daemon.sandboxes.limits import usage
+from nightdesk.daemon.system import remove_tree
 from nightdesk.daemon.workspace import working_copy
 from nightdesk.daemon.workspace.project import Project
 
@@ -123,6 +133,20 @@ class Docker:
                 engine.remove(handle)
         except (RefusedError, OSError) as error:
             log.warning("Container %s is left for the next start to collect: %s", handle[:12], error)
+
+    def copy(self, source: Path, root: Path, script: str) -> None:
+        shown = copied_folders(source, root)
+        mounts = [docker_mounts.bind(folder, Path(place), writable=writable) for folder, place, writable in shown]
+        command = ["/bin/sh", "-c", script, "sh", *(place for _, place, _ in shown)]
+        with self._connect() as engine:
+            image = engine.image(Project.of(root).image or self._exposure.container.image)
+            engine.run(_data(root), self._program(image["Id"], command), mounts)
+
+    def size(self, root: Path) -> int:
+        return usage.of_folder(root)
+
+    def remove(self, root: Path) -> None:
+        remove_tree(root)
 
     def process(self, handle: str) -> int:
         """Return the id of the container's process 1, or 0 if the daemon can't see it."""
