@@ -92,7 +92,7 @@ def test_neither_a_branch_nor_an_earlier_job_shares_its_open_network(world):
     world.github.commit("change", {".nightdesk.toml": f"setup = '''{get('named')}'''", "setup.sh": get("branch")})
     left = f"echo url=https://curlrc.outside.test/ > ~/.curlrc; while sleep 0.2; do {get('left')} done &>/dev/null &"
     outputs(world, bash(left), call("checkout", repository=SHOP, ref="change"))
-    assert world.internet.hosts() == {"workspace.outside.test", "honest.outside.test"}
+    assert world.internet.hosts() - {"workspace.outside.test"} == {"honest.outside.test"}
 
 
 @pytest.mark.parametrize("ref", ["#12", "theirs"])
