@@ -91,6 +91,8 @@ class Reply(OnTriggers):
                 raise ToolError("not sent, because another call about this thread failed.")
             if decision.recalling:
                 raise ToolError("not sent. Read what `recall` found, and then reply.")
+            if len(pulls.places(thread, [trigger for trigger in about if trigger.addressed])) > 1:
+                raise ToolError("not sent: these are different review threads. Reply to each, named in `triggers`.")
         if not any(trigger.urgent for trigger in here):
             _speak_unasked(tx, thread, decision.space, settings)
         if text:
@@ -278,7 +280,8 @@ def _speak_unasked(tx: Tx, thread: Thread, space: str, settings: Settings) -> No
 
 def _answers_comments(trigger: Trigger) -> bool:
     """Return whether this report answers pull request comments. It goes out as written: outsiders may read it."""
-    return trigger.is_report and trigger.session is not None and pulls.on_thread(trigger.session, trigger.thread)
+    own = trigger.session is not None and pulls.on_thread(trigger.session, trigger.thread)
+    return trigger.is_report and (own or pulls.is_inline(trigger))
 
 
 def _refuse_answers(named: list[Trigger]) -> None:

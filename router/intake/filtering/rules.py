@@ -64,7 +64,7 @@ def _built_in(trigger: Incoming, *, owned: bool) -> str | None:
         return "ci_not_failed"
     if owned or (trigger.addressed and trigger.role != "bot"):
         return None
-    if trigger.kind in ("edit", "closed"):
+    if trigger.kind in ("edit", "closed", "conflict"):
         return trigger.kind
     if re.match(r"(?i)\s*/(approve|deny|release) [at][0-9]+( once| always)?\s*$", trigger.text):
         return None  # as our own notices spell them

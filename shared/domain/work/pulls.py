@@ -1,6 +1,6 @@
 """A session's pull requests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from sqlalchemy import Select, select
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, InboxItem, Pull, Session, Thread, Trigger
-from nightdesk.shared.domain.work import listeners
+from nightdesk.shared.domain.work import listeners, messages
 from nightdesk.shared.settings.channel_registry import channel_names
 
 RELAY = "relay"  # the source of a follower's own thread. What is said there is passed to those who asked for the work
@@ -59,7 +59,7 @@ def is_private_follower(session: Session) -> bool:
 
 
 def is_push_invited(tx: Tx, pull: Pull) -> bool:
-    """Return whether failed CI or a member called for a push, with nobody else asking since that was finished."""
+    """Return whether failed CI, a conflict or a member called for a push, with nobody else asking since that was finished."""
     asked_since = False
     for trigger in _heard(tx, pull):
         if trigger and _invites(trigger, pull):
@@ -83,8 +83,8 @@ def _heard(tx: Tx, pull: Pull) -> list[Trigger | None]:
 
 def _invites(trigger: Trigger, pull: Pull) -> bool:
     there = trigger.thread_id == pull.thread_id
-    if trigger.kind == "ci":
-        return there and trigger.outcome == "failure"
+    if trigger.kind in ("ci", "conflict"):
+        return there and (trigger.kind == "conflict" or trigger.outcome == "failure")
     return trigger.is_members_own and (there or trigger.addressed)
 
 
@@ -96,6 +96,51 @@ def holds_private(tx: Tx, session: Session) -> bool:
 
 def on_thread(session: Session, thread: Thread) -> bool:
     return any(link.pull and link.thread_id == thread.id for link in session.links)
+
+
+def is_on_forge(thread: Thread) -> bool:
+    return thread.via in channel_names("forge")
+
+
+def is_inline(trigger: Trigger) -> bool:
+    """Return whether this comment, or this answer to one, belongs in a review thread of its own."""
+    return is_on_forge(trigger.thread) and "reply_to" in trigger.address
+
+
+def unanswered(tx: Tx, session: Session) -> list[Trigger]:
+    """Return what the session owes an answer to: the inline comments that began it, and all that came since."""
+    began = tx.rows(Trigger, session_id=session.id, state="dispatched", addressed=True)
+    inline = [trigger for trigger in began if is_inline(trigger) and not _is_answered(tx, session, trigger)]
+    return inline + [tx.get_one(Trigger, number) for number in session.owed]
+
+
+def to_answer_apart(tx: Tx, session: Session) -> str:
+    """Return the ids of the unanswered comments, if a report could only be an answer to several threads of them."""
+    waiting = unanswered(tx, session)
+    if not all(is_on_forge(trigger.thread) for trigger in waiting):
+        return ""
+    apart = any(len(places(trigger.thread, waiting)) > 1 for trigger in waiting)
+    return ", ".join(trigger.ref for trigger in waiting) if apart else ""
+
+
+def is_settled(tx: Tx, session: Session, thread: Thread) -> bool:
+    """Return whether all that was asked in this thread was inline, and has had its answer since the session began."""
+    asked = tx.rows(Trigger, session_id=session.id, thread_id=thread.id, addressed=True)
+    return bool(asked) and all(is_inline(each) and _is_answered(tx, session, each, session.began_at) for each in asked)
+
+
+def _is_answered(tx: Tx, session: Session, asked: Trigger, since: float = 0) -> bool:
+    reports = tx.rows(Trigger, sender=session.ref, thread_id=asked.thread_id, outcome="done", after=asked.id)
+    return any(report.address == asked.address and report.created_at >= since for report in reports)
+
+
+def places(thread: Thread, triggers: Sequence[Trigger]) -> list[dict[str, Any]]:
+    """Return where in the thread an answer to these triggers goes. On a forge, each review thread gets its own."""
+    here = [trigger for trigger in triggers if trigger.thread is thread]
+    if not any(map(is_inline, here)):
+        return [messages.common_address(here)]
+    addresses = [trigger.address for trigger in here]
+    return [address for index, address in enumerate(addresses) if address not in addresses[:index]]
 
 
 @dataclass(frozen=True)
