@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 
 from nightdesk.daemon.isolation import Folders, OperationError
+from nightdesk.daemon.jobs import matches
 from nightdesk.daemon.jobs.logs.output import PAGE_BYTES, Log, text
 from nightdesk.daemon.jobs.session import Session
 from nightdesk.daemon.jobs.text_files import OLDER_ENCODING, TextFile, refuse_binary
@@ -73,6 +74,8 @@ class Files:
         if not data and line > 1:
             raise OperationError(f"{path} has fewer than {line} lines.")
         more, data = len(data) > PAGE_BYTES, data[:PAGE_BYTES]
+        if operation.lines and len(lines := data.split(b"\n", operation.lines)) > operation.lines and lines[-1]:
+            more, data = True, data.removesuffix(lines[-1])
         notes = []
         if more and b"\n" in data:
             data = data[: data.rfind(b"\n") + 1]
@@ -86,6 +89,16 @@ class Files:
         page = text(data.removeprefix(codecs.BOM_UTF8) if line == 1 else data)
         page += "\n" if notes and not page.endswith("\n") else ""
         return frames.Result(self.job, "exited", 0, output=page + "\n".join(notes), truncated=more)
+
+    async def search(self, operation: frames.Search) -> frames.Result:
+        _check(operation.path)
+        names, pattern = operation.names or "*", operation.pattern or ""
+        utf8(names + pattern, "pattern")
+        arguments = operation.path, names, pattern, PAGE_BYTES + 1
+        _, data = await self._call("search", arguments, PAGE_BYTES + 1, TIME_LIMIT_SECONDS)
+        if more := len(data) > PAGE_BYTES:
+            data = data[: data.rfind(b"\n") + 1] + b"[More is left out. Narrow the path, the names or the pattern.]"
+        return frames.Result(self.job, "exited", 0, output=text(data).rstrip("\n") or "Nothing found.", truncated=more)
 
     async def fetch(self, operation: frames.Fetch) -> frames.Result:
         if len(operation.paths) > MAX_FETCHED_FILES:
@@ -125,7 +138,8 @@ class Files:
         expected = note = ""
         if isinstance(operation, frames.Edit):
             original = await self._copy_out(operation.path, frames.MAX_FILES_BYTES + 1)
-            content = await in_thread(lambda: _edited(original, operation))
+            content, lines = await in_thread(lambda: _edited(original, operation))
+            note = f" Replaced at {matches.listed(lines)}."
             self.session.put(f"{self.job}.old", original)
             expected = str(self.inside.control / f"{self.job}.old")
         elif operation.base64:
@@ -171,9 +185,9 @@ def _check(path: str) -> None:
         raise OperationError(f"The path must have 1 to {MAX_PATH_BYTES} bytes.")
 
 
-def _edited(original: bytes, edit: frames.Edit) -> bytes:
+def _edited(original: bytes, edit: frames.Edit) -> tuple[bytes, list[int]]:
     utf8(edit.old, "old text")
     utf8(edit.new, "new text")
     if len(original) > frames.MAX_FILES_BYTES:
         raise OperationError(f"{edit.path} is over the limit of {LIMIT} for an edit.")
-    return TextFile.of(edit.path, original).edited(edit.old, edit.new)
+    return TextFile.of(edit.path, original).edited(edit.old, edit.new, every=edit.all)

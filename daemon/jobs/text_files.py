@@ -8,8 +8,11 @@ import codecs
 import re
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 from nightdesk.daemon.isolation import OperationError
+from nightdesk.daemon.jobs import matches
 
 MARK = "\ufeff"
 _MARKS = {  # UTF-32's begins like UTF-16's
@@ -54,30 +57,41 @@ class TextFile:
                 return cls(path, data.decode("ascii", "surrogateescape"), mark, "ascii")
         raise OperationError(f"{path} is marked as {encoding.upper()} but is not, so only a command can use it.")
 
-    def edited(self, old: str, new: str) -> bytes:
-        """Return the file's bytes with `old` replaced by `new`. Any line ending in `old` matches any in the file."""
+    def edited(self, old: str, new: str, *, every: bool = False) -> tuple[bytes, list[int]]:
+        """Return the file's bytes with `old` replaced by `new`, and the lines at which `old` began.
+
+        Any line ending in `old` matches any in the file.
+        """
         self._check(old + new)
         if self.mark:
             old, new = old.removeprefix(MARK), new.removeprefix(MARK)
         if not old:
             raise OperationError("The old text is empty. To replace the whole file, write it.")
         plain, wanted = self._plain(self.text), self._plain(old)
-        if (found := plain.find(wanted)) < 0:
-            raise OperationError(f"The old text does not occur in {self.path}. It must match exactly.")
-        if plain.find(wanted, found + 1) >= 0:
-            raise OperationError(f"The old text occurs more than once in {self.path}. Include more of its context.")
+        places = matches.places(plain, wanted, overlapping=not every)
+        if not places:
+            raise OperationError(f"The old text does not occur in {self.path}. {matches.nearest(plain, wanted)}")
+        lines = matches.lines_of(plain, places)
+        if len(places) > 1 and not every:
+            raise OperationError(
+                f"The old text occurs {len(places)} times in {self.path}, at {matches.listed(lines)}. "
+                "Include more of its context, or set `all`."
+            )
         if old != new and wanted == self._plain(new):
             raise OperationError(f"An edit keeps the line endings of {self.path}. A command can change them.")
         endings = self._break.findall(self.text)
-        first, last = (plain.count("\n", 0, at) for at in (found, found + len(wanted)))
-        start, end = found + endings[:first].count("\r\n"), found + len(wanted) + endings[:last].count("\r\n")
-        if re.fullmatch("[\udc80-\udcff][0-~]", self.text[start - 1 : start + 1]):
-            raise OperationError(
-                f"{self.path} {OLDER_ENCODING}, and the old text may begin inside a character. {_USE_A_COMMAND}"
-            )
-        if endings:
-            new = self._ended(new, self.text[start:end], endings[min(first, len(endings) - 1)])
-        return self._encoded(self.text[:start] + new + self.text[end:])
+        longer_by = [0, *accumulate(ending == "\r\n" for ending in endings)]  # than `plain`, by the start of each line
+        parts, done = [], 0
+        for place, line in zip(places, lines, strict=True):
+            start, end = place + longer_by[line - 1], place + len(wanted) + longer_by[line - 1 + wanted.count("\n")]
+            if re.fullmatch("[\udc80-\udcff][0-~]", self.text[start - 1 : start + 1]):
+                raise OperationError(
+                    f"{self.path} {OLDER_ENCODING}, and the old text may begin inside a character. {_USE_A_COMMAND}"
+                )
+            ended = self._ended(new, self.text[start:end], endings[min(line, len(endings)) - 1]) if endings else new
+            parts += [self.text[done:start], ended]
+            done = end
+        return self._encoded("".join([*parts, self.text[done:]])), lines
 
     def rewritten(self, content: str) -> bytes:
         self._check(content)
@@ -91,7 +105,7 @@ class TextFile:
         traits = ["a byte order mark"] * bool(self.mark) + ([f"{_ENDINGS[ending]} line endings"] if ending else [])
         return " with ".join(filter(None, [self.encoding.upper(), " and ".join(traits)]))
 
-    @property
+    @cached_property
     def _break(self) -> re.Pattern[str]:
         """The pattern of a line ending. A lone CR ends a line only in a file that has no LF."""
         return re.compile(r"\r\n?|\n" if "\r" in self.text and "\n" not in self.text else r"\r?\n")

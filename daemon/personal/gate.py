@@ -90,6 +90,8 @@ def _describe(request: Request) -> tuple[str, str]:
             return "run:", request.command
         case frames.Read():
             return "read:", request.path
+        case frames.Search():
+            return "list and search all the files in:", request.path
         case frames.Fetch():
             return "send out these files:", "\n".join(request.paths)
         case frames.Write(base64=True):
@@ -97,4 +99,4 @@ def _describe(request: Request) -> tuple[str, str]:
         case frames.Write():
             return "write this file, with the lines below it:", f"{request.path!r}\n{request.content}"
         case frames.Edit():
-            return "edit:", f"{request.path!r}\nreplacing {request.old!r}\nwith {request.new!r}"
+            return "edit:", f"{request.path!r}\nreplacing {'every ' * request.all}{request.old!r}\nwith {request.new!r}"

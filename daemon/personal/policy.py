@@ -11,10 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nightdesk.daemon.protocol.frames import Command, Edit, Fetch, Read, Write
+from nightdesk.daemon.protocol.frames import Command, Edit, Fetch, Read, Search, Write
 from nightdesk.daemon.toml_file import TomlFile, unseen
 
-Request = Command | Read | Write | Edit | Fetch
+Request = Command | Read | Search | Write | Edit | Fetch
 
 _LONGEST_COMMAND = 2000  # that can be allowed without asking
 # Plain words and quotes that expand nothing. No operator, redirection, glob, variable or line break fits.

@@ -69,6 +69,15 @@ class Read(Tagged):
 
     path: str
     line: int = 1
+    lines: int | None = None  # the most to return
+
+
+class Search(Tagged):
+    """Return the files under `path` whose names match the glob `names`, or their lines that match `pattern`."""
+
+    path: str
+    names: str | None = None
+    pattern: str | None = None
 
 
 class Write(Tagged):
@@ -80,11 +89,12 @@ class Write(Tagged):
 
 
 class Edit(Tagged):
-    """Replace the one occurrence of `old`. None, or several, is an error that changes nothing."""
+    """Replace the one occurrence of `old`, or `all` of them. Any other count is an error that changes nothing."""
 
     path: str
     old: str
     new: str
+    all: bool = False
 
 
 class Output(Tagged):
@@ -161,7 +171,9 @@ class Prepare(Tagged):
     clone: str  # shell text that puts that branch, and nothing of any task, in the current folder
 
 
-Operation = Command | Read | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore | Part | Setup | Prepare
+Operation = (
+    Command | Read | Search | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore | Part | Setup | Prepare
+)
 
 
 class Hello(Tagged):

@@ -44,6 +44,22 @@ read_out() {
     esac
 }
 
+# search TARGET PATH NAMES PATTERN MAX_BYTES: lists files, or their lines that match. It follows no link below PATH.
+search() {
+    case $2 in
+        /*) top=$2 ;;
+        "~/"*) top=$HOME/${2#"~/"} ;;
+        *) top=./$2 ;;
+    esac
+    [ -e "$top" ] || fail "$2 does not exist."
+    cause=$(grep -E -e "$4" </dev/null 2>&1) || [ $? = 1 ] || fail "The pattern can't be used: $cause"
+    target=$1 names=$3 pattern=$4 most=$5
+    if [ -n "$pattern" ]; then set -- -exec grep -HnIE -e "$pattern" {} +; else set -- -print; fi
+    find -H "$top" ! -name "${top##*/}" \( -name .git -o -name node_modules -o -name .venv -o -name __pycache__ \) \
+        -prune -o -type f -name "$names" "$@" 2>/dev/null | LC_ALL=C sed -E 's/^(.{400}).+/\1[cut short]/' |
+        head -c "$most" >"$target"
+}
+
 # copy_in SOURCE PATH EXPECTED NOTE. Writing in place keeps the file's mode and links.
 copy_in() {
     locate "$2"

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 if TYPE_CHECKING:
     from nightdesk.shared.db.schema import Job
 
-OnFiles = Literal["read", "write", "edit", "fetch", "put", "part", "diff", "restore"]
+OnFiles = Literal["read", "search", "write", "edit", "fetch", "put", "part", "diff", "restore"]
 OnMachine = Literal["command", "output", "setup", "release", "remove"] | OnFiles
 OnForge = Literal["checkout", "propose", "publish", "ci_log", "rerun", "issues", "post"]
 ByService = Literal["page", "recall", "mcp", "mind_copy", "mind_branch", "mind_merge"] | OnForge

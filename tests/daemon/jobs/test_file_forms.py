@@ -95,7 +95,7 @@ def test_a_new_file_is_written_as_given_and_an_old_one_keeps_its_mode_and_links(
 def test_an_edit_changes_no_byte_outside_its_text(before, after):
     before, after = "".join(before), "".join(after)
     file = TextFile.of("file", f"{before}old{after}".encode())
-    assert file.edited("old", "new") == f"{before}new{after}".encode()
+    assert file.edited("old", "new")[0] == f"{before}new{after}".encode()
     assert file.rewritten(file.text.replace("\r\n", "\n")) == file.text.encode()
 
 

@@ -44,13 +44,32 @@ def test_failures_name_their_cause(machine):
         (Write("pipe", "x"), "not a regular file"),
         (Write("text/below", "x"), "text"),
         (Edit("text", "b", "c"), "does not occur"),
-        (Edit("text", "aa", "c"), "more than once"),
+        (Edit("text", "aa", "c"), "occurs 2 times in text, at line 1."),
         (Edit("text", "", "c"), "empty"),
         (Fetch(["text", "missing"]), "missing does not exist"),
         (Fetch(["text", "big"]), "20 MiB"),
     ]:
         assert cause in machine.fails(operation)
     assert machine.ok(Read("text")) == "aaa\n"
+
+
+def test_a_failed_edit_gives_the_matches_or_the_nearest_and_all_replaces_each(machine):
+    source = "def add(a, b):\r\n\treturn a + b\r\n\r\ndef take(a, b):\r\n\treturn a - b\r\n"
+    machine.ok(Write("sums.py", source))
+    for old, told in [
+        ("a, b", "occurs 2 times in sums.py, at lines 1, 4."),
+        (
+            "def take(a, b):\n    return a - b",
+            "line 4, and differs only in white space:\ndef take(a, b):\n\treturn a - b",
+        ),
+        ("def take(x, b):", "The nearest match is at line 4:\ndef take(a, b):"),
+        ("def ad(a,b):\n\treturn a + b", "The nearest match is at line 1:\ndef add(a, b):\n\treturn a + b"),
+        ("4\tdef take(a, b):", "Leave out the line numbers that `read` adds."),
+        ("import socket", "Nothing there is like it."),
+    ]:
+        assert told in machine.fails(Edit("sums.py", old, "x"))
+    assert "at lines 1, 4." in machine.ok(Edit("sums.py", "b):\n", "b):\n\tpass\n", all=True))
+    assert (machine.workspace() / "sums.py").read_bytes().decode() == source.replace("):\r\n", "):\r\n\tpass\r\n")
 
 
 @every_kind
