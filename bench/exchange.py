@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,9 @@ from typing import Any
 
 Json = dict[str, Any]
 
+_ENDED = re.compile(
+    r"(?P<job>j\d+) (?P<state>exited|stopped|timed_out|unknown)(?: with code (?P<code>-?\d+))?(,.*)?(\n|$)"
+)
 ROLE_BY_TOOL = {"dispatch": "router", "bash": "worker", "verdict": "watchdog"}
 
 
@@ -59,6 +63,14 @@ def text_of(message: Json) -> str:
     if isinstance(content, list):
         return "\n".join(part["text"] for part in content if "text" in part)
     return str(content)
+
+
+def job_in(result: str) -> Json | None:
+    """Read the result of a command that ended in time, in the shape of a `job` event. Return None for any other."""
+    if not (head := _ENDED.match(result)):
+        return None
+    job = {"job": head["job"], "state": head["state"], "exit_code": head["code"] and int(head["code"])}
+    return {"kind": "job", **job, "output": result[head.end() :]}
 
 
 def images_in(messages: list[Json]) -> list[str]:

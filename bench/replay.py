@@ -8,7 +8,7 @@ import re
 from collections.abc import Generator
 from dataclasses import dataclass
 
-from nightdesk.bench.exchange import Call, Json, Request, json_object, text_of
+from nightdesk.bench.exchange import Call, Json, Request, job_in, text_of
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,6 @@ def _result(made: Call, answer: str, events: list[Json]) -> Result | Waiting:
         job = next((e for e in events if e.get("kind") == "job" and e["job"] == started[1]), None)
         if job is None:
             return Waiting(started[1])
-    elif (job := json_object(answer)) is None:
+    elif (job := job_in(answer)) is None:
         return Result(False, answer)
     return Result(job["state"] == "exited" and job["exit_code"] == 0, job.get("output") or "")

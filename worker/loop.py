@@ -1,12 +1,12 @@
 """A session's turn: read the inbox, call the model, commit, wait for quick jobs, repeat or park."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.resources import files
 
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, Owner
+from nightdesk.shared.db.schema import File, Owner, Session
 from nightdesk.shared.domain.calls.summarizer import Summarizer
 from nightdesk.shared.domain.team.persona import PromptBuilder
 from nightdesk.shared.domain.work import sessions
@@ -18,17 +18,23 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
 from nightdesk.worker import state
-from nightdesk.worker.tools import forge
 from nightdesk.worker.tools.catalog import TOOLS
 
 CONTEXT_TOKENS = 160_000
 
 
-def prompt(settings: Settings) -> Prompt:
-    system = files(__package__).joinpath("prompt.md").read_text("utf-8")
-    if forge.InRepository.is_offered(settings):
-        system += files(__package__).joinpath("forge.md").read_text("utf-8")
-    return Prompt("worker", system, TOOLS.offered(settings), CONTEXT_TOKENS)
+def prompt(settings: Settings, session: Session | None = None) -> Prompt:
+    """Return the prompt for this session. With none, it has every tool that some session could have."""
+    tools = TOOLS.offered(settings)
+    if session:
+        tools = [tool for tool in tools if not TOOLS.classes[tool["function"]["name"]].unusable(session, settings)]
+    texts = ["prompt.md", *(["forge.md"] if any(tool["function"]["name"] == "checkout" for tool in tools) else [])]
+    return Prompt("worker", "".join(map(_text, texts)), tools, CONTEXT_TOKENS)
+
+
+@cache
+def _text(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
 
 
 class WorkerLoop:
@@ -36,7 +42,7 @@ class WorkerLoop:
 
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._settings = models, settings
-        self._prompt_builder = PromptBuilder(models, prompt(settings), settings.name, roles.choices(settings.models))
+        self._builders: dict[tuple[str, ...], PromptBuilder] = {}  # by the names of the tools
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
         self._images = Images()
 
@@ -60,8 +66,12 @@ class WorkerLoop:
             move = await turn.write(state.commit, move, answer, settings, estimator, turn.crowded)
 
     def _first(self, tx: Tx, owner: Owner) -> tuple[Prompt, CostEstimator, state.Move]:
-        prompt, estimator = self._prompt_builder.read(tx)
-        return prompt, estimator, state.next_move(tx, owner, self._settings, estimator)
+        settings = self._settings
+        built_in = prompt(settings, owners.SESSION.subject(tx, owner))
+        if (names := tuple(tool["function"]["name"] for tool in built_in.tools)) not in self._builders:
+            self._builders[names] = PromptBuilder(self._models, built_in, settings.name, roles.choices(settings.models))
+        whole, estimator = self._builders[names].read(tx)
+        return whole, estimator, state.next_move(tx, owner, settings, estimator)
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         sessions.fail(tx, owners.SESSION.subject(tx, owner), GAVE_UP)

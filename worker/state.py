@@ -1,7 +1,9 @@
 """A session's state machine: what a reply changes, and what the session does next. All in transactions."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.text import headline, steer_event
@@ -23,6 +25,7 @@ from nightdesk.worker import calls, refusals, talk
 from nightdesk.worker.tools.catalog import TOOLS
 
 MAX_STRIKES = 5
+_WAITING = re.compile(r"\W*waiting\W*", re.IGNORECASE)  # as the prompt has it
 _ANSWER_STEPS = 5  # a follow-up that takes more than this is ordinary work
 
 
@@ -141,7 +144,9 @@ def commit(
         if any(call.name != "hand_back" for call in reply.calls):
             session.question = None  # it has gone back to work, so what it overheard was answer enough
     else:
-        _answer_in_text(tx, session, reply, addressed_meanwhile=ask.speculative and not session.speculative)
+        only_waits = _only_waits(reply, ask.history) and not any(map(_is_request, read))
+        meanwhile = ask.speculative and not session.speculative
+        _answer_in_text(tx, session, reply, addressed_meanwhile=meanwhile, only_waits=only_waits)
     return next_move(tx, owner, settings, estimator, crowded) if owner.generation == generation else None
 
 
@@ -171,8 +176,7 @@ def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Se
 
 
 def _lane(session: Session, unread: list[InboxItem]) -> Lane:
-    unheard = any(item.kind == "trigger" and item.trigger and item.trigger.addressed for item in unread)
-    if unheard or (session.owed and session.steps < _ANSWER_STEPS):
+    if any(map(_is_request, unread)) or (session.owed and session.steps < _ANSWER_STEPS):
         return Lane.FOLLOW_UP
     return Lane.SPECULATIVE if session.speculative else Lane.ASKED
 
@@ -196,7 +200,7 @@ def _consume(tx: Tx, session: Session, item: InboxItem) -> None:
     if item.trigger and not (session.machine and session.machine.revoked):
         for path, file in inbox.attachments(tx, item.trigger).items():  # ahead of any job that could read them
             jobs.create(tx, session, operations.Put(path=path, file=file))
-    addressed = item.kind == "trigger" and item.trigger is not None and item.trigger.addressed
+    addressed = _is_request(item)
     if item.trigger_id and addressed:
         session.owed = [*session.owed, item.trigger_id]
         session.steps = session.rounds = session.warnings = 0
@@ -206,25 +210,36 @@ def _consume(tx: Tx, session: Session, item: InboxItem) -> None:
         session.remind_at, session.reminded = None, False
 
 
-def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhile: bool) -> None:
+def _is_request(item: InboxItem) -> bool:
+    return item.kind == "trigger" and item.trigger is not None and item.trigger.addressed
+
+
+def _only_waits(reply: Reply, history: History) -> bool:
+    """Return whether a reply with no call is no answer: it says that it waits, or its command has yet to end."""
+    last_results = takewhile(lambda step: step.type == "result", reversed(history.steps))
+    return bool(_WAITING.fullmatch(reply.text)) or any("running" in step.data for step in last_results)
+
+
+def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhile: bool, only_waits: bool) -> None:
     """Handle a reply with no call: the session waits while anything is open, and otherwise this is its report."""
     unseen_result = any(item.kind == "job" for item in inbox.unread(tx, session))
     still_open = session.question or jobs.running(tx, session) or approvals.awaited_by(tx, session)
     waits = (
         unseen_result or addressed_meanwhile or still_open or forks.live(tx, session) or hosts.awaited_by(tx, session)
     )
-    if problem := _problem(reply, session, is_read=not (waits or session.following) or bool(session.owed)):
+    is_owed = bool(session.owed) and not (waits and only_waits)
+    if problem := _problem(reply, session, is_read=not (waits or session.following) or is_owed, waits=bool(waits)):
         session.strikes += 1
         inbox.put(tx, session, "note", steer_event(steps.SERVICE, f"Your reply {problem}. Answer, or call a tool."))
         return
     session.strikes = 0
     if not waits:
         sessions.finish(tx, session, "failed" if session.silent and not session.parent_id else "done", reply.text)
-    elif session.owed:
+    elif is_owed:
         sessions.report(tx, session, "progress", reply.text)
 
 
-def _problem(reply: Reply, session: Session, *, is_read: bool) -> str | None:
+def _problem(reply: Reply, session: Session, *, is_read: bool, waits: bool) -> str | None:
     """Return why a reply with no call can't be taken, or None. `is_read` is whether a person would get it."""
     if reply.cut_off:
         return "was cut off at your output limit"
@@ -232,6 +247,8 @@ def _problem(reply: Reply, session: Session, *, is_read: bool) -> str | None:
         return "wrote a tool call as text, so nothing was run (to quote one, put it in backticks)"
     if is_read and not reply.text:
         return "was empty"
+    if is_read and not waits and _WAITING.fullmatch(reply.text) and not session.strikes:
+        return "waits, but nothing is running"
     # Some servers always send the reasoning along, so what follows it is taken at the second try.
     if is_read and INNER_TEXT in reply.reasoning and not session.strikes:
         return "held reasoning tags, so it was not sent (to quote them, put them in backticks)"

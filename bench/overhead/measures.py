@@ -83,7 +83,7 @@ class Subject:
         sent = self._send_all(tasks)
         seconds = [task.heard() - at for task, at in zip(tasks, sent, strict=True)]
         results = (result for task in tasks for result in task.results if not result.startswith("Started"))
-        if failed := [result for result in results if result and '"exit_code": 0' not in result]:
+        if failed := [result for result in results if result and "exited with code 0" not in result]:
             raise UserError(f"{len(failed)} commands failed or were refused: {failed[0]}")
         return percentile(seconds, 0.95)
 

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 NAME = "local"
 _BASICS = ("PATH", "LANG", "LC_ALL", "TMPDIR", "TZ", "USER", "PYTHONPATH", "XDG_CACHE_HOME")
-_INHERITED = (*_BASICS, "DOCKER_HOST", "DOCKER_CONFIG", "DOCKER_CONTEXT", *OWNERS_VARIABLES)
+_ENGINES = ("DOCKER_HOST", "DOCKER_CONFIG", "DOCKER_CONTEXT", "CONTAINER_HOST", "XDG_RUNTIME_DIR")
+_INHERITED = (*_BASICS, *_ENGINES, *OWNERS_VARIABLES)
 # For the daemon's own connections. Like the rest, they go no further: a job's environment is made afresh.
 _PROXY_VARIABLES = re.compile(
     r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"

@@ -4,8 +4,8 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, new_event, optional
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import InboxItem, Pull, Session
-from nightdesk.shared.domain.team import grants, mcp_grants, placement, skills
+from nightdesk.shared.db.schema import InboxItem, Machine, Pull, Session
+from nightdesk.shared.domain.team import grants, mcp_grants, placement, schedules, skills
 from nightdesk.shared.domain.work import hosts, inbox, jobs, pulls
 from nightdesk.shared.settings import repositories, roles
 from nightdesk.shared.settings.main import Settings
@@ -40,7 +40,8 @@ def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
         fork_models=settings.worker.fork_depth and roles.choices(settings.models),
         repositories=list(repositories.granted(settings, session.space)),
         mcp_servers={name: server.description for name, server in mcp_grants.granted(settings, session).items()},
-        network=hosts.briefing(tx, session, settings.sandbox),
+        network=hosts.briefing(tx, session, settings.sandbox) or _open_network(session),
+        now=schedules.when(tx.now, settings.zone),
     )
     machine = session.machine or next(iter(placement.pool(tx)), None)
     if machine is None:
@@ -53,7 +54,7 @@ def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
             "else waits for the owner's approval, so ask for little."
         )
         policy = {"folders": machine.folders, "commands": machine.commands}
-        return [brief, new_event("workspace", system=machine.system, text=text) | policy]
+        return [brief, _workspace(machine, machine.zone, text) | policy]
     copied = machine.workspace and not spaces.is_public(session.space)
     holds = "Your working directory is empty."
     if copied:
@@ -61,7 +62,18 @@ def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
             f"Your working directory is a copy of {machine.workspace}. If you change it, say that "
             f"`nightdesk apply {session.ref}` brings the changes there."
         )
-    events: list[Event] = [brief, new_event("workspace", system=machine.system, text=holds)]
+    zone = machine.zone if spaces.is_public(session.space) else settings.command_variables["TZ"]
+    events: list[Event] = [brief, _workspace(machine, zone, holds)]
     if copied and machine.instructions:
         events.append(new_event("conventions", file="AGENTS.md", text=machine.instructions))
     return events
+
+
+def _workspace(machine: Machine, zone: str | None, text: str) -> dict[str, object]:
+    return new_event("workspace", system=machine.system, **optional(shell_zone=zone, tools=machine.tools), text=text)
+
+
+def _open_network(session: Session) -> str:
+    if session.machine and session.machine.sandbox == "host":
+        return "Commands have the machine's own network."
+    return "Commands reach the internet over HTTP and HTTPS, through a proxy."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import ColumnElement, Select, Text, cast, or_, select
 
-from nightdesk.shared.base.text import clip, new_event
+from nightdesk.shared.base.text import clip, new_event, optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Message, Session, Thread, Trigger
 from nightdesk.shared.domain.work import inbox
@@ -38,7 +38,7 @@ def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence
             inbox.put(tx, session, "task", new_event("unlisted_earlier", recall={"open": row.thread.ref}))
             break
         chosen.append(row)
-    _put(tx, session, [*chosen, *_newest(tx, talk.where(_HAS_FILES), where, _WITH_FILES)], "task")
+    _put(tx, session, [*chosen, *_newest(tx, talk.where(_HAS_FILES), where, _WITH_FILES)], threads, "task")
 
 
 def give_files(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
@@ -51,7 +51,7 @@ def give_files(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
     where = _in_threads(threads)
     if not _newest(tx, _talk(triggers), where, 1):
         where = _lately(tx, _talk(triggers), _in_rooms(threads)) & (Trigger.created_at >= session.created_at)
-    _put(tx, session, _newest(tx, missed, where, _WITH_FILES), "steer")
+    _put(tx, session, _newest(tx, missed, where, _WITH_FILES), threads, "steer")
 
 
 def unfetched(tx: Tx, thread: Thread | None, space: str, room: str | None) -> list[Trigger]:
@@ -99,12 +99,13 @@ def _latest(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool]) -> list[T
     return sorted(rows, key=_age, reverse=True)
 
 
-def _put(tx: Tx, session: Session, rows: Sequence[Trigger | Message], kind: inbox.Kind) -> None:
+def _put(tx: Tx, session: Session, rows: Sequence[Trigger | Message], own: set[Thread], kind: inbox.Kind) -> None:
     """Put the rows into the inbox as `earlier` events. Images cost tokens at every step, so only the last are shown."""
     rows = sorted(set(rows), key=_age)
     posts = [row for row in rows if isinstance(row, Trigger) and row.files]
     for row in rows:
-        event = new_event("earlier", thread=row.thread.name, sender="nightdesk")
+        elsewhere = optional(other_thread=row.thread not in own)
+        event = new_event("earlier", thread=row.thread.name, **elsewhere, sender="nightdesk")
         post = row if isinstance(row, Trigger) and row in posts else None
         if isinstance(row, Trigger):
             event |= inbox.who(row) | {"id": row.ref}

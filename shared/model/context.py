@@ -24,7 +24,7 @@ IMAGES_OF_TRIGGER = 8
 _SHORTEST_CLIP = 200
 _MESSAGE_TOKENS = 8  # what a provider wraps around each message
 _AS_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
-_WITH_IMAGES = ('{"trigger"', '{"kind": "earlier"')  # how the lines that may name images begin
+_WITH_IMAGES = ('{"trigger"', '{"kind": "earlier"', '{"kind": "read"')  # how the lines that may name images begin
 _PLAIN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", "type", "function"}
 _OMITTED = json_line(new_event("omitted", text="Earlier steps are left out here to save space."))
 

@@ -220,7 +220,7 @@ class Settings(BaseSettings):
     outbox: Outbox = Outbox()
     daemon: Daemon = Daemon()
     backup: Backup = Backup()
-    zone: str = "UTC"  # The time zone of schedules.
+    zone: str = "UTC"  # The team's time zone, for schedules and commands.
     home: Place | None = None  # The thread for alerts, held messages and drafts, such as `slack:C0123ABCD`.
     people: dict[Person, list[Identity]] = {}  # Each member's accounts, such as `member-1 = ["slack:U0123ABCD"]`.
     slack: channels.Slack = channels.Slack()
@@ -233,6 +233,10 @@ class Settings(BaseSettings):
     generic: channels.Generic = channels.Generic()
     calendars: dict[str, channels.Calendar] = {}
     mcp: dict[mcp_settings.Name, mcp_settings.McpServer] = {}
+
+    @property
+    def command_variables(self) -> dict[str, str]:
+        return {"TZ": self.zone} | self.sandbox.variables
 
     @field_validator("zone")
     @classmethod

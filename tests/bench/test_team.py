@@ -73,7 +73,7 @@ class Session:
         event = {"kind": "job", "job": job, "state": "exited", "exit_code": ran.returncode}
         event["output"] = ran.stdout
         if made.name == "bash" and not self.slow:
-            return json.dumps(event)
+            return f"{job} exited with code {ran.returncode}\n{ran.stdout}"
         self.jobs.append(event)
         return f"Started {job}"
 

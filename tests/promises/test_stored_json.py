@@ -138,9 +138,9 @@ def test_events_are_spelled_as_they_always_were(run, scene):
 
 OPERATIONS = [
     (machine.Bash(command="ls"), '{"type": "command", "command": "ls", "timeout_seconds": null}'),
-    (machine.Read(path="a"), '{"type": "read", "path": "a", "line": 1}'),
+    (machine.Read(path="a"), '{"type": "read", "path": "a", "line": 1, "lines": null}'),
     (machine.Write(path="a", content="b"), '{"type": "write", "path": "a", "content": "b", "base64": false}'),
-    (machine.Edit(path="a", old="b", new="c"), '{"type": "edit", "path": "a", "old": "b", "new": "c"}'),
+    (machine.Edit(path="a", old="b", new="c"), '{"type": "edit", "path": "a", "old": "b", "new": "c", "all": false}'),
     (people.Report(text="t", files=["a"]), '{"type": "fetch", "paths": ["a"]}'),
     (fetch.Fetch(url="http://a"), '{"type": "page", "url": "http://a", "offset": 0}'),
     (Checkout(repository="A/b"), '{"repository": "a/b", "ref": null, "type": "checkout", "source": "github"}'),

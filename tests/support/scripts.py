@@ -1,9 +1,9 @@
 """Scripts for the scripted model."""
 
-import json
 import threading
 import time
 
+from nightdesk.bench.exchange import job_in
 from nightdesk.bench.model import call
 
 
@@ -39,7 +39,7 @@ def done(text, **more):
 
 def job_events(request):
     """The results of commands, whether they came as events or from a quick `bash`."""
-    results = [json.loads(result) for result in request.results if result.startswith('{"kind": "job"')]
+    results = [job for result in request.results if (job := job_in(result))]
     return results + [event for event in request.fresh if event["kind"] == "job"]
 
 
@@ -106,8 +106,8 @@ def acts(story):
             time.sleep(0.3)
             state["job"] = job
             return call("output", job=job)
-        if job or result.startswith('{"kind": "job"'):
-            result = (ended[0] if job else json.loads(result))["output"]
+        if job or job_in(result):
+            result = (ended[0] if job else job_in(result))["output"]
         try:
             return state["moves"].send((result, request))
         except StopIteration:

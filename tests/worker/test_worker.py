@@ -8,6 +8,7 @@ from itertools import pairwise
 import psutil
 import pytest
 
+from nightdesk.bench.exchange import job_in
 from nightdesk.bench.model import Reply, call
 from tests.support.scripts import Gate, done, finish_with_output, job_events, play, requests_of, team, until_file
 from tests.support.service import eventually
@@ -114,8 +115,8 @@ def test_calls_in_one_reply_run_in_order_on_a_copy_of_the_workspace(desk, model)
     desk.hears()
     results = requests_of(model, "worker")[1].results
     assert [result.startswith("Error:") for result in results] == [False, False, True, False, False, True]
-    assert json.loads(results[3])["exit_code"] == 3
-    assert "one\ntwo\nomega $(beta) 'gamma'\n" in results[4]
+    assert job_in(results[3])["exit_code"] == 3
+    assert results[4] == "1\tone\n2\ttwo\n3\tomega $(beta) 'gamma'"
     assert (desk.data.parent / "project" / "notes.txt").read_text() == "one\ntwo\n"
 
 

@@ -3,13 +3,14 @@
 from typing import ClassVar
 
 from nightdesk.daemon.protocol import frames
-from nightdesk.shared.base.text import json_line
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.team import placement
 from nightdesk.shared.domain.work import jobs
 from nightdesk.shared.model.tools import Action, ToolError
+from nightdesk.shared.settings.main import Settings
+from nightdesk.worker import results
 
 
 class WorkerTool(Action[Session, str | Job]):
@@ -19,13 +20,24 @@ class WorkerTool(Action[Session, str | Job]):
     yields_to_messages: ClassVar[bool] = False  # a new message ends the wait
     blocks_finish: ClassVar[bool] = False  # if its job outlasts the wait, the same reply may not finish
 
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        """Return why this session can never use the tool, or None. It is then not offered, and a call is refused.
+
+        The answer must not change while the session runs, or the provider's cache of its requests is lost.
+        """
+        return None
+
+    def seconds_to_wait(self) -> float:
+        return self.wait_seconds
+
     def conclude(self, tx: Tx, session: Session, job: Job) -> str:
         """Return the result of a job that ended in time."""
         if job.state != "exited":
-            return json_line(jobs.event(job))
+            return results.of_command(job)
         if not job.succeeded:
-            raise ToolError(job.output)
-        return job.output
+            raise ToolError(results.plain(job.output))
+        return results.plain(job.output)
 
     def still_running(self, tx: Tx, session: Session, job: Job) -> str:
         """Return the result of a job that is still open when the wait ends."""
@@ -41,6 +53,10 @@ def start_job(tx: Tx, session: Session, operation: frames.Operation) -> Job:
     """Open a job on the session's machine."""
     check_machine(session)
     return jobs.create(tx, session, operations.load(frames.to_json(operation)))
+
+
+def is_personal(session: Session) -> bool:
+    return bool(session.machine and session.machine.owner)
 
 
 def check_machine(session: Session) -> None:

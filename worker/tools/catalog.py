@@ -30,4 +30,5 @@ TOOLS = Toolbox[WorkerTool](
     memory.Remember,
     memory.Forget,
     fork.Fork,
+    machine.Search,
 )

@@ -33,10 +33,13 @@ class Fork(WorkerTool):
     def is_offered(cls, settings: Settings) -> bool:
         return settings.worker.fork_depth > 0
 
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        is_deepest = len(_lineage(session)) > settings.worker.fork_depth
+        return "forks may go no deeper. Do this part yourself." if is_deepest else None
+
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         ancestors, limits = _lineage(session), settings.worker
-        if len(ancestors) > limits.fork_depth:
-            raise ToolError("forks may go no deeper. Do this part yourself.")
         forked = sum(each.created_at >= session.root.began_at for each in forks.family(tx, session.root)[1:])
         if forked >= limits.fork_count:
             raise ToolError(f"this task has had its {limits.fork_count} forks. Do this part yourself.")

@@ -1,15 +1,20 @@
 """The tools for commands and files on the session's machine."""
 
+import re
+
 from pydantic import Field
 
 from nightdesk.daemon.protocol import frames
-from nightdesk.shared.base.text import json_line
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
-from nightdesk.shared.domain.work import forks, jobs, sessions
+from nightdesk.shared.domain.work import forks, inbox, jobs, sessions
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.base import WorkerTool, start_job
+from nightdesk.worker import results
+from nightdesk.worker.tools.base import WorkerTool, is_personal, start_job
+
+LONGEST_WAIT_SECONDS = 900
+_IMAGE = re.compile(r"\.(png|jpe?g|gif|webp)$", re.IGNORECASE)
 
 
 class Shell(WorkerTool):
@@ -20,19 +25,26 @@ class Shell(WorkerTool):
         return start_job(tx, session, frames.Command(self.command, self.timeout_seconds))
 
     def conclude(self, tx: Tx, session: Session, job: Job) -> str:
-        return json_line(jobs.event(job))
+        return results.of_command(job)
 
 
 class Bash(Shell):
-    """Run a shell command and get its exit code and output. If it is still running after 5 seconds, or a
-    message arrives, you get `Started` and a job id, and the result comes later as an event."""
+    """Run a shell command and get its exit code and output. If it outlasts the wait, or a message arrives, you get
+    `Started` and a job id, and the result comes later as an event."""
 
     wait_seconds = 5
     yields_to_messages = blocks_finish = True
 
+    wait: float | None = Field(
+        None, alias="wait_seconds", gt=0, description="Default: 5. Raise it for tests or builds."
+    )
+
+    def seconds_to_wait(self) -> float:
+        return min(self.wait or self.wait_seconds, LONGEST_WAIT_SECONDS)
+
 
 class Start(Shell):
-    """Start a slow shell command and get its job id at once. The result comes later as an event."""
+    """Start a server, or a command to run while you do other work. You get its job id, and later an event."""
 
     wait_seconds = 0
 
@@ -53,7 +65,7 @@ class Stop(WorkerTool):
         return job
 
     def conclude(self, tx: Tx, session: Session, job: Job) -> str:
-        return json_line(jobs.event(job))
+        return results.of_command(job)
 
 
 class Output(WorkerTool):
@@ -75,13 +87,39 @@ class Output(WorkerTool):
 
 
 class Read(WorkerTool):
-    """Read a text file, a page at a time."""
+    """Read a page of a text file, with its lines numbered, or look at an image."""
 
     path: Text
     line: int = Field(1, ge=1, lt=2**53, description="The first line to show.")
+    lines: int | None = Field(None, ge=1, lt=2**53, description="How many.")
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        return start_job(tx, session, frames.Read(self.path, self.line))
+        if _IMAGE.search(self.path):
+            return start_job(tx, session, frames.Fetch([self.path]))
+        return start_job(tx, session, frames.Read(self.path, self.line, self.lines))
+
+    def conclude(self, tx: Tx, session: Session, job: Job) -> str:
+        if not job.succeeded:
+            return super().conclude(tx, session, job)
+        if job.operation.type == "read":
+            return results.numbered(job.output, self.line)
+        inbox.put(tx, session, "note", jobs.image_event(job))  # most providers take no image in a tool's result
+        return "The image follows."
+
+
+class Search(WorkerTool):
+    """List the files under a folder, or with `pattern` the lines in them that match. It needs no approval."""
+
+    path: Text = "."
+    names: Text | None = Field(None, max_length=200, description="Only files of such a name, as in *.py.")
+    pattern: Text | None = Field(None, max_length=1000, description="An extended regular expression.")
+
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        return None if is_personal(session) else "here `bash` can list and search files."
+
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
+        return start_job(tx, session, frames.Search(self.path, self.names, self.pattern))
 
 
 class Write(WorkerTool):
@@ -95,14 +133,15 @@ class Write(WorkerTool):
 
 
 class Edit(WorkerTool):
-    """Replace text in a file. `old` must occur exactly once."""
+    """Replace text in a file. `old` must occur exactly once, unless `all` is true."""
 
     path: Text
     old: str = Field(min_length=1)
     new: str
+    all: bool | None = False
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        return start_job(tx, session, frames.Edit(self.path, self.old, self.new))
+        return start_job(tx, session, frames.Edit(self.path, self.old, self.new, bool(self.all)))
 
 
 def _command(tx: Tx, session: Session, ref: str) -> Job:

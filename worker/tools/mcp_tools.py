@@ -29,6 +29,10 @@ class OnServer(WorkerTool):
     def is_offered(cls, settings: Settings) -> bool:
         return bool(settings.mcp)
 
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        return None if mcp_grants.of_space(settings, session) else "no MCP server is granted here."
+
     def _open_job(self, tx: Tx, session: Session, settings: Settings, mcp: Mcp) -> Job:
         server, machine = mcp_grants.check(settings, session, mcp.server, mcp.call), session.machine
         if server.command and machine and not placement.may_use(machine, session.space, session.requester):

@@ -11,6 +11,8 @@ from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.worker.tools.base import WorkerTool
 
+_UNASKED = "only work that a member asked for, in their own words and away from outsiders, changes memory."
+
 
 class Recall(tools.Recall, WorkerTool):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
@@ -21,14 +23,23 @@ class Recall(tools.Recall, WorkerTool):
             return page
         return jobs.create_service_job(tx, session, operations.Recall(space=session.space, arguments=self.model_dump()))
 
+    def conclude(self, tx: Tx, session: Session, job: Job) -> str:
+        return job.output if job.succeeded else super().conclude(tx, session, job)  # the lines are our own
 
-class Remember(tools.Remember, WorkerTool):
+
+class Remembering(WorkerTool):
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        return _UNASKED if spaces.is_public(session.space) else None
+
+
+class Remember(tools.Remember, Remembering):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         memory = memories.add(tx, session.space, self.kind, self.text, source=session.ref, person=_asker(tx, session))
         return memories.line(memory)
 
 
-class Forget(tools.Forget, WorkerTool):
+class Forget(tools.Forget, Remembering):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         _asker(tx, session)
         memories.forget(tx, memory := memories.own(tx, self.memory, session.space))
@@ -39,8 +50,6 @@ def _asker(tx: Tx, session: Session) -> str:
     """Return the member whose request this work goes back to. Raise if there is none."""
     root = session.root
     request = tx.first(Trigger, session_id=root.id, state=("dispatched", "forwarded"), addressed=True, newest=True)
-    if spaces.is_public(session.space) or root.speculative or not (request and request.is_members_own):
-        raise ToolError(
-            "only work that a member asked for, in their own words and away from outsiders, changes memory."
-        )
+    if root.speculative or not (request and request.is_members_own):
+        raise ToolError(_UNASKED)
     return request.sender

@@ -19,6 +19,8 @@ from nightdesk.shared.turns import owners
 from nightdesk.worker.tools.base import WorkerTool, start_job
 
 _FILES = "Paths of files to attach, 20 MB in all."
+_NO_PERSON = "a fork reaches no person. Finish, and tell your parent what is needed."
+_NO_SCHEDULES = "only work that a member asked for, away from outsiders, can change schedules."
 _NOT_ATTACHED = "nothing was reported, because the files could not be attached"
 
 
@@ -83,6 +85,10 @@ class HandBack(WorkerTool):
 
     triggers: list[str] = Field(min_length=1)
 
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        return _NO_PERSON if session.parent_id else None
+
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         triggers = []
         for ref in dict.fromkeys(self.triggers):
@@ -101,6 +107,10 @@ class HandBack(WorkerTool):
 
 
 class Share(tools.Share, WorkerTool):
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        return _NO_PERSON if session.parent_id else None
+
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         _check_heard(session)
         approval = approvals.ask_to_share(tx, self, session.audience[0], session.requester, session)
@@ -108,14 +118,20 @@ class Share(tools.Share, WorkerTool):
         return f"{session.requester} has been asked, as {approval.ref}. Their decision will come as an event."
 
 
-class Schedule(tools.Schedule, WorkerTool):
+class Scheduling(WorkerTool):
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        return _NO_PERSON if session.parent_id else _NO_SCHEDULES if spaces.is_public(session.space) else None
+
+
+class Schedule(tools.Schedule, Scheduling):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         _check_may_schedule(session)
         schedules.check_asked_by_person(tx, session)
         return schedules.add(tx, self, session.audience[0], session.requester, settings.zone)
 
 
-class Unschedule(tools.Unschedule, WorkerTool):
+class Unschedule(tools.Unschedule, Scheduling):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         _check_may_schedule(session)
         return schedules.cancel(tx, self.schedule, session.space)
@@ -123,12 +139,12 @@ class Unschedule(tools.Unschedule, WorkerTool):
 
 def _check_heard(session: Session, *, by_person: bool = True) -> None:
     if by_person and session.parent_id:
-        raise ToolError("a fork reaches no person. Finish, and tell your parent what is needed.")
+        raise ToolError(_NO_PERSON)
     if session.silent:
         raise ToolError("nobody asked for this work, so nobody hears of it until you finish as done.")
 
 
 def _check_may_schedule(session: Session) -> None:
     _check_heard(session)
-    if spaces.is_public(session.space) or session.speculative:
-        raise ToolError("only work that a member asked for, away from outsiders, can change schedules.")
+    if session.speculative:
+        raise ToolError(_NO_SCHEDULES)

@@ -11,6 +11,8 @@ from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.worker.tools.base import WorkerTool, check_none_running
 
+_NOT_YOURS = "a fork, or work that nobody asked for, proposes nothing. Put the idea in your report."
+
 
 class Propose(WorkerTool):
     """Change your own rules, prompts, skills or thinkers. With no title, puts a fresh copy in ~/mind. Edit that, then
@@ -22,13 +24,15 @@ class Propose(WorkerTool):
     def is_offered(cls, settings: Settings) -> bool:
         return settings.worker.propose  # off by default, since a tool costs tokens in every call
 
-    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
         if not settings.worker.propose or session.space != spaces.TEAM:
-            raise ToolError("changes can be proposed only in the team's space, and only with worker.propose set.")
-        if session.parent_id or session.silent:
-            raise ToolError("a fork, or work that nobody asked for, proposes nothing. Put the idea in your report.")
-        if session.machine and session.machine.owner:
-            raise ToolError("this needs a sandbox, and you are on a person's own machine.")
+            return "changes can be proposed only in the team's space, and only with worker.propose set."
+        return _NOT_YOURS if session.parent_id else None
+
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
+        if session.silent:
+            raise ToolError(_NOT_YOURS)
         check_none_running(tx, session, "mind_copy", "mind_branch")
         if not (self.title and self.title.strip()):
             return jobs.create_service_job(tx, session, operations.Operation(type="mind_copy"))

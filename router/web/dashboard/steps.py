@@ -1,11 +1,14 @@
 """Splits a trajectory's steps into labelled pieces for a person to read."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from nightdesk.shared.db.schema import Step
 from nightdesk.shared.model.replies import calls_of
+
+_ENDED = re.compile(r"j\d+ (exited|stopped|timed_out|unknown)( with code (?P<code>\d+))?(, [ ,\w]+)?(\n|$)")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ def _call(name: str, arguments: dict[str, Any]) -> Piece:
 
 
 def _result(content: str) -> Piece:
+    if ended := _ENDED.match(content):
+        label = ended[0].strip().replace("exited with code", "exit").replace("_", " ")
+        return Piece(label, content[ended.end() :] or "(no output)", "code" if ended["code"] == "0" else "bad")
+    # Older trajectories hold a command's result as its event.
     try:
         return _event(json.loads(content)) if content.startswith('{"kind": "job"') else _plain(content)
     except (ValueError, KeyError, AttributeError, RecursionError):  # a file that only looks like a job's result

@@ -275,6 +275,8 @@ class Machine(Grant, Base):
     folders: Mapped[list[str]] = mapped_column(default=list)
     commands: Mapped[list[str]] = mapped_column(default=list)
     indexes: Mapped[list[str]] = mapped_column(default=list)  # the hosts of its package indexes
+    tools: Mapped[str | None]  # the main programs in its sandbox, with their versions
+    zone: Mapped[str | None]  # the time zone there, unless a variable sets another
 
     def online(self, now: float) -> bool:
         return self.online_until > now

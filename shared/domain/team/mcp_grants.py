@@ -9,15 +9,17 @@ from nightdesk.shared.settings.mcp import EVERY_PRIVATE, McpServer
 
 
 def granted(settings: Settings, session: Session) -> dict[str, McpServer]:
-    """Return the session's servers: none for public work or a personal machine, read-only ones for speculation."""
+    """Return the servers that the session may use now. Speculation has only those with read-only tools."""
+    servers = of_space(settings, session)
+    return {name: server for name, server in servers.items() if server.read_only or not session.speculative}
+
+
+def of_space(settings: Settings, session: Session) -> dict[str, McpServer]:
+    """Return the servers of the session's space: none for public work or on a personal machine."""
     if spaces.is_public(session.space) or (session.machine and session.machine.owner):
         return {}
     names = {session.space, EVERY_PRIVATE} if spaces.person_of(session.space) else {session.space}
-    return {
-        name: server
-        for name, server in settings.mcp.items()
-        if names.intersection(server.spaces) and (server.read_only or not session.speculative)
-    }
+    return {name: server for name, server in settings.mcp.items() if names.intersection(server.spaces)}
 
 
 def check(settings: Settings, session: Session, name: str, tool: str | None) -> McpServer:

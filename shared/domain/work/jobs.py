@@ -152,6 +152,11 @@ def event(job: Job) -> Event:
     return new_event("job", job=job.ref, state=job.state, exit_code=job.exit_code, **unusual, output=job.output)
 
 
+def image_event(job: Job) -> Event:
+    """Return the event that shows a model the image which this job has fetched."""
+    return new_event("read", images={operations.Fetch.of(job).paths[0]: File.ref_of(job.files[0])})
+
+
 def _tell_machine(tx: Tx, job: Job) -> None:
     if job.machine_id:
         tx.topics.add(machine_topic(job.machine_id))

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nightdesk.bench.exchange import job_in
 from nightdesk.bench.model import ScriptedModel, call
 from tests.promises.test_secrets import stored
 from tests.support.cluster import Cluster
@@ -111,9 +112,7 @@ class Session:
         """How a call ended, and its output, whether it was quick or slow."""
         if result.startswith("Started j"):
             event = eventually(lambda: self.events.get(result.split()[1]), 120)
-        elif result.startswith('{"kind": "job"'):
-            event = json.loads(result)
-        else:
+        elif not (event := job_in(result)):
             return ("error", result.removeprefix("Error: ")) if result.startswith("Error: ") else ("ok", result)
         return {0: "ok", 1: "error"}.get(event["exit_code"], event["state"]), event["output"]
 

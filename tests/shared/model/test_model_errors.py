@@ -170,11 +170,11 @@ def test_a_follow_up_that_gets_no_answer_fails_alone_and_the_session_goes_on(des
 def test_a_session_that_was_refused_for_an_output_can_carry_on_without_it(desk, model):
     refusal = Reply("Half a", finish_reason="content_filter")
     worker = play(call("read", path="notes.txt"), lambda request: done(request.results[0]))
-    model.script = team(failing_on("one\ntwo", worker, refusal))
+    model.script = team(failing_on("one\n2\ttwo", worker, refusal))
     session = desk.reaches(desk.session_of(desk.say("task")), "failed")["id"]
     assert "refused" in desk.hears()[0]
     steer = lambda r: call("steer", session=session, text="Go on.") if r.triggers[0].get("addressed") else route(r)  # noqa: E731
-    model.script = team(failing_on("one\ntwo", worker, refusal), steer)
+    model.script = team(failing_on("one\n2\ttwo", worker, refusal), steer)
     desk.say("carry on")
     assert desk.hears(count=2)[1].startswith("[Left out")
 

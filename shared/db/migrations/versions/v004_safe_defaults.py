@@ -15,6 +15,8 @@ COLUMNS: list[tuple[str, str, Any, Any]] = [
     ("approvals", "always", sa.Boolean(), sa.false()),
     ("approvals", "decided_by", sa.Text(), None),
     ("machines", "indexes", sa.JSON(), "[]"),
+    ("machines", "tools", sa.Text(), None),
+    ("machines", "zone", sa.Text(), None),
     ("pulls", "footer", sa.Text(), ""),
     ("pulls", "wishes", sa.JSON(), "{}"),
     ("secrets", "hosts", sa.JSON(), "[]"),
