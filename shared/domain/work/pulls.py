@@ -59,7 +59,7 @@ def is_private_follower(session: Session) -> bool:
 
 
 def is_push_invited(tx: Tx, pull: Pull) -> bool:
-    """Return whether failed CI, a conflict or a member called for a push, with nobody else asking since that was finished."""
+    """Return whether failed CI, a conflict or a member called for a push, and nobody has asked since it ended."""
     asked_since = False
     for trigger in _heard(tx, pull):
         if trigger and _invites(trigger, pull):
