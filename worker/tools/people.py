@@ -49,6 +49,8 @@ class Report(Reporting):
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
         _check_heard(session, by_person=bool(self.wait))
+        if not self.wait and (apart := pulls.to_answer_apart(tx, session)):
+            raise ToolError(f"{apart} are in different threads. Answer each with `comment`, giving its id as `on`.")
         return start_job(tx, session, frames.Fetch(self.files)) if self.files else self.deliver(tx, session, [])
 
     def deliver(self, tx: Tx, session: Session, files: list[int]) -> str:

@@ -37,6 +37,7 @@ def title(session: Session) -> str:
 def report(tx: Tx, session: Session, outcome: Outcome, text: str, files: Sequence[int] = ()) -> None:
     """Report to those who asked for the work, or on the pull request if it can only be an answer to comments there."""
     owed = [tx.get_one(Trigger, number) for number in session.owed]
+    answers = pulls.unanswered(tx, session)
     comments = [trigger for trigger in owed if pulls.on_thread(session, trigger.thread)]
     final = outcome == "failed" or (outcome == "done" and not session.following)
     if comments and comments == owed and not final:
@@ -47,7 +48,10 @@ def report(tx: Tx, session: Session, outcome: Outcome, text: str, files: Sequenc
     if session.owed:
         note = "That went to those who asked for this work. Your next report answers the comments on your pull request."
         inbox.put(tx, session, "note", steer_event(steps.SERVICE, note))
-    tell_router(tx, session, outcome, text, files, threads=threads, answers=owed)
+    # Where each comment has had its own answer, nothing is left to say.
+    waiting = [thread for thread in threads if outcome != "done" or not pulls.is_settled(tx, session, thread)]
+    if waiting or not threads:
+        tell_router(tx, session, outcome, text, files, threads=waiting, answers=answers)
 
 
 def tell_router(
@@ -71,7 +75,8 @@ def tell_router(
         return
     if session.speculative:
         budgets.spoke_unasked(tx)
-    for thread in dict.fromkeys(threads or session.audience):
+    audience = dict.fromkeys(threads or session.audience)
+    for thread, address in [(each, place) for each in audience for place in pulls.places(each, answers)]:
         trigger = Trigger(
             source=source,
             kind="report",
@@ -81,7 +86,7 @@ def tell_router(
             role="bot",
             text=text,
             addressed=False,
-            address=messages.common_address([trigger for trigger in answers if trigger.thread is thread]),
+            address=address,
             outcome=outcome,
             files=list(files),
             state="pending",
