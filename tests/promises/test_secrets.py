@@ -42,7 +42,7 @@ def test_a_secret_works_in_a_job_and_is_in_nothing_that_is_kept_or_said(desk, mo
     value = f"{secrets.token_urlsafe(24)} '$(x)\"&"
     assert desk.run("secret", "set", "TOKEN", "--space", desk.space, input=value + "\n").returncode == 0
     assert f"TOKEN: {desk.space}" in desk.run("secret", "list").stdout
-    first_job = lambda r: next(json.loads(m["content"])["job"] for m in r.messages if m["role"] == "tool")  # noqa: E731
+    first_job = lambda r: next(m["content"].split()[0] for m in r.messages if m["role"] == "tool")  # noqa: E731
     moves = [
         call("bash", command=PRINTS),
         lambda request: [call("output", job=first_job(request), offset=offset) for offset in (3, 15, 27, 31)],
