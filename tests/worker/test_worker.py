@@ -218,7 +218,7 @@ def test_a_long_session_keeps_its_brief_and_recent_steps_and_loses_none_from_the
     )
     assert 0 < len(last.calls) < 15
     assert bool(model.oversize) == (real_window < 100_000)
-    results = [json.loads(step["content"]) for step in desk.steps(session) if step["source"] == "bash"]
+    results = [job_in(step["content"]) for step in desk.steps(session) if step["source"] == "bash"]
     assert [result["output"].split() for result in results] == [
         [str(n), *map(str, range(10000, 11201))] for n in range(1, 26)
     ]
