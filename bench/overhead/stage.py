@@ -30,12 +30,12 @@ class Task:
     results: list[str] = field(default_factory=list)
     said: queue.Queue[tuple[float, str]] = field(default_factory=queue.Queue)
 
-    def heard(self) -> float:
+    def heard(self, seconds: float = _PATIENCE_SECONDS) -> float:
         """Waits for the next message on its thread, and returns when that came."""
         try:
-            at, text = self.said.get(timeout=_PATIENCE_SECONDS)
+            at, text = self.said.get(timeout=seconds)
         except queue.Empty:
-            raise UserError(f"{self.name} got no answer in {_PATIENCE_SECONDS} s") from None
+            raise UserError(f"{self.name} got no answer in {seconds} s") from None
         if text != self.name:
             raise UserError(f"{self.name} was answered with: {text}")
         return at

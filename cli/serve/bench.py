@@ -32,6 +32,7 @@ _PARTS = {
     "soak": "overhead.soak",
     "context": "long_context",
     "pages": "pages",
+    "environment": "overhead.environment",
 }
 _ARMS = ("nightdesk", "no-forwarding", "no-rules", "single")
 _SANDBOXES = ("bubblewrap", "docker")
@@ -49,13 +50,19 @@ Measure = Callable[["results.Run"], list["results.Table"]]
     "--arm", "arms", multiple=True, type=click.Choice(_ARMS), help="Play the day in this arm only. Repeatable."
 )
 @click.option(
-    "--sandbox", "sandboxes", multiple=True, type=click.Choice(_SANDBOXES), help="Measure its overhead too. Repeatable."
+    "--sandbox", "sandboxes", multiple=True, type=click.Choice(_SANDBOXES), help="Measure in this sandbox. Repeatable."
 )
 @click.option(
     "--distributed",
     nargs=2,
     metavar="DATABASE_URL REDIS_URL",
     help="Measure the overhead of separate processes too, on an empty database and a Redis that nothing else uses.",
+)
+@click.option(
+    "--project",
+    type=(click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path), str),
+    metavar="DIR TESTS",
+    help="For the part environment: a project that has a setup, and the command that runs its tests.",
 )
 @click.option("--model", metavar="NAME", help="Score this real model as the Router, at your own cost.")
 @click.option("--json", "file", type=_FILE, help="Also write the results here.")
@@ -69,6 +76,7 @@ def bench(
     arms: tuple[str, ...],
     sandboxes: tuple[str, ...],
     distributed: tuple[str, str] | None,
+    project: tuple[Path, str] | None,
     model: str | None,
     file: Path | None,
     plot: Path | None,
@@ -85,14 +93,23 @@ def bench(
     for path in filter(None, (file, plot)):
         if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
             raise click.UsageError(f"Cannot write {path}: its folder is missing, or it is read-only")
-    measures = {part: _measure(part) for part in parts or (_PARTS if model is None else ())}
+    usual = [part for part in _PARTS if project or part != "environment"]
+    measures = {part: _measure(part) for part in parts or (usual if model is None else ())}
+    if ("environment" in measures) != bool(project):
+        raise click.UsageError("The part environment and --project go together")
+    if project:
+        _check(sandboxes or ["bubblewrap"], None)
+        measures["environment"] = partial(
+            measures["environment"], project=project[0], test=project[1], sandboxes=sandboxes
+        )
     if arms:
         if "day" not in measures:
             raise click.UsageError("--arm is for the part day")
         measures["day"] = partial(measures["day"], arms=arms)
-    if sandboxes or distributed:
-        if "overhead" not in measures:
+    if "overhead" not in measures:
+        if distributed or (sandboxes and not project):
             raise click.UsageError("--sandbox and --distributed are for the part overhead")
+    elif sandboxes or distributed:
         _check(sandboxes, distributed)
         measures["overhead"] = partial(measures["overhead"], sandboxes=dict.fromkeys(sandboxes), cluster=distributed)
     if model is not None:

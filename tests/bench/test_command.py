@@ -42,3 +42,14 @@ def test_overhead_is_measured_on_every_arm_and_a_first_request_is_small(tmp_path
     assert tables["Idle"][-1][1]["values"] == [0]
     assert [row[-1] for row in tables["Tokens in a first request"]] == ["≤ 2500: met", "≤ 3500: met"]
     assert found["soak"][0]["rows"][0][3]["values"][0] > 0
+
+
+def test_a_projects_sessions_are_timed_only_if_their_tests_pass(tmp_path):
+    (project := tmp_path / "shop").mkdir()
+    (project / ".nightdesk.toml").write_text("setup = 'touch made'")
+    arguments = "environment", "--repeats", "1", "--project", project
+    _, found = bench(tmp_path, *arguments, "rm made")
+    ((sandbox, first, second, ratio, _),) = found["environment"][0]["rows"]
+    assert (sandbox, ratio["values"]) == ("bubblewrap", [second["values"][0] / first["values"][0]])
+    failed = launch.run([NIGHTDESK, "bench", *arguments, "rm absent"], env=environment(), timeout=None)
+    assert (failed.returncode, "did not pass" in failed.stderr, "absent" in failed.stderr) == (1, True, True)
