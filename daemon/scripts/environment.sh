@@ -21,9 +21,12 @@ pack_workspace() {
     ) >"$HOME/$notes/changes" 2>/dev/null
     for about in "$1"/repositories/*; do
         [ -e "$about" ] && IFS= read -r folder <"$about/folder" || continue
-        for entry in "./$folder.git"/*; do [ "${entry##*/}" = hooks ] || rm -rf "$entry" || exit; done
+        for entry in "./$folder.git"/*; do
+            case ${entry##*/} in hooks | modules) ;; *) rm -rf "$entry" || exit ;; esac
+        done
     done
-    xargs -0 sh -c 'rm -f -- "$@"; for file; do dirname -- "$file"; done | sort -ru | xargs -d "\n" rmdir -p --' sh <"$2" 2>/dev/null
+    xargs -0 rm -f -- <"$2" 2>/dev/null
+    { xargs -0 dirname -z -- <"$2" | sort -zru | xargs -0 rmdir -p --; } 2>/dev/null
     return 0
 }
 
@@ -76,14 +79,16 @@ merge() {
     done
 }
 
-# place MADE: puts the staged copy in place. Run it in the workspace.
+# place MADE CHANGED: puts the staged copy in place. Run it in the workspace.
 place() {
     trap 'unstage .; unstage "$HOME"' EXIT
+    xargs -0 touch -c -- <"$2" 2>/dev/null # or a build could take what the setup built from them for up to date
     done_by_setup=$HOME/$staged/$notes
     for data in "$HOME"/.services/*; do rm -rf "$HOME/$staged/.services/${data##*/}"; done # those are in use
     [ ! -e "$done_by_setup/made" ] || cat "$done_by_setup/made" >>"$1"
     merge "./$staged" .
-    if [ -s "$done_by_setup/changes" ] && ! GIT_DIR=/dev/null git apply --whitespace=nowarn "$done_by_setup/changes" 2>/dev/null; then
+    patch=$done_by_setup/changes
+    if [ -s "$patch" ] && ! GIT_DIR=/dev/null git apply --whitespace=nowarn "$patch" 2>/dev/null; then
         echo "What it changed in the project's own files no longer fits them, and was left out."
     fi
     rm -rf "$done_by_setup"

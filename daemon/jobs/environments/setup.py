@@ -61,7 +61,10 @@ class Setup:
         if self.checkout:
             origin: object = self.checkout.project, self.checkout.folder, self.checkout.version
         else:
-            origin = exposure.workspace, project_files.version(await in_thread(lambda: _blobs(session)), project.text)
+            origin = (
+                exposure.workspace,
+                project_files.version(await in_thread(lambda: _blobs(session.root)), project.text),
+            )
         image = Project.of(self.session.root).image or exposure.container.image
         indexes = sorted((await session.machine.indexes.addresses()).items()) if exposure.network.enabled else None
         machine = self.sandbox.kind, image, exposure.mounts, indexes
@@ -91,7 +94,8 @@ class Setup:
         if self.checkout:
             cloned = await plain.run(self.checkout.clone, once_as=f"{once}.clone")
             if cloned.exit_code != 0:
-                return self._without_files(session, "did not run, as fetching the default branch", cloned)
+                failure = self._without_files(session, "did not run, as fetching the default branch", cloned)
+                return replace(failure, made=0)  # stale at once: the cause may be this session's, or a moment's
         with session.access.setting_up(name):
             # A service that fails here may be one that the setup installs.
             notes = await services.start(steps, project.services if self.sandbox.isolated else ())
@@ -102,7 +106,7 @@ class Setup:
 
         packing = [call("pack_checkout")] if self.checkout else []
         if not (is_own or self.checkout):
-            session.put("files", b"\0".join(map(os.fsencode, await in_thread(lambda: _blobs(session)))))
+            session.put("files", b"\0".join(map(os.fsencode, await in_thread(lambda: _blobs(session.root)))))
             packing.append(call("pack_workspace", inside.base, inside.control / "files"))
         packing += [] if is_own else [call("pack_home", inside.spool / MADE)]
         packed = await plain.run("\n".join(packing))
@@ -134,16 +138,25 @@ class Setup:
     async def _copy(self, source: Path) -> str:
         """Put a copy of the kept folders in the session's, and return any more that its Worker must know."""
         await in_thread(lambda: self.sandbox.copy(source, self.session.root, call("stage") + ' "$@"'))
-        made = self.sandbox.inside(self.session.root).spool / MADE
-        placed = await Steps(self.session, asyncio.Event()).run(call("place", made))  # a stop would leave half
+        inside = self.sandbox.inside(self.session.root)
+        self.session.put(
+            "changed", b"" if self.checkout else await in_thread(lambda: _changed(source, self.session.root))
+        )
+        script = call("place", inside.spool / MADE, inside.control / "changed")
+        placed = await Steps(self.session, asyncio.Event()).run(script)  # a stop would leave half
         if placed.exit_code != 0:
             raise OSError(f"putting it in place {outcome(placed)}. {placed.output}")
         return placed.output and f"\n[{placed.output.strip()}]"
 
 
-def _blobs(session: Session) -> dict[str, str]:
+def _changed(old: Path, new: Path) -> bytes:
+    """Return the paths that differ between two sessions' copies of the workspace, with NULs between them."""
+    return b"\0".join(os.fsencode(path) for path, _ in _blobs(new).items() - _blobs(old).items())
+
+
+def _blobs(root: Path) -> dict[str, str]:
     """Return git's id for each file of the workspace, as it was first copied."""
-    base = session.folders.base
+    base = Folders.under(root).base
     tree = (base / "tree").read_text().strip()
     entries = Git(base)(f"--git-dir={base}", "ls-tree", "-rz", tree).split("\0")[:-1]
     return {path: about for about, _, path in (entry.partition("\t") for entry in entries)}

@@ -41,10 +41,11 @@ def test_nothing_that_a_job_did_reaches_the_setup_and_nothing_of_its_own_is_lost
 
 
 def test_a_failed_clone_and_bad_settings_are_told_and_leave_the_folder_empty(machine):
-    said = machine.ok(prepare("setup = 'make'", clone="touch half; echo no such branch; exit 128"))
+    said = machine.ok(prepare("setup = 'true'", clone="touch half; echo no such branch; exit 128"))
     assert ("fetching the default branch failed" in said, "no such branch" in said) == (True, True)
     assert "line 1: 'set_up' is not a setting" in machine.ok(prepare("set_up = 'make'", project="acme/other"))
     assert machine.ok("ls -A") == ""
+    assert "succeeded" in machine.ok(prepare("setup = 'true'"), "s2")
 
 
 @every_kind

@@ -79,12 +79,13 @@ def test_later_sessions_get_a_copy_with_the_latest_files_and_cannot_change_it(id
     idle.start("--workspace", source)
     first = stamp(idle, "s1")
     idle.ok("echo spoilt | tee deps/a ~/stamp ~/task")
-    shell(source, "echo 2 > code; git rm -qr old; git commit -qam Two; git branch -qD b")
+    shell(source, "echo 2 > code; touch -d 2001-01-01 code; git rm -qr old; git commit -qam Two; git branch -qD b")
     idle.ok(Remove([]))
     assert stamp(idle, "s2") == first
     listing = "cat code deps/*; ls -A . ~ | grep -e old -e task -e nightdesk-; git log -1 --format=%s; git branch -l b"
     assert idle.ok(listing, "s2") == "2\nclean\nclean\nclean\nTwo\n"
     assert idle.patch(session="s2") == b""
+    idle.ok("[ code -nt deps/a ] && [ .nightdesk.toml -ot deps/a ]", "s2")  # as make would see it
     (original,) = idle.data.glob("environments/*/copy/workspace/deps/a")
     assert not original.samefile(idle.workspace("s2") / "deps" / "a")
 
@@ -155,6 +156,7 @@ def test_only_the_setup_has_the_open_network_and_its_hosts_are_reported(idle, se
     assert [(asked.session, asked.ground) for asked in idle.host_questions] == [("s1", "setup"), ("s1", None)]
 
 
+@pytest.mark.long
 def test_a_failed_setup_is_shown_once_blocks_nothing_and_is_tried_again_later(idle, settings):
     settings.write_text(f"setup = '{STAMP}; seq 9000; echo no such package >&2; exit 3'")
     idle.start("--workspace", settings.parent)
@@ -202,6 +204,7 @@ def test_without_a_sandbox_setup_runs_in_the_session_and_outlives_the_daemon(idl
     assert idle.result(job).output.endswith("finished\n[End of setup.]\nran\n")
 
 
+@pytest.mark.long
 def test_stopping_the_waiting_command_stops_setup_and_another_session_takes_it_on(idle, settings):
     settings.write_text(f"setup = '{GATED}'")
     idle.start("--workspace", settings.parent)
@@ -255,6 +258,7 @@ def test_a_copy_that_fails_is_told_and_leaves_no_part(idle, settings):
     assert ("is missing here" in output, "No space left on device" in output, output[-6:]) == (True, True, "]\nran\n")
 
 
+@pytest.mark.long
 def test_a_session_of_the_last_release_is_set_up_unless_it_was(idle, settings):
     settings.write_text("setup = 'touch made'")
     idle.start("--workspace", settings.parent)
