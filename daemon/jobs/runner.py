@@ -20,6 +20,7 @@ from nightdesk.daemon.jobs.journal import Journal, Start
 from nightdesk.daemon.jobs.logs import secret_logs
 from nightdesk.daemon.jobs.session import Machine, Process, Session
 from nightdesk.daemon.jobs.thinker_bridge import ThinkerBridges
+from nightdesk.daemon.personal import missing_programs
 from nightdesk.daemon.personal.gate import Gate
 from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.sandboxes.sandbox_kinds import collect_orphans
@@ -157,6 +158,8 @@ class Jobs:
         access = Files(job.session, sandbox.inside(job.session.root), job.id)
         if isinstance(operation, frames.Read):
             return await access.read(operation)
+        if isinstance(operation, frames.Search):
+            return await access.search(operation)
         if isinstance(operation, frames.Fetch):
             return await access.fetch(operation)
         if isinstance(operation, frames.Diff):
@@ -220,6 +223,7 @@ class Jobs:
     async def _wait_for_command(self, job: Job, process: Process) -> frames.Result:
         result = await job.session.wait(process, job.stop)
         self.network_access.report()  # so that the record is whole when the result comes
+        result = missing_programs.explained(result) if self.gate else result
         return replace(result, refusals=job.session.access.refusals_since(job.admitted))
 
     async def _wait_for_write(self, job: Job, process: Process) -> frames.Result:

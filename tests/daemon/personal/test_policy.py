@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from nightdesk.daemon.protocol import frames as protocol
-from nightdesk.daemon.protocol.frames import REFUSED, Asking, Command, Diff, Edit, Fetch, Read, Run, Stop, Write
+from nightdesk.daemon.protocol.frames import REFUSED, Asking, Command, Diff, Edit, Fetch, Read, Run, Search, Stop, Write
 from tests.daemon.machine import PATIENCE, TOKEN, eventually, running
 from tests.support import launch
 
@@ -65,6 +65,29 @@ def test_what_the_policy_allows_just_works(idle, home):
     assert (home / "project" / "src" / "new file").read_text() == "two\n"
 
 
+def test_files_are_listed_and_searched_without_following_a_link_out(idle, home):
+    (home / "project" / "src").mkdir()
+    (home / "project" / "src" / "a.py").write_text("x = 1\nprint('hello')\n" + "many\n" * 5000)
+    pair(idle, home).start()
+    assert sorted(idle.ok(Search(".")).split("\n")) == [f"{home}/project/notes", f"{home}/project/src/a.py"]
+    assert idle.ok(Search(".", "*.py", "hel+o")) == f"{home}/project/src/a.py:2:print('hello')"
+    assert idle.ok(Search(".", None, "classified|$(touch planted)")) == "Nothing found."
+    assert idle.ok(Search("src", None, "many")).endswith(
+        "many\n[More is left out. Narrow the path, the names or the pattern.]"
+    )
+    assert "The pattern can't be used" in idle.fails(Search(".", None, "(["))
+
+
+def test_a_program_that_only_the_owner_has_on_their_path_is_pointed_out(idle, home):
+    (home / "tools" / "bin").mkdir(parents=True)
+    (home / "tools" / "bin" / "rare-tool").touch(0o755)
+    policy = pair(idle, home).data / "policy.toml"
+    policy.write_text(policy.read_text().replace('"git status"', '"rare-tool", "no-such-tool"'))
+    idle.start(env={"PATH": f"{os.environ['PATH']}:{home}/tools/bin"})
+    assert f"restart the daemon with `--mount {home}/tools`" in idle.fails("rare-tool", 127)
+    assert "If they have it" in idle.fails("no-such-tool", 127)
+
+
 def forbidden(home):
     glue = [";", "&&", "||", "|", "&", "\n", "\r", "\\\n", "#\n", "\x0b", "\u2028"]
     return [
@@ -81,6 +104,7 @@ def forbidden(home):
         *(Write(path, "x") for path in ("dangling", "../planted", ".git/config", ".GIT/hooks/x", "sub/.git")),
         Write(str(home.parent / "data" / "policy.toml"), 'commands = ["touch *"]'),
         Read(str(home.parent / "data" / "pairing.json")),
+        *(Search(path, None, "classified") for path in ("link", "up", "..", "../project-other", "/")),
         Edit("link", "classified", "x"),
         Fetch(["notes", "link"]),
         Diff(),
