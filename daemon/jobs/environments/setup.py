@@ -51,7 +51,9 @@ class Setup:
         key = await self._key(self.session, self.project)
         try:
             async with store.lend(key, self.session, self.stop, self._make) as kept:
-                return kept and kept.report + (await self._copy(store.folder / kept.name) if kept.has_files else "")
+                if kept is None:
+                    return None
+                return kept.report + (await self._copy(store.folder / kept.name) if kept.has_files else "")
         except (OSError, RefusedError) as error:
             return f"[The result of the setup in {self.project.file} is missing here: {str(error).strip()[-1000:]}]"
 
