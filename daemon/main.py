@@ -22,6 +22,7 @@ from nightdesk.daemon.isolation import Exposure, RefusedError, Sandbox
 from nightdesk.daemon.jobs.journal import Journal
 from nightdesk.daemon.jobs.runner import Jobs
 from nightdesk.daemon.link import Dial, FatalError, RevokedError
+from nightdesk.daemon.network.access import Service
 from nightdesk.daemon.options import TOKEN_VARIABLE
 from nightdesk.daemon.personal import pairing
 from nightdesk.daemon.personal.asking import Questions
@@ -117,6 +118,8 @@ async def _serve(options: argparse.Namespace, dial: Dial, exposure: Exposure, po
     sessions.mkdir(mode=0o700, exist_ok=True)
     chosen = _sandbox(options.sandbox, exposure, policy)
     jobs = Jobs(journal, sessions, chosen, exposure, _gate(options, policy) if policy else None)
+    if not policy:
+        jobs.network_access.service = Service(options.url, dial.token, link.is_loopback(options.url))
     hello = frames.Hello(
         version=frames.VERSION,
         name=options.name or f"{command_line.host_name()}-{journal.id[:4]}",

@@ -16,6 +16,7 @@ from nightdesk.router.outbox import sender
 from nightdesk.router.outbox.api_channel import ApiChannel
 from nightdesk.router.search import index
 from nightdesk.router.service_jobs import loop as service_jobs
+from nightdesk.router.service_jobs.forge import checkout
 from nightdesk.router.service_jobs.mcp.loop import McpLoop
 from nightdesk.router.web.deps import Service
 from nightdesk.shared.domain.team import agent_files, schedules
@@ -29,7 +30,8 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
     """Return the work that needs no model, and so starts at once."""
     store, broker, settings = service.store, service.broker, service.settings
     outbox = sender.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home)
-    jobs = service_jobs.ServiceJobLoop(channels.forges, service.vault, Proposals(data, settings).kinds)
+    more = Proposals(data, settings).kinds | {"checkout": partial(checkout.run, service.mirrors)}
+    jobs = service_jobs.ServiceJobLoop(channels.forges, service.vault, more)
     mcp = McpLoop(settings, service.vault)
     edited, scheduled = broker.subscribe(agent_files.TOPIC), broker.subscribe(schedules.TOPIC)
     lease = settings.watchdog.lease_seconds  # how soon a lost signal or a jump of the clock is noticed
@@ -41,6 +43,7 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
         agent_folder.keep_copying(store, data),
         periodic("Running thinkers", partial(run_thinkers, store, broker, settings), lease, edited),
         periodic("Indexing", partial(index.keep_up, store), index.EVERY_SECONDS),
+        periodic("Evicting mirrors", service.mirrors.evict, 4 * lease),
         periodic("Firing schedules", partial(reminders.fire_due, store, settings), lease, scheduled),
     ]
 

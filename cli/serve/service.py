@@ -24,6 +24,7 @@ from nightdesk.router.access import sign_in
 from nightdesk.router.access.tokens import digest
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.agent_files.thinkers.calls import Calls
+from nightdesk.router.channels.forge.mirrors import Mirrors
 from nightdesk.router.channels.running import Channels
 from nightdesk.router.intake import idle_clock
 from nightdesk.router.machines import registry
@@ -131,6 +132,7 @@ class Process:
             channels.open,
             self._thinkers,
             lambda: self._models,
+            Mirrors(self._data, settings, channels.forges),
         )
         return create_app(service, connections.most()), router.work(service, channels, self._turns, self._data, client)
 

@@ -133,7 +133,7 @@ class Files:
         if isinstance(operation, frames.Restore):
             self.session.put(staged.name, base64.b64decode(operation.patch))
             base = self.inside.base if Project.of(self.session.root).setup else ""
-            return library_call(self.inside, "restore", staged, base)
+            return library_call(self.inside, "restore", staged, base, operation.first)
         _check(operation.path)
         expected = note = ""
         if isinstance(operation, frames.Edit):

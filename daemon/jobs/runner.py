@@ -11,8 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nightdesk.daemon.isolation import Exposure, OperationError, RefusedError, Sandbox
-from nightdesk.daemon.jobs import checkout_setup, disk, files, upgrade
-from nightdesk.daemon.jobs.environments import steps
+from nightdesk.daemon.jobs import disk, files, upgrade
 from nightdesk.daemon.jobs.environments.environment import Environment
 from nightdesk.daemon.jobs.environments.store import Store
 from nightdesk.daemon.jobs.files import Files
@@ -24,11 +23,12 @@ from nightdesk.daemon.personal import missing_programs
 from nightdesk.daemon.personal.gate import Gate
 from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.sandboxes.sandbox_kinds import collect_orphans
-from nightdesk.daemon.system import discard, in_thread, remove_tree
+from nightdesk.daemon.system import discard, in_thread
 
 log = logging.getLogger(__name__)
 
 LONGEST_TIMEOUT_SECONDS = 10**9
+CHECKOUT_SECONDS = 3600  # for a restore that has to clone
 MASK_SECONDS = 3
 
 
@@ -61,7 +61,6 @@ class Jobs:
         self._tasks: set[asyncio.Task[None]] = set()
         self._masked_later: set[Session] = set()
         upgrade.run(sessions, journal)
-        remove_tree(checkout_setup.rehearsals(sessions))  # which ends their sandboxes
         if not isinstance(sandbox, str):
             self._store = Store(sessions.with_name("environments"), sandbox, self._machine)
             for session in self._with_a_sandbox():
@@ -130,7 +129,7 @@ class Jobs:
             outcome = await self._begin(job, frame)
             if not isinstance(outcome, Process):
                 return outcome
-            if not isinstance(frame.operation, frames.Command | frames.Setup):
+            if not isinstance(frame.operation, frames.Command):
                 return await self._wait_for_write(job, outcome)
         return await self._wait_for_command(job, outcome)
 
@@ -152,9 +151,6 @@ class Jobs:
         await environment.open()
         if frame.hatch:
             self.bridges.open(frame.session)
-        if isinstance(operation, frames.Part):
-            await in_thread(lambda: checkout_setup.keep(job.session, operation))
-            return frames.Result(job.id, "exited", 0)
         access = Files(job.session, sandbox.inside(job.session.root), job.id)
         if isinstance(operation, frames.Read):
             return await access.read(operation)
@@ -174,7 +170,7 @@ class Jobs:
         self,
         job: Job,
         frame: frames.Run,
-        operation: frames.Command | frames.Setup | frames.Write | frames.Edit | frames.Restore,
+        operation: frames.Command | frames.Write | frames.Edit | frames.Restore,
         sandbox: Sandbox,
         access: Files,
         environment: Environment,
@@ -184,14 +180,13 @@ class Jobs:
         await environment.make_ready()
         prelude = environment.prelude
         if isinstance(operation, frames.Command):
+            await session.forward(sandbox, frame.forwards)
             script = await _preface(job, environment) + prelude + _exports(job, frame.secrets, sandbox) + script
             return await self._spawn(job, frame, script, operation.timeout_seconds)
-        if not isinstance(operation, frames.Setup):
-            return await self._spawn(job, frame, await access.writing_script(operation), files.TIME_LIMIT_SECONDS)
-        setup = await checkout_setup.prepare(session, sandbox, frame, operation, job.stop)
-        if isinstance(setup, frames.Result):
-            return setup
-        return await self._spawn(job, frame, prelude + setup, steps.TIME_LIMIT_SECONDS)
+        script = await access.writing_script(operation)
+        if isinstance(operation, frames.Restore) and operation.first:
+            return await self._spawn(job, frame, prelude + script, CHECKOUT_SECONDS)
+        return await self._spawn(job, frame, script, files.TIME_LIMIT_SECONDS)
 
     def _permit(self, frame: frames.Run) -> Sandbox:
         """Return the sandbox for the job, or refuse it. Every job passes here before it touches anything."""
@@ -207,9 +202,7 @@ class Jobs:
         job.begun = True
         job.session.stage(job.id, script)
         deadline = None if seconds is None else time.time() + min(seconds, LONGEST_TIMEOUT_SECONDS)
-        await self.journal.start(
-            Start(job.id, frame.session, deadline, isinstance(frame.operation, frames.Command | frames.Setup))
-        )
+        await self.journal.start(Start(job.id, frame.session, deadline, isinstance(frame.operation, frames.Command)))
         job.spawned = True
         return await job.session.spawn(job.id, deadline)
 

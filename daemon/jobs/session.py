@@ -103,6 +103,11 @@ class Session:
                 await self._supervisor.serve_network(sandbox, self.machine.network_access)
                 await self._supervisor.limit(sandbox, self.machine.exposure.container, self.machine.watch)
 
+    async def forward(self, sandbox: Sandbox, granted: dict[str, int]) -> None:
+        """Make these the session's TCP destinations. The next command is told of any that fail."""
+        if self._supervisor and (notes := await self._supervisor.forward(sandbox, granted)):
+            self._untold = "\n".join(filter(None, [self._untold, *notes]))
+
     async def warnings(self) -> tuple[list[str], bool]:
         """Return what the next command must be told about limits, and whether it may write only small files."""
         untold, self._untold = self._untold, ""

@@ -9,12 +9,14 @@ import os
 import resource
 import secrets
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from nightdesk.daemon.isolation import PROXY_PORT, Container, Exposure, Folders, Sandbox
 from nightdesk.daemon.network.access import NetworkAccess
 from nightdesk.daemon.network.proxy.server import Proxy
+from nightdesk.daemon.network.targets import Target
 from nightdesk.daemon.protocol.frames import JobState
 from nightdesk.daemon.sandboxes.limits.limiter import Guard
 from nightdesk.daemon.sandboxes.limits.watch import Watch
@@ -36,6 +38,7 @@ class Record:
     handle: str
     prefix: str
     public: bool = False
+    forwards: dict[str, int] = field(default_factory=dict)
 
 
 class Supervisor:
@@ -106,13 +109,13 @@ class Supervisor:
     async def serve_network(self, sandbox: Sandbox, network_access: NetworkAccess, *, public: bool = False) -> None:
         """Starts the sandbox's proxy. A repeat does nothing, but a sandbox that once had public work stays public."""
         if public and not self._record.public:
-            record = replace(self._record, public=True)
-            await in_thread(lambda: write_durably(self._root / "sandbox.json", json.dumps(asdict(record))))
-            self._record, self._listened = record, False
+            await self._save(replace(self._record, public=True, forwards={}))
+            self._listened = False
             if self._proxy:
                 self._proxy.close()
                 await self._proxy.closed()
-        if self._listened or not (network_access.network.enabled and self._pipes and sandbox.kind == self.kind):
+        is_needed = network_access.service or (network_access.network.enabled and sandbox.isolated)
+        if self._listened or not (is_needed and self._pipes and sandbox.kind == self.kind):
             return
         self._listened = True
         try:
@@ -121,10 +124,36 @@ class Supervisor:
             if self._pipes:
                 log.warning("Session %s has no network, as its proxy can't listen: %s", self._root.name, error)
             return
-        if listener and self._pipes:
+        if self._pipes:
             self._proxy = Proxy(listener, network_access.of(self._root.name), public=self._record.public)
+            await self.forward(sandbox, self._record.forwards)
         elif listener:
             listener.close()
+
+    async def forward(self, sandbox: Sandbox, granted: dict[str, int]) -> list[str]:
+        """Make these the TCP destinations on the sandbox's loopback. Return a note for each that could not be."""
+        if not (proxy := self._proxy) or self._record.public or not sandbox.isolated:
+            return []
+        if granted != self._record.forwards:
+            await self._save(replace(self._record, forwards=granted))
+        wanted, notes = {port: Target.parse(name) for name, port in granted.items()}, []
+        for port, _ in proxy.forwards.items() - wanted.items():
+            await proxy.withdraw(port)
+        for port, target in wanted.items() - proxy.forwards.items():
+            try:
+                listener = await in_thread(partial(sandbox.listen, self._root, self._record.handle, port))
+            except Exception as error:  # whatever the cause, jobs can still run
+                notes.append(f"[{target} is not at 127.0.0.1:{port}, which can't be listened on: {error}]")
+                continue
+            if listener and self._pipes:
+                proxy.forward(listener, port, target)
+            elif listener:
+                listener.close()
+        return notes
+
+    async def _save(self, record: Record) -> None:
+        await in_thread(lambda: write_durably(self._root / "sandbox.json", json.dumps(asdict(record))))
+        self._record = record
 
     async def ping(self) -> bool:
         """Check that the supervisor answers. If so, earlier requests are done, and it stays while the daemon does."""

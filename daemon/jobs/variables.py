@@ -1,10 +1,12 @@
 """The variables that every command and a project's setup get. None of them is a secret."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from nightdesk.daemon.isolation import Folders, RefusedError, Sandbox
 from nightdesk.daemon.jobs import files
@@ -24,6 +26,10 @@ def prelude(session: Session, sandbox: Sandbox, frame: Run, *, proxied: bool) ->
     text = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in frame.variables.items())
     if frame.authority and proxied and sandbox.isolated:
         text += _trust(session, inside, frame, has_own=sandbox.kind == "docker")
+    if frame.repositories and session.access.mirrors:
+        _keep(session, "gitconfig", _git_settings(frame.repositories, session.access.mirrors))
+        included = shlex.quote("'" + f"include.path={inside.control / 'gitconfig'}".replace("'", "'\\''") + "'")
+        text += f'export GIT_CONFIG_PARAMETERS={included}"${{GIT_CONFIG_PARAMETERS:+ $GIT_CONFIG_PARAMETERS}}"\n'
     if not text:
         return b""
     _keep(session, "variables.sh", text)
@@ -31,6 +37,17 @@ def prelude(session: Session, sandbox: Sandbox, frame: Run, *, proxied: bool) ->
     if isinstance(frame.operation, Command) and re.search(r"\s--cert[ =]|PIP_CERT=", frame.operation.command):
         line += "unset REQUESTS_CA_BUNDLE CURL_CA_BUNDLE; "  # pip would put them above what it is told
     return os.fsencode(line)
+
+
+def _git_settings(repositories: dict[str, str], mirrors: str) -> str:
+    """Return settings that send git to the mirror for each granted repository's usual addresses, with SSH's."""
+    text = "[protocol]\nversion = 2\n"  # in which a client names the pull request that it wants
+    for name, address in repositories.items():
+        host, path = urlsplit(address).hostname, name.partition("/")[2]
+        usual = address, f"git@{host}:{path}", f"ssh://git@{host}/{path}"
+        text += f"[url {json.dumps(f'{mirrors}/{name}')}]\n"
+        text += "".join(f"insteadOf = {json.dumps(form)}\n" for form in sorted({*usual, *map(str.lower, usual)}))
+    return text
 
 
 def _trust(session: Session, inside: Folders, frame: Run, *, has_own: bool) -> str:

@@ -11,7 +11,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nightdesk.daemon.isolation import Network
 from nightdesk.daemon.network.addresses import (
@@ -34,7 +34,6 @@ LOOK_SECONDS = 0.25  # between checks that a client that waits for a person is s
 TOLD_REFUSALS = 20  # for each sandbox, so that a job can't flood the log
 COUNTED = 200  # hosts, for each sandbox; the rest are counted together
 OTHER_HOSTS = "(others)"
-REHEARSAL = ".setup"  # no session's id has a dot
 
 Key = tuple[str, Ground | None]
 HasLeft = Callable[[], bool]
@@ -46,11 +45,21 @@ class Passage:
     addresses: list[Address]  # the checked ones: connect to no other. Empty if only a company's proxy knows them
 
 
+@dataclass(frozen=True)
+class Service:
+    """Where a pool machine's sessions fetch their repositories."""
+
+    url: str
+    token: str = field(repr=False)
+    is_local: bool
+
+
 class NetworkAccess:
     """What all sessions' network access shares: the machine's limits, its package indexes and the service's link."""
 
     def __init__(self, network: Network, indexes: Callable[[], Awaitable[frozenset[Target]]]) -> None:
         self.network, self.indexes = network, indexes
+        self.service: Service | None = None
         self._send: Callable[[HostQuestion | Connections], None] | None = None
         self._sessions: dict[str, SessionAccess] = {}
         self._counts: Counter[tuple[Id, str, Outcome, str | None]] = Counter()
@@ -104,7 +113,8 @@ class SessionAccess:
     """Decides on one session's connections, and remembers the service's decisions and the latest refusals."""
 
     def __init__(self, session: Id, network_access: NetworkAccess) -> None:
-        self._session, self._network_access = session, network_access
+        self.session, self.machine = session, network_access
+        self.mirrors = ""  # where the session's git finds the service's mirrors, once its proxy listens
         self._decisions: dict[Key, HostDecision] = {}
         self._asked: dict[HostQuestion, asyncio.Future[HostDecision]] = {}
         self._changed = asyncio.Event()
@@ -121,7 +131,7 @@ class SessionAccess:
             yield
         finally:
             self._project = None
-            self._network_access.report()  # before the next command asks about any host
+            self.machine.report()  # before the next command asks about any host
             self.forget_decisions()
 
     @contextlib.asynccontextmanager
@@ -152,12 +162,22 @@ class SessionAccess:
             finally:
                 watcher.cancel()
 
+    async def granted(self, target: Target) -> list[Address]:
+        """Return the addresses of a TCP destination that the service has granted, if this machine allows it too."""
+        if target not in map(Target.parse, self.machine.network.allow_tcp):
+            raise ProxyError(403, f"{target} is granted, but this machine's daemon lacks --allow-tcp {target}")
+        self._count(target.host, "allowed")
+        try:
+            return await look_up(target)
+        except socket.gaierror:
+            raise ProxyError(502, f"can't reach {target}: the name was not found") from None
+
     def refuse(self, target: Target, reason: str) -> None:
         """Count and log a refusal, and keep its reason for the jobs that are running."""
         self._count(target.host, "refused")
         if reason not in self._logged and len(self._logged) < TOLD_REFUSALS:
             self._logged.add(reason)
-            log.warning("Session %s was refused a connection: %s.", self._session, reason)
+            log.warning("Session %s was refused a connection: %s.", self.session, reason)
         self._keep(reason)
 
     def refusals_since(self, moment: float) -> list[str]:
@@ -178,15 +198,17 @@ class SessionAccess:
         """Drop the stored decisions, and ask again about open and waiting connections too."""
         self.forget()
         for question in self._asked:
-            self._network_access.ask(question)
+            self.machine.ask(question)
         self._changed.set()
         self._changed = asyncio.Event()
 
     async def _admit(self, target: Target, has_left: HasLeft, *, public: bool, relayed: bool) -> Passage:
         """Return the decision and the addresses to use. Only an allowed name is looked up: a lookup can leak data."""
-        if refusal := name_refusal(self._network_access.network, target):
+        if not self.machine.network.enabled:
+            raise ProxyError(403, "this machine gives its jobs no network")
+        if refusal := name_refusal(self.machine.network, target):
             raise ProxyError(403, refusal)
-        ground = self._ground(is_index := target in await self._network_access.indexes())
+        ground = self._ground(is_index := target in await self.machine.indexes())
         is_index &= not public  # a public session gets no private address, even an index's
         if (known := without_lookup(target)) and not is_index:  # nobody is asked about what no answer could allow
             self._permitted(target, known, public=public)
@@ -195,7 +217,7 @@ class SessionAccess:
         addresses = await (look_up_relayed(target) if relayed else look_up(target))
         vouched = decision.named or decision.ground == "setup"
         if not addresses:
-            if (refusal := unresolved_refusal(self._network_access.network, target, public=public)) and not is_index:
+            if (refusal := unresolved_refusal(self.machine.network, target, public=public)) and not is_index:
                 raise ProxyError(403, refusal)
             return Passage(await decide("mirror") if refusal and not vouched else decision, [])
         try:
@@ -212,17 +234,17 @@ class SessionAccess:
     def _count(self, host: str, outcome: Outcome, setup: str | None = None) -> None:
         if len(self._counted) < COUNTED:
             self._counted.add(host)
-        self._network_access.count(self._session, host if host in self._counted else OTHER_HOSTS, outcome, setup)
+        self.machine.count(self.session, host if host in self._counted else OTHER_HOSTS, outcome, setup)
 
     def _ground(self, is_index: bool) -> Ground | None:
         if self._project is not None:
             return "setup"
-        if self._network_access.network.allow_hosts or not self._network_access.network.asks:
+        if self.machine.network.allow_hosts or not self.machine.network.asks:
             return "machine"
         return "index" if is_index else None
 
     def _permitted(self, target: Target, addresses: list[Address], *, public: bool) -> list[Address]:
-        network = self._network_access.network
+        network = self.machine.network
         verdicts = {each: address_refusal(network, target, each, own=is_own(each), public=public) for each in addresses}
         if permitted := [address for address, verdict in verdicts.items() if not verdict]:
             return permitted
@@ -231,7 +253,7 @@ class SessionAccess:
     async def _at_index(self, target: Target, addresses: list[Address]) -> list[Address]:
         """Return those of the addresses that serve one of the machine's package indexes, which are often private."""
         served: set[Address] = set()
-        for index in await self._network_access.indexes():
+        for index in await self.machine.indexes():
             with contextlib.suppress(OSError):
                 served.update(await look_up(index) if index.port == target.port else ())
         return [address for address in addresses if address in served]
@@ -263,18 +285,18 @@ class SessionAccess:
     async def _decision(self, host: str, ground: Ground | None, *, asks: bool = True) -> HostDecision:
         if decision := self._decisions.get((host, ground)):
             return decision
-        if (question := HostQuestion(self._session, host, ground, asks)) not in self._asked:
+        if (question := HostQuestion(self.session, host, ground, asks)) not in self._asked:
             self._asked[question] = asyncio.get_running_loop().create_future()
-            self._network_access.ask(question)
+            self.machine.ask(question)
         answer, own = self._asked[question], ground in ("machine", "setup")
         for waited in range(1, ANSWER_SECONDS + 1):
             if (await asyncio.wait([answer], timeout=1))[0]:
                 return answer.result()
             # A service that is only slow is waited for, since its decision brings the host's secrets.
-            if own and waited >= OWN_GROUND_SECONDS and not self._network_access.is_connected:
+            if own and waited >= OWN_GROUND_SECONDS and not self.machine.is_connected:
                 break
         if own:
-            return HostDecision(self._session, host, ground, "open")
+            return HostDecision(self.session, host, ground, "open")
         raise ProxyError(503, f"the service did not say in time whether {host} is allowed. Try again")
 
     async def _watch(self, target: Target, granted: HostDecision, changed: asyncio.Event, cut: asyncio.Timeout) -> None:

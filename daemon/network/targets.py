@@ -58,6 +58,11 @@ def problem(network: Network) -> str | None:
                 f"sandbox.allow_private can't hold {entry!r}: give a host name, an address or a range such as "
                 "10.1.0.0/16, with an optional :port (for IPv6, [fd00::1]:443)."
             )
+    for entry in network.allow_tcp:
+        try:
+            Target.parse(entry)
+        except ValueError:
+            return f"A TCP destination can't be {entry!r}: give HOST:PORT, with a port from 1 to 65535."
     return None
 
 

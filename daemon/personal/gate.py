@@ -35,7 +35,7 @@ class Gate:
             raise RefusedError("A job's id must start with j and a digit.")
         if isinstance(request, frames.Output | frames.Release | frames.Remove):
             return frame
-        if isinstance(request, frames.Part | frames.Setup | frames.Prepare):
+        if isinstance(request, frames.Prepare):
             raise RefusedError("A personal machine runs no project's setup.")
         if frame.public or isinstance(request, frames.Diff | frames.Restore):
             raise RefusedError("A personal machine does no public work, and keeps no copy to diff.")

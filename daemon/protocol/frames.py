@@ -136,28 +136,6 @@ class Restore(Tagged):
     first: str = ""  # shell text that checks out again what the workspace held
 
 
-class Part(Tagged):
-    """Keep a piece of a checkout's archive, in base64, where no job can change it, for the `Setup` that follows."""
-
-    checkout: Id
-    number: int
-    content: str
-
-
-class Setup(Tagged):
-    """Run a repository's `setup` in its `folder` of the home, once a session.
-
-    It is first rehearsed with the open network, on the default `branch` from the checkout's parts, in a clean sandbox.
-    With an empty `folder` it is only rehearsed, and the result's output is the command.
-    """
-
-    checkout: Id
-    project: str
-    branch: str
-    folder: str
-    settings: str  # base64 of that branch's .nightdesk.toml
-
-
 class Prepare(Tagged):
     """Give the session a repository's environment, once. The result's output is what its Worker must know of that.
 
@@ -171,9 +149,7 @@ class Prepare(Tagged):
     clone: str  # shell text that puts that branch, and nothing of any task, in the current folder
 
 
-Operation = (
-    Command | Read | Search | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore | Part | Setup | Prepare
-)
+Operation = Command | Read | Search | Write | Edit | Output | Fetch | Diff | Release | Remove | Restore | Prepare
 
 
 class Hello(Tagged):
@@ -228,7 +204,7 @@ class Refused(Tagged):
 class Run(Tagged):
     """Start a job, unless the journal knows it.
 
-    A session's jobs start in the order sent, and any but a `Command` or `Setup` ends before the next one starts.
+    A session's jobs start in the order sent, and any but a `Command` ends before the next one starts.
     A `public` session works for outside readers: it gets an empty workspace and never runs unsandboxed.
     """
 

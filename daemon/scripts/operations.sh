@@ -93,10 +93,28 @@ as_copied() (
     done
 )
 
-# restore PATCH BASE
+# Takes each checkout back to the commit that the patch $1 was made from.
+rewind() {
+    LC_ALL=C sed -n '/^diff --git /q; s/^Changes since \([0-9a-f]*\) in /\1 /p' "$1" | while read -r commit folder; do
+        [ "$(git -C "$folder" rev-parse HEAD)" != "$commit" ] || continue
+        git -C "$folder" cat-file -e "$commit" || git -C "$folder" fetch -q origin "$commit" || continue
+        git -C "$folder" reset -q --hard "$commit" && git -C "$folder" update-ref refs/nightdesk/restored HEAD
+        git -C "$folder" submodule -q update --recursive
+    done
+}
+
+# restore PATCH BASE SCRIPT. The script, if any, checks out again what the workspace held.
 restore() {
     echo "This session's workspace had been cleaned up, so it is a fresh copy. Commits and packages that you added are gone."
-    [ -s "$1" ] || return 0
+    if [ -n "$3" ]; then
+        said=$(/bin/sh -c "$3" 2>&1) || {
+            cp "$1" "$HOME/saved.patch"
+            fail "Its repository could not be checked out again, so your changes are in ~/saved.patch. $said"
+        }
+        rewind "$1" >/dev/null 2>&1
+        set -- "$1" ""
+    fi
+    grep -q '^diff --git ' "$1" || return 0
     GIT_DIR=/dev/null git apply --check --whitespace=nowarn "$1" 2>/dev/null || [ -z "$2" ] || as_copied "$1" "$2" 2>/dev/null
     # The patch holds the files' own bytes, so git must see no repository, whose filters would convert them.
     GIT_DIR=/dev/null git apply --whitespace=nowarn "$1" && echo "Your changes to its files have been put back." && return
@@ -211,16 +229,96 @@ without_gits_changes() (
     export GIT_LITERAL_PATHSPECS=1
     read -r first <"$1/tree"
     for notes in "$1"/repositories/*; do
-        [ -e "$notes" ] && IFS= read -r folder <"$notes/folder" || continue
+        [ -e "$notes" ] && IFS= read -r folder <"$notes/folder" && ! is_in_checkout "./$folder" || continue
         [ ! -e "$notes/uncommitted" ] || left_behind <"$notes/uncommitted"
         unreadable
     done | tr '\n' '\0' >"$scratch/undone"
     [ ! -s "$scratch/undone" ] || git reset -q "$first" --pathspec-file-nul --pathspec-from-file="$scratch/undone"
 )
 
+# A checkout in the workspace is compared with the forge's commit that it builds on, and not with the first copy. Its own
+# git names the files that differ, and only those are read. In our trees it has only these files.
+
+# Runs git in the checkout at $folder. LFS may not go to the network.
+in_checkout() (
+    unset GIT_DIR GIT_WORK_TREE GIT_OBJECT_DIRECTORY
+    git -C "$folder" -c lfs.url=file:///nonexistent -c lfs.skipDownloadErrors=true "$@"
+)
+
+# list_checkouts CLAIMS
+list_checkouts() {
+    [ ! -e "$1" ] || while read -r _ folder; do
+        [ ! -e "$folder.git" ] || ! in_checkout config nightdesk.branch >/dev/null || printf '%s\n' "$folder"
+    done <"$1"
+}
+
+is_in_checkout() {
+    while IFS= read -r top; do case $1 in "$top"*) return 0 ;; esac; done <"$scratch/checkouts"
+    return 1
+}
+
+# Prints the latest commit in the checkout's history that is not the session's own.
+built_on() {
+    own=origin/$(in_checkout config nightdesk.branch)
+    edges=$(in_checkout rev-list --boundary HEAD --not --exclude="$own" --remotes=origin --glob='refs/nightdesk/*') || return
+    [ -n "$edges" ] || { in_checkout rev-parse HEAD; return; }
+    in_checkout merge-base --independent $(printf '%s\n' "$edges" | sed -n 's/^-//p') | head -n 1 | grep .
+}
+
+# Puts $folder before each of the paths on stdin, which are ended by NUL.
+from_top() {
+    tr '\n\0' '\0\n' | folder=${folder#./} LC_ALL=C awk '{ print ENVIRON["folder"] $0 }' | tr '\n\0' '\0\n'
+}
+
+# differing FOLDER COMMIT: notes the files that differ from the commit, and writes out what they were, at any depth.
+differing() (
+    folder=$1 then=$(mktemp "$scratch/then.XXXXXX") && rm "$then" || exit
+    GIT_INDEX_FILE=$then in_checkout read-tree "$2" &&
+        in_checkout diff --name-only -z --no-renames --ignore-submodules --diff-filter=a "$2" -- >"$then.were" &&
+        in_checkout diff --name-only -z --no-renames --ignore-submodules --diff-filter=A "$2" -- >"$then.new" &&
+        in_checkout ls-files -z --others --exclude-standard -X "$scratch/litter" >>"$then.new" &&
+        GIT_INDEX_FILE=$then in_checkout checkout-index -f -z --stdin --prefix="$scratch/were/${folder#./}" <"$then.were" ||
+        exit
+    from_top <"$then.were" >>"$scratch/were.paths"
+    cat "$then.were" "$then.new" | from_top >>"$scratch/paths"
+    {
+        GIT_INDEX_FILE=$then in_checkout ls-files -z --stage | tr '\0' '\n' | sed -n 's/^160000 \([0-9a-f]*\) 0./\1 /p'
+        tr '\0' '\n' <"$then.new" | sed -n "s|^\(.*\)/$|$(git mktree </dev/null) \1|p"
+    } | while read -r commit path; do
+        [ ! -e "$folder$path/.git" ] || differing "$folder$path/" "$commit" </dev/null || exit
+    done
+)
+
+# Takes the checkouts out of the index, and keeps `snapshot` from reading them.
+set_checkouts_aside() {
+    cp "$scratch/info/exclude" "$scratch/litter"
+    while IFS= read -r folder; do
+        git --literal-pathspecs rm -rqf --cached --ignore-unmatch -- "$folder" || return
+        printf '%s\n' "${folder#.}" | LC_ALL=C sed 's/[][*?\\ ]/\\&/g' >>"$scratch/info/exclude"
+    done <"$scratch/checkouts"
+}
+
+# add_checkouts APPLIED: adds what differs in the checkouts to the index and to the tree `old`, and sets `new`.
+# A state is then a tree of both, since it can't be told from `new` alone which files had changed.
+add_checkouts() {
+    mkdir "$scratch/were" && : >"$scratch/paths" && : >"$scratch/were.paths" || return
+    while IFS= read -r folder; do
+        commit=$(built_on) && differing "$folder" "$commit" </dev/null || return
+        printf 'Changes since %s in %s\n' "$commit" "$folder" >>"$scratch/heading"
+    done <"$scratch/checkouts"
+    [ -z "$1" ] || git diff-tree -r -z --name-only --no-renames "$1:nightdesk-before" "$1:nightdesk-after" >>"$scratch/paths"
+    xargs -0 sh -c 'for path; do [ ! -f "./$path" ] && [ ! -h "./$path" ] || printf "%s\0" "$path"; done' sh \
+        <"$scratch/paths" | git update-index --add --replace -z --stdin && new=$(git write-tree) && git read-tree "$old" &&
+        (cd "$scratch/were" && GIT_WORK_TREE=$PWD git update-index --add --replace -z --stdin <"$scratch/were.paths") &&
+        state=$(printf '040000 tree %s\tnightdesk-%s\n' "$new" after "$(git write-tree)" before | git mktree) || return
+    [ -z "$1" ] || git diff-tree -r --no-renames "$1:nightdesk-before" "$1:nightdesk-after" |
+        sed 's/^:[0-7]* \([0-7]*\) [0-9a-f]* \([0-9a-f]*\) [A-Z]/\1 \2/' | git update-index --replace --index-info
+    old=$(git write-tree)
+}
+
 # changes TARGET OBJECTS BASE EXCLUDES MAX_BYTES SINCE: writes the patch, and prints what it leaves out and the tree.
 changes() {
-    scratch=$1.git
+    scratch=$1.git claims=$HOME/.nightdesk/checkouts applied=
     trap 'rm -rf "$scratch"' EXIT
     open_store "$scratch" "$4"
     mkdir -p "$2" && export GIT_OBJECT_DIRECTORY="$2"
@@ -230,17 +328,23 @@ changes() {
     else
         old=$(git mktree </dev/null)
     fi
-    old=${6:-$old}
+    if [ -n "$6" ] && git cat-file -e "$6:nightdesk-before" 2>/dev/null; then applied=$6; else old=${6:-$old}; fi
     git read-tree "$old" 2>/dev/null || fail "$old is not a known state of this workspace."
+    list_checkouts "$claims" >"$scratch/checkouts"
+    [ ! -s "$scratch/checkouts" ] || { set_checkouts_aside && old=$(git write-tree); } || exit
     git update-index -q --refresh >/dev/null # or `add` would store every unchanged file again
-    new=$(snapshot) || exit
+    is_in_checkout ./ || new=$(snapshot) || exit
     if [ -d "$3/repositories" ]; then
         without_gits_changes "$3" >&2 && new=$(git write-tree) || exit
     fi
-    { git diff-tree -p --binary --no-renames "$old" "$new" || true >"$scratch/failed"; } | head -c "$5" >"$1" || exit
+    state=$new
+    : >"$scratch/heading"
+    [ ! -s "$scratch/checkouts" ] || add_checkouts "$applied" || fail "git could not tell what has changed in a checkout."
+    { cat "$scratch/heading"; git diff-tree -p --binary --no-renames "$old" "$new" || true >"$scratch/failed"; } |
+        head -c "$5" >"$1" || exit
     [ -e "$scratch/failed" ] && [ $(($(wc -c <"$1"))) -lt "$5" ] && exit 1
     [ ! -e "$scratch/notes" ] || sed '31{s/.*/Left out more files./;q;}' "$scratch/notes"
-    echo "$new"
+    echo "$state"
 }
 
 # list_files GIT_DIR EXCLUDES: every file that is not ignored.

@@ -49,11 +49,22 @@ def settle(source: Path, target: Path, notes: Path) -> None:
     sparse = settings["core.sparseCheckout"] == "true"
     changed = _hide_as_the_original_does(original, copy, changed, sparse=sparse)
     _commit_the_rest(copy, changed, notes)
+    _note_origins(original, copy)
     if sparse:
         append(target / ".git/info/sparse-checkout", _lines(original.own_file("info/sparse-checkout")))
         _configure(copy, settings, _SPARSE)
         if _is_partial(original):  # or git would not commit while the files outside the checkout are missing
             copy("config", "extensions.partialClone", "origin")
+
+
+def _note_origins(original: Git, copy: Git) -> None:
+    """Record what the original is a clone of, so that `checkout` can use this copy. A remote's credentials stay out."""
+    remotes = original("config", "--get-regexp", r"^remote\..*\.url$", check=False).lower()
+    paths = re.findall(r"(?m)[/:]((?:[\w.+-]+/)*[\w.+-]+?)(?:\.git)?/?$", remotes)
+    if paths and (head := copy("rev-parse", "-q", "--verify", "HEAD", check=False).strip()):
+        copy("config", "nightdesk.copied", head)
+        for path in paths:
+            copy("config", "--add", "nightdesk.original", f"/{path}")
 
 
 def _is_partial(original: Git) -> bool:

@@ -2,7 +2,6 @@
 
 import base64
 import secrets
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -12,12 +11,14 @@ from nightdesk.daemon.protocol import frames as protocol
 from nightdesk.daemon.protocol.frames import Answer, Asking, Hello, Id, ProtocolError, Result, Run, Stop
 from nightdesk.router.access import masking
 from nightdesk.router.access.vault import Vault
+from nightdesk.router.machines import offers
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clean, clip, headline
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, File, Job, Machine, Session
 from nightdesk.shared.domain.work import approvals, files, jobs, messages
+from nightdesk.shared.settings.main import Settings
 
 _NOTE_CHARS = 500
 _LISTED = 50
@@ -82,7 +83,7 @@ def keep_online(tx: Tx, name: str, connection: str | None, seconds: float) -> No
 
 
 def due(
-    tx: Tx, name: str, connection: str, sent: Sent, vault: Vault, variables: Mapping[str, str] | None = None
+    tx: Tx, name: str, connection: str, sent: Sent, vault: Vault, settings: Settings
 ) -> tuple[list[Run | Stop | Answer], Sent]:
     """Return the frames to send, and the new value of `sent`: what this connection has sent of each open job."""
     machine = tx.get_one(Machine, name)
@@ -96,7 +97,7 @@ def due(
     frames: list[Run | Stop | Answer] = []
     for number, stops in stopping.items():
         if sent.get(number) != stops:
-            frames.append(_frame(tx, tx.get_one(Job, number), vault, variables or {}))
+            frames.append(_frame(tx, tx.get_one(Job, number), vault, settings))
     if machine.trusts_server:
         # Sent at every look, since a daemon that has restarted is asking afresh.
         decided = select(Approval).where(Approval.job_id.in_(stopping), Approval.state != "pending")
@@ -105,16 +106,17 @@ def due(
     return frames, stopping
 
 
-def _frame(tx: Tx, job: Job, vault: Vault, variables: Mapping[str, str]) -> Run | Stop:
+def _frame(tx: Tx, job: Job, vault: Vault, settings: Settings) -> Run | Stop:
     ids = Id(job.wire_id), Id(job.session.wire_id)
     if job.stopping:
         return Stop(*ids)
     session = job.session
     run = Run(*ids, _operation(tx, job), spaces.is_public(session.space), hatch=session.space == spaces.THINKERS)
     # The settings may name the team's own hosts and paths, and a personal machine takes no variables.
-    plain = {} if run.public or (session.machine and session.machine.owner) else variables
+    plain = {} if run.public or (session.machine and session.machine.owner) else settings.command_variables
     return replace(
-        run,
+        offers.added_to(run, session, settings),
+        space=session.space,
         secrets=vault.environment(tx, session) if job.operation.type == "command" else {},
         variables={**plain, **vault.placeholders(tx, session)},  # any job may be the one that runs the setup
         authority=vault.authority.certificate,
@@ -130,10 +132,8 @@ def _operation(tx: Tx, job: Job) -> protocol.Operation:
     match job.operation:
         case operations.Put(path=path, file=file):
             return protocol.Write(path, content(file), base64=True)
-        case operations.Part(checkout=checkout, number=number, file=file):
-            return protocol.Part(Id(checkout), number, content(file))
-        case operations.Restore(file=patch):
-            return protocol.Restore(content(patch))
+        case operations.Restore(file=patch, first=first):
+            return protocol.Restore(content(patch), first)
     return protocol.operation_from_json(vars(job.operation))
 
 

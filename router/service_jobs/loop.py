@@ -10,7 +10,7 @@ from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
 from nightdesk.router.search import recall
 from nightdesk.router.service_jobs import page
 from nightdesk.router.service_jobs.base import Runners, ServiceJob
-from nightdesk.router.service_jobs.forge import checkout, publish
+from nightdesk.router.service_jobs.forge import publish
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.errors import ServiceJobError
@@ -41,7 +41,6 @@ async def _recall(service_job: ServiceJob) -> str:
 
 
 _RUNNERS: Runners = {
-    "checkout": checkout.run,
     "propose": publish.propose,
     "publish": publish.publish,
     "ci_log": _ci_log,

@@ -11,7 +11,7 @@ from fastapi.security import HTTPBearer
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.intake.pipeline import TooFastError
-from nightdesk.router.web import api, health, hooks, socket
+from nightdesk.router.web import api, health, hooks, mirrors, socket
 from nightdesk.router.web.api import machines
 from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard import login
@@ -36,6 +36,7 @@ def create_app(service: Service, connections: int) -> FastAPI:
     dashboard.mount(app)
     app.include_router(machines.open_routes)
     app.include_router(socket.routes)
+    app.include_router(mirrors.routes)
     app.add_middleware(Guard, service=service, shares=Quotas(connections))
     app.exception_handler(RequestValidationError)(_invalid)
     app.exception_handler(DBAPIError)(store_down)

@@ -19,6 +19,7 @@ from nightdesk.router.access.tokens import digest
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.agent_files.thinkers.calls import Calls
 from nightdesk.router.channels.base import Channel
+from nightdesk.router.channels.forge.mirrors import Mirrors
 from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Store, Tx
@@ -45,6 +46,7 @@ class Service:
     channels: Mapping[str, Channel]
     thinkers: Calls
     models: Callable[[], Models | None]  # returns None until the models are loaded
+    mirrors: Mirrors
     caller: Caller = field(default_factory=Caller)
 
     def seen_by(self, caller: Caller) -> "Service":

@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nightdesk.daemon.protocol.frames import ProtocolError
+from nightdesk.daemon.protocol.frames import MAX_MIRROR_REQUEST_BYTES, MIRROR_PATH, ProtocolError
 from nightdesk.router.web import bodies, hooks
 from nightdesk.router.web.api import triggers
 from nightdesk.router.web.bodies import SMALL_BYTES, Limit
@@ -26,6 +26,7 @@ from nightdesk.shared.db.database import read_share
 _API = Limit(MIB, 2000)
 _TRIGGER = Limit(triggers.MAX_BODY_BYTES, _API.values)
 _FORM = Limit(2**14, _API.values)
+_GIT = Limit(MAX_MIRROR_REQUEST_BYTES, 10_000)
 _HOOK_BYTES_A_VALUE = 32
 _MOST_VALUES = 500_000  # of a webhook, or a machine's frame
 _SLOW = re.compile(r"/v1/(search|recap|replay|usage|sessions/.*/(diff|output))")
@@ -93,6 +94,8 @@ class Guard:
     def _limit(self, path: str) -> Limit:
         if channel := self._service.channels.get(path.removeprefix(hooks.PREFIX).partition("/")[0]):
             return Limit(channel.max_hook_bytes, min(channel.max_hook_bytes // _HOOK_BYTES_A_VALUE, _MOST_VALUES))
+        if path.startswith(MIRROR_PATH):
+            return _GIT
         return _TRIGGER if path == "/v1/triggers" else _API if path.startswith("/v1") else _FORM
 
     def _sender(self, held: ExitStack, request: Request, who: Hashable, send: Send) -> Send:

@@ -93,7 +93,7 @@ async def _send_jobs(socket: WebSocket, service: Service, name: str, connection:
     sent: registry.Sent = {}
     with service.broker.subscribe(jobs.machine_topic(name)) as wakeup:
         while True:
-            given = service.vault, service.settings.command_variables
+            given = service.vault, service.settings
             due, sent = await service.store.read(registry.due, name, connection, sent, *given)
             for frame in due:
                 await _send(socket, frame)

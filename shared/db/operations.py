@@ -11,8 +11,8 @@ import sqlalchemy as sa
 if TYPE_CHECKING:
     from nightdesk.shared.db.schema import Job
 
-OnFiles = Literal["read", "search", "write", "edit", "fetch", "put", "part", "diff", "restore"]
-OnMachine = Literal["command", "output", "setup", "release", "remove"] | OnFiles
+OnFiles = Literal["read", "search", "write", "edit", "fetch", "put", "diff", "restore"]
+OnMachine = Literal["command", "output", "prepare", "release", "remove"] | OnFiles
 OnForge = Literal["checkout", "propose", "publish", "ci_log", "rerun", "issues", "post"]
 ByService = Literal["page", "recall", "mcp", "mind_copy", "mind_branch", "mind_merge"] | OnForge
 _CLASSES: dict[str, type["Operation"]] = {}
@@ -66,7 +66,6 @@ class Column(sa.TypeDecorator[Operation]):
 class Command(Operation, type="command"):
     command: str
     timeout_seconds: float | None = None
-    then: dict[str, Any] | None = None  # of a checkout's last step: the `setup` operation that follows it
     checks_out: str | None = None  # the folder in the workspace that this checks a repository out into
     serves: str | None = None  # the stdio MCP server that this runs. The fields below are for those
     folder: str = ""  # where its FIFOs are
@@ -82,12 +81,6 @@ class Put(Operation, type="put"):
     path: str
     file: int
     temporary: bool = False  # the stored file is deleted afterwards
-
-
-class Part(Operation, type="part"):
-    checkout: str
-    number: int
-    file: int
 
 
 class Fetch(Operation, type="fetch"):

@@ -157,7 +157,6 @@ OPERATIONS = [
     (propose.Propose(), '{"type": "mind_copy"}'),
     (propose.Propose(title="t"), '{"type": "mind_branch", "title": "t"}'),
     (operations.Put(path="a", file=1, temporary=True), '{"type": "put", "path": "a", "file": 1, "temporary": true}'),
-    (operations.Part(checkout="j1", number=0, file=1), '{"type": "part", "checkout": "j1", "number": 0, "file": 1}'),
     (operations.Diff(since=None), '{"type": "diff", "since": null}'),
     (operations.Diff(wakes=2), '{"type": "diff", "wakes": 2}'),
     (operations.Restore(file=None), '{"type": "restore", "file": null}'),

@@ -36,7 +36,8 @@ def act(tx: Tx, settings: Daemon) -> None:
         if tx.get_one(Machine, session.machine_id).owner:  # it worked in place, and has only logs to lose
             session.saved_job_id = None
         elif session.workspace == "present" or diff is None:
-            session.saved_job_id = jobs.create(tx, session, operations.Diff(since=session.applied)).id
+            since = None if jobs.checkouts(tx, session) else session.applied  # a fresh checkout lacks what was applied
+            session.saved_job_id = jobs.create(tx, session, operations.Diff(since=since)).id
             session.workspace = "saving"
             jobs.release(tx, session)
             continue

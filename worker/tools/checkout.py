@@ -10,9 +10,9 @@ from nightdesk.worker.tools.forge import InRepository, check_sandbox
 
 
 class Checkout(InRepository):
-    """Clone a granted repository into your home folder. Call it again to fetch what is new."""
+    """Clone a granted repository. It says where."""
 
-    ref: str | None = Field(None, max_length=200, description="A branch, or #12 for a pull request.")
+    ref: str | None = Field(None, max_length=200, description="A branch, tag or commit, or #12 for a pull request.")
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         check_sandbox(tx, session)

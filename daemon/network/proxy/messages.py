@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Self
 
+from nightdesk.daemon.isolation import PROXY_PORT
 from nightdesk.daemon.network.proxy.wire import PIECE, TooLongError, Wire
 from nightdesk.daemon.network.targets import ProxyError, Target
 
@@ -14,6 +15,7 @@ TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 HOP_BY_HOP = ("connection", "keep-alive", "proxy-connection", "proxy-authorization", "upgrade", "te")
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 CHUNKED, UNTIL_CLOSED = -1, -2  # in place of a body's length
+ITSELF, MIRRORS = Target("127.0.0.1", PROXY_PORT), "/mirrors"
 
 Field = tuple[str, str]
 Body = AsyncIterator[bytes]
@@ -98,6 +100,7 @@ async def read_request(wire: Wire, tunnel: Target | None = None) -> Request:
 def _for_proxy(first: str, fields: tuple[Field, ...]) -> Request:
     if tunnel := re.fullmatch(r"CONNECT ([!-~]+) (HTTP/1\.[01])", first):
         return Request(tunnel[2], (), "CONNECT", Target.parse(tunnel[1]), tunnel[1])
+    first = first.replace(f" {MIRRORS}", f" http://{ITSELF}{MIRRORS}", 1)  # git asks for these without a proxy
     plain = re.fullmatch(rf"({TOKEN}) (?i:http)://([\w.:\[\]-]+)([/?][^\x00- ]*)? (HTTP/1\.[01])", first)
     if not plain or plain[1] == "CONNECT":
         raise ValueError("expected CONNECT host:port, or a method and a whole http:// URL")

@@ -5,8 +5,10 @@ import os
 import re
 import signal
 import tempfile
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import IO, ClassVar
 
 import httpx
 
@@ -15,7 +17,6 @@ from nightdesk.router.channels.forge.client import Client
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
 
-_SECONDS = 600
 _MOST_OUTPUT_BYTES = 100 * 2**20
 _INHERITED = re.compile(r"PATH|(https?|all|no)_proxy|GIT_SSL_CA(INFO|PATH)|SSL_CERT_(FILE|DIR)", re.IGNORECASE)
 _REDIRECTED = re.compile(r"returned error: 30[12378]")
@@ -25,10 +26,13 @@ _PASSING = re.compile(r"unable to access(?!.*error: 40[134])|early EOF|RPC faile
 class Git:
     """Runs git in the folder `root`, on the bare repository `root/git`."""
 
+    seconds: ClassVar[int | None] = 600  # for one command
+    settings: ClassVar[dict[str, str]] = {"gc.auto": "0", "maintenance.auto": "false", "fetch.unpackLimit": "1"}
+
     def __init__(self, root: Path, remote: Remote) -> None:
-        self.root, self._remote, self._url = root, remote, remote.url
+        self.root, self.remote, self._url = root, remote, remote.url
         config = {"http.extraHeader": f"Authorization: {remote.authorization}", "http.followRedirects": "false"}
-        config |= {"gc.auto": "0", "maintenance.auto": "false", "fetch.unpackLimit": "1"}
+        config |= self.settings
         self._environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         for usual, own in (("SSL_CERT_FILE", "GIT_SSL_CAINFO"), ("SSL_CERT_DIR", "GIT_SSL_CAPATH")):
             if os.environ.get(usual):  # which git's TLS library may not read
@@ -45,30 +49,55 @@ class Git:
         except ChannelError as error:
             if not _REDIRECTED.search(str(error)):
                 raise
-            self._url = await _moved_to(self._url, self._remote.authorization)
+            self._url = await _moved_to(self._url, self.remote.authorization)
             await self.run(*command, "--", self._url, *refspecs)
 
-    async def run(self, *arguments: str) -> bytes:
-        with tempfile.TemporaryFile() as errors:
+    async def run(self, *arguments: str, given: bytes = b"") -> bytes:
+        output = bytearray()
+        async with self.started(arguments, given) as (process, errors):
+            try:
+                async with asyncio.timeout(self.seconds):
+                    while process.stdout and (chunk := await process.stdout.read(2**20)):
+                        output += chunk
+                        if len(output) > _MOST_OUTPUT_BYTES:
+                            raise ServiceJobError("Your commits are too large to check.")
+                    await process.wait()
+            except TimeoutError:
+                raise ChannelError(f"git took more than {self.seconds} s") from None
+            errors.seek(0)
+            said = headline(errors.read(4000).decode(errors="replace"), 1000)
+        if process.returncode:
+            raise ChannelError(f"git {arguments[0]}: {said}", permanent=not _PASSING.search(said))
+        return bytes(output)
+
+    @asynccontextmanager
+    async def started(
+        self, arguments: Sequence[str], given: bytes, **variables: str
+    ) -> AsyncIterator[tuple[asyncio.subprocess.Process, IO[bytes]]]:
+        """Start git with this input, and yield it with the file of its errors. It does not outlive the block."""
+        with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as errors:
+            source.write(given)
+            source.seek(0)
             try:
                 process = await asyncio.create_subprocess_exec(
                     "git",
                     *arguments,
                     cwd=self.root,
-                    env=self._environment,
-                    stdin=asyncio.subprocess.DEVNULL,
+                    env=self._environment | variables,
+                    stdin=source,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=errors,
                     start_new_session=True,
                 )
             except FileNotFoundError:
                 raise ServiceJobError("git is not installed where Nightdesk's router runs.") from None
-            output = await _output(process)
-            errors.seek(0)
-            said = headline(errors.read(4000).decode(errors="replace"), 1000)
-        if process.returncode:
-            raise ChannelError(f"git {arguments[0]}: {said}", permanent=not _PASSING.search(said))
-        return output
+            try:
+                yield process, errors
+            finally:
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    await process.communicate()  # or its pipe would stay open
 
 
 async def _moved_to(url: str, authorization: str) -> str:
@@ -81,22 +110,3 @@ async def _moved_to(url: str, authorization: str) -> str:
             "GET", start, {"authorization": authorization}
         )
     return str(response.url).partition("/info/refs")[0]
-
-
-async def _output(process: asyncio.subprocess.Process) -> bytes:
-    assert process.stdout
-    output = bytearray()
-    try:
-        async with asyncio.timeout(_SECONDS):
-            while chunk := await process.stdout.read(2**20):
-                output += chunk
-                if len(output) > _MOST_OUTPUT_BYTES:
-                    raise ServiceJobError("Your commits are too large to check.")
-            await process.wait()
-    except TimeoutError:
-        raise ChannelError(f"git took more than {_SECONDS} s") from None
-    finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    return bytes(output)

@@ -1,129 +1,122 @@
-"""`checkout`: the service fetches a repository, and hands it to the sandbox as a file."""
+"""`checkout`: the service brings its mirror up to date, and git in the sandbox fetches from that.
 
-import asyncio
+The first step chooses the folder. A new one may then get the project's prepared environment, and the last step fetches.
+"""
+
 import base64
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.resources import files
 
-from nightdesk.daemon.protocol import frames
-from nightdesk.daemon.protocol.frames import MAX_INSTRUCTIONS_BYTES
-from nightdesk.router.channels.base import Remote
-from nightdesk.router.channels.forge import scratch
-from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, script, take_steps
+from nightdesk.daemon.protocol import frames, project_files
+from nightdesk.router.channels.forge.mirrors import COMMITS, Mirror, Mirrors
+from nightdesk.router.machines import offers
+from nightdesk.router.service_jobs.base import ServiceJob, folder, script, take_steps
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Job, Owner, Pull
-from nightdesk.shared.domain.work import files, pulls
+from nightdesk.shared.db.schema import Owner, Pull
+from nightdesk.shared.domain.work import pulls
 from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.turns import owners
 
-MAX_BYTES = 100 * 2**20
-_SETTINGS, _SETTINGS_BYTES = ".nightdesk.toml", 2**17  # more than a machine takes, so that it says what is wrong
-_SHOWN_OF_SUCCESS, _SHOWN_OF_FAILURE = 500, 3000  # characters of a setup's output
-_DEPTHS = (50, 1)
-_PART_BYTES = 15 * 2**20
-_BRANCH = re.compile(r"[^\x00-\x20\x7f~^:?*\[\\]+")
-
-_UNPACK = f"""\
-spool={SPOOL}/$job; trap 'rm -rf "$spool"' EXIT
-mkdir -p "$spool/git" "$HOME/$folder" && cd "$HOME/$folder"
-cat "$spool"/part-* | tar -xof - -C "$spool/git"
-if [ ! -d .git ]; then
-    git init -q . 2>/dev/null; git config user.name Nightdesk; git config user.email nightdesk@localhost
-fi
-git fetch -q --update-shallow "$spool/git" '+refs/heads/*:refs/remotes/origin/*'
-if git rev-parse -q --verify HEAD >/dev/null; then
-    echo "Fetched into ~/$folder. Your own work is untouched; merge or rebase if you need what is new."
-else
-    git checkout -q --no-track -b "$branch" "refs/remotes/origin/$start"
-    echo "Checked out into ~/$folder, with its latest history. Commands don't start there, so cd first."
-fi
-git for-each-ref --format='%(refname:short) %(objectname:short) %(subject)' refs/remotes/origin
-# The base's, since a pull request's own may be an outsider's.
-set -- $(echo "refs/remotes/origin/$base:AGENTS.md" | git cat-file --batch-check --follow-symlinks)
-if [ "$2" = blob ]; then
-    echo; echo "Its conventions, from AGENTS.md on $base:"
-    git cat-file blob "$1" | head -c {MAX_INSTRUCTIONS_BYTES}
-    [ "$3" -le {MAX_INSTRUCTIONS_BYTES} ] || printf '\\n[AGENTS.md goes on. Read the rest there.]'
-fi
-"""
+_SECONDS = 6 * 3600
+_NAME = re.compile(r"(?!.*(\.\.|@\{))[^\x00-\x20\x7f~^:?*\[\\]+")
+_PLACE = re.compile(r"(?s)(.*?)^(empty|used) (~|\./[^\n]*)\n\Z", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Fetched:
-    archive: bytes
-    start: str  # the branch, under origin/, that work starts from
+class Start:
+    """Where work starts from."""
+
+    name: str  # under origin/ in the sandbox
     base: str  # the branch that a pull request would be for
-    own_head: str | None
-    default: str
-    settings: bytes | None  # the default branch's, since any other may be a job's or an outsider's
+    ref: str = ""  # in the mirror, if it is no branch
+    own_head: str | None = None  # of the session's own branch, once that is pushed
 
 
-async def run(service_job: ServiceJob) -> str | None:
-    if service_job.steps:
-        return await _go_on(service_job)
-    operation = operations.Checkout.of(service_job.job)
-    remote = await service_job.forge(operation.source).remote(operation.repository)
+async def run(mirrors: Mirrors, service_job: ServiceJob) -> str | None:
+    asked, steps = operations.Checkout.of(service_job.job), service_job.steps
+    if len(steps) > 1:
+        replace(service_job, steps=steps[-1:]).check_steps()
+        return _report(service_job)
+    service_job.check_steps()
     pull = await service_job.turn.write(_pull)
-    own = pull.branch if pull and pull.head else None
-    await service_job.turn.write(_hand_over, await _fetch(remote, operation.source, operation.ref, own))
+    url = offers.address(mirrors.settings, asked.source, f"{asked.repository}.git")
+    names = {"repository": asked.repository, "url": url}
+    async with mirrors.use(asked.source, asked.repository, afresh=not steps) as mirror:
+        # The second turn may be another router's.
+        if not steps or not await mirror.commit_of("HEAD"):
+            await mirror.update()
+        start = await _start(mirror, asked, pull)
+        if not steps:  # only now, so that a wrong ref claims no folder
+            await service_job.turn.write(take_steps, _script("choose_place", **names))
+            return None
+        if not (chosen := _PLACE.fullmatch(steps[0].output)):
+            raise ServiceJobError(f"No folder could be chosen: {steps[0].output}")
+        names |= {"place": chosen[3], "default": mirror.remote.default_branch}
+        prepare = await _prepare(mirror, names) if chosen[2] == "empty" else []
+    await service_job.turn.write(_hand_over, start, names, prepare)
     return None
 
 
-async def _go_on(service_job: ServiceJob) -> str | None:
-    *_, before, last = service_job.steps
-    if last.operation.type == "setup":
-        return _text(before) + _report(last, vars(last.operation)["branch"])
-    service_job.check_steps()
-    if setup := operations.Command.of(last).then:
-        await service_job.turn.write(take_steps, operations.load(setup))
-        return None
-    return _text(last)
+def _report(service_job: ServiceJob) -> str:
+    """Return the last step's output, and then whatever the earlier ones said of the environment."""
+    first, *prepared, last = service_job.steps
+    chosen = _PLACE.fullmatch(first.output)
+    said = last.output.replace("\r\n", "\n").replace("\ufeff", ""), chosen[1] if chosen else ""
+    return "\n".join(filter(None, (text.rstrip() for text in (*said, *(step.output for step in prepared)))))
 
 
-def _text(unpacking: Job) -> str:
-    return unpacking.output.replace("\r\n", "\n").replace("\ufeff", "")
+def _script(function: str, **variables: str) -> operations.Command:
+    library = files(__package__).joinpath("checkout.sh").read_text()
+    return script(f"{library}\n{function}\n", **variables).changed(timeout_seconds=_SECONDS)
 
 
-def _report(setup: Job, branch: str) -> str:
-    """Return what the Worker is told of the project's setup command, or nothing if there was none to run."""
-    opening = f"\n[The setup command in {_SETTINGS} on {branch} "
-    if setup.state == "exited" and setup.exit_code is None:
-        why = "was not run, as these files may be someone else's. If you trust them, run it in their folder:]"
-        return setup.output and f"{opening}{why}\n{setup.output}"
-    failure = f"failed with exit code {setup.exit_code}" if setup.state == "exited" else f"ended as {setup.state}"
-    output = setup.output.rstrip()[-(_SHOWN_OF_SUCCESS if setup.succeeded else _SHOWN_OF_FAILURE) :]
-    opening += f"{'succeeded' if setup.succeeded else failure}, and will not run again."
-    return f"{opening} Its output ended:]\n{output}\n[End of setup.]" if output else f"{opening}]"
+async def _start(mirror: Mirror, asked: operations.Checkout, pull: Pull | None) -> Start:
+    default = mirror.remote.default_branch
+    own_head = await mirror.commit_of(f"refs/heads/{pull.branch}") if pull and pull.head else None
+    if not await mirror.commit_of(f"refs/heads/{default}"):
+        raise ServiceJobError(f"{asked.repository} has no commits yet.")
+    name = asked.ref or default
+    if number := re.fullmatch("[#!]([0-9]{1,12})", name):
+        await mirror.add(ref := CHANNELS[asked.source].pull_ref.format(number[1]))
+        if not await mirror.commit_of(ref):
+            raise ServiceJobError(f"{asked.repository} has no pull request {name}.")
+        return Start(f"pull/{number[1]}", default, ref, own_head)
+    if not _NAME.fullmatch(name):
+        raise ServiceJobError("That is not the name of a branch, a tag or a commit.")
+    for branch in (name, name.removeprefix("origin/")):
+        if await mirror.commit_of(f"refs/heads/{branch}"):
+            return Start(branch, branch, "", own_head)
+    commit = await mirror.commit_of(f"refs/tags/{name}")
+    if not commit and re.fullmatch("[0-9a-f]{7,40}", name):
+        commit = await mirror.commit_of(name) or (name if len(name) == 40 else None)
+    if commit:
+        await mirror.add(COMMITS + commit)
+    if not (commit and await mirror.commit_of(COMMITS + commit)):
+        raise ServiceJobError(f"{asked.repository} has no branch, tag or commit {name}. Its default is {default}.")
+    return Start(f"commits/{commit}", default, COMMITS + commit, own_head)
 
 
-async def _settings(repository: scratch.Scratch, branch: str) -> bytes | None:
-    entry = (await repository.run("ls-tree", f"refs/heads/{branch}", "--", _SETTINGS)).decode().split()
-    if entry[1:2] != ["blob"]:
-        return None
-    return (await repository.run("cat-file", "blob", entry[2]))[:_SETTINGS_BYTES]
-
-
-async def _fetch(remote: Remote, source: str, ref: str | None, own: str | None) -> Fetched:
-    start = base = ref or remote.default_branch
-    wanted = {name: f"refs/heads/{name}" for name in (remote.default_branch, own) if name}
-    if number := re.fullmatch("[#!]([0-9]+)", start):
-        start, base = f"pull/{number[1]}", remote.default_branch
-        wanted[start] = CHANNELS[source].pull_ref.format(number[1])
-    elif _BRANCH.fullmatch(start):
-        wanted[start] = f"refs/heads/{start}"
-    else:
-        raise ServiceJobError("That is not the name of a branch.")
-    for depth in _DEPTHS:
-        async with scratch.scratch(remote) as repository:
-            await repository.fetch([f"{there}:refs/heads/{here}" for here, there in wanted.items()], depth)
-            archive = await asyncio.to_thread(repository.packed)
-            if archive.stat().st_size <= MAX_BYTES:
-                own_head = own and await repository.commit_of(f"refs/heads/{own}")
-                content, default = await asyncio.to_thread(archive.read_bytes), remote.default_branch
-                return Fetched(content, start, base, own_head, default, await _settings(repository, default))
-    raise ServiceJobError(f"Even without its history, this repository is over the limit of {MAX_BYTES // 2**20} MiB.")
+async def _prepare(mirror: Mirror, names: dict[str, str]) -> list[operations.Operation]:
+    """Return the step that sets the project up, if it has settings. Only the default branch's count."""
+    commit = await mirror.commit_of(f"refs/heads/{names['default']}") or ""
+    listed = os.fsdecode(await mirror.run("ls-tree", "-r", "-z", commit))
+    blobs = {path: blob for blob, path in re.findall(r"[0-7]{6} blob (\w+)\t([^\0]+)\0", listed)}
+    paths = project_files.settings_paths(blobs)
+    settings = {path: await mirror.start_of(blobs[path], project_files.MAX_BYTES + 1) for path in paths}
+    if not settings:
+        return []
+    prepare = frames.Prepare(
+        project=names["repository"],
+        folder=folder(names["repository"]) if names["place"] == "~" else "",
+        files={path: base64.b64encode(content).decode() for path, content in settings.items()},
+        version=project_files.version(blobs, b"".join(settings.values()).decode(errors="replace")),
+        clone=_script("clone_default", commit=commit, **names).command,
+    )
+    return [operations.load(frames.to_json(prepare))]
 
 
 def _pull(tx: Tx, owner: Owner) -> Pull | None:
@@ -131,33 +124,27 @@ def _pull(tx: Tx, owner: Owner) -> Pull | None:
     return pulls.in_repository(tx, job.session, operations.Checkout.of(job).repository)
 
 
-def _hand_over(tx: Tx, owner: Owner, fetched: Fetched) -> None:
+def _hand_over(tx: Tx, owner: Owner, start: Start, names: dict[str, str], prepare: list[operations.Operation]) -> None:
     job = owners.SERVICE_JOB.subject(tx, owner)
     session, asked = job.session, operations.Checkout.of(job)
-    repository = asked.repository
     if (pull := _pull(tx, owner)) is None:
         branch = f"nightdesk/{session.ref}-{job.nonce[:6]}"
-        pull = Pull(space=session.space, session=session, repository=repository, branch=branch, base=fetched.base)
+        pull = Pull(space=session.space, session=session, repository=asked.repository, branch=branch, base=start.base)
         pull.source = asked.source
         tx.insert(pull)
     elif asked.ref and pull.state == "new":
-        pull.base = fetched.base
-    if fetched.own_head and fetched.own_head != pull.head:
-        pull.earlier_heads, pull.head = [*pull.earlier_heads, pull.head], fetched.own_head
-    steps: list[operations.Operation] = []
-    for index, at in enumerate(range(0, len(fetched.archive), _PART_BYTES)):
-        part = files.store(tx, session.space, "part", fetched.archive[at : at + _PART_BYTES], session.id)
-        steps.append(operations.Put(path=f"{SPOOL}/{job.ref}/part-{index:03}", file=part.id))
-        if fetched.settings:  # a job could change the copy above
-            steps.append(operations.Part(checkout=job.ref, number=index, file=part.id))
-    start = pull.branch if fetched.own_head else fetched.start
-    names = {"folder": folder(repository), "branch": pull.branch, "start": start, "base": fetched.base}
-    unpack = script(_UNPACK, job=job.ref, **names)
-    if fetched.settings:
-        # A later checkout leaves an earlier one's files in place, so every ref that the session has named counts.
-        earlier = (each.operation for each in tx.rows(Job, session_id=session.id, by_service=True))
-        refs = {each.ref for each in earlier if isinstance(each, operations.Checkout) and each.repository == repository}
-        trusted = folder(repository) if refs <= {None, "", fetched.default, pull.branch} else ""
-        settings = base64.b64encode(fetched.settings).decode()
-        unpack.then = frames.to_json(frames.Setup(frames.Id(job.ref), repository, fetched.default, trusted, settings))
-    take_steps(tx, owner, *steps, unpack)
+        pull.base = start.base
+    if start.own_head and start.own_head != pull.head:
+        pull.earlier_heads, pull.head = [*pull.earlier_heads, pull.head], start.own_head
+    stays = start.own_head and not (start.ref and start.name.startswith("pull/"))
+    step = _script(
+        "check_out",
+        **names,
+        branch=pull.branch,
+        start=pull.branch if stays else start.name,
+        base=start.base,
+        refspec=start.ref and f"+{start.ref}:refs/remotes/origin/{start.name}",
+        moves="yes" if asked.ref and not stays else "",
+        most_bytes=str(frames.MAX_INSTRUCTIONS_BYTES),
+    )
+    take_steps(tx, owner, *prepare, step if names["place"] == "~" else step.changed(checks_out=names["place"]))

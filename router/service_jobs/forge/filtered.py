@@ -1,6 +1,6 @@
-"""Keeps a push from storing a file as it stands where the repository would have put it through a filter.
+"""Keeps out of a push the owner's uncommitted changes, and files that the repository puts through a filter.
 
-A checkout has no filters, so such a file would be plain text where git-crypt encrypts, or raw where LFS has pointers.
+Such a file would be plain text where git-crypt encrypts, or a pointer to content that the LFS server was never sent.
 """
 
 import os
@@ -15,6 +15,11 @@ _PATHS_AT_ONCE = 200
 async def refuse(repository: Scratch, head: str, bases: list[str]) -> None:
     """Raise if a new file has a git filter. Every commit's rules count, so dropping a rule lets nothing through."""
     new = head, "--not", *bases
+    if owners := await repository.run("rev-list", "--abbrev-commit", "--author=<uncommitted@localhost>", *new):
+        raise ServiceJobError(
+            f"Nothing was pushed: {owners.decode().split()[0]} holds changes that the workspace's owner has not "
+            "committed. Put your own commits on origin's branch, without it."
+        )
     listed = await repository.run("rev-list", "--objects", "--filter=object:type=blob", *new)
     paths = sorted({os.fsdecode(line.partition(b" ")[2]) for line in listed.split(b"\n")} - {""})
     changed_rules = await repository.run("rev-list", "--full-history", *new, "--", ":(glob)**/.gitattributes")

@@ -134,4 +134,5 @@ def _finished_diff(tx: Tx, number: int) -> Diff:
     patch, machine = views.file(tx, job.files[0]), tx.get_one(Machine, job.session.machine_id)
     notes = [line for file in job.files[1:] for line in tx.get_one(File, file).content.decode().splitlines()]
     state = job.output.strip()
-    return Diff(patch=patch if patch.size else None, workspace=machine.workspace, state=state, left_out=notes)
+    is_empty = b"diff --git " not in tx.get_one(File, job.files[0]).content  # it may still name a checkout's commit
+    return Diff(patch=None if is_empty else patch, workspace=machine.workspace, state=state, left_out=notes)

@@ -10,7 +10,7 @@ from nightdesk.shared.base.text import new_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Host, Pull, Secret, Session
 from nightdesk.shared.domain.work import inbox, pulls
-from nightdesk.shared.settings.main import Sandbox
+from nightdesk.shared.settings.main import Sandbox, Tcp
 
 TOPIC = "hosts"  # published whenever a decision on a connection may have changed
 _BRIEFED = 20
@@ -38,7 +38,14 @@ def covering(listed: Iterable[Host], host: str) -> Host | None:
 
 
 def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
-    """Return what the session's Worker should know of the network's limits, or None if there are none."""
+    """Return what the session's Worker should know of the network, or None if there is nothing to know."""
+    places = ", ".join(f"{each.to} at 127.0.0.1:{each.port}" for each in tcp_of(session, sandbox))
+    is_unsandboxed = session.machine and session.machine.sandbox == "host"
+    tcp = places and not is_unsandboxed and f"Granted servers, for any protocol: {places}."
+    return " ".join(filter(None, [_limits(tx, session, sandbox), tcp])) or None
+
+
+def _limits(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
     if sandbox.network == "none":
         return "Commands have no network."
     if sandbox.allow_hosts:
@@ -53,6 +60,13 @@ def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
     if not session.speculative:
         other = "Connecting elsewhere asks a person, once a task: if you need several hosts, connect to all at once."
     return f"Over HTTP and HTTPS, commands reach the package indexes{named}. {other}"
+
+
+def tcp_of(session: Session, sandbox: Sandbox) -> list[Tcp]:
+    """Return the session's TCP destinations. Like secrets, they are not for speculation or a personal machine."""
+    if session.speculative or (session.machine and session.machine.owner):
+        return []
+    return [each for each in sandbox.tcp if session.space in each.spaces]
 
 
 def is_open_to(tx: Tx, session: Session) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from sqlalchemy import delete
+from sqlalchemy import delete, select
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, new_event, optional
@@ -36,11 +36,34 @@ def create(tx: Tx, session: Session, operation: Operation) -> Job:
             job.machine_id = session.machine_id
     if session.workspace == "removed" and session.saved_job_id:
         saved = tx.get_one(Job, session.saved_job_id)
-        file = None if session.applied == saved.output.strip() else saved.files[0]
-        add(tx, session, operations.Restore(file=file)).announce = saved.session_id == session.id
+        _restore(tx, session, saved).announce = saved.session_id == session.id
         session.applied = None
     session.workspace = "present"
     return add(tx, session, operation)
+
+
+def _restore(tx: Tx, session: Session, saved: Job) -> Job:
+    """Open the jobs that make a workspace again: its checkouts with their environments, and then its changes."""
+    steps = checkouts(tx, session)
+    if not steps:  # what was applied comes with the fresh copy
+        file = None if session.applied == saved.output.strip() else saved.files[0]
+        return add(tx, session, operations.Restore(file=file))
+    for step in steps:
+        for earlier in tx.rows(Job, session_id=step.session_id, step_of=step.step_of):
+            if earlier.operation.type == "prepare":
+                add(tx, session, earlier.operation)
+    latest = {each.checks_out: each.command for each in map(operations.Command.of, steps)}
+    first = "".join(f"(\n{command}\n)\n" for command in latest.values())
+    return add(tx, session, operations.Restore(file=saved.files[0], first=f"set -e\n{first}"))
+
+
+def checkouts(tx: Tx, session: Session) -> list[Job]:
+    """Return the steps that checked a repository out in the session's workspace, or before that in its ancestors'."""
+    inherited = checkouts(tx, session.parent) if session.parent else []
+    own = tx.scalars(select(Job).where(Job.session_id == session.id, Job.step_of.is_not(None)).order_by(Job.id))
+    return [step for step in inherited if step.created_at <= session.created_at] + [
+        step for step in own if step.succeeded and vars(step.operation).get("checks_out")
+    ]
 
 
 def create_service_job(tx: Tx, session: Session, operation: Operation) -> Job:
@@ -58,7 +81,7 @@ def end_service_job(tx: Tx, service_job: Job, state: Ending, output: str, exit_c
     for step in steps_of(tx, service_job):
         if step.state == "open":
             stop(tx, step)
-        if isinstance(step.operation, operations.Put):  # a copy of a repository, which was stored only for the way
+        if isinstance(step.operation, operations.Put):  # it was stored only for the way
             tx.execute(delete(File).where(File.id == step.operation.file))
         elif step.state != "open":
             _discard_temporary(tx, step)

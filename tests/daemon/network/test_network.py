@@ -209,10 +209,11 @@ def test_allow_hosts_narrows_before_any_lookup(serve, idle):
     assert server.connections == 2
 
 
-def test_network_none_has_no_proxy(serve, idle):
-    idle.start("--network", "none", "--allow-private", serve().place)
+def test_network_none_lets_nothing_through(serve, idle):
+    idle.start("--network", "none", "--allow-private", (server := serve()).place)
     assert "proxy" not in idle.ok("env").lower()
-    assert "refused" in idle.fails(f"exec 3<>/dev/tcp/127.0.0.1/{PROXY_PORT}")
+    assert "no network" in idle.ok(f"curl -s -x http://127.0.0.1:{PROXY_PORT} http://{server.place}/")
+    assert not server.connections
 
 
 @pytest.mark.parametrize("kind", ["host"])

@@ -95,16 +95,6 @@ def test_neither_a_branch_nor_an_earlier_job_shares_its_open_network(world):
     assert world.internet.hosts() - {"workspace.outside.test"} == {"honest.outside.test"}
 
 
-@pytest.mark.parametrize("ref", ["#12", "theirs"])
-def test_on_anyone_elses_files_the_worker_is_only_told_the_command(world, ref):
-    world.github.commit("main", {".nightdesk.toml": SETTINGS, "setup.sh": "echo ours >> ~/ran\n"})
-    theirs = {".nightdesk.toml": "setup = 'make theirs'", "setup.sh": "echo theirs >> ~/ran\n"}
-    world.github.git("update-ref", "refs/pull/12/head", world.github.commit("theirs", theirs))
-    said, _, ran = outputs(world, call("checkout", repository=SHOP, ref=ref), CHECKOUT, bash("ls ~"))
-    assert ran == "repos\n"
-    assert ("was not run" in said, said.endswith("\nsh setup.sh")) == (True, True)
-
-
 def test_bad_settings_on_the_forge_are_named_and_the_checkout_stands(world):
     world.github.commit("main", {".nightdesk.toml": "set_up = 'make'"})
     (said,) = outputs(world, CHECKOUT)

@@ -221,7 +221,7 @@ def test_mistakes_are_explained_and_a_secret_or_a_colleagues_commit_is_never_pus
     eventually(lambda: at.slack.posted(ts), 170)
     expected = [
         "not granted here. These are: acme/shop",
-        "couldn't find remote ref",
+        "no branch, tag or commit no-such-branch",
         "`checkout` the repository first",
         "no new commits",
         "Commit or discard",

@@ -7,6 +7,7 @@ import pytest
 from nightdesk.daemon.protocol.frames import Hello, Result
 from nightdesk.router.machines import registry
 from nightdesk.shared.db.schema import Job, Message, Session
+from nightdesk.shared.settings.main import Settings
 from nightdesk.watchdog.sweep import absence, cleanup
 from tests.promises.test_state_machine import SETTINGS, VAULT
 from tests.watchdog.test_judging import start, step
@@ -60,7 +61,7 @@ def test_a_name_in_use_is_not_taken_over_and_a_daemon_survives_its_own_stale_hel
         connection = join(world, "local", "journal", "same")
         join(world, "local", "journal", newcomer)
         with pytest.raises(registry.RefusalError) as refused:
-            world.write(registry.due, "local", connection, {}, VAULT)
+            world.write(registry.due, "local", connection, {}, VAULT, Settings())
         assert refused.value.retry == retry
 
 

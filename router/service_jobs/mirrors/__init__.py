@@ -1,0 +1,1 @@
+"""Serves the mirrors of repositories to sandboxes, which so need no token."""
