@@ -76,15 +76,34 @@ def test_the_workspaces_setup_runs_before_any_change_and_its_hosts_then_serve_do
     assert not world.service.items("/v1/approvals")
 
 
-def test_a_checkouts_setup_installs_unasked_and_once(world):
-    world.github.commit("main", {".nightdesk.toml": SETTINGS, "setup.sh": get("shop") + "echo ran >> count\n"})
-    first, again, count = outputs(world, CHECKOUT, CHECKOUT, bash(f"cat ~/repos/{SHOP}/count"))
+def test_a_checkouts_setup_runs_once_and_a_later_session_has_its_result_its_hosts_and_the_latest_commit(world):
+    script = get("shop") + "cat uv.lock >> installed\n"
+    world.github.commit("main", {".nightdesk.toml": SETTINGS, "setup.sh": script, "uv.lock": "1\n", "code": "old\n"})
+    there = f"cd ~/repos/{SHOP}; "
+    first, again, _ = outputs(world, CHECKOUT, CHECKOUT, bash(there + "echo spoilt >> installed"))
     assert "Checked out" in first
     assert first.endswith("hello from shop.outside.test\n[End of setup.]")
-    assert ("setup command in .nightdesk.toml on main" in again, count) == (False, "ran\n")
+    assert "The setup in" not in again
     assert PLAIN not in world.internet.all_it_got()
+
+    world.github.commit("main", {"code": "new\n"})
+    _, seen = outputs(world, CHECKOUT, bash(there + "git status --short; cat installed code; " + get("shop")))
+    assert seen.endswith("1\nnew\nhello from shop.outside.test\n")
+    assert [seen.path for seen in world.internet.seen] == [f"/hello?token={PLAIN}"]
     assert not world.service.items("/v1/approvals")
-    assert not list(world.service.data.glob("machine/rehearsals/*"))
+
+    world.github.commit("main", {"uv.lock": "2\n"})
+    assert outputs(world, CHECKOUT, bash(there + "cat installed"))[1].split() == ["2"]
+
+
+@pytest.mark.parametrize("ref", ["#12", "theirs"])
+def test_on_anyone_elses_files_the_environment_is_still_the_default_branchs(world, ref):
+    ours = {".nightdesk.toml": SETTINGS + "variables.FROM = 'main'", "setup.sh": "echo ours >> ~/ran\n", "code": "ours"}
+    world.github.commit("main", ours)
+    theirs = {".nightdesk.toml": SETTINGS + "variables.FROM = 'them'", "setup.sh": "echo theirs >> ~/ran\n"}
+    world.github.git("update-ref", "refs/pull/12/head", world.github.commit("theirs", theirs | {"code": "theirs"}))
+    _, seen = outputs(world, call("checkout", repository=SHOP, ref=ref), bash("echo $FROM; cat ~/ran ~/repos/*/*/code"))
+    assert seen.split() == ["main", "ours", "theirs"]
 
 
 def test_neither_a_branch_nor_an_earlier_job_shares_its_open_network(world):
