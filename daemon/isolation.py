@@ -1,7 +1,6 @@
 """What every kind of sandbox provides, and the folders and environment that it gives to jobs."""
 
 import socket
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -78,6 +77,9 @@ class Sandbox(Protocol):
     def inside(self, root: Path) -> Folders:
         """Return where jobs find the folders of the session that is stored at `root`."""
 
+    def place(self, root: Path) -> None:
+        """Bring the session's folders to where this kind of sandbox runs. Call it before `start`."""
+
     def start(self, root: Path, prefix: str) -> str:
         """Runs `supervisor_command`, detached, until it prints `ready`. Returns a handle for `end`."""
 
@@ -124,12 +126,11 @@ PROXY_PORT = 61777  # above the ports that Linux hands out, and far from those t
 
 
 def environment(inside: Folders, exposure: Exposure) -> dict[str, str]:
-    macos = sys.platform == "darwin"
-    tools = [str(mount / "bin") for mount in exposure.mounts] + (["/opt/homebrew/bin"] if macos else [])
+    tools = [str(mount / "bin") for mount in exposure.mounts]
     variables = {
         "HOME": str(inside.home),
         "PATH": ":".join([*tools, SYSTEM_PATH]),
-        "LANG": "en_US.UTF-8" if macos else "C.UTF-8",
+        "LANG": "C.UTF-8",
         "TERM": "dumb",
         "PAGER": "cat",
         "GIT_PAGER": "cat",

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from nightdesk.daemon.isolation import Folders, OperationError
 from nightdesk.daemon.jobs import matches
-from nightdesk.daemon.jobs.logs.output import PAGE_BYTES, Log, text
+from nightdesk.daemon.jobs.logs.output import PAGE_BYTES, text
 from nightdesk.daemon.jobs.session import Session
 from nightdesk.daemon.jobs.text_files import OLDER_ENCODING, TextFile, refuse_binary
 from nightdesk.daemon.protocol import frames
-from nightdesk.daemon.system import discard, in_thread, read_untrusted
+from nightdesk.daemon.system import discard, in_thread
 from nightdesk.daemon.workspace.project import Project
 
 TIME_LIMIT_SECONDS = 60
@@ -46,7 +46,7 @@ async def output(session: Session, job: frames.Id, operation: frames.Output) -> 
         raise OperationError(f"This session has run no command {operation.job[:80]!a}.")
     if (operation.offset or 0) < 0:
         raise OperationError("The offset can't be negative.")
-    log = await Log.read(session.folders.spool, operation.job).shown()
+    log = await (await session.log(operation.job)).shown()
     page, more = log.page(operation.offset, running=(control / f"{operation.job}.alive").exists())
     return frames.Result(job, "exited", 0, output=page, truncated=more, spliced=log.spliced)
 
@@ -114,7 +114,7 @@ class Files:
     async def diff(self, operation: frames.Diff) -> frames.Result:
         if operation.since is not None and not re.fullmatch(r"[0-9a-f]{40,64}", operation.since):
             raise OperationError(f"{operation.since[:80]!a} is not a known state of this workspace.")
-        made = read_untrusted(self.session.folders.spool / "made-by-setup", 2**20) or b""
+        made = await self.session.read_spool("made-by-setup", 2**20) or b""
         patterns = f"{self.session.excludes()}\n{text(made)}"
         limit = frames.MAX_FILES_BYTES + 1
         arguments = self.inside.spool / "objects", self.inside.base, patterns, limit, operation.since or ""
@@ -169,10 +169,11 @@ class Files:
             self.session.stage(name, script)
             process = await self.session.spawn(name, time.time() + seconds)
             result = await self.session.wait(process, asyncio.Event(), parsed=True)
-            data = read_untrusted(folders.spool / f"{name}.data", limit)
+            data = await self.session.read_spool(f"{name}.data", limit)
         finally:
             discard(folders.control / f"{name}.sh")
-            discard(*(folders.spool / f"{name}.{part}" for part in ("data", "0", "mark", "exit", "halted")))
+            parts = ("data", "0", "mark", "exit", "halted")
+            await self.session.site.run(discard, *(folders.spool / f"{name}.{part}" for part in parts))
         if result.state == "timed_out":
             raise OperationError(f"The operation took more than {seconds} seconds.")
         if result.exit_code != 0 or data is None:

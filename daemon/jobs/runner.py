@@ -23,7 +23,7 @@ from nightdesk.daemon.personal import missing_programs
 from nightdesk.daemon.personal.gate import Gate
 from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.sandboxes.sandbox_kinds import collect_orphans
-from nightdesk.daemon.system import discard, in_thread
+from nightdesk.daemon.system import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -222,7 +222,7 @@ class Jobs:
     async def _wait_for_write(self, job: Job, process: Process) -> frames.Result:
         """Wait for a file operation. A Stop does not interrupt it, since that could leave half a file."""
         result = await job.session.wait(process, asyncio.Event())
-        discard(*(job.session.folders.control / f"{job.id}.{part}" for part in ("sh", "old", "new")))
+        await job.session.discard(*(f"{job.id}.{part}" for part in ("sh", "old", "new")))
         return replace(result, exit_code=1) if result.exit_code else result
 
     async def _release(self, job: Job) -> frames.Result:
@@ -268,7 +268,8 @@ class Jobs:
         if may_hold_a_secret and job.spawned:
             await job.session.mask_logs()
             self._background(self._mask_later(job.session))
-        discard(job.session.folders.control / f"{job.id}.env")
+        if may_hold_a_secret:
+            await job.session.discard(f"{job.id}.env")
         await self.journal.finish(result, secret=may_hold_a_secret)
         if self.gate and job.spawned:
             self.gate.ended(result)

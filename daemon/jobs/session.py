@@ -6,19 +6,22 @@ import os
 import re
 import signal
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nightdesk.daemon.isolation import Exposure, Folders, RefusedError, Sandbox
+from nightdesk.daemon.isolation import Exposure, Folders, OperationError, RefusedError, Sandbox
 from nightdesk.daemon.jobs.logs import secret_logs
 from nightdesk.daemon.jobs.logs.output import Log
-from nightdesk.daemon.jobs.supervisor import Supervisor, read_exit_report
+from nightdesk.daemon.jobs.supervisor import Supervisor, read_pipe
 from nightdesk.daemon.network import index_settings
 from nightdesk.daemon.network.access import NetworkAccess, SessionAccess
 from nightdesk.daemon.network.indexes import Indexes
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS, Id, JobState, Result
+from nightdesk.daemon.sandboxes.docker.volume import site_of
 from nightdesk.daemon.sandboxes.limits.limiter import Guard
 from nightdesk.daemon.sandboxes.limits.watch import Watch
+from nightdesk.daemon.sandboxes.sites import Pipe, Site, nudge
 from nightdesk.daemon.system import discard, in_thread, read_untrusted, script, share_with_jobs
 from nightdesk.daemon.workspace import working_copy
 
@@ -32,8 +35,9 @@ class Process:
 
     name: str
     supervisor: Supervisor | None
-    alive: int | None  # the reading end of its FIFO
+    alive: Pipe | None  # the reading end of its FIFO
     deadline: float | None
+    breaks: int  # its site's, when that was opened
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,11 @@ class Session:
         return not self._supervisor and not self.turn.locked()
 
     @property
+    def site(self) -> Site:
+        """Where the workspace, home and spool are. Once there has been a sandbox, touch them only through this."""
+        return site_of(self.root)
+
+    @property
     def access(self) -> SessionAccess:
         return self.machine.network_access.of(self.id)
 
@@ -90,8 +99,6 @@ class Session:
             await in_thread(lambda: working_copy.create(self.root, source, exposure))
         if sandbox.isolated and exposure.network.enabled and not (public or self.folders.home.exists()):
             index_settings.make_home(self.folders.home, await self.machine.indexes.addresses())
-        if sandbox.kind != "docker":  # an earlier sandbox may have been a container
-            await in_thread(lambda: working_copy.give(self.root, os.geteuid(), os.getegid()))
         self._supervisor = await Supervisor.start(self.root, sandbox, public=public)
         await self._supervisor.limit(sandbox, exposure.container, self.machine.watch, new=True)
         await self._supervisor.serve_network(sandbox, self.machine.network_access)
@@ -120,7 +127,22 @@ class Session:
         """Mask secrets in the logs. If none is known but a sandbox lives, wait: its next command brings them."""
         if secret_logs.are_given(self.root) and (self.secrets or not self._supervisor):
             async with self._masking:
-                await in_thread(lambda: secret_logs.mask_all(self.root, set(self.secrets)))
+                with contextlib.suppress(OSError):  # the next job tries again
+                    await self.site.deliver(self.folders.control)
+                    await in_thread(lambda: self.site.call(secret_logs.mask_all, self.root, set(self.secrets)))
+
+    async def read_spool(self, name: str, limit: int) -> bytes | None:
+        """Return a file that a job has left in the spool, or None unless it is a regular one."""
+        return await self.site.run(read_untrusted, self.folders.spool / name, limit)
+
+    async def log(self, job: str) -> Log:
+        return await self.site.run(Log.read, self.folders.spool, job)
+
+    async def discard(self, *names: str) -> None:
+        """Delete files from the control folder, where the sandbox sees it too."""
+        discard(*(self.folders.control / name for name in names))
+        with contextlib.suppress(OSError):  # they go with the next job's delivery
+            await self.site.deliver(self.folders.control)
 
     @property
     def busy(self) -> bool:
@@ -179,17 +201,16 @@ class Session:
         return patterns.read_text(errors="replace") if patterns.exists() else working_copy.LITTER
 
     async def spawn(self, name: str, deadline: float | None) -> Process:
-        process = self._process(name, deadline)
-        if process.supervisor:
-            await process.supervisor.run(name, deadline)
-        return process
+        try:
+            await self.site.deliver(self.folders.control)
+        except OSError as error:
+            discard(self._fifo(name))
+            raise OperationError(f"Nothing was run, as the script could not be put in the sandbox: {error}") from None
+        return await self._follow(name, deadline, lambda supervisor: supervisor.run(name, deadline))
 
     async def adopt(self, name: str, deadline: float | None) -> Process:
         """Takes over what an earlier daemon spawned, or was about to."""
-        process = self._process(name, deadline)
-        if process.supervisor:
-            await process.supervisor.ping()
-        return process
+        return await self._follow(name, deadline, Supervisor.ping)
 
     async def wait(self, process: Process, stop: asyncio.Event, *, parsed: bool = False) -> Result:
         """Wait for the script's result. Its output names any limit that was met, unless a success is to be `parsed`."""
@@ -205,33 +226,36 @@ class Session:
         return replace(result, state="stopped" if result.state == "unknown" else result.state, output=output)
 
     async def _wait(self, process: Process, stop: asyncio.Event) -> Result:
-        job, words, halted = Id(process.name), b"", None
-        if process.alive is not None:
-            try:
-                words, halted = await _watch(process, process.alive, stop)
-            finally:
-                os.close(process.alive)
+        job = Id(process.name)
+        words, halted = await _watch(process, stop)
+        while not (words or halted) and process.breaks != self.site.breaks and process.alive and process.supervisor:
+            await process.supervisor.rejoin()
+            words, halted = await _watch(process := await self.adopt(job, process.deadline), stop)
         discard(self._fifo(job))
-        words = words or read_untrusted(self.folders.spool / f"{job}.exit", 64) or b""
+        words = words or await self.read_spool(f"{job}.exit", 64) or b""
         ending = re.fullmatch(rb"(exited|stopped|timed_out) (\d{1,3})\n", words)
         if not ending:
             if process.supervisor and not halted:
                 await process.supervisor.halt(job, "stopped")
-            return await _with_output(Result(job, halted or "unknown"), Log.read(self.folders.spool, job))
+            return await _with_output(Result(job, halted or "unknown"), await self.log(job))
         state, status = STATES[ending[1]], int(ending[2])
         killer = status - 128 if 128 < status < 128 + signal.NSIG else None
         result = Result(job, state, status if state == "exited" else None, killer)
-        return await _with_output(result, await Log.read_to_exit(self.folders.spool, job))
+        return await _with_output(result, await Log.read_to_exit(lambda: self.log(job)))
 
     def _fifo(self, name: str) -> Path:
         return self.folders.control / f"{name}.alive"
 
-    def _process(self, name: str, deadline: float | None) -> Process:
-        try:
-            alive = os.open(self._fifo(name), os.O_RDONLY | os.O_NONBLOCK)
-        except FileNotFoundError:
-            alive = None
-        return Process(name, self._supervisor, alive, deadline)
+    async def _follow(self, name: str, deadline: float | None, ask: Callable[[Supervisor], Awaitable[bool]]) -> Process:
+        """Open the script's FIFO, and then make a request after which its runner holds that, if it is running."""
+        site, supervisor, alive, breaks = self.site, self._supervisor, None, self.site.breaks
+        with contextlib.suppress(FileNotFoundError):
+            alive = await site.open(self._fifo(name), os.O_RDONLY)
+        if supervisor:
+            await ask(supervisor)
+        with contextlib.suppress(OSError):
+            await site.run(nudge, self._fifo(name))
+        return Process(name, supervisor, alive, deadline, breaks)
 
 
 async def _with_output(result: Result, log: Log) -> Result:
@@ -240,9 +264,11 @@ async def _with_output(result: Result, log: Log) -> Result:
     return replace(result, output=output, truncated=truncated, spliced=log.spliced)
 
 
-async def _watch(process: Process, alive: int, stop: asyncio.Event) -> tuple[bytes, JobState | None]:
+async def _watch(process: Process, stop: asyncio.Event) -> tuple[bytes, JobState | None]:
     """Returns the runner's report, and the state that the job was halted with, if it was."""
-    report, stopping = asyncio.create_task(read_exit_report(alive)), asyncio.create_task(stop.wait())
+    if not (alive := process.alive):
+        return b"", None
+    report, stopping = asyncio.create_task(read_pipe(alive, 64)), asyncio.create_task(stop.wait())
     try:
         timeout = None if process.deadline is None else max(0.001, process.deadline - time.time())
         await asyncio.wait([report, stopping], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -258,3 +284,4 @@ async def _watch(process: Process, alive: int, stop: asyncio.Event) -> tuple[byt
         report.cancel()
         stopping.cancel()
         await asyncio.wait([report])  # its reader must be gone before the FIFO is closed
+        alive.close()

@@ -18,9 +18,11 @@ from nightdesk.daemon.network.access import NetworkAccess
 from nightdesk.daemon.network.proxy.server import Proxy
 from nightdesk.daemon.network.targets import Target
 from nightdesk.daemon.protocol.frames import JobState
+from nightdesk.daemon.sandboxes.docker.volume import site_of
 from nightdesk.daemon.sandboxes.limits.limiter import Guard
 from nightdesk.daemon.sandboxes.limits.watch import Watch
 from nightdesk.daemon.sandboxes.sandbox_kinds import KINDS
+from nightdesk.daemon.sandboxes.sites import Pipe, hold_open
 from nightdesk.daemon.system import discard, in_thread, remove_tree, script, write_durably
 
 log = logging.getLogger(__name__)
@@ -49,20 +51,16 @@ class Supervisor:
         self._root, self._record = root, record
         self._waiting: dict[bytes, asyncio.Future[bool]] = {}
         self._unread = b""
-        self._pipes: tuple[int, int] | None = None
+        self._site = site_of(root)
+        self._pipes: tuple[Pipe, Pipe] | None = None
+        self._connecting = asyncio.Lock()
+        self._breaks: int | None = None  # the site's, when the pipes were last opened
         self._ending: asyncio.Task[None] | None = None
         self._proxy: Proxy | None = None
         self._listened = False
+        self._network: tuple[Sandbox, NetworkAccess] | None = None
         self.guard: Guard | None = None
         self._watch: Watch | None = None
-        control = Folders.under(root).control
-        try:
-            requests = os.open(control / "requests", os.O_WRONLY | os.O_NONBLOCK)
-        except OSError:  # nobody is reading
-            return
-        replies = os.open(control / "replies", os.O_RDONLY | os.O_NONBLOCK)
-        self._pipes = requests, replies
-        asyncio.get_running_loop().add_reader(replies, self._receive, replies)
 
     @classmethod
     def find(cls, root: Path) -> "Supervisor | None":
@@ -87,18 +85,18 @@ class Supervisor:
         for name in ("requests", "replies"):
             discard(folders.control / name)
             os.mkfifo(folders.control / name, 0o600)
+        await in_thread(lambda: sandbox.place(root))
+        await (site := site_of(root)).deliver(folders.control)
         # With no writer, the new supervisor would take the daemon for gone.
-        writer = os.open(folders.control / "requests", os.O_RDWR)
-        try:
+        with await site.run(hold_open, folders.control / "requests"):
             record = Record(sandbox.kind, await in_thread(lambda: sandbox.start(root, prefix)), prefix, public)
             (root / "sandbox.json").write_text(json.dumps(asdict(record)))
-            return cls(root, record)
-        finally:
-            os.close(writer)
+            await (supervisor := cls(root, record))._connect()
+            return supervisor
 
     async def limit(self, sandbox: Sandbox, limits: Container, watch: Watch, *, new: bool = False) -> None:
         """Start holding the sandbox to its limits. A repeat does nothing."""
-        if self.guard or not (sandbox.isolated and self._pipes and sandbox.kind == self.kind):
+        if self.guard or not (sandbox.isolated and sandbox.kind == self.kind and await self._connect()):
             return
         guard = Guard(self._root, sandbox, self._record.handle, limits, self.end)
         await in_thread(lambda: guard.attach(self._record.prefix, new=new))
@@ -114,8 +112,9 @@ class Supervisor:
             if self._proxy:
                 self._proxy.close()
                 await self._proxy.closed()
+        self._network = sandbox, network_access
         is_needed = network_access.service or (network_access.network.enabled and sandbox.isolated)
-        if self._listened or not (is_needed and self._pipes and sandbox.kind == self.kind):
+        if not (is_needed and sandbox.kind == self.kind and await self._connect()) or self._listened:
             return
         self._listened = True
         try:
@@ -159,6 +158,11 @@ class Supervisor:
         """Check that the supervisor answers. If so, earlier requests are done, and it stays while the daemon does."""
         return await self._ask("ping")
 
+    async def rejoin(self) -> None:
+        """Serve the sandbox's network again, after the way to its site has broken."""
+        if self._network:
+            await self.serve_network(*self._network)
+
     async def run(self, job: str, deadline: float | None) -> bool:
         return await self._ask(f"run {job} {math.ceil(deadline or 0)}")
 
@@ -183,12 +187,31 @@ class Supervisor:
         await in_thread(lambda: remove_tree(self._root / f"tmp-{self._record.prefix}"))
         discard(self._root / "sandbox.json")
 
+    async def _connect(self) -> bool:
+        """Open the pipes, unless the sandbox has closed them, and return whether they are open."""
+        async with self._connecting:
+            if self._breaks != self._site.breaks and not self._ending:
+                self._disconnect()
+                self._breaks, self._listened = self._site.breaks, False
+                control = Folders.under(self._root).control
+                with contextlib.suppress(OSError), contextlib.ExitStack() as opened:  # nobody is reading
+                    requests = await self._site.open(control / "requests", os.O_WRONLY)
+                    opened.callback(requests.close)
+                    replies = await self._site.open(control / "replies", os.O_RDONLY)
+                    opened.callback(replies.close)
+                    if not self._ending:
+                        opened.pop_all()
+                        self._pipes = requests, replies
+                        asyncio.get_running_loop().add_reader(replies, self._receive, replies.fileno())
+        return self._pipes is not None
+
     async def _ask(self, request: str) -> bool:
+        await self._connect()
         token = secrets.token_hex(6).encode()
         answer = self._waiting[token] = asyncio.get_running_loop().create_future()
         try:
             if self._pipes:
-                os.write(self._pipes[0], b"%s %s\n" % (token, request.encode()))
+                os.write(self._pipes[0].fileno(), b"%s %s\n" % (token, request.encode()))
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     if await answer:
                         return True
@@ -214,27 +237,27 @@ class Supervisor:
         if self._pipes:
             asyncio.get_running_loop().remove_reader(self._pipes[1])
             for pipe in self._pipes:
-                os.close(pipe)
+                pipe.close()
             self._pipes = None
         for answer in self._waiting.values():
             if not answer.done():
                 answer.set_result(False)
 
 
-async def read_exit_report(alive: int) -> bytes:
-    """Waits on a job's FIFO until its runner reports the exit, or is gone."""
+async def read_pipe(pipe: Pipe, most: int) -> bytes:
+    """Wait until something is written to a FIFO, or its last writer has gone."""
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     while True:
         with contextlib.suppress(BlockingIOError):
-            return os.read(alive, 64)
+            return os.read(pipe.fileno(), most)
         readable.clear()
-        loop.add_reader(alive, readable.set)
+        loop.add_reader(pipe, readable.set)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RECHECK_SECONDS):
                     await readable.wait()
         finally:
-            loop.remove_reader(alive)
+            loop.remove_reader(pipe)
 
 
 def _new_prefix() -> str:

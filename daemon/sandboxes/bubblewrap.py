@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import shutil
 import socket
 import subprocess
@@ -20,8 +21,10 @@ from nightdesk.daemon.isolation import (
 )
 from nightdesk.daemon.network import trust
 from nightdesk.daemon.sandboxes import cgroups, processes, proxy_socket
+from nightdesk.daemon.sandboxes.docker import volume
 from nightdesk.daemon.sandboxes.limits import usage
 from nightdesk.daemon.system import remove_tree
+from nightdesk.daemon.workspace import working_copy
 
 NAMESPACES = [
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
@@ -80,6 +83,10 @@ class Bubblewrap:
         workspace, home = unless_taken(Path("/workspace")), unless_taken(Path("/home/worker"))
         return Folders(workspace, home, OWN / "spool", OWN / "control", OWN / "base")
 
+    def place(self, root: Path) -> None:
+        volume.move_out(root)
+        working_copy.give(root, os.geteuid(), os.getegid())  # an earlier sandbox may have been a container
+
     def start(self, root: Path, prefix: str) -> str:
         if not self._program:
             raise RefusedError(self.problem())
@@ -124,7 +131,7 @@ class Bubblewrap:
         return usage.of_folder(root)
 
     def remove(self, root: Path) -> None:
-        remove_tree(root)
+        volume.remove(root)
 
     def _trust(self) -> dict[str, str]:
         """Return variables that point pip, uv and Node at this machine's certificate authorities, not their own."""

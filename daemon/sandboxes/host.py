@@ -1,14 +1,18 @@
 """The `host` sandbox: a workspace, home and environment of its own, and no isolation."""
 
+import os
 import socket
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 from nightdesk.daemon.isolation import SYSTEM_PATH, Exposure, Folders, Network, environment, supervisor_command
 from nightdesk.daemon.sandboxes import processes
+from nightdesk.daemon.sandboxes.docker import volume
 from nightdesk.daemon.sandboxes.limits import usage
-from nightdesk.daemon.system import remove_tree, script
+from nightdesk.daemon.system import script
+from nightdesk.daemon.workspace import working_copy
 
 
 class Host:
@@ -24,11 +28,18 @@ class Host:
     def inside(self, root: Path) -> Folders:
         return Folders.under(root)
 
+    def place(self, root: Path) -> None:
+        volume.move_out(root)
+        working_copy.give(root, os.geteuid(), os.getegid())  # an earlier sandbox may have been a container
+
     def start(self, root: Path, prefix: str) -> str:
         inside = self.inside(root)
         # Not in the data folder, where the path of a socket would be too long. The supervisor removes it.
         (tmp := Path(f"/tmp/nightdesk-{prefix}")).mkdir(mode=0o700)
         variables = environment(inside, self._exposure) | {"TMPDIR": str(tmp)}
+        if sys.platform == "darwin":
+            variables["LANG"] = "en_US.UTF-8"
+            variables["PATH"] = variables["PATH"].replace(SYSTEM_PATH, f"/opt/homebrew/bin:{SYSTEM_PATH}")
         return str(processes.launch(supervisor_command(inside, prefix), variables))
 
     def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
@@ -46,4 +57,4 @@ class Host:
         return usage.of_folder(root)
 
     def remove(self, root: Path) -> None:
-        remove_tree(root)
+        volume.remove(root)

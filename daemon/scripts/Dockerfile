@@ -4,7 +4,7 @@ FROM ${BASE}
 
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        build-essential ca-certificates curl git jq nodejs npm pkg-config procps \
+        build-essential ca-certificates curl git git-lfs jq nodejs npm openssh-client pkg-config procps \
         python-is-python3 python3-dev python3-pip python3-venv unzip \
         chromium-headless-shell fonts-dejavu-core fonts-liberation fonts-noto-color-emoji fonts-wqy-microhei \
     && apt-get clean && rm -rf /var/lib/apt/lists/*

@@ -6,7 +6,7 @@ import pytest
 
 from nightdesk.daemon.sandboxes import sandbox_kinds
 from tests.daemon.machine import Machine, eventually, running
-from tests.support.engine import docker_engine  # noqa: F401 (a fixture)
+from tests.support.engine import docker_engine, podman_engine  # noqa: F401 (fixtures)
 
 problem = functools.cache(sandbox_kinds.problem)
 
@@ -19,10 +19,10 @@ def kind(request):
 @pytest.fixture
 def idle(request, tmp_path, kind):
     """A machine whose daemon has not been started."""
-    engine = request.getfixturevalue("docker_engine") if kind == "docker" else None
+    engine = request.getfixturevalue(f"{kind}_engine") if kind in ("docker", "podman") else None
     if not engine and (remedy := problem(kind)):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(remedy)
-    machine = Machine(tmp_path, kind, engine)
+    machine = Machine(tmp_path, "docker" if engine else kind, engine)
     yield machine
     machine.close()
     assert "Traceback" not in (machine.errors.read_text() if machine.errors.exists() else "")

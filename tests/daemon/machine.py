@@ -35,8 +35,10 @@ from tests.support import launch, service
 TOKEN = "pool-token-for-tests"
 PATIENCE = 40
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, finding processes is best effort")
+PODMAN = pytest.param("podman", marks=pytest.mark.long)  # rootless, and reached through the relay
 every_kind = pytest.mark.parametrize("kind", ["docker", "bubblewrap", "host"])
 every_sandbox = pytest.mark.parametrize("kind", ["docker", "bubblewrap"])
+every_engine = pytest.mark.parametrize("kind", ["docker", PODMAN, "bubblewrap", "host"])
 
 
 def eventually(check):
@@ -113,6 +115,9 @@ class Machine:
         for container in self.engine.containers(self.data) if self.engine else ():
             with contextlib.suppress(OSError):  # it is removing itself
                 self.engine.client.api.remove_container(container, force=True)
+        for volume in self.engine.volumes(self.data) if self.engine else ():
+            eventually(lambda: not self.engine.containers(self.data))
+            self.engine.client.api.remove_volume(volume["Name"])
         shutil.rmtree(self.data, ignore_errors=True)
 
     def send(self, frame):
@@ -154,18 +159,21 @@ class Machine:
         assert result.exit_code == 0, result
         return base64.b64decode(result.files[frames.PATCH])
 
+    def root(self, session="s1"):
+        """The folder that holds the session's workspace, home and spool."""
+        is_moved = (self.data / "sessions" / session / "in-volume").exists()
+        return (self.engine.contents(self.data) if is_moved else self.data) / "sessions" / session
+
     def workspace(self, session="s1"):
-        return self.data / "sessions" / session / "copy" / "workspace"
+        return self.root(session) / "copy" / "workspace"
 
     def supervisors(self):
         """The outermost process of each sandbox."""
         if self.engine:
             found = []
-            for container in self.engine.containers(self.data):
-                if "supervisor.sh" in container["Command"]:
-                    with contextlib.suppress(OSError, psutil.Error):  # it has just gone
-                        state = self.engine.client.api.inspect_container(container)["State"]
-                        found += [psutil.Process(state["Pid"])] if state["Running"] else []
+            for container in self.engine.running(self.data, "supervisor.sh"):
+                with contextlib.suppress(psutil.Error):  # it has just gone
+                    found.append(psutil.Process(container["State"]["Pid"]))
             return found
         found = running(str(self.data / "sessions"))
         return [process for process in found if is_leader(process)]

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -58,14 +59,14 @@ class Log:
             return cls(whole, 0, whole, complete)
         return cls(head.replace(end, b""), offset, tail.replace(end, b""), complete)
 
-    @classmethod
-    async def read_to_exit(cls, spool: Path, job: str) -> "Log":
+    @staticmethod
+    async def read_to_exit(read: Callable[[], Awaitable["Log"]]) -> "Log":
         """Read the log once its end mark has arrived, or a child that floods the pipe has pushed the mark out."""
-        log = first = cls.read(spool, job)
+        log = first = await read()
         give_up, pause = time.monotonic() + CATCH_UP_SECONDS, 0.001
         while not log.complete and log.size - first.size < SEGMENT_BYTES and time.monotonic() < give_up:
             await asyncio.sleep(pause)
-            log, pause = cls.read(spool, job), min(pause * 1.5, 0.1)
+            log, pause = await read(), min(pause * 1.5, 0.1)
         return replace(log, lost=not log.complete and log.size - first.size < SEGMENT_BYTES)
 
     async def shown(self) -> "Log":

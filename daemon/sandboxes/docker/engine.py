@@ -1,7 +1,9 @@
-"""Talks to a Docker engine. Importing this needs the `docker` package."""
+"""Talks to an engine that has Docker's API. Importing this needs the `docker` package."""
 
 import contextlib
 import os
+import socket
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,36 +12,78 @@ from typing import Any
 
 import docker
 from docker.errors import APIError, DockerException, NotFound
+from docker.utils import version_gte
 
 from nightdesk.daemon.isolation import Container, RefusedError
 from nightdesk.daemon.sandboxes.docker import images
 from nightdesk.daemon.sandboxes.docker.mounts import Mount, bind
 
 LABEL = "nightdesk.data"
-SHARED = "use an engine on this machine's own kernel that sees the daemon's folders at the same paths"
+SUBPATHS = "1.45"  # the first version of the API that mounts a part of a volume
+# The relay gives files to the jobs' user, and measures and ends their processes.
+RELAY_POWERS = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SYS_PTRACE"]
+
+_CONTROLLERS = {"MemoryLimit": "memory", "SwapLimit": "memory", "CpuCfsQuota": "cpu", "PidsLimit": "pids"}
+# Each engine is asked these once, as Podman takes up to a second to answer.
+_VERSIONS: dict[str, str] = {}
+_INFO: dict[str, dict[str, Any]] = {}
+_VOLUMES: dict[str, Path] = {}
 
 
 class Engine:
-    def __init__(self, api: docker.APIClient) -> None:
-        self._api = api
+    def __init__(self, host: str, api: docker.APIClient) -> None:
+        self._host, self._api = host, api
         self._create: Callable[[dict[str, Any]], dict[str, str]] = api.create_container_from_config
 
-    def problem(self, paths: list[Path]) -> str | None:
-        """Return why this engine can't be used, or None. Our FIFOs need one kernel, one file system and one user."""
-        info = self._api.info()
-        if info["KernelVersion"] != os.uname().release:
-            return f"its engine runs on another machine or in a virtual one: {SHARED}"
-        if {"name=rootless", "name=userns"} & set(info.get("SecurityOptions") or ()):
-            return "its engine is rootless or remaps users, so jobs could not write their files: use an ordinary one"
-        # The engine checks mounts before it looks for the image, so this needs none and makes nothing.
-        mounts = [bind(path, Path(f"/{number}")) for number, path in enumerate(paths)]
+    @property
+    def _info(self) -> dict[str, Any]:
+        if self._host not in _INFO:
+            info = self._api.info()
+            info["Podman"] = "BuildahVersion" in info
+            if info["Podman"]:  # which claims every limit here, and tells its own clients the truth
+                own = self._api.get(f"{self._api.base_url}/v4.0.0/libpod/info", timeout=self._api.timeout).json()
+                given = own["host"].get("cgroupControllers") or ()
+                info |= {ability: controller in given for ability, controller in _CONTROLLERS.items()}
+            _INFO[self._host] = info
+        return _INFO[self._host]
+
+    @property
+    def is_rootless(self) -> bool:
+        return bool(self._info.get("Rootless")) or "name=rootless" in (self._info.get("SecurityOptions") or ())
+
+    def ping(self) -> None:
+        self._api.ping()
+
+    def is_near(self, data: Path) -> bool:
+        """Return whether containers have the daemon's kernel and users, and the engine sees its data folder."""
+        remaps = self.is_rootless or "name=userns" in (self._info.get("SecurityOptions") or ())
+        if remaps or self._info["Podman"] or os.uname().release != self._info["KernelVersion"]:
+            return False
+        with tempfile.NamedTemporaryFile(dir=data) as probe:
+            return not self.lacks(Path(probe.name))
+
+    def lacks(self, path: Path) -> bool:
+        """Return whether the engine is known to be unable to mount this path. Podman does not tell.
+
+        Docker checks mounts before it looks for the image, so this needs none and makes nothing.
+        """
+        if self._info["Podman"]:
+            return False
         try:
-            self._create({"Image": f"sha256:{'0' * 64}", "HostConfig": {"Mounts": mounts}})
-        except NotFound:
-            pass
+            self._create({"Image": f"sha256:{'0' * 64}", "HostConfig": {"Mounts": [bind(path, Path("/probe"))]}})
         except APIError as error:
-            return f"its engine can't show a folder ({error.explanation}): {SHARED}"
-        return None
+            return not isinstance(error, NotFound)
+        return False
+
+    def from_volume(self, volume: str, data: Path, source: Path, target: Path, *, writable: bool = False) -> Mount:
+        """Return a mount of a part of the volume that stands for the data folder."""
+        part = source.relative_to(data)
+        if self._info["Podman"] or not version_gte(self._api.api_version, SUBPATHS):
+            if volume not in _VOLUMES:
+                _VOLUMES[volume] = Path(self._api.inspect_volume(volume)["Mountpoint"])
+            return bind(_VOLUMES[volume] / part, target, writable=writable)
+        options = {"VolumeOptions": {"Subpath": str(part), "NoCopy": True}}
+        return {"Type": "volume", "Source": volume, "Target": str(target), "ReadOnly": not writable} | options
 
     def image(self, name: str | None) -> dict[str, Any]:
         return images.obtain(self._api, name or images.default_name())
@@ -53,9 +97,16 @@ class Engine:
         return True
 
     def limits(self, container: Container) -> dict[str, int]:
-        memory = container.memory_mb * 2**20
-        cpus = min(container.cpus, self._api.info()["NCPU"])  # the engine refuses more than it has
-        limits = {"Memory": memory, "MemorySwap": memory, "NanoCpus": int(cpus * 1e9), "PidsLimit": container.processes}
+        """Return those of the limits that the engine can enforce. A rootless one may have no cgroups."""
+        memory, info = container.memory_mb * 2**20, self._info
+        cpus = min(container.cpus, info["NCPU"])  # the engine refuses more than it has
+        wanted = {
+            "Memory": (memory, "MemoryLimit"),
+            "MemorySwap": (memory, "SwapLimit"),
+            "NanoCpus": (int(cpus * 1e9), "CpuCfsQuota"),
+            "PidsLimit": (container.processes, "PidsLimit"),
+        }
+        limits = {name: value for name, (value, ability) in wanted.items() if info.get(ability)}
         return limits | {"OomScoreAdj": 1000}  # a machine that is out of memory loses a job before the service
 
     def process(self, container: str) -> int:
@@ -88,12 +139,41 @@ class Engine:
         finally:
             self.remove(container)
 
+    def start_relay(self, data: Path, volume: str, command: list[str]) -> tuple[str, socket.socket]:
+        """Start a container on the whole volume. Return its id, and a socket that is joined to its input and output."""
+        with contextlib.suppress(APIError):  # Podman refuses a repeat, and any other fault shows below
+            self._api.create_volume(volume, labels={LABEL: str(data)})
+        settings = {"Image": self.image(None)["Id"], "Entrypoint": command, "User": "0:0"}
+        settings |= dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True)
+        mounts: list[Mount] = [{"Type": "volume", "Source": volume, "Target": str(data)}]
+        host = {"NetworkMode": "none", "CapAdd": RELAY_POWERS}
+        try:
+            return self._attached(self._make(data, settings, mounts, host | {"PidMode": "host"}))
+        except APIError:  # some engines show no container the others' processes, which only the limits need
+            return self._attached(self._make(data, settings, mounts, host))
+
+    def _attached(self, container: str) -> tuple[str, socket.socket]:
+        try:
+            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+            attached: Any = self._api.attach_socket(container, streams)
+            with contextlib.closing(attached._response):
+                if not isinstance(attached, socket.SocketIO):
+                    raise RefusedError("A distant engine can't be used over TLS or SSH: forward its socket.")
+                self._api.start(container)
+                return container, socket.socket(fileno=os.dup(attached.fileno()))
+        except Exception:
+            self.remove(container)
+            raise
+
+    def remove_volume(self, volume: str) -> None:
+        with contextlib.suppress(NotFound):
+            self._api.remove_volume(volume)
+
     def _make(self, data: Path, settings: dict[str, Any], mounts: list[Mount], host: dict[str, Any]) -> str:
         confined = {"CapDrop": ["ALL"], "SecurityOpt": ["no-new-privileges"], "LogConfig": {"Type": "none"}}
         # This is the API's raw form, since the SDK's helpers add the user's proxy settings, passwords included.
         config = settings | {
             "Labels": {LABEL: str(data)},
-            "Healthcheck": {"Test": ["NONE"]},
             "WorkingDir": "/",
             "HostConfig": {"AutoRemove": True} | host | confined | {"Mounts": mounts},
         }
@@ -134,9 +214,11 @@ class Engine:
 def connect(host: str, seconds: int) -> Iterator[Engine]:
     """Connect to the engine. The SDK's errors become `RefusedError`, and a broken connection raises `OSError`."""
     try:
-        client = docker.from_env(environment={**os.environ, "DOCKER_HOST": host}, timeout=seconds)
+        variables = {**os.environ, "DOCKER_HOST": host}
+        client = docker.from_env(environment=variables, timeout=seconds, version=_VERSIONS.get(host))
+        _VERSIONS[host] = client.api.api_version
         with contextlib.closing(client):
-            yield Engine(client.api)
+            yield Engine(host, client.api)
     except APIError as error:
         raise RefusedError(f"Docker refused: {error.explanation}") from None
     except DockerException as error:

@@ -1,12 +1,14 @@
 """What a container sees of the machine."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from nightdesk.daemon.isolation import Exposure, Folders
 
 Mount = dict[str, Any]  # as the engine's API has it
+Mounter = Callable[..., Mount]  # it takes what `bind` does
 
 
 def bind(source: Path, target: Path, *, writable: bool = False) -> Mount:
@@ -16,7 +18,7 @@ def bind(source: Path, target: Path, *, writable: bool = False) -> Mount:
     return {"Type": "bind", **paths, "ReadOnly": not writable, "BindOptions": options}
 
 
-def own(outside: Folders, inside: Folders, user: tuple[int, int]) -> list[Mount]:
+def own(outside: Folders, inside: Folders, user: tuple[int, int], mount: Mounter) -> list[Mount]:
     """Return mounts for the session's folders, and for accounts that give its user a name and home in any image."""
     uid, gid = user
     accounts = {
@@ -26,15 +28,15 @@ def own(outside: Folders, inside: Folders, user: tuple[int, int]) -> list[Mount]
     for name, text in accounts.items():
         (outside.control / name).write_text(text)
     return [
-        *(bind(outside.control / name, Path("/etc", name)) for name in accounts),
-        *(bind(getattr(outside, n), getattr(inside, n), writable=True) for n in ("workspace", "home", "spool")),
-        *(bind(getattr(outside, n), getattr(inside, n)) for n in ("control", "base")),
+        *(mount(outside.control / name, Path("/etc", name)) for name in accounts),
+        *(mount(getattr(outside, n), getattr(inside, n), writable=True) for n in ("workspace", "home", "spool")),
+        *(mount(getattr(outside, n), getattr(inside, n)) for n in ("control", "base")),
     ]
 
 
-def shown(exposure: Exposure, engine_socket: Path | None) -> list[Mount]:
+def shown(exposure: Exposure, engine_sockets: list[Path]) -> list[Mount]:
     """Return mounts for the shown folders, and covers for the hidden paths in them. The engine sorts them."""
-    hidden = [*exposure.hidden, *filter(None, [engine_socket])]
+    hidden = [*exposure.hidden, *engine_sockets]
     folders = [folder for folder in exposure.folders if not any(map(folder.is_relative_to, hidden))]
     covers = {secret: secret for secret in hidden if any(map(secret.is_relative_to, folders))}
     for secret in covers:

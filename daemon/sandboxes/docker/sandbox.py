@@ -1,14 +1,16 @@
-"""The Docker sandbox: a container for each session. The SDK is imported only once there is an engine to ask."""
+"""The Docker sandbox: a container for each session, on any engine that has Docker's API.
+
+An engine that shares the daemon's kernel, users and files mounts a session's folders where they are. For any other,
+they move into a volume, and the daemon reaches them through its relay.
+"""
 
 import contextlib
-import importlib.util
+import functools
 import json
 import logging
 import os
+import secrets
 import socket
-import sys
-import tempfile
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,9 +24,11 @@ from nightdesk.daemon.isolation import (
     supervisor_command,
 )
 from nightdesk.daemon.sandboxes.bubblewrap import Bubblewrap, folder_problem
+from nightdesk.daemon.sandboxes.docker import address, handover, volume
 from nightdesk.daemon.sandboxes.docker import mounts as docker_mounts
+from nightdesk.daemon.sandboxes.docker.relay import far_side
+from nightdesk.daemon.sandboxes.docker.relay.near_side import Relay
 from nightdesk.daemon.sandboxes.limits import usage
-from nightdesk.daemon.system import remove_tree
 from nightdesk.daemon.workspace import working_copy
 from nightdesk.daemon.workspace.project import Project
 
@@ -33,19 +37,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DEFAULT_HOST = "unix:///var/run/docker.sock"
 ANSWER_SECONDS = 10
-PATIENCE_SECONDS = 120  # a hundred containers may be starting at once
-NOT_ROOT = 65532  # the user of a root daemon's jobs; no distribution gives it to an account
-# A socket stays in the network namespace where it was made, whoever holds it.
-HAND_OVER = """
-import socket, sys
-listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
-with socket.socket(socket.AF_UNIX) as daemon:
-    daemon.connect("/handover/socket")
-    socket.send_fds(daemon, [b"."], [listener.fileno()])
-print("ready")
-"""
+NOT_ROOT = 65532  # the jobs' user where the daemon's won't do; no distribution gives it to an account
+UNSEEN = (
+    "Share it with the engine (in Docker Desktop, under Resources, File sharing), "
+    "or take it out of sandbox.mounts or the machine's folders."
+)
 
 
 class Docker:
@@ -54,119 +51,128 @@ class Docker:
 
     def __init__(self, exposure: Exposure) -> None:
         self._exposure = exposure
-        self._host = os.environ.get("DOCKER_HOST") or DEFAULT_HOST
-        self._socket = Path(self._host.removeprefix("unix://")).resolve() if self._host.startswith("unix://") else None
-        self._user = (os.geteuid(), os.getegid() or NOT_ROOT) if os.geteuid() else (NOT_ROOT, NOT_ROOT)
+        self._shown = [*(mount.resolve() for mount in exposure.mounts), *exposure.folders]
+        self._sees_shown = False
+        self._is_near: bool | None = None
 
     def problem(self) -> str | None:
-        exposure = self._exposure
-        if cause := folder_problem(exposure):
+        if cause := folder_problem(self._exposure):
             return cause
-        locks = filter(os.path.exists, (folder / "daemon.lock" for folder in exposure.hidden))
-        paths = [*locks, *(mount.resolve() for mount in exposure.mounts)]
         try:
-            with self._connect(ANSWER_SECONDS) as engine:
-                cause = engine.problem(paths)
+            with address.connect(ANSWER_SECONDS) as engine:
+                engine.ping()
+                missing = next((path for path in self._shown if path.exists() and engine.lacks(path)), None)
         except (RefusedError, OSError) as error:
             return str(error)
-        return cause and f"Docker can't be used, because {cause}."
+        return f"Docker can't be used, because its engine can't show {missing}. {UNSEEN}" if missing else None
 
     def has_image(self) -> bool:
-        with self._connect(ANSWER_SECONDS) as engine:
+        with address.connect(ANSWER_SECONDS) as engine:
             return engine.has_image(self._exposure.container.image)
 
     def inside(self, root: Path) -> Folders:
         return Bubblewrap(self._exposure).inside(root)
 
+    def place(self, root: Path) -> None:
+        if self._is_near is None:
+            with address.connect() as engine:
+                self._is_near = engine.is_near(volume.data_of(root))
+        if isinstance(volume.site_of(root), Relay) or not self._is_near:
+            volume.move_in(root)
+
     def start(self, root: Path, prefix: str) -> str:
-        outside, inside, exposure = Folders.under(root), self.inside(root), self._exposure
-        with self._connect() as engine:
-            image = engine.image(Project.of(root).image or exposure.container.image)
-            mounts = docker_mounts.own(outside, inside, self._user) + docker_mounts.shown(exposure, self._socket)
-            working_copy.give(root, *self._user)
+        outside, inside, exposure, site = Folders.under(root), self.inside(root), self._exposure, volume.site_of(root)
+        with address.connect() as engine:
+            image, user = engine.image(Project.of(root).image or exposure.container.image), self._user(engine)
+            mounts = docker_mounts.own(outside, inside, user, _mounter(engine, root))
+            mounts += docker_mounts.shown(exposure, list(filter(os.path.exists, address.sockets())))
+            if isinstance(site, Relay):
+                self._require_shown(engine, root)
+                site.send_control(outside.control)
+            site.call(working_copy.give, root, *user)
             settings = {
-                **self._program(image["Id"], supervisor_command(inside, prefix)),
+                **self._program(engine, image["Id"], supervisor_command(inside, prefix)),
                 "Env": self._environment(inside, (image.get("Config") or {}).get("Env") or []),
                 "Hostname": "sandbox",
             }
+            if (image.get("Config") or {}).get("Healthcheck"):  # Podman sets a timer even for this one
+                settings["Healthcheck"] = {"Test": ["NONE"]}
             host = {"NetworkMode": "none", "ExtraHosts": ["sandbox:127.0.0.1"], **engine.limits(exposure.container)}
-            if os.path.exists("/proc/sys/net/ipv6"):  # older engines turn ::1 off, and still give it as localhost
+            if site.call(os.path.exists, "/proc/sys/net/ipv6"):  # older engines turn ::1 off, yet give it as localhost
                 host["Sysctls"] = {"net.ipv6.conf.lo.disable_ipv6": "0"}
-            container = engine.launch(_data(root), settings, mounts, host)
-            try:
-                os.close(os.open(outside.control / "replies", os.O_WRONLY | os.O_NONBLOCK))
-            except OSError:  # the supervisor has it open, yet this kernel knows of no reader
+            container = engine.launch(volume.data_of(root), settings, mounts, host)
+            if not site.call(_has_reader, outside.control / "replies"):  # though the supervisor has it open
                 engine.remove(container)
                 raise RefusedError(
-                    "Containers of this Docker engine don't share FIFOs with the daemon: use an engine on this "
-                    "machine's own kernel, or set NIGHTDESK_SANDBOX__KIND=bubblewrap."
-                ) from None
+                    "This engine gives each container a kernel of its own, so they can't share FIFOs: "
+                    "make runc or crun its default runtime, or set NIGHTDESK_SANDBOX__KIND=bubblewrap."
+                )
         return container
 
     def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
         """Return a socket on the container's loopback, bound by a helper container that is sure to have Python."""
-        with (
-            self._connect() as engine,
-            tempfile.TemporaryDirectory(prefix="handover-", dir=root) as folder,
-            socket.socket(socket.AF_UNIX) as handover,
-        ):
-            descriptor = os.open(folder, os.O_RDONLY)
+        site, token = volume.site_of(root), secrets.token_hex(4)
+        folder, name = root / f"handover-{token}", f"{handle}:{port}:"
+        site.call(far_side.stop_listening, name)
+        with address.connect() as engine:
             try:
-                handover.bind(f"/proc/self/fd/{descriptor}/socket")  # the real path may be too long for a socket
+                site.call(handover.expect, folder, self._user(engine)[0])
+                command = ["python3", "-ISc", handover.HELPER, str(port)]
+                settings = self._program(engine, engine.image(None)["Id"], command)
+                mounts = [_mounter(engine, root)(folder, Path("/handover"))]
+                engine.launch(volume.data_of(root), settings, mounts, {"NetworkMode": f"container:{handle}"})
+                site.call(handover.take, folder, name + token)
             finally:
-                os.close(descriptor)
-            handover.listen()
-            handover.settimeout(ANSWER_SECONDS)
-            for path in (f"{folder}/socket", folder):
-                os.chown(path, self._user[0], -1)
-            settings = self._program(engine.image(None)["Id"], ["python3", "-ISc", HAND_OVER, str(port)])
-            mounts = [docker_mounts.bind(Path(folder), Path("/handover"))]
-            engine.launch(_data(root), settings, mounts, {"NetworkMode": f"container:{handle}"})
-            with handover.accept()[0] as helper:
-                listener = socket.socket(fileno=socket.recv_fds(helper, 1, 1)[1][0])
-        listener.set_inheritable(False)
-        return listener
+                site.call(handover.clear, folder)
+        return site.accepting(name + token)
 
     def end(self, handle: str, prefix: str) -> None:
         try:
-            with self._connect() as engine:
+            with address.connect() as engine:
                 engine.remove(handle)
         except (RefusedError, OSError) as error:
             log.warning("Container %s is left for the next start to collect: %s", handle[:12], error)
 
     def copy(self, source: Path, root: Path, script: str) -> None:
-        shown = copied_folders(source, root)
-        mounts = [docker_mounts.bind(folder, Path(place), writable=writable) for folder, place, writable in shown]
+        shown, data = copied_folders(source, root), volume.data_of(root)
         command = ["/bin/sh", "-c", script, "sh", *(place for _, place, _ in shown)]
-        with self._connect() as engine:
-            image = engine.image(Project.of(root).image or self._exposure.container.image)
-            engine.run(_data(root), self._program(image["Id"], command), mounts)
+        try:
+            self.place(source)
+            with address.connect() as engine:
+                volume.site_of(source).call(working_copy.give, source, *self._user(engine))
+                mounts = [
+                    _mounter(engine, root if writable else source)(folder, Path(place), writable=writable)
+                    for folder, place, writable in shown
+                ]
+                image = engine.image(Project.of(root).image or self._exposure.container.image)
+                engine.run(data, self._program(engine, image["Id"], command), mounts)
+        except RefusedError as error:
+            raise OSError(str(error)) from None
 
     def size(self, root: Path) -> int:
-        return usage.of_folder(root)
+        return volume.site_of(root).call(usage.of_folder, root)
 
     def remove(self, root: Path) -> None:
-        remove_tree(root)
+        volume.remove(root)
 
     def process(self, handle: str) -> int:
-        """Return the id of the container's process 1, or 0 if the daemon can't see it."""
-        with self._connect(ANSWER_SECONDS) as engine:
-            pid = engine.process(handle)
-        return pid if handle in Path(f"/proc/{pid}/cgroup").read_text() else 0
+        """Return the id of the container's process 1, as the engine knows it."""
+        with address.connect(ANSWER_SECONDS) as engine:
+            return engine.process(handle)
 
     def written(self, handle: str) -> int:
         """Return the size in bytes of the container's files outside its mounts, such as those in /tmp."""
-        with self._connect() as engine:
+        with address.connect() as engine:
             return engine.written(handle)
 
     def collect_orphans(self, sessions: Path) -> None:
         """Removes this daemon's containers that are dead or that no session names. No job may be starting."""
-        named = set()
+        named = volume.relay_containers()
         for record in sessions.glob("*/sandbox.json"):
             with contextlib.suppress(FileNotFoundError, ValueError):
                 named.add(json.loads(record.read_text())["handle"])
         try:
-            with self._connect() as engine:
+            with address.connect() as engine:
                 found = engine.containers(sessions.parent)
         except (RefusedError, OSError) as error:
             log.warning("Orphaned containers could not be listed: %s", error)
@@ -175,26 +181,26 @@ class Docker:
             if container not in named or state in ("created", "exited", "dead"):
                 self.end(container, "")
 
-    def _connect(self, seconds: int = PATIENCE_SECONDS) -> "AbstractContextManager[Engine]":
-        if cause := self._out_of_reach():
-            raise RefusedError(f"Docker can't be used, because {cause}.")
-        from nightdesk.daemon.sandboxes.docker.engine import connect
+    def _require_shown(self, engine: "Engine", root: Path) -> None:
+        """Refuse a folder that the engine does not have, or has another of by the same name."""
+        for folder in () if self._sees_shown else filter(Path.exists, self._shown):
+            command = ["python3", "-ISc", _SAME_FOLDER, str(int(folder.stat().st_mtime)), *os.listdir(folder)[:100]]
+            settings = self._program(engine, engine.image(None)["Id"], command)
+            try:
+                engine.run(volume.data_of(root), settings, [docker_mounts.bind(folder, Path("/shown"))])
+            except OSError as error:
+                cause = str(getattr(error, "explanation", error)).strip()
+                raise RefusedError(f"The container engine can't show {folder} ({cause}). {UNSEEN}") from None
+        self._sees_shown = True
 
-        return connect(self._host, seconds)
+    def _user(self, engine: "Engine") -> tuple[int, int]:
+        """Return the jobs' user and group. In a rootless engine, only root can write its owner's folders."""
+        if engine.is_rootless:
+            return (0, 0) if self._exposure.folders else (NOT_ROOT, NOT_ROOT)
+        return (os.geteuid(), os.getegid() or NOT_ROOT) if os.geteuid() else (NOT_ROOT, NOT_ROOT)
 
-    def _out_of_reach(self) -> str | None:
-        if sys.platform != "linux":
-            return "outside Linux its containers run in a virtual machine: run Nightdesk on Linux"
-        if self._socket and not os.path.exists(self._socket):
-            return f"there is no engine at {self._socket}: start one, or set DOCKER_HOST"
-        if self._socket and not os.access(self._socket, os.W_OK):
-            return f"this user may not use {self._socket}: join the group that owns it"
-        if not importlib.util.find_spec("docker"):
-            return "this Python lacks the docker package: install it (pip install docker)"
-        return None
-
-    def _program(self, image: str, command: list[str]) -> dict[str, object]:
-        return {"Image": image, "Entrypoint": command, "User": "{}:{}".format(*self._user)}
+    def _program(self, engine: "Engine", image: str, command: list[str]) -> dict[str, object]:
+        return {"Image": image, "Entrypoint": command, "User": "{}:{}".format(*self._user(engine))}
 
     def _environment(self, inside: Folders, of_image: list[str]) -> list[str]:
         """Return the variables to set in the container. The engine keeps the image's other variables."""
@@ -205,6 +211,27 @@ class Docker:
         return [f"{name}={value}" for name, value in variables.items()]
 
 
-def _data(root: Path) -> Path:
-    """Return the data folder, given DATA/sessions/SESSION."""
-    return root.parent.parent
+# A virtual machine may remember an old time of change, so the same names will do too.
+_SAME_FOLDER = """
+import os, sys
+changed, *names = sys.argv[1:]
+try:
+    same = int(os.stat("/shown").st_mtime) == int(changed) or (names and set(names) <= set(os.listdir("/shown")))
+except OSError as error:
+    sys.exit(error.strerror)
+sys.exit(0 if same else "it has another folder at that path")
+"""
+
+
+def _mounter(engine: "Engine", root: Path) -> docker_mounts.Mounter:
+    """Return what mounts the session's folders, wherever they are."""
+    if isinstance(site := volume.site_of(root), Relay):
+        return functools.partial(engine.from_volume, site.volume, volume.data_of(root))
+    return docker_mounts.bind
+
+
+def _has_reader(fifo: Path) -> bool:
+    with contextlib.suppress(OSError):
+        os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
+        return True
+    return False

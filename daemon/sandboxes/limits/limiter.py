@@ -18,6 +18,7 @@ from pathlib import Path
 from nightdesk.daemon.isolation import Container, RefusedError, Sandbox
 from nightdesk.daemon.sandboxes import cgroups
 from nightdesk.daemon.sandboxes.docker.sandbox import Docker
+from nightdesk.daemon.sandboxes.docker.volume import site_of
 from nightdesk.daemon.sandboxes.limits import full_disk, usage
 from nightdesk.daemon.sandboxes.limits.usage import Usage
 from nightdesk.daemon.system import in_thread
@@ -39,7 +40,7 @@ class Guard:
     def __init__(
         self, root: Path, sandbox: Sandbox, handle: str, limits: Container, end: Callable[[], Awaitable[None]]
     ):
-        self.root, self.limits = root, limits
+        self.root, self.limits, self.site = root, limits, site_of(root)
         self.used, self.files = Usage(), 0  # `files` is what the session has added to its copy, in bytes
         self.disk_ceiling = limits.disk_mb * MIB
         self.jobs = 0  # how many are running
@@ -69,12 +70,16 @@ class Guard:
         A daemon that is in a container itself can't see another container's processes.
         """
         with contextlib.suppress(OSError, IndexError, RefusedError):
-            self._pid = self._docker.process(self._handle) if self._docker else _child(int(self._handle))
-            self._birth = usage.birth(self._pid) or ""
-            if new and not self._docker:
+            pid = self._docker.process(self._handle) if self._docker else _child(int(self._handle))
+            if prefix in self.site.call(usage.read, f"/proc/{pid}/cmdline"):
+                self._pid, self._birth = pid, self.site.call(usage.birth, pid) or ""
+            if new and self._pid and not self._docker:
                 self._confine(prefix)
-        self._groups = [Path(f"/proc/{self._pid}/root/sys/fs/cgroup")] if self._docker else cgroups.of(prefix)
-        self._enforced = self._counts()
+            if not self._docker:
+                self._groups = cgroups.of(prefix)
+            elif self._handle in self.site.call(usage.read, f"/proc/{pid}/cgroup"):  # a rootless engine may give none
+                self._groups = [Path(f"/proc/{pid}/root/sys/fs/cgroup")]
+            self._enforced = self.site.call(_counts, self._groups)
         size, record = self._size() or 0, self.root / "copied-bytes"
         with contextlib.suppress(OSError, ValueError):
             if not record.exists():
@@ -96,13 +101,14 @@ class Guard:
                     resource.prlimit(pid, resource.RLIMIT_NPROC, (2 * tasks + 256,) * 2)
 
     async def look(self) -> None:
-        self.used, counts = await in_thread(lambda: (self._measure(), self._counts()))
+        known = self._pid, self._birth, self.limits.memory_mb * MIB, self._groups
+        self.used, counts = await in_thread(lambda: self.site.call(_measure, *known))
         for kind, count in counts.items():
             if count > self._enforced[kind]:
                 self._enforced[kind], self._held = count, self._held or (kind, time.monotonic())
         if self._held and time.monotonic() - self._held[1] > GRACE_SECONDS:
             await self.stop(self._over(self._held[0]))
-        elif not self._docker and self.used.memory > self.limits.memory_mb * MIB:
+        elif self.used.memory > self.limits.memory_mb * MIB:
             await self.stop(self._over("memory"))
         elif self.used.tasks > self.limits.processes:
             await self.stop(self._over("processes"))
@@ -117,10 +123,10 @@ class Guard:
             await self.stop(self._over("disk"), for_disk=True)
         self.disk_ceiling = max(self.limits.disk_mb * MIB, min(self.disk_ceiling, self.disk + SLACK_BYTES))
 
-    def storage(self) -> int:
+    async def storage(self) -> int:
         """Return the bytes in use on the disk where Docker keeps what a container writes outside its mounts."""
         with contextlib.suppress(OSError):
-            return usage.taken(f"/proc/{self._pid}/root") if self._docker else 0
+            return await self.site.run(usage.taken, f"/proc/{self._pid}/root") if self._docker else 0
         return 0
 
     async def stop(self, cause: str, *, for_disk: bool = False) -> None:
@@ -128,14 +134,13 @@ class Guard:
             return
         self.verdict = cause
         log.warning("Ending the sandbox of %s, because %s", self.root.name, cause)
-        if self._pid and self._is_there():
-            with contextlib.suppress(OSError):
-                os.kill(self._pid, signal.SIGKILL)
         async with self.ending:
+            with contextlib.suppress(OSError):
+                await self.site.run(_kill, self._pid, self._birth)
             await self._end()
             if for_disk:
                 with contextlib.suppress(OSError):
-                    self._deleted = await in_thread(lambda: full_disk.make_room(self.root, self._began))
+                    self._deleted = await in_thread(lambda: self.site.call(full_disk.make_room, self.root, self._began))
 
     def note(self) -> str:
         """Return a note for a job that has just ended about the limit that it met, or ""."""
@@ -158,29 +163,34 @@ class Guard:
         }[kind]
         return f"the sandbox went over its {limit}"
 
-    def _is_there(self) -> bool:
-        return usage.birth(self._pid) == self._birth
-
-    def _measure(self) -> Usage:
-        if self._is_there():
-            return usage.of_sandbox(f"/proc/{self._pid}/root", self.limits.memory_mb * MIB)
-        return Usage(live=0 if self._pid else OWN_PROCESSES + 1)  # what can't be seen may be at work
-
-    def _counts(self) -> dict[str, int]:
-        return {
-            kind: sum(usage.number(usage.read(group / file), name) for group in self._groups for file in files)
-            for kind, (name, files) in _ENFORCED.items()
-        }
-
     def _size(self) -> int | None:
         try:
-            return usage.of_folder(self.root) + (self._docker.written(self._handle) if self._docker else 0)
+            outside = self._docker.written(self._handle) if self._docker else 0
+            return self.site.call(usage.of_folder, self.root) + outside
         except subprocess.TimeoutExpired:
             return None
         except (OSError, RefusedError) as error:
             if not self.verdict:
                 log.warning("The files of %s could not be measured: %s", self.root.name, error)
             return None
+
+
+def _measure(pid: int, birth: str, exact_above: int, groups: list[Path]) -> tuple[Usage, dict[str, int]]:
+    if usage.birth(pid) == birth:
+        return usage.of_sandbox(f"/proc/{pid}/root", exact_above), _counts(groups)
+    return Usage(live=0 if pid else OWN_PROCESSES + 1), _counts(groups)  # what can't be seen may be at work
+
+
+def _counts(groups: list[Path]) -> dict[str, int]:
+    return {
+        kind: sum(usage.number(usage.read(group / file), name) for group in groups for file in files)
+        for kind, (name, files) in _ENFORCED.items()
+    }
+
+
+def _kill(pid: int, birth: str) -> None:
+    if pid and usage.birth(pid) == birth:
+        os.kill(pid, signal.SIGKILL)
 
 
 def _child(pid: int) -> int:

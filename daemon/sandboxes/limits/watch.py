@@ -17,6 +17,7 @@ from nightdesk.daemon.sandboxes import cgroups
 from nightdesk.daemon.sandboxes.limits import usage
 from nightdesk.daemon.sandboxes.limits.limiter import MIB, Guard
 from nightdesk.daemon.sandboxes.limits.reserve import NOTABLE_BYTES, Reserve
+from nightdesk.daemon.sandboxes.sites import HERE
 
 TICK_SECONDS = 0.1
 SHARE = 0.01  # of the time, for measuring in turn
@@ -40,14 +41,19 @@ class Watch:
         self._guards: dict[Guard, Seen] = {}
         self._grown: Counter[str] = Counter()  # every rise of the machine's totals, added up
         self._level: usage.Level | None = None
+        self._site = HERE  # that of the newest sandbox, and so the machine that is watched
         self._ceilings, self._most_tasks = cgroups.ceilings("memory"), usage.most_tasks()
         self._memory, self._disk = Reserve(MEMORY_RESERVE), Reserve(DISK_RESERVE)
         self._freed_by = 0.0  # when the memory of the last sandbox that was ended will be free
         self._loops: dict[str, asyncio.Task[None]] = {}
 
     async def add(self, guard: Guard) -> None:
-        level = self._read()
-        self._guards[guard] = Seen(self._grown.copy(), guard.storage())
+        if guard.site is not self._site:
+            self._ceilings = await guard.site.run(cgroups.ceilings, "memory")
+            self._most_tasks = await guard.site.run(usage.most_tasks)
+            self._site = guard.site
+        level, storage = await self._read(), await guard.storage()
+        self._guards[guard] = Seen(self._grown.copy(), storage)
         self._disk.note(guard, guard.disk, level.disk_left, level.disk_size)
         await self._look(guard)
         self._wake()
@@ -65,7 +71,7 @@ class Watch:
         try:
             yield
             with contextlib.suppress(OSError):
-                self._read()
+                await self._read()
                 await self._look(guard)
                 await self._weigh_where_due([guard])
         finally:
@@ -74,15 +80,15 @@ class Watch:
     async def must_free_disk(self, guard: Guard) -> bool:
         """Return whether the sandbox must delete files first. If it were just ended, each new one could write more."""
 
-        def is_so() -> bool:
-            level = self._read()
+        async def is_so() -> bool:
+            level = await self._read()
             reserve = self._disk.size(level.disk_left, level.disk_size, sum(each.disk for each in self._guards))
             is_short = level.disk_left < reserve / 2 and guard.disk > NOTABLE_BYTES
             return is_short or guard.disk > guard.limits.disk_mb * MIB
 
-        if is_so():
+        if await is_so():
             await self._weigh(guard)
-        return is_so()
+        return await is_so()
 
     def _wake(self) -> None:
         """Start the loops for memory and disk. They are separate, so that a slow walk never delays a look at memory."""
@@ -100,13 +106,13 @@ class Watch:
         while any(guard.busy for guard in self._guards):
             await asyncio.sleep(TICK_SECONDS)
             with contextlib.suppress(OSError):  # the data folder has gone, and the daemon is about to
-                self._read()
+                await self._read()
                 await due([guard for guard in self._guards if guard.busy])
                 if time.monotonic() > next_turn and (busy := [guard for guard in self._guards if guard.busy]):
                     next_turn = await in_turn(busy)
 
-    def _read(self) -> usage.Level:
-        before, now = self._level, usage.level(self._data, self._ceilings)
+    async def _read(self) -> usage.Level:
+        now, before = await self._site.run(usage.level, self._data, self._ceilings), self._level
         for name in ("memory", "tasks", "disk") if before else ():
             self._grown[name] += max(0, getattr(now, name) - getattr(before, name))
         self._level = now
@@ -120,8 +126,8 @@ class Watch:
             seen.looked = time.monotonic()
             seen.grown["memory"], seen.grown["tasks"] = self._grown["memory"], self._grown["tasks"]
             await guard.look()
+        level = await self._read()
         if guard in self._guards:
-            level = self._read()
             self._memory.note(guard, guard.used.memory, level.memory_left, level.memory_size)
 
     async def _look_in_turn(self, busy: list[Guard]) -> float:
@@ -131,7 +137,7 @@ class Watch:
         return began + min((time.monotonic() - began) / SHARE, 1)
 
     async def _look_where_due(self, busy: list[Guard]) -> None:
-        level, most = self._level or self._read(), self._most_tasks * TASKS_SHARE
+        level, most = self._level or await self._read(), self._most_tasks * TASKS_SHARE
         is_short = self._memory.is_near(level.memory_left, level.memory_size)
         unseen = max((self._since(guard, "tasks") for guard in busy), default=0)
         is_crowded = sum(guard.used.tasks for guard in self._guards) + unseen > most
@@ -149,7 +155,7 @@ class Watch:
             largest = max(live, key=lambda guard: guard.used.tasks)
             await largest.stop("the machine was running out of processes, and this sandbox had the most")
         elif is_short and time.monotonic() > self._freed_by:
-            level, held = self._read(), {guard: guard.used.memory for guard in live}
+            level, held = await self._read(), {guard: guard.used.memory for guard in live}
             if self._memory.takers(held, level.memory_left, level.memory_size):
                 self._freed_by = time.monotonic() + 0.5
                 largest = max(held, key=held.__getitem__)
@@ -157,11 +163,12 @@ class Watch:
 
     async def _weigh(self, guard: Guard) -> None:
         if seen := self._guards.get(guard):
-            seen.weighed, seen.storage, seen.grown["disk"] = time.monotonic(), guard.storage(), self._grown["disk"]
+            seen.weighed, seen.grown["disk"] = time.monotonic(), self._grown["disk"]
+            seen.storage = await guard.storage()
             await guard.look()
             await guard.weigh()
+        level = await self._read()
         if guard in self._guards:
-            level = self._read()
             self._disk.note(guard, guard.disk, level.disk_left, level.disk_size)
 
     async def _weigh_in_turn(self, busy: list[Guard]) -> float:
@@ -171,16 +178,17 @@ class Watch:
         return began + min((time.monotonic() - began) / SHARE, 60)
 
     async def _weigh_where_due(self, busy: list[Guard]) -> None:
-        level = self._level or self._read()
+        level = self._level or await self._read()
         is_short = self._disk.is_near(level.disk_left, level.disk_size)
         for guard in busy:
-            stored = guard.storage() - self._guards[guard].storage if guard in self._guards else 0
+            storage = await guard.storage()
+            stored = storage - self._guards[guard].storage if guard in self._guards else 0
             grown = max(self._since(guard, "disk"), stored)
             if guard.disk + grown > guard.disk_ceiling or (is_short and grown > NOTABLE_BYTES / 4):
                 await self._weigh(guard)
         if not is_short:
             return
-        level, held = self._read(), {guard: guard.disk for guard in self._guards if not guard.verdict}
+        level, held = await self._read(), {guard: guard.disk for guard in self._guards if not guard.verdict}
         if takers := self._disk.takers(held, level.disk_left, level.disk_size):
             fastest = max(takers, key=takers.__getitem__)
             cause = "the machine's disk was running out of space, and this sandbox had grown the most"

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from nightdesk.daemon.protocol.frames import Command, Edit, Read, Run, Stop, Write
-from tests.daemon.machine import eventually, every_kind, linux_only, running
+from tests.daemon.machine import eventually, every_engine, every_kind, linux_only, running
 
 GATED = "echo ran >> count; echo before; until [ -e go ]; do sleep 0.02; done; echo after; exit 7"
 
@@ -57,7 +57,7 @@ def test_a_timeout_is_enforced_with_no_daemon(machine, nap):
     assert machine.result(job).state == "timed_out"
 
 
-@every_kind
+@every_engine
 def test_the_next_daemon_can_stop_a_job(machine, nap):
     seconds = nap()
     job = machine.submit(f"sleep {seconds}")
@@ -97,7 +97,7 @@ def test_a_crash_between_journal_and_spawn_is_unknown_and_not_rerun(machine):
 
 
 @linux_only
-@every_kind
+@every_engine
 def test_a_lost_sandbox_is_noticed_and_replaced(machine, nap):
     seconds = nap()
     job = machine.submit(f"echo begun; sleep {seconds}")

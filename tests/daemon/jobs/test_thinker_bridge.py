@@ -4,7 +4,7 @@ import base64
 from importlib.resources import files
 
 from nightdesk.daemon.protocol.frames import Return, Write
-from tests.daemon.machine import PATIENCE, every_kind
+from tests.daemon.machine import PATIENCE, every_engine
 
 CLIENT = files("nightdesk.router.agent_files.thinkers").joinpath("client.sh").read_text()
 CALL = 'echo input | NIGHTDESK_CONTROL="${0%/*}" bash traj append "two words"'
@@ -15,7 +15,7 @@ def next_call(machine):
     return call, base64.b64decode(call.request)
 
 
-@every_kind
+@every_engine
 def test_a_call_is_repeated_over_a_restart_and_answered_but_only_for_a_thinker(machine):
     machine.ok(Write("traj", CLIENT))
     assert machine.fails(CALL) == "traj: this thinker is off\n"

@@ -9,7 +9,7 @@ import playwright
 import pytest
 
 from nightdesk.daemon.protocol.frames import Fetch, HostDecision, Write
-from tests.daemon.machine import every_kind
+from tests.daemon.machine import every_engine
 from tests.support.programs import free_port, missing
 
 PLAYWRIGHT = Path(playwright.__file__).parent / "driver" / "package"
@@ -26,7 +26,7 @@ require(".").chromium.launch({ executablePath: process.env.CHROME_BIN }).then(as
 pytestmark = pytest.mark.long
 
 
-@every_kind
+@every_engine
 def test_a_page_is_pictured_and_driven_and_nobody_is_asked_about_a_host(idle):
     if not idle.engine and not all(shutil.which(name, path="/usr/local/bin:/usr/bin") for name in ("chromium", "node")):
         missing("This test needs Chromium and Node: apt install chromium nodejs")

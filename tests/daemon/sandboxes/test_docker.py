@@ -15,7 +15,6 @@ import pytest
 
 from nightdesk.daemon.isolation import Exposure, RefusedError
 from nightdesk.daemon.protocol.frames import REFUSED, Edit, Release
-from nightdesk.daemon.sandboxes import sandbox_kinds
 from nightdesk.daemon.sandboxes.docker import images as docker_images
 from nightdesk.daemon.sandboxes.docker.sandbox import Docker
 from tests.daemon.machine import eventually
@@ -135,6 +134,7 @@ def test_a_starting_daemon_collects_its_own_orphans_only(idle, tmp_path):
     idle.start("--network", "none")
     idle.ok("touch /tmp/same; sleep 100 &")
     idle.kill()
+    eventually(lambda: len(idle.engine.containers(idle.data)) == 1)  # the network's helper removes itself
     (kept,) = idle.engine.containers(idle.data)
     container(idle.data)
     api.start(container(idle.data))
@@ -176,21 +176,6 @@ def test_allowed_folders_are_writable_and_what_is_hidden_stays_covered(idle, tmp
     assert found == ["a", "a/keys", "a/keys/key", "a/new", "absent", "seen", "token"]
 
 
-def test_auto_passes_over_an_engine_that_does_not_see_the_data_folder(idle):
-    idle.data.mkdir()
-    private = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs tmpfs "$0"; exec "$@"', idle.data]
-    assert "at the same paths" in idle.start(under=private).problem
-    idle.kill()
-    assert idle.start("--sandbox", "auto", under=private).sandbox == "bubblewrap"
-
-
-def test_an_engine_on_another_kernel_is_refused(docker_engine, monkeypatch):
-    monkeypatch.setenv("DOCKER_HOST", docker_engine.host)
-    assert sandbox_kinds.problem("docker") is None
-    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "laptop", "0.0.0", "", "")))
-    assert "another machine" in sandbox_kinds.problem("docker")
-
-
 @pytest.mark.parametrize("installed", [True, False])
 def test_the_sdk_is_not_loaded_without_an_engine_nor_needed(tmp_path, installed):
     if not installed:
@@ -201,4 +186,4 @@ def test_the_sdk_is_not_loaded_without_an_engine_nor_needed(tmp_path, installed)
     environment = os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/socket"}
     said = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert said.endswith(". None\n")
-    assert sys.platform != "linux" or ("no engine" if installed else "pip install docker") in said
+    assert ("no engine" if installed else "pip install docker") in said

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from nightdesk.daemon.protocol.frames import Edit, Fetch, Output, Read, Release, Write
-from tests.daemon.machine import TOKEN
+from tests.daemon.machine import PODMAN, TOKEN
 
 
 @pytest.fixture(params=["docker", "bubblewrap"])
@@ -11,6 +11,10 @@ def kind(request):
     return request.param
 
 
+on_podman_too = pytest.mark.parametrize("kind", ["docker", PODMAN, "bubblewrap"])
+
+
+@on_podman_too
 def test_a_job_finds_no_token_privilege_or_foreign_file(idle, tmp_path):
     machine = idle
     (tmp_path / "config.json").write_text('{"proxies": {"default": {"ftpProxy": "http://member-1:hunter2@proxy"}}}')
@@ -51,6 +55,7 @@ def test_symlinks_do_not_lead_file_operations_outside(machine, tmp_path):
     assert secret.read_text() == "hunter2"
 
 
+@on_podman_too
 def test_the_daemon_follows_nothing_that_a_job_plants_in_its_spool(machine, tmp_path):
     (tmp_path / "secret").write_text("hunter2")
     job = machine.submit("echo honest")

@@ -1,0 +1,181 @@
+"""Engines that share no files with the daemon. Podman also runs some of the other files' tests."""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nightdesk.daemon.protocol.frames import REFUSED, Edit, Output, Read, Release, Remove
+from nightdesk.daemon.sandboxes.docker import address
+from tests.daemon.machine import PODMAN, eventually
+from tests.daemon.sandboxes.test_limits import GREEDY, SMALL, hog
+
+SECRET = "hunter2-made-up-for-this-test"
+MIB = 2**20
+PIECE = bytes(range(256)) * 4096
+either_engine = pytest.mark.parametrize("kind", ["docker", PODMAN])
+
+
+@pytest.fixture(params=[PODMAN])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def start(idle, tmp_path):
+    """Starts a daemon whose data folder is an empty one to the engine."""
+    for folder in (idle.data, tmp_path / "private"):
+        folder.mkdir()
+    private = ["unshare", "--mount", "sh", "-ec", 'mount --bind "$0" "$1"; shift; exec "$@"', tmp_path / "private"]
+    return lambda *arguments: idle.start(*arguments, under=[*private, idle.data])
+
+
+class Download(BaseHTTPRequestHandler):
+    def do_GET(self):
+        pieces = int(self.path[1:])
+        self.send_response(200)
+        self.send_header("Content-Length", str(pieces * MIB))
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            for _ in range(pieces):
+                self.wfile.write(PIECE)
+                self.server.sent += 1
+
+
+@pytest.fixture
+def website():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Download) as server:
+        server.sent, server.place = 0, f"127.0.0.1:{server.server_port}"
+        server.get = f"curl -fsS --noproxy '' http://{server.place}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def relays(idle):
+    return [found["Id"] for found in idle.engine.running(idle.data, "code.zip")]
+
+
+@either_engine
+def test_a_job_outlives_the_daemon_and_its_relay_and_nothing_is_left_at_the_end(idle, start, website, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "file").write_text("old\n")
+    options = "--workspace", source, "--allow-private", website.place
+    assert start("--sandbox", "auto", *options).sandbox == "docker"
+    waits = "echo once >> runs; echo begun; until [ -e go ]; do sleep 0.1; done"
+    job = idle.submit(f"{waits}; {website.get}/1 --retry 20 --retry-all-errors 2>/dev/null | wc -c; exit 7")
+    idle.until_printed(job, "begun")
+    idle.kill()
+    eventually(lambda: not relays(idle))
+    start(*options)
+    idle.send(job)
+    idle.ok(Edit("file", "old", "new"))
+    (first,) = relays(idle)
+    idle.engine.client.api.kill(first)
+    eventually(lambda: set(relays(idle)) - {first})
+    idle.ok("touch go")
+    result = idle.result(job)
+    assert (result.exit_code, result.output) == (7, f"begun\n{MIB}\n")
+    assert b"+new\n" in idle.patch()
+
+    idle.ok(Release())
+    assert idle.ok(Output(job.job)) == result.output
+    assert idle.ok("cat runs") == "once\n"
+    assert not list((tmp_path / "private/sessions/s1/copy/workspace").iterdir())
+    idle.ok(Remove([]))
+    assert not list((idle.engine.contents(idle.data) / "sessions").iterdir())
+
+
+@either_engine
+def test_a_download_goes_no_faster_than_its_reader_and_holds_up_no_other(idle, start, website):
+    start("--allow-private", website.place)
+    idle.ok("true")
+    before = psutil.Process(idle.process.pid).memory_info().rss
+    slow = idle.submit(f"{website.get}/200 | {{ until [ -e go ]; do sleep 0.1; done; sha256sum; }}")
+    eventually(lambda: website.sent)
+    sizes = idle.ok(f"for n in $(seq 20); do {website.get}/1 | wc -c & done; wait")
+    assert sizes == f"{MIB}\n" * 20
+    assert website.sent < 100
+    idle.ok("touch go")
+    assert idle.result(slow).output.split()[0] == hashlib.sha256(PIECE * 200).hexdigest()
+    assert psutil.Process(idle.process.pid).memory_info().rss - before < 60 * MIB
+
+
+@either_engine
+def test_limits_hold_and_are_named(idle, start):
+    start(*SMALL)
+    greedy = {"memory_mb": hog(200), "processes": GREEDY["processes"][0], "disk_mb": GREEDY["disk_mb"][1]}
+    for limit, command in greedy.items():
+        assert f"(sandbox.{limit})" in idle.do(command).output
+    assert idle.ok("echo fine") == "fine\n"
+
+
+def test_a_secret_does_not_stay_in_the_volume(machine):
+    job = machine.submit('echo "$TOKEN"', secrets={"TOKEN": SECRET})
+    assert machine.result(job).output == f"{SECRET}\n"
+    files = [path for path in machine.root().rglob("*") if path.is_file()]
+    assert [path.name for path in files if SECRET.encode() in path.read_bytes()] == []
+    assert machine.ok(Output(job.job)).startswith("[secret TOKEN]")
+
+
+def test_a_sessions_files_move_into_the_volume_and_back(idle):
+    for kind in ("bubblewrap", "docker", "bubblewrap", "docker"):
+        idle.start("--sandbox", kind, "--network", "none")
+        idle.ok("echo old >> file; echo >> ~/lines; ln -sfn file link; chmod +x file; mkdir -p shut; chmod 500 shut")
+        idle.ok(Edit("link", "old", kind))
+        idle.kill()
+    idle.start("--network", "none")
+    assert idle.ok("test -x file && cat file && wc -l < ~/lines") == "bubblewrap\ndocker\n" * 2 + "4\n"
+    idle.ok(Release())
+    idle.workspace().rename(idle.workspace().with_name("lost"))
+    assert "no longer has them" in idle.fails(Read("file"), REFUSED)
+
+
+def test_a_mount_is_shown_only_if_the_engine_has_that_very_folder(idle, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as shared:
+        os.chmod(shared, 0o777)
+        Path(shared, "file").write_text("shared\n")
+        idle.start("--mount", shared, "--network", "none")
+        assert idle.ok(f"cat {shared}/file; ! touch {shared}/new 2>/dev/null") == "shared\n"
+    (tmp_path / "tools").mkdir()
+    for number, unseen in enumerate((tmp_path / "tools", "/tmp")):
+        idle.kill()
+        idle.start("--mount", unseen, "--network", "none")
+        assert f"can't show {unseen} " in idle.fails("true", REFUSED, session=f"other{number}")
+
+
+def test_an_engine_is_found_without_settings(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as listeners:
+        home = Path(folder).resolve()
+        for name in ("DOCKER_HOST", "DOCKER_CONFIG", "DOCKER_CONTEXT", "CONTAINER_HOST"):
+            monkeypatch.delenv(name, raising=False)
+        for name in ("HOME", "XDG_RUNTIME_DIR", "TMPDIR"):
+            monkeypatch.setenv(name, folder)
+        monkeypatch.setattr(address, "SOCKETS", [each for each in address.SOCKETS if each.startswith("{")])
+
+        def found_after_binding(name, *, answers=True):
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (listener := listeners.enter_context(socket.socket(socket.AF_UNIX))).bind(str(home / name))
+            if answers:
+                listener.listen()
+            monkeypatch.setattr(address, "_found", [])
+            return address.host().removeprefix(f"unix://{home}/")
+
+        assert found_after_binding("podman/podman.sock") == "podman/podman.sock"
+        assert found_after_binding(".docker/desktop/docker.sock", answers=False) == "podman/podman.sock"
+        for name in ("docker.sock", ".docker/run/docker.sock"):
+            assert found_after_binding(name) == name
+        (context := home / ".docker/contexts/meta" / hashlib.sha256(b"mine").hexdigest()).mkdir(parents=True)
+        (context / "meta.json").write_text(json.dumps({"Endpoints": {"docker": {"Host": f"unix://{home}/mine"}}}))
+        (home / ".docker/config.json").write_text('{"currentContext": "mine"}')
+        assert found_after_binding("mine") == "mine"
+        monkeypatch.setenv("DOCKER_HOST", "unix:///named")
+        assert address.host() == "unix:///named"
