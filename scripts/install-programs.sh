@@ -13,6 +13,8 @@ present() {
     # The Docker tests start an engine of their own, which only root can, and only on Linux.
     docker.io) [ "$(uname)$(id -u)" != Linux0 ] || command -v dockerd ;;
     debootstrap) [ "$(uname)$(id -u)" != Linux0 ] || command -v debootstrap ;;
+    podman) [ "$(uname)$(id -u)" != Linux0 ] || command -v podman ;;
+    uidmap) [ "$(uname)$(id -u)" != Linux0 ] || command -v newuidmap ;;
     dovecot-imapd) ls /usr/lib/dovecot/imap || ls /usr/libexec/dovecot/imap ;;
     gitea) command -v gitea || ls "$programs/gitea/bin/gitea" ;;
     iproute2) [ "$(uname)" != Linux ] || command -v ip ;;

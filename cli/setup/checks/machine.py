@@ -1,6 +1,7 @@
 """Checks of this machine: the sandbox, git and the data folder."""
 
 import asyncio
+import contextlib
 import os
 import secrets
 import shlex
@@ -20,6 +21,7 @@ from nightdesk.daemon.jobs.runner import Jobs
 from nightdesk.daemon.link import FatalError
 from nightdesk.daemon.protocol.frames import Command, Id, Result, Run, from_machine
 from nightdesk.daemon.sandboxes import sandbox_kinds
+from nightdesk.daemon.sandboxes.docker import volume
 from nightdesk.daemon.sandboxes.docker.sandbox import Docker
 from nightdesk.daemon.system import in_thread, remove_tree
 from nightdesk.shared.settings.main import Settings
@@ -29,10 +31,12 @@ _GIT = (2, 31)  # the first that takes its configuration from the environment
 
 @check("sandbox", "Put that right, or choose another sandbox.kind. See docs/reference/sandboxes.md.")
 async def sandbox(settings: Settings, data: Path) -> str:
-    scratch = Path(tempfile.mkdtemp(prefix="nightdesk-check-"))
+    scratch = Path(tempfile.mkdtemp(prefix="nightdesk-check-")).resolve()
     try:
         return await _try_sandbox(settings, data, scratch)
     finally:
+        with contextlib.suppress(RefusedError, OSError):
+            await in_thread(lambda: volume.abandon(scratch))
         remove_tree(scratch)
 
 
