@@ -33,6 +33,7 @@ _PARTS = {
     "context": "long_context",
     "pages": "pages",
     "environment": "overhead.environment",
+    "checkout": "overhead.large_checkout",
 }
 _ARMS = ("nightdesk", "no-forwarding", "no-rules", "single")
 _SANDBOXES = ("bubblewrap", "docker")

@@ -285,7 +285,8 @@ differing() (
         GIT_INDEX_FILE=$then in_checkout ls-files -z --stage | tr '\0' '\n' | sed -n 's/^160000 \([0-9a-f]*\) 0./\1 /p'
         tr '\0' '\n' <"$then.new" | sed -n "s|^\(.*\)/$|$(git mktree </dev/null) \1|p"
     } | while read -r commit path; do
-        [ ! -e "$folder$path/.git" ] || differing "$folder$path/" "$commit" </dev/null || exit
+        [ -e "$folder$path/.git" ] && ! grep -qxF -e "$folder$path/" "$scratch/checkouts" || continue
+        differing "$folder$path/" "$commit" </dev/null || exit
     done
 )
 

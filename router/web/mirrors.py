@@ -1,5 +1,6 @@
 """The read-only git server from which a pool machine's sessions fetch the repositories that they are granted."""
 
+import asyncio
 import logging
 import re
 import zlib
@@ -64,7 +65,7 @@ async def serve_mirror(session: str, source: str, path: str, request: Request, s
             if action.startswith("info/lfs/"):
                 address = f"{request.headers.get(MIRROR_HEADER)}/{source}/{name}.git/info/lfs/objects"
                 return await _lfs(request, mirror, action, address, held)
-            return await _git(request, mirror, source, action, held)
+            return await _git(request, mirror, source, action, held, service.mirrors.serving)
         except ServiceJobError as error:
             return _failure(action, str(error))
         except (ChannelError, httpx.HTTPError, OSError) as error:
@@ -73,7 +74,9 @@ async def serve_mirror(session: str, source: str, path: str, request: Request, s
             return _failure(action, f"The service could not fetch {name}: {cause}")
 
 
-async def _git(request: Request, mirror: Mirror, source: str, action: str, held: AsyncExitStack) -> Response:
+async def _git(
+    request: Request, mirror: Mirror, source: str, action: str, held: AsyncExitStack, serving: asyncio.Semaphore
+) -> Response:
     body = None if action == "info/refs" else await request.body()
     if body and request.headers.get("content-encoding") == "gzip":
         unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
@@ -85,6 +88,7 @@ async def _git(request: Request, mirror: Mirror, source: str, action: str, held:
             return PlainTextResponse(f"A request may have {MAX_MIRROR_REQUEST_BYTES} bytes.", 413)
     protocol = "version=2" if "version=2" in request.headers.get("git-protocol", "") else ""
     await upload_pack.prepare(mirror, CHANNELS[source], body, protocol)
+    await held.enter_async_context(serving)
     media_type = f"application/x-git-upload-pack-{'advertisement' if body is None else 'result'}"
     return _Stream(upload_pack.answer(mirror, body, protocol), media_type, held)
 

@@ -44,6 +44,12 @@ def test_overhead_is_measured_on_every_arm_and_a_first_request_is_small(tmp_path
     assert found["soak"][0]["rows"][0][3]["values"][0] > 0
 
 
+def test_a_checkouts_memory_is_measured_in_each_kind_of_process(tmp_path):
+    _, found = bench(tmp_path, "checkout", "--scale", "0.01", "--repeats", "1")
+    memory, times = found["checkout"]
+    assert (memory["title"], len(memory["rows"]), len(times["rows"])) == ("Checking out a repository of 10 MB", 4, 1)
+
+
 def test_a_projects_sessions_are_timed_only_if_their_tests_pass(tmp_path):
     (project := tmp_path / "shop").mkdir()
     (project / ".nightdesk.toml").write_text("setup = 'touch made'")

@@ -19,6 +19,7 @@ from nightdesk.daemon.network.targets import ProxyError, Target
 
 CONNECTIONS = 128  # for each port of a sandbox; more wait their turn
 ALL_CONNECTIONS = 1024  # at two descriptors each, this leaves the daemon half of its own
+FETCHES = 8  # from mirrors, for each sandbox: as many as Git LFS makes, and half of what a router serves
 IDLE_SECONDS = 600
 
 _shared_slots = asyncio.Semaphore(ALL_CONNECTIONS)  # one for the process, like the limit that it protects
@@ -32,6 +33,7 @@ class Proxy:
         """With no `listener`, jobs have the machine's own network, and are served only the mirrors."""
         self._access, self._public, self._only_mirrors = access, public, listener is None
         self._tasks: dict[asyncio.Task[None], int] = {}  # each with the sandbox's port that it serves
+        self._fetches = asyncio.Semaphore(FETCHES)
         self.forwards: dict[int, Target] = {}
         self._path, port = MIRRORS, ITSELF.port
         if listener is None:  # any user of the machine can connect there, so the path is a secret
@@ -131,7 +133,8 @@ class Proxy:
         service, (top, _, rest) = self._access.machine.service, request.path[1:].partition("/")
         if service and request.target == ITSELF and hmac.compare_digest(f"/{top}".encode(), self._path.encode()):
             below, access = replace(request, path=f"/{rest}"), self._access
-            return await mirror.pass_on(client, below, service, access.session, access.mirrors, progress)
+            async with self._fetches:
+                return await mirror.pass_on(client, below, service, access.session, access.mirrors, progress)
         if self._only_mirrors:
             raise ProxyError(404, "that is not the address of a repository")
         target, tunnelled = request.target, request.method == "CONNECT"

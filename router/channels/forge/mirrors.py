@@ -18,6 +18,7 @@ from nightdesk.shared.settings.main import Settings
 
 COMMITS = "refs/commits/"  # followed by an id, it keeps a commit that may be on no branch
 _REMOTE_SECONDS = 30  # one clone makes many requests, and each would cost a call of the forge's API
+_SERVED_AT_ONCE = 16  # fetches from mirrors, each of which is a git process
 _INIT = ("init", "-q", "--bare", "--template=")
 _DAMAGED = re.compile(r"corrupt|bad object|not a git repository|is empty|unable to read|did not send all")
 
@@ -29,6 +30,7 @@ class Mirror(Git):
     settings = Git.settings | {
         "http.lowSpeedLimit": "1",  # in place of a time limit, which a large repository would meet
         "http.lowSpeedTime": "600",
+        "fetch.unpackLimit": "100",
         "gc.auto": "6700",
         "gc.autoDetach": "false",
         "maintenance.auto": "true",
@@ -91,6 +93,14 @@ class Mirror(Git):
         (other.root / "git/objects/info/alternates").write_bytes(bytes(self.root / "git/objects"))
         await other.run("fetch", "-q", "--no-tags", "--", str(self.root / "git"), "+refs/*:refs/forge/*")
 
+    async def check(self) -> None:
+        """Read every object, and start afresh if one is damaged, which an update does not notice."""
+        async with self._changing():
+            try:
+                await self.run("fsck", "--no-dangling")
+            except ChannelError:
+                await self._empty()
+
     async def create(self) -> None:
         if not (self.root / "git" / "objects").exists():
             async with self._changing():
@@ -107,9 +117,13 @@ class Mirror(Git):
                 ) from None
             if not _DAMAGED.search(str(error)):
                 raise
-            await asyncio.to_thread(shutil.rmtree, self.root / "git", ignore_errors=True)
-            await self.run(*_INIT)
+            await self._empty()
             await self.on_forge(*command)
+
+    async def _empty(self) -> None:
+        (self.root / "updated").unlink(missing_ok=True)
+        await asyncio.to_thread(shutil.rmtree, self.root / "git", ignore_errors=True)
+        await self.run(*_INIT)
 
     @asynccontextmanager
     async def _changing(self) -> AsyncIterator[None]:
@@ -135,6 +149,7 @@ class Mirror(Git):
 class Mirrors:
     def __init__(self, data: Path, settings: Settings, forges: Mapping[str, Forge]) -> None:
         self.settings, self._folder, self._forges = settings, data.absolute() / "mirrors", forges
+        self.serving = asyncio.Semaphore(_SERVED_AT_ONCE)
         self._remotes: dict[tuple[str, str], tuple[float, Remote]] = {}
 
     @asynccontextmanager

@@ -4,6 +4,9 @@
 
 link=$HOME/repos/$repository
 claims=$HOME/.nightdesk/checkouts # lines of "REPOSITORY PLACE", for those in the workspace
+# Left to itself, git maps whole packs into memory, and loads files of up to 512 MB.
+frugal="'core.packedGitWindowSize=4m' 'core.packedGitLimit=48m' 'core.bigFileThreshold=16m'"
+export GIT_CONFIG_PARAMETERS="$frugal${GIT_CONFIG_PARAMETERS:+ $GIT_CONFIG_PARAMETERS}"
 
 is_claimed() {
     cut -d' ' -f2- "$claims" 2>/dev/null | grep -qxF -e "$1"
@@ -135,9 +138,8 @@ check_out() {
     if [ -n "$copied" ] && ! git config nightdesk.branch >/dev/null; then
         take_over
     elif [ -e .git/nightdesk-prepared ] || ! git rev-parse -q --verify HEAD >/dev/null; then
-        # What a setup did to tracked files would be in the way, and is not the Worker's change.
-        [ ! -e .git/nightdesk-prepared ] || git reset -q --hard
         switch_to "$branch" "refs/remotes/origin/$start"
+        git fetch -q . "refs/remotes/origin/$default:refs/heads/$default" 2>/dev/null || true # a prepared copy's is old
         rm -f .git/nightdesk-prepared
         echo "Checked out into $shown."
     elif [ -n "$moves" ] && ! has_own_work; then

@@ -10,6 +10,7 @@ from nightdesk.router.channels.forge.mirrors import COMMITS, Mirror
 from nightdesk.shared.settings.channel_registry import ChannelSpec
 
 _MOST_ADDED = 20  # refs or commits that one request may have fetched singly
+_DAMAGED = b"possible repository corruption on the remote side."
 _ID = "[0-9a-f]{40}"
 
 
@@ -42,4 +43,6 @@ async def answer(mirror: Mirror, request: bytes | None, protocol: str) -> AsyncI
     command = ["upload-pack", "--stateless-rpc", *(["--advertise-refs"] if request is None else []), "git"]
     async with mirror.started(command, request or b"", GIT_PROTOCOL=protocol) as (process, _):
         while process.stdout and (piece := await process.stdout.read(2**18)):
+            if _DAMAGED in piece[-100:]:
+                await mirror.check()  # so that the next try works
             yield piece

@@ -1,7 +1,10 @@
 """`checkout` and plain git in a sandbox, against a real Gitea. The models are scripted."""
 
 import hashlib
+import os
 import random
+import shutil
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +12,9 @@ import pytest
 from nightdesk.bench.model import ScriptedModel, call
 from nightdesk.daemon.protocol.frames import MIRROR_PATH
 from tests.router.service_jobs.mirrors.stories import checkout, need, work
+from tests.support.programs import missing
 from tests.support.scripts import acts, done, team
-from tests.support.service import Service, client, eventually, on_model
+from tests.support.service import NIGHTDESK, Service, client, eventually, on_model
 
 pytestmark = pytest.mark.xdist_group("mirrors")
 
@@ -25,7 +29,7 @@ def add_lfs_file(repository, name, content):
     repository.commit("main", {".gitattributes": "*.bin filter=lfs diff=lfs merge=lfs -text\n*.bat eol=crlf\n"})
 
 
-def add_submodules(repository, **urls):
+def add_submodules(repository, branch, **urls):
     """Each is a repository and the address that .gitmodules gives for it."""
     for path, (module, url) in urls.items():
         repository.git("config", "-f", ".gitmodules", f"submodule.{path}.path", path)
@@ -34,7 +38,7 @@ def add_submodules(repository, **urls):
         (repository.clone / path).mkdir()
     repository.git("add", ".gitmodules")
     repository.git("commit", "-m", "Add submodules")
-    repository.git("push", "origin", "HEAD:main")
+    repository.git("push", "origin", f"HEAD:{branch}")
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +54,15 @@ def forge(gitea):
     app.git("push", "--tags", "origin", "HEAD:main")
     add_lfs_file(app, "picture.bin", PICTURE)
     add_lfs_file(lib, "icon.bin", b"an icon")
-    add_submodules(app, hidden=(vault, "../app-vault.git"), lib=(lib, "git@127.0.0.1:acme/app-lib.git"))
+    add_submodules(app, "main", hidden=(vault, "../app-vault.git"), lib=(lib, "git@127.0.0.1:acme/app-lib.git"))
     site = gitea.repository("app-site", files={"index.html": "Hello\n"}, private=False)
-    return SimpleNamespace(app=app, lib=lib, vault=vault, site=site, first=first)
+    tool = gitea.repository("tool", files={".nightdesk.toml": "setup = 'date +%N >made'"})
+    return SimpleNamespace(app=app, lib=lib, site=site, tool=tool)
 
 
 def start(root, forge, model, *arguments, **settings):
     (root / "data").mkdir()
-    granted = forge.app.settings(forge.lib, forge.site, hooks=False, poll_seconds=60)
+    granted = forge.app.settings(forge.lib, forge.site, forge.tool, hooks=False, poll_seconds=60)
     (root / "data" / "nightdesk.toml").write_text(granted)
     return Service(root / "data", *arguments, **on_model(model), daemon__pool_token=POOL_TOKEN, **settings)
 
@@ -199,16 +204,50 @@ def test_a_fork_gets_the_checkout_and_its_parents_changes(at, forge):
     assert seen["child"].split() == ["M", "lib.txt", "lib", "parent", "an", "icon"]
 
 
-def test_a_mirror_that_is_damaged_or_gone_is_made_again(at, forge):
+def test_a_mirror_that_is_damaged_is_made_again(at, forge):
     service, _ = at
+    page = forge.site.git("rev-parse", "HEAD:index.html")
 
-    def damage():
-        for path in service.data.glob("mirrors/*/git/objects/**/*"):
-            if path.is_file():
-                path.unlink()
+    def lose_all():
+        for path in service.data.glob("mirrors/*/git/objects/*/*"):
+            path.unlink()
 
-    told = work(*at, checkout(forge.site), damage, f"git clone -q {forge.site.url}/acme/app-site ~/b && ls ~/b")
-    assert told[1] == "index.html"
+    def spoil_a_file():
+        (path,) = service.data.glob(f"mirrors/*/git/objects/{page[:2]}/{page[2:]}")
+        path.unlink()
+        path.write_text("Not an object.")
+
+    clone = f"rm -rf ~/b; git -c protocol.version=0 clone -q {forge.site.url}/acme/app-site ~/b && ls ~/b"
+    told = work(*at, checkout(forge.site), lose_all, clone, spoil_a_file, f"({clone}) 2>/dev/null || ({clone})")
+    assert told[1:] == ["index.html"] * 2
+
+
+def test_a_prepared_copy_is_brought_up_to_date_and_comes_back_after_a_clean_up(at, forge, sandbox_kind):
+    service, _ = at
+    tool = forge.tool
+    first = work(*at, checkout(tool), "cat made")
+    head = tool.commit("main", {"later.txt": "1\n"})
+    second = work(*at, checkout(tool), "git status -s; git rev-parse HEAD main; echo mine >later.txt", "cat made")
+    assert second[1].split() == [head, head]
+    assert second[2] == first[1] or sandbox_kind == "host"  # where each session runs the setup itself
+    eventually(lambda: not list(service.data.glob(f"machine/sessions/{second.session}-*")))
+    assert work(*at, "true", "git status -s; ls made", again=second)[1].split() == ["M", "later.txt", "made"]
+
+
+def test_a_public_submodule_goes_by_the_networks_rules_and_a_full_disk_is_named(tmp_path, forge, gitea):
+    """The service's mirrors are on a small tmpfs, in a mount namespace of its own."""
+    unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        missing("This test needs a mount namespace: run it on Linux, as root or with user namespaces")
+    theme = gitea.repository("app-site-theme", files={"theme.css": "plain\n"}, private=False)
+    forge.site.commit("themed", {})
+    add_submodules(forge.site, "themed", theme=(theme, "../app-site-theme"))
+    forge.tool.commit("heavy", {"heavy": random.Random(2).randbytes(2**21).hex()})
+    mount = 'mkdir "$0"; mount -t tmpfs -o size=1m tmpfs "$0"; exec "$@"'
+    command = *unshare, "sh", "-ec", mount, tmp_path / "data" / "mirrors", NIGHTDESK
+    with ScriptedModel(None) as model, start(tmp_path, forge, model, command=command, sandbox__kind="host") as service:
+        full, _, style = work(service, model, checkout(forge.tool), checkout(forge.site, "themed"), "cat theme/*.css")
+    assert ("disk has no room for a mirror" in full, style) == (True, "plain")
 
 
 def test_the_owners_clone_is_the_checkout_and_their_own_work_is_neither_pushed_nor_undone(tmp_path, forge):
