@@ -19,10 +19,14 @@ _SPARSE = ("core.sparseCheckout", "core.sparseCheckoutCone")
 
 
 def clone(source: Path, target: Path) -> None:
-    """Clone every local branch, without files. Going through git's transport leaves stashes behind."""
+    """Clone every local branch, without files. Only what they reach is packed, which leaves stashes behind."""
     original, copy = Git(source, as_owner=True), Git(target)
-    method = "--no-hardlinks" if _is_partial(original) else "--no-local"  # a partial clone lacks objects to send
+    method = "--no-hardlinks" if _is_partial(original) else "--shared"  # a partial clone lacks objects to pack
     Git(target, as_owner=True)("clone", "-q", "--bare", "--template=", "--origin=origin", method, str(source), ".git")
+    if method == "--shared" and (borrowed := target / ".git/objects/info/alternates").exists():
+        # Git's transport would unpack every object to check it, which takes ten times as long.
+        copy("pack-objects", "-q", "--all", "--delta-base-offset", "--window=0", ".git/objects/pack/pack")
+        borrowed.unlink()
     copy("config", "core.bare", "false")
     copy("config", "--remove-section", "remote.origin")
     commit = original("rev-parse", "-q", "--verify", "HEAD", check=False).strip()
