@@ -31,7 +31,7 @@ _GIT = (2, 31)  # the first that takes its configuration from the environment
 
 @check("sandbox", "Put that right, or choose another sandbox.kind. See docs/reference/sandboxes.md.")
 async def sandbox(settings: Settings, data: Path) -> str:
-    scratch = Path(tempfile.mkdtemp(prefix="nightdesk-check-")).resolve()
+    scratch = await in_thread(Path(tempfile.mkdtemp(prefix="nightdesk-check-")).resolve)
     try:
         return await _try_sandbox(settings, data, scratch)
     finally:
