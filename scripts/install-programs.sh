@@ -18,6 +18,7 @@ present() {
     dovecot-imapd) ls /usr/lib/dovecot/imap || ls /usr/libexec/dovecot/imap ;;
     gitea) command -v gitea || ls "$programs/gitea/bin/gitea" ;;
     iproute2) [ "$(uname)" != Linux ] || command -v ip ;;
+    openssh-server) command -v ssh && { command -v sshd || ls /usr/sbin/sshd; } ;;
     postgresql) command -v initdb || ls /usr/lib/postgresql/*/bin/initdb ;;
     procps) command -v pgrep ;;
     prometheus) command -v prometheus && command -v promtool ;;
