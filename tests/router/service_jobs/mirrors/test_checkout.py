@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import re
 import shutil
 import subprocess
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from nightdesk.bench.model import ScriptedModel, call
 from nightdesk.daemon.protocol.frames import MIRROR_PATH
 from tests.router.service_jobs.mirrors.stories import checkout, need, work
 from tests.support.programs import missing
-from tests.support.scripts import acts, done, team
+from tests.support.scripts import acts, done, run_and_report, team
 from tests.support.service import NIGHTDESK, Service, client, eventually, on_model
 
 pytestmark = pytest.mark.xdist_group("mirrors")
@@ -287,6 +288,30 @@ def test_the_owners_clone_is_the_checkout_and_their_own_work_is_neither_pushed_n
         work(service, model, "echo two >>one.txt; rm lib.txt", again=told)
         assert changed_files(service.run("apply", told.session, "--yes").stdout) == ["lib.txt", "one.txt"]
         assert (owners / "one.txt").read_text() == "one\ntwo\n"
+
+
+def test_a_separate_daemon_fetches_into_an_older_checkout_and_across_a_restart(new_cluster, own_model, forge, tmp_path):
+    """The last release left a shallow clone in ~/repos, with no remote."""
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "nightdesk.toml").write_text(forge.app.settings(hooks=False, poll_seconds=60))
+    older = f"""git clone -q --depth 1 {forge.app.url}/acme/app ~/repos/acme/app && cd ~/repos/acme/app &&
+        git config --remove-section remote.origin && echo mine >>notes.txt"""
+    with new_cluster(watchdogs=0) as service:
+        told = work(service, own_model, older, checkout(forge.app), "cd ~/repos/acme/app; git describe; git status -s")
+        assert told[1].startswith("Fetched into ~/repos/acme/app")
+        assert re.fullmatch(r"v1-\d+-g\w+\n M notes.txt", told[2])
+
+        own_model.script = team(run_and_report)
+        late = f"until [ -e go ]; do sleep 0.2; done; touch gone; git ls-remote {forge.app.url}/acme/app v1"
+        go = service.workspace_file(service.session_of(service.say(f"touch begun; {late}", "restart")), "go")
+        eventually(go.with_name("begun").exists)
+        (router := service.parts["router"][0]).kill()
+        shutil.rmtree(service.data / "mirrors")
+        go.touch()
+        eventually(go.with_name("gone").exists)
+        router.start()
+        eventually(router.ready)
+        assert "refs/tags/v1" in service.hears("restart", seconds=120)[-1]
 
 
 def _login(repository):
