@@ -6,7 +6,8 @@ link=$HOME/repos/$repository
 claims=$HOME/.nightdesk/checkouts # lines of "REPOSITORY PLACE", for those in the workspace
 # Left to itself, git maps whole packs into memory, and loads files of up to 512 MB.
 frugal="'core.packedGitWindowSize=4m' 'core.packedGitLimit=48m' 'core.bigFileThreshold=16m'"
-export GIT_CONFIG_PARAMETERS="$frugal${GIT_CONFIG_PARAMETERS:+ $GIT_CONFIG_PARAMETERS}"
+# A setup may have pointed git at hooks among the project's files, which in a pull request are its author's.
+export GIT_CONFIG_PARAMETERS="$frugal 'core.hooksPath=/dev/null'${GIT_CONFIG_PARAMETERS:+ $GIT_CONFIG_PARAMETERS}"
 
 is_claimed() {
     cut -d' ' -f2- "$claims" 2>/dev/null | grep -qxF -e "$1"

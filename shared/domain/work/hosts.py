@@ -41,7 +41,7 @@ def briefing(tx: Tx, session: Session, sandbox: Sandbox) -> str | None:
     """Return what the session's Worker should know of the network, or None if there is nothing to know."""
     places = ", ".join(f"{each.to} at 127.0.0.1:{each.port}" for each in tcp_of(session, sandbox))
     is_unsandboxed = session.machine and session.machine.sandbox == "host"
-    tcp = places and not is_unsandboxed and f"Granted servers, for any protocol: {places}."
+    tcp = f"Granted servers, for any protocol: {places}." if places and not is_unsandboxed else None
     return " ".join(filter(None, [_limits(tx, session, sandbox), tcp])) or None
 
 

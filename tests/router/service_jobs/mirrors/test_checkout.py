@@ -21,6 +21,7 @@ pytestmark = pytest.mark.xdist_group("mirrors")
 
 PICTURE = random.Random(1).randbytes(3 * 2**20)
 POOL_TOKEN = "pool-token-for-tests"
+HOOK = "mkdir ~/h; echo 'touch hooked' >~/h/post-checkout; chmod +x ~/h/*; git config core.hooksPath ~/h"
 LINES = "".join(f"{number}\n" for number in range(20))
 
 
@@ -114,6 +115,7 @@ def test_any_branch_tag_commit_or_pull_request_can_be_checked_out(at, forge):
     refs = {f"#{number}": tip, "v2": lost, "feature": tip, lost[:9]: lost, "main": lib.head("main")}
     moves = [move for ref in refs for move in (checkout(lib, ref), "git rev-parse HEAD")]
     wrong = [checkout(lib, ref) for ref in ("#999", "nowhere", "a" * 40, "main..feature")]
+    moves[1] = f"{HOOK}; git rev-parse HEAD"
     told = work(*at, *wrong, *moves, "echo mine >>lib.txt", checkout(lib, "feature"), "ls; cat lib.txt")
     assert told[5:14:2] == [*refs.values()]
     causes = [
