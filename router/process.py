@@ -29,6 +29,7 @@ from nightdesk.shared.turns.runner import Turns
 def work(service: Service, channels: Channels, turns: Turns, data: Path, client: httpx.AsyncClient) -> list[Work]:
     """Return the work that needs no model, and so starts at once."""
     store, broker, settings = service.store, service.broker, service.settings
+    channels.use(service.mirrors)
     outbox = sender.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home)
     more = Proposals(data, settings).kinds | {"checkout": partial(checkout.run, service.mirrors)}
     jobs = service_jobs.ServiceJobLoop(channels.forges, service.vault, more)

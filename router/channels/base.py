@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.domain.work.messages import API
-from nightdesk.shared.domain.work.pulls import Opened
 
 if TYPE_CHECKING:
     from nightdesk.router.channels.hub import Hub
@@ -158,10 +157,6 @@ class Forge(Channel, ABC):
     @abstractmethod
     async def guests(self, repository: str) -> str | None:
         """Return a sentence naming the outsiders who can read a private repository, or None if there are none."""
-
-    @abstractmethod
-    async def open_pull_request(self, repository: str, branch: str, base: str, title: str, body: str) -> Opened:
-        """Open a pull request, or return the branch's open one, since this call is repeated after a crash."""
 
     @abstractmethod
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:

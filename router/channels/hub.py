@@ -11,6 +11,7 @@ import httpx
 from pydantic import BaseModel
 
 from nightdesk.router.channels.base import Followed
+from nightdesk.router.channels.forge.mirrors import Mirrors
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.commands import COMMAND
 from nightdesk.router.intake.incoming import MAX_FILES_BYTES, Attachment, Incoming
@@ -39,6 +40,7 @@ class Hub:
     def __init__(self, source: str, settings: Settings, store: Store, http: httpx.AsyncClient) -> None:
         self.source, self.settings, self.http = source, settings, http
         self.on_request: Callable[[Incoming], None] = lambda incoming: None
+        self.mirrors: Mirrors | None = None  # in a router, for forges
         self._store = store
         self._people = {identity.lower(): name for name, known in settings.people.items() for identity in known}
 

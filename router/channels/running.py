@@ -9,6 +9,7 @@ from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.channels.base import STORED, Channel, ChannelError, Destination, Forge, channel_module
 from nightdesk.router.channels.email import held_mail
+from nightdesk.router.channels.forge.mirrors import Mirrors
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake import handover
 from nightdesk.router.intake.incoming import Incoming
@@ -42,6 +43,10 @@ class Channels:
     @property
     def forges(self) -> dict[str, Forge]:
         return {source: channel for source, channel in self.open.items() if isinstance(channel, Forge)}
+
+    def use(self, mirrors: Mirrors) -> None:
+        for hub in self._hubs.values():
+            hub.mirrors = mirrors
 
     async def run(self, holder: str) -> None:
         try:

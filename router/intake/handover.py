@@ -94,5 +94,6 @@ def _follower(tx: Tx, pull: Pull, space: str, name: str) -> Session:
 
 
 def _copy(tx: Tx, pull: Pull, session: Session) -> Pull:
-    same = ("source", "repository", "branch", "base", "title", "body", "head", "earlier_heads", "number", "url")
+    same = ["source", "repository", "branch", "base", "title", "body", "footer", "head", "earlier_heads"]
+    same += ["number", "url"]
     return tx.insert(Pull(space=session.space, session=session, **{name: getattr(pull, name) for name in same}))

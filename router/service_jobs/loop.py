@@ -10,7 +10,7 @@ from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
 from nightdesk.router.search import recall
 from nightdesk.router.service_jobs import page
 from nightdesk.router.service_jobs.base import Runners, ServiceJob
-from nightdesk.router.service_jobs.forge import publish
+from nightdesk.router.service_jobs.forge import issues, post, publish, rerun
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.errors import ServiceJobError
@@ -44,6 +44,9 @@ _RUNNERS: Runners = {
     "propose": publish.propose,
     "publish": publish.publish,
     "ci_log": _ci_log,
+    "rerun": rerun.run,
+    "issues": issues.run,
+    "post": post.run,
     "page": page.run,
     "recall": _recall,
 }
@@ -76,7 +79,7 @@ class ServiceJobLoop:
         jobs.end_service_job(tx, job, "exited", output, exit_code)
         if exit_code and job.session.following and (pull := jobs.approved_pull(tx, job)):  # after its last report
             cause = "." if spaces.is_public(owner.space) else f": {headline(output, 300)}"
-            act = "pushed to" if pull.number else "opened"
+            act = "pushed to" if pull.number or "onto" in pull.wishes else "opened"
             sessions.notify(tx, job.session, f"The approved pull request could not be {act}{cause}")
 
     def _failed(self, tx: Tx, owner: Owner, error: ChannelError) -> None:
@@ -90,7 +93,11 @@ class ServiceJobLoop:
             owners.back_off(tx, owner, backoff(min(owner.failures, _ATTEMPTS), 60))
         elif error.permanent or owner.failures >= (2 if refused else _ATTEMPTS):  # an App gets a new token by itself
             # A public session can tell outsiders what it reads, so it learns only what was wrong with its own request.
-            its_own = error.permanent and not refused and job.operation.type in ("checkout", "ci_log")
+            its_own = (
+                error.permanent
+                and not refused
+                and job.operation.type in ("checkout", "ci_log", "rerun", "issues", "post")
+            )
             log.warning("%s failed: %s", job.ref, error)
             cause = str(error) if its_own or not spaces.is_public(owner.space) else "the operator's log has the cause."
             self._end(tx, owner, f"The forge failed: {cause}", 1)

@@ -31,4 +31,6 @@ TOOLS = Toolbox[WorkerTool](
     memory.Forget,
     fork.Fork,
     machine.Search,
+    forge.Issues,
+    forge.Comment,
 )

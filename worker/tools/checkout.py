@@ -6,14 +6,15 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.work import jobs
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.forge import InRepository, check_sandbox
+from nightdesk.worker.tools.base import check_none_running
+from nightdesk.worker.tools.forge import InCheckout
 
 
-class Checkout(InRepository):
+class Checkout(InCheckout):
     """Clone a granted repository. It says where."""
 
     ref: str | None = Field(None, max_length=200, description="A branch, tag or commit, or #12 for a pull request.")
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
-        check_sandbox(tx, session)
+        check_none_running(tx, session, "checkout", "propose")
         return jobs.create_service_job(tx, session, self.operation("checkout", session, settings))

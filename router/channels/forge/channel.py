@@ -1,23 +1,36 @@
 """The sending half of a forge's channel: checks of who would read a text, posting, and token checks."""
 
 import asyncio
+import logging
 import re
 from abc import abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from typing import ClassVar
 
 from nightdesk.router.channels.base import Address, ChannelError, NeedsApprovalError, Outgoing, Remote
 from nightdesk.router.channels.forge import closing_keywords, markdown, scratch
 from nightdesk.router.channels.forge.client import RefusedError, tolerating
-from nightdesk.router.channels.forge.events import Place
-from nightdesk.router.channels.forge.listening import ListeningForge
+from nightdesk.router.channels.forge.events import Account, Event, Place, conflict
+from nightdesk.router.channels.forge.listening import ListeningForge, Window
+from nightdesk.router.channels.forge.scratch import Scratch
+from nightdesk.router.channels.forge.tracker import Item, Tracker
+from nightdesk.router.intake.incoming import Attachment
 from nightdesk.shared.base.errors import ServiceJobError, UserError
 from nightdesk.shared.base.text import headline
+from nightdesk.shared.db.schema import SenderRole
 from nightdesk.shared.domain.work.pulls import Opened
+from nightdesk.shared.settings.channel_registry import CHANNELS
+from nightdesk.shared.settings.main import Settings
+
+log = logging.getLogger(__name__)
 
 
 class HostedForge(ListeningForge):
     max_comment_bytes: ClassVar[int]
     quick_actions: ClassVar[bool] = False
+    tracker: Tracker
 
     @abstractmethod
     async def _outside_readers(self, repository: str) -> list[str]:
@@ -31,9 +44,62 @@ class HostedForge(ListeningForge):
     async def _comment(self, address: Address, text: str) -> str:
         """Post a comment, and return its `Event.ref`."""
 
-    @abstractmethod
-    async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
-        """Return the number and link of the branch's open pull request, opening one if it has none."""
+    async def _conflicts(self, item: Item) -> bool:
+        return item.conflicts
+
+    @property
+    def settings(self) -> Settings:
+        return self._hub.settings
+
+    def sender(self, account: Account) -> str:
+        return self._hub.sender(account.login)
+
+    async def me(self) -> Account:
+        await self._learn_own_account()
+        assert self._me
+        return self._me
+
+    async def where(self, repository: str) -> Place:
+        """Return the repository as it is now, under its name in the settings."""
+        with self.answers():
+            return (await self._locate(repository)).but(repository=repository)
+
+    @asynccontextmanager
+    async def scratch(self, remote: Remote, *pulls: int | None) -> AsyncIterator[Scratch]:
+        """Yield a scratch repository that has the forge's branches as they are now, and these pull requests."""
+        assert self._hub.mirrors
+        async with self._hub.mirrors.of(remote) as mirror, scratch.scratch(remote) as repository:
+            repository.mirror = mirror
+            await mirror.update()
+            for number in pulls:
+                await mirror.add(CHANNELS[self._hub.source].pull_ref.format(number))
+            await mirror.lend_to(repository)
+            yield repository
+
+    async def _conflict(self, repository: str, number: int) -> AsyncIterator[Event]:
+        item = await self.tracker.item(await self.where(repository), number, pull=True)
+        try:
+            if item.state == "open" and await self._conflicts(item):
+                yield conflict(item.place, item.head, item.base)
+        except ServiceJobError as error:
+            raise ChannelError(str(error)) from None
+
+    async def talk(self, item: Item) -> list[tuple[Event, SenderRole]]:
+        """Return the description and then the comments, each under whoever answers for its words, with their role."""
+        await self._learn_own_account()
+        return [await self._credited(event) for event in await self._conversation(item.place)]
+
+    async def role(self, item: Item) -> SenderRole:
+        await self._learn_own_account()
+        return await self._role(item.place.repository, item.author)
+
+    async def condition(self, item: Item) -> tuple[list[Event], bool]:
+        """Return the latest result of each of an open pull request's workflows, and whether it has a conflict."""
+        assert item.place.number
+        always = datetime.fromtimestamp(0, UTC)
+        events = self._reconcile(item.place.repository, item.place.number, Window(always, always))
+        latest = {event.run.workflow: event async for event in events if event.run and event.drop != "duplicate"}
+        return list(latest.values()), await self._conflicts(item)
 
     def address_of(self, place: str) -> Address:
         found = re.fullmatch(r"(.+)([#!])([1-9][0-9]{0,9})", place)
@@ -47,24 +113,26 @@ class HostedForge(ListeningForge):
         repository = message.address["repository"]
         if not message.address["public"] and (await self.remote(repository)).public:
             raise ChannelError(f"outsiders can read {repository}, and this was not written for them", permanent=True)
-        if not message.approved and (readers := await self._unapproved_readers(message.address)):
+        if not message.approved and (readers := await self.unapproved_readers(message.address)):
             raise NeedsApprovalError(readers)
         if self.quick_actions:
             await self._learn_own_account()
-        text = await asyncio.to_thread(self._safe_text, message)
-        for part in (await self._parts(text))[message.parts_sent :]:
-            with self._answers():
+        shown, files = await self._uploaded(Place.at(message.address), message.files)
+        text = await asyncio.to_thread(self._safe_text, message.address, message.text, files)
+        *first, last = await self._parts(text, room=len(shown.encode())) or [""]
+        for part in [*first, f"{last}\n\n{shown}" if shown else last][message.parts_sent :]:
+            with self.answers():
                 ref = await self._comment(message.address, part)
             await message.posted(f"{repository.lower()}/{ref}")
 
-    async def _unapproved_readers(self, address: Address) -> str | None:
+    async def unapproved_readers(self, address: Address) -> str | None:
         """Return which outsiders would now read a comment at this address without having been allowed, or None."""
         name = address["repository"]
         if address.get("mailed") and (policy := self._settings.repositories.get(name)) and policy.auto_reply:
             return None
         place = Place.at(address)
-        with self._answers():
-            if not address.get("internal") and await self._is_mailed(place):
+        with self.answers():
+            if place.number and not address.get("internal") and await self._is_mailed(place):
                 return "it is mailed to people outside the team"
         return None if place.public else await self.guests(name)
 
@@ -74,33 +142,64 @@ class HostedForge(ListeningForge):
         return f"the readers of {repository} can't be listed, and may include outsiders"
 
     async def _guests(self, repository: str) -> str | None:
-        with self._answers():
+        with self.answers():
             logins = [login for login in await self._outside_readers(repository) if not self._hub.person(login)]
         return f"outsiders can read {repository} ({headline(', '.join(logins), 100)})" if logins else None
 
-    def _safe_text(self, message: Outgoing) -> str:
-        name, text = message.address["repository"], message.text
-        own = () if message.address["pull"] else (f"{name}#{message.address['number']}".lower(),)
+    async def _uploaded(self, place: Place, files: Sequence[Attachment]) -> tuple[str, list[Attachment]]:
+        """Return the Markdown that shows the images among these files, and the files that it leaves out."""
+        images = [file for file in files if markdown.image_type(file.content)]
+        try:
+            return await self.show(place, images), [file for file in files if file not in images]
+        except ChannelError as error:
+            if not error.permanent:
+                raise
+            log.warning("%s: an image was refused: %s", self._hub.source, error)
+            return "", list(files)
+
+    async def show(self, place: Place, images: Sequence[Attachment]) -> str:
+        """Upload images, and return the Markdown that shows them. No other image is shown: it would be fetched."""
+        with self.answers():
+            named = [Attachment(markdown.image_name(image), image.content) for image in images]
+            return "\n\n".join([f"![{image.name}]({await self.tracker.upload(place, image)})" for image in named])
+
+    def _safe_text(self, address: Address, text: str, files: Sequence[Attachment] = ()) -> str:
+        name = address["repository"]
+        own = () if address["pull"] else (f"{name}#{address['number']}".lower(),)
         text = markdown.outside_code(text, lambda prose: closing_keywords.inert(prose, name, own))
         if self.quick_actions and self._me:
             text = markdown.respelled(text, self._me.login)
-        return markdown.with_files(text, message.files)
+        return markdown.with_files(text, files)
 
-    async def _parts(self, text: str) -> list[str]:
-        return await asyncio.to_thread(markdown.parts, text, self.max_comment_bytes, quick_actions=self.quick_actions)
+    async def _parts(self, text: str, room: int = 0) -> list[str]:
+        limit = self.max_comment_bytes - (room and room + 2)
+        return await asyncio.to_thread(markdown.parts, text, limit, quick_actions=self.quick_actions)
 
-    async def open_pull_request(self, repository: str, branch: str, base: str, title: str, body: str) -> Opened:
-        public = (await self.remote(repository)).public
-        first, *rest = await self._parts(body) or [""]
+    async def inert(self, text: str) -> str:
+        """Return a description as it can be posted, in one piece. Its closing keywords are left as they are."""
+        first, *rest = await self._parts(text) or [""]
         if rest:
-            raise ChannelError(f"the description is over {self.max_comment_bytes:,} bytes; shorten it", permanent=True)
-        with self._answers():
-            number, url = await self._open(repository, branch, base, markdown.inert_title(title), first)
-        place = Place(repository=repository, public=public, number=number, pull=True)
-        return Opened(number, url, place.thread(self._hub.source), place.address)
+            raise ChannelError(f"the text is over {self.max_comment_bytes:,} bytes; shorten it", permanent=True)
+        return first
+
+    async def inert_comment(self, place: Place, text: str) -> str:
+        return await self.inert(await asyncio.to_thread(self._safe_text, place.address, text))
+
+    async def comment(self, place: Place, text: str) -> None:
+        await self._comment(place.address, text)
+
+    async def open_pull_request(
+        self, repository: str, branch: str, base: str, title: str, body: str, *, draft: bool = False
+    ) -> Opened:
+        """Open a pull request, or return the branch's open one, since this call is repeated after a crash."""
+        where, title, body = await self.where(repository), markdown.inert_title(title), await self.inert(body)
+        with self.answers():
+            item = await self.tracker.open_pull(where, branch, base, title, body, draft=draft)
+        assert item.place.number
+        return Opened(item.place.number, item.url, item.place.thread(self._hub.source), item.place.address)
 
     async def check(self) -> str:
-        with self._answers():
+        with self.answers():
             me = await self._identify()
         for repository in self._settings.repositories:
             remote = await self.remote(repository)

@@ -25,6 +25,7 @@ Json = dict[str, Any]
 digest = partial(json_digest, length=20)
 
 BY_OTHER = "edited_by_other"
+FACTS = ("ci", "closed", "conflict")  # kinds that are nobody's words, whoever caused them
 
 _OUTCOMES = {"failure": "failed", "success": "passed", "cancelled": "was cancelled", "skipped": "was skipped"}
 
@@ -136,6 +137,12 @@ def ending(place: Place, author: Account, *, merged: bool, version: str) -> Even
     return Event(place=place, key=key, kind="closed", status=status, author=author, text=text)
 
 
+def conflict(place: Place, head: str, base: str) -> Event:
+    """Return the event of a pull request that can't be merged. There is one for each head, however the base moves."""
+    text = f"This pull request conflicts with {base}. Run `git fetch && git merge origin/{base}`, resolve it, and push."
+    return Event(place=place, key=f"pull/{place.number}/conflict/{head}", kind="conflict", text=text)
+
+
 @contextmanager
 def reading(service: str) -> Iterator[None]:
     """Turn any error from a payload of the wrong shape into `UnreadableError`."""
@@ -158,7 +165,7 @@ def trigger(source: str, event: Event, me: Account | None, role: SenderRole, sen
     place, run = event.place, event.run
     text, addressed = _words(event, me)
     kind, drop = event.kind, event.drop
-    if kind in ("ci", "closed"):  # facts, whoever caused them
+    if kind in FACTS:
         role, addressed = "bot", False
     elif me and me.same(event.author):
         kind, addressed = "echo", False

@@ -16,7 +16,17 @@ from cachetools import LRUCache, TTLCache
 from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge, UnreadableError
 from nightdesk.router.channels.forge import known_threads
 from nightdesk.router.channels.forge.client import tolerating
-from nightdesk.router.channels.forge.events import BY_OTHER, Account, Event, Json, Place, digest, reading, trigger
+from nightdesk.router.channels.forge.events import (
+    BY_OTHER,
+    FACTS,
+    Account,
+    Event,
+    Json,
+    Place,
+    digest,
+    reading,
+    trigger,
+)
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.edits import DELETED
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Incoming
@@ -120,6 +130,10 @@ class ListeningForge(Forge):
     @abstractmethod
     def _reconcile(self, repository: str, number: int, window: Window) -> AsyncIterator[Event]: ...
 
+    @abstractmethod
+    def _conflict(self, repository: str, number: int) -> AsyncIterator[Event]:
+        """Yield an event if the pull request conflicts with its base, of which no forge sends word."""
+
     def space_of(self, repository: str) -> str:
         return self._settings.repositories[repository].space
 
@@ -140,7 +154,7 @@ class ListeningForge(Forge):
 
     async def _judge_hook(self, event: Event) -> list[tuple[Event, Incoming]]:
         event = await self._named(event)
-        with self._answers():
+        with self.answers():
             meant = await self._meant(event) if event.drop in (None, BY_OTHER) else [event]
         return [(each, await self._judge(each)) for each in meant]
 
@@ -169,7 +183,7 @@ class ListeningForge(Forge):
     async def _learn_names(self) -> None:
         aliases: dict[str | int, str] = {}
         for name in self._settings.repositories:
-            with tolerating(403, 404), self._answers():
+            with tolerating(403, 404), self.answers():
                 place = await self._locate(name)
                 aliases |= {place.repository.lower(): name, place.id or name: name}
         self._aliases, self._aliases_due = aliases, time.monotonic() + _NAMES_SECONDS
@@ -181,7 +195,7 @@ class ListeningForge(Forge):
 
     async def _judge(self, event: Event) -> Incoming:
         """Return the event's trigger, asking the forge for its sender's role and its audience."""
-        with self._answers():
+        with self.answers():
             if event.drop == "unknown_repository":
                 return self._unjudged(event)
             if event.drop not in (None, BY_OTHER):
@@ -208,7 +222,7 @@ class ListeningForge(Forge):
 
         A text is a member's only if members wrote all of it. A member's edit is then credited to the editor.
         """
-        if event.kind in ("ci", "closed"):
+        if event.kind in FACTS:
             return event, "bot"
         name, author = event.place.repository, event.author
         role = await self._role(name, author)
@@ -254,7 +268,7 @@ class ListeningForge(Forge):
         known = await self._hub.read(known_threads.said, event.place)
         try:
             async with asyncio.timeout(_HISTORY_SECONDS):
-                with self._answers():
+                with self.answers():
                     opening, *comments = await self._conversation(event.place)
                     found = await self._deletions(
                         event.place, known.keys() - {each.ref for each in (opening, *comments)}
@@ -293,7 +307,7 @@ class ListeningForge(Forge):
     async def _recheck(self, place: Place) -> None:
         self._checked[place] = time.monotonic()
         known = await self._hub.read(known_threads.said, place)  # first, so that nothing newer seems to be missing
-        with self._answers():
+        with self.answers():
             present: set[str | None] = set()
             with tolerating(404, 410):
                 present = {each.ref for each in await self._conversation(place)} if known else set()
@@ -336,6 +350,7 @@ class ListeningForge(Forge):
             for pull in followed:
                 if pull.repository == name:
                     await attempt(self._take, self._reconcile(name, pull.number, window))
+                    await attempt(self._take, self._conflict(name, pull.number))
             # It moves in steps, so that most rounds repeat their requests, which GitHub then doesn't count.
             since = max(cursor["since"], (now // _OVERLAP - 1) * _OVERLAP)
             if (self.takes_hooks or await attempt(self._take, self._poll(name, window))) and since > cursor["since"]:
@@ -347,7 +362,7 @@ class ListeningForge(Forge):
         return errors
 
     async def _learn_own_account(self) -> None:
-        with self._answers():
+        with self.answers():
             self._me = self._me or await self._identify()
 
     async def _finish(self, key: str, kept: Json) -> None:
@@ -362,7 +377,7 @@ class ListeningForge(Forge):
         await self._accept(judged, {key: None})
 
     async def _take(self, events: AsyncIterator[Event]) -> None:
-        with self._answers():
+        with self.answers():
             async for event in events:
                 told = event.kind == "edit" and self.takes_hooks  # by a webhook, which also knows who edited
                 # Much else changes an issue's time, so an edit is known by its words.
@@ -375,7 +390,7 @@ class ListeningForge(Forge):
 
     @classmethod
     @contextmanager
-    def _answers(cls) -> Iterator[None]:
+    def answers(cls) -> Iterator[None]:
         """Turn an answer of the wrong shape, such as a proxy's page, into a `ChannelError`."""
         try:
             with reading(cls.service):

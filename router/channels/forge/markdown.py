@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
+from pathlib import PurePosixPath
 
 from markdown_it import MarkdownIt
 
@@ -25,6 +26,7 @@ _LIVE_UNLESS_CODE = re.compile(rf"(?<!`)(`+)(?!`).{{1,500}}?(?<!`)\1(?!`)|{_URL}
 _OWN_SYNTAX = re.compile(r"(?m)^ *>>>+ *$|^ *\[\^.*\]:")  # GitLab's quotes and both forges' footnotes
 _DIAGRAM = re.compile(r"(?i)(?=mermaid|(?:c4)?plantuml)")
 _FETCHES = re.compile(r"(?i)//|https?:\S*/|<im|![a-z]|@\{")  # in a diagram
+_PICTURE = re.compile(rb"(?s)(?P<png>\x89PNG\r\n)|(?P<jpg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF.{4}WEBP)")
 _QUICK_ACTION = re.compile(r"/\w+(\s|$)")
 _COMMAND = re.compile(rf"(?<![\w/.`-])(`?)/({WITH_ID})\b\1")
 
@@ -128,6 +130,17 @@ def parts(markdown: str, limit: int, *, quick_actions: bool) -> list[str]:
         return len(part.encode()) + len(BREAK.encode()) * sum(map(part.count, "@&/!<")) <= limit
 
     return [inert(part, quick_actions=quick_actions) for part in split(markdown, fits)]
+
+
+def image_type(content: bytes) -> str | None:
+    """Return the usual ending of an image that a forge can show, or None. SVG is left out, as it can hold scripts."""
+    found = _PICTURE.match(content)
+    return found and found.lastgroup
+
+
+def image_name(image: Attachment) -> str:
+    stem = re.sub(r"[^A-Za-z0-9_]+", "-", PurePosixPath(image.name).stem).strip("-")[:60]
+    return f"{stem or 'image'}.{image_type(image.content)}"
 
 
 def with_files(markdown: str, files: Sequence[Attachment]) -> str:

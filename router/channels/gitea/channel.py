@@ -7,14 +7,18 @@ from collections.abc import AsyncIterator, Mapping
 from datetime import datetime, timedelta
 from urllib.parse import parse_qs, quote
 
-from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnreadableError, UnverifiedError
+from cachetools import LRUCache
+
+from nightdesk.router.channels.base import Address, Hook, Remote, UnreadableError, UnverifiedError
 from nightdesk.router.channels.forge import ci_logs
 from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import Account, Event, Json, Place, assignment, load, offline, reading
 from nightdesk.router.channels.forge.listening import Window
+from nightdesk.router.channels.forge.tracker import Item
 from nightdesk.router.channels.gitea import parsing, people
 from nightdesk.router.channels.gitea.api import PAGE, Api
+from nightdesk.router.channels.gitea.tracker import GiteaTracker
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import UserError
@@ -51,10 +55,13 @@ def _unwrapped(body: bytes) -> bytes:
 class Gitea(HostedForge):
     service = "Gitea"
     max_comment_bytes = 65_535  # what every database under it can hold
+    tracker: GiteaTracker
 
     def __init__(self, hub: Hub, url: str, token: str) -> None:
         super().__init__(hub, hub.settings.gitea)
         self._api, self._token = Api(hub.http, url, token), token
+        self.tracker = GiteaTracker(self._api)
+        self._merges = LRUCache[tuple[str, str], bool](1000)  # whether a head conflicts with a base
 
     def screen(self, headers: Mapping[str, str]) -> None:
         if not re.fullmatch("[0-9a-f]{64}", headers.get(_SIGNATURE, "")):
@@ -201,53 +208,33 @@ class Gitea(HostedForge):
 
     async def _comment(self, address: Address, text: str) -> str:
         name, number = address["repository"], address["number"]
-        if root := address.get("reply_to"):
-            with tolerating(404):  # if its review thread was deleted, the answer goes below the others
-                return f"comment/{(await self._reply(name, number, *root.split('/'), text=text))['id']}"
-        return f"comment/{(await self._api.create(name, f'/issues/{number}/comments', body=text))['id']}"
+        root = address.get("reply_to")
+        made = root and await self.tracker.reply(name, number, *root.split("/"), text=text)
+        # If its review thread was deleted, the answer goes below the others.
+        made = made or await self._api.create(name, f"/issues/{number}/comments", body=text)
+        return f"comment/{made['id']}"
 
-    async def _reply(self, name: str, number: int, review: str, root: str, *, text: str) -> Json:
-        """Answer an inline comment, in the best way that the server has."""
-        comments = f"/pulls/{number}/reviews/{review}/comments"
-        with tolerating(404, 405):  # Gitea 1.27
-            return dict(await self._api.create(name, f"/pulls/{number}/comments/{root}/replies", body=text))
-        asked = next((each for each in await self._api.get(name, comments) if str(each["id"]) == root), None)
-        if asked is None:
-            return dict(await self._api.create(name, f"/issues/{number}/comments", body=text))
-        path, new, old = parsing.line_of(asked)
-        answer = {"path": path, "new_position": new, "old_position": old, "body": text}
-        with tolerating(404, 405):  # Forgejo
-            return dict(await self._api.create(name, comments, **answer))
-        made = await self._api.create(name, f"/pulls/{number}/reviews", event="COMMENT", body="", comments=[answer])
-        return dict((await self._api.get(name, f"/pulls/{number}/reviews/{made['id']}/comments"))[0])
+    async def _conflicts(self, item: Item) -> bool:
+        """Ask git, since the server says the same of a draft, and of whatever it has yet to check."""
+        key = item.head, item.data["base"]["sha"]
+        if item.conflicts and key not in self._merges:
+            async with self.scratch(await self.remote(item.place.repository), item.place.number) as repository:
+                found = await repository.conflict(*key)
+            self._merges[key] = not item.draft if found is None else found
+        return item.conflicts and self._merges[key]
 
     async def remote(self, repository: str) -> Remote:
-        with self._answers():
+        with self.answers():
             data = await self._api.get(repository)
             login = base64.b64encode(f"{self._token}:x-oauth-basic".encode()).decode()
             world = not data["private"] and data["owner"].get("visibility") == "public"
             return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], not data["private"], world)
 
-    async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
-        known = await self._api.all(repository, "/pulls", state="open")
-        pull = next((pull for pull in known if parsing.branch_of(pull) == branch), None)
-        pull = pull or await self._api.create(repository, "/pulls", head=branch, base=base, title=title, body=body)
-        return pull["number"], pull["html_url"]
-
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
-        with self._answers():
-            path = f"/actions/runs/{await self._run_id(repository, run)}/jobs"
+        with self.answers():
+            path = f"/actions/runs/{await self.tracker.run_id(repository, run)}/jobs"
             return await ci_logs.Logs(
                 [each for each in (await self._api.get(repository, path))["jobs"] if each["conclusion"] == "failure"],
                 lambda each: self._api.download(repository, f"/actions/jobs/{each['id']}/logs"),
                 ci_logs.of_actions,
             ).read(job, line)
-
-    async def _run_id(self, repository: str, run: str) -> int:
-        """Return the id of the run with this number in its link. The two differ before Gitea 1.26."""
-        with tolerating(403, 404):
-            for each in (await self._api.get(repository, "/actions/runs", limit=PAGE))["workflow_runs"] or ():
-                if each["html_url"].endswith(f"/actions/runs/{run}"):
-                    return int(each["id"])
-            raise ChannelError("there is no such recent run. Name it as after `run:` in a CI trigger", permanent=True)
-        raise ChannelError("this server keeps its runs from our token, so run the check yourself", permanent=True)

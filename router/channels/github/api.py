@@ -91,8 +91,22 @@ class Api(abc.GitHubAPI):
             if len(items) < _PAGE:
                 return
 
-    async def create(self, repository: str, path: str, **data: object) -> Any:
+    async def create(self, repository: str, path: str, /, **data: object) -> Any:
         return await self.post(f"/repos/{repository}{path}", data=data, oauth_token=await self.token(repository))
+
+    async def change(self, repository: str, path: str, /, **data: object) -> None:
+        await self.patch(f"/repos/{repository}{path}", data=data, oauth_token=await self.token(repository))
+
+    async def search_issues(self, repository: str, **query: object) -> list[Json]:
+        found = await self.getitem(f"/search/issues?{urlencode(query)}", oauth_token=await self.token(repository))
+        return list(found["items"])
+
+    async def mutate(self, repository: str, mutation: str, **variables: object) -> None:
+        url = self.base_url.rstrip("/").removesuffix("/v3") + "/graphql"
+        headers = {"authorization": f"bearer {await self.token(repository)}", "user-agent": self.requester}
+        response = await self._client.send("POST", url, headers, json={"query": mutation, "variables": variables})
+        if errors := response.json().get("errors"):
+            raise RefusedError("GitHub", 422, "POST /graphql", errors[0]["message"])
 
     async def download(self, repository: str, path: str) -> bytes:
         url = f"{self.base_url.rstrip('/')}/repos/{repository}{path}"

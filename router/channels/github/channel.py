@@ -15,6 +15,7 @@ from nightdesk.router.channels.forge.events import Account, Event, Json, Place, 
 from nightdesk.router.channels.forge.listening import Window
 from nightdesk.router.channels.github import parsing
 from nightdesk.router.channels.github.api import Api
+from nightdesk.router.channels.github.tracker import GitHubTracker
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import UserError
@@ -53,6 +54,7 @@ class GitHub(HostedForge):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub, hub.settings.github)
         self._api = Api(hub.http, hub.settings.github)
+        self.tracker = GitHubTracker(self._api)
 
     def screen(self, headers: Mapping[str, str]) -> None:
         if not re.fullmatch("sha256=[0-9a-f]{64}", headers.get(_SIGNATURE, "")):
@@ -100,7 +102,7 @@ class GitHub(HostedForge):
             return event
         # GitHub names no pull request for a fork's run, nor for a status.
         for pull in await self._api.get(name, "/pulls", state="open", sort="updated", direction="desc", per_page=100):
-            branch = _branch(pull)
+            branch = parsing.branch_of(pull)
             if pull["head"]["sha"] == event.run.commit and event.run.branch in (None, branch):
                 return event.but(place=parsing.thread(event.place, pull), run=event.run.but(branch=branch))
         return event
@@ -168,7 +170,7 @@ class GitHub(HostedForge):
         for run in reversed((await self._ci(repository, "/actions/runs", head_sha=head)).get("workflow_runs", ())):
             if window.has(run["updated_at"]):
                 yield parsing.workflow_run(place.but(number=None, pull=False), run)
-        async for event in self._other_ci(place, head, _branch(pull), window):
+        async for event in self._other_ci(place, head, parsing.branch_of(pull), window):
             yield event
 
     async def _other_ci(self, place: Place, ref: str, branch: str | None, window: Window) -> AsyncIterator[Event]:
@@ -196,24 +198,17 @@ class GitHub(HostedForge):
         return f"comment/{(await self._api.create(name, f'/issues/{number}/comments', body=text))['id']}"
 
     async def remote(self, repository: str) -> Remote:
-        with self._answers():
+        with self.answers():
             data = await self._api.get(repository)
             login = base64.b64encode(f"x-access-token:{await self._api.token(repository)}".encode()).decode()
             public = parsing.repository(repository, data).public
             world = not data["private"] and data.get("visibility") != "internal"
             return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], public, world)
 
-    async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
-        owner = (await self._locate(repository)).repository.partition("/")[0]
-        known = await self._api.get(repository, "/pulls", state="open", head=f"{owner}:{branch}")
-        pull = next((pull for pull in known if _branch(pull) == branch), None)
-        pull = pull or await self._api.create(repository, "/pulls", head=branch, base=base, title=title, body=body)
-        return pull["number"], pull["html_url"]
-
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
         if not (found := re.fullmatch(r"(check-)?([0-9]{1,20})", run)):
             raise ChannelError("a run is named as after `run:` in a CI trigger, such as 123", permanent=True)
-        with self._answers():
+        with self.answers():
             if found[1]:  # another CI keeps its log to itself, but may have left a report
                 output = (await self._api.get(repository, f"/check-runs/{found[2]}"))["output"]
                 report = "\n\n".join(filter(None, map(output.get, ("title", "summary", "text"))))
@@ -224,9 +219,3 @@ class GitHub(HostedForge):
                 lambda each: self._api.download(repository, f"/actions/jobs/{each['id']}/logs"),
                 ci_logs.of_actions,
             ).read(job, line)
-
-
-def _branch(pull: Json) -> str | None:
-    """Return the pull request's branch, or None for a fork's, whose name anybody can choose."""
-    ours = (pull["head"]["repo"] or {}).get("id") == pull["base"]["repo"]["id"]
-    return pull["head"]["ref"] if ours else None

@@ -35,6 +35,12 @@ def thread(where: Place, issue: Json) -> Place:
     return where.but(number=issue["number"], pull="pull_request" in issue or "head" in issue)
 
 
+def branch_of(pull: Json) -> str | None:
+    """Return the pull request's branch, or None for a fork's, whose name anybody can choose."""
+    ours = (pull["head"]["repo"] or {}).get("id") == pull["base"]["repo"]["id"]
+    return pull["head"]["ref"] if ours else None
+
+
 def webhook(name: str, payload: Json) -> Event:
     data, action, sender = payload.get("repository"), payload.get("action"), account(payload.get("sender"))
     place = repository(data["full_name"], data) if data else Place(repository="github", public=False)

@@ -10,6 +10,10 @@ from nightdesk.router.channels.forge.client import Client, RefusedError, rate_li
 from nightdesk.router.channels.forge.events import Json
 
 
+def path_of(number: int | None, *, pull: bool) -> str:
+    return f"/{'merge_requests' if pull else 'issues'}/{number}"
+
+
 class Api:
     """GitLab's REST API. Each `path` argument is relative to the project's own URL."""
 
@@ -23,8 +27,13 @@ class Api:
     async def user(self) -> Any:
         return (await self._client.send("GET", f"{self._url}/user", self._headers)).json()
 
-    async def get(self, project: str, path: str = "") -> Any:
-        return (await self._client.send("GET", self._at(project, path), self._headers)).json()
+    async def users(self, username: str) -> list[Json]:
+        url = f"{self._url}/users?{urlencode({'username': username})}"
+        return list((await self._client.send("GET", url, self._headers)).json())
+
+    async def get(self, project: str, path: str = "", **query: object) -> Any:
+        url = self._at(project, path) + (f"?{urlencode(query)}" if query else "")
+        return (await self._client.send("GET", url, self._headers)).json()
 
     async def all(self, project: str, path: str, **query: object) -> list[Json]:
         return await self._pages(self._at(project, path), query)
@@ -43,11 +52,17 @@ class Api:
                 break
         return items
 
-    async def create(self, project: str, path: str, **data: object) -> Any:
+    async def create(self, project: str, path: str, /, **data: object) -> Any:
+        return await self.write("POST", project, path, json=data)
+
+    async def change(self, project: str, path: str, /, **data: object) -> Any:
+        return await self.write("PUT", project, path, json=data)
+
+    async def write(self, method: str, project: str, path: str, **body: Any) -> Any:
         with tolerating(405):
-            return (await self._client.send("POST", self._at(project, path), self._headers, json=data)).json()
+            return (await self._client.send(method, self._at(project, path), self._headers, **body)).json()
         moved = self._at((await self.get(project))["id"], path)  # only a GET is redirected from a project's old path
-        return (await self._client.send("POST", moved, self._headers, json=data)).json()
+        return (await self._client.send(method, moved, self._headers, **body)).json()
 
     async def download(self, project: str, path: str) -> bytes:
         return await self._client.download(self._at(project, path), self._headers)

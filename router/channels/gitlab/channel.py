@@ -15,7 +15,8 @@ from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import Account, Event, Json, Place
 from nightdesk.router.channels.forge.listening import Window
 from nightdesk.router.channels.gitlab import parsing
-from nightdesk.router.channels.gitlab.api import Api
+from nightdesk.router.channels.gitlab.api import Api, path_of
+from nightdesk.router.channels.gitlab.tracker import GitLabTracker
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import UserError
@@ -43,10 +44,6 @@ def _events(body: bytes) -> list[Event]:
         return parsing.webhook(events.load(body))
 
 
-def _path(number: int | None, *, pull: bool) -> str:
-    return f"/{'merge_requests' if pull else 'issues'}/{number}"
-
-
 def _mailed_now(opening: Event, notes: Notes) -> bool:
     return bool((notes[-1][1] if notes else opening).place.mailed)
 
@@ -59,6 +56,7 @@ class GitLab(HostedForge):
     def __init__(self, hub: Hub, token: str) -> None:
         super().__init__(hub, hub.settings.gitlab)
         self._api, self._token = Api(hub.http, hub.settings.gitlab.url, token), token
+        self.tracker = GitLabTracker(self._api)
         self._secret = secret.get_secret_value() if (secret := self._settings.webhook_secret) else ""
         try:
             self._signer = Webhook(self._secret) if self._secret.startswith("whsec_") else None
@@ -128,13 +126,15 @@ class GitLab(HostedForge):
     async def _fetch(self, place: Place) -> tuple[Event | None, Notes]:
         """Return an issue's or merge request's description and notes, or (None, []) if it was deleted."""
         with tolerating(404):
-            return await self._read(place, await self._api.get(place.repository, _path(place.number, pull=place.pull)))
+            return await self._read(
+                place, await self._api.get(place.repository, path_of(place.number, pull=place.pull))
+            )
         return None, []
 
     async def _ask_for(self, place: Place, ref: str) -> None:
         kind, _, number = ref.partition("/")
         note = f"/notes/{number}" if kind == "note" else ""
-        await self._api.get(place.repository, _path(place.number, pull=place.pull) + note)
+        await self._api.get(place.repository, path_of(place.number, pull=place.pull) + note)
 
     async def _complete(self, event: Event) -> Event:
         assert event.run
@@ -149,7 +149,7 @@ class GitLab(HostedForge):
                 return event.but(key=f"job/{run.job}", drop="retried")
             event = event.but(key=f"{event.key}/{failed[0] if failed else 0}")
         if event.place.number:
-            return parsing.on_pull(event, await self._api.get(name, _path(event.place.number, pull=True)))
+            return parsing.on_pull(event, await self._api.get(name, path_of(event.place.number, pull=True)))
         for pull in await self._api.all(name, "/merge_requests", state="opened", source_branch=run.branch):
             if parsing.branch_of(pull):
                 return parsing.on_pull(event, pull)
@@ -163,7 +163,7 @@ class GitLab(HostedForge):
 
     async def _read(self, place: Place, data: Json) -> tuple[Event, Notes]:
         """Return an issue's or merge request's description and notes, each placed by who could read it then."""
-        discussions = await self._api.all(place.repository, f"{_path(place.number, pull=place.pull)}/discussions")
+        discussions = await self._api.all(place.repository, f"{path_of(place.number, pull=place.pull)}/discussions")
         found = sorted(((note, each["id"]) for each in discussions for note in each["notes"]), key=lambda n: n[0]["id"])
         ticket = not place.pull and parsing.is_ticket(data)
         opening = parsing.opening(place.but(mailed=ticket), data, parsing.account(data["author"]))
@@ -177,7 +177,7 @@ class GitLab(HostedForge):
         return opening.but(editors=parsing.editors([note for note, _ in found])), notes
 
     async def _conversation(self, place: Place) -> list[Event]:
-        data = await self._api.get(place.repository, _path(place.number, pull=place.pull))
+        data = await self._api.get(place.repository, path_of(place.number, pull=place.pull))
         opening, notes = await self._read(place, data)
         return [opening, *(event for note, event in notes if not note["system"])]
 
@@ -223,7 +223,7 @@ class GitLab(HostedForge):
 
     async def _reconcile(self, repository: str, number: int, window: Window) -> AsyncIterator[Event]:
         where = parsing.project(repository, await self._api.get(repository))
-        pull = await self._api.get(repository, _path(number, pull=True))
+        pull = await self._api.get(repository, path_of(number, pull=True))
         place = parsing.thread(where, pull, pull=True)
         _, notes = await self._read(place, pull)
         for event in self._said(place, pull, notes, window, assignments=False):
@@ -236,7 +236,7 @@ class GitLab(HostedForge):
         return parsing.pipeline(where, pipeline).but(version=pipeline["updated_at"])
 
     async def _comment(self, address: Address, text: str) -> str:
-        name, path = address["repository"], _path(address["number"], pull=address["pull"])
+        name, path = address["repository"], path_of(address["number"], pull=address["pull"])
         if (discussion := address.get("reply_to")) and not address.get("internal"):  # a reply can't be marked so
             with tolerating(404):  # if it was deleted, the answer goes below the others
                 reply = await self._api.create(name, f"{path}/discussions/{discussion}/notes", body=text)
@@ -245,24 +245,17 @@ class GitLab(HostedForge):
         return f"note/{made['id']}"
 
     async def remote(self, repository: str) -> Remote:
-        with self._answers():
+        with self.answers():
             data = await self._api.get(repository)
             login = base64.b64encode(f"oauth2:{self._token}".encode()).decode()
             public = parsing.project(repository, data).public
             world = data["visibility"] == "public"
             return Remote(data["http_url_to_repo"], f"Basic {login}", data["default_branch"], public, world)
 
-    async def _open(self, repository: str, branch: str, base: str, title: str, body: str) -> tuple[int, str]:
-        known = await self._api.all(repository, "/merge_requests", state="opened", source_branch=branch)
-        pull = next(filter(parsing.branch_of, known), None) or await self._api.create(
-            repository, "/merge_requests", source_branch=branch, target_branch=base, title=title, description=body
-        )
-        return pull["iid"], pull["web_url"]
-
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
         if not re.fullmatch("[0-9]{1,20}", run):
             raise ChannelError("a run is named as after `run:` in a CI trigger, such as 123", permanent=True)
-        with self._answers():
+        with self.answers():
             return await ci_logs.Logs(
                 await self._failed_jobs(repository, run),
                 lambda each: self._api.download(repository, f"/jobs/{each['id']}/trace"),

@@ -1,6 +1,6 @@
 """Approvals, each of one exact action by a named person. Granting one and acting on it are one transaction."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from sqlalchemy import select
@@ -24,7 +24,7 @@ STANDING = ("host", "tool")  # the kinds that can be approved for a space from t
 _PENDING = Approval.state == "pending"
 _CHAT_CHARS = 8000  # of a request's text. The whole of a longer one is attached
 _STORED_CHARS = 200_000  # of that text, in lists of approvals
-_SHOWN_BYTES = 100_000  # of a draft's file. A forge posts none that is larger
+_SHOWN_BYTES = 100_000  # of a draft's file. Any that is larger is only attached
 _CUT = "This is only the start: {:,} of {:,} characters. Read all of it first, in {} (GET /v1/files/{})."
 
 Verdict = Literal["approved", "denied", "expired", "cancelled"]
@@ -73,7 +73,8 @@ def ask_to_send(tx: Tx, draft: Message) -> None:
     files = f", with {len(draft.files)} attached" if draft.files else ""
     summary = f"send this to an outsider, in {headline(draft.thread.name)!r}{files}"
     with tx.everywhere():
-        ask(tx, Approval(kind="draft", summary=summary, text=_whole(tx, draft), message_id=draft.id), messages.home(tx))
+        approval = Approval(kind="draft", summary=summary, text=_whole(tx, draft), message_id=draft.id)
+        ask(tx, approval, messages.home(tx), attached=_unreadable(tx, draft))
 
 
 def hold(tx: Tx, message: Message, readers: str) -> None:
@@ -91,7 +92,7 @@ def hold(tx: Tx, message: Message, readers: str) -> None:
         files = f", with {len(message.files)} attached" if message.files else ""
         summary = f"post this in {headline(message.thread.name)!r}{files}, though {readers}"
         approval = Approval(kind="draft", summary=summary, text=_whole(tx, message), message_id=message.id)
-        ask(tx, approval, home, ANY_MEMBER if public else _asker(tx, message))
+        ask(tx, approval, home, ANY_MEMBER if public else _asker(tx, message), attached=_unreadable(tx, message))
 
 
 def _whole(tx: Tx, message: Message) -> str:
@@ -101,6 +102,12 @@ def _whole(tx: Tx, message: Message) -> str:
         shown = file.content.decode(errors="backslashreplace") if file.size <= _SHOWN_BYTES else "It is not shown here."
         parts.append(f"Attached: {file.name} ({file.size:,} bytes, GET /v1/files/{file.ref})\n{shown}")
     return "\n\n".join(parts)
+
+
+def _unreadable(tx: Tx, message: Message) -> list[int]:
+    """Return the message's files that can't be judged as text, such as images."""
+    files = (tx.get_one(File, number) for number in message.files)
+    return [file.id for file in files if file.size > _SHOWN_BYTES or b"\0" in file.content]
 
 
 def _asker(tx: Tx, message: Message) -> str:
@@ -115,21 +122,32 @@ def _asker(tx: Tx, message: Message) -> str:
     return ANY_MEMBER
 
 
-def ask_to_open(tx: Tx, pull: Pull, changes: str, readers: str, *, public: bool) -> Approval:
-    """Ask to open a pull request or push to one. It is never asked of an outsider, or where one would read it."""
-    session = pull.session
-    if pull.number:
-        summary, text = f"push these commits to {pull.url}, though {readers}", changes
-    else:
-        summary = f"open this pull request in {pull.repository}, though {readers}"
-        text = f"{pull.title}\n\n{pull.body}\n\nFrom {pull.branch} into {pull.base}:\n\n{changes}"
+def ask_to_open(tx: Tx, pull: Pull, summary: str, text: str, *, public: bool) -> Approval:
+    """Ask to open a pull request, push to one or change it."""
     pull.state = "open" if pull.state == "open" else "asked"
     approval = Approval(kind="pull", summary=summary, text=text, pull_id=pull.id)
     approval.proposal = {"bundle": pull.bundle_id, "public": public}
+    return _ask_to_publish(tx, approval, pull.session, pull.wishes.get("images", ()))
+
+
+def ask_to_post(tx: Tx, job: Job, summary: str, text: str, images: Sequence[int]) -> Approval:
+    """Ask to post on a forge. The job's words never change. Its session is told at once, so as not to wait idly."""
+    session = job.session
+    if session.awaited_job_id == job.id:
+        session.await_until = tx.now
+        owners.wake(tx, owners.SESSION.of(tx, session))
+    return _ask_to_publish(tx, Approval(kind="post", summary=summary, text=text, job_id=job.id), session, images)
+
+
+def _ask_to_publish(tx: Tx, approval: Approval, session: Session, images: Sequence[int]) -> Approval:
+    """This is never asked of an outsider, or where one would read it."""
     with tx.everywhere():
+        files = (tx.get_one(File, number) for number in images)
+        approval.text += "".join(f"\n\nImage: {file.name} (GET /v1/files/{file.ref})" for file in files)
         if spaces.is_public(session.space):
-            return ask(tx, approval, messages.home(tx), ANY_MEMBER, session)
-        return ask(tx, approval, session.audience[0], ANY_MEMBER if session.speculative else session.requester, session)
+            return ask(tx, approval, messages.home(tx), ANY_MEMBER, session, images)
+        approver = ANY_MEMBER if session.speculative else session.requester
+        return ask(tx, approval, session.audience[0], approver, session, images)
 
 
 def ask_to_merge(tx: Tx, session: Session, text: str, proposal: dict[str, object]) -> Approval:
@@ -181,7 +199,7 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
         if session and session.machine_id:
             tx.topics.add(jobs.machine_topic(session.machine_id))
         return
-    if approval.kind == "tool":
+    if approval.kind in ("tool", "post"):
         _decide_call(tx, approval)
         return
     if approval.kind == "host":
@@ -209,7 +227,7 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
 
 
 def _decide_call(tx: Tx, approval: Approval) -> None:
-    """Wake the MCP call, which reads the decision. `always` also approves other waiting calls to the same tool."""
+    """Wake the service job, which reads the decision. `always` also approves other waiting calls to the same tool."""
     owners.wake(tx, owners.of_service_job(tx, tx.get_one(Job, approval.job_id)))
     for other in tx.rows(Approval, kind="tool", state="pending", space=approval.space) if approval.always else []:
         if other.proposal == approval.proposal and not other.suspended:
@@ -242,7 +260,12 @@ def expire(tx: Tx) -> None:
 
 
 def ask(
-    tx: Tx, approval: Approval, here: Thread, approver: str = ANY_MEMBER, session: Session | None = None
+    tx: Tx,
+    approval: Approval,
+    here: Thread,
+    approver: str = ANY_MEMBER,
+    session: Session | None = None,
+    attached: Sequence[int] = (),
 ) -> Approval:
     """Store the approval and post its request. Code words the request, and puts it before any of the model's words."""
     approval.space, approval.thread, approval.approver = here.space, here, approver
@@ -256,14 +279,14 @@ def ask(
         yes += f" (once), /approve {ref} always (for this space)"
     request = f"{who}: reply {yes} or /deny {ref}. May I {approval.summary}?"
     message = messages.say(tx, here, f"{request}\n\n{shown}", session=session)
-    message.asks, message.files, message.quotes_outsider = ref, files, here.source == messages.HOME
+    message.asks, message.files, message.quotes_outsider = ref, [*files, *attached], here.source == messages.HOME
     tx.flush()
     return approval
 
 
 def _for_chat(tx: Tx, approval: Approval) -> tuple[str, list[int]]:
     """Return the text that the request shows, and a file with the whole if it is long. A cut is never silent."""
-    whole, describes = visible(approval.text), approval.kind in ("pull", "tool", "draft")
+    whole, describes = visible(approval.text), approval.kind in ("pull", "tool", "draft", "post")
     if describes:  # this text is not itself what gets posted or run, so it is stored as it is shown
         approval.text = whole
     if len(whole) <= _CHAT_CHARS or not describes:

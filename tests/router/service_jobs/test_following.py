@@ -1,13 +1,15 @@
 """A session and its pull request, whose readers are not its own. The real transactions, with no process around them."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import select
 
-from nightdesk.router.channels.base import ChannelError, CredentialsError
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Remote
 from nightdesk.router.intake import handover, pipeline, release
 from nightdesk.router.service_jobs.forge import publish, task
+from nightdesk.router.service_jobs.forge.credit import Credit
 from nightdesk.router.service_jobs.loop import ServiceJobLoop
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.schema import Approval, File, InboxItem, Job, Message, Pull, Session, Thread, Trigger
@@ -81,8 +83,13 @@ def posted(world):
     return [parcel.text for parcel in deliver(world) if parcel.to.source == "github"]
 
 
+def sending(pull, public=False):
+    service_job = SimpleNamespace(job=SimpleNamespace(operation=None))
+    return publish.Sending(service_job, None, Remote("", "", "main", public), pull, set(), None, Credit())
+
+
 def ask_to_open(world):
-    world.write(lambda tx: approvals.ask_to_open(tx, tx.get(Pull, 1), "changes", "it is public", public=True))
+    world.write(lambda tx: approvals.ask_to_open(tx, tx.get(Pull, 1), "open it", "changes", public=True))
 
 
 @pytest.mark.parametrize("command", ["/status", "/stop", "/stop s2", "/cancel r1", "/approve a1"])
@@ -217,7 +224,7 @@ def test_a_request_for_approval_never_shows_commits_that_have_been_replaced(worl
 
     first, second = world.write(propose), world.write(propose)
     for pull, changes in ((first, "harmless"), (second, "everything")):
-        assert world.write(publish._hold, None, pull, False, "it is public", changes, True)
+        assert world.write(publish._hold, None, sending(pull, public=True), "it is public", changes)
     assert [approval.text.split()[-1] for approval in world.rows(Approval)] == ["everything"]
 
 
@@ -289,7 +296,7 @@ def test_a_follower_in_a_private_space_needs_an_approval_for_any_other_pull_requ
     world.write(lambda tx: handover.opened(tx, tx.get(Pull, 1), OPENED, DM.space))
     place = {"source": "github", "repository": "acme/site", "branch": "other", "base": "main"}
     world.write(lambda tx: tx.add(Pull(space=DM.space, session_id=2, **place)))
-    readers = [world.write(publish._wider_readers, None, number, False) for number in (2, 3)]
+    readers = [world.write(publish._wider_readers, None, sending(pull)) for pull in world.rows(Pull, Pull.id > 1)]
     assert readers == [None, "it comes from a private conversation"]
 
 
@@ -300,7 +307,7 @@ def test_a_follower_is_given_the_words_that_were_posted_though_newer_ones_have_b
 
     def open_late(tx):
         tx.get(Pull, 1).title = tx.get(Pull, 1).body = MARKER
-        publish._opened(tx, None, sent, OPENED, "team")
+        publish._sent(tx, None, sent, "", OPENED, "team")
 
     world.write(open_late)
     assert [(pull.title, pull.body) for pull in world.rows(Pull, Pull.space == "team")] == [("Approved", "Approved")]

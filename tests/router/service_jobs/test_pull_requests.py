@@ -115,7 +115,7 @@ def test_an_overheard_bug_is_fixed_in_silence_and_followed_to_its_merge(at):
     assert "I fixed the sign" in said
     assert pull["html_url"] in said
     assert seen["brief"]["repositories"] == [SHOP]
-    assert (seen["before"].split()[0], seen["after"]) == ("failed", "passed\n")
+    assert (seen["before"].split()[0], seen["after"]) == ("failed", "passed")
     session = rests(service)
 
     github.ci_failure(pull["number"], "README.md is missing\nThe end\n")
@@ -227,8 +227,8 @@ def test_mistakes_are_explained_and_a_secret_or_a_colleagues_commit_is_never_pus
         "Commit or discard",
         "holds the secret DEPLOY_KEY",
         "Opened http",
-        "Someone has pushed to your branch",
-        "other people's commits",
+        "nothing is ever force-pushed",
+        "member-1: Change files",
         "Pushed ",
     ]
     assert [words if words in result else result for words, result in zip(expected, told, strict=True)] == expected
@@ -313,7 +313,7 @@ def test_a_pull_request_for_wider_readers_is_approved_once_and_followed_by_a_fre
     branches = github.branches()
     ts = slack.say(f"{MENTION} Add a file, for {marker}", room)
     request = hears("May I open")
-    assert all(part in request["text"] for part in ("The sign was wrong.", f"+{line}", "fixes #99"))
+    assert all(part in request["text"] for part in ("The sign was wrong.", f"+{line}", r"f\u200bixes #99"))
     hears("It waits for your approval.")
     session = last_session(service)["id"]
     slack.say(f"{MENTION} {re.search('/approve a[0-9]+', request['text'])[0]}", room, user=OTHER_MEMBER, thread=ts)
@@ -354,7 +354,7 @@ def test_a_pull_request_for_wider_readers_is_approved_once_and_followed_by_a_fre
     github.ci_failure(number, "It failed again\n")
     hears("I can't get it to pass.")
     assert "four" in github.git("ls-tree", github.pull(number)["head"]["sha"])
-    assert "Merge origin/" in told[1]
+    assert "git merge origin/" in told[1]
     rests(service)
     github.merge(number)
     hears("was merged")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 import httpx
 
@@ -74,6 +74,7 @@ class ForgeServer:
         """`tls` is a file with a key and its certificate."""
         self.repository, self.hook_url = repository, None
         self.name, self.can_push = repository, True  # set `name` to rename or move it
+        self.labels, self.protected, self.reruns, self.uploads = ["bug", "Needs QA"], set(), [], {}
         self.requests, self.faults, self.tokens = [], [], {self.token}
         self.ids, self.lock = itertools.count(1001), threading.RLock()
         self.root = Path(folder)
@@ -81,6 +82,7 @@ class ForgeServer:
         self.bare.mkdir(parents=True)
         self.git("init", "--bare", "--initial-branch=main")
         self.git("config", "http.receivepack", "true")
+        self.git("config", "receive.denyNonFastForwards", "true")
         self.git("config", "uploadpack.allowAnySHA1InWant", "true")
         self.commit("main", files or {"README.md": "A project.\n"})
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -121,6 +123,25 @@ class ForgeServer:
         made = self.git("commit-tree", self.git("write-tree"), *(["-p", parent] if parent else []), "-m", message)
         self.git("update-ref", f"refs/heads/{branch}", made)
         return made
+
+    def conflicts(self, branch, base):
+        merged = self.git("merge-tree", "--write-tree", "--name-only", base, branch, check=False)
+        return "\n" in merged
+
+    def diffs(self, branch, base):
+        """A pull request's hunks, by file."""
+        names = self.git("diff", "--name-only", f"{base}...{branch}").split("\n")
+        whole = {name: self.git("diff", f"{base}...{branch}", "--", name) for name in names if name}
+        return {name: text[text.find("@@") :] for name, text in whole.items()}
+
+    def is_in_diff(self, branch, base, path, line):
+        hunks = re.findall(r"(?m)^@@ \S+ \+(\d+)(?:,(\d+))?", self.diffs(branch, base).get(path, ""))
+        return any(0 <= line - int(start) < int(count or 1) for start, count in hunks)
+
+    def branch(self, request, name):
+        if not self.head(name := unquote(name)):
+            raise RefusalError(404, "Branch not found")
+        return {"name": name, "protected": name in self.protected}
 
     def fail(self, method, pattern, status, message="It failed", headers=None, times=1):
         """The next requests whose path has this pattern are refused. Clear `faults` to end it early."""
@@ -224,7 +245,7 @@ class _Handler(BaseHTTPRequestHandler):
         except ConnectionError:  # the service was stopped in mid-request
             pass
 
-    do_GET = do_POST = _serve  # noqa: N815
+    do_GET = do_POST = do_PATCH = do_PUT = _serve  # noqa: N815
 
     def log_message(self, *_):
         pass

@@ -7,6 +7,7 @@ with GitHubServer(tmp_path / "github", files={"app.py": "..."}) as github:
     github.review_comment(github.pulls()[0]["number"], "Rename this")
 """
 
+import base64
 import hashlib
 import hmac
 import json
@@ -92,6 +93,7 @@ class GitHubServer(ForgeServer):
         with self.lock:
             number = len(self.issues) + 1
             issue = self._written(body, by, at) | {"number": number, "title": title, "state": "open", "closed_at": None}
+            issue |= {"labels": [], "repository_url": self._repo()["url"], "node_id": f"node-{number}"}
             self.issues.append(issue | {"assignees": [], "html_url": f"{self.url}/{self.repository}/issues/{number}"})
         self.send("issues", {"action": "opened", "issue": self.issues[number - 1]}, hook, by)
         return number
@@ -102,6 +104,8 @@ class GitHubServer(ForgeServer):
             self.issues[-1] |= {"pull_request": {}, "html_url": f"{self.url}/{self.repository}/pull/{number}"}
             origin, sha = ({"id": 2}, hashlib.sha1(b"%d" % number).hexdigest()) if fork else (self._repo(), None)
             self._pulls[number] = {"branch": branch, "base": base, "from": origin, "sha": sha, "merged": False}
+            if not fork:
+                self.git("symbolic-ref", f"refs/pull/{number}/head", f"refs/heads/{branch}")
         self.send("pull_request", {"action": "opened", "pull_request": self.pull(number)}, hook, by)
         return number
 
@@ -223,6 +227,8 @@ class GitHubServer(ForgeServer):
     def _repo(self):
         fields = {"id": 1, "full_name": self.name, "private": self.private, "default_branch": "main"}
         fields["visibility"] = "internal" if self.internal else "private" if self.private else "public"
+        fields |= {"owner": {"login": self.name.partition("/")[0]}, "html_url": f"{self.url}/{self.name}"}
+        fields["url"] = f"{self.url}/api/v3/repos/{self.name}"
         return fields | {"clone_url": f"{self.url}/{self.name}.git"}
 
     # The API
@@ -271,7 +277,21 @@ class GitHubServer(ForgeServer):
                 f"{at}/collaborators/(.+)/permission",
                 lambda r, x: {"permission": self.permissions.get(x, "read")},
             ),
-            ("GET", f"{at}/issues", lambda r: page(r, [i for i in self.issues if i["updated_at"] >= r.query["since"]])),
+            ("GET", "/api/v3/users/(.+)", lambda r, x: user(x) | {"html_url": f"https://github.example/{x}"}),
+            ("GET", "/api/v3/search/issues", self._search),
+            ("POST", "/api/graphql", self._mutate),
+            ("GET", f"{at}/branches/(.+)", self.branch),
+            ("GET", f"{at}/labels", lambda r: page(r, [{"name": name} for name in self.labels])),
+            ("GET", f"{at}/git/ref/(.+)", self._ref),
+            ("POST", f"{at}/git/(blobs|trees|commits|refs)", self._post_object),
+            ("GET", f"{at}/issues", self._list_issues),
+            ("POST", f"{at}/issues", self._post_issue),
+            ("PATCH", rf"{at}/(issues|pulls)/(\d+)", self._patch),
+            ("POST", rf"{at}/issues/(\d+)/labels", self._post_labels),
+            ("GET", rf"{at}/pulls/(\d+)/files", self._list_files),
+            ("POST", rf"{at}/pulls/(\d+)/reviews", self._post_review),
+            ("POST", rf"{at}/pulls/(\d+)/requested_reviewers", self._post_reviewers),
+            ("POST", rf"{at}/actions/runs/(\d+)/rerun-failed-jobs", self._rerun),
             ("GET", rf"{at}/issues/(\d+)", lambda r, n: one(self.issues, number=n)),
             ("GET", rf"{at}/issues/(\d+)/comments", lambda r, n: page(r, self._talk[n])),
             ("GET", rf"{at}/issues/comments/(\d+)", lambda r, n: one(chain(*self._talk.values()), id=n)),
@@ -280,7 +300,7 @@ class GitHubServer(ForgeServer):
             ("POST", rf"{at}/issues/(\d+)/comments", self._post_comment),
             ("GET", f"{at}/pulls", self._list_pulls),
             ("POST", f"{at}/pulls", self._post_pull),
-            ("GET", rf"{at}/pulls/(\d+)", lambda r, n: self.pull(n)),
+            ("GET", rf"{at}/pulls/(\d+)", self._get_pull),
             ("GET", rf"{at}/pulls/(\d+)/comments", lambda r, n: page(r, self._inline[n])),
             ("GET", rf"{at}/pulls/(\d+)/reviews", lambda r, n: page(r, self._reviews[n])),
             ("POST", rf"{at}/pulls/(\d+)/comments/(\d+)/replies", self._post_reply),
@@ -346,4 +366,106 @@ class GitHubServer(ForgeServer):
         if any(pull["head"]["ref"] == data["head"] and pull["state"] == "open" for pull in self.pulls()):
             raise RefusalError(422, "A pull request already exists")
         body = self._content(request)
-        return self.pull(self.open_pull(data["head"], data["title"], body, base=data["base"], by=self.me, hook=False))
+        number = self.open_pull(data["head"], data["title"], body, base=data["base"], by=self.me, hook=False)
+        self.issues[number - 1]["draft"] = data.get("draft", False)
+        return self.pull(number)
+
+    def _get_pull(self, request, number):
+        if not (own := self._pulls.get(number)):
+            raise RefusalError(404, "Not Found")
+        known = not own["sha"] and self.head(own["branch"])
+        return self.pull(number) | {"mergeable": not self.conflicts(own["branch"], own["base"]) if known else None}
+
+    def _list_issues(self, request):
+        query = {"state": "open", "since": ""} | request.query
+        found = [issue for issue in self.issues if issue["number"] and issue["updated_at"] >= query["since"]]
+        found = [issue for issue in found if query["state"] in ("all", issue["state"])]
+        return self.page(request, [issue for issue in found if query.get("creator") in (None, issue["user"]["login"])])
+
+    def _search(self, request):
+        """Each `repo:` widens a search, and what is in quotes is only words."""
+        words = re.findall('"([^"]*)"', request.query["q"])
+        terms = set(re.sub('"[^"]*"', "", request.query["q"]).split())
+        if not terms & {"is:issue", "is:pull-request"}:
+            raise RefusalError(422, "Query must include 'is:issue' or 'is:pull-request'")
+        assert {term for term in terms if not term.startswith("is:")} == {f"repo:{self.name}"}
+        found = [each for each in self.issues if each["number"] and ("pull_request" in each) != ("is:issue" in terms)]
+        found = [each for each in found if terms & {"is:open", "is:closed"} <= {f"is:{each['state']}"}]
+        found = [each for each in found if all(w.lower() in f"{each['title']} {each['body']}".lower() for w in words)]
+        return self.page(request, found, "items")
+
+    def _post_issue(self, request):
+        if not 0 < len(request.json["title"]) <= 256:
+            raise RefusalError(422, "Validation Failed")
+        return self.issues[self.open_issue(request.json["title"], self._content(request), by=self.me, hook=False) - 1]
+
+    def _patch(self, request, kind, number):
+        """It passes over `draft`, as over any field that it doesn't know."""
+        self._touch(number).update({name: request.json[name] for name in ("title", "body") if name in request.json})
+        return self.pull(number) if kind == "pulls" else self._touch(number)
+
+    def _mutate(self, request):
+        act = re.search(r"\{ (\w+)\(input: \{pullRequestId: \$id", request.json["query"])[1]
+        draft = {"convertPullRequestToDraft": True, "markPullRequestReadyForReview": False}[act]
+        one(self.issues, node_id=request.json["variables"]["id"])["draft"] = draft
+        return 200, {"data": {act: {"clientMutationId": None}}}, {}
+
+    def _post_labels(self, request, number):
+        """It makes any label that it lacks."""
+        self.labels += [name for name in request.json["labels"] if name not in self.labels]
+        (labels := self._touch(number)["labels"]).extend({"name": name} for name in request.json["labels"])
+        return 200, labels, {}
+
+    def _post_reviewers(self, request, number):
+        if set(request.json["reviewers"]) - set(self.permissions):
+            raise RefusalError(422, "Reviews may only be requested from collaborators.")
+        self._touch(number).setdefault("requested_reviewers", []).extend(map(user, request.json["reviewers"]))
+        return self.pull(number)
+
+    def _list_files(self, request, number):
+        diffs = self.diffs(self._pulls[number]["branch"], self._pulls[number]["base"])
+        return self.page(request, [{"filename": name, "patch": patch} for name, patch in diffs.items()])
+
+    def _post_review(self, request, number):
+        data, own = request.json, self._pulls[number]
+        assert data["event"] == "COMMENT"
+        if not data["body"]:
+            raise RefusalError(422, "Body is required for a comment")
+        if not all(
+            self.is_in_diff(own["branch"], own["base"], each["path"], each["line"]) for each in data["comments"]
+        ):
+            raise RefusalError(422, "Line could not be resolved")
+        self.review(number, "commented", self._content(request), by=self.me, hook=False)
+        for each in data["comments"]:
+            self._inline[number].append(self._written(each["body"], self.me) | {k: each[k] for k in ("path", "line")})
+        return 200, self._reviews[number][-1], {}
+
+    def _rerun(self, request, run):
+        if one(self.runs, id=run)["conclusion"] == "success":
+            raise RefusalError(403, "This workflow run cannot be retried")
+        self.reruns.append(str(run))
+        return {}
+
+    def _ref(self, request, name):
+        if not (commit := self.git("rev-parse", "--verify", "--quiet", f"refs/{name}", check=False)):
+            raise RefusalError(404, "Not Found")
+        return {"object": {"sha": commit}}
+
+    def _post_object(self, request, kind):
+        data = request.json
+        if kind == "blobs":
+            (self.root / "blob").write_bytes(content := base64.b64decode(data["content"]))
+            self.uploads[blob := self.git("hash-object", "-w", self.root / "blob")] = content
+            return {"sha": blob}
+        if kind == "trees":
+            return {
+                "sha": self.git(
+                    "mktree", stdin="".join("{mode} {type} {sha}\t{path}\n".format(**e) for e in data["tree"])
+                )
+            }
+        if kind == "commits":
+            return {"sha": self.git("commit-tree", data["tree"], "-m", data["message"])}
+        if not re.fullmatch("refs/.+/.+", data["ref"]) or self.git("for-each-ref", data["ref"]):
+            raise RefusalError(422, "Reference already exists, or its name is invalid")
+        self.git("update-ref", data["ref"], data["sha"])
+        return {"ref": data["ref"]}

@@ -9,6 +9,7 @@ import time
 import zlib
 from collections import defaultdict
 from datetime import datetime
+from email import message_from_bytes
 from urllib.parse import quote
 
 from tests.support.services.forge_server import ForgeServer, RefusalError, later, now, one, toml
@@ -99,6 +100,9 @@ class GitLabServer(ForgeServer):
         with self.lock:
             place = f"{sign}{(iid := 1 + sum(place[0] == sign for place in self.places))}"
             made = {"iid": iid, "author": user(by), "state": "opened", "created_at": at or now()}
+            made |= {"labels": [], "reviewers": []}
+            if fields.get("source_project_id") == 1:
+                self.git("symbolic-ref", f"refs/merge-requests/{iid}/head", f"refs/heads/{fields['source_branch']}")
             link = f"{self.url}/{self.repository}/-/{'issues' if sign == '#' else 'merge_requests'}/{iid}"
             self.places[place] = fields | made | {"updated_at": at or now(), "web_url": link}
         self._changed(place, "open", hook, by)
@@ -208,6 +212,7 @@ class GitLabServer(ForgeServer):
         ours = data["source_project_id"] == 1
         refs = (f"refs/merge-requests/{data['iid']}/head", ours and data["source_branch"])
         head = next((each for each in reversed(self.pipelines) if each["ref"] in refs), None)
+        data = data | {"draft": data["title"].lower().startswith(("draft:", "[draft]", "(draft)"))}
         return data | {"sha": self.head(data["source_branch"]) if ours else "f" * 40, "head_pipeline": head}
 
     def _hooked(self, place):
@@ -247,7 +252,16 @@ class GitLabServer(ForgeServer):
             ("GET", f"{group}/members/all", lambda r: self.page(r, self._members(set(self.levels) - self.outside))),
             ("GET", f"{at}/(issues|merge_requests)", self._list),
             ("POST", f"{at}/merge_requests", self._post_pull),
-            ("GET", place, lambda r, kind, n: self._shown(f"{_KINDS[kind]}{n}")),
+            ("POST", f"{at}/issues", self._post_issue),
+            ("GET", "/api/v4/users", self._users),
+            ("GET", f"{at}/labels", lambda r: self.page(r, [{"name": name} for name in self.labels])),
+            ("GET", f"{at}/repository/branches/([^/]+)", self.branch),
+            ("POST", f"{at}/uploads", self._upload),
+            ("POST", rf"{at}/pipelines/(\d+)/retry", self._retry),
+            ("GET", place, self._get),
+            ("PUT", place, self._put),
+            ("GET", rf"{at}/merge_requests/(\d+)/diffs", self._list_diffs),
+            ("POST", rf"{at}/merge_requests/(\d+)/discussions", self._post_discussion),
             ("GET", f"{place}/discussions", self._discussions),
             ("GET", rf"{place}/notes/(\d+)", lambda r, kind, n, note: one(self._notes[f"{_KINDS[kind]}{n}"], id=note)),
             ("POST", f"{place}/notes", self._post_note),
@@ -312,8 +326,81 @@ class GitLabServer(ForgeServer):
         body = self._content(data["description"])
         return self._shown(self.open_pull(branch, data["title"], body, base=data["target_branch"], by=ME, hook=False))
 
+    def _post_issue(self, request):
+        if not 0 < len(request.json["title"]) <= 255:
+            raise RefusalError(400, "Validation failed")
+        body = self._content(request.json["description"])
+        return self._shown(self.open_issue(request.json["title"], body, by=ME, hook=False))
+
+    def _users(self, request):
+        names = {request.query["username"]} & {*self.levels, "stranger"}
+        return [user(name) | {"web_url": f"https://gitlab.example/{name}"} for name in names]
+
+    def _get(self, request, kind, number):
+        data = self._shown(f"{_KINDS[kind]}{number}")
+        if data.get("source_project_id") != 1 or not data["sha"]:
+            return data
+        start, branches = self.head(data["target_branch"]), (data["source_branch"], data["target_branch"])
+        refs = {"base_sha": self.git("merge-base", *branches), "start_sha": start, "head_sha": data["sha"]}
+        return data | {"has_conflicts": self.conflicts(*branches), "diff_refs": refs}
+
+    def _put(self, request, kind, number):
+        """It makes any label that it lacks, and drops without a word a reviewer who can't read the project."""
+        self._shown(place := f"{_KINDS[kind]}{number}")
+        data, given = self.places[place], request.json
+        if not given or set(given) - {"title", "description", "add_labels", "reviewer_ids"}:
+            raise RefusalError(400, "at least one parameter must be provided")
+        self._content(given.get("description", ""))
+        data |= {name: given[name] for name in ("title", "description") if name in given}
+        data["labels"] += (added := list(filter(None, given.get("add_labels", "").split(","))))
+        self.labels += [name for name in added if name not in self.labels]
+        if "reviewer_ids" in given:
+            data["reviewers"] = [user(name) for name in self.levels if user(name)["id"] in given["reviewer_ids"]]
+        return self._shown(place)
+
+    def _list_diffs(self, request, number):
+        pull = self._shown(f"!{number}")
+        diffs = self.diffs(pull["source_branch"], pull["target_branch"])
+        return self.page(request, [{"old_path": name, "new_path": name, "diff": diff} for name, diff in diffs.items()])
+
+    def _post_discussion(self, request, number):
+        """An added line has only its new number, and an unchanged one needs its old number too.
+
+        https://docs.gitlab.com/api/discussions/#create-a-new-thread-in-the-merge-request-diff
+        """
+        pull, at = self._get(request, "merge_requests", number), request.json["position"]
+        refs, path = pull["diff_refs"], at["new_path"]
+        blamed = self.git(
+            "blame", "-ns", f"-L{at['new_line']},+1", f"{refs['base_sha']}..{refs['head_sha']}", "--", path
+        )
+        old = int(blamed.split()[1]) if blamed.startswith("^") else None
+        if not (refs | {"position_type": "text", "old_path": path}).items() <= at.items() or at.get("old_line") != old:
+            raise RefusalError(400, 'Note {:line_code=>["must be a valid line code"]}')
+        note = self._note(f"!{number}", self._content(request.json["body"]), ME, type="DiffNote", position=at)
+        return {"id": note["discussion_id"], "notes": [note]}
+
+    def _upload(self, request):
+        form = message_from_bytes(f"Content-Type: {request.headers['content-type']}\n\n".encode() + request.body)
+        (file,) = (
+            part for part in form.get_payload() if part.get_param("name", header="content-disposition") == "file"
+        )
+        self.uploads[url := f"/uploads/{next(self.ids):032}/{file.get_filename()}"] = file.get_payload(decode=True)
+        return {"url": url}
+
+    def _retry(self, request, number):
+        pipeline = one(self.pipelines, id=number)
+        self.reruns.append(str(number))
+        return pipeline
+
 
 def _matches(request, data):
+    words = f"{data.get('title')} {data.get('description')}".lower()
+    if not all(word in words for word in request.query.get("search", "").lower().split()):
+        return False
+    if request.query.get("author_id") not in (None, str(data.get("author", {}).get("id"))):
+        return False
     after = request.query.get("updated_after")
     fresh = not after or datetime.fromisoformat(data["updated_at"]) >= datetime.fromisoformat(after)
-    return fresh and all(request.query.get(field) in (None, data.get(field)) for field in ("state", "source_branch"))
+    return fresh and all(
+        request.query.get(field) in (None, "all", data.get(field)) for field in ("state", "source_branch")
+    )

@@ -147,12 +147,12 @@ def test_git_follows_a_move_within_its_server_only(server, tmp_path):
     async def fetch(channel):
         old = replace(await channel.remote(server.repository), url=f"{server.url}/{server.repository}.git")
         async with scratch.scratch(old) as repository:
-            await repository.fetch(["refs/heads/main:refs/heads/main"], 1)
-            await repository.push(head := await repository.commit_of("main"), "copy", "")
-            return head
+            await repository.on_forge(["fetch"], ["refs/heads/main:refs/heads/main"])
+            await repository.push("refs/heads/main", "copy")
 
     server.name = "moved/store"
-    assert using(server.settings(), fetch) == server.head("copy")
+    using(server.settings(), fetch)
+    assert server.head("copy") == server.head("main")
     with type(server)(tmp_path / "other") as other:
         there = f"{other.url}/{other.name}.git/info/refs?service=git-upload-pack"
         server.fail("GET", "/info/refs$", 301, headers={"Location": there}, times=100)

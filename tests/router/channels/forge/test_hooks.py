@@ -306,7 +306,7 @@ def test_a_change_closes_only_the_issue_that_it_was_asked_for_in(forge, monkeypa
     ):
         assert server.closed_by(text) == [own]
         assert "![" not in text
-        assert text.replace("\u200b", "") == CHANGE["body"]
+        assert text.replace("\u200b", "").partition("\n\n")[0] == CHANGE["body"]
     assert server.git("diff", "--name-only", "main", branch) == "fix.txt"
 
 

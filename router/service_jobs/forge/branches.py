@@ -1,0 +1,112 @@
+"""Chooses the branch that a session's commits go to, and keeps a push from replacing anything there.
+
+That is the session's own, unless its commits build on a colleague's pull request.
+"""
+
+import re
+from dataclasses import dataclass
+
+from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.forge.channel import HostedForge
+from nightdesk.router.channels.forge.client import tolerating
+from nightdesk.router.channels.forge.scratch import Scratch
+from nightdesk.router.channels.forge.tracker import Item
+from nightdesk.router.service_jobs.base import ServiceJob
+from nightdesk.router.service_jobs.forge import writing
+from nightdesk.shared.base.errors import ServiceJobError
+from nightdesk.shared.base.text import headline
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.operations import Checkout
+from nightdesk.shared.db.schema import Job, Owner, Pull
+
+_MOST_CANDIDATES = 10
+_OVERTAKEN = re.compile(r"\[rejected\]|cannot lock ref")
+
+
+@dataclass(frozen=True)
+class Theirs:
+    """A colleague's pull request that the session may add to."""
+
+    item: Item
+    branch: str
+    named: bool  # the request was made on it, or names it. If not, its author must approve the push
+
+
+def candidates(tx: Tx, owner: Owner, number: int) -> list[int]:
+    """Return the pull requests that the session has checked out or was asked on, while it has none of its own."""
+    pull = tx.get_one(Pull, number)
+    if pull.number:
+        return []
+    asked = (job.operation for job in tx.rows(Job, session_id=pull.session_id, by_service=True, newest=True))
+    refs = [each.ref or "" for each in asked if isinstance(each, Checkout) and each.repository == pull.repository]
+    found = [int(ref[1:]) for ref in refs if re.fullmatch("[#!][0-9]{1,9}", ref)]
+    places = (link.thread.address for link in pull.session.links if link.thread.via == pull.source and not link.pull)
+    found += [place["number"] for place in places if place["pull"] and place["repository"] == pull.repository]
+    return list(dict.fromkeys(found))[:_MOST_CANDIDATES]
+
+
+async def built_on(forge: HostedForge, copy: Scratch, pull: Pull, numbers: list[int], head: str) -> Item | None:
+    """Return the pull request whose own commits are in the history of `head`, if there is one."""
+    if not numbers or not (base := await copy.tip(pull.base)):
+        return None
+    where, ours, found = await forge.where(pull.repository), await copy.only_in(head, base), []
+    for number in numbers:
+        with tolerating(404), forge.answers():
+            item = await forge.tracker.item(where, number, pull=True)
+            if await copy.mirror.commit_of(item.head):
+                shared = set(ours) & set(await copy.only_in(item.head, await copy.tip(item.base) or base))
+                found += [(len(shared), item)] if shared else []
+    return max(found, key=lambda each: each[0])[1] if found else None
+
+
+async def check(service_job: ServiceJob, forge: HostedForge, pull: Pull, item: Item, default: str) -> Theirs:
+    """Return the pull request to push to, or raise with what the Worker can do instead."""
+    session, asked = await writing.asked_of(service_job)
+    nothing = f"Nothing was pushed: your commits build on {item.name}"
+    anew = f"cherry-pick what you need onto origin/{item.base}, for a pull request of your own"
+    if item.state != "open":
+        raise ServiceJobError(f"{nothing}, which is {item.state}. You can {anew}.")
+    if not (branch := item.branch):
+        raise ServiceJobError(f"{nothing}, whose branch is in a fork. Suggest the change in a comment, or {anew}.")
+    stacked = f"For a pull request into its branch, `checkout` with the ref {branch}, and call this again."
+    with forge.answers():
+        if branch == default or await forge.tracker.is_protected(pull.repository, branch):
+            raise ServiceJobError(f"{nothing}, whose branch is protected or the default. {stacked}")
+    if not (await forge.me()).same(item.author):  # any member may ask for more on one of ours
+        asked = [each for each in asked if each.sender == forge.sender(item.author)]
+    mention = re.compile(
+        rf"(?i)(?:[#!/]|\b(?:pr|mr|request) ){item.place.number}\b|(?<![\w/-]){re.escape(branch)}(?![\w/-])"
+    )
+    named = any(each.thread.name == item.place.thread(pull.source) or mention.search(each.text) for each in asked)
+    if not named and not any(each.sender == session.requester for each in asked):
+        raise ServiceJobError(
+            f"{nothing}, and only its author, {item.author.login}, can ask for a push there. {stacked}"
+        )
+    return Theirs(item, branch, named)
+
+
+async def is_needed(copy: Scratch, head: str, branch: str) -> bool:
+    """Return whether the branch lacks any of these commits, or raise if pushing them would drop others."""
+    if not (tip := await copy.tip(branch)):
+        return True
+    if not await copy.only_in(head, tip):
+        return False
+    if dropped := await copy.lines("log", "-5", "--format=%h %an: %s", tip, "--not", head):
+        raise _overtaken(branch, "".join(f"\n> {headline(line)}" for line in dropped))
+    return True
+
+
+async def push(copy: Scratch, head: str, branch: str) -> None:
+    try:
+        await copy.push(head, branch)
+    except ChannelError as error:
+        if _OVERTAKEN.search(str(error)):
+            raise _overtaken(branch, "") from None
+        raise
+
+
+def _overtaken(branch: str, commits: str) -> ServiceJobError:
+    return ServiceJobError(
+        f"Nothing was pushed: origin/{branch} has commits that yours lack, and nothing is ever force-pushed. Run "
+        f"`git fetch && git merge origin/{branch}`, even if you amended or rebased them, and call this again.{commits}"
+    )
