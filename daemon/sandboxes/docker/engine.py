@@ -1,6 +1,7 @@
 """Talks to an engine that has Docker's API. Importing this needs the `docker` package."""
 
 import contextlib
+import logging
 import os
 import socket
 import tempfile
@@ -17,6 +18,8 @@ from docker.utils import version_gte
 from nightdesk.daemon.isolation import Container, RefusedError
 from nightdesk.daemon.sandboxes.docker import images
 from nightdesk.daemon.sandboxes.docker.mounts import Mount, bind
+
+log = logging.getLogger(__name__)
 
 LABEL = "nightdesk.data"
 SUBPATHS = "1.45"  # the first version of the API that mounts a part of a volume
@@ -150,11 +153,14 @@ class Engine:
         try:
             return self._attached(self._make(data, settings, mounts, host | {"PidMode": "host"}))
         except APIError:  # some engines show no container the others' processes, which only the limits need
+            if not self._info.get("MemoryLimit"):
+                log.warning("Sandboxes have no limit on memory or processes: give the container engine cgroups v2.")
             return self._attached(self._make(data, settings, mounts, host))
 
     def _attached(self, container: str) -> tuple[str, socket.socket]:
         try:
-            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+            streams: dict[str, object] = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+            streams["detachKeys"] = ""  # or Podman would take some bytes for keys
             attached: Any = self._api.attach_socket(container, streams)
             with contextlib.closing(attached._response):
                 if not isinstance(attached, socket.SocketIO):

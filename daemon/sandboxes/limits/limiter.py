@@ -80,7 +80,7 @@ class Guard:
             elif self._handle in self.site.call(usage.read, f"/proc/{pid}/cgroup"):  # a rootless engine may give none
                 self._groups = [Path(f"/proc/{pid}/root/sys/fs/cgroup")]
             self._enforced = self.site.call(_counts, self._groups)
-        size, record = self._size() or 0, self.root / "copied-bytes"
+        size, record = self._size(new=new) or 0, self.root / "copied-bytes"
         with contextlib.suppress(OSError, ValueError):
             if not record.exists():
                 record.write_text(str(size))
@@ -163,9 +163,9 @@ class Guard:
         }[kind]
         return f"the sandbox went over its {limit}"
 
-    def _size(self) -> int | None:
+    def _size(self, *, new: bool = False) -> int | None:
         try:
-            outside = self._docker.written(self._handle) if self._docker else 0
+            outside = self._docker.written(self._handle) if self._docker and not new else 0  # which can take seconds
             return self.site.call(usage.of_folder, self.root) + outside
         except subprocess.TimeoutExpired:
             return None

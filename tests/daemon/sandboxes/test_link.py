@@ -15,18 +15,33 @@ from nightdesk.daemon.sandboxes.docker.relay.link import Link
 from nightdesk.daemon.system import in_thread
 
 
+def in_batches(frames):
+    """Frames arrive several at a time, as they do from a busy engine."""
+    held = bytearray()
+
+    def flush():
+        frames.feed_data(bytes(held))
+        held.clear()
+
+    def write(frame):
+        if not held:
+            asyncio.get_running_loop().call_later(0.005, flush)
+        held.extend(frame)
+
+    return write
+
+
 @contextlib.asynccontextmanager
 async def linked():
     near_frames, far_frames = asyncio.StreamReader(), asyncio.StreamReader()
-    near, far = Link(far_frames.feed_data, is_relay=False), Link(near_frames.feed_data, is_relay=True)
+    near, far = Link(in_batches(far_frames), is_relay=False), Link(in_batches(near_frames), is_relay=True)
     serving = asyncio.gather(near.serve(near_frames), far.serve(far_frames))
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(10):
         yield near
         while near._streams or far._streams:  # noqa: ASYNC110 (every pipe must close by itself)
             await asyncio.sleep(0.001)
-    for frames in (near_frames, far_frames):
-        frames.feed_eof()
-    await serving
+    serving.cancel()
+    await asyncio.wait([serving])
 
 
 def read_all(pipe):

@@ -67,7 +67,12 @@ class Link:
 
     def _handle(self, kind: int, number: int, body: bytes) -> None:
         if kind == CALL and self._is_relay:
-            self._keep(asyncio.create_task(self._answer(number, body)))
+            try:
+                function, arguments = self._load(body)  # at once, as the next frame may be for one of its pipes
+            except Exception as error:
+                self.send(RETURN, number, self._failure(error))
+            else:
+                self._keep(asyncio.create_task(self._answer(number, lambda: function(*arguments))))
         elif kind == RETURN:
             answer = self._calls.pop(number)
             try:
@@ -77,14 +82,16 @@ class Link:
         elif stream := self._streams.get(number):
             stream.receive(kind, body)
 
-    async def _answer(self, number: int, body: bytes) -> None:
+    async def _answer(self, number: int, work: Callable[[], object]) -> None:
         try:
-            function, arguments = self._load(body)
-            answer = self._dump((await in_thread(lambda: function(*arguments)), None))
+            answer = self._dump((await in_thread(work), None))
         except Exception as error:
-            is_plain = isinstance(error, OSError) and type(error).__module__ == "builtins"
-            answer = self._dump((None, error if is_plain else OSError(str(error))))
+            answer = self._failure(error)
         self.send(RETURN, number, answer)
+
+    def _failure(self, error: Exception) -> bytes:
+        is_plain = isinstance(error, OSError) and type(error).__module__ == "builtins"
+        return self._dump((None, error if is_plain else OSError(str(error))))
 
     def _dump(self, value: object) -> bytes:
         carry, ids = self._carry, self._ids
