@@ -47,7 +47,8 @@ class Pull(InSpace, Numbered):
     __table_args__ = table(Index(None, "session_id"), Index(None, "source", "state"))
     prefix = "p"
     policy = Policy(
-        Blank(title="", body="", bundle_id=None, wishes={}, footer=""), quotes={"title": None, "body": None}
+        Blank(title="", body="", bundle_id=None, wishes={}, footer=""),
+        quotes=dict.fromkeys(("title", "body", "wishes", "footer")),
     )
 
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))
