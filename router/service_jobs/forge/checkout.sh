@@ -46,6 +46,7 @@ fetch() {
     git config user.name Nightdesk && git config user.email nightdesk@localhost
     # A copy of this clone has other inodes, and git would read every file again.
     git config core.checkStat minimal && git config core.trustctime false
+    git config push.default current # so that a bare `git push` gets as far as the refusal that says what to do
     git config remote.origin.url "$url"
     for each in '+refs/heads/*:refs/remotes/origin/*' ${1:+"$1"}; do
         git config --get-all remote.origin.fetch | grep -qxF -e "$each" || git config --add remote.origin.fetch "$each"

@@ -89,7 +89,7 @@ def test_a_checkout_is_whole_and_git_fetches_but_does_not_push(at, forge):
         "sha256sum <picture.bin",
         lambda: app.commit("news", {"news.txt": "new\n"}),
         "git fetch -q && git show origin/news:news.txt",
-        "git push origin HEAD",
+        "git push",
         f"git clone -q {app.url}/acme/app-lib ~/again && cat ~/again/lib.txt",
         f"git clone -q {app.url}/acme/app-vault ~/vault; ls ~/vault",
         checkout(forge.lib),
