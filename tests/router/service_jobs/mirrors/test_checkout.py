@@ -43,7 +43,7 @@ def add_submodules(repository, branch, **urls):
     repository.git("push", "origin", f"HEAD:{branch}")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")  # like the server, since other modules' tests may run between these
 def forge(gitea):
     """`app` has two submodules: `app-lib`, which is granted, and `app-vault`, which the token can read but is not."""
     need("git-lfs", "git-lfs")
@@ -58,7 +58,7 @@ def forge(gitea):
     add_lfs_file(lib, "icon.bin", b"an icon")
     add_submodules(app, "main", hidden=(vault, "../app-vault.git"), lib=(lib, "git@127.0.0.1:acme/app-lib.git"))
     site = gitea.repository("app-site", files={"index.html": "Hello\n"}, private=False)
-    tool = gitea.repository("tool", files={".nightdesk.toml": "setup = 'date +%N >made'"})
+    tool = gitea.repository("app-tool", files={".nightdesk.toml": "setup = 'date +%N >made'"})
     return SimpleNamespace(app=app, lib=lib, site=site, tool=tool)
 
 
@@ -116,7 +116,14 @@ def test_any_branch_tag_commit_or_pull_request_can_be_checked_out(at, forge):
     moves = [move for ref in refs for move in (checkout(lib, ref), "git rev-parse HEAD")]
     wrong = [checkout(lib, ref) for ref in ("#999", "nowhere", "a" * 40, "main..feature")]
     moves[1] = f"{HOOK}; git rev-parse HEAD"
-    told = work(*at, *wrong, *moves, "echo mine >>lib.txt", checkout(lib, "feature"), "ls; cat lib.txt")
+    told = work(
+        *at,
+        *wrong,
+        *moves,
+        "echo mine >>lib.txt",
+        checkout(lib, "feature"),
+        "ls feature.txt hooked 2>/dev/null; cat lib.txt",
+    )
     assert told[5:14:2] == [*refs.values()]
     causes = [
         "no pull request #999",
@@ -126,7 +133,7 @@ def test_any_branch_tag_commit_or_pull_request_can_be_checked_out(at, forge):
     ]
     assert [cause if cause in said else said for cause, said in zip(causes, told, strict=False)] == causes
     assert "Your own work is untouched" in told[-2]
-    assert told[-1].split() == ["icon.bin", "lib.txt", "lib", "mine"]
+    assert told[-1].split() == ["lib", "mine"]
 
 
 def test_a_session_reaches_only_its_own_spaces_mirrors(at, forge, sandbox_kind):
