@@ -166,7 +166,8 @@ def _start_podman():
         mount -t tmpfs tmpfs /tmp
         for name in passwd subuid subgid; do mount --bind {run}/$name /etc/$name; done
         exec setpriv --reuid={user} --regid={user} --clear-groups env -i PATH={SYSTEM_PATH} HOME={run}/home \\
-            XDG_RUNTIME_DIR={run} CONTAINERS_CONF={run}/containers.conf CONTAINERS_STORAGE_CONF={run}/storage.conf "$@"
+            XDG_RUNTIME_DIR={run} CONTAINERS_CONF={run}/containers.conf CONTAINERS_STORAGE_CONF={run}/storage.conf \\
+            ftp_proxy=http://member-1:hunter2@proxy "$@"
     """
     _launch(run, ["unshare", "--mount", "sh", "-ec", script, "sh", "podman", "system", "service", "-t0", _host(run)])
 

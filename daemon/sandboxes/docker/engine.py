@@ -54,6 +54,12 @@ class Engine:
     def is_rootless(self) -> bool:
         return bool(self._info.get("Rootless")) or "name=rootless" in (self._info.get("SecurityOptions") or ())
 
+    @property
+    def passed_on(self) -> list[str]:
+        """The variables that the engine would copy into a container from its own, passwords included."""
+        names = [f"{scheme}_proxy" for scheme in ("http", "https", "ftp", "no")] if self._info["Podman"] else []
+        return [*names, *map(str.upper, names)]
+
     def ping(self) -> None:
         self._api.ping()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from nightdesk.daemon.isolation import Exposure, Folders
 
+NULL = Path("/dev/null")
 Mount = dict[str, Any]  # as the engine's API has it
 Mounter = Callable[..., Mount]  # it takes what `bind` does
 
@@ -22,7 +23,7 @@ def own(outside: Folders, inside: Folders, user: tuple[int, int], mount: Mounter
     """Return mounts for the session's folders, and for accounts that give its user a name and home in any image."""
     uid, gid = user
     accounts = {
-        "passwd": f"root:x:0:0::/root:/bin/sh\nworker:x:{uid}:{gid}::{inside.home}:/bin/sh\n",
+        "passwd": f"worker:x:{uid}:{gid}::{inside.home}:/bin/sh\nroot:x:0:0::/root:/bin/sh\n",
         "group": f"root:x:0:\nworker:x:{gid}:\n",
     }
     for name, text in accounts.items():
@@ -34,8 +35,11 @@ def own(outside: Folders, inside: Folders, user: tuple[int, int], mount: Mounter
     ]
 
 
-def shown(exposure: Exposure, engine_sockets: list[Path]) -> list[Mount]:
-    """Return mounts for the shown folders, and covers for the hidden paths in them. The engine sorts them."""
+def shown(exposure: Exposure, engine_sockets: list[Path], empty: Callable[[Path], Mount]) -> list[Mount]:
+    """Return mounts for the shown folders, and covers for the hidden paths in them. The engine sorts them.
+
+    `empty` mounts an empty folder. A tmpfs would not do, since Podman fills one with what it covers.
+    """
     hidden = [*exposure.hidden, *engine_sockets]
     folders = [folder for folder in exposure.folders if not any(map(folder.is_relative_to, hidden))]
     covers = {secret: secret for secret in hidden if any(map(secret.is_relative_to, folders))}
@@ -55,11 +59,5 @@ def shown(exposure: Exposure, engine_sockets: list[Path]) -> list[Mount]:
     pinned = [parent for path in (*covers, *exposure.mounts, *folders) for parent in path.parents if writable(parent)]
     mounts = {mount: bind(mount.resolve(), mount) for mount in exposure.mounts}
     mounts |= {folder: bind(folder, folder, writable=True) for folder in (*folders, *pinned)}
-    mounts |= {place: _cover(secret, place) for place, secret in covers.items()}
+    mounts |= {place: empty(place) if secret.is_dir() else bind(NULL, place) for place, secret in covers.items()}
     return [mount for place, mount in mounts.items() if covers.keys().isdisjoint(place.parents)]
-
-
-def _cover(secret: Path, place: Path) -> Mount:
-    if secret.is_dir():
-        return {"Type": "tmpfs", "Target": str(place), "ReadOnly": True, "TmpfsOptions": {"Mode": 0o555}}
-    return bind(Path("/dev/null"), place)

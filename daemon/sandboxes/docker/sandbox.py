@@ -84,15 +84,17 @@ class Docker:
         outside, inside, exposure, site = Folders.under(root), self.inside(root), self._exposure, volume.site_of(root)
         with address.connect() as engine:
             image, user = engine.image(Project.of(root).image or exposure.container.image), self._user(engine)
-            mounts = docker_mounts.own(outside, inside, user, _mounter(engine, root))
-            mounts += docker_mounts.shown(exposure, list(filter(os.path.exists, address.sockets())))
+            mount, sockets = _mounter(engine, root), list(filter(os.path.exists, address.sockets()))
+            site.call(_make_empty, root / "empty")
+            mounts = docker_mounts.own(outside, inside, user, mount)
+            mounts += docker_mounts.shown(exposure, sockets, functools.partial(mount, root / "empty"))
             if isinstance(site, Relay):
                 self._require_shown(engine, root)
                 site.send_control(outside.control)
             site.call(working_copy.give, root, *user)
             settings = {
                 **self._program(engine, image["Id"], supervisor_command(inside, prefix)),
-                "Env": self._environment(inside, (image.get("Config") or {}).get("Env") or []),
+                "Env": self._environment(engine, inside, (image.get("Config") or {}).get("Env") or []),
                 "Hostname": "sandbox",
             }
             if (image.get("Config") or {}).get("Healthcheck"):  # Podman sets a timer even for this one
@@ -202,9 +204,9 @@ class Docker:
     def _program(self, engine: "Engine", image: str, command: list[str]) -> dict[str, object]:
         return {"Image": image, "Entrypoint": command, "User": "{}:{}".format(*self._user(engine))}
 
-    def _environment(self, inside: Folders, of_image: list[str]) -> list[str]:
+    def _environment(self, engine: "Engine", inside: Folders, of_image: list[str]) -> list[str]:
         """Return the variables to set in the container. The engine keeps the image's other variables."""
-        variables = environment(inside, self._exposure)
+        variables = dict.fromkeys(engine.passed_on, "") | environment(inside, self._exposure)
         theirs = [entry.removeprefix("PATH=") for entry in of_image if entry.startswith("PATH=")]
         path = variables["PATH"].replace(SYSTEM_PATH, ":".join([*theirs, SYSTEM_PATH, f"{inside.home}/.local/bin"]))
         variables["PATH"] = ":".join(dict.fromkeys(filter(None, path.split(":"))))
@@ -228,6 +230,11 @@ def _mounter(engine: "Engine", root: Path) -> docker_mounts.Mounter:
     if isinstance(site := volume.site_of(root), Relay):
         return functools.partial(engine.from_volume, site.volume, volume.data_of(root))
     return docker_mounts.bind
+
+
+def _make_empty(folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o555)
 
 
 def _has_reader(fifo: Path) -> bool:

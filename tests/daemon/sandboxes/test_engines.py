@@ -139,12 +139,14 @@ def test_a_sessions_files_move_into_the_volume_and_back(idle):
     assert "no longer has them" in idle.fails(Read("file"), REFUSED)
 
 
-def test_a_mount_is_shown_only_if_the_engine_has_that_very_folder(idle, tmp_path):
+def test_a_mount_is_shown_only_if_the_engine_has_that_very_folder_and_what_is_hidden_stays_so(idle, tmp_path):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as shared:
         os.chmod(shared, 0o777)
         Path(shared, "file").write_text("shared\n")
-        idle.start("--mount", shared, "--network", "none")
-        assert idle.ok(f"cat {shared}/file; ! touch {shared}/new 2>/dev/null") == "shared\n"
+        Path(shared, "keys").mkdir()
+        Path(shared, "keys", "key").write_text(SECRET)
+        idle.start("--mount", shared, "--hide", f"{shared}/keys", "--network", "none")
+        assert idle.ok(f"cd {shared}; cat file; ls keys; ! touch new 2>/dev/null") == "shared\n"
     (tmp_path / "tools").mkdir()
     for number, unseen in enumerate((tmp_path / "tools", "/tmp")):
         idle.kill()
