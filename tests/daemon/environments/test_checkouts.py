@@ -6,7 +6,7 @@ import pytest
 
 from nightdesk.daemon.protocol.frames import Prepare, Write
 from tests.daemon.environments.test_setup import STAMP, stamp
-from tests.daemon.machine import every_kind
+from tests.daemon.machine import every_engine, every_kind
 from tests.support.programs import free_port
 
 CLONE = "git init -q; echo 1 | tee code > lock; git add .; git commit -qm One"
@@ -17,7 +17,7 @@ def prepare(text, folder="", file=".nightdesk.toml", project="acme/shop", clone=
     return Prepare(project, folder, {file: base64.b64encode(text.encode()).decode()}, "v1", clone)
 
 
-@every_kind
+@every_engine
 @pytest.mark.parametrize("folder", ["", pytest.param("repos/acme/shop", marks=pytest.mark.long)])
 def test_the_folder_gets_a_clean_clone_with_what_the_setup_made(machine, folder):
     frame = prepare(f"setup = '{STAMP}; pwd > where; echo 2 > lock'\nvariables.DATA = '$PWD/a b$$'", folder)

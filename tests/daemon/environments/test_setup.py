@@ -7,7 +7,7 @@ import os
 import pytest
 
 from nightdesk.daemon.protocol.frames import REFUSED, Command, Read, Release, Remove, Restore, Stop, Write
-from tests.daemon.machine import eventually, every_kind, every_sandbox, running
+from tests.daemon.machine import eventually, every_engine, every_kind, every_sandbox, running
 from tests.daemon.network.test_network import serve  # noqa: F401 (a fixture)
 from tests.daemon.workspace.test_workspace import shell
 
@@ -35,7 +35,7 @@ def with_constant(tmp_path, module, line):
     return {"PYTHONPATH": str(tmp_path)}
 
 
-@every_kind
+@every_engine
 def test_setup_runs_once_before_the_first_command_and_stays_out_of_the_diff(idle, settings):
     lines = ["setup = '''", "echo ran >> ~/count", "mkdir out; touch 'out/[a] *'", 'echo "it\'s $((6 * 7))%s"', "'''"]
     settings.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
