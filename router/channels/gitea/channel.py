@@ -110,6 +110,9 @@ class Gitea(HostedForge):
                     if each.ref == event.ref:
                         where = {field: getattr(each, field) for field in ("line", "reply_to", "parent")}
                         return [event.but(**where) if event.kind == "edit" else each.but(text=event.text)]
+                # Only an inline comment is answered with no content here. So this one is in a review's draft.
+                if not await self._api.get(place.repository, f"/issues/comments/{(event.ref or '').split('/')[1]}"):
+                    return [event.but(drop="empty_review", ref=None, text="")]
         if event.stub_at and not found:
             return [event.but(drop="empty_review" if event.kind == "review" else "assigned_to_other")]
         return found or [event]

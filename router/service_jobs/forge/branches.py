@@ -102,7 +102,10 @@ async def push(copy: Scratch, head: str, branch: str) -> None:
     except ChannelError as error:
         if _OVERTAKEN.search(str(error)):
             raise _overtaken(branch, "") from None
-        raise
+        if not error.permanent:
+            raise
+        advice = "Your commits are still in your checkout. Mend what it names, or attach them to your report as a patch"
+        raise ChannelError(f"it refused the push. {advice}. {error}", permanent=True) from None
 
 
 def _overtaken(branch: str, commits: str) -> ServiceJobError:

@@ -18,7 +18,7 @@ from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Fetch, Post
 from nightdesk.shared.db.schema import Approval, Owner, Session, Thread, Trigger
-from nightdesk.shared.domain.work import approvals
+from nightdesk.shared.domain.work import approvals, pulls
 from nightdesk.shared.turns import owners
 
 _REMARK = re.compile(r"(?s)\s*(.+?):([1-9][0-9]{0,8}):\s*(\S.*)")
@@ -144,7 +144,16 @@ async def _comment(
         await forge.tracker.review(item, text, remarks, lambda each: _gist(each) in there)
     elif _gist(text) not in there:
         await forge.comment(place, text)
+    await service_job.turn.write(_answered, place)
     return f"Posted on {item.url}"
+
+
+def _answered(tx: Tx, owner: Owner, place: Place) -> None:
+    """A comment in the task's own thread answers what was asked at its top, so no report has to say it again."""
+    job = owners.SERVICE_JOB.subject(tx, owner)
+    own = _own_thread(job.session, Post.of(job).source, place)
+    owed = tx.rows(Trigger, id=list(job.session.owed))
+    job.session.owed = [each.id for each in owed if each.thread is not own or pulls.is_inline(each)]
 
 
 async def _file(service_job: ServiceJob, forge: HostedForge, where: Place, images: list[Attachment]) -> str:

@@ -331,12 +331,13 @@ def test_a_follower_in_the_private_space_that_has_the_repository_is_told_nothing
     ("word", "invited"),
     [
         (FAILED, True),
+        (replace(FAILED, kind="conflict", status=None), True),
         (COMMENT, True),
         (replace(COMMENT, key="release/t1/team"), False),
         (PASSER_BY, False),
         (replace(PASSER_BY, addressed=False), False),
     ],
-    ids=["failed CI", "a member", "a release", "an outsider", "an outsider's talk"],
+    ids=["failed CI", "a conflict", "a member", "a release", "an outsider", "an outsider's talk"],
 )
 def test_only_failed_ci_or_a_member_lets_a_public_session_push_again(world, word, invited):
     def is_invited():

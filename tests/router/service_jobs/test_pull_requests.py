@@ -234,6 +234,7 @@ def test_mistakes_are_explained_and_a_secret_or_a_colleagues_commit_is_never_pus
     assert [words if words in result else result for words, result in zip(expected, told, strict=True)] == expected
     (pull,) = github.pulls()[count:]
     assert {"one", "two", "theirs"} <= set(github.git("ls-tree", "--name-only", pull["head"]["sha"]).split())
+    assert pull["body"].endswith(f"https://slack.com/archives/{GENERAL}/p{ts.replace('.', '')}.")
     assert secret["value"] not in github.git("log", "--all", "--patch")
     messages = github.git("log", "--format=%B", f"main..{pull['head']['sha']}")
     assert (messages.count("#99"), github.closed_by(messages)) == (2, [])

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from nightdesk.bench.model import ScriptedModel, call
 from tests.router.service_jobs.test_pull_requests import asked, decide, speculate
 from tests.support.scripts import acts, done, route, team
 from tests.support.service import Service, eventually, on_model
-from tests.support.services.forge_server import RefusalError, toml
+from tests.support.services.forge_server import Gateway, RefusalError, toml
 from tests.support.services.github_server import GitHubServer
 from tests.support.services.gitlab_server import GitLabServer
 
@@ -54,7 +55,8 @@ class Forge:
 
     def work(self, *moves, **fields):
         results = self.begin(*moves, **fields)
-        eventually(lambda: len(results) == len(moves))
+        for made in range(len(moves)):
+            eventually(lambda made=made: len(results) > made)
         self.service.quiet()
         return results
 
@@ -98,9 +100,11 @@ def forges(tmp_path_factory, sandbox_kind, gitea):
     with (
         GitHubServer(root / "github", files=FILES) as github,
         GitLabServer(root / "gitlab", files=FILES) as gitlab,
+        closing(Gateway(gitea.url)) as gateway,
         ScriptedModel(None) as model,
     ):
         servers = {"github": github, "gitlab": gitlab, "gitea": gitea.repository("whole", files=FILES)}
+        servers["gitea"].gateway, servers["gitea"].url = gateway, gateway.url
         for name in github.labels:
             servers["gitea"].api("POST", "/labels", name=name, color="#ff0000")
         people = toml({"people": {"member-1": [f"{source}:member-1" for source in servers]}})
@@ -318,6 +322,24 @@ def test_inline_requests_on_a_colleagues_pull_request_are_each_answered_in_their
     assert sorted(said) == list(zip((5, 6), answers, strict=True))
 
 
+def test_a_comment_on_its_own_pull_request_is_the_only_answer(github):
+    def story(first):
+        yield github.call("checkout")
+        yield github.commit("touch own")
+        yield github.call("open_pull_request", title="Own")
+        yield done("Opened.")
+        yield github.call("comment", on=github.name(github.last_pull().place), text="It is needed.")
+        yield done("I answered.")
+
+    github.model.script = team(acts(story))
+    session = github.service.session_of(github.service.say("Do it", "own"))
+    eventually(lambda: github.service.get(f"/v1/sessions/{session}")["waiting_for"] == "review")
+    github.server.comment(place := github.last_pull().place, "Why?")
+    eventually(lambda: github.said(place))
+    github.service.quiet()
+    assert (github.said(place), github.service.texts("own")) == ([(None, "It is needed.")], ["Opened."])
+
+
 def test_an_image_in_a_report_is_shown_in_the_answer(forge):
     def story(first):
         yield SHOT
@@ -329,33 +351,53 @@ def test_an_image_in_a_report_is_shown_in_the_answer(forge):
     assert re.fullmatch(r"Here it is.\n\n`notes.png`:\n\n```\ntext\n```\n\n!\[shot.png\]\(\S+\)", answer)
 
 
-def test_what_arrived_though_its_answer_was_lost_is_not_sent_again(stand_in, monkeypatch):
-    forge, server = stand_in, stand_in.server
-    (branch, pull), issue, answer, lost = forge.their_pull(), server.open_issue("Lost"), server.answer, set()
-    run, reruns = server.ci_failure(branch, hook=False), len(server.reruns)
+def lose_answers(monkeypatch, server):
+    """Each write is carried out, and the first time answered with a 502."""
+    answer, lost = server.answer, set()
 
     def losing(request):
-        result = answer(request)
-        if (
-            request.method == "POST"
-            and "git-" not in request.path
-            and (key := (request.path, request.body)) not in lost
-        ):
-            lost.add(key)
-            return RefusalError(502, "Bad Gateway").answer
-        return result
+        result, key = answer(request), (request.path, request.body)
+        if request.method != "POST" or result[0] >= 300 or key in lost:
+            return result
+        lost.add(key)
+        return RefusalError(502, "Bad Gateway").answer
 
     monkeypatch.setattr(server, "answer", losing)
-    *_, rerun, found = forge.work(
+
+
+def test_what_arrived_though_its_answer_was_lost_is_not_sent_again(forge, monkeypatch):
+    (_, pull), issue = forge.their_pull(), forge.server.open_issue("Lost")
+    lose_answers(monkeypatch, getattr(forge.server, "gateway", forge.server))
+    *_, found = forge.work(
         forge.call("comment", title="Only once", text="A quokka"),
         forge.call("comment", on=forge.name(issue), text="Once"),
         forge.call("comment", on=forge.name(pull), text="Once", inline=["a:5: One", "a:6: Two"]),
-        forge.call("ci_log", run=run, rerun=True),
-        forge.call("issues", query="quokka"),
+        forge.call("issues"),
     )
     assert (found.count("Only once"), forge.said(issue)) == (1, [(None, "Once")])
-    assert forge.said(pull) == [(5, "One"), (6, "Two"), *[(None, "Once")] * (forge.source == "gitlab")]
-    assert ("may or may not" in rerun, server.reruns[reruns:]) == (True, [run])
+    assert sorted(forge.said(pull), key=str) == [(5, "One"), (6, "Two"), *[(None, "Once")] * (forge.source == "gitlab")]
+
+
+def test_a_rerun_whose_answer_was_lost_is_not_repeated(stand_in, monkeypatch):
+    run, before = stand_in.server.ci_failure("main", hook=False), len(stand_in.server.reruns)
+    lose_answers(monkeypatch, stand_in.server)
+    (result,) = stand_in.work(stand_in.call("ci_log", run=run, rerun=True))
+    assert ("may or may not" in result, stand_in.server.reruns[before:]) == (True, [run])
+
+
+def test_a_refused_push_is_explained_and_can_be_made_later(forges):
+    forge = forges["gitea"]
+    forge.server.api("POST", "/branch_protections", rule_name="nightdesk/*", enable_push=False)
+    opening = forge.call("open_pull_request", title="Later")
+
+    def again(results):
+        forge.server.api("DELETE", "/branch_protections/nightdesk%2F*")
+        return opening
+
+    *_, refused, opened = forge.work(forge.call("checkout"), forge.commit("touch later"), opening, again)
+    forge.service.stop_sessions()
+    assert all(words in refused for words in ("still in your checkout", "protected branch"))
+    assert opened.startswith("Opened ")
 
 
 def test_a_run_is_started_again_only_twice(stand_in):

@@ -209,6 +209,29 @@ class ForgeServer:
         return int(headers.pop("Status", "200")[:3]), body, headers
 
 
+class Gateway:
+    """Passes requests on to a real forge, so that a test can put itself in `answer`."""
+
+    def __init__(self, target):
+        self._http = httpx.Client(base_url=target, trust_env=False, verify=_NO_TLS, timeout=60)
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.forge, self.url = self, f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+        self._http.close()
+
+    def answer(self, request):
+        headers = {name: request.headers[name] for name in ("authorization", "content-type") if name in request.headers}
+        given = self._http.request(
+            request.method, request.path, params=request.query, headers=headers, content=request.body
+        )
+        kept = {name: given.headers[name] for name in ("content-type", "x-total-count") if name in given.headers}
+        return given.status_code, given.content, kept
+
+
 def _is_id(text):
     return text.isdecimal() and len(text) < 20
 
@@ -245,7 +268,7 @@ class _Handler(BaseHTTPRequestHandler):
         except ConnectionError:  # the service was stopped in mid-request
             pass
 
-    do_GET = do_POST = do_PATCH = do_PUT = _serve  # noqa: N815
+    do_GET = do_POST = do_PATCH = do_PUT = do_DELETE = _serve  # noqa: N815
 
     def log_message(self, *_):
         pass

@@ -216,6 +216,18 @@ class Repository:
         inline = [{"path": path, "new_position": line, "body": text} for path, line, text in comments]
         return self.api("POST", f"/pulls/{number}/reviews", by, event=state, body=body, comments=inline)
 
+    def reply(self, number, comment, body, *, by="reviewer"):
+        """Answer an inline comment from the browser's form, as the API can't. Returns the page as it was before."""
+        with client(self.url) as browser:
+            form = {"user_name": by, "password": _PASSWORD}
+            browser.post("/user/login", data=form)
+            page = browser.get(f"/{self.repository}/pulls/{number}/files").text
+            form = {"_csrf": browser.cookies.get("_csrf", ""), "origin": "diff", "side": "proposed", "content": body}
+            form |= {"line": comment["position"], "path": comment["path"], "reply": comment["pull_request_review_id"]}
+            form["single_review"] = "true"
+            browser.post(f"/{self.repository}/pulls/{number}/files/reviews/comments", data=form).raise_for_status()
+            return page
+
     def status(self, branch, state, description=""):
         fields = {"context": "ci/tests", "description": description, "target_url": "https://ci.example.com/1"}
         self.api("POST", f"/statuses/{self.head(branch)}", state=state, **fields)

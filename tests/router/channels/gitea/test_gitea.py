@@ -8,8 +8,9 @@ import pytest
 from nightdesk.bench.model import ScriptedModel
 from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.forge.events import Account
+from tests.cli.setup.test_init import init, written
 from tests.router.channels.forge.test_calls import using
-from tests.support.scripts import team
+from tests.support.scripts import every_role, team
 from tests.support.service import Service, client, eventually, on_model
 from tests.support.services import forge_desk
 
@@ -72,6 +73,12 @@ def test_a_review_and_a_status_reach_their_pull_request(desk):
     (answer,) = eventually(lambda: shop.review_comments(number))
     assert (answer["path"], answer["position"], answer["body"], shop.comments(number)) == ("a", 2, "It is x.", [])
     assert [each["text"] for each in desk.heard(number, kind="review")] == ["Not yet", "On a:2:\nsay: It is x."]
+    (asked,) = shop.review_comments(number, by="reviewer")
+    page = shop.reply(number, asked, "@nightdesk say: Still x.")
+    (thread,) = page.split('class="conversation-holder"')[1:]
+    assert all(f'id="issuecomment-{each["id"]}"' in thread for each in (asked, answer))
+    again = eventually(lambda: shop.review_comments(number)[1:])
+    assert ([(each["position"], each["body"]) for each in again], shop.comments(number)) == ([(2, "Still x.")], [])
     shop.status("feature", "failure", "2 tests failed")
     (failure,) = eventually(lambda: desk.heard(number, kind="ci"))
     assert "CI failed: ci/tests" in failure["text"]
@@ -116,3 +123,20 @@ def test_who_writes_and_who_only_reads_is_known_without_being_an_admin(gitea, mo
         gitea.api("DELETE", f"/teams/{readers['id']}")
     with pytest.raises(ChannelError, match="run the check yourself"):
         using(shop.settings(), lambda channel: channel.ci_log(shop.repository, "1"))
+
+
+def test_init_tries_the_token_and_writes_the_settings(gitea, tmp_path, sandbox_kind):
+    shop = gitea.repository(next(_NAMES))
+    with ScriptedModel(every_role) as model:
+
+        def set_up(token):
+            (tmp_path / "token").write_text(token)
+            pairs = [f"gitea.url={shop.url}", f"gitea.token=@{tmp_path}/token", f"gitea.repositories={shop.repository}"]
+            flags = ["--yes", "--provider=openai", f"--api-base={model.url}", "--router=small", "--worker=large"]
+            env = {"NIGHTDESK_MODELS__API_KEY": "key", "NIGHTDESK_SANDBOX__KIND": sandbox_kind}
+            return init(tmp_path / "data", *flags, *(f"--set={pair}" for pair in pairs), env=env)
+
+        refused = set_up("0" * 40)
+        assert (bool(refused.returncode), "gitea.token" in refused.stdout + refused.stderr) == (True, True)
+        assert set_up(shop.token).returncode == 0
+    assert list(written(tmp_path / "data")["gitea"]["repositories"]) == [shop.repository]
