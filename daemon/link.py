@@ -15,7 +15,6 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from nightdesk.daemon.jobs.runner import Jobs
-from nightdesk.daemon.network.access import NetworkAccess
 from nightdesk.daemon.personal.asking import visible
 from nightdesk.daemon.protocol import frames
 
@@ -110,7 +109,7 @@ async def stay_connected(dial: Dial, hello: frames.Hello, jobs: Jobs, instructio
 async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) -> None:
     results: asyncio.Queue[Outgoing] = asyncio.Queue()
     sender = asyncio.create_task(_send(socket, jobs, results))
-    finder = asyncio.create_task(_name_indexes(jobs.network_access, results))
+    finder = asyncio.create_task(_describe_machine(jobs, results))
     try:
         async for message in socket:
             try:
@@ -158,8 +157,10 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
         finder.cancel()
 
 
-async def _name_indexes(network_access: NetworkAccess, results: asyncio.Queue[Outgoing]) -> None:
-    results.put_nowait(frames.Indexes(sorted({index.host for index in await network_access.indexes()})))
+async def _describe_machine(jobs: Jobs, results: asyncio.Queue[Outgoing]) -> None:
+    results.put_nowait(frames.Indexes(sorted({index.host for index in await jobs.network_access.indexes()})))
+    if programs := await jobs.programs():
+        results.put_nowait(programs)
 
 
 async def _watch(socket: ClientConnection, hello: frames.Hello, instructions: Callable[[], str]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from nightdesk.daemon.isolation import Exposure, OperationError, RefusedError, Sandbox
 from nightdesk.daemon.jobs import disk, files, upgrade
+from nightdesk.daemon.jobs.environments import programs
 from nightdesk.daemon.jobs.environments.environment import Environment
 from nightdesk.daemon.jobs.environments.store import Store
 from nightdesk.daemon.jobs.files import Files
@@ -60,6 +61,7 @@ class Jobs:
         self._active: dict[frames.Id, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._masked_later: set[Session] = set()
+        self._survey: asyncio.Task[frames.Programs | None] | None = None
         upgrade.run(sessions, journal)
         if not isinstance(sandbox, str):
             self._store = Store(sessions.with_name("environments"), sandbox, self._machine)
@@ -92,6 +94,13 @@ class Jobs:
             job.stop.set()
             if job.cancelled:
                 self._background(self._finish(job, frames.Result(job.id, "stopped")))
+
+    async def programs(self) -> frames.Programs | None:
+        if isinstance(self._sandbox, str):
+            return None
+        folder = self._folder.with_name("surveys")
+        self._survey = self._survey or asyncio.create_task(programs.find(folder, self._sandbox, self._machine))
+        return await asyncio.shield(self._survey)
 
     def at_work(self) -> dict[frames.Id, list[frames.Id]]:
         """Return the sessions that have a sandbox or an unfinished job, each with the jobs that may have processes."""

@@ -182,6 +182,13 @@ class Indexes(Tagged):
     hosts: list[str]
 
 
+class Programs(Tagged):
+    """What a new session finds in its sandbox. It follows `Welcome`, once that is known."""
+
+    tools: str  # such as "git 2.39, python3 3.11, make"
+    zone: str  # as `date` gives it when no variable sets one
+
+
 class Welcome(Tagged):
     machine: str
 
@@ -312,7 +319,7 @@ class Connections(Tagged):
     setup: str | None = None  # the project whose setup made them, if the host is public. "" is the workspace
 
 
-FromMachine = Hello | Instructions | Indexes | Result | Asking | Call | HostQuestion | Connections
+FromMachine = Hello | Instructions | Indexes | Programs | Result | Asking | Call | HostQuestion | Connections
 FromService = Welcome | Strays | Refused | Run | Stop | Answer | Ack | Return | HostDecision | ForgetDecisions
 
 

@@ -16,8 +16,10 @@ from nightdesk.router.machines.host_questions import HostQuestions
 from nightdesk.router.machines.registry import RefusalError
 from nightdesk.router.web.deps import Service, bearer, has_token
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.outage import OutageError
+from nightdesk.shared.db.schema import Machine
 from nightdesk.shared.domain.work import jobs
 
 log = logging.getLogger(__name__)
@@ -134,12 +136,19 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
                 await service.store.write(registry.asking, name, frame)
             case frames.Indexes():
                 await service.store.write(connections.note_indexes, name, frame)
+            case frames.Programs():
+                await service.store.write(_note_programs, name, frame)
             case frames.Instructions():
                 await service.store.write(registry.save_instructions, name, frame.text)
             case frames.Call():
                 tasks.create_task(answer(frame))
             case frames.Hello():
                 raise frames.ProtocolError("hello may be sent only once")
+
+
+def _note_programs(tx: Tx, name: str, frame: frames.Programs) -> None:
+    machine = tx.get_one(Machine, name)
+    machine.tools, machine.zone = headline(clean(frame.tools), 500), headline(clean(frame.zone), 20)
 
 
 async def _receive(socket: WebSocket) -> frames.FromMachine:

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import secrets
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -169,3 +170,19 @@ def test_the_first_request_gives_the_date_and_the_zone_that_the_shell_has(new_se
         assert brief["now"].split()[1] in {f"{moment:%F}" for moment in (before, datetime.now(before.tzinfo))}
         assert (brief["now"].split()[-1], zone, offset) == ("Asia/Kathmandu", "Asia/Kathmandu", "+0545")
         assert brief["network"]
+
+
+def test_the_first_request_names_the_sandboxs_own_tools_and_their_versions(desk, model):
+    def work(request):
+        if not request.step:
+            return call("bash", command="git --version; command -v cargo", wait_seconds=60)
+        return done(json.dumps([request.events[1].get("tools"), request.results[0]]))
+
+    def asked():
+        desk.say("task", thread=(thread := secrets.token_hex(4)))
+        return (answer := json.loads(desk.hears(thread)[0]))[0] and answer
+
+    model.script = team(work)
+    tools, seen = eventually(asked)  # a machine says this soon after it has connected
+    assert f"git {re.search(r'git version ([0-9]+[.][0-9]+)', seen)[1]}" in tools.split(", ")
+    assert ("cargo" in tools) == ("cargo" in seen)
