@@ -61,9 +61,8 @@ def _likeliest_start(lines: list[str], sought: list[str]) -> int | None:
             votes.update({max(0, number - offset): 1 + 100 // len(numbers) for number in numbers[:100]})
 
     def likeness(start: int) -> float:
-        return SequenceMatcher(
-            None, *("\n".join(each)[:1000] for each in (lines[start:][: len(sought)], sought))
-        ).ratio()
+        there = "\n".join(lines[start : start + len(sought)])
+        return SequenceMatcher(None, there[:1000], "\n".join(sought)[:1000]).ratio()
 
     return max(dict(votes.most_common(5)), key=likeness, default=None)
 
