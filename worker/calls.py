@@ -13,7 +13,7 @@ from nightdesk.shared.model.replies import Call
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
-from nightdesk.worker.tools.base import WorkerTool
+from nightdesk.worker.tools.base import QUICK_SECONDS, WorkerTool
 from nightdesk.worker.tools.catalog import TOOLS
 
 _HELD_SECONDS = 60  # a longer wait parks the session, so that it holds no slot
@@ -45,9 +45,9 @@ def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float
             continue
         running = job and job.state == "open" and tool.blocks_finish and job.ref
         steps.record_result(tx, owner, call, result, **optional(running=running))
-        if running and _waits_longer(tool):  # the later calls were meant to come after its end
+        if job and job.state == "open" and _waits_long(tool):  # the later calls were meant to come after its end
             for later in calls[number:]:
-                steps.record_result(tx, owner, later, _OVERTAKEN.format(running))
+                steps.record_result(tx, owner, later, _OVERTAKEN.format(job.ref))
             break
         if tool.afterwards(tx, session, job):
             break
@@ -60,8 +60,9 @@ def _usable(call: Call, session: Session, settings: Settings) -> WorkerTool:
     return TOOLS.parse(call)
 
 
-def _waits_longer(tool: WorkerTool) -> bool:
-    return tool.seconds_to_wait() > tool.wait_seconds
+def _waits_long(tool: WorkerTool) -> bool:
+    """Return whether the tool is waited for to its end, unless a message comes."""
+    return tool.yields_to_messages and tool.seconds_to_wait() > QUICK_SECONDS
 
 
 def _wait(tx: Tx, session: Session, tool: WorkerTool, job: Job, *, is_last: bool) -> float:
@@ -69,7 +70,7 @@ def _wait(tx: Tx, session: Session, tool: WorkerTool, job: Job, *, is_last: bool
     if not session.awaited_job_id:
         session.awaited_job_id, session.await_until = job.id, tx.now + tool.seconds_to_wait()
     # An earlier call's short wait is not cut shorter, since the next call would overtake it.
-    may_yield = tool.yields_to_messages and (is_last or _waits_longer(tool))
+    may_yield = (tool.yields_to_messages and is_last) or _waits_long(tool)
     interrupted = may_yield and any(due_at <= tx.now for due_at in _messages(tx, session))
     if job.state == "open" and tx.now < session.await_until and not interrupted:
         return session.await_until - tx.now

@@ -12,6 +12,8 @@ from nightdesk.shared.model.tools import Action, ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.worker import results
 
+QUICK_SECONDS, LONGEST_WAIT_SECONDS = 5, 900
+
 
 class WorkerTool(Action[Session, str | Job]):
     """`carry_out` returns the result, or a job to await. A job that outlasts the wait reports later, as an event."""

@@ -11,9 +11,8 @@ from nightdesk.shared.domain.work import forks, inbox, jobs, sessions
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.worker import results
-from nightdesk.worker.tools.base import WorkerTool, is_personal, start_job
+from nightdesk.worker.tools.base import LONGEST_WAIT_SECONDS, QUICK_SECONDS, WorkerTool, is_personal, start_job
 
-LONGEST_WAIT_SECONDS = 900
 _IMAGE = re.compile(r"\.(png|jpe?g|gif|webp)$", re.IGNORECASE)
 
 
@@ -32,7 +31,7 @@ class Bash(Shell):
     """Run a shell command and get its exit code and output. If it outlasts the wait, or a message arrives, you get
     `Started` and a job id, and the result comes later as an event."""
 
-    wait_seconds = 5
+    wait_seconds = QUICK_SECONDS
     yields_to_messages = blocks_finish = True
 
     wait: float | None = Field(
