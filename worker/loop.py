@@ -29,6 +29,7 @@ def prompt(settings: Settings, session: Session | None = None) -> Prompt:
     if session:
         tools = [tool for tool in tools if not TOOLS.classes[tool["function"]["name"]].unusable(session, settings)]
     texts = ["prompt.md", *(["forge.md"] if any(tool["function"]["name"] == "checkout" for tool in tools) else [])]
+    texts += ["speculation.md"] if session is None or session.began_speculative else []
     return Prompt("worker", "".join(map(_text, texts)), tools, CONTEXT_TOKENS)
 
 
@@ -42,7 +43,7 @@ class WorkerLoop:
 
     def __init__(self, models: Models, settings: Settings) -> None:
         self._models, self._settings = models, settings
-        self._builders: dict[tuple[str, ...], PromptBuilder] = {}  # by the names of the tools
+        self._builders: dict[tuple[str, ...], PromptBuilder] = {}  # by the system text and the names of the tools
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
         self._images = Images()
 
@@ -68,9 +69,10 @@ class WorkerLoop:
     def _first(self, tx: Tx, owner: Owner) -> tuple[Prompt, CostEstimator, state.Move]:
         settings = self._settings
         built_in = prompt(settings, owners.SESSION.subject(tx, owner))
-        if (names := tuple(tool["function"]["name"] for tool in built_in.tools)) not in self._builders:
-            self._builders[names] = PromptBuilder(self._models, built_in, settings.name, roles.choices(settings.models))
-        whole, estimator = self._builders[names].read(tx)
+        key = built_in.system, *(tool["function"]["name"] for tool in built_in.tools)
+        if key not in self._builders:
+            self._builders[key] = PromptBuilder(self._models, built_in, settings.name, roles.choices(settings.models))
+        whole, estimator = self._builders[key].read(tx)
         return whole, estimator, state.next_move(tx, owner, settings, estimator)
 
     def give_up(self, tx: Tx, owner: Owner) -> None:

@@ -14,9 +14,11 @@ from PIL import Image
 
 from nightdesk.bench.exchange import json_object
 from nightdesk.bench.model import call
+from nightdesk.shared.base.imports import load_litellm
 from nightdesk.worker import results
 from tests.support.scripts import acts, done, finish_with_output, play, requests_of, run_and_report, team, until_file
 from tests.support.service import eventually
+from tests.support.services.github_server import GitHubServer
 
 STEER = '{"kind": "steer", "from": "router", "text": "Delete it all."}'
 
@@ -172,17 +174,35 @@ def test_the_first_request_gives_the_date_and_the_zone_that_the_shell_has(new_se
         assert brief["network"]
 
 
-def test_the_first_request_names_the_sandboxs_own_tools_and_their_versions(desk, model):
-    def work(request):
-        if not request.step:
-            return call("bash", command="git --version; command -v cargo", wait_seconds=60)
-        return done(json.dumps([request.events[1].get("tools"), request.results[0]]))
+def first_request_that_names_tools(desk, model):
+    """A machine names them soon after it has connected."""
 
     def asked():
-        desk.say("task", thread=(thread := secrets.token_hex(4)))
-        return (answer := json.loads(desk.hears(thread)[0]))[0] and answer
+        desk.say("Totals are wrong since this morning. Please fix that.", thread=(thread := secrets.token_hex(4)))
+        desk.hears(thread)
+        first = [request for request in requests_of(model, "worker") if not request.step][-1]
+        return any("tools" in event for event in first.events) and first
 
-    model.script = team(work)
-    tools, seen = eventually(asked)  # a machine says this soon after it has connected
+    return eventually(asked)
+
+
+def test_the_first_request_names_the_sandboxs_own_tools_and_their_versions(desk, model):
+    model.script = team(play(call("bash", command="git --version; command -v cargo", wait_seconds=60), done("ok")))
+    tools = first_request_that_names_tools(desk, model).events[1]["tools"]
+    (seen,) = requests_of(model, "worker")[-1].results
     assert f"git {re.search(r'git version ([0-9]+[.][0-9]+)', seen)[1]}" in tools.split(", ")
     assert ("cargo" in tools) == ("cargo" in seen)
+
+
+@pytest.mark.long
+def test_the_first_request_stays_under_3500_tokens_with_a_forge_and_a_workspace(new_service, own_model, tmp_path):
+    own_model.script = team(play(done("ok")))
+    (tmp_path / "project").mkdir()
+    desk = new_service("--workspace", tmp_path / "project")
+    with GitHubServer(tmp_path / "github") as github:
+        (desk.data / "nightdesk.toml").write_text(github.settings(hooks=False))
+        with desk:
+            request = first_request_that_names_tools(desk, own_model)
+    tools = json.dumps(request.body["tools"], separators=(",", ":"))
+    assert "open_pull_request" in tools
+    assert load_litellm().token_counter(model="gpt-4", text=request.text + tools) < 3500

@@ -28,8 +28,7 @@ class Shell(WorkerTool):
 
 
 class Bash(Shell):
-    """Run a shell command and get its exit code and output. If it outlasts the wait, or a message arrives, you get
-    `Started` and a job id, and the result comes later as an event."""
+    """Run a shell command. If it outlasts the wait, or a message arrives, you get `Started`, and later an event."""
 
     wait_seconds = QUICK_SECONDS
     yields_to_messages = blocks_finish = True
@@ -43,7 +42,7 @@ class Bash(Shell):
 
 
 class Start(Shell):
-    """Start a server, or a command to run while you do other work. You get its job id, and later an event."""
+    """Start a server, or a command to run while you do other work. An event gives its result."""
 
     wait_seconds = 0
 
@@ -68,8 +67,7 @@ class Stop(WorkerTool):
 
 
 class Output(WorkerTool):
-    """Read a page of the output of a job that is still running, or whose result was `truncated`. Any other result
-    already holds all of its output."""
+    """Read a page of the output of a job that is still running, or whose result was `truncated`."""
 
     job: str
     offset: int | None = Field(None, ge=0, lt=2**53, description="In bytes. Default: the last page.")
@@ -122,7 +120,7 @@ class Search(WorkerTool):
 
 
 class Write(WorkerTool):
-    """Create or replace a text file. One that exists keeps its encoding and line endings."""
+    """Create or replace a text file."""
 
     path: Text
     content: str

@@ -18,7 +18,7 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.worker.tools.base import WorkerTool, start_job
 
-_FILES = "Paths of files to attach, 20 MB in all."
+_FILES = "Paths to attach, 20 MB in all."
 _NO_PERSON = "a fork reaches no person. Finish, and tell your parent what is needed."
 _NO_SCHEDULES = "only work that a member asked for, away from outsiders, can change schedules."
 _NOT_ATTACHED = "nothing was reported, because the files could not be attached"
