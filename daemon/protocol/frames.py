@@ -137,7 +137,7 @@ class Restore(Tagged):
 
 
 class Prepare(Tagged):
-    """Give the session a repository's environment, once. The result's output is what its Worker must know of that.
+    """Give the session a repository's environment, once. Its next command prints what the Worker must know of that.
 
     If the settings have a setup, the empty `folder` gets a copy of the default branch on which it has run.
     """
