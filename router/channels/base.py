@@ -140,8 +140,7 @@ class Followed:
 
     repository: str
     number: int
-    branch: str
-    head: str
+    idle: float  # the seconds since that session last acted
 
 
 class Forge(Channel, ABC):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel
+from sqlalchemy.orm import contains_eager
 
 from nightdesk.router.channels.base import Followed
 from nightdesk.router.channels.forge.mirrors import Mirrors
@@ -103,7 +104,11 @@ class Hub:
 
     async def followed(self) -> list[Followed]:
         def load(tx: Tx) -> list[Followed]:
-            found = tx.scalars(pulls.followed().where(Pull.source == self.source))
-            return [Followed(pull.repository, pull.number, pull.branch, pull.head) for pull in found if pull.number]
+            found = tx.scalars(pulls.followed().where(Pull.source == self.source).options(contains_eager(Pull.session)))
+            return [
+                Followed(pull.repository, pull.number, tx.now - max(pull.session.acted_at, pull.session.created_at))
+                for pull in found
+                if pull.number
+            ]
 
         return await self._store.read(load)

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from cachetools import LRUCache, TTLCache
 
-from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge, UnreadableError
+from nightdesk.router.channels.base import ChannelError, CredentialsError, Followed, Forge, UnreadableError
 from nightdesk.router.channels.forge import known_threads
 from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import (
@@ -46,6 +46,8 @@ _HISTORY = 30
 _MEMBER_SECONDS = 300
 _NAMES_SECONDS = 60
 _RECHECKS = 10  # threads that one round looks through for deletions
+_FOLLOWED = 10  # pull requests that one round looks at. Each takes up to nine requests
+_LONGEST_PAUSE = 1800  # before an idle one is due again
 _OVERLAP = 300  # covers clocks that differ, and lists that lag
 _KEEP_SECONDS = 86400
 
@@ -85,6 +87,7 @@ class ListeningForge(Forge):
         self._seen = LRUCache[tuple[str, str], str](50_000)  # spares the store; it is the keys that deduplicate
         self._noted = TTLCache[str, bool](1000, _MEMBER_SECONDS)
         self._checked = LRUCache[Place, float](1000)
+        self._looked_at: dict[tuple[str, int], float] = {}  # for each followed pull request
         if settings.webhook_secret is not None and not settings.webhook_secret.get_secret_value():
             raise UserError(f"{hub.source}.webhook_secret is empty. Leave it out to poll instead")
         if settings.token and not re.fullmatch("[!-~]+", settings.token.get_secret_value()):
@@ -343,14 +346,13 @@ class ListeningForge(Forge):
         await attempt(self._learn_own_account)
         for key in sorted((key for key in cursors if key.startswith("later/")), key=lambda key: cursors[key]["at"]):
             await attempt(self._finish, key, cursors[key])
-        followed = await self._hub.followed()
+        followed = self._due([pull for pull in await self._hub.followed() if pull.repository in keys])
         for name, key in keys.items():
             cursor = cursors[key]
             window = Window(*(datetime.fromtimestamp(cursor[field], UTC) for field in ("began", "since")))
             for pull in followed:
                 if pull.repository == name:
-                    await attempt(self._take, self._reconcile(name, pull.number, window))
-                    await attempt(self._take, self._conflict(name, pull.number))
+                    await attempt(self._look_at, pull, window)
             # It moves in steps, so that most rounds repeat their requests, which GitHub then doesn't count.
             since = max(cursor["since"], (now // _OVERLAP - 1) * _OVERLAP)
             if (self.takes_hooks or await attempt(self._take, self._poll(name, window))) and since > cursor["since"]:
@@ -360,6 +362,26 @@ class ListeningForge(Forge):
             for place in sorted(watched, key=lambda place: self._checked.get(place, 0))[:_RECHECKS]:
                 await attempt(self._recheck, place)
         return errors
+
+    def _due(self, followed: list[Followed]) -> list[Followed]:
+        """Return the pull requests that are most overdue. The longer a session has been idle, the longer its pause.
+
+        Looking at all of them in every round would use up the forge's rate limit, and new requests would go unheard.
+        """
+        now, before = time.monotonic(), self._looked_at
+        keys = [(pull.repository, pull.number) for pull in followed]
+        self._looked_at = {key: before.get(key, now - _LONGEST_PAUSE - 1) for key in keys}
+        due = {}
+        for pull, key in zip(followed, keys, strict=True):
+            waited, pause = now - self._looked_at[key], min(max(pull.idle, 0) / 20, _LONGEST_PAUSE)
+            if waited >= pause:
+                due[pull] = waited / (pause + self._settings.poll_seconds)
+        return sorted(due, key=lambda pull: -due[pull])[:_FOLLOWED]
+
+    async def _look_at(self, pull: Followed, window: Window) -> None:
+        self._looked_at[pull.repository, pull.number] = time.monotonic()
+        await self._take(self._reconcile(pull.repository, pull.number, window))
+        await self._take(self._conflict(pull.repository, pull.number))
 
     async def _learn_own_account(self) -> None:
         with self.answers():

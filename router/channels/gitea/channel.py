@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, quote
 
 from cachetools import LRUCache
 
-from nightdesk.router.channels.base import Address, Hook, Remote, UnreadableError, UnverifiedError
+from nightdesk.router.channels.base import Address, ChannelError, Hook, Remote, UnreadableError, UnverifiedError
 from nightdesk.router.channels.forge import ci_logs
 from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.client import tolerating
@@ -236,8 +236,12 @@ class Gitea(HostedForge):
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
         with self.answers():
             path = f"/actions/runs/{await self.tracker.run_id(repository, run)}/jobs"
-            return await ci_logs.Logs(
-                [each for each in (await self._api.get(repository, path))["jobs"] if each["conclusion"] == "failure"],
-                lambda each: self._api.download(repository, f"/actions/jobs/{each['id']}/logs"),
-                ci_logs.of_actions,
-            ).read(job, line)
+            with tolerating(403, 404):
+                found = await self._api.get(repository, path)
+                jobs = found if isinstance(found, list) else found["jobs"]  # Forgejo's, or Gitea's
+                return await ci_logs.Logs(
+                    [each for each in jobs if "failure" in (each.get("conclusion"), each["status"])],
+                    lambda each: self._api.download(repository, f"/actions/jobs/{each['id']}/logs"),
+                    ci_logs.of_actions,
+                ).read(job, line)
+        raise ChannelError("this server keeps its logs from our token, so run the check yourself", permanent=True)

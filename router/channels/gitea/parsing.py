@@ -17,8 +17,8 @@ _ACTIONS_RUN = re.compile(r"/actions/runs/([0-9]+)(?:/|$)")
 
 
 def account(user: Json | None) -> Account:
-    """Return the account. Those of Actions and of deleted people have ids below zero."""
-    if not user:
+    """Return the account. That of Actions has an id below zero, and -1 stands for anyone who has been deleted."""
+    if not user or user["id"] == -1:
         return NOBODY
     return Account(login=user["login"], id=user["id"], name=user.get("full_name") or None, bot=user["id"] < 0)
 

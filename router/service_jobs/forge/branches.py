@@ -12,12 +12,13 @@ from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.scratch import Scratch
 from nightdesk.router.channels.forge.tracker import Item
 from nightdesk.router.service_jobs.base import ServiceJob
-from nightdesk.router.service_jobs.forge import writing
+from nightdesk.router.service_jobs.forge import task, writing
+from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Checkout
-from nightdesk.shared.db.schema import Job, Owner, Pull
+from nightdesk.shared.db.schema import Job, Owner, Pull, Trigger
 
 _MOST_CANDIDATES = 10
 _OVERTAKEN = re.compile(r"\[rejected\]|cannot lock ref")
@@ -29,7 +30,7 @@ class Theirs:
 
     item: Item
     branch: str
-    named: bool  # the request was made on it, or names it. If not, its author must approve the push
+    invited: bool  # its author asked on it or named it, and spoke last. If not, they must approve the push
 
 
 def candidates(tx: Tx, owner: Owner, number: int) -> list[int]:
@@ -46,7 +47,10 @@ def candidates(tx: Tx, owner: Owner, number: int) -> list[int]:
 
 
 async def built_on(forge: HostedForge, copy: Scratch, pull: Pull, numbers: list[int], head: str) -> Item | None:
-    """Return the pull request whose own commits are in the history of `head`, if there is one."""
+    """Return the pull request whose own commits are in the history of `head`, if there is one.
+
+    Raise if that history has others' commits that have since left their pull request, so that no second one gets them.
+    """
     if not numbers or not (base := await copy.tip(pull.base)):
         return None
     where, ours, found = await forge.where(pull.repository), await copy.only_in(head, base), []
@@ -56,7 +60,15 @@ async def built_on(forge: HostedForge, copy: Scratch, pull: Pull, numbers: list[
             if await copy.mirror.commit_of(item.head):
                 shared = set(ours) & set(await copy.only_in(item.head, await copy.tip(item.base) or base))
                 found += [(len(shared), item)] if shared else []
-    return max(found, key=lambda each: each[0])[1] if found else None
+    if found:
+        return max(found, key=lambda each: each[0])[1]
+    published = "--glob=refs/forge/heads/*", "--glob=refs/forge/tags/*"
+    if len(set(await copy.lines("log", "--format=%ce", head, "--not", *published))) > 1:
+        raise ServiceJobError(
+            "Nothing was pushed: your commits build on someone else's that are on no branch, as when a pull request "
+            "has been rewritten. `checkout` it again, and move only your own commits onto it with `git rebase --onto`."
+        )
+    return None
 
 
 async def check(service_job: ServiceJob, forge: HostedForge, pull: Pull, item: Item, default: str) -> Theirs:
@@ -72,17 +84,24 @@ async def check(service_job: ServiceJob, forge: HostedForge, pull: Pull, item: I
     with forge.answers():
         if branch == default or await forge.tracker.is_protected(pull.repository, branch):
             raise ServiceJobError(f"{nothing}, whose branch is protected or the default. {stacked}")
-    if not (await forge.me()).same(item.author):  # any member may ask for more on one of ours
-        asked = [each for each in asked if each.sender == forge.sender(item.author)]
-    mention = re.compile(
-        rf"(?i)(?:[#!/]|\b(?:pr|mr|request) ){item.place.number}\b|(?<![\w/-]){re.escape(branch)}(?![\w/-])"
-    )
-    named = any(each.thread.name == item.place.thread(pull.source) or mention.search(each.text) for each in asked)
-    if not named and not any(each.sender == session.requester for each in asked):
+    ours = (await forge.me()).same(item.author)  # any member may ask for more on one of ours
+    authors = [each for each in asked if ours or each.sender == forge.sender(item.author)]
+    invited = any(_is_about(each, pull.source, item) for each in authors) and authors[-1] is asked[-1]
+    # An approval is asked of the requester, but for a public session of any member.
+    may_approve = any(each.sender == session.requester for each in authors) and not spaces.is_public(session.space)
+    if not (invited or may_approve):
         raise ServiceJobError(
-            f"{nothing}, and only its author, {item.author.login}, can ask for a push there. {stacked}"
+            f"{nothing}, and only its author, {item.author.login}, can ask for a push there: on it, or from an "
+            f"account that [people] links to theirs. {stacked}"
         )
-    return Theirs(item, branch, named)
+    return Theirs(item, branch, invited)
+
+
+def _is_about(request: Trigger, source: str, item: Item) -> bool:
+    """A branch's name counts too, unless it is a plain word, such as `fix`."""
+    words = re.findall(r"[\w/.-]*\w", request.text)
+    by_branch = item.branch in words and not (item.branch or "").isalnum()
+    return by_branch or task.is_made_on(request, source, item) or task.names(request, item)
 
 
 async def is_needed(copy: Scratch, head: str, branch: str) -> bool:

@@ -28,10 +28,14 @@ class Credit:
 
 
 async def of(service_job: ServiceJob, forge: HostedForge, pull: Pull, *, outsiders: bool) -> Credit:
-    """Outsiders learn only of a request that was made before them. A private conversation is never linked."""
+    """Outsiders learn only of a request that they could read. A private conversation is never linked."""
     session, asked = await writing.asked_of(service_job)
     request = next((each for each in asked if each.sender == session.requester), None)
-    if request is None or (outsiders and not spaces.is_public(pull.space)):
+    if request is None:
+        return Credit()
+    # A follower's requester may comment as anyone does, but it was not there that they asked for the change.
+    in_the_open = spaces.is_public(pull.space) and request.thread.via == pull.source and request.state == "dispatched"
+    if outsiders and not in_the_open:
         return Credit()
     accounts = (each.partition(":") for each in [request.sender, *forge.settings.people.get(request.sender, ())])
     known = {source: account for source, _, account in accounts}

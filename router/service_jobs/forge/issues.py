@@ -1,38 +1,74 @@
 """`issues`: reads an issue or a pull request, or lists those that match, as plain text.
 
-Code writes each line that does not begin with `>`, so nobody's words can pose as another's.
+Code writes each line that does not begin with `>`, so nobody's words can pose as another's. A team or private session
+is shown what outsiders wrote only where a member has asked for that.
 """
 
 import re
+from dataclasses import dataclass
 
 from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.ci_logs import MOST_CHARS
 from nightdesk.router.channels.forge.client import tolerating
-from nightdesk.router.channels.forge.events import Account, Event, Place
+from nightdesk.router.channels.forge.events import NOBODY, Account, Event, Place
 from nightdesk.router.channels.forge.tracker import LISTED, Item, Search
 from nightdesk.router.service_jobs.base import ServiceJob
-from nightdesk.router.service_jobs.forge.writing import hosted
+from nightdesk.router.service_jobs.forge import task, writing
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.base.text import headline
+from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Issues
-from nightdesk.shared.db.schema import SenderRole
+from nightdesk.shared.db.schema import Owner, SenderRole
+from nightdesk.shared.domain.work import pulls
+from nightdesk.shared.turns import owners
 
 NUMBER = re.compile(r"\s*([#!]?)([1-9][0-9]{0,8})\s*")
 _KINDS = {"is:pr": True, "is:mr": True, "is:issue": False}
 _LINE_CHARS = 2000  # a longer one is wrapped, so that it can be paged
 _ROLES = {"member": "", "bot": " (bot)", "outsider": " (OUTSIDER)"}
+_LEFT_OUT = "[An outsider's words are left out. They are shown once a member's message to you names {}.]"
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Whether the session is public, and which of outsiders' words it may read."""
+
+    public: bool
+    titles: bool
+    texts: bool
 
 
 async def run(service_job: ServiceJob) -> str:
     asked = Issues.of(service_job.job)
-    forge, public = hosted(service_job, asked.source), spaces.is_public(service_job.job.space)
+    forge, public = writing.hosted(service_job, asked.source), spaces.is_public(service_job.job.space)
     where = await reachable(forge, asked.repository, public=public)
     with forge.answers():
         if NUMBER.fullmatch(query := asked.query or ""):
             item = await find(forge, where, query, public=public)
-            return _page(await _whole(forge, item, public=public), asked.page or 1)
-        return await _listed(forge, where, _search(query, asked.page or 1), public=public)
+            return _page(await _whole(forge, item, await service_job.turn.write(_reader, item)), asked.page or 1)
+        return await _listed(forge, where, _search(query, asked.page or 1), await service_job.turn.write(_reader, None))
+
+
+def _reader(tx: Tx, owner: Owner, item: Item | None) -> Reader:
+    """Any member's request releases titles. One that names the item, or was made on it, releases the rest.
+
+    A comment on the session's own pull request doesn't, since every review there would.
+    """
+    job = owners.SERVICE_JOB.subject(tx, owner)
+    session, source = job.session.root, Issues.of(job).source
+    if spaces.is_public(session.space):
+        return Reader(public=True, titles=True, texts=True)
+    asked = writing.requests(tx, session)
+    texts = item is not None and any(
+        task.names(each, item) or (task.is_made_on(each, source, item) and not pulls.on_thread(session, each.thread))
+        for each in asked
+    )
+    return Reader(public=False, titles=bool(asked), texts=texts)
+
+
+def _is_outside(author: Account, role: SenderRole) -> bool:
+    return role == "outsider" or author == NOBODY
 
 
 async def reachable(forge: HostedForge, repository: str, *, public: bool) -> Place:
@@ -61,18 +97,24 @@ def _search(query: str, page: int) -> Search:
     if unknown := {mark for mark in marks if mark.startswith("is:")} - {*_KINDS, "is:open", "is:closed"}:
         raise ServiceJobError(f"There is no {min(unknown)}. Use is:issue, is:pr, is:open or is:closed.")
     kinds = {_KINDS[mark] for mark in marks if mark in _KINDS}
-    pulls = kinds.pop() if len(kinds) == 1 else None
+    kind = kinds.pop() if len(kinds) == 1 else None
     if ("is:open" in marks) != ("is:closed" in marks):
-        return Search(words, pulls, "open" if "is:open" in marks else "closed", page)
-    return Search(words, pulls, "all" if words or "is:open" in marks else "open", page)
+        return Search(words, kind, "open" if "is:open" in marks else "closed", page)
+    return Search(words, kind, "all" if words or "is:open" in marks else "open", page)
 
 
-async def _listed(forge: HostedForge, where: Place, search: Search, *, public: bool) -> str:
+async def _listed(forge: HostedForge, where: Place, search: Search, reader: Reader) -> str:
     items, lines = await forge.tracker.search(where, search), []
-    for item in (item for item in items if not (public and item.place.confided_by)):
-        lines += [_heading(item, _who(item.author, await forge.role(item))), *_quoted(headline(item.title, 150))]
+    for item in (item for item in items if not (reader.public and item.place.confided_by)):
+        role = await forge.role(item)
+        lines.append(_heading(item, _who(item.author, role)))
+        lines += _title(item) if reader.titles or not _is_outside(item.author, role) else []
     more = [f"[There may be more on page {search.page + 1}.]"] if len(items) >= LISTED else []
     return "\n".join(lines + more) or "Nothing matches."
+
+
+def _title(item: Item) -> list[str]:
+    return _quoted(headline(item.title, 150))
 
 
 def _who(account: Account, role: SenderRole) -> str:
@@ -85,21 +127,25 @@ def _heading(item: Item, who: str) -> str:
     return f"{item.name}: {item.state} {kind} by {who}{labels}"
 
 
-async def _whole(forge: HostedForge, item: Item, *, public: bool) -> list[str]:
+async def _whole(forge: HostedForge, item: Item, reader: Reader) -> list[str]:
     (opening, role), *comments = await forge.talk(item)
     lines = [_heading(item, _who(opening.author, role)), item.url]
+    left_out, is_held = _LEFT_OUT.format(item.name), _is_outside(opening.author, role) and not reader.texts
     if item.place.pull:
         lines.append(f"From {item.branch or 'a fork'} into {item.base}. To see the change, `checkout` {item.name}.")
     if item.place.pull and item.state == "open":
         runs, conflicts = await forge.condition(item)
         lines += [f"It conflicts with {item.base}."] * conflicts
-        lines += [line for event in runs for line in _result(event)]
-    lines += _quoted(f"{item.title}\n\n{item.body}")
-    for event, role in (each for each in comments if not (public and each[0].internal)):
+        lines += [line for event in runs if not is_held for line in _result(event)]  # its author names the workflows
+    lines += [*(_title(item) * reader.titles), left_out] if is_held else _quoted(f"{item.title}\n\n{item.body}")
+    for event, role in (each for each in comments if not (reader.public and each[0].internal)):
         verdict = {"approved": " approved", "changes_requested": " requested changes"}.get(event.status or "", "")
         note = " in an internal note" if event.internal else ""
         lines += ["", f"{_who(event.author, role)}{verdict}{note}:"]
-        lines += _quoted(f"On {event.line}:\n{event.text}" if event.line else event.text)
+        if reader.texts or not _is_outside(event.author, role):
+            lines += _quoted(f"On {event.line}:\n{event.text}" if event.line else event.text)
+        else:
+            lines.append(left_out)
     return lines
 
 

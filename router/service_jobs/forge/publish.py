@@ -234,7 +234,7 @@ def _wider_readers(tx: Tx, owner: Owner, sending: Sending) -> str | None:
     if not sending.remote.public:
         if handover.is_needed(tx, pull, public=False):
             return "it comes from a private conversation"
-        return "the request did not name that pull request" if sending.theirs and not sending.theirs.named else None
+        return "its author has not plainly asked for it" if sending.theirs and not sending.theirs.invited else None
     if pull.state == "open" and spaces.is_public(pull.space):
         uninvited = "it is public, and neither a member, failed CI nor a conflict called for this"
         return None if pulls.is_push_invited(tx, pull) else uninvited

@@ -158,7 +158,8 @@ def test_issues_are_listed_searched_and_read_with_each_speaker_named_by_code(for
     run = server.status(branch, "failure") if gitea else server.ci_failure(pull)
     queries = ["", "is:pr", "zebra", "zebra is:closed", "repo:other/place", "is:odd", "#999", forge.name(pull)]
     read = [forge.call("issues", query=forge.name(issue), page=page) for page in (1, 2)]
-    *found, first, second = forge.work(*(forge.call("issues", query=query) for query in queries), *read)
+    moves = *(forge.call("issues", query=query) for query in queries), *read
+    *found, first, second = forge.work(*moves, text=f"Mend {forge.name(issue)}")
     heading = f"{forge.name(issue)}: open issue by member-1\n> The zebra limps"
     assert [heading in each for each in found[:2]] == [True, False]
     assert all(f"{forge.name(pull)}: open pull request by member-1" in each for each in found[:2])
@@ -170,6 +171,22 @@ def test_issues_are_listed_searched_and_read_with_each_speaker_named_by_code(for
     unquoted = [line for line in f"{first}\n{second}".splitlines()[2:] if line and not line.startswith(">")]
     outsider = "passer-by (OUTSIDER):"
     assert unquoted == [outsider, "[Page 1 of 2.]", f"{outsider} [continued]", "member-2:", "[Page 2 of 2.]"]
+
+
+def test_an_outsiders_words_are_read_only_where_a_member_has_named_them(github):
+    server = github.server
+    theirs, ours = server.open_issue("Title-word", "Body-word", by="passer-by"), server.open_issue("Ours", "Own-word")
+    server.comment(ours, "Comment-word", by="passer-by")
+    moves = [github.call("issues", query=query) for query in ("is:issue", f"#{theirs}", f"#{ours}")]
+
+    def read(text, **fields):
+        return set(re.findall(r"(\w+)-word", "\n".join(github.work(*moves, text=text, **fields))))
+
+    assert read(f"Look at acme/other#{theirs}, of 1/{ours}") == {"Own", "Title"}
+    assert read(f"Fix issue {theirs}") == {"Own", "Title", "Body"}
+    assert read(f"Is #{theirs} bad?", addressed=False) == {"Own"}
+    server.private = False
+    assert read("Look", space=f"public:github/{server.repository}") == {"Own", "Title", "Body", "Comment"}
 
 
 def test_an_issue_a_comment_and_a_review_are_posted_and_mistakes_post_nothing(forge):
@@ -269,7 +286,7 @@ def test_a_fix_goes_to_a_colleagues_branch_only_if_its_author_asks(forge):
     assert fix(pull, f"Push a fix to {forge.name(pull)}").startswith("Pushed ")
     assert forge.log(branch, "%P").split()[0] == heads[0]
     assert forge.service.reaches(forge.session, "done")
-    assert "did not name that pull request" in fix(pull, "Mend my branch")
+    assert "has not plainly asked" in fix(pull, f"Mend my branch, as in acme/other#{str(pull).lstrip('!')}")
     decide(forge.service, asked(forge.service))
     forge.service.reaches(forge.session, "done")
     assert forge.log(branch, "%an").split() == ["Nightdesk", "Nightdesk", "member-1"]
@@ -279,6 +296,47 @@ def test_a_fix_goes_to_a_colleagues_branch_only_if_its_author_asks(forge):
         forge.server.protected.add(branch)
     assert "is protected" in fix(pull, f"Push a fix to {forge.name(pull)}")
     assert (len(forge.server.pulls()), forge.server.head(other)) == (count, heads[1])
+
+
+def test_another_member_cannot_push_through_a_session_that_the_author_began(github):
+    (branch, pull), results = github.their_pull(), []
+    head = github.server.head(branch)
+
+    def story(first):
+        yield github.call("checkout", ref=f"#{pull}")
+        yield call("report", text="It has a fault. What now?", wait=True)
+        yield github.commit("touch fix")
+        results.append((yield github.call("open_pull_request"))[0])
+        yield done("Done.")
+
+    github.model.script = team(acts(story))
+    github.server.comment(pull, "@nightdesk review this")
+    eventually(lambda: github.said(pull))
+    github.server.comment(pull, "@nightdesk push a fix", by="member-2")
+    assert "has been asked to approve" in eventually(lambda: results)[0]
+    assert (asked(github.service)["approver"], github.server.head(branch)) == ("member-1", head)
+
+
+def test_what_the_worker_is_told_to_do_in_place_of_a_push_opens_a_pull_request_into_the_branch(github):
+    branch, pull = github.their_pull(by="member-2")
+    push = github.call("open_pull_request", title="On top")
+    moves = github.call("checkout", ref=f"#{pull}"), github.commit("touch fix"), push
+    *_, refused, _, opened = github.work(*moves, github.call("checkout", ref=branch), push)
+    assert (f"`checkout` with the ref {branch}" in refused, opened[:6]) == (True, "Opened")
+    assert github.server.pulls()[-1]["base"]["ref"] == branch
+
+
+def test_a_colleagues_commits_that_were_rebased_meanwhile_get_no_second_pull_request(github):
+    (branch, pull), server = github.their_pull(), github.server
+    count = len(server.pulls())
+
+    def rebase(results):
+        server.git("branch", "-f", branch, server.commit(f"{branch}-anew", CHANGED, "The same, anew"))
+        return github.call("open_pull_request", title="A fix")
+
+    moves = github.call("checkout", ref=f"#{pull}"), github.commit("touch fix"), rebase
+    assert "has been rewritten" in github.work(*moves, text=f"Push a fix to #{pull}")[-1]
+    assert len(server.pulls()) == count
 
 
 def test_a_forks_branch_is_not_pushed_to(github):
@@ -459,6 +517,15 @@ def test_what_goes_to_wider_readers_is_approved_first_and_tells_them_nothing_mor
     assert ["member-1" in each for each in (approval["text"], pull.body, github.log(pull.branch, "%B"))] == [
         private
     ] * 3
+
+
+def test_a_request_that_outsiders_never_saw_is_not_credited_before_them(github):
+    server, github.server.private = github.server, False
+    moves = github.call("checkout"), github.commit("touch unseen"), github.call("open_pull_request", title="Unseen")
+    github.work(*moves, space=f"public:github/{server.repository}")
+    approval = asked(github.service)
+    decide(github.service, approval, "deny")
+    assert [words in approval["text"] for words in ("Unseen", "member-1", "desk.example")] == [True, False, False]
 
 
 def test_a_public_session_reads_nothing_confidential(forges):

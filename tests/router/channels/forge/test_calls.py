@@ -5,6 +5,7 @@ import base64
 import tomllib
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from standardwebhooks import Webhook
 from nightdesk.router.channels.base import (
     ChannelError,
     CredentialsError,
+    Followed,
     Hook,
     Outgoing,
     UnreadableError,
@@ -234,3 +236,57 @@ def test_a_gitlab_signing_token_demands_a_fresh_signature():
     for wrong in ({"age": 600}, {"signed": "{}"}, {"x-gitlab-token": secret}):
         with pytest.raises(UnverifiedError):
             receive(**wrong)
+
+
+def test_a_round_looks_at_few_of_many_followed_pull_requests_the_busy_first_and_then_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    followed, looked = [Followed("acme/shop", number, 86400) for number in range(1, 30)], []
+    followed.append(Followed("acme/shop", 30, 0))
+
+    async def nothing(repository, number, *_):
+        looked[-1].add(number)
+        for event in ():
+            yield event
+
+    async def rounds(channel):
+        hub, channel._reconcile, channel._conflict = channel._hub, nothing, nothing
+        hub.followed, hub.cursors, hub.accept = (
+            AsyncMock(return_value=followed),
+            AsyncMock(return_value={}),
+            AsyncMock(),
+        )
+        for _ in range(5):
+            looked.append(set())
+            assert await channel._round() == []
+
+    with GitHubServer(tmp_path) as server:
+        using(server.settings(), rounds)
+    assert (30 in looked[0], max(map(len, looked)), looked[-1]) == (True, 10, {30})
+    assert sorted(number for each in looked for number in each - {30}) == list(range(1, 30))
+
+
+@pytest.mark.parametrize(
+    ("jobs", "told"),
+    [
+        ({"jobs": [{"id": 7, "name": "test", "status": "completed", "conclusion": "failure"}]}, "It broke"),  # Gitea's
+        ([{"id": 7, "name": "test", "status": "failure"}], "It broke"),  # Forgejo's, from version 16
+        (None, "run the check yourself"),
+    ],
+)
+def test_a_log_of_actions_is_read_in_the_shapes_of_gitea_and_forgejo(jobs, told):
+    runs = {"workflow_runs": [{"id": 90, "html_url": "https://git.example/acme/shop/actions/runs/3"}]}
+    answers = {"runs": {"json": runs}, "runs/90/jobs": jobs and {"json": jobs}, "jobs/7/logs": {"text": "It broke\n"}}
+
+    def answer(request):
+        found = answers[request.url.path.partition("/actions/")[2]]
+        return httpx.Response(200, **found) if found else httpx.Response(404)
+
+    async def read():
+        async with httpx.AsyncClient(transport=httpx.MockTransport(answer)) as http:
+            hub = Hub("gitea", Settings(gitea={"url": "https://git.example", "token": "t"}), None, http)
+            try:
+                return await channel_module("gitea").open_channel(hub).ci_log("acme/shop", "3")
+            except ChannelError as error:
+                return str(error)
+
+    assert told in asyncio.run(read())
