@@ -102,7 +102,8 @@ def _forge(repository: Path) -> Iterator[str]:
             if "/info/refs" in self.path:
                 self._git("advertisement", b"", "--advertise-refs")
                 return
-            about = {"full_name": _NAME, "private": True, "default_branch": "main", "clone_url": f"{url}/{_NAME}.git"}
+            about = {"id": 1, "full_name": _NAME, "private": True, "default_branch": "main"}
+            about["clone_url"] = f"{url}/{_NAME}.git"
             self._begin("application/json")
             self.wfile.write(
                 json.dumps({"/user": {"login": "bench"}, f"/repos/{_NAME}": about}.get(self.path, [])).encode()

@@ -132,6 +132,7 @@ class Remote:
     default_branch: str
     public: bool  # people outside the team can read it
     world: bool = False  # anyone can, and not only those with an account there
+    id: int = 0  # the forge's, which tells it from an earlier repository at the same address
 
 
 @dataclass(frozen=True)

@@ -230,8 +230,9 @@ class Gitea(HostedForge):
         with self.answers():
             data = await self._api.get(repository)
             login = base64.b64encode(f"{self._token}:x-oauth-basic".encode()).decode()
-            world = not data["private"] and data["owner"].get("visibility") == "public"
-            return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], not data["private"], world)
+            public = not data["private"]
+            world = public and data["owner"].get("visibility") == "public"
+            return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], public, world, data["id"])
 
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
         with self.answers():

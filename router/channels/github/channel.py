@@ -203,7 +203,7 @@ class GitHub(HostedForge):
             login = base64.b64encode(f"x-access-token:{await self._api.token(repository)}".encode()).decode()
             public = parsing.repository(repository, data).public
             world = not data["private"] and data.get("visibility") != "internal"
-            return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], public, world)
+            return Remote(data["clone_url"], f"Basic {login}", data["default_branch"], public, world, data["id"])
 
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
         if not (found := re.fullmatch(r"(check-)?([0-9]{1,20})", run)):

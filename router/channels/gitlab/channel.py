@@ -250,7 +250,7 @@ class GitLab(HostedForge):
             login = base64.b64encode(f"oauth2:{self._token}".encode()).decode()
             public = parsing.project(repository, data).public
             world = data["visibility"] == "public"
-            return Remote(data["http_url_to_repo"], f"Basic {login}", data["default_branch"], public, world)
+            return Remote(data["http_url_to_repo"], f"Basic {login}", data["default_branch"], public, world, data["id"])
 
     async def ci_log(self, repository: str, run: str, job: str | None = None, line: int | None = None) -> str:
         if not re.fullmatch("[0-9]{1,20}", run):
