@@ -171,8 +171,8 @@ class Jobs:
             return await access.diff(operation)
         job.session.access.forget()  # the session may have been given secrets, or a project, since its last command
         if isinstance(operation, frames.Prepare):
-            notes = await environment.prepare(operation, lambda: self._end_sandbox(job.session))
-            return frames.Result(job.id, "exited", 0, output=notes[-frames.MAX_OUTPUT_CHARS :])
+            await environment.prepare(operation, lambda: self._end_sandbox(job.session))
+            return frames.Result(job.id, "exited", 0)
         return await self._change(job, frame, operation, sandbox, access, environment)
 
     async def _change(

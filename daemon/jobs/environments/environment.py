@@ -72,8 +72,8 @@ class Environment:
             await self.open()
         await self._start_services()
 
-    async def prepare(self, checkout: Prepare, end_sandbox: Callable[[], Awaitable[None]]) -> str:
-        """Apply a repository's settings, and return all that the Worker has yet to be told."""
+    async def prepare(self, checkout: Prepare, end_sandbox: Callable[[], Awaitable[None]]) -> None:
+        """Apply a repository's settings. The next command tells of it, as nobody may read this job's result."""
         await self.make_ready()
         folder = str(folder_of(self._sandbox.inside(self._session.root), checkout))
         file = "".join(settings_paths(checkout.files))
@@ -86,9 +86,7 @@ class Environment:
                 await self._change_image(project.image, end_sandbox)
             await self._apply(project, checkout)
             await self.make_ready()
-        notes, self._record.notes = self._record.notes, []
-        await self._save()
-        return "\n".join(notes)
+            await self._save()
 
     async def notes(self) -> str:
         """Return what this command must print first, which no earlier one has."""

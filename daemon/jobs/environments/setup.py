@@ -70,7 +70,8 @@ class Setup:
         image = Project.of(self.session.root).image or exposure.container.image
         indexes = sorted((await session.machine.indexes.addresses()).items()) if exposure.network.enabled else None
         machine = self.sandbox.kind, image, exposure.mounts, indexes
-        parts = origin, project.text, frame.space, frame.public, sorted(frame.variables.items()), machine
+        given = frame.space, frame.public, sorted(frame.variables.items()), sorted(frame.repositories)
+        parts = origin, project.text, given, machine
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     async def _make(self, clean: Session) -> Kept:
@@ -93,12 +94,12 @@ class Setup:
         exports = (services.exports(project.services) if self.sandbox.isolated else "") + project.exports
         steps = replace(plain, prelude=exports.encode() + plain.prelude)
 
-        if self.checkout:
-            cloned = await plain.run(self.checkout.clone, once_as=f"{once}.clone")
-            if cloned.exit_code != 0:
-                failure = self._without_files(session, "did not run, as fetching the default branch", cloned)
-                return replace(failure, made=0)  # stale at once: the cause may be this session's, or a moment's
-        with session.access.setting_up(name):
+        with session.access.setting_up(name):  # for the clone too, whose submodules the setup may need
+            if self.checkout:
+                cloned = await plain.run(self.checkout.clone, once_as=f"{once}.clone")
+                if cloned.exit_code != 0:
+                    failure = self._without_files(session, "did not run, as fetching the default branch", cloned)
+                    return replace(failure, made=0)  # stale at once: the cause may be this session's, or a moment's
             # A service that fails here may be one that the setup installs.
             notes = await services.start(steps, project.services if self.sandbox.isolated else ())
             command = library_call(inside, "set_up", inside.spool / MADE, session.excludes(), project.setup)

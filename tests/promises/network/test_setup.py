@@ -81,8 +81,7 @@ def test_a_checkouts_setup_runs_once_and_a_later_session_has_its_result_its_host
     world.github.commit("main", {".nightdesk.toml": SETTINGS, "setup.sh": script, "uv.lock": "1\n", "code": "old\n"})
     there = f"cd ~/repos/{SHOP}; "
     first, again, _ = outputs(world, CHECKOUT, CHECKOUT, bash(there + "echo spoilt >> installed"))
-    assert "Checked out" in first
-    assert first.endswith("hello from shop.outside.test\n[End of setup.]")
+    assert "hello from shop.outside.test\n[End of setup.]\nChecked out" in first
     assert "The setup in" not in again
     assert PLAIN not in world.internet.all_it_got()
 

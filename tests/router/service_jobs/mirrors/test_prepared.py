@@ -30,7 +30,8 @@ def test_the_diff_is_only_the_workers_and_a_cleaned_up_session_gets_its_environm
         assert rest == ["seeded", "one", "two", "pinned", "M", "code"]
         eventually(lambda: not list(service.data.glob(f"machine/sessions/{first.session}-*")))
         assert changed_files(service.run("apply", first.session, "--dry-run").stdout) == ["code"]
-        assert work(service, model, "true", STATE, again=first)[1] == first[-1]
+        news, state = work(service, model, "true", STATE, again=first)
+        assert ("redis on 127.0.0.1:6379" in news, state) == (True, first[-1])
 
         shop.commit("main", {"code": "later\n"})
         assert work(service, model, checkout(shop), STATE)[1].split() == [made, "seeded", "later", "pinned"]
