@@ -9,7 +9,7 @@ pack_checkout() {
     git reset -q --hard && mkdir -p .git/info || exit
     added=$(git -c core.quotePath=false ls-files --others --exclude-standard --directory | head -n 5000)
     [ -z "$added" ] || printf '%s\n' "$added" | LC_ALL=C sed 's/[][*?\\ ]/\\&/g; s|^|/|' >>.git/info/exclude
-    : >.git/nightdesk-prepared
+    git rev-parse HEAD >.git/nightdesk-prepared
 }
 
 # pack_workspace BASE FILES: leaves only what the setup added, since each session has its own copy of the rest.

@@ -6,7 +6,7 @@ The first step chooses the folder. A new one may then get the project's prepared
 import base64
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.resources import files
 
 from nightdesk.daemon.protocol import frames, project_files
@@ -16,14 +16,14 @@ from nightdesk.router.service_jobs.base import ServiceJob, folder, script, take_
 from nightdesk.shared.base.errors import ServiceJobError
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Owner, Pull
+from nightdesk.shared.db.schema import Job, Owner, Pull
 from nightdesk.shared.domain.work import pulls
 from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.turns import owners
 
 _SECONDS = 6 * 3600
 _NAME = re.compile(r"(?!.*(\.\.|@\{))[^\x00-\x20\x7f~^:?*\[\\]+")
-_PLACE = re.compile(r"(?s)(.*?)^(empty|used) (~|\./[^\n]*)\n\Z", re.MULTILINE)
+_PLACE = re.compile(r"(?s)(.*)^(empty|used) (~|\./[^\n]*)\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -39,21 +39,18 @@ class Start:
 async def run(mirrors: Mirrors, service_job: ServiceJob) -> str | None:
     asked, steps = operations.Checkout.of(service_job.job), service_job.steps
     if len(steps) > 1:
-        replace(service_job, steps=steps[-1:]).check_steps()
-        return _report(service_job)
+        return _report(steps)
     service_job.check_steps()
     pull = await service_job.turn.write(_pull)
     url = offers.address(mirrors.settings, asked.source, f"{asked.repository}.git")
     names = {"repository": asked.repository, "url": url}
     async with mirrors.use(asked.source, asked.repository, afresh=not steps) as mirror:
-        # The second turn may be another router's.
-        if not steps or not await mirror.commit_of("HEAD"):
-            await mirror.update()
+        await mirror.update()  # in the second turn too, which may be another router's
         start = await _start(mirror, asked, pull)
         if not steps:  # only now, so that a wrong ref claims no folder
             await service_job.turn.write(take_steps, _script("choose_place", **names))
             return None
-        if not (chosen := _PLACE.fullmatch(steps[0].output)):
+        if not (chosen := _PLACE.match(steps[0].output)):
             raise ServiceJobError(f"No folder could be chosen: {steps[0].output}")
         names |= {"place": chosen[3], "default": mirror.remote.default_branch}
         prepare = await _prepare(mirror, names) if chosen[2] == "empty" else []
@@ -61,12 +58,16 @@ async def run(mirrors: Mirrors, service_job: ServiceJob) -> str | None:
     return None
 
 
-def _report(service_job: ServiceJob) -> str:
-    """Return the last step's output, and then whatever the earlier ones said of the environment."""
-    first, *prepared, last = service_job.steps
-    chosen = _PLACE.fullmatch(first.output)
-    said = last.output.replace("\r\n", "\n").replace("\ufeff", ""), chosen[1] if chosen else ""
-    return "\n".join(filter(None, (text.rstrip() for text in (*said, *(step.output for step in prepared)))))
+def _report(steps: list[Job]) -> str:
+    """Return all that the steps said, or raise it if the last one failed."""
+    first, *prepared, last = steps
+    chosen = _PLACE.match(first.output)
+    ending = "" if last.state == "exited" else f"The checkout ended as {last.state}. Call it again."
+    said = chosen[1] if chosen else "", *(step.output for step in prepared), last.output, ending
+    report = "\n".join(filter(None, map(str.rstrip, said))).replace("\r\n", "\n").replace("\ufeff", "")
+    if not last.succeeded:
+        raise ServiceJobError(report)
+    return report
 
 
 def _script(function: str, **variables: str) -> operations.Command:
@@ -79,7 +80,8 @@ async def _start(mirror: Mirror, asked: operations.Checkout, pull: Pull | None) 
     own_head = await mirror.commit_of(f"refs/heads/{pull.branch}") if pull and pull.head else None
     if not await mirror.commit_of(f"refs/heads/{default}"):
         raise ServiceJobError(f"{asked.repository} has no commits yet.")
-    name = asked.ref or default
+    earlier = pull.base if pull and await mirror.commit_of(f"refs/heads/{pull.base}") else None
+    name = asked.ref or earlier or default
     if number := re.fullmatch("[#!]([0-9]{1,12})", name):
         await mirror.add(ref := CHANNELS[asked.source].pull_ref.format(number[1]))
         if not await mirror.commit_of(ref):
@@ -143,6 +145,7 @@ def _hand_over(tx: Tx, owner: Owner, start: Start, names: dict[str, str], prepar
         branch=pull.branch,
         start=pull.branch if stays else start.name,
         base=start.base,
+        target=pull.base,
         refspec=start.ref and f"+{start.ref}:refs/remotes/origin/{start.name}",
         moves="yes" if asked.ref and not stays else "",
         most_bytes=str(frames.MAX_INSTRUCTIONS_BYTES),

@@ -121,13 +121,14 @@ take_over() {
 }
 
 has_own_work() {
-    ! git diff --quiet HEAD || [ -n "$(git rev-list -1 HEAD --not --remotes=origin)" ]
+    ! git diff --quiet HEAD || [ -n "$(git rev-list -1 --ignore-missing HEAD "refs/heads/$branch" --not --remotes=origin)" ]
 }
 
 # Checks `start` out as `branch`. A checkout that is there already is moved only if `moves` is set and nothing is lost.
 check_out() {
     if [ "$place" = "~" ]; then
-        mkdir -p "$link" && cd "$link" && shown="~/repos/$repository (commands don't start there, so cd first)"
+        mkdir -p "$link" && cd "$link"
+        shown="~/repos/$repository (cd there first: commands start elsewhere, and no other copy is pushed)"
     else
         claim
         mkdir -p "$place" "${link%/*}" && cd "$place" && shown=$PWD
@@ -136,21 +137,26 @@ check_out() {
     fi
     fetch "$refspec"
     git remote set-head origin "$default" 2>/dev/null || true
+    if ! git show-ref -q --verify "refs/remotes/origin/$start"; then # a restore may come after its branch has gone
+        git remote set-head origin --auto >/dev/null
+        start=HEAD
+    fi
     copied=$(git config nightdesk.copied || true) moved=yes
     if [ -n "$copied" ] && ! git config nightdesk.branch >/dev/null; then
         take_over
-    elif [ -e .git/nightdesk-prepared ] || ! git rev-parse -q --verify HEAD >/dev/null; then
+    elif [ "$(git rev-parse -q --verify HEAD)" = "$(cat .git/nightdesk-prepared 2>/dev/null)" ]; then # new, or as prepared
         switch_to "$branch" "refs/remotes/origin/$start"
         git fetch -q . "refs/remotes/origin/$default:refs/heads/$default" 2>/dev/null || true # a prepared copy's is old
-        rm -f .git/nightdesk-prepared
         echo "Checked out into $shown."
     elif [ -n "$moves" ] && ! has_own_work; then
         switch_to "$branch" "refs/remotes/origin/$start"
         echo "Checked out into $shown."
     else
-        echo "Fetched into $shown. Your own work is untouched; merge origin/$start if you need what is new."
+        echo "Fetched into $shown. Your own work is untouched; merge origin/$start if you need what is new." \
+            "A pull request is for $target."
         moved=
     fi
+    rm -f .git/nightdesk-prepared
     git config nightdesk.branch "$branch"
     [ -z "$moved" ] || fill_in ""
     describe "$start"
