@@ -1,4 +1,4 @@
-"""A router's mirrors on disk. They hold only what the forge has, so any router can make one again at any time."""
+"""A router's mirrors on disk. They hold only what came from the forge, so any router can make one again at any time."""
 
 import asyncio
 import fcntl
@@ -166,7 +166,8 @@ class Mirrors:
 
     @asynccontextmanager
     async def of(self, remote: Remote) -> AsyncIterator[Mirror]:
-        root = self._folder / hashlib.sha256(remote.url.encode()).hexdigest()[:16]
+        # A mirror keeps what the forge has dropped, which is not for a successor, or for the public once it may read.
+        root = self._folder / hashlib.sha256(f"{remote.url} {remote.id} {remote.public}".encode()).hexdigest()[:16]
         self._folder.mkdir(mode=0o700, exist_ok=True)
         async with _locked(root.with_suffix(".lock"), fcntl.LOCK_SH):
             root.mkdir(exist_ok=True)

@@ -59,12 +59,12 @@ def forge(gitea):
     add_submodules(app, "main", hidden=(vault, "../app-vault.git"), lib=(lib, "git@127.0.0.1:acme/app-lib.git"))
     site = gitea.repository("app-site", files={"index.html": "Hello\n"}, private=False)
     tool = gitea.repository("app-tool", files={".nightdesk.toml": "setup = 'date +%N >made'"})
-    return SimpleNamespace(app=app, lib=lib, site=site, tool=tool)
+    return SimpleNamespace(app=app, lib=lib, site=site, tool=tool, opened=gitea.repository("app-opened"))
 
 
 def start(root, forge, model, *arguments, **settings):
     (root / "data").mkdir()
-    granted = forge.app.settings(forge.lib, forge.site, forge.tool, hooks=False, poll_seconds=60)
+    granted = forge.app.settings(forge.lib, forge.site, forge.tool, forge.opened, hooks=False, poll_seconds=60)
     (root / "data" / "nightdesk.toml").write_text(granted)
     return Service(root / "data", *arguments, **on_model(model), daemon__pool_token=POOL_TOKEN, **settings)
 
@@ -163,6 +163,38 @@ def test_a_session_reaches_only_its_own_spaces_mirrors(at, forge, sandbox_kind):
     assert ("fatal" in private, "refs/heads" in private) == (True, False)
     assert "not the address of a repository" in climbed
     assert answers == {POOL_TOKEN: 200, service.token: 403, None: 403, "another": 403}
+
+
+def test_a_new_repository_at_an_old_ones_address_is_served_nothing_of_the_old(at, forge, gitea):
+    old = forge.opened
+    commit = old.commit("plans", {"plans.txt": "private\n"})
+    pull = f"#{old.open_pull('plans')}"
+    assert work(*at, checkout(old, pull), "cat plans.txt")[1] == "private"
+    old.api("PATCH", name="app-archive")
+    new = gitea.repository("app-opened", private=False)
+    fetch = f"git ls-remote origin | grep pull; git fetch -q origin {commit} 2>/dev/null; git show {commit}"
+    refused, _, fetched = work(*at, checkout(new, pull), checkout(new), fetch)
+    assert ("has no pull request" in refused, fetched) == (True, f"fatal: bad object {commit}")
+
+
+def test_a_later_checkout_keeps_to_its_base_and_drops_no_commit_that_the_worker_has_left(at, forge):
+    forge.lib.commit("release", {"release.txt": "1\n"})
+    aside = "git commit -q --allow-empty -m Mine && git checkout -q --detach origin/main"
+    mine = "git log -1 --format=%s --branches='nightdesk/*'"
+    told = work(*at, checkout(forge.lib, "release"), aside, checkout(forge.lib), checkout(forge.lib, "main"), mine)
+    assert told[4] == "Mine"
+    assert "origin/release" in told[2]
+    assert "A pull request is for main." in told[3]
+
+
+def test_a_cleaned_up_checkout_comes_back_after_its_branch_was_deleted(at, forge):
+    service, lib = at[0], forge.lib
+    lib.commit("brief", {"brief.txt": "theirs\n"})
+    lib.open_pull("brief")  # for which the forge keeps the commit
+    first = work(*at, checkout(lib, "brief"), "echo mine >>brief.txt")
+    eventually(lambda: not list(service.data.glob(f"machine/sessions/{first.session}-*")))
+    lib.git("push", "origin", ":brief")
+    assert work(*at, "true", "cat brief.txt", again=first)[1] == "theirs\nmine"
 
 
 CHANGE = """\
