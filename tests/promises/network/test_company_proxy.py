@@ -14,7 +14,7 @@ from threading import Thread
 import httpx
 import pytest
 
-from nightdesk.bench.model import ScriptedModel
+from nightdesk.bench.model import ScriptedModel, call
 from nightdesk.shared.base import outbound
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.imports import load_litellm
@@ -134,6 +134,8 @@ def test_a_service_and_its_machine_work_through_it(company, plain_server, tmp_pa
     """The proxy is named only as ALL_PROXY, with no scheme, which most of the libraries would not take."""
 
     def worker(request):
+        if request.brief == "stay":
+            return "Waiting." if request.step else call("start", command="sleep 600")
         ended = [event["output"] for event in request.fresh if event["kind"] == "job"] + request.results
         if checked_out := [text for text in ended if not text.startswith("Started ")]:
             return done(checked_out[0])
@@ -155,9 +157,13 @@ def test_a_service_and_its_machine_work_through_it(company, plain_server, tmp_pa
         assert "Checked out" in slack.hears(thread)[-1]
         service.say(gitlab.repository)
         assert "Checked out" in eventually(lambda: plain_server.posted)[0]["text"]
+        service.workspace_file(service.session_of(service.say("stay", "near")), "any")  # so the next goes elsewhere
         flags = f"--url={company.outside(service.url)}", f"--data={tmp_path}/far", "--name=far"
         company.start(NIGHTDESK, "daemon", *flags, env=environment(daemon__pool_token="pool") | env)
         eventually(lambda: [each for each in service.items("/v1/machines") if each["name"] == "far" and each["online"]])
+        service.say(gitlab.repository, "far")
+        assert "Checked out" in service.hears("far")[-1]
+        assert list(tmp_path.glob("far/sessions/*/copy/workspace/.git"))
 
 
 @pytest.fixture
