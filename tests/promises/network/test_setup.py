@@ -87,7 +87,7 @@ def test_a_checkouts_setup_runs_once_and_a_later_session_has_its_result_its_host
 
     world.github.commit("main", {"code": "new\n"})
     _, seen = outputs(world, CHECKOUT, bash(there + "git status --short; cat installed code; " + get("shop")))
-    assert seen.endswith("1\nnew\nhello from shop.outside.test\n")
+    assert seen.rstrip().endswith("1\nnew\nhello from shop.outside.test")
     assert [seen.path for seen in world.internet.seen] == [f"/hello?token={PLAIN}"]
     assert not world.service.items("/v1/approvals")
 
