@@ -26,6 +26,9 @@ from nightdesk.worker.tools.catalog import TOOLS
 
 MAX_STRIKES = 5
 _WAITING = re.compile(r"\W*waiting\W*", re.IGNORECASE)  # as the prompt has it
+_WILL_WAIT = re.compile(
+    r"(?:(?:I['\u2019]ll|I will|I['\u2019]m|I am|Still) )?wait(?:ing)?\b[\w ]{0,60}\W*", re.IGNORECASE
+)
 _ANSWER_STEPS = 5  # a follow-up that takes more than this is ordinary work
 
 
@@ -215,9 +218,11 @@ def _is_request(item: InboxItem) -> bool:
 
 
 def _only_waits(reply: Reply, history: History) -> bool:
-    """Return whether a reply with no call is no answer: it says that it waits, or its command has yet to end."""
+    """Return whether a reply with no call says only that it waits. Anything more may be an answer."""
     last_results = takewhile(lambda step: step.type == "result", reversed(history.steps))
-    return bool(_WAITING.fullmatch(reply.text)) or any("running" in step.data for step in last_results)
+    if any("running" in step.data for step in last_results) and (not reply.text or _WILL_WAIT.fullmatch(reply.text)):
+        return True
+    return bool(_WAITING.fullmatch(reply.text))
 
 
 def _answer_in_text(tx: Tx, session: Session, reply: Reply, *, addressed_meanwhile: bool, only_waits: bool) -> None:
