@@ -28,6 +28,7 @@ from nightdesk.daemon.system import discard, in_thread, remove_tree, script, wri
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 20  # a supervisor that takes longer to answer counts as lost
+TRIES = 3
 # kqueue does not report that a FIFO's last writer has gone, so macOS has to look.
 RECHECK_SECONDS = 1 if sys.platform == "darwin" else None
 
@@ -82,11 +83,12 @@ class Supervisor:
             discard(folders.control / name)
             (folders.control / name).write_text(script(f"{name}.sh"))
             (folders.control / name).chmod(0o755)
-        for name in ("requests", "replies"):
-            discard(folders.control / name)
-            os.mkfifo(folders.control / name, 0o600)
+        discard(*(fifos := [folders.control / "requests", folders.control / "replies"]))
         await in_thread(lambda: sandbox.place(root))
-        await (site := site_of(root)).deliver(folders.control)
+        await (site := site_of(root)).run(discard, *fifos)  # a lost sandbox that still runs must not share them
+        for fifo in fifos:
+            os.mkfifo(fifo, 0o600)
+        await site.deliver(folders.control)
         # With no writer, the new supervisor would take the daemon for gone.
         with await site.run(hold_open, folders.control / "requests"):
             record = Record(sandbox.kind, await in_thread(lambda: sandbox.start(root, prefix)), prefix, public)
@@ -206,21 +208,33 @@ class Supervisor:
         return self._pipes is not None
 
     async def _ask(self, request: str) -> bool:
+        """Make a request. If there is no answer, end the sandbox, unless it was only the way to it that broke."""
+        for _ in range(TRIES):
+            breaks = self._site.breaks
+            if await self._ask_once(request):
+                return True
+            if self._ending or breaks == self._site.breaks:
+                break
+            request = "ping" if request.startswith("run ") else request  # the job may have started
+        await self.end()
+        return False
+
+    async def _ask_once(self, request: str) -> bool:
         await self._connect()
         token = secrets.token_hex(6).encode()
         answer = self._waiting[token] = asyncio.get_running_loop().create_future()
         try:
             if self._pipes:
                 os.write(self._pipes[0].fileno(), b"%s %s\n" % (token, request.encode()))
-                async with asyncio.timeout(PATIENCE_SECONDS):
-                    if await answer:
-                        return True
-        except (OSError, TimeoutError):
+                await asyncio.wait([answer], timeout=PATIENCE_SECONDS)
+            if self._pipes and not answer.done():  # a stalled way to the site is not the supervisor's fault
+                await self._site.run(os.getpid)
+                await asyncio.wait([answer], timeout=1)
+        except OSError:
             pass
         finally:
             del self._waiting[token]
-        await self.end()
-        return False
+        return answer.done() and answer.result()
 
     def _receive(self, replies: int) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -26,7 +26,7 @@ class Site:
         return function(*arguments)
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Like `call`, for a function that is quick."""
+        """Like `call`, for a function that is quick and safe to repeat. It outlasts a short break."""
         return function(*arguments)
 
     async def deliver(self, control: Path) -> None:

@@ -22,6 +22,7 @@ from nightdesk.daemon.sandboxes.docker.mounts import Mount, bind
 log = logging.getLogger(__name__)
 
 LABEL = "nightdesk.data"
+VOLUME_LABEL = "nightdesk.volume"  # tells apart daemons on several machines whose data folders have the same path
 SUBPATHS = "1.45"  # the first version of the API that mounts a part of a volume
 # The relay gives files to the jobs' user, and measures and ends their processes.
 RELAY_POWERS = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SYS_PTRACE"]
@@ -185,7 +186,7 @@ class Engine:
         confined = {"CapDrop": ["ALL"], "SecurityOpt": ["no-new-privileges"], "LogConfig": {"Type": "none"}}
         # This is the API's raw form, since the SDK's helpers add the user's proxy settings, passwords included.
         config = settings | {
-            "Labels": {LABEL: str(data)},
+            "Labels": {LABEL: str(data), VOLUME_LABEL: _volume_of(data)},
             "WorkingDir": "/",
             "HostConfig": {"AutoRemove": True} | host | confined | {"Mounts": mounts},
         }
@@ -219,7 +220,12 @@ class Engine:
     def containers(self, data: Path) -> dict[str, str]:
         """Return the state of each container that belongs to the daemon with this data folder."""
         listed = self._api.containers(all=True, filters={"label": f"{LABEL}={data}"})
-        return {container["Id"]: container["State"] for container in listed}
+        volume = _volume_of(data)
+        return {each["Id"]: each["State"] for each in listed if each["Labels"].get(VOLUME_LABEL, "") == volume}
+
+
+def _volume_of(data: Path) -> str:
+    return (data / "volume").read_text() if (data / "volume").exists() else ""
 
 
 @contextlib.contextmanager

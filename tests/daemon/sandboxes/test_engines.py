@@ -7,6 +7,7 @@ import os
 import socket
 import tempfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import pytest
 
 from nightdesk.daemon.protocol.frames import REFUSED, Edit, Output, Read, Release, Remove
 from nightdesk.daemon.sandboxes.docker import address
-from tests.daemon.machine import PODMAN, eventually
+from tests.daemon.machine import PODMAN, Machine, eventually
 from tests.daemon.sandboxes.test_limits import GREEDY, SMALL, hog
 
 SECRET = "hunter2-made-up-for-this-test"
@@ -60,6 +61,52 @@ def website():
         server.shutdown()
 
 
+class Tunnel:
+    """Forwards an engine's socket, as `ssh -L` does. When it is cut, the engine does not hear of it."""
+
+    def __init__(self, path, engine):
+        self.path, self.engine, self.is_stalled, self.near, self.far = path, engine, False, [], []
+        self.open()
+
+    def open(self):
+        self.is_stalled, self.listener = False, socket.create_server(self.path, family=socket.AF_UNIX)
+        threading.Thread(target=self._accept, args=(self.listener,), daemon=True).start()
+
+    def cut(self):
+        os.unlink(self.path)
+        while self.near:
+            with self.near.pop() as near, contextlib.suppress(OSError):
+                near.shutdown(socket.SHUT_RDWR)
+        self.listener.shutdown(socket.SHUT_RDWR)
+        self.listener.close()
+
+    def _accept(self, listener):
+        with contextlib.suppress(OSError):
+            while near := listener.accept()[0]:
+                (far := socket.socket(socket.AF_UNIX)).connect(self.engine.host.removeprefix("unix://"))
+                self.near.append(near)
+                self.far.append(far)
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._carry, args=(near, *ends), daemon=True).start()
+
+    def _carry(self, near, source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                if not self.is_stalled:
+                    target.sendall(data)
+            if near in self.near:
+                target.shutdown(socket.SHUT_WR)
+
+
+@pytest.fixture
+def tunnel(idle):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield (tunnel := Tunnel(f"{folder}/engine", idle.engine))
+        tunnel.cut()
+        for far in tunnel.far:
+            far.close()
+
+
 def relays(idle):
     return [found["Id"] for found in idle.engine.running(idle.data, "code.zip")]
 
@@ -92,6 +139,36 @@ def test_a_job_outlives_the_daemon_and_its_relay_and_nothing_is_left_at_the_end(
     assert not list((tmp_path / "private/sessions/s1/copy/workspace").iterdir())
     idle.ok(Remove([]))
     assert not list((idle.engine.contents(idle.data) / "sessions").iterdir())
+
+
+def test_no_job_is_lost_while_the_engine_is_out_of_reach_for_a_moment(idle, tunnel):
+    idle.start("--network", "none", env={"DOCKER_HOST": f"unix://{tunnel.path}"})
+    job = idle.submit("echo begun; until [ -e go ]; do sleep 0.1; done; echo ended")
+    idle.until_printed(job, "begun")
+    tunnel.is_stalled = True
+    second = idle.submit("echo once >> runs")
+    time.sleep(1)  # so that its request to the supervisor is on the way
+    tunnel.cut()
+    time.sleep(1)
+    tunnel.open()
+    assert idle.result(second).exit_code == 0
+    assert idle.ok("touch go; cat runs") == "once\n"
+    result = idle.result(job)
+    assert (result.state, result.output) == ("exited", "begun\nended\n")
+    assert len(relays(idle)) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["docker"])
+def test_a_daemon_leaves_alone_another_machines_that_has_the_same_data_path(idle, start, tmp_path):
+    start("--network", "none")
+    job = idle.submit("echo begun; until [ -e go ]; do sleep 0.1; done")
+    idle.until_printed(job, "begun")
+    other = Machine(tmp_path, "docker", idle.engine)
+    other.start("--network", "none")
+    other.kill()
+    idle.ok("touch go")
+    assert idle.result(job).exit_code == 0
 
 
 @either_engine

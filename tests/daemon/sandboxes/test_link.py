@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nightdesk.daemon.isolation import Exposure
 from nightdesk.daemon.sandboxes.docker.relay import link
 from nightdesk.daemon.sandboxes.docker.relay.link import Link
 from nightdesk.daemon.system import in_thread
@@ -102,6 +103,8 @@ def test_errors_cross_and_code_does_not(tmp_path):
                 await near.call(os.stat, (tmp_path / "absent",))
             with pytest.raises(OSError, match="not plain data"):
                 await near.call(Trap, ())
+            with pytest.raises(OSError, match="not plain data"):
+                await near.call(Exposure, ())
             assert await near.call(max, (tmp_path, tmp_path / "a")) == tmp_path / "a"
 
     asyncio.run(run())

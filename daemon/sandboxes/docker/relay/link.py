@@ -5,8 +5,8 @@ own pipe, and memory is bounded.
 """
 
 import asyncio
+import builtins
 import contextlib
-import dataclasses
 import io
 import itertools
 import os
@@ -17,6 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nightdesk.daemon.jobs.logs.output import Log
+from nightdesk.daemon.sandboxes.limits.usage import Level, Usage
 from nightdesk.daemon.sandboxes.sites import Pipe
 from nightdesk.daemon.system import in_thread
 
@@ -26,6 +28,8 @@ STALL_SECONDS = 900  # longer than the proxy keeps an idle connection
 PROBE_SECONDS = 5
 CALL, RETURN, DATA, WRITTEN, END, CLOSED, NOTHING = range(7)
 _HEADER = struct.Struct("!BQI")  # the kind of frame, the call or pipe that it is about, and its length
+_ERRORS = [each for each in vars(builtins).values() if isinstance(each, type) and issubclass(each, OSError)]
+_DATA = {kind.__name__: kind for kind in (*_ERRORS, Log, Level, Usage)} | {"PosixPath": Path}
 
 
 class Link:
@@ -90,8 +94,7 @@ class Link:
         self.send(RETURN, number, answer)
 
     def _failure(self, error: Exception) -> bytes:
-        is_plain = isinstance(error, OSError) and type(error).__module__ == "builtins"
-        return self._dump((None, error if is_plain else OSError(str(error))))
+        return self._dump((None, error if type(error) in _ERRORS else OSError(str(error))))
 
     def _dump(self, value: object) -> bytes:
         carry, ids = self._carry, self._ids
@@ -118,12 +121,10 @@ class Link:
 
             def find_class(self, module: str, name: str) -> Any:
                 """The daemon takes only data from the engine's side, so that nothing there can make it run code."""
-                if name == "PosixPath":  # its module depends on Python's version
-                    return Path
-                if is_relay or module == "builtins" or module.startswith("nightdesk.daemon."):
-                    found = super().find_class(module, name)
-                    if is_relay or _is_data(found):
-                        return found
+                if name in _DATA:  # whatever its module, which for a path depends on Python's version
+                    return _DATA[name]
+                if is_relay:
+                    return super().find_class(module, name)
                 raise OSError(f"The engine's relay sent a {module}.{name}, which is not plain data.")
 
         return Reader(io.BytesIO(body)).load()
@@ -213,10 +214,6 @@ class _Stream:
             await ready.wait()
         finally:
             remove(self._pipe.fileno())
-
-
-def _is_data(kind: object) -> bool:
-    return isinstance(kind, type) and (issubclass(kind, OSError) or dataclasses.is_dataclass(kind))
 
 
 def _broken() -> OSError:

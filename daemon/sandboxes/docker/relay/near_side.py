@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import functools
 import io
+import math
 import secrets
 import socket
 import stat
 import struct
 import threading
+import time
 import zipfile
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -27,6 +29,7 @@ from nightdesk.daemon.system import in_thread, write_durably
 T = TypeVar("T")
 
 QUIET_SECONDS = 30  # a proxy on the way to the engine may drop a connection that says nothing
+OUTAGE_SECONDS = 120  # an engine that is out of reach for longer counts as lost
 _START = f"""
 import asyncio, sys
 with open("/code.zip", "wb") as code:
@@ -43,6 +46,7 @@ class Relay(Site):
         self.container: str | None = None
         self._data, self._starting, self._choosing = data, threading.Lock(), threading.Lock()
         self._link: Link | None = None
+        self._broke_at = -math.inf
         self._serving: asyncio.Task[None] | None = None
         self._delivering: WeakValueDictionary[Path, threading.Lock] = WeakValueDictionary()
         self._loop = asyncio.new_event_loop()  # its own, so that any thread can wait for a call
@@ -58,10 +62,10 @@ class Relay(Site):
         return result
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        return await in_thread(lambda: self.call(function, *arguments))
+        return await self._despite_breaks(lambda: self.call(function, *arguments))
 
     async def deliver(self, control: Path) -> None:
-        await in_thread(lambda: self.send_control(control))
+        await self._despite_breaks(lambda: self.send_control(control))
 
     def send_control(self, control: Path) -> None:
         """Send the files that differ, in the order of their names."""
@@ -83,6 +87,17 @@ class Relay(Site):
         asyncio.run_coroutine_threadsafe(_feed(self._connected(), name, ours, listener.waiting), self._loop)
         return listener
 
+    async def _despite_breaks(self, work: Callable[[], T]) -> T:
+        """Do the work, and repeat it for a while if the link has just broken, since jobs go on without the link."""
+        give_up = None
+        while True:
+            try:
+                return await in_thread(work)
+            except ConnectionError:
+                if time.monotonic() > (give_up := give_up or self._broke_at + OUTAGE_SECONDS):
+                    raise
+            await asyncio.sleep(0.5)
+
     def _wait(self, work: Coroutine[None, None, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
@@ -93,9 +108,12 @@ class Relay(Site):
                     write_durably(self._data / "volume", f"nightdesk-{secrets.token_hex(8)}")
                 try:
                     with address.connect() as engine:
+                        if self.container:  # it may not have heard of the break, and would take the FIFOs' bytes
+                            with contextlib.suppress(OSError):
+                                engine.remove(self.container)
                         command = ["python3", "-ISc", _START, str(len(_code()))]
                         self.container, stream = engine.start_relay(self._data, self.volume, command)
-                except RefusedError as error:
+                except (RefusedError, OSError) as error:
                     raise ConnectionError(str(error)) from None
                 self._link = self._wait(self._greet(stream))
             return self._link
@@ -130,7 +148,8 @@ class Relay(Site):
                     ready.set_result(None)
         for task in tasks:
             task.cancel()
-        self.breaks += 1
+        if ready.done():
+            self.breaks, self._broke_at = self.breaks + 1, time.monotonic()
         link.close()
         if not ready.done():
             cause = complaint.decode(errors="replace").strip() or "no answer"
@@ -143,8 +162,7 @@ class _Listener(socket.socket):
     waiting: deque[socket.socket]
 
     def accept(self) -> tuple[socket.socket, Any]:
-        if not self.recv(1):
-            raise ConnectionAbortedError("the sandbox has gone")
+        self.recv(1)
         self.send(b".")
         return self.waiting.popleft(), ""
 
@@ -163,9 +181,8 @@ async def _feed(link: Link, name: str, signals: socket.socket, waiting: deque[so
                     signals.send(b".")
                     if await taken:
                         continue
-            for task in (taken, arrival):
-                task.cancel()
-            await asyncio.gather(taken, arrival, return_exceptions=True)
+            arrival.cancel()
+            await asyncio.gather(taken, arrival, return_exceptions=True)  # until the listener is closed
             await link.call(far_side.stop_listening, (name,))
             return
 
