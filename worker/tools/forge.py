@@ -8,11 +8,13 @@ from nightdesk.daemon.protocol import frames
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session, Trigger
+from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import approvals, jobs, pulls, sessions
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings import repositories
 from nightdesk.shared.settings.channel_registry import has_repositories
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
 from nightdesk.worker.tools.base import WorkerTool, check_none_running, is_personal, start_job
 
 _NO_FORK = "a fork writes nothing on the forge. Tell your parent."
@@ -50,6 +52,8 @@ class InCheckout(InRepository):
 class OpenPullRequest(InCheckout):
     """Push your commits and open a pull request. Call it again to push more, or to change any of these."""
 
+    blocks_finish = True
+
     title: Text | None = Field(None, max_length=200)
     body: str | None = Field(None, max_length=30_000)
     draft: bool | None = None
@@ -65,6 +69,7 @@ class OpenPullRequest(InCheckout):
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         check_none_running(tx, session, "checkout", "propose")
+        _check_in_turn(tx, session)
         operation = self.operation("propose", session, settings, images=_once(self.images))
         if (pull := pulls.in_repository(tx, session, vars(operation)["repository"])) is None:
             raise ToolError("`checkout` the repository first, and commit your work there.")
@@ -115,6 +120,7 @@ class Comment(InRepository):
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
         _check_may_write(session)
+        _check_in_turn(tx, session)
         operation = self.operation("post", session, settings, images=_once(self.images))
         if bool(self.on) == bool(self.title):
             raise ToolError("give either `on` to comment, or `title` to file an issue.")
@@ -158,6 +164,14 @@ class Comment(InRepository):
 
 def _once(paths: list[str] | None) -> list[str] | None:
     return paths and list(dict.fromkeys(paths))
+
+
+def _check_in_turn(tx: Tx, session: Session) -> None:
+    """Keep a push or a comment from overtaking a command of the same reply, such as a commit with slow hooks."""
+    _, results = steps.last_calls(tx, owners.SESSION.of(tx, session))
+    slow = {result.data.get("running") for result in results}
+    if any(job.ref in slow and not job.by_service for job in jobs.running(tx, session)):
+        raise ToolError("a command in this reply is still running. See its result, then call this again.")
 
 
 def _check_may_write(session: Session) -> None:

@@ -29,7 +29,8 @@ cd "$HOME/$folder" 2>/dev/null || {{ echo "~/$folder is gone. Call checkout agai
 git diff --quiet HEAD || {{ echo "Commit or discard these changes first:"; git status --short; exit 1; }}
 mkdir -p {SPOOL} && : >{_BUNDLE}
 [ -z "$(git rev-list -1 HEAD --not --remotes=origin)" ] || git bundle create -q {_BUNDLE} HEAD --not --remotes=origin
-git ls-files --others --exclude-standard --directory | head -n 10 | sed 's/^/Untracked, so left out: /'
+git ls-files --others --exclude-standard --directory --no-empty-directory |
+    head -n 10 | sed 's/^/Untracked, so left out: /'
 """
 # Only messages differ, so no file changes. HEAD stays if the Worker has moved it meanwhile.
 _FOLLOW_SUIT = """\
