@@ -4,7 +4,7 @@ import base64
 from dataclasses import dataclass, field
 
 from nightdesk.router.access import masking
-from nightdesk.router.channels.base import Remote
+from nightdesk.router.channels.base import ChannelError, Remote
 from nightdesk.router.channels.forge import closing_keywords, markdown
 from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.scratch import Scratch
@@ -24,6 +24,7 @@ from nightdesk.shared.turns import owners
 
 _BUNDLE = f"{SPOOL}/commits.bundle"
 _MOST_SCRIPT_CHARS = 100_000
+_RETRIES = 2  # of a new pull request's details
 _PACK = f"""\
 cd "$HOME/$folder" 2>/dev/null || {{ echo "~/$folder is gone. Call checkout again."; exit 1; }}
 git diff --quiet HEAD || {{ echo "Commit or discard these changes first:"; git status --short; exit 1; }}
@@ -189,9 +190,15 @@ async def _open_or_change(sending: Sending) -> str:
         number = opened.number
     if pull.wishes:
         images = await writing.images(sending.service_job, pull.wishes.get("images", ()))
-        with forge.answers():
-            item = await forge.tracker.item(await forge.where(pull.repository), number, pull=True)
-            footer, notes = await details.apply(forge, item, pull, footer, images, sending.inert)
+        try:
+            with forge.answers():
+                item = await forge.tracker.item(await forge.where(pull.repository), number, pull=True)
+                footer, notes = await details.apply(forge, item, pull, footer, images, sending.inert)
+        except ChannelError as error:  # nobody follows a new pull request until it is recorded
+            if not opened or not (error.permanent or await turn.write(lambda tx, owner: owner.failures) >= _RETRIES):
+                raise
+            cause = "." if spaces.is_public(pull.space) else f": {error}"
+            notes = [f"Its images, labels and reviewers may be missing, since the forge failed{cause}"]
     link = await turn.write(_sent, pull, footer, opened, forge.space_of(pull.repository))
     done = "Opened" if opened else f"Pushed {sending.head[:10]} to" if sending.pushed else "Updated"
     return "\n".join([f"{done} {link}", *notes])

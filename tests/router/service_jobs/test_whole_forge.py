@@ -339,6 +339,37 @@ def test_a_colleagues_commits_that_were_rebased_meanwhile_get_no_second_pull_req
     assert len(server.pulls()) == count
 
 
+def test_a_push_does_not_overtake_a_slow_commit_and_names_only_what_git_does_not_ignore(github):
+    count, push, results = len(github.server.pulls()), github.call("open_pull_request", title="Slow"), []
+    litter = "mkdir cache && touch cache/a.pyc && echo '*.pyc' > .gitignore"
+
+    def story(first):
+        yield github.call("checkout")
+        yield github.commit(litter)
+        results.append((yield [github.commit("sleep 100"), push])[0])
+        results.append(len(github.server.pulls()))
+        yield call("bash", command=f"touch ~/repos/{github.server.repository}/forgotten")
+        results.append((yield push)[0])
+        yield done("Done.")
+
+    github.model.script = team(acts(story))
+    github.service.say("Do it", "slow-commit")
+    refused, opened_meanwhile, opened = eventually(lambda: len(results) == 3 and results)
+    assert ("is still running" in refused, opened_meanwhile) == (True, count)
+    assert opened.splitlines()[1:] == ["Untracked, so left out: forgotten"]
+
+
+def test_a_pull_request_is_followed_though_the_forge_keeps_failing_to_label_it(github):
+    github.server.fail("POST", "/labels$", 500, times=1000)
+    push = github.call("open_pull_request", title="Unlabelled", labels=["bug"])
+    try:
+        opened = github.work(github.call("checkout"), github.commit("touch unlabelled"), push)[-1]
+    finally:
+        github.server.faults.clear()
+    assert (opened[:6], "answered 500" in opened) == ("Opened", True)
+    assert github.service.reaches(github.session, "waiting")
+
+
 def test_a_forks_branch_is_not_pushed_to(github):
     server = github.server
     head, pull = server.commit("outside", CHANGED), server.open_pull("main", fork=True)
