@@ -8,6 +8,7 @@ import secrets
 import shlex
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from nightdesk.daemon.isolation import Folders, OperationError
 from nightdesk.daemon.jobs import matches
@@ -63,7 +64,7 @@ class Files:
         path, line = operation.path, operation.line
         if not 1 <= line < 2**53:
             raise OperationError("Lines are numbered from 1.")
-        _check(path)
+        self._check(path)
         limit = frames.MAX_FILES_BYTES + 1
         said, data = await self._call("read_out", (path, line, PAGE_BYTES + 1, limit), limit, TIME_LIMIT_SECONDS)
         if said.endswith("wide\n"):
@@ -91,10 +92,14 @@ class Files:
         return frames.Result(self.job, "exited", 0, output=page + "\n".join(notes), truncated=more)
 
     async def search(self, operation: frames.Search) -> frames.Result:
-        _check(operation.path)
-        names, pattern = operation.names or "*", operation.pattern or ""
+        self._check(operation.path)
+        names, pattern = (operation.names or "*").removeprefix("**/"), operation.pattern or ""
         utf8(names + pattern, "pattern")
-        arguments = operation.path, names, pattern, PAGE_BYTES + 1
+        if re.search(r"/|\{.*,", names):  # `find` and `grep` would take these in silence, and find nothing
+            raise OperationError("`names` is one pattern such as *.py, with no braces. Put any folder in `path`.")
+        if re.search(r"\\[dD]|\(\?", re.sub(r"\\[\\(]", "", pattern)):
+            raise OperationError("The pattern is for `grep -E`, which has no \\d or (?...). Use [0-9], or [Aa].")
+        arguments = operation.path, names, pattern, PAGE_BYTES + 1, *self._hidden
         _, data = await self._call("search", arguments, PAGE_BYTES + 1, TIME_LIMIT_SECONDS)
         if more := len(data) > PAGE_BYTES:
             data = data[: data.rfind(b"\n") + 1] + b"[More is left out. Narrow the path, the names or the pattern.]"
@@ -134,7 +139,7 @@ class Files:
             self.session.put(staged.name, base64.b64decode(operation.patch))
             base = self.inside.base if Project.of(self.session.root).setup else ""
             return library_call(self.inside, "restore", staged, base, operation.first)
-        _check(operation.path)
+        self._check(operation.path)
         expected = note = ""
         if isinstance(operation, frames.Edit):
             original = await self._copy_out(operation.path, frames.MAX_FILES_BYTES + 1)
@@ -158,7 +163,7 @@ class Files:
         return content, "" if content == given else f" It is still {file.form()}. To change that, delete it first."
 
     async def _copy_out(self, path: str, limit: int) -> bytes:
-        _check(path)
+        self._check(path)
         return (await self._call("copy_out", (path, 1, limit), limit, TIME_LIMIT_SECONDS))[1]
 
     async def _call(self, function: str, arguments: tuple[object, ...], limit: int, seconds: int) -> tuple[str, bytes]:
@@ -180,10 +185,17 @@ class Files:
             raise OperationError(result.output.strip() or "The sandbox was lost meanwhile. Try again.")
         return result.output, data
 
+    @property
+    def _hidden(self) -> tuple[Path, ...]:
+        """What a personal machine hides, since it may have no sandbox to do so. Its gate passes on only real paths."""
+        exposure = self.session.machine.exposure
+        return exposure.hidden if exposure.folders else ()
 
-def _check(path: str) -> None:
-    if not 0 < len(utf8(path, "path")) <= MAX_PATH_BYTES:
-        raise OperationError(f"The path must have 1 to {MAX_PATH_BYTES} bytes.")
+    def _check(self, path: str) -> None:
+        if not 0 < len(utf8(path, "path")) <= MAX_PATH_BYTES:
+            raise OperationError(f"The path must have 1 to {MAX_PATH_BYTES} bytes.")
+        if any(Path(path.casefold()).is_relative_to(str(each).casefold()) for each in self._hidden):  # as macOS does
+            raise OperationError(f"The machine's owner has hidden {path}.")
 
 
 def _edited(original: bytes, edit: frames.Edit) -> tuple[bytes, list[int]]:
