@@ -3,8 +3,8 @@
 from nightdesk.daemon.protocol import frames
 
 NAMES_IN_VERSION_2 = """
-    ack answer asking call command connections diff edit fetch hello indexes instructions knock output part read
-    refused release remove restore result rethink return ruling run setup stop strays welcome write
+    ack answer asking call command connections diff edit fetch hello indexes instructions knock output prepare programs
+    read refused release remove restore result rethink return ruling run search stop strays welcome write
 """
 
 
