@@ -37,8 +37,10 @@ ESTIMATOR, LEASE_SECONDS, VAULT = CostEstimator(10_000), 15, Vault("key")
 
 WORKER_CALLS = {
     "bash": {"command": "true"},
+    "bash slowly": {"command": "make", "wait_seconds": 600},
     "start": {"command": "true"},
     "read": {"path": "a"},
+    "read an image": {"path": "a.png"},
     "stop": {"job": "j1"},
     "report": {"text": "question", "wait": True},
     "finish": {"outcome": "done", "text": "result"},
@@ -105,7 +107,7 @@ class Service(RuleBasedStateMachine):
         self.in_turn(lease, router.commit, batch, self.answer(calls), SETTINGS)
 
     def work(self, lease, names, text):
-        answer = self.answer([(name, WORKER_CALLS[name]) for name in names], text)
+        answer = self.answer([(name.split()[0], WORKER_CALLS[name]) for name in names], text)
         self.in_turn(lease, worker.commit, self.turns[lease], answer, SETTINGS, ESTIMATOR)
 
     def asked(self, prefix):
@@ -159,12 +161,21 @@ class Service(RuleBasedStateMachine):
     def jobs_end(self, how_many):
         for job in self.rows(Job, Job.state == "open")[:how_many]:
             for _ in range(2):  # a machine may repeat itself
-                self.write(registry.record, job.machine_id, Result(job.wire_id, "exited", 0, output="out"), VAULT)
+                files = {"a.png": "eA=="} if job.operation.type == "fetch" else {}
+                result = Result(job.wire_id, "exited", 0, output="out", files=files)
+                self.write(registry.record, job.machine_id, result, VAULT)
 
     @rule(seconds=st.sampled_from([4, 6, 20, 4000]))
     def time_passes(self, seconds):
         self.now += seconds
         self.turns_start_or_go_on()
+
+    @invariant()
+    def no_session_sleeps_through_the_end_of_what_it_awaits(self):
+        for session in self.rows(Session, Session.awaited_job_id.is_not(None)):
+            (owner,) = self.rows(Owner, Owner.id == session.ref)
+            if self.rows(Job, Job.id == session.awaited_job_id, Job.state != "open"):
+                assert owner.lease_until is not None or owner.due_at <= self.now
 
     @invariant()
     def no_work_is_stranded(self):

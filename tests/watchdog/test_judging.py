@@ -43,6 +43,13 @@ def test_a_silent_job_is_not_judged_for_an_hour_and_is_never_stopped(world):
     assert world.rows(Session)[0].state == "waiting"
 
 
+def test_the_judge_sees_the_command_that_a_parked_session_awaits(world):
+    start(world)
+    step(world, "bash slowly")
+    case = world.write(lambda tx: cases.open_case(tx, tx.rows(Session)[0], PERIOD, 4000))
+    assert '{"kind": "running", "job": "j1"' in case.events
+
+
 def loop(world, verdicts):
     actions = []
     for state in verdicts:

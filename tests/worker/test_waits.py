@@ -3,8 +3,10 @@
 import pytest
 
 from nightdesk.bench.model import call
+from nightdesk.shared.db.schema import InboxItem
 from tests.support.scripts import finish_with_output, play, requests_of, team, until_file
 from tests.support.service import eventually
+from tests.watchdog.test_judging import start, step
 
 
 @pytest.mark.parametrize("words", ["It is up at port 3000.", "Waiting for it. Its port is 3000."])
@@ -29,3 +31,11 @@ def test_stopping_a_session_that_is_parked_on_a_command_ends_that_and_runs_no_la
     eventually(desk.workspace_file(session, "ended").exists)
     assert not desk.workspace_file(session, "late").exists()
     assert len(requests_of(model, "worker")) == 1
+
+
+def test_an_image_that_comes_after_the_wait_is_still_shown(world):
+    start(world)
+    step(world, "read an image")
+    world.time_passes(61)
+    world.jobs_end(1)
+    assert any('"images": {"a.png"' in item.line for item in world.rows(InboxItem))

@@ -80,7 +80,8 @@ def open_case(tx: Tx, session: Session, period: float, budget: int) -> Case:
             head.append(new_event("said", sender=item.trigger.sender, text=clip(item.trigger.wording, _STEP_CHARS)))
     quotes = withholding.quotes_in(tx, session)
     tail: list[Event] = []
-    for job in jobs.running(tx, session)[:10]:
+    awaited = tx.rows(Job, id=session.awaited_job_id, state="open") if session.awaited_job_id else []
+    for job in [*awaited, *jobs.running(tx, session)][:10]:
         command = headline(quotes.remove(getattr(job.operation, "command", "")), 200)
         tail.append(new_event("running", job=job.ref, seconds=round(tx.now - job.created_at), command=command))
     own = (Step.owner_id == session.ref, Step.type.in_(("events", "reply", "result")))

@@ -152,6 +152,8 @@ def ended(tx: Tx, job: Job) -> None:
             owners.wake(tx, owners.SESSION.of(tx, waiting))
     elif job.announce or (job.operation.type == "restore" and not job.succeeded):
         inbox.put(tx, job.session, "job", event(job))
+        if job.operation.type == "fetch" and job.succeeded:  # a `read` of an image that outlasted its wait
+            inbox.put(tx, job.session, "note", image_event(job))
     elif job.session.awaited_job_id == job.id:
         owners.wake(tx, owners.SESSION.of(tx, job.session))
 
