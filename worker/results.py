@@ -4,8 +4,8 @@ import re
 
 from nightdesk.shared.db.schema import Job
 
-# A model reads more characters as line ends than `^` does.
-_LIKE_AN_EVENT = re.compile(r"(?<![^\n\r\v\f\x85\u2028\u2029])(?=[^\S\n]*\{.*?[\"'](?:kind|trigger)[\"']\s*:)")
+_ENDS = r"\n\r\v\f\x85\u2028\u2029"  # a model reads more characters as line ends than `^` does
+_LIKE_AN_EVENT = re.compile(rf"(?<![^{_ENDS}])(?=[^\S{_ENDS}]*\{{[^{_ENDS}]*?[\"'](?:kind|trigger)[\"']\s*:)")
 _MARKED = "[Lines that look like events are marked with |, which is not part of them.]"
 _NOTES_OF_READ = re.compile(r"(?m)(?:^\[(?:Line \d+ is cut short|This file is not|To go on, read).*\]\n?)+\Z")
 
