@@ -10,7 +10,7 @@ import secrets
 import time
 from pathlib import Path
 
-from nightdesk.daemon.isolation import SYSTEM_PATH, RefusedError, Sandbox
+from nightdesk.daemon.isolation import SYSTEM_PATH, OperationError, RefusedError, Sandbox
 from nightdesk.daemon.jobs.environments.steps import Steps
 from nightdesk.daemon.jobs.session import Machine, Session
 from nightdesk.daemon.protocol.frames import Programs
@@ -50,7 +50,7 @@ async def find(folder: Path, sandbox: Sandbox, machine: Machine) -> Programs | N
         while isinstance(sandbox, Docker) and not await in_thread(sandbox.has_image):  # noqa: ASYNC110 (no event)
             await asyncio.sleep(_IMAGE_SECONDS)
         said = await _ask(folder, sandbox, machine, image)
-    except (RefusedError, OSError) as error:
+    except (OperationError, RefusedError, OSError) as error:
         log.info("The sandbox's programs are not known: %s", error)
         return None
     with contextlib.suppress(OSError):
