@@ -105,7 +105,8 @@ rewind() {
 
 # restore PATCH BASE SCRIPT. The script, if any, checks out again what the workspace held.
 restore() {
-    echo "This session's workspace had been cleaned up, so it is a fresh copy. Commits and packages that you added are gone."
+    echo "This session's workspace had been cleaned up, so it is a fresh copy." \
+        "Commits and packages that you added are gone, and so is any checkout outside it."
     if [ -n "$3" ]; then
         said=$(/bin/sh -c "$3" 2>&1) || {
             cp "$1" "$HOME/saved.patch"

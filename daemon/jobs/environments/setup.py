@@ -104,6 +104,9 @@ class Setup:
             notes = await services.start(steps, project.services if self.sandbox.isolated else ())
             command = library_call(inside, "set_up", inside.spool / MADE, session.excludes(), project.setup)
             result = await steps.run(os.fsdecode(command), once_as=f"{once}.setup")
+        if result.exit_code != 0 and not is_own:  # most programs show only a status code
+            refusals = "".join(f"\n[Nightdesk sandbox: {each}.]" for each in session.access.refusals_since(0)[-3:])
+            result = replace(result, output=result.output.rstrip() + refusals)
         if result.state != "exited":
             return self._without_files(session, "", result)
 

@@ -157,6 +157,13 @@ def test_only_the_setup_has_the_open_network_and_its_hosts_are_reported(idle, se
 
 
 @pytest.mark.long
+def test_a_failed_setup_tells_why_its_connections_were_refused(idle, settings, serve):  # noqa: F811
+    settings.write_text(f"setup = 'curl -sf {serve().url}/hello'")
+    idle.start("--workspace", settings.parent)
+    assert "is not listed in sandbox.allow_private" in idle.ok("true")
+
+
+@pytest.mark.long
 def test_a_failed_setup_is_shown_once_blocks_nothing_and_is_tried_again_later(idle, settings):
     settings.write_text(f"setup = '{STAMP}; seq 9000; echo no such package >&2; exit 3'")
     idle.start("--workspace", settings.parent)
