@@ -23,6 +23,7 @@ from nightdesk.daemon.jobs.thinker_bridge import ThinkerBridges
 from nightdesk.daemon.personal import missing_programs
 from nightdesk.daemon.personal.gate import Gate
 from nightdesk.daemon.protocol import frames
+from nightdesk.daemon.sandboxes.docker.sandbox import Docker
 from nightdesk.daemon.sandboxes.sandbox_kinds import collect_orphans
 from nightdesk.daemon.system import in_thread
 
@@ -225,7 +226,8 @@ class Jobs:
     async def _wait_for_command(self, job: Job, process: Process) -> frames.Result:
         result = await job.session.wait(process, job.stop)
         self.network_access.report()  # so that the record is whole when the result comes
-        result = missing_programs.explained(result) if self.gate else result
+        if self.gate:
+            result = missing_programs.explained(result, in_container=isinstance(self._sandbox, Docker))
         return replace(result, refusals=job.session.access.refusals_since(job.admitted))
 
     async def _wait_for_write(self, job: Job, process: Process) -> frames.Result:
@@ -270,7 +272,7 @@ class Jobs:
                 result = replace(result, state="exited", exit_code=frames.REFUSED)
         if result and not job.cancelled:
             job.begun = True
-            await self._finish(job, disk.explained(result, self._folder.parent))
+            await self._finish(job, await disk.explained(result, self._folder.parent, job.session.site))
 
     async def _finish(self, job: Job, result: frames.Result) -> None:
         may_hold_a_secret = secret_logs.are_given(job.session.root)

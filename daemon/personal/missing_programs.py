@@ -13,12 +13,15 @@ _NOT_FOUND = re.compile(  # as bash, dash, env and make say it
 )
 
 
-def explained(result: Result) -> Result:
+def explained(result: Result, *, in_container: bool) -> Result:
     if not (result.exit_code and (found := _NOT_FOUND.search(result.output))):
         return result
     name = found[1] or found[2]
     remedy = "If they have it, they can restart the daemon with `--mount FOLDER`, which adds FOLDER/bin"
-    if (program := shutil.which(name)) and (folder := Path(program).parent).name == "bin":
+    folder = Path(shutil.which(name) or "").parent
+    if in_container:  # where the owner's programs would not run
+        remedy = "They can restart the daemon with `--image NAME` for a container that has it, or another `--sandbox`"
+    elif folder.name == "bin" and folder.parent != Path.home():  # jobs could read all that is mounted
         remedy = (
             f"They have it in {folder}, and can restart the daemon with `--mount {shlex.quote(str(folder.parent))}`"
         )

@@ -44,7 +44,8 @@ read_out() {
     esac
 }
 
-# search TARGET PATH NAMES PATTERN MAX_BYTES: lists files, or their lines that match. It follows no link below PATH.
+# search TARGET PATH NAMES PATTERN MAX_BYTES HIDDEN...: lists files, or their lines that match. It follows no link
+# below PATH. The sed of macOS repeats nothing more than 255 times.
 search() {
     case $2 in
         /*) top=$2 ;;
@@ -54,9 +55,15 @@ search() {
     [ -e "$top" ] || fail "$2 does not exist."
     cause=$(grep -E -e "$4" </dev/null 2>&1) || [ $? = 1 ] || fail "The pattern can't be used: $cause"
     target=$1 names=$3 pattern=$4 most=$5
-    if [ -n "$pattern" ]; then set -- -exec grep -HnIE -e "$pattern" {} +; else set -- -print; fi
+    shift 5
+    for hidden; do
+        shift
+        [ ! -e "$hidden" ] || set -- "$@" -samefile "$hidden" -prune -o
+    done
+    set -- "$@" -type f -name "$names"
+    if [ -n "$pattern" ]; then set -- "$@" -exec grep -HnIE -e "$pattern" {} +; else set -- "$@" -print; fi
     find -H "$top" ! -name "${top##*/}" \( -name .git -o -name node_modules -o -name .venv -o -name __pycache__ \) \
-        -prune -o -type f -name "$names" "$@" 2>/dev/null | LC_ALL=C sed -E 's/^(.{400}).+/\1[cut short]/' |
+        -prune -o "$@" 2>/dev/null | LC_ALL=C sed -E 's/^(.{200}.{200}).+/\1[cut short]/' |
         head -c "$most" >"$target"
 }
 

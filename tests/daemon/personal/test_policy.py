@@ -76,6 +76,18 @@ def test_files_are_listed_and_searched_without_following_a_link_out(idle, home):
         "many\n[More is left out. Narrow the path, the names or the pattern.]"
     )
     assert "The pattern can't be used" in idle.fails(Search(".", None, "(["))
+    assert idle.ok(Search(".", "**/*.py", r"print\(?'")).endswith(":2:print('hello')")
+    for names, pattern in (("*.{py,js}", None), ("src/*.py", None), (None, r"x = \d"), (None, "(?i)HELLO")):
+        assert ("with no braces" if names else "Use [0-9]") in idle.fails(Search(".", names, pattern))
+
+
+def test_what_the_owner_has_hidden_is_neither_searched_nor_read(idle, home):
+    (keys := home / "project" / "keys").mkdir()
+    (keys / "key").write_text("classified\n")
+    pair(idle, home).start("--hide", keys)
+    assert idle.ok(Search(".", None, "classified|hello")) == f"{home}/project/notes:1:hello"
+    for operation in (Search("keys"), Read("keys/key"), Fetch(["keys/key"]), Write("keys/key", "")):
+        assert "has hidden" in idle.fails(operation)
 
 
 def test_a_program_that_only_the_owner_has_on_their_path_is_pointed_out(idle, home):
@@ -86,6 +98,20 @@ def test_a_program_that_only_the_owner_has_on_their_path_is_pointed_out(idle, ho
     idle.start(env={"PATH": f"{os.environ['PATH']}:{home}/tools/bin"})
     assert f"restart the daemon with `--mount {home}/tools`" in idle.fails("rare-tool", 127)
     assert "If they have it" in idle.fails("no-such-tool", 127)
+    idle.kill()
+    idle.start(env={"PATH": f"{os.environ['PATH']}:{home}/tools/bin", "HOME": f"{home}/tools"})
+    assert str(home) not in idle.fails("rare-tool", 127).split("\n")[-1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["docker"])
+def test_in_a_container_the_hint_is_about_its_image(idle, home):
+    policy = pair(idle, home).data / "policy.toml"
+    policy.write_text(policy.read_text().replace('"git status"', '"no-such-tool"'))
+    for folder in (home, home / "project"):
+        folder.chmod(0o777)
+    idle.start()
+    assert "`--image NAME`" in idle.fails("no-such-tool", 127)
 
 
 def forbidden(home):

@@ -195,6 +195,10 @@ def test_limits_hold_and_are_named(idle, start):
     assert idle.ok("echo fine") == "fine\n"
 
 
+def test_a_want_of_space_names_the_engines_disk(machine):
+    assert "the container engine's volumes has " in machine.fails("echo x > /dev/full")
+
+
 def test_a_secret_does_not_stay_in_the_volume(machine):
     job = machine.submit('echo "$TOKEN"', secrets={"TOKEN": SECRET})
     assert machine.result(job).output == f"{SECRET}\n"
