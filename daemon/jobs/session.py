@@ -136,7 +136,7 @@ class Session:
         return await self.site.run(read_untrusted, self.folders.spool / name, limit)
 
     async def log(self, job: str) -> Log:
-        return await self.site.run(Log.read, self.folders.spool, job)
+        return Log(*await self.site.run(Log.read_parts, self.folders.spool, job))
 
     async def discard(self, *names: str) -> None:
         """Delete files from the control folder, where the sandbox sees it too."""

@@ -35,8 +35,10 @@ class Log:
     def size(self) -> int:
         return self.tail_offset + len(self.tail)
 
-    @classmethod
-    def read(cls, spool: Path, job: str) -> "Log":
+    @staticmethod
+    def read_parts(spool: Path, job: str) -> tuple[bytes, int, bytes, bool]:
+        """Return the first four fields of a job's log, as the plain data that a site can send."""
+
         def segment(offset: int) -> bytes | None:
             return read_untrusted(spool / f"{job}.{offset}", SEGMENT_BYTES)
 
@@ -56,8 +58,8 @@ class Log:
         complete = end in head or end in tail
         if offset <= len(head):
             whole = head.replace(end, b"")
-            return cls(whole, 0, whole, complete)
-        return cls(head.replace(end, b""), offset, tail.replace(end, b""), complete)
+            return whole, 0, whole, complete
+        return head.replace(end, b""), offset, tail.replace(end, b""), complete
 
     @staticmethod
     async def read_to_exit(read: Callable[[], Awaitable["Log"]]) -> "Log":

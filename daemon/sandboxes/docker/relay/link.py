@@ -17,7 +17,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nightdesk.daemon.jobs.logs.output import Log
 from nightdesk.daemon.sandboxes.limits.usage import Level, Usage
 from nightdesk.daemon.sandboxes.sites import Pipe
 from nightdesk.daemon.system import in_thread
@@ -29,7 +28,7 @@ PROBE_SECONDS = 5
 CALL, RETURN, DATA, WRITTEN, END, CLOSED, NOTHING = range(7)
 _HEADER = struct.Struct("!BQI")  # the kind of frame, the call or pipe that it is about, and its length
 _ERRORS = [each for each in vars(builtins).values() if isinstance(each, type) and issubclass(each, OSError)]
-_DATA = {kind.__name__: kind for kind in (*_ERRORS, Log, Level, Usage)} | {"PosixPath": Path}
+_DATA = {kind.__name__: kind for kind in (*_ERRORS, Level, Usage)} | {"PosixPath": Path}
 
 
 class Link:
