@@ -105,7 +105,7 @@ class Read(WorkerTool):
 
 
 class Search(WorkerTool):
-    """List the files under a folder, or with `pattern` the lines in them that match. It needs no approval."""
+    """List the files under a folder, or with `pattern` the lines in them that match. Prefer it to a command."""
 
     path: Text = "."
     names: Text | None = Field(None, max_length=200, description="Only files of such a name, as in *.py.")

@@ -91,7 +91,7 @@ def test_junk_calls_become_errors_in_a_history_that_stays_valid(desk, model):
     same_ids = [Call("bash", {"command": "true"}, "call_0"), Call("bash", {"command": "ls"}, "call_0")]
     model.script = team(play(JUNK, cut_off, Reply(""), same_ids, same_ids, lambda r: done(r.results[1])))
     desk.say("task")
-    assert '"output": "notes.txt\\n"' in desk.hears()[0]
+    assert desk.hears()[0].endswith(" exited with code 0\nnotes.txt")
     requests = requests_of(model, "worker")
     assert [result[:6] for result in requests[1].results] == ["Error:"] * len(JUNK)
     assert "cut off" in requests[2].results[0]
