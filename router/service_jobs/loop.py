@@ -26,7 +26,7 @@ from nightdesk.shared.turns.runner import GAVE_UP, Turn
 
 log = logging.getLogger(__name__)
 
-SLOTS = 4
+SLOTS = 16  # a first fetch of a large repository holds one for minutes
 _ATTEMPTS = 8
 
 
