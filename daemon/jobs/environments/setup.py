@@ -138,7 +138,9 @@ class Setup:
             opening += f" It is: {command.strip()}\n" if len(command) <= _SHOWN_OF_COMMAND else ""
         elif self.checkout:
             opening += " It ran on the default branch."
-        output = result.output.rstrip()[-(_SHOWN_OF_SUCCESS if succeeded else _SHOWN_OF_FAILURE) :]
+        output, most = result.output.rstrip(), _SHOWN_OF_SUCCESS if succeeded else _SHOWN_OF_FAILURE
+        if len(output) > most:
+            output = output[-most:].split("\n", 1)[-1]
         return f"{opening} Its output ended:]\n{output}\n[End of setup.]" if output else f"{opening.rstrip()}]"
 
     async def _copy(self, source: Path) -> str:
