@@ -41,9 +41,11 @@ class Environment:
         self._session, self._sandbox, self._store, self._frame, self._stop = session, sandbox, store, frame, stop
         self._file = session.root / "environment.json"
         self._record = Record(**json.loads(self._file.read_text())) if self._file.exists() else Record()
-        told = self._record.told
-        if told not in (None, frame.job) and (session.folders.control / f"{told}.sh").exists():
-            self._record.notes, self._record.told = [], None
+        told, control = self._record.told, session.folders.control
+        if told not in (None, frame.job) and (control / f"{told}.sh").exists():
+            self._record.told = None
+            if not (control / f"{told}.alive").exists():  # nobody has read what a running command printed
+                self._record.notes = []
 
     @property
     def prelude(self) -> bytes:
@@ -89,7 +91,7 @@ class Environment:
             await self._save()
 
     async def notes(self) -> str:
-        """Return what this command must print first, which no earlier one has."""
+        """Return what this command must print first: the notes that are in no result yet."""
         if self._record.notes:
             self._record.told = self._frame.job
             with contextlib.suppress(OSError):  # on a full disk the next command is told again

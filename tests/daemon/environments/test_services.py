@@ -14,7 +14,7 @@ import websockets
 
 from nightdesk import daemon
 from nightdesk.daemon.protocol.frames import Release
-from tests.daemon.environments.test_checkouts import prepare
+from tests.daemon.environments.test_checkouts import prepare, told
 from tests.daemon.machine import Machine, every_sandbox
 from tests.support import launch
 from tests.support.programs import missing
@@ -89,15 +89,23 @@ def test_a_service_of_the_projects_own_is_waited_for_and_a_failure_is_told(machi
     command = "echo no such index >&2; exit 7"
     port = 7700
     """
-    said = machine.ok(prepare(text))
+    said = told(machine, prepare(text))
     assert "Running: files on 127.0.0.1:8123." in said
     assert said.endswith("search did not start. See ~/.services/search.log.]\nIt exited with code 7.\nno such index")
     assert machine.ok("curl -s 127.0.0.1:8123") == "hello\n"
     other = prepare("[services.web]\ncommand = 'true'\nport = 8123", "repos/b", project="acme/b")
-    assert "an earlier one has its name or port" in machine.ok(other)
+    assert "an earlier one has its name or port" in told(machine, other)
 
 
 @pytest.mark.parametrize("kind", ["docker", "host"])
 def test_the_worker_is_told_why_a_built_in_service_is_missing(machine):
     cause = {"docker": "PostgreSQL's server is not installed here", "host": "this machine has no sandbox"}
-    assert cause[machine.kind] in machine.ok(prepare("services = ['postgres']"))
+    assert cause[machine.kind] in told(machine, prepare("services = ['postgres']"))
+
+
+def test_what_only_a_server_has_printed_is_told_again_since_nobody_reads_its_output(idle, settings):
+    settings.write_text('setup = "echo broken; exit 3"')
+    idle.start("--workspace", settings.parent)
+    idle.until_printed(idle.submit("echo serving; sleep 600"), "serving")
+    assert "failed with exit code 3" in idle.ok("true")
+    assert idle.ok("true") == ""

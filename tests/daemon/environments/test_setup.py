@@ -45,7 +45,7 @@ def test_setup_runs_once_before_the_first_command_and_stays_out_of_the_diff(idle
     output = idle.result(first).output
     assert "succeeded" in output
     assert output.endswith("it's 42%s\n[End of setup.]\n[a] *\n")
-    assert idle.result(second).output == "ran\n"
+    assert idle.result(second).output.rpartition("[End of setup.]\n")[2] == "ran\n"  # the first may still have run
     idle.ok(Release())
     assert idle.ok("touch 'out/a b'; cat ~/count") == "ran\n"
     changed = [line.split(b" b/")[-1] for line in idle.patch().splitlines() if line.startswith(b"diff ")]
