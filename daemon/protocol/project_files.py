@@ -32,14 +32,14 @@ def settings_paths(paths: Iterable[str]) -> list[str]:
     return [path for path in (SETTINGS, *DEVCONTAINERS, *named) if path in present][:1]
 
 
-def version(blobs: Mapping[str, str], settings: str) -> str:
-    """Return a digest of the files that a setup depends on: lock files, and any file that its settings name.
+def version(blobs: Mapping[str, str], settings: str, submodules: Iterable[str] = ()) -> str:
+    """Return a digest of what a setup depends on: lock files, any file that its settings name, and submodules.
 
-    `blobs` has git's id for each path of the project.
+    `blobs` has git's id for each path of the project, and `submodules` the commit of each submodule.
     """
     words = {word.rpartition("}/")[2].removeprefix("./") for word in re.split(r"""[\s"'`;&|<>(),=\\\[\]]+""", settings)}
     names = {word.rpartition("/")[2] for word in words if word.endswith(".sh")}  # a command may change folder first
     if "make" in words:
         words |= {"Makefile", "makefile", "GNUmakefile"}
     inputs = (path for path in blobs if path in words or path.rpartition("/")[2] in names or _LOCK_FILE.fullmatch(path))
-    return hashlib.sha256(ascii([(path, blobs[path]) for path in sorted(inputs)]).encode()).hexdigest()
+    return hashlib.sha256(ascii([*((path, blobs[path]) for path in sorted(inputs)), *submodules]).encode()).hexdigest()

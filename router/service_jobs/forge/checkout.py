@@ -111,11 +111,12 @@ async def _prepare(mirror: Mirror, names: dict[str, str]) -> list[operations.Ope
     settings = {path: await mirror.start_of(blobs[path], project_files.MAX_BYTES + 1) for path in paths}
     if not settings:
         return []
+    submodules = re.findall(r"(?:^|\0)160000 commit (\w+)", listed)  # their own lock files are not in this mirror
     prepare = frames.Prepare(
         project=names["repository"],
         folder=folder(names["repository"]) if names["place"] == "~" else "",
         files={path: base64.b64encode(content).decode() for path, content in settings.items()},
-        version=project_files.version(blobs, b"".join(settings.values()).decode(errors="replace")),
+        version=project_files.version(blobs, b"".join(settings.values()).decode(errors="replace"), submodules),
         clone=_script("clone_default", commit=commit, **names).command,
     )
     return [operations.load(frames.to_json(prepare))]
