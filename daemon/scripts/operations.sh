@@ -325,11 +325,25 @@ add_checkouts() {
     old=$(git write-tree)
 }
 
+# note_outside REPOS: notes each checkout in that folder which has work that the forge lacks. No patch holds it.
+note_outside() {
+    find "$1" -type d -exec test -e {}/.git \; -prune -print 2>/dev/null | while IFS= read -r folder; do
+        work=$(
+            in_checkout status --porcelain --untracked-files=no &&
+                in_checkout ls-files --others --exclude-standard -X "$scratch/info/exclude" &&
+                in_checkout rev-list -1 --ignore-missing HEAD --branches --not --remotes
+        ) && [ -z "$work" ] && continue
+        path="~/repos${folder#"$1"}"
+        leave_out "it is outside the workspace, and has work that was not pushed."
+    done >/dev/null 2>&1
+}
+
 # changes TARGET OBJECTS BASE EXCLUDES MAX_BYTES SINCE: writes the patch, and prints what it leaves out and the tree.
 changes() {
-    scratch=$1.git claims=$HOME/.nightdesk/checkouts applied=
+    scratch=$1.git claims=$HOME/.nightdesk/checkouts repos=$HOME/repos applied=
     trap 'rm -rf "$scratch"' EXIT
     open_store "$scratch" "$4"
+    note_outside "$repos"
     mkdir -p "$2" && export GIT_OBJECT_DIRECTORY="$2"
     if [ -e "$3/tree" ]; then
         mkdir -p "$2/info" && printf '%s\n' "$3/objects" >"$2/info/alternates"

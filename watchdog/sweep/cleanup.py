@@ -41,11 +41,16 @@ def act(tx: Tx, settings: Daemon) -> None:
             session.workspace = "saving"
             jobs.release(tx, session)
             continue
-        elif not (diff.succeeded and diff.files):
-            log.warning(
-                "Kept the workspace of %s, as its diff failed", session.ref, extra={"ids": {"session": session.ref}}
-            )
+        elif cause := _why_keep(session, diff):
+            log.warning("Kept the workspace of %s, as %s", session.ref, cause, extra={"ids": {"session": session.ref}})
             session.workspace = "kept"
             continue
         jobs.create(tx, session, operations.Operation(type="remove", jobs=[job.wire_id for job in own]))
         session.workspace = "removed"
+
+
+def _why_keep(session: Session, diff: Job) -> str | None:
+    if not (diff.succeeded and diff.files):
+        return "its diff failed"
+    leaves_out = len(diff.files) > 1  # the second file names what the patch lacks
+    return "its diff leaves out some of its work" if leaves_out and not session.speculative else None

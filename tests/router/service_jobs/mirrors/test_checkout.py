@@ -59,12 +59,15 @@ def forge(gitea):
     add_submodules(app, "main", hidden=(vault, "../app-vault.git"), lib=(lib, "git@127.0.0.1:acme/app-lib.git"))
     site = gitea.repository("app-site", files={"index.html": "Hello\n"}, private=False)
     tool = gitea.repository("app-tool", files={".nightdesk.toml": "setup = 'date +%N >made'"})
-    return SimpleNamespace(app=app, lib=lib, site=site, tool=tool, opened=gitea.repository("app-opened"))
+    built = gitea.repository("app-built", files={".nightdesk.toml": "setup = 'cd lib && cat lib.txt >../made'"})
+    return SimpleNamespace(app=app, lib=lib, site=site, tool=tool, built=built, opened=gitea.repository("app-opened"))
 
 
 def start(root, forge, model, *arguments, **settings):
     (root / "data").mkdir()
-    granted = forge.app.settings(forge.lib, forge.site, forge.tool, forge.opened, hooks=False, poll_seconds=60)
+    granted = forge.app.settings(
+        forge.lib, forge.site, forge.tool, forge.built, forge.opened, hooks=False, poll_seconds=60
+    )
     (root / "data" / "nightdesk.toml").write_text(granted)
     return Service(root / "data", *arguments, **on_model(model), daemon__pool_token=POOL_TOKEN, **settings)
 
@@ -222,6 +225,22 @@ def test_a_cleaned_up_checkout_comes_back_as_it_was_and_its_diff_is_only_the_wor
     assert work(*at, "true", STATE, again=first)[1] == first[-1]
 
 
+@pytest.mark.parametrize(
+    "change",
+    ["echo mine >>lib.txt", "echo mine >mine.txt", "git commit -q --allow-empty -m Mine && git checkout -q main"],
+    ids=["edited", "added", "committed"],
+)
+def test_work_in_a_second_checkout_outlasts_the_clean_up(at, forge, change):
+    service, _ = at
+    both = checkout(forge.site), checkout(forge.lib), "cd ~/repos/acme/app-lib && git branch -f main origin/main"
+    state = "cd ~/repos/acme/app-lib && git status -s && git log --branches --format=%s"
+    worked = work(*at, *both, f"cd ~/repos/acme/app-lib && {change}", state)
+    only_read = work(*at, *both, "touch ~/repos/acme/app-lib/litter.pyc")
+    eventually(lambda: not list(service.data.glob(f"machine/sessions/{only_read.session}-*")))
+    assert "Left out ~/repos/acme/app-lib: it is outside" in service.run("apply", worked.session, "--dry-run").stderr
+    assert work(*at, state, again=worked) == [worked[-1]]
+
+
 def test_a_fork_gets_the_checkout_and_its_parents_changes(at, forge):
     service, model = at
     seen = {}
@@ -274,6 +293,17 @@ def test_a_prepared_copy_is_brought_up_to_date_and_comes_back_after_a_clean_up(a
     assert second[2] == first[1] or sandbox_kind == "host"  # where each session runs the setup itself
     eventually(lambda: not list(service.data.glob(f"machine/sessions/{second.session}-*")))
     assert work(*at, "true", "git status -s; ls made", again=second)[1].split() == ["M", "later.txt", "made"]
+
+
+def test_the_setup_runs_again_when_a_submodule_has_moved(at, forge):
+    built, lib = forge.built, forge.lib
+    add_submodules(built, "main", lib=(lib, "../app-lib.git"))
+    before = work(*at, checkout(built), "cat made")[1]
+    moved = lib.commit("newer", {"lib.txt": "newer\n"})
+    built.git("update-index", "--cacheinfo", f"160000,{moved},lib")
+    built.git("commit", "-m", "Take the newer lib")
+    built.git("push", "origin", "HEAD:main")
+    assert [before, work(*at, checkout(built), "cat made")[1]] == ["lib", "newer"]
 
 
 def test_a_public_submodule_goes_by_the_networks_rules_and_a_full_disk_is_named(tmp_path, forge, gitea):
