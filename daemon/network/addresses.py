@@ -10,16 +10,31 @@ from nightdesk.daemon.isolation import Network
 from nightdesk.daemon.network.targets import Address, Target, address_refusal, destination, private_kind
 from nightdesk.daemon.system import in_thread
 
+KEPT_SECONDS = 10  # for which a lookup's answer is used again
 RELAYED_SECONDS = 3  # for a lookup that the company's proxy can do instead
 SILENT_SECONDS = 300  # for which a name that got no answer is not asked for again
 _LOCAL_ENDINGS = ("localhost", "localdomain", "local", "internal", "intranet", "private", "corp", "home", "lan", "arpa")
 _SOME_PRIVATE = ip_address("100::")  # in a range for discarding, so only an exception by name covers it
 _silent: dict[str, float] = {}
+_lookups: dict[Target, asyncio.Task[list[Address]]] = {}
 
 
 async def look_up(target: Target) -> list[Address]:
-    """Return the target's addresses, or raise `socket.gaierror`."""
-    return await in_thread(lambda: _resolve(target.host, target.port))
+    """Return the target's addresses, or raise `socket.gaierror`.
+
+    Callers share a lookup. npm opens hundreds of connections at once, and a name server drops such a burst.
+    """
+
+    def forget(lookup: asyncio.Task[list[Address]]) -> None:
+        if lookup.cancelled() or lookup.exception():
+            del _lookups[target]
+        else:
+            lookup.get_loop().call_later(KEPT_SECONDS, _lookups.pop, target)
+
+    if target not in _lookups:
+        _lookups[target] = asyncio.create_task(in_thread(lambda: _resolve(target.host, target.port)))
+        _lookups[target].add_done_callback(forget)
+    return await asyncio.shield(_lookups[target])
 
 
 async def look_up_relayed(target: Target) -> list[Address]:

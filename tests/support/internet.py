@@ -77,6 +77,8 @@ class Site(http.server.SimpleHTTPRequestHandler):
 
 
 class Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
     def server_bind(self):
         self.socket.bind(self.server_address)  # without looking up its own name
 

@@ -107,6 +107,13 @@ def get(host, path="hello"):
     return f"curl -sS http://{host}/{path}"
 
 
+def test_many_connections_at_once_share_one_lookup(desk, internet, host):
+    task = Task(desk, f"for n in $(seq 40); do {get(host)} & done | sort | uniq -c")
+    answer(desk, "/approve {}")
+    assert task.output() == f"40 hello from {host}"
+    assert internet.lookups.count(host) < 10  # one asks for IPv4 and for IPv6, and may be repeated
+
+
 def test_once_lets_the_waiting_connection_through_for_that_task_alone(desk, internet, host):
     task = Task(desk, get(host))
     asked = question(desk)
