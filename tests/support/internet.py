@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 import socket
+import socketserver
 import ssl
 import subprocess
 import threading
@@ -76,6 +77,22 @@ class Site(http.server.SimpleHTTPRequestHandler):
         pass
 
 
+class Names(socketserver.BaseRequestHandler):
+    """RFC 1035: every name has one IPv4 address, and no other record."""
+
+    def handle(self):
+        query, server = self.request
+        labels, at = [], 12
+        while query[at]:
+            labels.append(query[at + 1 : at + 1 + query[at]].decode())
+            at += query[at] + 1
+        self.server.internet.lookups.append(name := ".".join(labels))
+        address = socket.inet_aton(MIRROR if name.endswith(".corp.test") else SERVER)
+        found = bytes.fromhex("c00c00010001000000000004") + address if query[at + 1 : at + 3] == b"\0\1" else b""
+        counts = bytes([0, 1, 0, bool(found), 0, 0, 0, 0])
+        server.sendto(query[:2] + b"\x81\x80" + counts + query[12 : at + 5] + found, self.client_address)
+
+
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 128
 
@@ -110,11 +127,9 @@ class Internet:
                 ip(f"-n {name} link set lo up")
             (self.folder / "resolv.conf").write_text(f"nameserver {SERVER}\n")
             with within(self._away):
-                self._serve(80, None)
-                self._serve(443, self._tls())
-                names = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
-            names.bind((SERVER, 53))
-            threading.Thread(target=self._resolve, args=[names], daemon=True).start()
+                self._serve(Server(("", 80), Site))
+                self._serve(Server(("", 443), Site), self._tls())
+                self._serve(socketserver.UDPServer((SERVER, 53), Names))
             self._stack = stack.pop_all()
         return self
 
@@ -136,8 +151,9 @@ class Internet:
     def all_it_got(self):
         return f"{self.seen} {self.lookups}".lower()
 
-    def _serve(self, port, tls):
-        server = self._stack.enter_context(Server(("", port), Site))
+    def _serve(self, server, tls=None):
+        """Its thread ends before its socket closes, or it could read from the next socket to get that descriptor."""
+        self._stack.enter_context(server)
         server.internet = self
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
@@ -156,23 +172,6 @@ class Internet:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(self.folder / "site.pem", self.folder / "site.key")
         return tls
-
-    def _resolve(self, server):
-        """RFC 1035: every name has one IPv4 address, and no other record."""
-        with contextlib.suppress(OSError):
-            while True:
-                query, client = server.recvfrom(512)
-                labels, at = [], 12
-                while query[at]:
-                    labels.append(query[at + 1 : at + 1 + query[at]].decode())
-                    at += query[at] + 1
-                self.lookups.append(name := ".".join(labels))
-                address = socket.inet_aton(MIRROR if name.endswith(".corp.test") else SERVER)
-                found = (
-                    bytes.fromhex("c00c00010001000000000004") + address if query[at + 1 : at + 3] == b"\0\1" else b""
-                )
-                counts = bytes([0, 1, 0, bool(found), 0, 0, 0, 0])
-                server.sendto(query[:2] + b"\x81\x80" + counts + query[12 : at + 5] + found, client)
 
 
 def ip(arguments):
