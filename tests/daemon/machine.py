@@ -167,16 +167,24 @@ class Machine:
     def workspace(self, session="s1"):
         return self.root(session) / "copy" / "workspace"
 
+    def containers(self):
+        return without_survey(self.engine.containers(self.data))
+
     def supervisors(self):
-        """The outermost process of each sandbox."""
+        """The outermost process of each session's sandbox."""
         if self.engine:
             found = []
-            for container in self.engine.running(self.data, "supervisor.sh"):
+            for container in without_survey(self.engine.running(self.data, "supervisor.sh")):
                 with contextlib.suppress(psutil.Error):  # it has just gone
                     found.append(psutil.Process(container["State"]["Pid"]))
             return found
         found = running(str(self.data / "sessions"))
         return [process for process in found if is_leader(process)]
+
+
+def without_survey(containers):
+    """A daemon that has just started may be listing its programs, in a sandbox that belongs to no session."""
+    return [each for each in containers if "surveys/survey-" not in str(each)]
 
 
 def is_leader(process):

@@ -58,7 +58,7 @@ def test_auto_prefers_a_container_that_is_confined_and_goes_at_release(idle):
     assert idle.start("--sandbox", "auto").sandbox == "docker"
     assert idle.ok("id -u; id -g; grep NoNewPrivs /proc/self/status") == "65532\n65532\nNoNewPrivs:\t1\n"
     idle.ok("git --version && node -e 1 && echo 'int main() {}' | cc -xc - && ./a.out && python -c 'import ensurepip'")
-    (container,) = (found for found in idle.engine.containers(idle.data) if "supervisor.sh" in found["Command"])
+    (container,) = (found for found in idle.containers() if "supervisor.sh" in found["Command"])
     settings = idle.engine.client.api.inspect_container(container)["HostConfig"]
     assert (settings["NetworkMode"], settings["LogConfig"]["Type"]) == ("none", "none")
     idle.ok(Release())
@@ -106,7 +106,8 @@ def test_an_image_without_a_shell_fails_the_job_and_leaves_nothing(idle):
     api.import_image_from_data(bytes(10240), *name.split(":"))
     idle.start("--image", name)
     assert "/bin/sh" in idle.fails("true", REFUSED)
-    assert not idle.engine.containers(idle.data)
+    assert not idle.containers()
+    eventually(lambda: not idle.engine.containers(idle.data))  # nor does the survey, which fails in the same way
     api.remove_image(name)
 
 
@@ -134,13 +135,13 @@ def test_a_starting_daemon_collects_its_own_orphans_only(idle, tmp_path):
     idle.start("--network", "none")
     idle.ok("touch /tmp/same; sleep 100 &")
     idle.kill()
-    eventually(lambda: len(idle.engine.containers(idle.data)) == 1)  # the network's helper removes itself
-    (kept,) = idle.engine.containers(idle.data)
+    eventually(lambda: len(idle.containers()) == 1)  # the network's helper removes itself
+    (kept,) = idle.containers()
     container(idle.data)
     api.start(container(idle.data))
     foreign = container(tmp_path / "data-of-another")
     idle.start("--network", "none")
-    assert [found["Id"] for found in idle.engine.containers(idle.data)] == [kept["Id"]]
+    assert [found["Id"] for found in idle.containers()] == [kept["Id"]]
     idle.ok("test -e /tmp/same")
     assert idle.engine.containers(tmp_path / "data-of-another")
     api.remove_container(foreign)
