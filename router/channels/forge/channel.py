@@ -13,7 +13,7 @@ from nightdesk.router.channels.base import Address, ChannelError, NeedsApprovalE
 from nightdesk.router.channels.forge import closing_keywords, markdown, scratch
 from nightdesk.router.channels.forge.client import RefusedError, tolerating
 from nightdesk.router.channels.forge.events import Account, Event, Place, conflict
-from nightdesk.router.channels.forge.listening import ListeningForge, Window
+from nightdesk.router.channels.forge.polling import PollingForge, Window
 from nightdesk.router.channels.forge.scratch import Scratch
 from nightdesk.router.channels.forge.tracker import Item, Tracker
 from nightdesk.router.intake.incoming import Attachment
@@ -27,7 +27,7 @@ from nightdesk.shared.settings.main import Settings
 log = logging.getLogger(__name__)
 
 
-class HostedForge(ListeningForge):
+class HostedForge(PollingForge):
     max_comment_bytes: ClassVar[int]
     quick_actions: ClassVar[bool] = False
     tracker: Tracker

@@ -14,7 +14,7 @@ from nightdesk.router.channels.forge import ci_logs
 from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import Account, Event, Json, Place, assignment, load, offline, reading
-from nightdesk.router.channels.forge.listening import Window
+from nightdesk.router.channels.forge.polling import Window
 from nightdesk.router.channels.forge.tracker import Item
 from nightdesk.router.channels.gitea import parsing, people
 from nightdesk.router.channels.gitea.api import PAGE, Api

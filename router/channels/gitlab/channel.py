@@ -13,7 +13,7 @@ from nightdesk.router.channels.forge import ci_logs, events
 from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.client import tolerating
 from nightdesk.router.channels.forge.events import Account, Event, Json, Place
-from nightdesk.router.channels.forge.listening import Window
+from nightdesk.router.channels.forge.polling import Window
 from nightdesk.router.channels.gitlab import parsing
 from nightdesk.router.channels.gitlab.api import Api, path_of
 from nightdesk.router.channels.gitlab.tracker import GitLabTracker
