@@ -213,12 +213,15 @@ class Docker:
         return [f"{name}={value}" for name, value in variables.items()]
 
 
-# A virtual machine may remember an old time of change, so the same names will do too.
+# Names decide where they can: two folders can change in the same second, and a VM may keep an old time.
 _SAME_FOLDER = """
 import os, sys
 changed, *names = sys.argv[1:]
 try:
-    same = int(os.stat("/shown").st_mtime) == int(changed) or (names and set(names) <= set(os.listdir("/shown")))
+    if names and os.access("/shown", os.R_OK):
+        same = set(names) <= set(os.listdir("/shown"))
+    else:
+        same = int(os.stat("/shown").st_mtime) == int(changed)
 except OSError as error:
     sys.exit(error.strerror)
 sys.exit(0 if same else "it has another folder at that path")

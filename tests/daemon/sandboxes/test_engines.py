@@ -235,6 +235,20 @@ def test_a_mount_is_shown_only_if_the_engine_has_that_very_folder_and_what_is_hi
         assert f"can't show {unseen} " in idle.fails("true", REFUSED, session=f"other{number}")
 
 
+def test_another_folder_that_changed_in_the_same_second_is_not_shown(idle):
+    with tempfile.TemporaryDirectory(dir="/tmp") as ours:
+        Path(ours, "file").touch()
+        os.utime(ours, (1000, 1000))
+        api, script = idle.engine.client.api, f"mkdir {ours} && touch {ours}/other && touch -d @1000 {ours}"
+        host = api.create_host_config(binds=["/tmp:/tmp"], network_mode="none")
+        maker = api.create_container(idle.engine.image, entrypoint=["sh", "-c", script], user="0", host_config=host)
+        api.start(maker)
+        assert api.wait(maker)["StatusCode"] == 0
+        api.remove_container(maker)
+        idle.start("--mount", ours, "--network", "none")
+        assert "it has another folder at that path" in idle.fails("true", REFUSED)
+
+
 def test_an_engine_is_found_without_settings(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as listeners:
         home = Path(folder).resolve()
