@@ -12,7 +12,7 @@ from importlib.resources import files
 
 from nightdesk.router.decide import state
 from nightdesk.router.decide.batch import Batch
-from nightdesk.router.decide.tools import TOOLS, look_up
+from nightdesk.router.decide.tools.catalog import TOOLS, look_up
 from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner

@@ -8,7 +8,7 @@ from sqlalchemy import Select, select, update
 from nightdesk.router.decide import batch as batches
 from nightdesk.router.decide.batch import Batch
 from nightdesk.router.decide.decision import Decision, Found, end_without_model
-from nightdesk.router.decide.tools import TOOLS
+from nightdesk.router.decide.tools.catalog import TOOLS
 from nightdesk.shared.base import metrics
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Trigger

@@ -2,8 +2,8 @@ import inspect
 
 import pytest
 
-from nightdesk.router.decide import tools as router
 from nightdesk.router.decide.idle import acts as idle
+from nightdesk.router.decide.tools import catalog as router
 from nightdesk.worker.tools import catalog as worker
 
 

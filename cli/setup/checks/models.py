@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from nightdesk.cli.setup.checks.checking import Check, FaultError, check
 from nightdesk.router.decide import loop as router
-from nightdesk.router.decide.tools import TOOLS as ROUTER_TOOLS
+from nightdesk.router.decide.tools.catalog import TOOLS as ROUTER_TOOLS
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.imports import load_litellm
 from nightdesk.shared.base.text import Event, json_lines, tokens

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from sqlalchemy import select
 
 from nightdesk.router.decide.replay.report import IGNORE, UNHANDLED
-from nightdesk.router.decide.tools import TOOLS, Reply
+from nightdesk.router.decide.tools.catalog import TOOLS
+from nightdesk.router.decide.tools.speaking import Reply
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Step, Trigger
 from nightdesk.shared.model.context import History, Window

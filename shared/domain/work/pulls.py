@@ -149,3 +149,9 @@ class Opened:
     url: str
     thread: str  # the name and address that its triggers will have
     address: Mapping[str, Any]
+
+
+def answers_comments(trigger: Trigger) -> bool:
+    """Return whether this report answers pull request comments. It goes out as written: outsiders may read it."""
+    own = trigger.session is not None and on_thread(trigger.session, trigger.thread)
+    return trigger.is_report and (own or is_inline(trigger))

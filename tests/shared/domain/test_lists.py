@@ -7,7 +7,7 @@ import pytest
 
 from nightdesk.bench.model import call
 from nightdesk.router.decide import state as router
-from nightdesk.router.decide import tools as router_tools
+from nightdesk.router.decide.tools import catalog as router_tools
 from nightdesk.router.search import originals
 from nightdesk.shared.db.schema import Step, Thread, Trigger
 from nightdesk.shared.domain.team import lists, memories, schedules

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightdesk.router.decide.tools import TOOLS as ROUTER
+from nightdesk.router.decide.tools.catalog import TOOLS as ROUTER
 from nightdesk.shared.model import replies
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.worker.tools.catalog import TOOLS as WORKER

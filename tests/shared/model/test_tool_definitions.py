@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from nightdesk.router.decide import tools as router
 from nightdesk.router.decide.idle import acts as idle
+from nightdesk.router.decide.tools import catalog as router
 from nightdesk.watchdog.judge import loop as watchdog
 from nightdesk.worker.tools import catalog as worker
 

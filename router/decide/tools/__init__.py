@@ -1,0 +1,1 @@
+"""The Router's tools."""

@@ -1,0 +1,32 @@
+"""All of the Router's tools, and the look-ups that are made before a reply is carried out."""
+
+from collections.abc import Sequence
+
+from nightdesk.router.decide.decision import Found, RouterTool
+from nightdesk.router.decide.tools.memory import Forget, Recall, Remember
+from nightdesk.router.decide.tools.speaking import Reply, Schedule, Share, Unschedule
+from nightdesk.router.decide.tools.work import Attach, Dispatch, Ignore, Steer, Stop
+from nightdesk.router.search import recall
+from nightdesk.shared.db.database import Store
+from nightdesk.shared.model import tools
+from nightdesk.shared.model.replies import Call
+from nightdesk.shared.model.tools import Toolbox, ToolError
+
+_RECALLS_IN_ONE_REPLY = 4
+
+# Their order is part of every request, so a new one goes at the end.
+TOOLS = Toolbox[RouterTool](
+    Dispatch, Reply, Steer, Stop, Ignore, Share, Attach, Schedule, Unschedule, Recall, Remember, Forget
+)
+
+
+async def look_up(store: Store, space: str, calls: Sequence[Call]) -> Found:
+    """Answer a reply's `recall` calls before it is committed, so that no search holds the write lock."""
+    found: dict[tools.Recall, str] = {}
+    for call in [call for call in calls if call.name == "recall"][:_RECALLS_IN_ONE_REPLY]:
+        if isinstance(tool := TOOLS.parse_or_none(call), Recall):  # the decision tells of a malformed call
+            try:
+                found[tool] = await recall.answer(store, space, tool)
+            except ToolError as error:
+                found[tool] = error.result
+    return found

@@ -1,0 +1,108 @@
+"""The tools that say something, now or later."""
+
+from pydantic import Field
+
+from nightdesk.router.decide.decision import Decision, RouterTool, is_request
+from nightdesk.router.decide.tools.base import OnTriggers
+from nightdesk.router.decide.tools.work import Ignore
+from nightdesk.shared.base.text import headline
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Pull, Thread, Trigger
+from nightdesk.shared.domain.team import schedules
+from nightdesk.shared.domain.work import approvals, budgets, pulls
+from nightdesk.shared.model import tools
+from nightdesk.shared.model.tools import ToolError
+from nightdesk.shared.settings.main import Settings
+
+
+class Reply(OnTriggers):
+    """Pass on a Worker's report, or answer something that needs no files and no commands."""
+
+    failure_holds_replies = False
+
+    thread: str
+    text: str | None = Field(None, description="Leave out to pass on the thread's report as written.")
+    triggers: list[str] | None = Field(None, description="The ids that it answers. Default: the thread's.")
+
+    def order(self) -> int:
+        return 1 if self.triggers or not (self.text or "").strip() else 4
+
+    def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
+        thread = self._find_thread(tx, decision, named)
+        here = [trigger for trigger in decision.batch if trigger.thread is thread]
+        about = named if self.triggers else [t for t in here if t.state == "pending" or t is decision.implied]
+        text = "" if any(map(pulls.answers_comments, here)) else (self.text or "").strip()
+        if not text:
+            about = [trigger for trigger in about if trigger.is_report]
+        elif not self.triggers:  # a report that could not be ignored is not what this text is about
+            ignored = {ref for tool in decision.tools.values() if isinstance(tool, Ignore) for ref in tool.refs}
+            about = [trigger for trigger in about if trigger.ref not in ignored]
+        if not (about and all(trigger.is_report for trigger in about)):
+            if thread in decision.held:
+                raise ToolError("not sent, because another call about this thread failed.")
+            if decision.recalling:
+                raise ToolError("not sent. Read what `recall` found, and then reply.")
+            if len(pulls.places(thread, [trigger for trigger in about if trigger.addressed])) > 1:
+                raise ToolError("not sent: these are different review threads. Reply to each, named in `triggers`.")
+        if not any(trigger.urgent for trigger in here):
+            _speak_unasked(tx, thread, decision.space, settings)
+        if text:
+            decision.say(thread, text, about)
+        elif about:
+            for report in about:
+                decision.say(thread, report.text, [report])
+        else:
+            raise ToolError("there is no report to pass on in this thread, so `text` is needed.")
+        return "Sent."
+
+    def _find_thread(self, tx: Tx, decision: Decision, named: list[Trigger]) -> Thread:
+        if stray := next((trigger for trigger in named if trigger.thread.name != self.thread), None):
+            raise ToolError(f"{stray.ref} is in the thread {stray.thread.name}; answer it there.")
+        in_batch = (trigger.thread for trigger in (*named, *decision.batch) if trigger.thread.name == self.thread)
+        thread = next(in_batch, None) or tx.first(Thread, space=decision.space, name=self.thread, newest=True)
+        if thread is None:
+            raise ToolError(f"there is no thread {headline(self.thread, 80)}. Use a trigger's `thread`.")
+        return thread
+
+
+class Share(tools.Share, RouterTool):
+    def order(self) -> int:
+        return 3
+
+    def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
+        """The request for approval also serves as the answer to the member who asked."""
+        asking = decision.sole_asker("sharing")
+        approval = approvals.ask_to_share(tx, self, asking[0].thread, asking[0].sender, None)
+        for trigger in asking:
+            trigger.state, trigger.reason = "answered", f"waits for {approval.ref}"
+        return f"{approval.approver} has been asked, as {approval.ref}. It is posted if they approve."
+
+
+class Schedule(tools.Schedule, RouterTool):
+    def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
+        asker = _schedule_asker(decision, self.trigger)
+        return decision.confirm(asker, schedules.add(tx, self, asker.thread, asker.sender, settings.zone))
+
+
+class Unschedule(tools.Unschedule, RouterTool):
+    def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
+        asker = _schedule_asker(decision, self.trigger)
+        return decision.confirm(asker, schedules.cancel(tx, self.schedule, decision.space))
+
+
+def _speak_unasked(tx: Tx, thread: Thread, space: str, settings: Settings) -> None:
+    """Count a message that nobody waits for, or refuse it."""
+    if thread.live_session and thread.live_session.silent:
+        raise ToolError("not sent: speculative work on this thread stays silent until it succeeds.")
+    if thread.mode != "proactive" or tx.count(Pull, Pull.thread_id == thread.id):
+        raise ToolError("not sent: nothing unasked is said in this thread.")
+    if not budgets.may_speak_unasked(tx, settings.budget):
+        raise ToolError("not sent: today's limit on unasked messages is reached.")
+    budgets.spoke_unasked(tx)
+    # An outsider whose answers are drafts could otherwise have one posted next door.
+    thread.drafts |= bool(tx.count(Thread, Thread.space == space, Thread.drafts.is_(True)))
+
+
+def _schedule_asker(decision: Decision, ref: str | None) -> Trigger:
+    named, _ = decision.resolve([ref] if ref else [])
+    return next(filter(is_request, named), None) or decision.sole_asker("a schedule")[0]

@@ -1,0 +1,111 @@
+"""The tools that start, steer and stop work, or decide that none is needed."""
+
+from pydantic import Field
+
+from nightdesk.router.decide import dispatch
+from nightdesk.router.decide.decision import Decision, RouterTool
+from nightdesk.router.decide.tools.base import OnTriggers
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Trigger
+from nightdesk.shared.domain.work import budgets, pulls, sessions
+from nightdesk.shared.model.tools import Text, ToolError
+from nightdesk.shared.settings.main import Settings
+
+_NONE_WAITS = "none of these triggers is waiting for a decision."
+
+
+class Dispatch(OnTriggers):
+    """Start a Worker on a request that needs files read or changed, or commands run. Later messages in these
+    triggers' threads go straight to it."""
+
+    triggers: list[str] = Field(min_length=1, description="The ids of the triggers that it is for.")
+    brief: Text = Field(description="The goal, and what counts as done.")
+    speculative: bool | None = Field(None, description="True if nobody asked: silent unless it succeeds.")
+    machine: str | None = Field(None, description="Only if the requester wants it done on a particular one.")
+
+    def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
+        _refuse_answers(named)
+        if not named:
+            raise ToolError(_NONE_WAITS)
+        if not any(t.urgent for t in named) and not budgets.may_speak_unasked(tx, settings.budget):
+            raise ToolError("today's limit on unasked messages is reached, so start no unasked work.")
+        _, older = decision.resolve(self.refs)
+        session = dispatch.dispatch(tx, self.brief, named, settings, older, self.speculative, self.machine)
+        return f"Dispatched {session.ref}."
+
+
+class Steer(OnTriggers):
+    """Give a session new information or instructions. Reopens it if it has ended."""
+
+    implies_trigger = True
+
+    session: str
+    text: Text
+    triggers: list[str] | None = Field(None, description="The ids of triggers to hand to it.")
+
+    def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
+        _refuse_answers(named)
+        session = decision.session(self.session)
+        if self.triggers and not named:
+            raise ToolError(_NONE_WAITS)
+        dispatch.steer(tx, session, self.text, named, after_report=any(t.is_report for t in decision.batch))
+        return f"Steered {session.ref}."
+
+
+class Attach(OnTriggers):
+    """Give a live session other threads about the same incident. Each then gets its outcome."""
+
+    session: str
+    triggers: list[str] = Field(min_length=1)
+
+    def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
+        if not named:
+            raise ToolError(_NONE_WAITS)
+        dispatch.attach(tx, session := decision.session(self.session), named)
+        return f"Attached to {session.ref}."
+
+
+class Stop(OnTriggers):
+    """Stop a session and its jobs. Those who asked for it are told."""
+
+    implies_trigger = True
+
+    session: str
+    triggers: list[str] | None = Field(None, description="The ids of the triggers that ask for this.")
+
+    def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
+        if not (session := decision.session(self.session)).live:
+            return f"{session.ref} had already ended ({session.state})."
+        asking = [trigger for trigger in named if trigger.addressed]
+        by = asking[0].sender if asking else settings.name
+        sessions.stop(tx, session, by)
+        decision.stopped.append((session, by, asking))
+        return f"Stopped {session.ref}."
+
+
+class Ignore(RouterTool):
+    """Record that these triggers need nothing."""
+
+    failure_holds_replies = False
+
+    triggers: list[str]
+
+    def order(self) -> int:
+        return 2
+
+    def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
+        """A Worker's report on work that a person asked for is their answer, so it stays to be passed on."""
+        awaited = []
+        for t in (trigger for trigger in decision.resolve(self.refs)[0] if trigger.state == "pending"):
+            if t.is_report and t.source == "worker" and t.session and not t.session.speculative:
+                awaited.append(t.ref)
+            else:
+                t.state, t.reason = "ignored", "the Router chose to"
+        if awaited:
+            raise ToolError(f"someone is waiting for {', '.join(awaited)}. Pass it on with `reply`.")
+        return "Ignored."
+
+
+def _refuse_answers(named: list[Trigger]) -> None:
+    if answer := next(filter(pulls.answers_comments, named), None):
+        raise ToolError(f"{answer.ref} answers comments on a pull request. Pass it on with `reply`.")
