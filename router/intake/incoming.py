@@ -29,9 +29,12 @@ class Incoming:
     kind: str = "message"  # or edit, review, ci, closed, alert, reminder, or one that the rules drop
     key: str | None = None  # from the event's own ids, so that a retry, a double or a poll of it changes nothing
     room: str | None = None  # where its thread is, among others whose latest talk is its context
+    room_name: str | None = None  # what people call that place, such as #releases
     # Of CI: success, failure, skipped, cancelled, queued or running. Of a review: approved, changes_requested or
     # commented. Of `closed`: merged or closed. Of an alert: firing or resolved.
     status: str | None = None
+    written_at: float | None = None  # if the channel vouches for the time, which a sender can't choose
+    follows: int | None = None  # set on intake: the request that its sender made just before, in another thread
     name: str | None = None  # the sender's display name
     original: str | None = None  # the whole text, if `text` is trimmed for the prompt
     files: Sequence[Attachment] = ()

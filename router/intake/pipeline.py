@@ -133,6 +133,8 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
         state="dropped" if reason else "pending",
         reason=reason,
         standing="barred" if reason == "too_fast" else rules.standing(incoming, owned=thread.live_session is not None),
+        follows=incoming.follows,
+        written_at=incoming.written_at if 0 < (incoming.written_at or 0) < tx.now else None,
         created_at=tx.now,
     )
     return tx.insert(trigger)

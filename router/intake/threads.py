@@ -5,12 +5,15 @@ from dataclasses import replace
 from sqlalchemy import func, select
 
 from nightdesk.router.intake.incoming import Incoming
+from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Alias, Message, Pull, Thread, Trigger
 from nightdesk.shared.domain.work import pulls, sessions
 from nightdesk.shared.domain.work.messages import API
 
 _SPOKEN = ("message", "review")
+_SOON_SECONDS = 300
+_LONGEST_TASK_SECONDS = 24 * 3600
 
 
 def find(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
@@ -33,7 +36,7 @@ def find(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
     if thread and incoming.address and incoming.kind == "message" and not incoming.addressed:
         to_us = parent is not None and parent.trigger_id is None and parent.ref == incoming.parents[0]
         return thread, replace(incoming, addressed=to_us or _continues_conversation(tx, thread, incoming.sender))
-    return thread, incoming
+    return thread, incoming if thread else replace(incoming, follows=_request_before(tx, incoming))
 
 
 def create(tx: Tx, incoming: Incoming) -> Thread:
@@ -49,6 +52,8 @@ def record(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
         thread.via, thread.address = incoming.source, dict(incoming.address)
     elif incoming.address is None and incoming.role == "bot" and thread.via not in (None, incoming.source):
         thread.via, thread.address = None, {}  # a new alert is news for everyone, not for an old discussion
+    if incoming.room_name:
+        thread.room_name = headline(incoming.room_name, 80)
     if incoming.address is not None or incoming.kind == "ci":
         thread.mode = incoming.policy.mode
     if heard and incoming.role == "outsider":
@@ -121,3 +126,21 @@ def _continues_conversation(tx: Tx, thread: Thread, sender: str) -> bool:
     last = tx.scalars(spoken.order_by(Trigger.id.desc()).limit(1)).first()
     answered_at = tx.scalar(select(func.max(Message.created_at)).where(Message.thread_id == thread.id)) or 0
     return last is not None and last.sender == sender and last.addressed and answered_at >= last.created_at
+
+
+def _request_before(tx: Tx, incoming: Incoming) -> int | None:
+    """Return the request that a new thread's first message may add to, as people do without a mention.
+
+    That is its sender's last message in the room, if it was a request, and it or our answer has only just been written.
+    """
+    if incoming.addressed or incoming.repository or (incoming.kind, incoming.role) != ("message", "member"):
+        return None
+    here = Thread.space == incoming.space, Thread.source == incoming.source, Thread.room == incoming.room
+    said = select(Trigger).join(Thread).where(*here, Trigger.sender == incoming.sender, Trigger.kind == "message")
+    lately = said.where(Trigger.created_at > tx.now - _LONGEST_TASK_SECONDS, Trigger.reason.is_distinct_from("history"))
+    last = tx.scalar(lately.order_by(Trigger.created_at.desc(), Trigger.id.desc()).limit(1)) if incoming.room else None
+    if last is None or not last.addressed or last.state == "dropped":
+        return None
+    answered_at = tx.scalar(select(func.max(Message.created_at)).where(Message.thread_id == last.thread_id)) or 0
+    is_soon = (incoming.written_at or tx.now) - max(last.said_at, answered_at) < _SOON_SECONDS
+    return last.id if is_soon else None

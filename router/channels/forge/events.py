@@ -187,6 +187,7 @@ def trigger(source: str, event: Event, me: Account | None, role: SenderRole, sen
         space=space,
         thread=thread,
         room=room,
+        room_name=place.repository,
         sender=sender(event.author.login),
         name=event.author.name or event.author.login,
         role=role,

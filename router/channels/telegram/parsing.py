@@ -101,6 +101,7 @@ class Reader:
             addressed=called and kind == "message" and not drop,
             key=f"{own}/{message.date}",  # another bot counts its messages from 1 again
             ref=own,
+            written_at=message.edit_date or message.date,
             relayed=message.via_bot is not None,
         )
 
@@ -162,6 +163,7 @@ class Reader:
             space=self._space(chat),
             thread=ref(chat.id, root or start.media_group_id or start.message_id),
             room=f"{chat.id}/{message.topic}" if message.topic else str(chat.id),
+            room_name=None if chat.type == "private" else chat.name,
             sender=self._sender(account) if member else f"{SOURCE}:{account}",
             role="member" if member else "bot" if bot else "outsider",
             name=(author or chat).name,

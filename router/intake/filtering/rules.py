@@ -62,7 +62,7 @@ def _built_in(trigger: Incoming, *, owned: bool) -> str | None:
         return "bot_chatter"
     if trigger.kind == "ci" and trigger.status in _CI_NOISE and not owned:
         return "ci_not_failed"
-    if owned or (trigger.addressed and trigger.role != "bot"):
+    if owned or trigger.follows or (trigger.addressed and trigger.role != "bot"):
         return None
     if trigger.kind in ("edit", "closed", "conflict"):
         return trigger.kind

@@ -84,7 +84,7 @@ async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
         raise HTTPException(403, f"{caller.name} may speak only as a member, and only in their own spaces")
     mine: dict[str, Any] = {"sender": acting_as(caller, new.sender), "key": new.key and f"{caller.name}:{new.key}"}
     mine["files"] = [Attachment(file.name, file.content) for file in new.files]
-    incoming = Incoming(source=API, **new.model_dump() | mine)
+    incoming = Incoming(source=API, room_name=new.room, **new.model_dump() | mine)
     # The operator can name any sender, so a limit on the members and bots that it relays would hold nobody back.
     limit: pipeline.Limit | None = None if caller.is_operator and new.role != "outsider" else "refuse"
     trigger, duplicate = await service.store.write(pipeline.accept, incoming, service.settings, limit=limit)

@@ -30,11 +30,12 @@ class Thread(InSpace, Numbered):
     __tablename__ = "threads"
     __table_args__ = table(UniqueConstraint("space", "name", "source"), Index(None, "space", "room"))
     prefix = "th"
-    policy = Policy(Blank(room=None, address={}, session=None))
+    policy = Policy(Blank(room=None, room_name=None, address={}, session=None))
 
     source: Mapped[str]
     name: Mapped[str] = mapped_column(index=True)
     room: Mapped[str | None]
+    room_name: Mapped[str | None]  # as people say it, such as #releases
     mode: Mapped[Mode] = mapped_column(default="proactive")
     via: Mapped[str | None]  # the channel that carries answers. With none, they go to the home thread
     address: Mapped[dict[str, Any]] = mapped_column(default=dict)  # where in that channel, in its own terms
@@ -103,6 +104,8 @@ class Trigger(InSpace, Numbered):
     edit_of: Mapped[int | None]  # the trigger that first brought the message which this one edits
     replaced_by: Mapped[int | None]  # the edit that models read in its place
     withheld: Mapped[Withheld | None]  # why no model may be shown its text or files
+    follows: Mapped[int | None]  # its sender's request just before, in another thread of its room
+    written_at: Mapped[float | None]  # by its channel's clock. After an outage, that is long before it was stored
     created_at: Mapped[float]
 
     thread: Mapped[Thread] = relationship(lazy="joined", innerjoin=True)
@@ -123,6 +126,10 @@ class Trigger(InSpace, Numbered):
     def wording(self) -> str:
         """Its text as a model may read it."""
         return f"[{self.withheld}]" if self.withheld else self.current.text
+
+    @property
+    def said_at(self) -> float:
+        return self.written_at or self.created_at
 
     @property
     def is_report(self) -> bool:

@@ -142,7 +142,7 @@ def test_a_thread_is_a_message_and_its_replies_and_never_the_room(desk, telegram
     assert [each["text"] for each in sent(telegram, group, 3)] == ["Heard: one", "Heard: two", "Heard: three"]
     one, two, three = (each["thread"] for each in desk.messages())
     assert one == two != three
-    assert outcomes(desk, 6).count("not_mentioned") == 3
+    assert outcomes(desk, 6) == ["not_mentioned", "one", "now?", "not_mentioned", "two", "three"]
 
 
 def test_an_answer_stays_in_its_topic_and_a_group_without_reactions_sees_typing(telegram, group):
