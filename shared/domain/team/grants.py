@@ -7,7 +7,10 @@ from nightdesk.shared.db.schema import Secret, Session
 
 def usable_by(tx: Tx, session: Session) -> list[Secret]:
     """Return the session's secrets. Public work, a personal machine and speculation (no outside effects) get none."""
-    if session.speculative or spaces.is_public(session.space) or (session.machine and session.machine.owner):
-        return []
-    current = sorted(tx.rows(Secret, retired=False, suspended=False), key=lambda secret: secret.name)
-    return [secret for secret in current if session.space in secret.spaces]
+    return [] if session.speculative or (session.machine and session.machine.owner) else of_space(tx, session.space)
+
+
+def of_space(tx: Tx, space: str) -> list[Secret]:
+    """Return the secrets of work that a member asks for in the space."""
+    current = [] if spaces.is_public(space) else tx.rows(Secret, retired=False, suspended=False)
+    return sorted((secret for secret in current if space in secret.spaces), key=lambda secret: secret.name)

@@ -16,9 +16,12 @@ def granted(settings: Settings, session: Session) -> dict[str, McpServer]:
 
 def of_space(settings: Settings, session: Session) -> dict[str, McpServer]:
     """Return the servers of the session's space: none for public work or on a personal machine."""
-    if spaces.is_public(session.space) or (session.machine and session.machine.owner):
-        return {}
-    names = {session.space, EVERY_PRIVATE} if spaces.person_of(session.space) else {session.space}
+    return {} if session.machine and session.machine.owner else in_space(settings, session.space)
+
+
+def in_space(settings: Settings, space: str) -> dict[str, McpServer]:
+    """Return the servers that are granted to the space. The settings refuse to grant one to a public space."""
+    names = {space, EVERY_PRIVATE} if spaces.person_of(space) else {space}
     return {name: server for name, server in settings.mcp.items() if names.intersection(server.spaces)}
 
 
