@@ -7,8 +7,10 @@ from itertools import chain, islice
 
 from sqlalchemy import ColumnElement, case, func, or_, select
 
-from nightdesk.router.decide import remembering, roster
-from nightdesk.shared.base.text import Event, clip, json_line, json_lines, new_event, steer_event, tokens
+from nightdesk.router.decide import remembering
+from nightdesk.router.decide.view import abilities, roster, talk, times
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.text import Event, clip, json_line, json_lines, new_event, optional, steer_event, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Session, Trigger
 from nightdesk.shared.domain.history import steps
@@ -87,23 +89,18 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     lines: dict[Trigger, str] = {}
     room = budget // 2
     for trigger in candidates:
-        line = json_line(_event(trigger))
+        line = json_line(_event(tx, trigger, settings.zone))
         if (room := room - tokens(line)) < 0 and lines:
             break
         lines[trigger] = line
     triggers = sorted(lines, key=lambda trigger: trigger.id)
     forwarded = tx.rows(Trigger, router_unaware=True, space=owner.space, limit=_FORWARDS)
-    context: list[Event] = [new_event("clock", now=schedules.when(tx.now, settings.zone))]
-    if names := list(repositories.granted(settings, owner.space)):
-        context.append(new_event("repositories", workers_can_check_out=names[:_SESSIONS]))
-        context += lists.unlisted("repositories", len(names) - _SESSIONS)
-    if any(trigger.addressed for trigger in triggers):
-        context += _first("schedules", lists.of_schedules(tx, owner.space), _SCHEDULES)
-    context += _first("machines", lists.of_machines(tx, owner.space), _MACHINES)
-    context += roster.events(tx, owner.space, triggers, min(_SESSIONS, max(3, budget // 300)))
+    context = _setting(tx, owner.space, settings, asked=any(t.addressed or t.follows for t in triggers))
+    context += roster.events(tx, owner.space, triggers, min(_SESSIONS, max(3, budget // 400)), settings.zone)
     if forwarded:
         counts = Counter(Session.ref_of(trigger.session_id) for trigger in forwarded if trigger.session_id)
         context.append(new_event("forwarded", messages_by_session=dict(counts)))
+    context += talk.before(tx, triggers, settings.zone)
     history, used = steps.history(tx, owner), budget // 2 - room + tokens(json_lines(context))
     context += remembering.lines(tx, owner.space, triggers, history, budget, used)
     if again := ", ".join(trigger.ref for trigger in triggers if trigger.corrected):
@@ -115,9 +112,27 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     return Batch(owner.space, history, events, numbers, noted, bare, threads, any(t.failures for t in triggers))
 
 
-def _event(trigger: Trigger) -> Event:
-    event = inbox.trigger_event(trigger)
+def _setting(tx: Tx, space: str, settings: Settings, *, asked: bool) -> list[Event]:
+    """Return the clock's line, and then those about the space. Some matter only to the answer to a request."""
+    lines: list[Event] = [new_event("clock", now=schedules.when(tx.now, settings.zone))]
+    if space != spaces.TEAM:
+        readers = "People outside the team read this." if spaces.is_public(space) else "This is private."
+        lines.append(new_event("readers", text=readers))
+    if asked:
+        lines.append(abilities.event(tx, space, settings))
+        lines += _first("schedules", lists.of_schedules(tx, space), _SCHEDULES)
+    if names := list(repositories.granted(settings, space)):
+        lines.append(new_event("repositories", workers_can_check_out=names[:_SESSIONS]))
+        lines += lists.unlisted("repositories", len(names) - _SESSIONS)
+    return lines + _first("machines", lists.of_machines(tx, space), _MACHINES)
+
+
+def _event(tx: Tx, trigger: Trigger, zone: str) -> Event:
+    event, thread = inbox.trigger_event(trigger), trigger.thread
     del event["text"]
+    event |= optional(room=thread.room_name) | {"at": times.at(trigger.said_at, tx.now, zone)}
+    event |= optional(mode=thread.mode == "investigate" and thread.mode)
+    event |= optional(follows=trigger.follows and Trigger.ref_of(trigger.follows))
     if trigger.files:
         event["files"] = len(trigger.files)
     if not trigger.is_report and (session := trigger.session or trigger.thread.session):

@@ -19,7 +19,7 @@ _CHARS = 500
 _OVERLAP = 50
 # Lines that code repeats in batch after batch, or copies from what is indexed in its own right.
 _CONTEXT: set[EventKind] = {"clock", "session", "forwarded", "machine", "repositories", "schedule"}
-_CONTEXT |= {"workspace", "earlier", "memory", "skills", "conventions"}
+_CONTEXT |= {"workspace", "earlier", "memory", "skills", "conventions", "readers", "workers", "said"}
 _MEMORY_TOOLS = ("recall", "remember", "forget")
 _IDS = ("kind", "trigger", "triggers", "thread", "sender", "role", "job", "state", "session", "outcome")
 

@@ -10,7 +10,7 @@ Event = Mapping[str, object]  # one line of what a model reads
 # The kinds of event that code makes. A trigger's event has the trigger's own kind.
 _Setting = Literal["brief", "workspace", "conventions", "skills", "pull_request", "fork", "earlier", "unlisted_earlier"]
 _News = Literal["steer", "job", "child", "approval", "read", "image"]
-_Overview = Literal["clock", "repositories", "machine", "schedule", "session", "forwarded"]
+_Overview = Literal["clock", "readers", "workers", "repositories", "machine", "schedule", "session", "forwarded"]
 _Remembered = Literal["memory", "fact", "preference", "goal", "summary", "omitted", "purged"]
 _ForJudge = Literal["said", "step", "running", "status"]
 EventKind = _Setting | _News | _Overview | _Remembered | _ForJudge
