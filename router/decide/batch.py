@@ -28,6 +28,7 @@ _SESSIONS = 40
 _MACHINES = 10
 _SCHEDULES = 20
 _FORWARDS = 500
+_SHOWN_MODES: tuple[str, ...] = ("investigate",)  # code alone sees to the others
 _URGENT_PER_OVERHEARD = 3
 _URGENT = or_(Trigger.addressed, Trigger.kind == "report")
 _OVERHEARD = ~_URGENT
@@ -131,7 +132,7 @@ def _event(tx: Tx, trigger: Trigger, zone: str) -> Event:
     event, thread = inbox.trigger_event(trigger), trigger.thread
     del event["text"]
     event |= optional(room=thread.room_name) | {"at": times.at(trigger.said_at, tx.now, zone)}
-    event |= optional(mode=thread.mode == "investigate" and thread.mode)
+    event |= optional(mode=thread.mode in _SHOWN_MODES and thread.mode)
     event |= optional(follows=trigger.follows and Trigger.ref_of(trigger.follows))
     if trigger.files:
         event["files"] = len(trigger.files)

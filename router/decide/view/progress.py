@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, exists, select, union_all
+from sqlalchemy import BindParameter, bindparam, exists, select, union_all
 from sqlalchemy.orm import aliased
 
 from nightdesk.router.decide.view import times
@@ -14,7 +14,7 @@ from nightdesk.shared.model.replies import calls_of
 
 _STEP_CHARS = 140
 _PULLS = 3
-_IDS = bindparam("ids", expanding=True)
+_IDS: BindParameter[list[int]] = bindparam("ids", expanding=True)
 
 _ACTED = select(Step.id).where(Step.owner_id == Owner.id, Step.type == "reply", Step.created_at <= Session.acted_at)
 _FORK = aliased(Session)
