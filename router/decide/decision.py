@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from nightdesk.router.decide import dispatch
+from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Session, Thread, Trigger
@@ -120,10 +121,16 @@ class Decision:
             older.append(trigger)
         return [trigger for trigger in self.batch if trigger.ref in refs], older
 
-    def session(self, ref: str) -> Session:
+    def session(self, ref: str, stopped_by: str | None = None) -> Session:
+        """Return one of this space's sessions. A stop carries no words, so a requester may stop theirs from a DM."""
         session = self._tx.find(Session, ref)
-        if session is None or session.space != self.space:
+        if session is None or not spaces.Audience.of_prompts(self.space).sees(session.space):
             raise ToolError(f"there is no session {headline(ref, 40)}. A session's id is like s7.")
+        if session.space != self.space and session.root.requester != stopped_by:
+            raise ToolError(
+                f"{session.ref} is the team's, and nothing said here may reach it. Only its requester can stop it from "
+                "here. For anything else, they can write in its thread."
+            )
         return session.root
 
 

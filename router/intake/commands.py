@@ -113,7 +113,10 @@ def _status(tx: Tx, trigger: Trigger) -> str:
 
 def _named(tx: Tx, trigger: Trigger, ref: str | None) -> list[Session]:
     """Return the named live session, or else all that this thread asked for. An outsider reaches only their own."""
-    query = select(Session).where(Session.state.in_(LIVE), Session.space == trigger.space)
+    here = Session.space == trigger.space
+    if ref and spaces.person_of(trigger.space):  # where the Router lists their own work for the team too
+        here |= (Session.space == spaces.TEAM) & (Session.requester == trigger.sender)
+    query = select(Session).where(Session.state.in_(LIVE), here)
     if ref:
         query = query.where(Session.id == Session.number_of(ref))
     else:
@@ -137,7 +140,7 @@ def _only_one_in_room(tx: Tx, trigger: Trigger) -> list[Session]:
 def _stop(tx: Tx, trigger: Trigger, ref: str | None) -> str:
     lines = []
     for session in _named(tx, trigger, ref):
-        if trigger.sender != session.requester or len(session.audience) > 1:
+        if trigger.sender != session.requester or len(session.audience) > 1 or session.space != trigger.space:
             sessions.notify(tx, session, sessions.stop_notice(session, trigger.sender), skip=[trigger.thread])
         sessions.stop(tx, session, trigger.sender)
         trigger.session = session

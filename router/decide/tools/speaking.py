@@ -44,7 +44,7 @@ class Reply(OnTriggers):
                 raise ToolError("not sent. Read what `recall` found, and then reply.")
             if len(pulls.places(thread, [trigger for trigger in about if trigger.addressed])) > 1:
                 raise ToolError("not sent: these are different review threads. Reply to each, named in `triggers`.")
-        if not any(trigger.urgent for trigger in here):
+        if not any(trigger.urgent or trigger.follows for trigger in here):
             _speak_unasked(tx, thread, decision.space, settings)
         if text:
             decision.say(thread, text, about)

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from nightdesk.router.decide import dispatch
-from nightdesk.router.decide.decision import Decision, RouterTool
+from nightdesk.router.decide.decision import Decision, RouterTool, is_request
 from nightdesk.router.decide.tools.base import OnTriggers
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Trigger
@@ -27,10 +27,13 @@ class Dispatch(OnTriggers):
         _refuse_answers(named)
         if not named:
             raise ToolError(_NONE_WAITS)
-        if not any(t.urgent for t in named) and not budgets.may_speak_unasked(tx, settings.budget):
+        if all(t.follows and t.thread.mode == "mention" for t in named) and self.speculative:
+            raise ToolError("this room wants no work that nobody asked for.")
+        if not any(t.urgent or t.follows for t in named) and not budgets.may_speak_unasked(tx, settings.budget):
             raise ToolError("today's limit on unasked messages is reached, so start no unasked work.")
         _, older = decision.resolve(self.refs)
-        session = dispatch.dispatch(tx, self.brief, named, settings, older, self.speculative, self.machine)
+        speculative = False if self.speculative is None and any(t.follows for t in named) else self.speculative
+        session = dispatch.dispatch(tx, self.brief, named, settings, older, speculative, self.machine)
         return f"Dispatched {session.ref}."
 
 
@@ -74,9 +77,10 @@ class Stop(OnTriggers):
     triggers: list[str] | None = Field(None, description="The ids of the triggers that ask for this.")
 
     def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
-        if not (session := decision.session(self.session)).live:
+        asking = [trigger for trigger in named if trigger.addressed or trigger.follows]
+        member = next((trigger.sender for trigger in asking if is_request(trigger)), None)
+        if not (session := decision.session(self.session, stopped_by=member)).live:
             return f"{session.ref} had already ended ({session.state})."
-        asking = [trigger for trigger in named if trigger.addressed]
         by = asking[0].sender if asking else settings.name
         sessions.stop(tx, session, by)
         decision.stopped.append((session, by, asking))

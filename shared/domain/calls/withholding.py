@@ -150,7 +150,7 @@ class Scrub:
             self._inboxes()
             self._trajectories({name for name in suspects | self.shown if s.Session.number_of(name)})
             self._sessions()
-            if not (suspects := self._reports() - self.shown):
+            if not (suspects := (self._reports() | self._onlookers()) - self.shown):
                 return
             self.shown |= suspects
 
@@ -265,6 +265,14 @@ class Scrub:
             if (report.sender in self.shown or not report.is_report) and self._unquote(report, "text"):
                 routers.add(owners.ROUTER.of(self._tx, report.space).id)
         return routers
+
+    def _onlookers(self) -> set[str]:
+        """Return the Routers that were shown the words in a session's line, as its brief, last step or result."""
+        lines = [f'"session": "{name}"' for name in self.shown if s.Session.number_of(name)]
+        routers = s.Step.owner_id.in_(select(s.Owner.id).where(s.Owner.queue == owners.ROUTER.queue))
+        seen = self.since(s.Step, s.Step.created_at, routers, _holds(s.Step.content, lines)) if lines else ()
+        others = (step for step in seen if step.owner_id not in self.shown)
+        return {step.owner_id for step in others if self._events(step.content) != step.content}
 
     def _talk(self) -> None:
         """Scrub the team's trajectory, memories and schedules. Our messages are only flagged: people get them whole."""
