@@ -9,7 +9,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 from nightdesk.shared.base import spaces
 from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
 
-Mode = Literal["mention", "observe", "proactive"]
+Mode = Literal["mention", "observe", "proactive", "investigate"]
 InnerSpace = Annotated[str, shaped(r"team|private:\S{1,200}", "team or private:NAME")]
 
 

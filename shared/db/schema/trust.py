@@ -44,6 +44,7 @@ class Secret(Grant, Numbered):
     sealed: Mapped[str]
     spaces: Mapped[list[str]]
     hosts: Mapped[list[str]] = mapped_column(default=list)  # if it has any, jobs get only a placeholder
+    investigate: Mapped[bool] = mapped_column(default=False)  # it can only read, so investigations get it too
     retired: Mapped[bool] = mapped_column(default=False)  # given to no job, but still masked
 
 

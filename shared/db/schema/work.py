@@ -11,6 +11,7 @@ from nightdesk.shared.base.text import clean
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.schema.base import Base, Grant, InSpace, Numbered, new_nonce, sparse, table
 from nightdesk.shared.db.schema.policy import NOBODY, PURGED, Blank, Keep, Policy
+from nightdesk.shared.settings.channel_registry import channel_names
 from nightdesk.shared.settings.channels import Mode
 
 SenderRole = Literal["member", "bot", "outsider"]
@@ -49,6 +50,13 @@ class Thread(InSpace, Numbered):
     def live_session(self) -> "Session | None":
         return self.session if self.session and self.session.live else None
 
+    @property
+    def place(self) -> tuple[object, ...]:
+        """Equal for threads whose messages the same people see: those of one room, and all that go home."""
+        if self.via is None:
+            return ()
+        return self.via, self.id if self.room is None or self.via in channel_names("forge") else self.room
+
     @classmethod
     def named(cls, name: str) -> sa.Select[int]:
         return sa.select(cls.id).where(cls.name == name)
@@ -64,6 +72,7 @@ class Trigger(InSpace, Numbered):
         Index(None, "router_unaware", "space"),
         Index(None, "sender", "created_at"),
         sparse("edit_of"),
+        sparse("due_at"),
     )
     prefix = "t"
     policy = Policy(
@@ -97,6 +106,9 @@ class Trigger(InSpace, Numbered):
     recalls: Mapped[int] = mapped_column(default=0)  # times that the Router put it off to look something up
     failures: Mapped[int] = mapped_column(default=0)  # of the Router's calls that held it, while others went through
     not_before: Mapped[float] = mapped_column(default=0.0)  # when the Router may try it again
+    page: Mapped[bool] = mapped_column(default=False)  # a firing alert in the mode `investigate`
+    # When code acts on it: a page that no session has gets one, and an alert that was gathered is given to its session.
+    due_at: Mapped[float | None]
     handed_back: Mapped[bool] = mapped_column(default=False)
     left_unread: Mapped[bool] = mapped_column(default=False)  # by a session that ended
     # Forwarded, and the Router is yet to hear of it.
@@ -171,6 +183,8 @@ class Session(InSpace, Numbered):
     brief: Mapped[str]
     speculative: Mapped[bool]
     began_speculative: Mapped[bool]
+    investigating: Mapped[bool] = mapped_column(default=False)  # it is on call: it only reads, and always reports
+    updates: Mapped[int] = mapped_column(default=0)  # times that it was given more alerts
     machine_id: Mapped[str | None] = mapped_column(ForeignKey("machines.id"))
     state: Mapped[SessionState]
     result: Mapped[str | None]
@@ -217,14 +231,24 @@ class Session(InSpace, Numbered):
 
     @property
     def audience(self) -> list[Thread]:
-        """The threads that asked; when nobody asked, those where the problem was overheard."""
+        """The threads that asked; when nobody asked, those where the problem was overheard.
+
+        An investigation's audience is all who wait for its outcome.
+        """
         links = [link for link in self.root.links if not link.pull]
+        if self.investigating:
+            return _one_for_each_place([link for link in links if link.attached] or links[:1])
         return [link.thread for link in links if link.asked] or [link.thread for link in links]
 
     @property
     def silent(self) -> bool:
         """True for unrequested work that follows no pull request. Only its success is reported."""
         return self.speculative and not self.following
+
+    @property
+    def read_only(self) -> bool:
+        """True for work that no member asked for, which may change nothing outside its sandbox by itself."""
+        return self.speculative or self.investigating
 
 
 class Link(Base):
@@ -240,6 +264,15 @@ class Link(Base):
     pull: Mapped[bool] = mapped_column(default=False)  # it gets answers to its own comments, and nothing else
 
     thread: Mapped[Thread] = relationship(lazy="joined", innerjoin=True)
+
+
+def _one_for_each_place(links: list[Link]) -> list[Thread]:
+    """Return each thread that asked, and of the others the first in each place that has none of those."""
+    chosen = [link.thread for link in links if link.asked]
+    for link in links:
+        if all(link.thread.place != thread.place for thread in chosen):
+            chosen.append(link.thread)
+    return chosen
 
 
 class InboxItem(InSpace, Numbered):
