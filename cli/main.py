@@ -9,6 +9,7 @@ import click
 from nightdesk.cli.client import channels, history, machines, mcp, memory, network, replay, skills, thinkers, trust
 from nightdesk.cli.client.http import Client, path, with_client
 from nightdesk.cli.client.talk import conversation
+from nightdesk.cli.evaluate.command import evaluate
 from nightdesk.cli.options import (
     config_option,
     data_option,
@@ -295,6 +296,7 @@ GROUPS: dict[str, list[click.Command]] = {
         setup.init,
         setup.doctor,
         models,
+        evaluate,
         machine,
         trust.secret,
         network.network,

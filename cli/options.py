@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +23,13 @@ config_option = click.option(
 thread_option = click.option("--thread", metavar="NAME", help="Go on with this thread.  [default: a new one]")
 private_option = click.option("--private", is_flag=True, help="Talk in your own space, where your machines serve.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+
+
+def check_writable(*files: Path | None) -> None:
+    """Refuse now, before a long run, a file that its results could not be written to."""
+    for path in filter(None, files):
+        if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise click.UsageError(f"Cannot write {path}: its folder is missing, or it is read-only")
 
 
 def serving_options(port: int, port_help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

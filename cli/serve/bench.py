@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from nightdesk.cli.options import config_option, data_option
+from nightdesk.cli.evaluate import command as scoring
+from nightdesk.cli.options import check_writable, config_option, data_option
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 
@@ -46,7 +47,7 @@ Measure = Callable[["results.Run"], list["results.Table"]]
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
 @click.option("--scale", type=click.FloatRange(0.001, 1), default=1.0, help="Shrink the work, for a quick look.")
-@click.option("--repeats", type=click.IntRange(1, 100), help="[default: 5, and 1 for --model]")
+@click.option("--repeats", type=click.IntRange(1, 100), default=5, help="[default: 5]")
 @click.option(
     "--arm", "arms", multiple=True, type=click.Choice(_ARMS), help="Play the day in this arm only. Repeatable."
 )
@@ -65,7 +66,7 @@ Measure = Callable[["results.Run"], list["results.Table"]]
     metavar="DIR TESTS",
     help="For the part environment: a project that has a setup, and the command that runs its tests.",
 )
-@click.option("--model", metavar="NAME", help="Score this real model as the Router, at your own cost.")
+@click.option("--model", metavar="NAME", help="Run `nightdesk eval --model NAME` in place of the parts.")
 @click.option("--json", "file", type=_FILE, help="Also write the results here.")
 @click.option("--plot", type=_FILE, help="Draw the parts day and stress here.")
 @data_option
@@ -73,7 +74,7 @@ Measure = Callable[["results.Run"], list["results.Table"]]
 def bench(
     parts: tuple[str, ...],
     scale: float,
-    repeats: int | None,
+    repeats: int,
     arms: tuple[str, ...],
     sandboxes: tuple[str, ...],
     distributed: tuple[str, str] | None,
@@ -91,11 +92,19 @@ def bench(
 
     if math.isnan(scale):
         raise click.UsageError("--scale needs a number")
-    for path in filter(None, (file, plot)):
-        if not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
-            raise click.UsageError(f"Cannot write {path}: its folder is missing, or it is read-only")
+    check_writable(file, plot)
+    if model is not None:
+        if parts or arms or sandboxes or distributed or project or plot:
+            raise click.UsageError("--model goes with no part. Run `nightdesk eval --model NAME` by itself")
+        from nightdesk.cli.evaluate import scene
+
+        sample = math.ceil(scale * len(scene.load("router")))
+        click.get_current_context().invoke(
+            scoring.evaluate, model=model, sample=sample, file=file, data=data, config=config
+        )
+        return
     usual = [part for part in _PARTS if project or part != "environment"]
-    measures = {part: _measure(part) for part in parts or (usual if model is None else ())}
+    measures = {part: _measure(part) for part in parts or usual}
     if ("environment" in measures) != bool(project):
         raise click.UsageError("The part environment and --project go together")
     if project:
@@ -113,8 +122,6 @@ def bench(
     elif sandboxes or distributed:
         _check(sandboxes, distributed)
         measures["overhead"] = partial(measures["overhead"], sandboxes=dict.fromkeys(sandboxes), cluster=distributed)
-    if model is not None:
-        measures["model"] = _scoring(model, data, config)
     draw = _drawing(plot, measures) if plot else None
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its services and its folder go too
     tables = {}
@@ -124,7 +131,7 @@ def bench(
                 tempfile.TemporaryDirectory(prefix="nightdesk-bench-") as folder,
                 Console(stderr=True).status(part) as status,
             ):
-                run = Run(Path(folder), status.update, scale, repeats or (1 if part == "model" else 5))
+                run = Run(Path(folder), status.update, scale, repeats)
                 tables[part] = measure(run)
             for table in tables[part]:
                 Console(markup=False).print(_drawn(table))
@@ -167,14 +174,6 @@ def _check(sandboxes: Collection[str], distributed: tuple[str, str] | None) -> N
             connect(distributed[1]).ping()
     except (ValueError, redis.RedisError) as error:
         raise UserError(f"Cannot reach Redis: {headline(str(error), 200)}") from None
-
-
-def _scoring(model: str, data: Path, config: Path | None) -> Measure:
-    from nightdesk.bench.day import decisions
-    from nightdesk.shared.settings import main as settings_file
-
-    models = settings_file.load(data, config, warn=partial(click.echo, err=True)).models
-    return partial(decisions.measure, router=decisions.endpoint(model, models, os.environ))
 
 
 def _drawing(file: Path, parts: Collection[str]) -> Callable[[dict[str, list["results.Table"]]], None]:

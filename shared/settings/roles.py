@@ -61,6 +61,19 @@ def unlisted_model(name: str, models: Models, environ: Mapping[str, str]) -> Mod
     return _filled(model, models, _owner(models, environ) or (_provider(model, models) if alone else None))
 
 
+def on_trial(models: Models, environ: Mapping[str, str], role: str, name: str | None) -> Model:
+    """Return the role's model, or the one with this name. It has no fallback, whose answers would pass for its own."""
+    chains = choose(models, environ)
+    if name is None or name in choices(models):
+        if not chains:
+            raise UserError(missing(models, Path(FILE)))
+        return chains[role if name is None else choice_key(name)][0]
+    if not name.strip():
+        raise UserError("Name the model, such as openai/small")
+    listed = (model for chain in (chains.get(role, []), *chains.values()) for model in chain if model.name == name)
+    return next(listed, None) or unlisted_model(name, models, environ)
+
+
 def choices(models: Models) -> list[str]:
     """Return the names of the other models that a Worker may fork onto."""
     return list(dict.fromkeys([LIGHT, *models.choices]))

@@ -4,12 +4,10 @@ from collections import Counter
 import pytest
 from PIL import Image
 
-from nightdesk.bench.day import arms, decisions, scripts, workload
-from nightdesk.bench.day.provider import CACHE_SECONDS, Cache, Charge, Move, Provider, Tier, Tokens, ideal
-from nightdesk.bench.model import ScriptedModel, call
+from nightdesk.bench.day import arms, scripts, workload
+from nightdesk.bench.day.provider import CACHE_SECONDS, Cache, Charge, Move, Tier, Tokens, ideal
 from nightdesk.bench.results import Run
 from nightdesk.shared.base.errors import UserError
-from nightdesk.shared.settings.main import Models
 from tests.support import launch
 from tests.support.service import NIGHTDESK, environment
 
@@ -132,48 +130,6 @@ def test_a_small_flood_through_the_command(tmp_path):
     assert "triggers in a batch" in (tmp_path / "stress.svg").read_text()
 
 
-def always_dispatches(request):
-    return [
-        call("reply", thread=t["thread"])
-        if t["kind"] == "report"
-        else call("dispatch", triggers=[t["trigger"]], brief="Look into it.", speculative=False)
-        for t in request.triggers
-    ]
-
-
-@pytest.mark.parametrize(
-    ("script", "scores", "instead"),
-    [
-        (Provider(scripts.Team(workload.day(1, 0.01), 1), 1000), [100, 100, 100, 100, 100], ""),
-        (always_dispatches, [100, 0, 0, 0, 20], "dispatch: 4"),
-    ],
-)
-def test_a_model_is_scored_against_the_labels(tmp_path, script, scores, instead):
-    with ScriptedModel(script, api_key="its-key") as model:
-        (tmp_path / "nightdesk.toml").write_text(f'[models]\napi_base = "{model.url}"')
-        done = bench(tmp_path, "--model", "openai/light", "--scale", "0.01", models__api_key="its-key")
-    (table,) = tables(tmp_path, done, "model")
-    assert [row["Decided rightly"] for row in table.values()] == scores
-    assert table["all"]["Instead, in all repeats"] == instead
-    assert {request.role for request in model.requests} == {"router"}
-
-
-def test_a_refused_key_is_an_error_and_no_score(tmp_path):
-    with ScriptedModel(always_dispatches, api_key="its-key") as model:
-        done = bench(tmp_path, "--model", "openai/light", models__api_base=model.url, models__api_key="another")
-    assert done.returncode == 1
-    assert "refuses the key" in done.stderr
-
-
-def test_a_model_gets_its_own_providers_key_and_settings():
-    keys = {"OPENAI_API_KEY": "one", "MISTRAL_API_KEY": "two"}
-    models = Models(router={"name": "openai/small", "context_tokens": 8000, "api_key": "own"}, timeout_seconds=9)
-    named, other = (decisions.endpoint(name, models, keys) for name in ("openai/small", "mistral/large"))
-    assert (named["api_key"], named["context_tokens"], named["timeout_seconds"]) == ("own", 8000, 9)
-    assert (other["api_key"], other["context_tokens"], other["timeout_seconds"]) == ("two", None, 9)
-    assert decisions.endpoint("openai/small", Models(api_base="http://127.0.0.1:9/v1"), keys)["api_key"] is None
-
-
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
@@ -181,7 +137,7 @@ def test_a_model_gets_its_own_providers_key_and_settings():
         (["day", "--plot", "day.txt"], "must end in"),
         (["day", "--plot", "missing/day.png"], "Cannot write"),
         (["pages", "--arm", "single"], "for the part day"),
-        (["--model", "small"], "openai/small"),
+        (["pages", "--model", "openai/small"], "nightdesk eval"),
         (["pages", "--scale", "nan"], "needs a number"),
         (["overhead", "--distributed", "sqlite:///empty.db", "localhost-with-no-scheme"], "Cannot reach Redis"),
     ],

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nightdesk.bench.model import ScriptedModel, call
 from tests.cli.command import commit_all, git
 from tests.support.paths import ROOT
 from tests.support.service import environment, eventually
@@ -56,13 +57,16 @@ def install(requirement, root):
     return venv / "bin/nightdesk"
 
 
-def test_the_demo_plays_to_its_end_from_the_wheel(source, tmp_path):
+def test_the_demo_and_a_scene_play_from_the_wheel(source, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source, cwd=tmp_path)
     shutil.rmtree(source)
     (wheel,) = tmp_path.glob("nightdesk-*.whl")
-    story = run(install(wheel, tmp_path), "demo", cwd=tmp_path)
+    story = run(command := install(wheel, tmp_path), "demo", cwd=tmp_path)
     assert story.startswith("This demo's model is SCRIPTED")
     assert story.splitlines()[-1].startswith("That was a scripted model.")
+    with ScriptedModel(lambda request: call("verdict", state="stuck", reason="It loops.")) as model:
+        (tmp_path / "nightdesk.toml").write_text(f'[models]\nrouter = "openai/small"\napi_base = "{model.url}"')
+        assert "1/1" in run(command, "eval", "--role=watchdog", "--scene=stuck-1", f"--data={tmp_path}", cwd=tmp_path)
 
 
 def test_installed_from_a_git_url_it_runs_a_task_and_serves_a_daemon_that_runs(

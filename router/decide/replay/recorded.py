@@ -1,22 +1,17 @@
 """The Router's past calls, read back from its trajectories."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from sqlalchemy import select
 
-from nightdesk.router.decide.replay.report import IGNORE, UNHANDLED
-from nightdesk.router.decide.tools.catalog import TOOLS
-from nightdesk.router.decide.tools.speaking import Reply
+from nightdesk.router.decide.replay.acts import RECALL
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Step, Trigger
 from nightdesk.shared.model.context import History, Window
 from nightdesk.shared.model.replies import Call, calls_of
-from nightdesk.shared.model.tools import Tool
 from nightdesk.shared.turns import owners
-
-RECALL = "recall"
 
 
 @dataclass(frozen=True)
@@ -60,31 +55,3 @@ def request(tx: Tx, number: int, dropped: Collection[str]) -> Request:
 
 def _ref(line: str) -> str:
     return str(json.loads(line)["trigger"]) if line.startswith('{"trigger"') else ""
-
-
-def decision(trigger: Trigger, calls: Sequence[Call]) -> tuple[str, str | None]:
-    """Return a label for what the calls do about a trigger, and apart from it their words, which always differ."""
-    tools = [(call.name, tool) for call in calls if (tool := TOOLS.parse_or_none(call))]
-    if looks_up := any(name == RECALL for name, _ in tools):  # so its replies are not sent, unless they are reports
-        tools = [(name, tool) for name, tool in tools if trigger.is_report or not isinstance(tool, Reply)]
-    about = [(name, tool) for name, tool in tools if trigger.ref in _named(tool)]
-    about = about or [(name, tool) for name, tool in tools if not _named(tool) and _is_implied(tool, trigger)]
-    about = [(name, tool) for name, tool in about if name != IGNORE] or about
-    labels = sorted({_label(name, tool) for name, tool in about})
-    words = (getattr(tool, "text", None) or getattr(tool, "brief", None) for _, tool in about)
-    otherwise = RECALL if looks_up else UNHANDLED if trigger.urgent else IGNORE
-    return " and ".join(labels) or otherwise, next(filter(None, words), None)
-
-
-def _named(tool: Tool) -> list[str]:
-    return list(filter(None, getattr(tool, "triggers", None) or [getattr(tool, "trigger", None)]))
-
-
-def _is_implied(tool: Tool, trigger: Trigger) -> bool:
-    return tool.thread == trigger.thread.name if isinstance(tool, Reply) else trigger.addressed
-
-
-def _label(name: str, tool: Tool) -> str:
-    if getattr(tool, "speculative", None):
-        return f"{name} speculatively"
-    return f"{name} {getattr(tool, 'session', '')}".strip()

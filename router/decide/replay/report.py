@@ -2,11 +2,12 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from nightdesk.router.decide.replay.acts import IGNORE, UNHANDLED
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.schema import Trigger
 
-DROPPED, IGNORE, UNHANDLED = "dropped by", "ignore", "unhandled"
+DROPPED = "dropped by"
 
 
 class Trial(BaseModel):

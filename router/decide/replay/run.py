@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from sqlalchemy import select
 
 from nightdesk.router.decide import loop
-from nightdesk.router.decide.replay import recorded, under_rules
+from nightdesk.router.decide.replay import acts, recorded, under_rules
 from nightdesk.router.decide.replay.report import Difference, Progress, Report, Trial
 from nightdesk.router.intake.filtering import rule_files
 from nightdesk.shared.base import spaces
@@ -106,8 +106,8 @@ class Replay:
             report.tokens += reply.usage["input_tokens"] + reply.usage["output_tokens"]
             for trigger in (trigger for trigger in request.triggers if self._heard.pop(trigger.ref, None)):
                 report.asked += 1
-                before, _ = recorded.decision(trigger, request.calls)
-                after, words = recorded.decision(trigger, reply.calls)
+                before, _ = acts.decision(trigger, request.calls)
+                after, words = acts.decision(trigger, reply.calls)
                 if before != after:
                     report.differences.append(Difference.of(trigger, before, after, words=words))
         yield Progress(stage="model calls", done=len(batches), total=len(batches))
@@ -120,17 +120,9 @@ def _why_stopped(outcome: ModelError | Refusal | Halt) -> str:
 
 
 def _chain(settings: Settings, name: str | None) -> list[Model]:
-    """Return the models to ask. A model under trial has no fallback, whose answers would pass for its own."""
-    models = settings.models
-    if name in roles.choices(models):
-        chain = roles.choose(models, os.environ).get(roles.choice_key(name or ""), [])[:1]
-    elif name:
-        chain = [roles.unlisted_model(name, models, os.environ)]
-    else:
-        chain = roles.choose(models, os.environ).get("router", [])
-    if not chain:
-        raise UserError(roles.NO_MODEL)
-    return chain
+    """Return the models to ask: the one that is named, or else the Router's and its fallbacks."""
+    own = [] if name else roles.choose(settings.models, os.environ).get("router")
+    return own or [roles.on_trial(settings.models, os.environ, "router", name)]
 
 
 def _latest(tx: Tx, trial: Trial) -> list[int]:

@@ -1,0 +1,98 @@
+"""Plays scenes through the Router's or the judge's real loop, and keeps the results as they come."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from nightdesk.cli.evaluate import marking
+from nightdesk.cli.evaluate.arrivals import NOW, SETTINGS
+from nightdesk.cli.evaluate.players import BASELINES, NoAnswerError, Player
+from nightdesk.cli.evaluate.scene import Scene
+from nightdesk.cli.evaluate.scratch import Scratch
+from nightdesk.cli.evaluate.stage import Stage
+from nightdesk.router.decide.loop import RouterLoop
+from nightdesk.shared.base import spaces
+from nightdesk.shared.base.broker import Signal
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Owner
+from nightdesk.shared.model.context import ChatMessage
+from nightdesk.shared.model.provider import Bill, Provider
+from nightdesk.shared.turns import owners
+from nightdesk.shared.turns.runner import Turn
+from nightdesk.watchdog.judge.loop import JudgeLoop
+
+
+@dataclass(frozen=True)
+class Result:
+    scene: Scene
+    faults: list[str]
+    saw: list[ChatMessage]
+    did: list[str]
+    wanted: list[str]
+    calls: int
+    bill: Bill
+    baselines: dict[str, bool] = field(default_factory=dict)  # whether each passes this scene
+
+    @property
+    def passed(self) -> bool:
+        return not self.faults
+
+
+async def play_all(
+    scenes: Sequence[Scene], role: str, provider: Provider, at_once: int, keep: Callable[[Result], None]
+) -> None:
+    """Play the scenes. An error that is not one scene's own cancels the rest, and is raised."""
+    room = asyncio.Semaphore(at_once)
+
+    async def play(scene: Scene) -> None:
+        async with room:
+            with closing((stage := Stage(scene)).store):
+                blind = {name: Player(provider, role, policy) for name, policy in BASELINES[role].items()}
+                baselines = {name: (await _play(stage, role, player)).passed for name, player in blind.items()}
+                result = await _play(stage, role, Player(provider, role))
+                result.baselines.update(baselines)
+                keep(result)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for scene in scenes:
+                group.create_task(play(scene))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+
+
+async def _play(stage: Stage, role: str, player: Player) -> Result:
+    routing = role == "router"
+    loop = RouterLoop(player, SETTINGS) if routing else JudgeLoop(player, SETTINGS)
+    with closing(Scratch(NOW, stage.store)) as store:
+        owner = store.run(_claim, owners.ROUTER if routing else owners.WATCHDOG, stage.space or spaces.TEAM)
+        since, failure = store.run(marking.Marks.now), []
+        try:
+            await loop.run(Turn(store, owners.Lease(owner.id, owner.generation), Signal(), lambda _: False, _nothing))
+        except NoAnswerError as error:
+            failure = [f"the call failed: {error}"]
+        replies = store.run(marking.replies, owner.id, since)
+        made = [each for _, calls in replies for each in calls]
+        if routing:
+            faults = store.run(marking.router_faults, stage, made, since)
+        else:
+            faults = marking.judge_faults(stage.scene, made)
+    did = [line for text, calls in replies for line in _describe(text, calls)]
+    faults = failure or list(dict.fromkeys(faults))
+    return Result(stage.scene, faults, player.seen, did, marking.wanted(stage), player.calls, player.bill)
+
+
+def _claim(tx: Tx, kind: owners.OwnerKind[str], space: str) -> Owner:
+    owners.wake(tx, owner := kind.of(tx, space))
+    owners.claim(tx, owner.id, "eval", 1)
+    return owner
+
+
+def _nothing(tx: Tx) -> None:
+    """Keep a lease alive, which needs nothing while the clock stands still."""
+
+
+def _describe(text: str, calls: Sequence[marking.Made]) -> list[str]:
+    lines = [f"{made.call.name}({made.call.arguments}) -> {made.result}" for made in calls]
+    return [f"wrote, to nobody: {text}", *lines] if text else lines or ["called no tool"]
