@@ -10,6 +10,7 @@ from nightdesk.router.agent_files.proposals.service_jobs import Proposals
 from nightdesk.router.agent_files.thinkers.loop import run_thinkers
 from nightdesk.router.channels.running import Channels
 from nightdesk.router.decide import loop as decide
+from nightdesk.router.decide import on_call
 from nightdesk.router.decide.idle.loop import IdleLoop
 from nightdesk.router.intake import reminders
 from nightdesk.router.outbox import sender
@@ -20,6 +21,7 @@ from nightdesk.router.service_jobs.forge import checkout
 from nightdesk.router.service_jobs.mcp.loop import McpLoop
 from nightdesk.router.web.deps import Service
 from nightdesk.shared.domain.team import agent_files, schedules
+from nightdesk.shared.domain.work import inbox
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns.background import Work, periodic
@@ -46,6 +48,9 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
         periodic("Indexing", partial(index.keep_up, store), index.EVERY_SECONDS),
         periodic("Evicting mirrors", service.mirrors.evict, 4 * lease),
         periodic("Firing schedules", partial(reminders.fire_due, store, settings), lease, scheduled),
+        periodic(
+            "Taking pages", partial(on_call.keep_watch, store, settings), lease, broker.subscribe(inbox.DUE_TOPIC)
+        ),
     ]
 
 

@@ -30,7 +30,9 @@ def leave_out(tx: Tx, owner: Owner, session: Session, shown: list[InboxItem], fa
     elif follow_ups and not any(item.kind == "task" for item in shown):
         _fail_follow_up(tx, owner, session, follow_ups[0], shown, cause)
         owners.reset_failures(owner)
-        if not _has_work(tx, session):  # it was reopened for that message
+        if session.investigating and not _has_work(tx, session):
+            sessions.fail(tx, session, cause)
+        elif not _has_work(tx, session):  # it was reopened for that message
             sessions.stop(tx, session, "its model's provider")
     elif failure == "declined":
         _fail_refused(tx, owner, session, shown, cause)

@@ -108,6 +108,9 @@ def _ask(
     if granted.spent and session.silent:
         sessions.fail(tx, session, "the budget for unasked work is spent")
         return None
+    if granted.spent and session.investigating and session.at_work:  # tomorrow would be too late
+        sessions.fail(tx, session, "its budget is spent, so nobody is looking into this")
+        return None
     session.state = "waiting" if granted.spent else "queued"
     budgets.wait(tx, owner, granted)
     for thread in session.audience if granted.spent else []:
@@ -207,6 +210,8 @@ def _consume(tx: Tx, session: Session, item: InboxItem) -> None:
     if item.trigger_id and addressed:
         session.owed = [*session.owed, item.trigger_id]
         session.steps = session.rounds = session.warnings = 0
+    elif item.trigger and item.trigger.outcome == "resolved" and session.investigating:
+        session.owed = [*session.owed, item.trigger.id]  # so that what it says to that is reported
     if (addressed or item.kind == "steer") and item.due_at >= session.asked_at:
         session.question = None
     if item.kind != "note" and not session.question:
@@ -275,7 +280,8 @@ def _remind(tx: Tx, session: Session) -> None:
     if session.question:
         sessions.notify(tx, session, f"{session.ref} is still waiting for an answer: {headline(session.question, 300)}")
     elif approvals.awaited_by(tx, session):
-        sessions.notify(tx, session, f"{session.ref} is still waiting for {session.requester}'s approval, above.")
+        whose = "a member" if session.investigating else session.requester
+        sessions.notify(tx, session, f"{session.ref} is still waiting for {whose}'s approval, above.")
     elif running := ", ".join(job.ref for job in jobs.running(tx, session)):
         text = (
             f"You have waited a long time for {running}. If the task is done, finish: nobody has seen your "

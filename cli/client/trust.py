@@ -56,14 +56,16 @@ def secret() -> None:
 @click.argument("name")
 @click.option("--space", multiple=True, default=["team"], show_default=True, help="Whose commands get it.")
 @click.option("--host", multiple=True, help="Send it only to this host, and give commands a placeholder.")
+@click.option("--investigate", is_flag=True, help="It can only read, so give it to investigations too.")
 @with_client
-def set_secret(name: str, space: tuple[str, ...], host: tuple[str, ...], client: Client) -> None:
+def set_secret(name: str, space: tuple[str, ...], host: tuple[str, ...], investigate: bool, client: Client) -> None:
     """Store the variable NAME. Its value is asked for, or read from standard input."""
     if sys.stdin.isatty():
         value = click.prompt(name, hide_input=True, err=True)
     else:
         value = sys.stdin.buffer.read().decode("utf-8-sig", "replace").rstrip("\r\n")
-    client.request("PUT", path("secrets", name), json={"value": value, "spaces": list(space), "hosts": list(host)})
+    grant = {"spaces": list(space), "hosts": list(host), "investigate": investigate}
+    client.request("PUT", path("secrets", name), json={"value": value, **grant})
     if host:
         show(f"Commands in {', '.join(space)} now have a placeholder in ${name}, which works for {', '.join(host)}.")
     else:
@@ -82,7 +84,7 @@ def list_secrets(as_json: bool, client: Client) -> None:
 
 def _secret_line(one: Json) -> str:
     where = f" (only for {', '.join(one['hosts'])})" if one["hosts"] else ""
-    return f"{one['name']}: {', '.join(one['spaces'])}{where}"
+    return f"{one['name']}: {', '.join(one['spaces'])}{where}{', also for investigations' * one['investigate']}"
 
 
 @secret.command("remove")

@@ -43,7 +43,7 @@ def text(answers: Answers) -> str:
             accounts.append(f"{table}:{answer}")
         elif name == "repositories":
             names = dict.fromkeys(answer.replace(",", " ").split())
-            mode = ["# mention, observe or proactive", 'mode = "mention"']
+            mode = ["# mention, observe, proactive or investigate", 'mode = "mention"']
             tables |= {f"{key}.{_pair(each, 0).removesuffix(' = 0')}": mode for each in names}
         elif name != "provider":
             tables.setdefault(table, []).extend([f"# {asked[key].text}", _pair(name, _typed(key, answer))])

@@ -45,11 +45,17 @@ class Vault:
         if secret := tx.first(Secret):
             self._open(secret)
 
-    def put(self, tx: Tx, name: str, value: str, spaces: list[str], patterns: Sequence[str] = ()) -> None:
+    def put(
+        self, tx: Tx, name: str, value: str, spaces: list[str], patterns: Sequence[str] = (), investigate: bool = False
+    ) -> None:
         self.check(tx)
         retire(tx, name)
         sealed = self._fernet.encrypt(value.encode()).decode()
-        tx.add(Secret(name=name, sealed=sealed, spaces=spaces, hosts=list(dict.fromkeys(patterns))))
+        tx.add(
+            Secret(
+                name=name, sealed=sealed, spaces=spaces, hosts=list(dict.fromkeys(patterns)), investigate=investigate
+            )
+        )
 
     def environment(self, tx: Tx, session: Session) -> dict[str, str]:
         """Return the secrets that have no hosts, which a job gets as they are."""

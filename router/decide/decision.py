@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from nightdesk.router.decide import dispatch
+from nightdesk.router.decide import dispatch, on_call
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
@@ -53,6 +53,7 @@ class Decision:
             except ToolError as error:
                 results[index] = self._failed(type(tool), calls[index], error)
         self._announce_stops()
+        on_call.take_pages(self._tx, [t for t in self.batch if not self.recalling or t.state != "pending"], settings)
         for asker in dict(self._confirmed):
             if asker.state == "pending" or asker.thread not in self._spoken:
                 text = "\n".join(t for a, t in self._confirmed if a is asker)

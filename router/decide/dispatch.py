@@ -28,9 +28,15 @@ def dispatch(
     quoted: Sequence[Trigger] = (),
     speculative: bool | None = True,
     machine: str | None = None,
+    on_call: Event | None = None,
 ) -> Session:
-    """Start a session for `triggers`, which are in the batch. `quoted` are older ones that the Router also named."""
+    """Start a session for `triggers`, which are in the batch. `quoted` are older ones that the Router also named.
+
+    With `on_call`, which is added to its brief, it is an investigation.
+    """
     reporters = [trigger.session for trigger in triggers if trigger.is_report and trigger.session]
+    if any(reporter.investigating for reporter in reporters):
+        raise ToolError("an investigation's report starts no work. Pass it on, or steer that session.")
     from_person = any(trigger.role == "member" and trigger.kind != "reminder" for trigger in triggers)
     rounds = max(reporter.rounds for reporter in reporters) + 1 if reporters and not from_person else 0
     if rounds > MAX_ROUNDS:
@@ -45,16 +51,19 @@ def dispatch(
     if machine:
         _check_machine(tx, machine, first.space, requester, triggers)
     placed = tx.get(Machine, machine) if machine else placement.least_loaded(tx)
-    session = sessions.create(tx, first.space, requester, brief, speculative=not (asking or vouched), machine=placed)
-    session.rounds = rounds
+    is_heard = bool(asking or vouched or on_call)
+    session = sessions.create(tx, first.space, requester, brief, speculative=not is_heard, machine=placed)
+    session.rounds, session.investigating = rounds, bool(on_call)
     owners.SESSION.of(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
     known = [*skills.events(tx, session.space), *_memories(tx, session, triggers)]
-    for event in (*opening_events(tx, session, settings), *known):
+    task, *setting = opening_events(tx, session, settings)
+    for event in ({**task, **(on_call or {})}, *setting, *known):
         inbox.put(tx, session, "task", event)
     earlier.give(tx, session, triggers, quoted)
     for trigger in triggers:
-        inbox.link(session, trigger.thread, asked=trigger in asking).attached |= trigger.kind in ("alert", "ci")
-        trigger.state, trigger.reason, trigger.session = "dispatched", None, session
+        tie = inbox.link(session, trigger.thread, asked=trigger in asking)
+        tie.attached |= session.investigating or trigger.kind in ("alert", "ci")
+        trigger.state, trigger.reason, trigger.session, trigger.due_at = "dispatched", None, session, None
         inbox.put(tx, session, "task", inbox.for_worker(tx, trigger), trigger)
         # Speculation never takes a thread from work that is under way.
         if not (session.speculative and trigger.thread.live_session):
@@ -67,6 +76,8 @@ def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, a
         raise ToolError(f"{session.ref} only waits for reviews and CI on its pull request. Reply or dispatch.")
     if pulls.is_private_follower(session):
         raise ToolError(f"{session.ref} answers a pull request's readers, and hears only them. Reply or dispatch.")
+    if any(t.is_report and t.session and t.session.investigating and t.session is not session for t in triggers):
+        raise ToolError("an investigation's report goes to no other session. Pass it on.")
     if not all(inbox.accepts(session, trigger) for trigger in triggers):
         raise ToolError(f"{session.ref} can't take these triggers from their senders. Reply or dispatch.")
     if session.machine and session.machine.owner and not session.live:
@@ -111,7 +122,7 @@ def forward_pending(tx: Tx, threads: set[Thread], batch: Sequence[int], delay: f
     query = select(Trigger).where(Trigger.state == "pending", Trigger.thread_id.in_(t.id for t in threads))
     fresh = query.where(Trigger.id.not_in(batch) | ~Trigger.addressed, Trigger.kind != "report", ~Trigger.handed_back)
     for trigger in tx.scalars(fresh.order_by(Trigger.id)).all():
-        if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
+        if (session := trigger.thread.live_session) and inbox.accepts(session, trigger) and not trigger.page:
             inbox.forward(tx, session, trigger, delay=delay)
             trigger.router_unaware = True
 

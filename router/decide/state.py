@@ -28,12 +28,13 @@ def next_batch(
     """Return the batch to decide now. If there is none, and no `slow` call is under way, park the Router."""
     candidates, retry_at = batches.pending(tx, owner.space, slow)
     batch_delay = settings.router.batch_seconds
-    times = [tx.now if t.urgent or t.failures else t.created_at + batch_delay for t in candidates]
+    times = [tx.now if t.urgent or t.page or t.failures else t.created_at + batch_delay for t in candidates]
     if (due_at := min(times, default=None)) is None or due_at > tx.now:
         if not slow:
             owners.park(tx, owner, min(filter(None, (due_at, retry_at)), default=None))
         return None
-    batch, asked = batches.compose(tx, owner, candidates, estimator.room, settings), any(t.urgent for t in candidates)
+    batch = batches.compose(tx, owner, candidates, estimator.room, settings)
+    asked = any(t.urgent or t.page for t in candidates)
     estimate = estimator.estimate(batch.history, batch.events)
     granted = budgets.reserve(tx, budgets.Payer.of(owner, unasked=not asked), settings.budget, estimate)
     if not isinstance(granted, Refusal):

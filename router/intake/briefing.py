@@ -35,6 +35,7 @@ def opening_events(tx: Tx, session: Session, settings: Settings) -> list[Event]:
     secrets = grants.usable_by(tx, session)
     brief = new_event("brief", text=session.brief, requester=session.requester) | optional(
         speculative=session.speculative,
+        investigating=session.investigating,
         secrets_in_environment=[secret.name for secret in secrets],
         secrets_only_for_hosts={secret.name: secret.hosts for secret in secrets if secret.hosts},
         fork_models=settings.worker.fork_depth and roles.choices(settings.models),

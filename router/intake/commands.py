@@ -140,7 +140,8 @@ def _only_one_in_room(tx: Tx, trigger: Trigger) -> list[Session]:
 def _stop(tx: Tx, trigger: Trigger, ref: str | None) -> str:
     lines = []
     for session in _named(tx, trigger, ref):
-        if trigger.sender != session.requester or len(session.audience) > 1 or session.space != trigger.space:
+        is_theirs = trigger.sender == session.requester and not session.investigating
+        if not is_theirs or len(session.audience) > 1 or session.space != trigger.space:
             sessions.notify(tx, session, sessions.stop_notice(session, trigger.sender), skip=[trigger.thread])
         sessions.stop(tx, session, trigger.sender)
         trigger.session = session

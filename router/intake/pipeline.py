@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
-from nightdesk.router.intake import briefing, commands, earlier, edits, handover, idle_clock, threads, unheard
+from nightdesk.router.intake import alerts, briefing, commands, earlier, edits, handover, idle_clock, threads, unheard
 from nightdesk.router.intake.filtering import rule_files, rules
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.shared.base.text import clip, headline, short
@@ -130,6 +130,7 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
         addressed=incoming.addressed and incoming.role != "bot",  # bots give context, never authority
         address=dict(incoming.address or {}),
         outcome=incoming.status,
+        page=not reason and _is_page(incoming),
         state="dropped" if reason else "pending",
         reason=reason,
         standing="barred" if reason == "too_fast" else rules.standing(incoming, owned=thread.live_session is not None),
@@ -138,6 +139,10 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
         created_at=tx.now,
     )
     return tx.insert(trigger)
+
+
+def _is_page(incoming: Incoming) -> bool:
+    return incoming.kind == "alert" and incoming.status != "resolved" and incoming.policy.mode == "investigate"
 
 
 def _store_file(tx: Tx, space: str, file: Attachment) -> int:
@@ -149,6 +154,8 @@ def _settled_by_code(tx: Tx, trigger: Trigger, incoming: Incoming, settings: Set
     session = trigger.thread.live_session
     if trigger.kind == "closed" and (pull := threads.followed(tx, incoming)):
         return sessions.pull_ended(tx, pull, trigger)
+    if trigger.kind == "alert" and not trigger.addressed:
+        return alerts.settle(tx, trigger)
     if trigger.kind == "ci" and trigger.outcome != "failure" and session:
         return _quiet_ci(tx, trigger, session)
     if incoming.relayed and _grants_authority(trigger):
@@ -187,7 +194,9 @@ def _send_on(tx: Tx, trigger: Trigger, settings: Settings) -> None:
     batch_delay = settings.router.batch_seconds
     halt.tell(tx, trigger)
     idle_clock.reset(tx, trigger, settings.idle)
-    if (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
+    if trigger.page:
+        owners.wake(tx, reader := owners.ROUTER.of(tx, trigger.space), trigger.not_before - tx.now)
+    elif (session := trigger.thread.live_session) and inbox.accepts(session, trigger):
         briefing.brief_follower(tx, session, settings)
         inbox.forward(tx, session, trigger, delay=batch_delay)
         trigger.router_unaware, reader = True, owners.SESSION.of(tx, session)

@@ -54,7 +54,7 @@ def record(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
         thread.via, thread.address = None, {}  # a new alert is news for everyone, not for an old discussion
     if incoming.room_name:
         thread.room_name = headline(incoming.room_name, 80)
-    if incoming.address is not None or incoming.kind == "ci":
+    if incoming.address is not None or incoming.kind in ("ci", "alert"):
         thread.mode = incoming.policy.mode
     if heard and incoming.role == "outsider":
         thread.drafts = not incoming.policy.auto_reply

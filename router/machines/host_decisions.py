@@ -28,7 +28,7 @@ def decide_connection(tx: Tx, machine: str, asked: HostQuestion, sandbox: Sandbo
     if not (session := connections.session_on(tx, machine, asked.session)):
         return replace(refused, reason="the service does not know this session")
     if decision := _by_the_lists(tx, session, refused, sandbox):
-        return vault.add_credentials(tx, session, decision)
+        return vault.add_credentials(tx, session, _for_reading(tx, session, decision))
     if (question := _question_about(tx, session, asked.host)) and question.state == "pending":
         left = max(0, question.created_at + WAIT_SECONDS - tx.now)
         return replace(
@@ -96,6 +96,17 @@ def _by_the_lists(tx: Tx, session: Session, refused: HostDecision, sandbox: Sand
     return None
 
 
+def _for_reading(tx: Tx, session: Session, decision: HostDecision) -> HostDecision:
+    """Limit an investigation to downloads, except from a host of its own secrets or one that a member let it reach."""
+    if not session.investigating or decision.access != "open":
+        return decision
+    own = [row.pattern for row in hosts.of_session(tx, session) if row.session_id]
+    own += [pattern for secret in grants.usable_by(tx, session) for pattern in secret.hosts]
+    if any(matches(pattern, decision.host) for pattern in own):
+        return decision
+    return replace(decision, access="downloads", reason=f"an investigation may only download from {decision.host}")
+
+
 def _why_not_ask(tx: Tx, session: Session, host: str, vault: Vault) -> str | None:
     if session.root.speculative or session.space == spaces.THINKERS:
         return "work that nobody asked for uses only the hosts that are"
@@ -133,7 +144,7 @@ def _last_request_at(tx: Tx, session: Session) -> float:
 
 
 def _approver(tx: Tx, task: Session) -> str:
-    is_member = tx.first(Trigger, session_id=task.id, sender=task.requester, role="member")
+    is_member = not task.investigating and tx.first(Trigger, session_id=task.id, sender=task.requester, role="member")
     return task.requester if is_member and not spaces.is_public(task.space) else approvals.ANY_MEMBER
 
 

@@ -58,6 +58,7 @@ class Session(BaseModel):
     brief: str
     threads: list[str]
     speculative: bool
+    investigating: bool
     machine: str | None
     state: schema.SessionState
     question: str | None = Field(description="What it is waiting for a person to answer")

@@ -9,7 +9,7 @@ from typing import Literal
 Event = Mapping[str, object]  # one line of what a model reads
 # The kinds of event that code makes. A trigger's event has the trigger's own kind.
 _Setting = Literal["brief", "workspace", "conventions", "skills", "pull_request", "fork", "earlier", "unlisted_earlier"]
-_News = Literal["steer", "job", "child", "approval", "read", "image"]
+_News = Literal["steer", "job", "child", "approval", "read", "image", "alerts"]
 _Overview = Literal["clock", "readers", "workers", "repositories", "machine", "schedule", "session", "forwarded"]
 _Remembered = Literal["memory", "fact", "preference", "goal", "summary", "omitted", "purged"]
 _ForJudge = Literal["said", "step", "running", "status"]

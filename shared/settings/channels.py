@@ -1,5 +1,6 @@
 """The settings of each channel. A channel is opened once any of its settings is set."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import available_timezones
@@ -10,6 +11,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
 
 Mode = Literal["mention", "observe", "proactive", "investigate"]
+FeedMode = Literal["observe", "proactive", "investigate"]
 InnerSpace = Annotated[str, shaped(r"team|private:\S{1,200}", "team or private:NAME")]
 
 
@@ -98,10 +100,20 @@ class Email(Policy):
 class Alerts(Section):
     token: SecretStr | None = None  # A bearer token, or the password of basic authentication.
     signing_secret: SecretStr | None = None  # Checks Grafana's signature. With both set, a request needs either.
+    mode: FeedMode | None = None  # For all alerts. Unset: `investigate` for a page, and `proactive` for the rest.
+    page_label: str = Field("severity", min_length=1)  # The label that marks an alert as a page.
+    page_values: list[str] = ["critical", "page"]  # The values of that label that do, whatever their case.
+
+    def policy_for(self, labelled: Iterable[Mapping[str, object]], mode: FeedMode | None) -> Policy:
+        """Return the policy for alerts with these labels, from a source whose `mode` is this."""
+        wanted = {value.casefold() for value in self.page_values}
+        pages = any(str(labels.get(self.page_label, "")).casefold() in wanted for labels in labelled)
+        return OPEN.model_copy(update={"mode": mode or ("investigate" if pages else "proactive")})
 
 
 class Generic(Section):
     secret: SecretStr | None = None  # The Standard Webhooks secret, `whsec_...`.
+    mode: FeedMode | None = None  # For all its events. Unset: `investigate` for a page, and `proactive` for the rest.
 
 
 class Calendar(Section):

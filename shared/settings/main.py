@@ -94,6 +94,7 @@ class Tcp(Section):
     to: Annotated[str, shaped(r"([\w.-]+|\[[0-9A-Fa-f:.]+\]):[0-9]{1,5}", "HOST:PORT")]  # The server, as `HOST:PORT`.
     port: int = Field(ge=1024, lt=32768)  # Where commands find it, on their own `127.0.0.1`.
     spaces: list[Annotated[str, shaped(r"team|private:\S+", "team or a private space")]] = ["team"]  # Who gets it.
+    investigate: bool = False  # Investigations in those spaces get it too.
 
 
 class Sandbox(Section):

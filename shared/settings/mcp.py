@@ -36,6 +36,7 @@ class McpServer(Section):
     spaces: list[Annotated[str, AfterValidator(_may_be_granted)]] = ["team"]  # Who may use it. `private:*` works too.
     allow: list[str] = []  # The tools that need no approval, or `["*"]` for all.
     read_only: list[str] = []  # More such tools, and the only ones that speculation may call.
+    investigate: list[str] = []  # More read-only tools. An investigation may call only these and `read_only`.
     timeout_seconds: Seconds = 300  # The longest listing or call, including the server's start.
     command: Command | None = None  # Starts a stdio server. Sessions can read it, so write secrets as `$NAME`.
     url: HttpUrl | None = None  # A streamable HTTP endpoint, in place of `command`.
@@ -44,7 +45,7 @@ class McpServer(Section):
 
     def lists(self, tool: str) -> bool:
         """Return whether `tool` may be called without an approval."""
-        return tool in (*self.allow, *self.read_only) or "*" in self.allow
+        return tool in (*self.allow, *self.read_only, *self.investigate) or "*" in self.allow
 
     @model_validator(mode="after")
     def _has_one_transport(self) -> "McpServer":

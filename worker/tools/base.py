@@ -13,6 +13,7 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.worker import results
 
 QUICK_SECONDS, LONGEST_WAIT_SECONDS = 5, 900
+READS_ONLY = "an investigation only reads. Suggest it in your report, or hand back a member's request for it."
 
 
 class WorkerTool(Action[Session, str | Job]):

@@ -15,7 +15,7 @@ from nightdesk.shared.settings import repositories
 from nightdesk.shared.settings.channel_registry import has_repositories
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
-from nightdesk.worker.tools.base import WorkerTool, check_none_running, is_personal, start_job
+from nightdesk.worker.tools.base import READS_ONLY, WorkerTool, check_none_running, is_personal, start_job
 
 _NO_FORK = "a fork writes nothing on the forge. Tell your parent."
 
@@ -88,6 +88,8 @@ class CiLog(InRepository):
         if not self.rerun:
             return jobs.create_service_job(tx, session, self.operation("ci_log", session, settings))
         _check_may_write(session)
+        if session.investigating:
+            raise ToolError(READS_ONLY)
         return jobs.create_service_job(tx, session, self.operation("rerun", session, settings, job=None, line=None))
 
 

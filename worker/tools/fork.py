@@ -49,6 +49,7 @@ class Fork(WorkerTool):
         child = sessions.create(
             tx, session.space, session.requester, self.brief, speculative=session.speculative, **same
         )
+        child.investigating = session.investigating
         owners.SESSION.of(tx, child).lane = max(owners.SESSION.of(tx, session).lane, Lane.ASKED.value)
         for event in _opening_events(tx, child, ancestors):
             inbox.put(tx, child, "task", event)
@@ -64,7 +65,8 @@ def _opening_events(tx: Tx, child: Session, ancestors: list[Session]) -> list[Ev
     """Return the fork's first events: what its root was told of its surroundings, but not what people said."""
     given = select(InboxItem.line).filter_by(session_id=child.root.id, kind="task", trigger_id=None)
     told = [json.loads(line) for line in tx.scalars(given.order_by(InboxItem.id))]
-    brief, *rest = told or [new_event("brief")]  # a purge leaves none, and the session may be reopened
-    brief.pop("speculative", None)
+    # A purge leaves no brief, and speculation that became an investigation has two.
+    latest = next((event for event in reversed(told) if event["kind"] == "brief"), new_event("brief"))
+    brief = {key: value for key, value in latest.items() if key not in ("speculative", "on_call")}
     own = new_event("fork", ancestors=[ancestor.ref for ancestor in ancestors], text=_ROLE)
-    return [brief | {"text": child.brief}, *(event for event in rest if event["kind"] != "earlier"), own]
+    return [brief | {"text": child.brief}, *(event for event in told if event["kind"] not in ("brief", "earlier")), own]

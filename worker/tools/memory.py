@@ -9,7 +9,7 @@ from nightdesk.shared.domain.work import jobs, pulls
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.base import WorkerTool
+from nightdesk.worker.tools.base import READS_ONLY, WorkerTool
 
 _UNASKED = "only work that a member asked for, in their own words and away from outsiders, changes memory."
 
@@ -48,7 +48,8 @@ class Forget(tools.Forget, Remembering):
 
 def _asker(tx: Tx, session: Session) -> str:
     """Return the member whose request this work goes back to. Raise if there is none."""
-    root = session.root
+    if (root := session.root).investigating:
+        raise ToolError(READS_ONLY)
     request = tx.first(Trigger, session_id=root.id, state=("dispatched", "forwarded"), addressed=True, newest=True)
     if root.speculative or not (request and request.is_members_own):
         raise ToolError(_UNASKED)

@@ -16,7 +16,7 @@ from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
-from nightdesk.worker.tools.base import WorkerTool, start_job
+from nightdesk.worker.tools.base import READS_ONLY, WorkerTool, start_job
 
 _FILES = "Paths to attach, 20 MB in all."
 _NO_PERSON = "a fork reaches no person. Finish, and tell your parent what is needed."
@@ -115,9 +115,10 @@ class Share(tools.Share, WorkerTool):
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         _check_heard(session)
-        approval = approvals.ask_to_share(tx, self, session.audience[0], session.requester, session)
+        approver = approvals.ANY_MEMBER if session.investigating else session.requester
+        approval = approvals.ask_to_share(tx, self, session.audience[0], approver, session)
         session.continues, session.owed = False, []
-        return f"{session.requester} has been asked, as {approval.ref}. Their decision will come as an event."
+        return f"{approver} has been asked, as {approval.ref}. Their decision will come as an event."
 
 
 class Scheduling(WorkerTool):
@@ -148,5 +149,5 @@ def _check_heard(session: Session, *, by_person: bool = True) -> None:
 
 def _check_may_schedule(session: Session) -> None:
     _check_heard(session)
-    if session.speculative:
-        raise ToolError(_NO_SCHEDULES)
+    if session.read_only:
+        raise ToolError(READS_ONLY if session.investigating else _NO_SCHEDULES)

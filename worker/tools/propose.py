@@ -9,7 +9,7 @@ from nightdesk.shared.db.schema import Approval, Job, Session
 from nightdesk.shared.domain.work import approvals, jobs
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
-from nightdesk.worker.tools.base import WorkerTool, check_none_running
+from nightdesk.worker.tools.base import READS_ONLY, WorkerTool, check_none_running
 
 _NOT_YOURS = "a fork, or work that nobody asked for, proposes nothing. Put the idea in your report."
 
@@ -33,6 +33,8 @@ class Propose(WorkerTool):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
         if session.silent:
             raise ToolError(_NOT_YOURS)
+        if session.investigating:
+            raise ToolError(READS_ONLY)
         check_none_running(tx, session, "mind_copy", "mind_branch")
         if not (self.title and self.title.strip()):
             return jobs.create_service_job(tx, session, operations.Operation(type="mind_copy"))

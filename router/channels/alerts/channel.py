@@ -12,6 +12,7 @@ from nightdesk.router.channels.base import Channel, Hook, UnverifiedError
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.payloads import has_secret
 from nightdesk.router.intake.incoming import Incoming
+from nightdesk.shared.settings import channels
 
 SIGNATURE = "x-grafana-alerting-signature"
 TIMESTAMP = "x-grafana-alerting-signature-timestamp"
@@ -23,7 +24,7 @@ def open_channel(hub: Hub) -> Channel | None:
 
 
 def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
-    return [read(payload)[0]]
+    return [read(payload, channels.Alerts())[0]]
 
 
 class Alerts(Channel):
@@ -41,7 +42,7 @@ class Alerts(Channel):
     async def receive(self, hook: Hook) -> None:
         if not has_secret(hook.headers, self._settings.token):
             self._check_signature(hook)
-        trigger, dated = await asyncio.to_thread(read, hook.body)
+        trigger, dated = await asyncio.to_thread(read, hook.body, self._settings)
         if dated or trigger.drop:
             await self._hub.accept(trigger)
             return

@@ -12,6 +12,7 @@ from nightdesk.router.channels.payloads import MAX_NOTICE_CHARS, digest, field_l
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import describe_invalid
 from nightdesk.shared.base.text import clip, headline
+from nightdesk.shared.settings.channels import Alerts
 
 SOURCE = "alerts"
 _SHOWN = 20  # alerts of one group
@@ -78,21 +79,21 @@ class _Rule(_Part):
     eval_matches: list[_Match] = []
 
 
-def read(payload: bytes) -> tuple[Incoming, bool]:
+def read(payload: bytes, settings: Alerts) -> tuple[Incoming, bool]:
     """Return the trigger, and whether its key tells one firing from the next (Grafana's legacy alerts don't)."""
     body = json_object(payload)
     try:
         if "alerts" in body:
-            return _of_group(_Group.model_validate(body)), True
+            return _of_group(_Group.model_validate(body), settings), True
         if "ruleName" in body:
-            return _of_rule(_Rule.model_validate(body)), False
+            return _of_rule(_Rule.model_validate(body), settings), False
     except ValidationError as error:
         raise UnreadableError(f"The alert can't be read: {describe_invalid(error.errors(), '')}") from None
     text = clip("\n".join(field_lines(body)), MAX_NOTICE_CHARS) or "{}"
     return _alert(sender="alerts", thread="unknown", text=text, key=digest(body), drop="unknown_event"), True
 
 
-def _of_group(group: _Group) -> Incoming:
+def _of_group(group: _Group, settings: Alerts) -> Incoming:
     firing = [alert for alert in group.alerts if (alert.status or group.status) == "firing"]
     resolved = [alert for alert in group.alerts if (alert.status or group.status) == "resolved"]
     identity = digest(group.org_id, group.group_key, group.group_labels)
@@ -106,6 +107,7 @@ def _of_group(group: _Group) -> Incoming:
         text=_describe(group, firing, resolved),
         key=digest(identity, group.status, members, group.truncated_alerts),
         status=group.status,
+        policy=settings.policy_for([group.common_labels, *(a.labels for a in firing or resolved)], settings.mode),
     )
 
 
@@ -141,7 +143,7 @@ def _entry(group: _Group, status: str, alert: _Alert) -> str:
     return clip("\n  ".join([f"- {status} {times}".strip(), *field_lines(details)]), 3000)
 
 
-def _of_rule(rule: _Rule) -> Incoming:
+def _of_rule(rule: _Rule, settings: Alerts) -> Incoming:
     status = _RULE_STATES.get(rule.state)
     identity = digest(rule.org_id, rule.rule_id, rule.rule_name)
     lines = [f"{(status or rule.state).capitalize()}: {rule.rule_name}{' (no data)' * (rule.state == 'no_data')}"]
@@ -155,6 +157,7 @@ def _of_rule(rule: _Rule) -> Incoming:
         text=clip("\n".join(lines), MAX_NOTICE_CHARS),
         key=digest(identity, rule.state, sorted(digest(match.metric, match.tags) for match in rule.eval_matches)),
         status=status,
+        policy=settings.policy_for([rule.tags], settings.mode),
         drop=None if status else "not_firing",
     )
 

@@ -14,6 +14,7 @@ from nightdesk.router.channels.payloads import MAX_NOTICE_CHARS, digest, field_l
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clip, headline
+from nightdesk.shared.settings.channels import Alerts, FeedMode
 
 SOURCE = "generic"
 _MIN_KEY_BYTES = 24  # the standard's
@@ -47,6 +48,10 @@ def open_channel(hub: Hub) -> Channel | None:
 
 
 def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
+    return [_read(payload, Alerts(), None)]
+
+
+def _read(payload: bytes, alerts: Alerts, mode: FeedMode | None) -> Incoming:
     body = json_object(payload)
     words, workflow, said = _text(body, "text"), _text(body, "workflow"), _text(body, "status").lower()
     # Anybody's JSON may have a `status`. Only in our own form does it speak of CI, where a success is dropped.
@@ -58,7 +63,7 @@ def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
         thread = _name(_text(body, "thread") or _text(body, "type") or "events")
     rest = {name: value for name, value in body.items() if name not in ("text", "thread") or not _text(body, name)}
     details = clip("\n".join(field_lines(rest, MAX_NOTICE_CHARS)), MAX_NOTICE_CHARS)
-    trigger = notice(
+    return notice(
         source=SOURCE,
         kind="ci" if status else "alert",
         sender=SOURCE,
@@ -66,8 +71,8 @@ def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
         room=thread if status else None,
         status=status or (said if said in ("firing", "resolved") else None),
         text="\n".join(filter(None, [clip(words, MAX_NOTICE_CHARS), details])) or "An event with no content",
+        policy=alerts.policy_for([body, labels] if isinstance(labels := body.get("labels"), dict) else [body], mode),
     )
-    return [trigger]
 
 
 def _text(body: Mapping[str, Any], name: str) -> str:
@@ -95,5 +100,6 @@ class Generic(Channel):
             self._verifier.verify(hook.body, dict(hook.headers), json_parse=False)
         except WebhookVerificationError as error:
             raise UnverifiedError(str(error).lower()) from None
-        (trigger,) = await asyncio.to_thread(parse, hook.body)
+        settings = self._hub.settings
+        trigger = await asyncio.to_thread(_read, hook.body, settings.alerts, settings.generic.mode)
         await self._hub.accept(replace(trigger, key=digest(hook.headers["webhook-id"])))

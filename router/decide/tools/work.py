@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from nightdesk.router.decide import dispatch
+from nightdesk.router.decide import dispatch, on_call
 from nightdesk.router.decide.decision import Decision, RouterTool, is_request
 from nightdesk.router.decide.tools.base import OnTriggers
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Trigger
+from nightdesk.shared.db.schema import Session, Trigger
 from nightdesk.shared.domain.work import budgets, pulls, sessions
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings.main import Settings
@@ -27,11 +27,14 @@ class Dispatch(OnTriggers):
         _refuse_answers(named)
         if not named:
             raise ToolError(_NONE_WAITS)
+        _, older = decision.resolve(self.refs)
+        if _is_incident(named):
+            session, joined = on_call.investigate(tx, self.brief, _waiting(named), settings, older)
+            return f"Attached to {session.ref}, which is on this incident." if joined else f"Dispatched {session.ref}."
         if all(t.follows and t.thread.mode == "mention" for t in named) and self.speculative:
             raise ToolError("this room wants no work that nobody asked for.")
         if not any(t.urgent or t.follows for t in named) and not budgets.may_speak_unasked(tx, settings.budget):
             raise ToolError("today's limit on unasked messages is reached, so start no unasked work.")
-        _, older = decision.resolve(self.refs)
         speculative = False if self.speculative is None and any(t.follows for t in named) else self.speculative
         session = dispatch.dispatch(tx, self.brief, named, settings, older, speculative, self.machine)
         return f"Dispatched {session.ref}."
@@ -51,12 +54,18 @@ class Steer(OnTriggers):
         session = decision.session(self.session)
         if self.triggers and not named:
             raise ToolError(_NONE_WAITS)
+        if signs := _signs_for(session, named):
+            on_call.check_may_join(tx, session, signs)
+            on_call.join(tx, session, _waiting(signs), settings)
+            named = [trigger for trigger in named if trigger not in signs]
+            if not (named or session.at_work):
+                return f"Attached to {session.ref}."
         dispatch.steer(tx, session, self.text, named, after_report=any(t.is_report for t in decision.batch))
         return f"Steered {session.ref}."
 
 
 class Attach(OnTriggers):
-    """Give a live session other threads about the same incident. Each then gets its outcome."""
+    """Give a session other threads about the same incident. Each then gets its outcome."""
 
     session: str
     triggers: list[str] = Field(min_length=1)
@@ -64,7 +73,11 @@ class Attach(OnTriggers):
     def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
         if not named:
             raise ToolError(_NONE_WAITS)
-        dispatch.attach(tx, session := decision.session(self.session), named)
+        if signs := _signs_for(session := decision.session(self.session), named):
+            on_call.check_may_join(tx, session, signs)
+            on_call.join(tx, session, _waiting(signs), settings)
+        if others := [trigger for trigger in named if trigger not in signs]:
+            dispatch.attach(tx, session, others)
         return f"Attached to {session.ref}."
 
 
@@ -108,6 +121,27 @@ class Ignore(RouterTool):
         if awaited:
             raise ToolError(f"someone is waiting for {', '.join(awaited)}. Pass it on with `reply`.")
         return "Ignored."
+
+
+def _is_incident(named: list[Trigger]) -> bool:
+    """A member's request is ordinary work, unless a page comes with it."""
+    is_asked = any(trigger.urgent or trigger.follows for trigger in named)
+    return any(trigger.page if is_asked else on_call.is_sign(trigger) for trigger in named)
+
+
+def _signs_for(session: Session, named: list[Trigger]) -> list[Trigger]:
+    """Return the triggers that reach the session as signs of an incident, and not as talk."""
+    if session.read_only:
+        return [t for t in named if on_call.is_sign(t) or (session.investigating and not (t.urgent or t.follows))]
+    return [trigger for trigger in named if trigger.page]
+
+
+def _waiting(signs: list[Trigger]) -> list[Trigger]:
+    """Leave out what an earlier call has taken, as the first takes a whole storm, and rooms that are only observed."""
+    heard = [t for t in signs if not t.is_report and (t.addressed or t.thread.mode != "observe")]
+    if waiting := [trigger for trigger in heard if trigger.state == "pending"]:
+        return waiting
+    raise ToolError(_NONE_WAITS)
 
 
 def _refuse_answers(named: list[Trigger]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from sqlalchemy import bindparam, func, select, union
 
 from nightdesk.router.decide.view import progress, talk, times
+from nightdesk.router.intake import alerts
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, headline, new_event, optional
 from nightdesk.shared.db.database import Tx
@@ -17,6 +18,7 @@ from nightdesk.shared.domain.team import lists
 
 _THREADS = 5
 _OF_TEAM = 10  # live sessions of the team's that a private space is shown, and half as many that have ended
+_INVESTIGATIONS = 3  # that have ended. Their reports do not pass the Router, and signs of their incidents may follow
 _LATELY_SECONDS = 24 * 3600
 
 _TASKS = (Session.space == bindparam("space"), Session.parent_id.is_(None))
@@ -38,6 +40,12 @@ _THEIRS_ENDED = (
     .where(*_TASKS, _SAME_SENDER, Session.ended_at > bindparam("since"), ~Session.speculative)
     .order_by(Session.ended_at.desc())
     .limit(bindparam("most"))
+)
+_INVESTIGATED = (
+    select(Session.id)
+    .where(*_TASKS, Session.investigating, Session.ended_at > bindparam("since"))
+    .order_by(Session.ended_at.desc())
+    .limit(_INVESTIGATIONS)
 )
 _COUNT = select(func.count()).select_from(Session).where(*_LIVE)
 _PLACES = (
@@ -61,6 +69,7 @@ def events(tx: Tx, space: str, triggers: Sequence[Trigger], most: int, zone: str
     askers = list({t.sender for t in triggers if t.addressed or t.follows})
     if askers and spaces.person_of(space):
         ids += _in_team(tx, askers, min(most, _OF_TEAM))
+    ids += [number for (number,) in tx.columns(_INVESTIGATED, space=space, since=tx.now - alerts.LATELY_SECONDS)]
     if not ids:
         return []
     said = talk.to_sessions(tx, ids, most, zone, only_news=not askers)
@@ -90,7 +99,7 @@ def _lines(tx: Tx, space: str, ids: list[int]) -> dict[int, Event]:
         event |= {"threads": threads[session.id][:_THREADS]} | optional(
             more_threads=len(threads[session.id][_THREADS:])
         )
-        event |= optional(speculative=session.speculative)
+        event |= optional(speculative=session.speculative, investigating=session.investigating)
         event |= {"age": times.span(tx.now - session.created_at), "brief": headline(session.brief, 160)}
         found[session.id] = event | standing[session.id]
     return found

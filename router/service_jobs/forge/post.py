@@ -87,6 +87,8 @@ def _why_ask(tx: Tx, session: Session, own: Thread | None, draft: Draft) -> str 
     """Return why a member must approve this, or None."""
     if draft.outsiders:
         return draft.outsiders
+    if session.investigating:
+        return f"it comes from an investigation{', and the repository is public' * draft.place.public}"
     if spaces.is_public(session.space):
         heard = tx.count(Trigger, Trigger.session_id == session.id, Trigger.role == "outsider")
         return "an outsider has had a say in this work" if (own.drafts if own else heard) else None
@@ -99,7 +101,7 @@ def _may(tx: Tx, owner: Owner, draft: Draft) -> bool:
     """Return whether this may go out now. If it must wait for an approval, ask for one and park."""
     job = owners.SERVICE_JOB.subject(tx, owner)
     own = _own_thread(job.session, Post.of(job).source, draft.place)
-    if not (own or writing.requests(tx, job.session)):
+    if not (own or job.session.investigating or writing.requests(tx, job.session)):
         raise ServiceJobError(_UNASKED)
     reason = _why_ask(tx, job.session, own, draft)
     with tx.everywhere():

@@ -239,6 +239,8 @@ def _wider_readers(tx: Tx, owner: Owner, sending: Sending) -> str | None:
     pull = tx.get_one(Pull, sending.pull.id)
     if sending.guests:
         return sending.guests
+    if pull.session.investigating:
+        return f"it comes from an investigation{', and the repository is public' * sending.remote.public}"
     if not sending.remote.public:
         if handover.is_needed(tx, pull, public=False):
             return "it comes from a private conversation"

@@ -17,6 +17,7 @@ from nightdesk.shared.base.text import clip
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Mcp
 from nightdesk.shared.db.schema import Job, Owner
+from nightdesk.shared.domain.team import mcp_grants
 from nightdesk.shared.settings.mcp import McpServer
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.owners import LeaseLostError
@@ -38,7 +39,7 @@ async def perform(turn: Turn, job: Job, server: McpServer) -> Outcome:
     try:
         async with limit, connection as (session, call_tool):
             if operation.call is None:
-                allowed = server.read_only if job.session.speculative else None
+                allowed = mcp_grants.only_tools(server, job.session)
                 outcome = results.listing(await _tools(session), session.instructions, operation.only, allowed)
             else:
                 await turn.write(_record_intent)

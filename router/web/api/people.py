@@ -44,6 +44,7 @@ class NewSecret(Body):
     hosts: list[Pattern] = Field(
         [], max_length=100, description="If any: jobs get a placeholder, and the proxy sends the value only to these"
     )
+    investigate: bool = Field(False, description="It can only read, so investigations in its spaces get it too")
 
     @field_validator("value")
     @classmethod
@@ -65,6 +66,7 @@ class SecretView(BaseModel):
     name: str
     spaces: list[str]
     hosts: list[str]
+    investigate: bool
 
 
 @routes.post("/people/{name}/token", status_code=201)
@@ -102,7 +104,7 @@ async def put_secret(name: SecretName, new: NewSecret, service: Served) -> None:
     """Store a secret. Commands in its spaces get it, or its placeholder, as `$name`. No route returns the value."""
     if name in ("PATH", "HOME"):
         raise HTTPException(422, f"name: commands need {name} for themselves")
-    await service.store.write(service.vault.put, name, new.value, new.spaces, new.hosts)
+    await service.store.write(service.vault.put, name, new.value, new.spaces, new.hosts, new.investigate)
 
 
 @routes.delete("/secrets/{name}", status_code=204)

@@ -221,6 +221,11 @@ class Session(InSpace, Numbered):
         return self.state in LIVE
 
     @property
+    def at_work(self) -> bool:
+        """True until it has given its outcome."""
+        return self.live and not self.following
+
+    @property
     def wire_id(self) -> str:
         return f"{self.ref}-{self.nonce}"
 

@@ -6,8 +6,13 @@ from nightdesk.shared.db.schema import Secret, Session
 
 
 def usable_by(tx: Tx, session: Session) -> list[Secret]:
-    """Return the session's secrets. Public work, a personal machine and speculation (no outside effects) get none."""
-    return [] if session.speculative or (session.machine and session.machine.owner) else of_space(tx, session.space)
+    """Return the session's secrets. Public work, a personal machine and speculation (no outside effects) get none.
+
+    An investigation gets only those that were granted to its mode.
+    """
+    if session.speculative or (session.machine and session.machine.owner):
+        return []
+    return [secret for secret in of_space(tx, session.space) if secret.investigate or not session.investigating]
 
 
 def of_space(tx: Tx, space: str) -> list[Secret]:

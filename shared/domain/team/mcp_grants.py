@@ -9,9 +9,16 @@ from nightdesk.shared.settings.mcp import EVERY_PRIVATE, McpServer
 
 
 def granted(settings: Settings, session: Session) -> dict[str, McpServer]:
-    """Return the servers that the session may use now. Speculation has only those with read-only tools."""
+    """Return the servers that the session may use now. Unasked work has only those with tools for it."""
     servers = of_space(settings, session)
-    return {name: server for name, server in servers.items() if server.read_only or not session.speculative}
+    return {name: server for name, server in servers.items() if only_tools(server, session) != []}
+
+
+def only_tools(server: McpServer, session: Session) -> list[str] | None:
+    """Return the tools that the session is limited to, whatever has been approved for its space. None is no limit."""
+    if session.investigating:
+        return [*server.read_only, *server.investigate]
+    return server.read_only if session.speculative else None
 
 
 def of_space(settings: Settings, session: Session) -> dict[str, McpServer]:
@@ -30,6 +37,7 @@ def check(settings: Settings, session: Session, name: str, tool: str | None) -> 
     servers = granted(settings, session)
     if (server := servers.get(name)) is None:
         raise ToolError(f"no server {headline(name, 40)} is granted here. These are: {', '.join(servers) or 'none'}.")
-    if tool is not None and session.speculative and tool not in server.read_only:
-        raise ToolError(f"nobody asked for this work, so it may call only: {', '.join(server.read_only)}.")
+    if tool is not None and (only := only_tools(server, session)) is not None and tool not in only:
+        why = "this is an investigation" if session.investigating else "nobody asked for this work"
+        raise ToolError(f"{why}, so it may call only: {', '.join(only)}.")
     return server

@@ -146,7 +146,7 @@ def _ask_to_publish(tx: Tx, approval: Approval, session: Session, images: Sequen
         approval.text += "".join(f"\n\nImage: {file.name} (GET /v1/files/{file.ref})" for file in files)
         if spaces.is_public(session.space):
             return ask(tx, approval, messages.home(tx), ANY_MEMBER, session, images)
-        approver = ANY_MEMBER if session.speculative else session.requester
+        approver = ANY_MEMBER if session.read_only else session.requester
         return ask(tx, approval, session.audience[0], approver, session, images)
 
 

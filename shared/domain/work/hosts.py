@@ -66,7 +66,8 @@ def tcp_of(session: Session, sandbox: Sandbox) -> list[Tcp]:
     """Return the session's TCP destinations. Like secrets, they are not for speculation or a personal machine."""
     if session.speculative or (session.machine and session.machine.owner):
         return []
-    return [each for each in sandbox.tcp if session.space in each.spaces]
+    granted = [each for each in sandbox.tcp if session.space in each.spaces]
+    return [each for each in granted if each.investigate or not session.investigating]
 
 
 def is_open_to(tx: Tx, session: Session) -> bool:
@@ -122,7 +123,9 @@ def decided(tx: Tx, approval: Approval) -> None:
         asker = tx.get_one(Session, approval.session_id)
         task, person = None if approval.always else asker.id, approval.decided_by
         for name in approval.proposal.get("hosts", []):
-            allow(tx, Host(space=asker.space, pattern=name, access="open", session_id=task, allowed_by=person))
+            # An investigation only downloads from its space's hosts, so it needs an entry of its own.
+            for whose in dict.fromkeys([task, asker.id if asker.investigating else task]):
+                allow(tx, Host(space=asker.space, pattern=name, access="open", session_id=whose, allowed_by=person))
     _wake(tx, approval)
 
 

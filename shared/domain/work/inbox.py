@@ -11,6 +11,9 @@ from nightdesk.shared.turns import owners
 
 Kind = Literal["task", "trigger", "steer", "job", "note"]
 
+DUE_TOPIC = "due"  # published whenever a trigger gets a `due_at`
+PAGE_SECONDS = 10  # that the Router has for a page
+GATHERED = (Trigger.state == "forwarded") & Trigger.due_at.is_not(None)  # an alert that its session is yet to be given
 _IMAGE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|heic|heif|avif|bmp|tiff?)$", re.IGNORECASE)
 
 
@@ -76,7 +79,7 @@ def forward(tx: Tx, session: Session, trigger: Trigger, *, delay: float = 0) -> 
     if trigger.addressed:
         if session.speculative:
             session.speculative, session.requester = False, trigger.sender
-        link(session, trigger.thread, asked=True)
+        link(session, trigger.thread, asked=True).attached |= session.investigating
         owners.promote(tx, owners.SESSION.of(tx, session), Lane.FOLLOW_UP)
     put(tx, session, "trigger", for_worker(tx, trigger), trigger, 0 if trigger.urgent else delay)
 
@@ -89,7 +92,14 @@ def link(session: Session, thread: Thread, *, asked: bool) -> Link:
     return tie
 
 
+def set_due(tx: Tx, trigger: Trigger, seconds: float) -> None:
+    trigger.due_at = tx.now + seconds
+    tx.topics.add(DUE_TOPIC)
+
+
 def return_to_router(tx: Tx, trigger: Trigger, reason: str) -> None:
+    if trigger.page:
+        set_due(tx, trigger, PAGE_SECONDS)
     if trigger.withheld:
         trigger.state, trigger.reason = "ignored", trigger.withheld
         return
@@ -113,4 +123,5 @@ def hand_back(tx: Tx, session: Session, trigger: Trigger) -> None:
                 tie.thread.session = None
         elif session.began_speculative:
             tie.asked = any(other.addressed for other in kept)
-    session.speculative = session.began_speculative and not any(tie.asked for tie in session.links)
+    unasked = not (session.investigating or any(tie.asked for tie in session.links))
+    session.speculative = session.began_speculative and unasked

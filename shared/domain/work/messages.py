@@ -44,6 +44,6 @@ def say(tx: Tx, thread: Thread, text: str, about: Sequence[Trigger] = (), sessio
     return message
 
 
-def say_once(tx: Tx, thread: Thread, text: str, *, key: str) -> None:
+def say_once(tx: Tx, thread: Thread, text: str, *, key: str, session: Session | None = None) -> None:
     if not tx.count(Message, Message.key == key):
-        say(tx, thread, text).key = key
+        say(tx, thread, text, session=session).key = key

@@ -20,6 +20,8 @@ Awaited = Literal["an answer", "an approval", "budget", "review"]
 
 PARENT = "its parent"
 TASKS = (Session.parent_id.is_(None), Session.space != spaces.THINKERS)  # what people think of as pieces of work
+_IS_DUE = Trigger.due_at.is_not(None)
+_UNREAD_PAGE_SECONDS = 30  # until an investigation is called back for a page that it missed. It doubles each time
 THINKER = "thinker:"  # begins the requester of a session whose result a thinker reads
 
 
@@ -42,6 +44,10 @@ def report(tx: Tx, session: Session, outcome: Outcome, text: str, files: Sequenc
     final = outcome == "failed" or (outcome == "done" and not session.following)
     if comments and comments == owed and not final:
         session.owed, threads = [], [trigger.thread for trigger in comments]
+    elif session.investigating:  # all hear the outcome. Other words go to who asked, or else to one place
+        session.owed = [trigger.id for trigger in comments]
+        asking = [trigger.thread for trigger in owed if trigger.addressed and trigger not in comments]
+        threads = session.audience if final else asking or session.audience[:1]
     else:
         session.owed = [trigger.id for trigger in comments]
         threads = [*session.audience, *(link.thread for link in session.links if link.attached and final)]
@@ -65,7 +71,10 @@ def tell_router(
     threads: Sequence[Thread] = (),
     answers: Sequence[Trigger] = (),
 ) -> None:
-    """Give the Router one report for each thread that asked. A fork tells its parent; speculation, only success."""
+    """Give the Router one report for each thread that asked. A fork tells its parent; speculation, only success.
+
+    An investigation's own reports go out at once, as written, so that no model can lose or change them.
+    """
     if session.parent_id:
         forks.tell_parent(tx, session, outcome, text, files)
         return
@@ -75,7 +84,7 @@ def tell_router(
         return
     if session.speculative:
         budgets.spoke_unasked(tx)
-    audience = dict.fromkeys(threads or session.audience)
+    audience, direct = dict.fromkeys(threads or session.audience), session.investigating and source == "worker"
     for thread, address in [(each, place) for each in audience for place in pulls.places(each, answers)]:
         trigger = Trigger(
             source=source,
@@ -93,8 +102,13 @@ def tell_router(
             session=session,
             created_at=tx.now,
         )
+        if direct:
+            trigger.state, trigger.reason = "answered", "passed on as written: it is an investigation's"
         tx.insert(trigger)
-    owners.wake(tx, owners.ROUTER.of(tx, session.space))
+        if direct:
+            messages.say(tx, thread, text, [trigger])
+    if not direct:
+        owners.wake(tx, owners.ROUTER.of(tx, session.space))
 
 
 def notify(tx: Tx, session: Session, text: str, skip: Collection[Thread] = ()) -> None:
@@ -103,6 +117,13 @@ def notify(tx: Tx, session: Session, text: str, skip: Collection[Thread] = ()) -
         for thread in session.audience:
             if thread not in skip:
                 messages.say(tx, thread, text, session=session)
+
+
+def _tell_pager(tx: Tx, session: Session, text: str) -> None:
+    """Tell a page that was attached to a member's own session of an end that only the member would hear of."""
+    page = None if session.investigating else tx.first(Trigger, session_id=session.id, page=True, state="forwarded")
+    if page and page.created_at >= session.began_at and session.at_work and page.thread not in session.audience:
+        messages.say(tx, page.thread, f"Nobody is looking into this now. {text}", session=session)
 
 
 def finish(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: str, files: Sequence[int] = ()) -> None:
@@ -126,7 +147,7 @@ def conclude(tx: Tx, session: Session, outcome: Literal["done", "failed"], text:
         session.following, session.result = True, session.result or text
         return
     # A steer that came too late to be read counts as coming just after the end, when it would reopen.
-    steered = any(item.kind == "steer" for item in inbox.unread(tx, session))
+    steered = not session.investigating and any(item.kind == "steer" for item in inbox.unread(tx, session))
     _end(tx, session, outcome, text, keep_inbox=steered)
     if steered:
         reopen(tx, session)
@@ -222,6 +243,7 @@ def fail(tx: Tx, session: Session, cause: str, *, resumable: bool = True) -> Non
     hint = " Its work so far is kept; ask me to carry on." if resumable else ""
     if not session.parent_id:
         notify(tx, session, f"I couldn't finish {title(session)}: {cause}.{hint}")
+    _tell_pager(tx, session, f"{session.ref} failed: {cause}.")
     forks.tell_parent(tx, session, "failed", f"Failed: {cause}.")
     _end(tx, session, "failed", f"Failed: {cause}.")
 
@@ -229,6 +251,7 @@ def fail(tx: Tx, session: Session, cause: str, *, resumable: bool = True) -> Non
 def stop(tx: Tx, session: Session, by: str) -> None:
     if by != PARENT:
         forks.tell_parent(tx, session, "stopped", f"Stopped by {by}.")
+    _tell_pager(tx, session, f"{session.ref} was stopped by {by}.")
     _end(tx, session, "stopped", f"Stopped by {by}.")
 
 
@@ -240,7 +263,10 @@ def reopen(tx: Tx, session: Session) -> None:
     session.state, session.result, session.ended_at = "queued", None, None
     session.strikes = session.steps = session.warnings = 0
     session.judged_at = session.began_at = tx.now
+    session.allowances += session.investigating  # it can't wait for a /resume
     for link in session.links:
+        if session.investigating:  # they have had the outcome
+            link.asked = link.attached = False
         if link.thread.live_session is None:
             link.thread.session = session
     owners.wake(tx, owners.SESSION.of(tx, session))
@@ -268,6 +294,9 @@ def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bo
             item.unread = False
             if item.trigger and item.trigger.state == "forwarded" and not item.trigger.is_report:
                 _return_unread(tx, session, item.trigger)
+    if session.investigating and state != "done":  # the notice of its end is their answer too
+        for alert in tx.rows(Trigger, _IS_DUE, session_id=session.id, state=("dispatched", "forwarded")):
+            alert.due_at = None
 
 
 def _stop_children(tx: Tx, session: Session) -> None:
@@ -287,6 +316,9 @@ def _return_unread(tx: Tx, session: Session, trigger: Trigger) -> None:
         if trigger.addressed:
             text = "I no longer follow this pull request, and did not read that. Mention me to ask again."
             messages.say(tx, trigger.thread, text, [trigger])
+    elif session.investigating and not trigger.addressed:  # its place has had the outcome
+        if trigger.page:
+            inbox.set_due(tx, trigger, _UNREAD_PAGE_SECONDS * 2 ** min(session.rounds, 7))
     elif trigger.left_unread and session.state == "failed":
         trigger.state, trigger.reason = "failed", reason
     else:
