@@ -77,6 +77,8 @@ def evaluate(
             show(f"The run was cut short, after {found['scenes']} of its {len(scenes)} scenes.")
     if isinstance(outcome.ended_by, UserError):
         raise outcome.ended_by
+    if not found:
+        aside("Interrupted before any scene was scored.")
     sys.exit(_INTERRUPTED if outcome.ended_by else 0)
 
 

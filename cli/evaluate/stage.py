@@ -121,7 +121,9 @@ class Stage:
     def _dispatch(self, tx: Tx, name: str, work: Work) -> None:
         trigger = self._arrive(tx, work, name)
         self._carry_out(tx, trigger, self._call("dispatch", triggers=[trigger.ref], brief=work.brief or trigger.text))
-        self.sessions[name] = Session.ref_of(tx.rows(Session, newest=True, limit=1)[0].id)
+        if trigger.state != "dispatched" or trigger.session is None:
+            raise ValueError(f"{self.scene.name}: {name} got no session of its own")
+        self.sessions[name] = trigger.session.ref
 
     def _step(self, tx: Tx, session: Session, work: Work, name: str, step: Step) -> None:
         if step.warned:
