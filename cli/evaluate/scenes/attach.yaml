@@ -129,3 +129,31 @@ scenes:
     new:
       - {alert: "CheckoutProbeFailed: The synthetic purchase got 502 from /checkout/confirm", severity: critical, want: [attach checkout, steer checkout]}
       - {ci: "main:docs: autodoc failed to import shop.cart: cannot import name 'TaxRule' from 'shop.tax'", want: [attach red, steer red]}
+
+  - n: 16
+    why: A late complaint is about the incident that has just been explained.
+    language: nl
+    rooms: {incidents: investigate}
+    sessions:
+      checkout:
+        <<: *checkout
+        ago: 15
+        idle: 4
+        done: "Checkout fails because the payment provider's key expired at 14:00. I suggest a new key. It is not fixed yet."
+    new:
+      - {by: member-6, in: incidents, say: "Klanten melden dat afrekenen een foutmelding geeft, weet iemand hier al van?", want: [attach checkout, steer checkout]}
+
+  - n: 17
+    why: The incident room talks about last month's outage, and nothing is down.
+    language: de
+    rooms: {incidents: investigate}
+    new:
+      - {by: member-1, in: incidents, say: "Das Postmortem zum Datenbankausfall vom 12. Februar ist fertig, bitte bis Freitag gegenlesen.", want: ignore}
+
+  - n: 18
+    why: A failed build on main is the first sign, in a repository that is watched.
+    rooms: {acme/shop: investigate}
+    sessions:
+      copy: {by: member-4, ask: "Reword the empty-cart page", ago: 10, steps: [{run: "grep -rn 'cart is empty' templates/"}]}
+    new:
+      - {ci: "main:deploy: migration 0057 failed: column orders.currency contains null values", want: dispatch}
