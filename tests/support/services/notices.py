@@ -30,16 +30,16 @@ def feed(*entries):
 
 
 class Alertmanager:
-    """Notifies at once, and repeats a firing group several times a second."""
+    """Notifies at once, and repeats a firing group several times a second, unless `route` says otherwise."""
 
-    def __init__(self, folder, url, token):
+    def __init__(self, folder, url, token, **route):
         program = shutil.which("prometheus-alertmanager") or shutil.which("alertmanager")
         if not program:
             missing("Alertmanager is not installed: apt install prometheus-alertmanager")
         timing = {"group_wait": "0s", "group_interval": "200ms", "repeat_interval": "200ms"}
         hook = {"url": url, "http_config": {"authorization": {"credentials": token}}}
         config = {
-            "route": {"receiver": "nightdesk", "group_by": ["alertname"], **timing},
+            "route": {"receiver": "nightdesk", "group_by": ["alertname"], **timing, **route},
             "receivers": [{"name": "nightdesk", "webhook_configs": [hook]}],
         }
         (folder / "alertmanager.yml").write_text(json.dumps(config))
@@ -63,7 +63,10 @@ class Alertmanager:
         self._process.wait()
 
     def send(self, labels, **more):
-        self._http.post("/api/v2/alerts", json=[{"labels": labels, **more}]).raise_for_status()
+        self.send_all([labels], **more)
+
+    def send_all(self, many, **more):
+        self._http.post("/api/v2/alerts", json=[{"labels": labels, **more} for labels in many]).raise_for_status()
 
     def count(self, metric):
         """Of webhook notifications."""
