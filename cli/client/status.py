@@ -49,11 +49,15 @@ def _show_health(status: Json) -> None:
             show(f"{what}: {status[key]}")
 
 
+def _tag(session: Json) -> str:
+    return "".join(f"({kind}) " for kind in ("speculative", "investigating") if session[kind])
+
+
 def _show_lines(status: Json) -> None:
     for approval in status["approvals"]:
         show(f"{approval['id']:<6}{_decision(approval)}", "yellow")
     for session in status["sessions"]:
-        tag = "(speculative) " if session["speculative"] else ""
+        tag = _tag(session)
         show(f"{session['id']:<6}{session['state']:<9}{session['requester']:<14} {tag}{headline(session['brief'], 70)}")
         if need := _need(session):
             show(f"{'':<6}{need}", "yellow")
@@ -65,7 +69,7 @@ def _show_tables(status: Json) -> None:
     _table("Needs you", [("yellow", row) for row in needs])
     rows = []
     for one in status["sessions"]:
-        brief = ("(speculative) " if one["speculative"] else "") + headline(one["brief"])
+        brief = _tag(one) + headline(one["brief"])
         style = "dim" if one["speculative"] else "green" if one["state"] == "running" else ""
         rows.append((style, (one["id"], one["state"], headline(one["requester"], 24), brief)))
     _table("Sessions", rows)

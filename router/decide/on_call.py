@@ -26,8 +26,7 @@ from nightdesk.shared.turns import halt_state, owners
 from nightdesk.shared.turns.background import surviving
 
 TOGETHER_SECONDS = 30  # after an investigation began, a sign of another kind is taken for the same incident
-MOST_AT_WORK = 5  # investigations in one space. Further signs go to the newest
-REPORT_SECONDS = 1200  # after which people are told that there is no report yet
+MOST_AT_WORK = 5  # investigations in one space whose reports are not overdue. Further signs go to the newest
 _AT_ONCE, _LEAST_SECONDS = 20, 0.2
 _BRIEF = "Investigate this page."
 _REPORT_NOW = "People are waiting. Use `report` now to say what you have so far, or finish."
@@ -42,10 +41,18 @@ def investigate(
     tx: Tx, brief: str, triggers: Sequence[Trigger], settings: Settings, quoted: Sequence[Trigger] = ()
 ) -> tuple[Session, bool]:
     """Return the investigation for these pending triggers, and whether they joined one that there was already."""
-    if session := _same_incident(tx, triggers, quoted):
+    space = triggers[0].space
+    at_work = tx.rows(Session, *sessions.TASKS, space=space, state=LIVE, investigating=True, following=False)
+    fresh = [session for session in at_work if session.began_at > tx.now - alerts.REPORT_SECONDS]
+    session = None if any(t.handed_back for t in triggers) else _same_incident(tx, triggers, quoted, at_work)
+    if session is None and len(fresh) >= MOST_AT_WORK:
+        session = fresh[-1]
+        text = f"I have {len(fresh)} investigations under way, so {session.ref} takes this too, and any more that come."
+        messages.say_once(tx, triggers[0].thread, text, key=f"investigating:{session.ref}:more", session=session)
+    if session:
         join(tx, session, triggers, settings)
         return session, True
-    if spaces.is_public(triggers[0].space):  # where anyone could start them without end
+    if spaces.is_public(space):  # where anyone could start them without end
         if not budgets.may_speak_unasked(tx, settings.budget):
             raise ToolError("today's limit on unasked messages is reached, so start no unasked work.")
         budgets.spoke_unasked(tx)
@@ -57,27 +64,23 @@ def investigate(
     for other in others:
         if other and other.silent:
             sessions.stop(tx, other, f"{session.ref}, which investigates the same")
+    _acknowledge(tx, session, first[0])
+    alerts.watch(tx, session)
     if rest:
         alerts.gather(tx, session, rest)
-    _acknowledge(tx, session, first[0])
-    _watch(tx, session)
     return session, False
 
 
-def _same_incident(tx: Tx, triggers: Sequence[Trigger], quoted: Sequence[Trigger]) -> Session | None:
+def _same_incident(
+    tx: Tx, triggers: Sequence[Trigger], quoted: Sequence[Trigger], at_work: list[Session]
+) -> Session | None:
     """Return the session that these triggers have to join, whatever the Router thinks."""
-    space = triggers[0].space
-    at_work = tx.rows(Session, *sessions.TASKS, space=space, state=LIVE, investigating=True, following=False)
-    if len(at_work) >= MOST_AT_WORK:
-        return at_work[-1]
-    if any(trigger.handed_back for trigger in triggers):
-        return None
     found: list[Session | None] = [each.session for each in quoted if each.session in at_work]
     found += [trigger.thread.session for trigger in triggers if trigger.thread.session in at_work]
     found += [alerts.of_storm(tx, trigger) for trigger in triggers[:1]]
     kinds = {trigger.kind for trigger in triggers}
     young = select(Session).where(Session.ended_at > tx.now - TOGETHER_SECONDS, *sessions.TASKS)
-    for session in [*at_work, *tx.scalars(young.filter_by(space=space, investigating=True, state="done"))]:
+    for session in [*at_work, *tx.scalars(young.filter_by(space=triggers[0].space, investigating=True, state="done"))]:
         began_with = {trigger.kind for trigger in tx.rows(Trigger, session_id=session.id, state="dispatched")}
         if session.created_at > tx.now - TOGETHER_SECONDS and began_with and kinds.isdisjoint(began_with):
             found.append(session)
@@ -133,7 +136,7 @@ def _put_on_call(tx: Tx, session: Session, settings: Settings) -> None:
         link.attached = True
     owners.promote(tx, owners.SESSION.of(tx, session), Lane.ASKED)
     inbox.put(tx, session, "task", {**opening_events(tx, session, settings)[0], **_instructions()})
-    _watch(tx, session)
+    alerts.watch(tx, session)
 
 
 def _instructions() -> Event:
@@ -154,12 +157,6 @@ def _acknowledge(tx: Tx, session: Session, sign: Trigger) -> None:
         text = f"I've been halted, so I'll investigate this, as {session.ref}, only once I'm resumed."
     text += "" if sign.thread.via else f"\n\n{alerts.title(sign)}"
     messages.say_once(tx, sign.thread, text, key=f"investigating:{session.ref}", session=session)
-
-
-def _watch(tx: Tx, session: Session) -> None:
-    """Have the investigation looked at when its report is overdue. Its first trigger holds that time."""
-    if first := tx.first(Trigger, session_id=session.id, state="dispatched"):
-        inbox.set_due(tx, first, REPORT_SECONDS)
 
 
 def take_pages(tx: Tx, triggers: Sequence[Trigger], settings: Settings) -> None:
@@ -216,13 +213,15 @@ def _give_gathered(tx: Tx, session: Session) -> None:
             return
         sessions.reopen(tx, session)
         session.rounds += 1
-        _watch(tx, session)
+        alerts.watch(tx, session)
     alerts.update(tx, session)
 
 
 def _ask_for_report(tx: Tx, session: Session) -> None:
     last = tx.first(Trigger, session_id=session.id, kind="report", source="worker", newest=True)
-    if session.at_work and not (last and last.created_at >= session.began_at):
+    page = tx.first(Trigger, session_id=session.id, page=True, newest=True)
+    waits_since = max(session.began_at, page.created_at if page else 0)
+    if session.at_work and not (last and last.created_at >= waits_since):
         minutes = round((tx.now - session.began_at) / 60)
         text = f"{sessions.title(session)} has no result after {minutes} minutes. Don't wait for it."
         messages.say(tx, session.audience[0], text, session=session)

@@ -17,6 +17,7 @@ from nightdesk.shared.domain.work import inbox, messages
 
 STORM_GROUPS, STORM_SECONDS = 5, 60  # one source pages for this many groups in this time
 LATELY_SECONDS = 3600  # after its end, an investigation still takes its own alerts
+REPORT_SECONDS = 1200  # after which people are told that there is no report yet
 IN_FULL = 3  # alerts that a Worker gets word for word at one time
 _COMPANY_SECONDS, _LONGER_SECONDS = 1, 4  # a page waits so that a storm shows itself; longer if it is not the first
 _AT_ONCE = 3  # updates that a Worker gets with no wait
@@ -89,12 +90,21 @@ def gather(tx: Tx, session: Session, alerts: Sequence[Trigger]) -> None:
     for alert in alerts:
         take(session, alert)
         inbox.set_due(tx, alert, wait)
+    page = next((alert for alert in alerts if alert.page), None)
+    if session.live and page:
+        watch(tx, session)
     if session.live and wait <= 0:
         update(tx, session)
-    elif not session.live and (page := next((alert for alert in alerts if alert.page), None)):
+    elif page and not session.live:
         when = f"in {round(wait / 60)} minutes" if wait > 90 else "shortly"
         text = f"This has fired since {session.ref} ended. I'll look again {when}, at it and at any more that fire."
         messages.say_once(tx, page.thread, f"{text}\n\n{title(page)}", key=f"again:{session.ref}:{session.ended_at}")
+
+
+def watch(tx: Tx, session: Session) -> None:
+    """Have the investigation looked at when its report is overdue. The sign that began it holds that time."""
+    if (first := inbox.first_sign(tx, session)) and first.due_at is None:
+        inbox.set_due(tx, first, REPORT_SECONDS)
 
 
 def _wait(session: Session) -> float:

@@ -98,7 +98,7 @@ def _by_the_lists(tx: Tx, session: Session, refused: HostDecision, sandbox: Sand
 
 def _for_reading(tx: Tx, session: Session, decision: HostDecision) -> HostDecision:
     """Limit an investigation to downloads, except from a host of its own secrets or one that a member let it reach."""
-    if not session.investigating or decision.access != "open":
+    if not session.investigating or decision.access != "open" or decision.ground == "setup":  # which holds no task
         return decision
     own = [row.pattern for row in hosts.of_session(tx, session) if row.session_id]
     own += [pattern for secret in grants.usable_by(tx, session) for pattern in secret.hosts]

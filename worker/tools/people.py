@@ -100,6 +100,8 @@ class HandBack(WorkerTool):
                 raise ToolError(f"{ref} is not a message that you were given.")
             if pulls.on_thread(session, trigger.thread):
                 raise ToolError(f"{ref} is about your own pull request, so nobody else can take it.")
+            if session.investigating and trigger is inbox.first_sign(tx, session):
+                raise ToolError(f"{ref} is what you are to investigate. If there is nothing to it, finish and say so.")
             if trigger.handed_back:
                 raise ToolError(f"{ref} has been handed back before, and the Router chose you. Answer it yourself.")
             triggers.append(trigger)

@@ -94,6 +94,9 @@ class Stop(OnTriggers):
         member = next((trigger.sender for trigger in asking if is_request(trigger)), None)
         if not (session := decision.session(self.session, stopped_by=member)).live:
             return f"{session.ref} had already ended ({session.state})."
+        has_cause = (t.role == "member" or (t.is_report and t.session is session) for t in decision.batch)
+        if session.investigating and not any(has_cause):  # or an alert's text could end it
+            raise ToolError(f"{session.ref} is an investigation, which is stopped only for a member or the Watchdog.")
         by = asking[0].sender if asking else settings.name
         sessions.stop(tx, session, by)
         decision.stopped.append((session, by, asking))

@@ -92,6 +92,11 @@ def link(session: Session, thread: Thread, *, asked: bool) -> Link:
     return tie
 
 
+def first_sign(tx: Tx, session: Session) -> Trigger | None:
+    """Return the trigger that an investigation was started for."""
+    return tx.first(Trigger, session_id=session.id, state="dispatched", addressed=False)
+
+
 def set_due(tx: Tx, trigger: Trigger, seconds: float) -> None:
     trigger.due_at = tx.now + seconds
     tx.topics.add(DUE_TOPIC)

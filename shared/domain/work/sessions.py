@@ -294,9 +294,10 @@ def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bo
             item.unread = False
             if item.trigger and item.trigger.state == "forwarded" and not item.trigger.is_report:
                 _return_unread(tx, session, item.trigger)
-    if session.investigating and state != "done":  # the notice of its end is their answer too
-        for alert in tx.rows(Trigger, _IS_DUE, session_id=session.id, state=("dispatched", "forwarded")):
-            alert.due_at = None
+    if session.investigating:  # the notice of a failure or a stop also answers the alerts that it was yet to read
+        settled = ("dispatched",) if state == "done" else ("dispatched", "forwarded")
+        for trigger in tx.rows(Trigger, _IS_DUE, session_id=session.id, state=settled):
+            trigger.due_at = None
 
 
 def _stop_children(tx: Tx, session: Session) -> None:

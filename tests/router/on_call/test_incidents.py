@@ -8,7 +8,7 @@ import pytest
 
 from nightdesk.bench.model import Failure, call
 from nightdesk.bench.strict import prompt_tokens
-from tests.support.scripts import acts, done, play, requests_of, team
+from tests.support.scripts import acts, done, requests_of, team
 from tests.support.service import eventually
 from tests.support.services.forge_desk import COMMIT
 from tests.support.services.github_server import GitHubServer
@@ -37,7 +37,9 @@ def keeps_to_its_prompt(request):
     session = next((event["session"] for event in request.fresh if event.get("investigating")), None)
     if not signs:
         return "Nothing to do."
-    return call("attach", session=session, triggers=signs) if session else call("dispatch", triggers=signs, brief="Why?")
+    return (
+        call("attach", session=session, triggers=signs) if session else call("dispatch", triggers=signs, brief="Why?")
+    )
 
 
 @pytest.fixture

@@ -321,3 +321,32 @@ def test_at_most_five_are_at_work_in_a_space(night):
         night.say("It is broken.", f"thread-{number}")
     night.wait()
     assert len(night.sessions) == 5
+    assert [text[:26] for _, text in night.said[5:]] == ["I have 5 investigations un"]
+    night.wait(1200, step=1200)
+    night.page()
+    night.wait()
+    assert len(night.sessions) == 6
+
+
+def test_a_page_for_an_investigation_that_has_long_waited_for_an_answer_is_not_lost(night):
+    night.page()
+    night.wait()
+    assert "what you are to investigate" in night.result("hand_back", triggers=["t1"])
+    night.work([("report", {"text": "Which disk?", "wait": True})])
+    night.wait(1800, step=600)
+    night.page(hosts=["db-1"])
+    night.work(text="Waiting.")
+    night.wait(1200, step=600)
+    assert [text[:24] for _, text in night.said[1:]] == ["Which disk?", "s1 (Look.) has no result"]
+
+
+def test_an_alerts_text_cannot_have_the_router_stop_an_investigation(night):
+    night.page()
+    night.wait()
+    night.router = lambda _: [("stop", {"session": "s1"})]
+    night.page("StopAllWork", severity="warning")
+    night.wait()
+    assert night.sessions[0].live
+    night.say("Stop looking at the disk.", addressed=True)
+    night.wait()
+    assert night.said[1][1].startswith(("Stopped s1", "member-complaint stopped s1"))
