@@ -16,6 +16,7 @@ from nightdesk.router.intake import reminders
 from nightdesk.router.outbox import sender
 from nightdesk.router.outbox.api_channel import ApiChannel
 from nightdesk.router.search import index
+from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.router.service_jobs import loop as service_jobs
 from nightdesk.router.service_jobs.forge import checkout
 from nightdesk.router.service_jobs.mcp.loop import McpLoop
@@ -34,6 +35,7 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
     channels.use(service.mirrors)
     outbox = sender.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home)
     more = Proposals(data, settings).kinds | {"checkout": partial(checkout.run, service.mirrors)}
+    more |= {"recall": partial(service_jobs.run_recall, service.finder)}
     jobs = service_jobs.ServiceJobLoop(channels.forges, service.vault, more)
     mcp = McpLoop(settings, service.vault)
     edited, scheduled = broker.subscribe(agent_files.TOPIC), broker.subscribe(schedules.TOPIC)
@@ -46,6 +48,7 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
         agent_folder.keep_copying(store, data),
         periodic("Running thinkers", partial(run_thinkers, store, broker, settings), lease, edited),
         periodic("Indexing", partial(index.keep_up, store), index.EVERY_SECONDS),
+        *([periodic("Embedding", service.finder.keep_up, index.EVERY_SECONDS)] if service.finder else []),
         periodic("Evicting mirrors", service.mirrors.evict, 4 * lease),
         periodic("Firing schedules", partial(reminders.fire_due, store, settings), lease, scheduled),
         periodic(
@@ -54,7 +57,7 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
     ]
 
 
-def model_work(models: Models, settings: Settings, turns: Turns) -> list[Work]:
+def model_work(models: Models, settings: Settings, turns: Turns, finder: Finder | None) -> list[Work]:
     """Return the work that starts once the models are loaded."""
     idle = [turns.serve(IdleLoop(models, settings), 1)] if settings.idle.enabled else []
-    return [turns.serve(decide.RouterLoop(models, settings), decide.SLOTS), *idle]
+    return [turns.serve(decide.RouterLoop(models, settings, finder), decide.SLOTS), *idle]

@@ -27,7 +27,8 @@ def list_memories(kind: str | None, space: str | None, as_json: bool, client: Cl
 
     def line(one: Json) -> str:
         about = f"{one['space']}, {one['person']}, {one['source']}, {one['ts'][:10]}"
-        return f"{one['id']:<7}{one['kind']:<11} {one['text']}  ({about})"
+        about += f", replaced by {one['replaced_by']}" if one["replaced_by"] else ""
+        return f"{one['id']:<7}{'replaced' if one['replaced_by'] else one['kind']:<11} {one['text']}  ({about})"
 
     found = client.items(path("memories"), **given(kind=kind, space=space or None))
     listing(found, line, as_json=as_json, hint=f"No memories. To add one: {client.command('mem', 'add', 'TEXT')}")
@@ -38,16 +39,18 @@ def list_memories(kind: str | None, space: str | None, as_json: bool, client: Cl
 @click.option("--kind", type=_KIND, default="fact", show_default=True)
 @click.option("--space", help="[default: team]")
 @click.option("--private", is_flag=True, help="Keep it in your own space.")
+@click.option("--replaces", metavar="MEMORY", help="A memory that it contradicts, which stays on record.")
 @data_option
-def add_memory(text: tuple[str, ...], kind: str, space: str | None, private: bool, data: Path) -> None:
+def add_memory(
+    text: tuple[str, ...], kind: str, space: str | None, private: bool, replaces: str | None, data: Path
+) -> None:
     """Have the agent remember TEXT."""
     if private and space:
         raise click.UsageError("Give --private or --space, not both.")
     client = Client(data)
     space = f"private:{client.person}" if private else clean(space or "team")
-    added = client.post(
-        path("memories"), {"text": clean(" ".join(text)), "kind": kind, "space": space}, sender=client.person
-    )
+    new = {"text": clean(" ".join(text)), "kind": kind, "space": space, **given(replaces=replaces and clean(replaces))}
+    added = client.post(path("memories"), new, sender=client.person)
     show(f"Remembered as {added['id']}, in {added['space']}.")
 
 

@@ -28,6 +28,7 @@ from nightdesk.router.channels.forge.mirrors import Mirrors
 from nightdesk.router.channels.running import Channels
 from nightdesk.router.intake import idle_clock
 from nightdesk.router.machines import registry
+from nightdesk.router.search.meaning import finder
 from nightdesk.router.web.app import create_app
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
@@ -75,6 +76,7 @@ class Process:
         engine.dispose()
         configure_mappers()  # or the first query would, in a transaction that has a time limit
         self._store = Store(engine_of(settings, data, serving=True), self._broker)
+        self._finder = finder.of(self._store, settings, data) if "router" in parts else None
         self._thinkers = Calls(self._store, settings, self._chains)
         # The lock makes `up` the only process of its name, so it can take its predecessor's leases at once.
         self._holder = f"{socket.gethostname()}:{data if local else secrets.token_hex(4)}"
@@ -133,6 +135,7 @@ class Process:
             self._thinkers,
             lambda: self._models,
             Mirrors(self._data, settings, channels.forges),
+            self._finder,
         )
         return create_app(service, connections.most()), router.work(service, channels, self._turns, self._data, client)
 
@@ -156,7 +159,7 @@ class Process:
         settings, store, turns = self._settings, self._store, self._turns
         models = self._models = await Models.load(self._chains)
         self._thinkers.use(models)
-        work = router.model_work(models, settings, turns) if "router" in self._parts else []
+        work = router.model_work(models, settings, turns, self._finder) if "router" in self._parts else []
         if "worker" in self._parts:
             beat = partial(store.write, heartbeats.beat, "worker")  # tells routers that there is a worker
             work.append(periodic("The heartbeat", beat, settings.watchdog.lease_seconds / 3))

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.resources import files
 
-from nightdesk.router.decide import state
+from nightdesk.router.decide import related, state
 from nightdesk.router.decide.batch import Batch
 from nightdesk.router.decide.tools.catalog import TOOLS, look_up
+from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner
@@ -52,17 +53,19 @@ def prompt_builder(models: Models, settings: Settings) -> PromptBuilder:
 class RouterLoop:
     queue: Queue = "router"
 
-    def __init__(self, models: Models, settings: Settings) -> None:
-        self._models, self._settings = models, settings
+    def __init__(self, models: Models, settings: Settings, finder: Finder | None = None) -> None:
+        self._models, self._settings, self._finder = models, settings, finder
         self._prompt_builder = prompt_builder(models, settings)
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
 
     async def run(self, turn: Turn) -> None:
         calls: dict[asyncio.Task[Answer | ModelError], _Call] = {}
+        space = turn.lease.owner.removeprefix(owners.ROUTER.name(""))
         try:
             while True:
                 if len(calls) < _MOST_SLOW_CALLS and all(call.slow.is_set() for call in calls.values()):
-                    prompt, batch, parked = await turn.write(self._next, [call.batch for call in calls.values()])
+                    close = await related.to_pending(turn.store, self._finder, space)
+                    prompt, batch, parked = await turn.write(self._next, [c.batch for c in calls.values()], close)
                     if parked:
                         return
                     if batch:
@@ -82,7 +85,10 @@ class RouterLoop:
     def give_up(self, tx: Tx, owner: Owner) -> None:
         state.abandon(tx, owner, GAVE_UP)
 
-    def _next(self, tx: Tx, owner: Owner, slow: list[Batch]) -> tuple[Prompt, Batch | None, bool]:
+    def _next(
+        self, tx: Tx, owner: Owner, slow: list[Batch], close: related.Related
+    ) -> tuple[Prompt, Batch | None, bool]:
+        related.note(tx, close)
         prompt, estimator = self._prompt_builder.read(tx)
         batch = state.next_batch(tx, owner, self._settings, estimator, slow)
         return prompt, batch, owner.lease_until is None
@@ -91,7 +97,9 @@ class RouterLoop:
         """Commit the call's answer or failure, and return whether the turn goes on."""
         if isinstance(outcome, ModelError):
             return await turn.write(state.model_failed, batch, outcome, self._settings)
-        found = await look_up(turn.store, batch.space, outcome.reply.calls)
+        found = await look_up(turn.store, batch.space, outcome.reply.calls, self._finder)
+        if close := await related.to_dispatches(turn.store, self._finder, batch, outcome.reply.calls):
+            await turn.write(lambda tx, _: related.note(tx, close))
         await turn.write(state.commit, batch, outcome, self._settings, found)
         return True
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from nightdesk.shared.base import terms
-from nightdesk.shared.base.text import Event, json_line
+from nightdesk.shared.base.text import Event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Memory, Step, Trigger
+from nightdesk.shared.domain.history import recalled
 from nightdesk.shared.domain.team import lists, memories
 from nightdesk.shared.model.context import History, weight
 from nightdesk.shared.model.tools import ToolError
@@ -22,14 +23,14 @@ def lines(tx: Tx, space: str, triggers: Sequence[Trigger], history: History, bud
     """Return the memory events for a batch whose other lines take `used` tokens.
 
     They come with the batch, so the request still extends the last. A memory is not repeated while a rebuild would keep
-    its last showing. One that has been changed or forgotten since it was shown is corrected.
+    its last showing. One that has been changed, replaced or forgotten since it was shown is corrected.
     """
     shown, room = _shown(history.steps), budget // 8
     changed = tx.scalars(select(Memory).where(Memory.id.in_(shown)).order_by(Memory.id)).all() if shown else []
-    stale = [memory for memory in changed if json.loads(shown[memory.id]) != memories.event(memory)][:_CORRECTIONS]
+    stale = [memory for memory in changed if shown[memory.id].items() - memories.event(memory).items()][:_CORRECTIONS]
     chosen, left_out = memories.chosen(tx, space, triggers, room)
     recent = _shown(_newest(history.steps, budget // 2 - used - room)) if shown and chosen else {}
-    wanted = [memory for memory in chosen if recent.get(memory.id) != json_line(memories.event(memory))]
+    wanted = [memory for memory in chosen if recent.get(memory.id) != memories.event(memory)]
     return [*map(memories.event, dict.fromkeys([*stale, *wanted])), *lists.unlisted("memories", left_out)]
 
 
@@ -40,10 +41,16 @@ def check_overheard(trigger: Trigger, text: str) -> None:
         raise ToolError(f"{trigger.ref} does not say that. Keep to its words.")
 
 
-def _shown(steps: Sequence[Step]) -> dict[int, str]:
-    """Return the line that last showed each memory. Nobody's text can pose as one, since it is escaped as JSON."""
-    texts = (step.content for step in steps if step.type != "reply" and '"memory"' in step.content)
-    return {int(line[1]): line[0] for text in texts for line in _LINE.finditer(text)}
+def _shown(steps: Sequence[Step]) -> dict[int, Event]:
+    """Return what was last shown of each memory. Nobody's text can pose as that, since it is escaped or quoted."""
+    shown: dict[int, Event] = {}
+    for step in steps:
+        if step.source == "recall":
+            found = ((Memory.number_of(part.get("id", "")), part) for part in recalled.parts(step.content) or ())
+            shown |= {number: {"text": part.get("text")} for number, part in found if number}
+        if step.type != "reply" and '"memory"' in step.content:
+            shown |= {int(line[1]): json.loads(line[0]) for line in _LINE.finditer(step.content)}
+    return shown
 
 
 def _newest(steps: Sequence[Step], room: int) -> Sequence[Step]:

@@ -6,7 +6,7 @@ No step waits for it. Routers bring it up to date before a search, and in the ba
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import undefer
@@ -20,6 +20,7 @@ from nightdesk.shared.domain.calls import withholding
 EVERY_SECONDS = 5
 _BEFORE_A_SEARCH_SECONDS = 5
 _AT_ONCE = 200  # rows, or passages: what one transaction adds while it holds the store's write lock
+_TERMS = sa.table("passage_terms", sa.column("rowid"), sa.column("id"))  # SQLite has the first, PostgreSQL the other
 # Talk goes first, so that of two passages with the same words the earlier is the original.
 _TABLES: dict[Any, sa.ColumnElement[bool]] = {Trigger: originals.HEARD, Message: originals.SAID, Step: originals.DONE}
 
@@ -50,15 +51,35 @@ async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, g
     return True
 
 
-def matching(tx: Tx, wanted: Sequence[str], joined: Literal["AND", "OR"] = "AND") -> sa.ColumnElement[bool]:
-    """Return a condition for passages with these terms. A term holds no quote or operator, so it is only a word."""
+def matching(tx: Tx, wanted: Sequence[str]) -> sa.ColumnElement[bool]:
+    """Return a condition for passages with all these terms."""
+    number, match = _match(tx, wanted, exact=False)
+    return Passage.id.in_(sa.select(number).where(match))
+
+
+def first_matches(
+    tx: Tx,
+    wanted: Sequence[str],
+    where: Sequence[sa.ColumnElement[bool]],
+    limit: int,
+    *,
+    exact: bool = False,
+    oldest: bool = False,
+) -> dict[int, str]:
+    """Return the shapes of the newest or oldest passages with all these terms, by id. The rest are not read."""
+    number, match = _match(tx, wanted, exact=exact)
+    query = sa.select(Passage.id, Passage.shape).join(_TERMS, number == Passage.id).where(match, *where)
+    return dict(tx.execute(query.order_by(number if oldest else number.desc()).limit(limit)).all())
+
+
+def _match(tx: Tx, wanted: Sequence[str], *, exact: bool) -> tuple[sa.ColumnElement[int], sa.TextClause]:
+    """Return the index's column of ids, and a condition on it. A term holds no quote or operator, so it is a word."""
+    starts = {term: terms.is_prefix(term) and not exact for term in wanted}
     if _is_sqlite(tx):
-        query = f" {joined} ".join(f'"{term}"' + "*" * terms.is_prefix(term) for term in wanted)
-        found = "SELECT rowid AS id FROM passage_terms WHERE passage_terms MATCH :query"
-    else:
-        query = (" & " if joined == "AND" else " | ").join(f"'{t}'" + ":*" * terms.is_prefix(t) for t in wanted)
-        found = "SELECT id FROM passage_terms WHERE terms @@ CAST(:query AS tsquery)"
-    return Passage.id.in_(sa.text(found).bindparams(query=query).columns(sa.column("id")))
+        query = " AND ".join(f'"{term}"' + "*" * is_start for term, is_start in starts.items())
+        return _TERMS.c.rowid, sa.text("passage_terms MATCH :query").bindparams(query=query)
+    query = " & ".join(f"'{term}'" + ":*" * is_start for term, is_start in starts.items())
+    return _TERMS.c.id, sa.text("terms @@ CAST(:query AS tsquery)").bindparams(query=query)
 
 
 def prepare(tx: Tx, table: Any, end: int) -> _Prepared | None:

@@ -52,6 +52,12 @@ def speaker(event: Event) -> str:
     return f"{event.get('role', 'member')} {event['sender']}"
 
 
+def name_in(by: str) -> str:
+    """Return the sender's name from what `speaker` made, or nothing for another author, such as a tool."""
+    role, _, name = by.partition(" ")
+    return name if role in ("member", "bot", "outsider") else ""
+
+
 def when(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC"
 

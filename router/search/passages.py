@@ -11,9 +11,11 @@ from nightdesk.router.search.originals import Original
 from nightdesk.shared.base import terms
 from nightdesk.shared.base.text import EventKind
 from nightdesk.shared.db.schema import Passage, Step, Trigger
+from nightdesk.shared.domain.history import recalled
 from nightdesk.shared.model.replies import calls_of
 
-RESULT_START = '{"recall": '  # how recall's own results begin, wherever they turn up
+TALK = ("trigger", "message")  # the kinds of passage that are not of steps
+_RESULT_STARTS = (recalled.START, '{"recall": ')  # of recall's own results, wherever they turn up
 
 _CHARS = 500
 _OVERLAP = 50
@@ -21,7 +23,8 @@ _OVERLAP = 50
 _CONTEXT: set[EventKind] = {"clock", "session", "forwarded", "machine", "repositories", "schedule"}
 _CONTEXT |= {"workspace", "earlier", "memory", "skills", "conventions", "readers", "workers", "said"}
 _MEMORY_TOOLS = ("recall", "remember", "forget")
-_IDS = ("kind", "trigger", "triggers", "thread", "sender", "role", "job", "state", "session", "outcome")
+_IDS = {"kind", "trigger", "triggers", "thread", "sender", "role", "job", "state", "session", "outcome"}
+_IDS |= {"at", "room", "mode", "follows"}
 
 
 def of(row: Original) -> Iterator[tuple[Passage, list[str]]]:
@@ -47,8 +50,8 @@ def _texts(row: Original) -> Iterator[tuple[str, str]]:
     elif row.type == "events":
         for line in row.content.split("\n"):
             event = _object(line)
-            kind, recalled = str(event.get("kind")), str(event.get("output")).startswith(RESULT_START)
-            if not (kind in _CONTEXT or kind.startswith("unlisted_") or recalled):
+            kind, is_recalled = str(event.get("kind")), str(event.get("output")).startswith(_RESULT_STARTS)
+            if not (kind in _CONTEXT or kind.startswith("unlisted_") or is_recalled):
                 yield originals.speaker(event) if "sender" in event else str(event.get("kind", by)), _plain(line)
     elif row.type == "reply":
         yield by, row.content

@@ -1,43 +1,93 @@
 """Answers `recall`, for the Router and, as a service job, for Workers. It only reads, so a repeat does no harm."""
 
-from nightdesk.router.search import index, originals, ranking
+import asyncio
+from collections.abc import Sequence
+
+from sqlalchemy import select
+
+from nightdesk.router.search import originals, ranking, searching
+from nightdesk.router.search.meaning.finder import Finder, payer
+from nightdesk.router.search.ranking import Hit
 from nightdesk.shared.base.spaces import Audience
-from nightdesk.shared.base.text import Event, json_lines, optional
+from nightdesk.shared.base.text import Event
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Passage
+from nightdesk.shared.db.schema import Memory, Passage
+from nightdesk.shared.domain.history import recalled
 from nightdesk.shared.domain.team import memories
+from nightdesk.shared.domain.work.budgets import Payer
 from nightdesk.shared.model.tools import Recall, ToolError
 
 _HITS = 8
 _MEMORIES = 3
 
 
-async def answer(store: Store, space: str, tool: Recall) -> str:
+async def answer(
+    store: Store, space: str, tool: Recall, finder: Finder | None = None, session: int | None = None
+) -> str:
+    """Return the result's text. A `session` pays for its own searches."""
     if bool(tool.query) == bool(tool.open):
         raise ToolError("give either `query` or `open`.")
-    store = store.seen_by(Audience.of_prompts(space))
+    store, offset = store.seen_by(audience := Audience.of_prompts(space)), tool.offset or 0
     if tool.open:
-        return json_lines([{"recall": tool.open}, *await store.read(originals.page, tool.open, tool.offset or 0)])
-    behind = {} if await index.catch_up(store) else {"note": "The newest steps are not searchable yet."}
-    lines, more = await store.read(_found, space, tool.query or "", tool.offset or 0)
-    rest = {"more": {"query": tool.query, "offset": (tool.offset or 0) + _HITS}} if more else {}
-    return json_lines([{"recall": tool.query, "found": len(lines)} | behind | rest, *lines])
+        return recalled.written(_opened(tool.open, await store.read(originals.page, tool.open, offset)))
+    query, who = tool.query or "", payer(space, session=session)
+    ranking.checked(query)
+    search = searching.Search(query, offset + _HITS + 1, audience, who, notes=False)
+    found, close = await asyncio.gather(
+        searching.run(store, finder, search), _close_memories(store, None if offset else finder, space, query, who)
+    )
+    known = [] if offset else await store.read(memories.search, space, query, _MEMORIES, close)
+    hits = found.hits[offset : offset + _HITS]
+    title = f"{len(known) + len(hits) or 'none'} for {recalled.literal(query)}."
+    title += " Some of the past is not searchable yet." * found.indexing
+    title += " Only the query's own words were looked for." * (not found.by_meaning)
+    more = [recalled.note(f"For more, search again with offset {offset + _HITS}.")] * (len(found.hits) > offset + _HITS)
+    return recalled.written([recalled.note(title), *map(_memory, known), *await store.read(_results, hits), *more])
 
 
-def _found(tx: Tx, space: str, query: str, offset: int) -> tuple[list[Event], bool]:
-    """Return the hits from the `offset`th on, and whether there are more."""
-    lines = [] if offset else [memories.event(memory) for memory in memories.search(tx, space, query, _MEMORIES)]
-    hits = ranking.find(tx, query, offset + _HITS + 1, Passage.kind != "note")[offset:]
-    for hit in hits[:_HITS]:
-        line = _line(tx, hit.passage) | optional(partial=hit.partial)
-        if hit.count > 1:
-            same = hit.latest.text == hit.passage.text
-            line |= {"times": hit.count, "latest": hit.latest.origin if same else _line(tx, hit.latest)}
-        lines.append(line)
-    return lines, len(hits) > _HITS
+async def _close_memories(store: Store, finder: Finder | None, space: str, query: str, who: Payer) -> list[int]:
+    if not (finder and (known := await store.read(memories.listed, space))):
+        return []
+    (places,) = await finder.closest([query], [memory.text for memory in known], who) or [[]]
+    return [known[place].id for place in places]
 
 
-def _line(tx: Tx, passage: Passage) -> dict[str, object]:
-    line: dict[str, object] = {"id": passage.origin, "in": passage.place, "by": passage.by}
-    line |= optional(offset=originals.offset_of(tx, passage.origin, passage.text))
-    return line | {"at": originals.when(passage.created_at), "text": passage.text}
+def _opened(what: str, lines: Sequence[Event]) -> list[Event]:
+    parts = [recalled.note(f"{recalled.name(what.strip())}, word for word.")]
+    for line in lines:
+        if isinstance(more := line.get("more"), dict):
+            rest = f" with offset {more['offset']}" if "offset" in more else ""
+            parts.append(recalled.note(f"For more, open {more['open']}{rest}."))
+        else:
+            place = [f"in {recalled.name(str(line['in']))}"] if "in" in line else []
+            parts.append(
+                recalled.result(str(line["id"]), str(line["by"]), [*place, str(line["at"])], str(line["text"]))
+            )
+    return parts
+
+
+def _memory(memory: Memory) -> Event:
+    about = f"remembered as a {memory.kind}", originals.when(memory.updated_at)
+    return recalled.result(memory.ref, f"from {memory.person}", about, memory.text)
+
+
+def _results(tx: Tx, hits: Sequence[Hit]) -> list[Event]:
+    """Return a result for each hit, and one for its latest repeat if that differs."""
+    origins = {passage.origin for hit in hits for passage in (hit.passage, hit.latest)}
+    replaced = select(Memory).where(Memory.source.in_(origins), Memory.replaced_by.is_not(None))
+    outdated = {old.source: f"OUTDATED by {Memory.ref_of(old.replaced_by or 0)}" for old in tx.scalars(replaced)}
+
+    def result(passage: Passage, notes: list[str]) -> Event:
+        about = [f"in {recalled.name(passage.place)}", originals.when(passage.created_at), *notes]
+        if offset := originals.offset_of(tx, passage.origin, passage.text):
+            about.append(f"open it at offset {offset}")
+        about += filter(None, [outdated.get(passage.origin)])
+        return recalled.result(passage.origin, passage.by, about, passage.text)
+
+    parts = []
+    for hit in hits:
+        notes = ["a loose match"] * hit.partial + [f"{hit.count} times, last in {hit.latest.origin}"] * (hit.count > 1)
+        parts.append(result(hit.passage, notes))
+        if hit.latest.text != hit.passage.text:
+            parts.append(result(hit.latest, [f"the last that is like {hit.passage.origin}"]))
+    return parts

@@ -8,6 +8,7 @@ from nightdesk.router.access import masking
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.channels.base import ChannelError, CredentialsError, Forge
 from nightdesk.router.search import recall
+from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.router.service_jobs import page
 from nightdesk.router.service_jobs.base import Runners, ServiceJob
 from nightdesk.router.service_jobs.forge import issues, post, publish, rerun
@@ -35,9 +36,9 @@ async def _ci_log(service_job: ServiceJob) -> str:
     return await service_job.forge(asked.source).ci_log(asked.repository, asked.run, asked.job, asked.line)
 
 
-async def _recall(service_job: ServiceJob) -> str:
-    asked = operations.Recall.of(service_job.job)
-    return await recall.answer(service_job.turn.store, asked.space, Recall.model_validate(asked.arguments))
+async def run_recall(finder: Finder | None, service_job: ServiceJob) -> str:
+    asked, store = operations.Recall.of(job := service_job.job), service_job.turn.store
+    return await recall.answer(store, asked.space, Recall.model_validate(asked.arguments), finder, job.session_id)
 
 
 _RUNNERS: Runners = {
@@ -48,7 +49,6 @@ _RUNNERS: Runners = {
     "issues": issues.run,
     "post": post.run,
     "page": page.run,
-    "recall": _recall,
 }
 
 

@@ -20,6 +20,7 @@ from nightdesk.router.access.vault import Vault
 from nightdesk.router.agent_files.thinkers.calls import Calls
 from nightdesk.router.channels.base import Channel
 from nightdesk.router.channels.forge.mirrors import Mirrors
+from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Store, Tx
@@ -47,6 +48,7 @@ class Service:
     thinkers: Calls
     models: Callable[[], Models | None]  # returns None until the models are loaded
     mirrors: Mirrors
+    finder: Finder | None  # if an embedding model is set
     caller: Caller = field(default_factory=Caller)
 
     def seen_by(self, caller: Caller) -> "Service":

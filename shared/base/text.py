@@ -15,6 +15,8 @@ _Remembered = Literal["memory", "fact", "preference", "goal", "summary", "omitte
 _ForJudge = Literal["said", "step", "running", "status"]
 EventKind = _Setting | _News | _Overview | _Remembered | _ForJudge
 
+QUOTE = "> "  # begins each line of a stored text that a model is shown outside JSON
+
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON leaves these bare, yet they read as line ends
 
@@ -28,8 +30,10 @@ def clip(text: str, limit: int) -> str:
     """Return the text, or only its head and tail if it is longer than `limit` characters."""
     if len(text) <= limit:
         return text
-    tail = limit // 3
-    return f"{text[: limit - tail]}\n[... {len(text) - limit} characters left out ...]\n{text[len(text) - tail :]}"
+    cut = len(text) - limit // 3
+    line = text.rfind("\n", 0, cut) + 1
+    mark = QUOTE if line < cut and text.startswith(QUOTE, line) else ""  # the rest of a quoted line is still quoted
+    return f"{text[: limit - limit // 3]}\n[... {len(text) - limit} characters left out ...]\n{mark}{text[cut:]}"
 
 
 def headline(text: str, limit: int = 120) -> str:

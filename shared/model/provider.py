@@ -6,6 +6,7 @@ import os
 import re
 import ssl
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -159,7 +160,28 @@ class Provider:
             raise ModelError(fault[0], f"{self.name}: {headline(clean(fault[1]), 400)}")
         return completion
 
-    def _request(self, messages: list[ChatMessage], tools: Tools, limit: int | None) -> dict[str, Any]:
+    async def embed(self, texts: Sequence[str], bill: Bill) -> list[object]:
+        """Return what an embedding model gives for each text."""
+        fixed = {"model": self.name, "input": list(texts), "timeout": self.timeout, "num_retries": 0, "max_retries": 0}
+        request = self._endpoint() | self._model.options | fixed
+        try:
+            async with asyncio.timeout(self.timeout):
+                response = await self._litellm.aembedding(**request)
+            items = sorted(map(dict, response.data), key=lambda item: item.get("index") or 0)
+        except (TimeoutError, self._litellm.Timeout):
+            detail = f"{self.name} gave no answer in {self.timeout:g} s"
+            raise ModelError("unavailable", detail, timed_out=True) from None
+        except Exception as error:  # litellm's errors share no base class
+            raise self._explain(error, provider_errors.read(error)) from None
+        read = getattr(response.usage, "prompt_tokens", 0) or sum(map(tokens, texts))
+        bill.usage.update(input_tokens=read)
+        bill.cost_usd += response._hidden_params.get("response_cost") or read * self.prices[0]
+        if len(items) != len(texts):
+            raise ModelError("rejected", f"{self.name} gave {len(items)} vectors for {len(texts)} texts")
+        return [item.get("embedding") for item in items]
+
+    def _endpoint(self) -> dict[str, Any]:
+        """Return the address and the key for a call."""
         model = self._model
         request: dict[str, Any] = {"api_base": model.api_base, "api_key": None}
         if model.api_key:
@@ -171,6 +193,10 @@ class Provider:
             request["api_key"] = "none"  # or litellm would send one from the environment
         elif endpoints.provider_of(self.name) == "openai":
             request["api_key"] = os.environ.get("OPENAI_API_KEY")
+        return request
+
+    def _request(self, messages: list[ChatMessage], tools: Tools, limit: int | None) -> dict[str, Any]:
+        model, request = self._model, self._endpoint()
         if limit and not any(key in model.options for key in _LIMITS):
             request["max_tokens"] = limit
         request |= dialects.options(self.name, self.context_tokens)

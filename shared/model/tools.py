@@ -85,7 +85,7 @@ class Unschedule(Tool):
 class Recall(Tool):
     """Search all past talk and steps, or open some word for word."""
 
-    query: str | None = Field(None, max_length=500, description="Keywords.")
+    query: str | None = Field(None, max_length=500, description="Keywords or a question.")
     open: str | None = Field(
         None, max_length=60, description="Or an id (st41, st41-st60, t7, s2), or a list: schedules."
     )
@@ -97,6 +97,7 @@ class Remember(Tool):
 
     kind: Literal["fact", "preference", "goal"]
     text: Text
+    replaces: str | None = Field(None, description="A memory that the member's words contradict, such as mem3.")
 
 
 class Forget(Tool):

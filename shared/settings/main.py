@@ -85,9 +85,17 @@ class Models(Endpoint):
     worker: Model | None = None  # The strong model, which does the tasks.
     watchdog: Model | None = None  # The model that judges sessions' progress. Unset: the Router's.
     summary: Model | None = None  # The model that writes summaries and recaps. Unset: the Router's.
+    embedding: Model | None = None  # Finds the past by meaning: `local`, or a litellm name. Unset: by words alone.
     choices: dict[str, Model] = {}  # More models, by short name, for forks, thinkers and replays.
     attempts: int = Field(8, ge=1)  # Tries for a request that fails while the model answers others.
     summary_seconds: Seconds = 30  # How long the rebuild of a context waits for new summaries.
+
+    @field_validator("embedding")
+    @classmethod
+    def _one_model(cls, model: Model | None) -> Model | None:
+        if model and model.fallbacks:
+            raise ValueError("takes no fallbacks, since two models' vectors can't be compared")
+        return model
 
 
 class Tcp(Section):

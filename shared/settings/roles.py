@@ -56,7 +56,16 @@ def choose(models: Models, environ: Mapping[str, str]) -> Chains:
 
 def unlisted_model(name: str, models: Models, environ: Mapping[str, str]) -> Model:
     """Return a model that the settings don't name. It gets their address and key only if those are its provider's."""
-    model = Model(name=name)
+    return _unlisted(Model(name=name), models, environ)
+
+
+def embedding(models: Models, environ: Mapping[str, str]) -> Model | None:
+    """Return the embedding model, if one is set. The time-out in `[models]` is for calls that write, and not for it."""
+    own = models.embedding
+    return own and _unlisted(own, models, environ).model_copy(update={"timeout_seconds": own.timeout_seconds})
+
+
+def _unlisted(model: Model, models: Models, environ: Mapping[str, str]) -> Model:
     alone = not (models.router or models.worker)
     return _filled(model, models, _owner(models, environ) or (_provider(model, models) if alone else None))
 

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from nightdesk.bench.model import Failure, call
@@ -79,7 +77,7 @@ def test_a_child_reads_its_ancestors_steps(desk, model):
     def child(first):
         (ancestor,) = next(event["ancestors"] for event in first.events if event["kind"] == "fork")
         page, _ = yield call("recall", open=ancestor)
-        yield done(f"It began as {json.loads(page.splitlines()[1])['text'].splitlines()[0]}")
+        yield done(f"It began as {page.splitlines()[2].removeprefix('> ')}")
 
     model.script = by_brief(parent, acts(child))
     desk.say("parent")

@@ -35,22 +35,26 @@ class Remembering(WorkerTool):
 
 class Remember(tools.Remember, Remembering):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
-        memory = memories.add(tx, session.space, self.kind, self.text, source=session.ref, person=_asker(tx, session))
+        asked = _request(tx, session)
+        old = memories.contradicted(tx, self.replaces, session.space, self.text, asked)
+        memory = memories.add(
+            tx, session.space, self.kind, self.text, source=session.ref, person=asked.sender, replaces=old
+        )
         return memories.line(memory)
 
 
 class Forget(tools.Forget, Remembering):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
-        _asker(tx, session)
+        _request(tx, session)
         memories.forget(tx, memory := memories.own(tx, self.memory, session.space))
         return memories.line(memory)
 
 
-def _asker(tx: Tx, session: Session) -> str:
-    """Return the member whose request this work goes back to. Raise if there is none."""
+def _request(tx: Tx, session: Session) -> Trigger:
+    """Return the member's request that this work goes back to. Raise if there is none."""
     if (root := session.root).investigating:
         raise ToolError(READS_ONLY)
     request = tx.first(Trigger, session_id=root.id, state=("dispatched", "forwarded"), addressed=True, newest=True)
     if root.speculative or not (request and request.is_members_own):
         raise ToolError(_UNASKED)
-    return request.sender
+    return request

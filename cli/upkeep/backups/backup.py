@@ -21,6 +21,7 @@ from nightdesk.shared.base import age
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import engine_of
+from nightdesk.shared.db.schema import Vector
 from nightdesk.shared.settings import main as settings_file
 
 HISTORY = "mind.git"
@@ -88,7 +89,8 @@ def _write_table(
 ) -> archive.Listing:
     binary = [column.name for column in table.c if isinstance(column.type, sa.LargeBinary)]
     columns = [sa.cast(column, sa.Text) if isinstance(column.type, sa.JSON) else column for column in table.c]
-    query = sa.select(*columns).order_by(*table.primary_key).execution_options(yield_per=1 if binary else _ROWS_AT_ONCE)
+    at_once = 1 if binary and table.name != Vector.__tablename__ else _ROWS_AT_ONCE  # a file may be large
+    query = sa.select(*columns).order_by(*table.primary_key).execution_options(yield_per=at_once)
     count = 0
     with file.open(archive.member(table.name), "w", force_zip64=True) as lines:
         for rows in connection.execute(query).partitions():

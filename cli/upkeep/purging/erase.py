@@ -10,6 +10,7 @@ from nightdesk.cli.upkeep import access
 from nightdesk.cli.upkeep.purging import trajectories
 from nightdesk.cli.upkeep.purging.scope import Scope, is_blank
 from nightdesk.router.search import index
+from nightdesk.router.search.meaning import vectors
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db import schema as s
 from nightdesk.shared.db.operations import Operation
@@ -268,6 +269,8 @@ def _search(scope: Scope) -> None:
         if passage.origin in scope.gone or passage.origin in scope.edited:
             tx.delete(passage)
             scope.counts["passages"] += 1
+    scope.erase_where(s.Vector, ~select(s.Passage.id).where(s.Passage.id == s.Vector.passage).exists())
+    vectors.rewind(tx)
     for ref in sorted(scope.edited):
         if row := _load_row(tx, s.Step, ref) or _load_row(tx, s.Trigger, ref) or _load_row(tx, s.Message, ref):
             index.add_again(tx, row)

@@ -7,6 +7,7 @@ from nightdesk.router.decide.tools.memory import Forget, Recall, Remember
 from nightdesk.router.decide.tools.speaking import Reply, Schedule, Share, Unschedule
 from nightdesk.router.decide.tools.work import Attach, Dispatch, Ignore, Steer, Stop
 from nightdesk.router.search import recall
+from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.shared.db.database import Store
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.replies import Call
@@ -20,13 +21,13 @@ TOOLS = Toolbox[RouterTool](
 )
 
 
-async def look_up(store: Store, space: str, calls: Sequence[Call]) -> Found:
+async def look_up(store: Store, space: str, calls: Sequence[Call], finder: Finder | None = None) -> Found:
     """Answer a reply's `recall` calls before it is committed, so that no search holds the write lock."""
     found: dict[tools.Recall, str] = {}
     for call in [call for call in calls if call.name == "recall"][:_RECALLS_IN_ONE_REPLY]:
         if isinstance(tool := TOOLS.parse_or_none(call), Recall):  # the decision tells of a malformed call
             try:
-                found[tool] = await recall.answer(store, space, tool)
+                found[tool] = await recall.answer(store, space, tool, finder)
             except ToolError as error:
                 found[tool] = error.result
     return found

@@ -29,9 +29,13 @@ class Remember(tools.Remember, RouterTool):
             if said.thread.mode == "observe":
                 raise ToolError("not done: nobody asked for that.")
             remembering.check_overheard(said, self.text)
-        memory = memories.add(tx, decision.space, self.kind, self.text, source=said.ref, person=said.sender)
+        old = memories.contradicted(tx, self.replaces, decision.space, self.text, said)
+        memory = memories.add(
+            tx, decision.space, self.kind, self.text, source=said.ref, person=said.sender, replaces=old
+        )
         if said.addressed:
-            decision.confirm(said, f"Remembered as {memory.ref}: {memory.text}")
+            instead = f", in place of {old.ref}" if old and old is not memory else ""
+            decision.confirm(said, f"Remembered as {memory.ref}{instead}: {memory.text}")
         return memories.line(memory)
 
 

@@ -8,11 +8,13 @@ from pydantic import BaseModel, Field
 from sqlalchemy import Select, func, select
 
 from nightdesk.router.outbox import views
-from nightdesk.router.search import index, ranking, recap
+from nightdesk.router.search import ranking, recap, searching
+from nightdesk.router.search.meaning import finder
 from nightdesk.router.web.deps import Filter, Page, Paged, Paging, Served, page, page_by_name
+from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Owner, Passage, Session, SessionState, Step
+from nightdesk.shared.db.schema import Owner, Session, SessionState, Step
 
 routes = APIRouter(tags=["history"])
 
@@ -35,14 +37,15 @@ class Hit(BaseModel):
     ts: datetime
     text: str = Field(description="The passage")
     sentence: str = Field(description="The part of it that best fits the query")
-    partial: bool = Field(description="It has only some of the query's words")
+    partial: bool = Field(description="It lacks some or all of the query's words")
     times: int = Field(description="How many passages say much the same")
     latest: str = Field(description="The last of those")
 
 
 class Hits(BaseModel):
     items: list[Hit]
-    indexing: bool = Field(description="The index is still catching up, so new steps may be missing")
+    indexing: bool = Field(description="The index is still catching up, so some steps may be missing")
+    by_meaning: bool = Field(description="An embedding model took part. If not, only words were looked for")
 
 
 @routes.get("/trajectories")
@@ -76,16 +79,14 @@ async def search_history(
     space: Filter = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Hits:
-    """Search steps and conversations, best match first."""
-
-    def find(tx: Tx) -> list[Hit]:
-        where = [] if space is None else [Passage.space == space]
-        if trajectory is not None:
-            where += [Passage.place == _known(tx, trajectory), Passage.kind.not_in(("trigger", "message"))]
-        return [_hit(hit) for hit in ranking.find(tx, q, limit, *where)]
-
-    indexing = not await index.catch_up(service.store)
-    return Hits(items=await service.store.read(find), indexing=indexing)
+    """Search steps and conversations by words and by meaning, best match first."""
+    if trajectory is not None:
+        await service.store.read(_known, trajectory)
+    caller = service.caller
+    payer = finder.payer(spaces.TEAM, None if caller.is_operator else caller.name)
+    search = searching.Search(q, limit, caller.audience, payer, space, trajectory)
+    found = await searching.run(service.store, service.finder, search)
+    return Hits(items=list(map(_hit, found.hits)), indexing=found.indexing, by_meaning=found.by_meaning)
 
 
 @routes.post("/recap")

@@ -25,12 +25,14 @@ class Memory(BaseModel):
     source: str = Field(description="The trigger or session that gave rise to it, or `api`")
     person: str = Field(description="Whose words or work that was")
     ts: datetime = Field(description="When it was last changed")
+    replaced_by: str | None = Field(description="The memory that contradicts it. Models no longer see this one")
 
 
 class NewMemory(Body):
     text: str = Field(min_length=1, max_length=memories.LONGEST)
     kind: MemoryKind = "fact"
     space: str = Field(spaces.TEAM, pattern=spaces.PATTERN)
+    replaces: str | None = Field(None, max_length=40, description="A memory of that space which it contradicts")
 
 
 class Edit(Body):
@@ -52,9 +54,13 @@ async def add_memory(new: NewMemory, service: Served, person: Acting) -> Memory:
     """Add a memory. A repeat returns the memory that is already there."""
     if service.caller.audience and not service.caller.audience.sees(new.space):
         raise HTTPException(403, f"{person} may add memories only to their own spaces")
-    return await service.store.write(
-        lambda tx: _view(tx, memories.add(tx, new.space, new.kind, new.text, source=API, person=person))
-    )
+
+    def add(tx: Tx) -> Memory:
+        if (old := _kept(tx, new.replaces) if new.replaces else None) and old.space != new.space:
+            raise HTTPException(422, f"{old.ref} is in {old.space}, so only a memory there can replace it")
+        return _view(tx, memories.add(tx, new.space, new.kind, new.text, source=API, person=person, replaces=old))
+
+    return await service.store.write(add)
 
 
 @routes.get("/memories/{id}")
@@ -65,7 +71,7 @@ async def get_memory(id: str, service: Served) -> Memory:
 
 @routes.patch("/memories/{id}")
 async def edit_memory(id: str, edit: Edit, service: Served, person: Acting) -> Memory:
-    """Change a memory's text or kind. Whoever edits it becomes its source."""
+    """Change a memory's text or kind. Whoever edits it becomes its source, and one that was replaced holds again."""
     if not (edit.text or edit.kind):
         raise HTTPException(422, "Give a new text or kind")
     return await service.store.write(
@@ -88,4 +94,5 @@ def _kept(tx: Tx, ref: str) -> schema.Memory:
 
 
 def _view(tx: Tx, row: schema.Memory) -> Memory:
-    return views.of(Memory, row, ts=views.utc(row.updated_at))
+    replaced_by = schema.Memory.ref_of(row.replaced_by) if row.replaced_by else None
+    return views.of(Memory, row, ts=views.utc(row.updated_at), replaced_by=replaced_by)

@@ -22,6 +22,7 @@ class Memory(InSpace, Numbered):
     source: Mapped[str]  # the trigger or session that gave rise to it, or what wrote it by hand
     person: Mapped[str]  # whose words, or whose work, that was
     forgotten: Mapped[bool] = mapped_column(default=False)  # its text is gone; the row stays to tell the Router so
+    replaced_by: Mapped[int | None]  # the memory that contradicts it. People still see it, and models don't
     created_at: Mapped[float]
     updated_at: Mapped[float]
 
@@ -30,6 +31,7 @@ class Passage(InSpace, Numbered):
     """A searchable piece of a step, trigger or message. Its terms are in `passage_terms`, under the same id."""
 
     __tablename__ = "passages"
+    __table_args__ = table(Index(None, "place", "created_at", "id"))
     prefix = "p"
     policy = Policy("delete")
 
@@ -40,6 +42,33 @@ class Passage(InSpace, Numbered):
     text: Mapped[str]
     shape: Mapped[str]  # the same for passages that differ only in numbers
     created_at: Mapped[float]
+
+
+class Embedder(Numbered):
+    """An embedding model, and how far it has come. Passages above `older` and up to `newer` have their vectors."""
+
+    __tablename__ = "embedders"
+    prefix = "em"
+    policy = Policy(Keep("it holds no words"), unfiltered="it is only a pair of cursors")
+
+    name: Mapped[str] = mapped_column(unique=True)
+    size: Mapped[int | None]  # of its vectors
+    newer: Mapped[int]
+    older: Mapped[int]
+    claimed_until: Mapped[float]  # a router is at its next batch
+
+
+class Vector(InSpace, Numbered):
+    """A passage's meaning, as one model has it. Words can be guessed from it, so it goes when they do."""
+
+    __tablename__ = "vectors"
+    prefix = "v"
+    policy = Policy("delete")
+
+    embedder: Mapped[int]
+    passage: Mapped[int] = mapped_column(index=True)
+    likeness: Mapped[str] = mapped_column(index=True)  # a passage with the same one needs no vector of its own
+    numbers: Mapped[bytes]  # a signed byte each
 
 
 class Former(InSpace, Numbered):

@@ -117,6 +117,7 @@ class Trigger(InSpace, Numbered):
     replaced_by: Mapped[int | None]  # the edit that models read in its place
     withheld: Mapped[Withheld | None]  # why no model may be shown its text or files
     follows: Mapped[int | None]  # its sender's request just before, in another thread of its room
+    related: Mapped[list[int] | None]  # the memories that are close to it in meaning, closest first
     written_at: Mapped[float | None]  # by its channel's clock. After an outage, that is long before it was stored
     created_at: Mapped[float]
 

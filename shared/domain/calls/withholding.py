@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from sqlalchemy import ColumnElement, delete, or_, select, update
 
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import EventKind, json_lines, tokens
+from nightdesk.shared.base.text import EventKind, tokens
 from nightdesk.shared.db import schema as s
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema.work import Withheld
-from nightdesk.shared.domain.history import steps, summaries
-from nightdesk.shared.domain.history.quotes import Quotes, objects
+from nightdesk.shared.domain.history import recalled, steps, summaries
+from nightdesk.shared.domain.history.quotes import Quotes, like, objects
 from nightdesk.shared.domain.team import memories
 from nightdesk.shared.domain.work import sessions
 from nightdesk.shared.model import tiers
@@ -31,7 +31,7 @@ _NEIGHBOURS_HEARD = 2000
 _NEIGHBOUR_CHARS = 10_000
 _FILE_BYTES = 100_000
 _AT_ONCE = 200
-_RECALLED = ('{"recall": ', r"{\"recall\": ")  # how a result of recall begins
+_RECALLED = (recalled.START, '{"recall": ', r"{\"recall\": ")  # how a result of recall begins, or a list
 _SETTING: tuple[EventKind, ...] = ("conventions", "skills", "workspace")  # lines that are made from files
 
 
@@ -69,8 +69,13 @@ def quotes_in(tx: Tx, session: s.Session) -> Quotes:
 
 
 def hide_passages(tx: Tx, origins: Collection[str]) -> None:
-    """Blank the passages of these rows. They keep their ids, which the index's terms point to."""
-    tx.execute(update(s.Passage).where(s.Passage.origin.in_(origins)).values(kind=HIDDEN, text=""))
+    _hide(tx, s.Passage.origin.in_(origins))
+
+
+def _hide(tx: Tx, which: ColumnElement[bool]) -> None:
+    """Blank these passages and delete their vectors. They keep their ids, which the index's terms point to."""
+    tx.execute(delete(s.Vector).where(s.Vector.passage.in_(select(s.Passage.id).where(which))))
+    tx.execute(update(s.Passage).where(which).values(kind=HIDDEN, text=""))
 
 
 def _quotes(tx: Tx, own: Sequence[s.Trigger], mark: str) -> Quotes:
@@ -117,6 +122,7 @@ class Scrub:
         self._heard = any(trigger.state != "dropped" for trigger in (*own, *gone))
         # As an event names them, and as one does in the output of another.
         self._names = [f'"{ref}{end}"' for ref in self._gone | self._own for end in ("", "\\")]
+        self._names += [f"[{ref}] " for ref in self._gone | self._own]  # and as a result of recall does
         self._spaces = {first.space, *(trigger.space for trigger in gone)}
         self._changed: list[str] = []
         self.shown: set[str] = set()  # the owners that have had the words
@@ -178,7 +184,7 @@ class Scrub:
             elif self._may_quote(event):
                 event = self._quotes.remove(event)
             kept.append(event)
-        return text if kept == events else json_lines(kept)
+        return text if kept == events else like(text, kept)
 
     def _may_quote(self, event: dict[str, Any]) -> bool:
         """Return whether the event may quote the words. What other people said is theirs, and stays."""
@@ -305,7 +311,7 @@ class Scrub:
         for origin in self._changed:
             for passage in self._tx.scalars(select(s.Passage).where(s.Passage.origin == origin)).all():
                 if self._quotes.remove(passage.text) != passage.text:
-                    passage.kind, passage.text = HIDDEN, ""
+                    _hide(self._tx, s.Passage.id == passage.id)
 
     def _sees(self, table: Any) -> ColumnElement[bool]:
         """Return a condition for the rows of the spaces whose prompts could hold the words."""

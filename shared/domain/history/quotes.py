@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nightdesk.shared.base.text import json_lines
+from nightdesk.shared.domain.history import recalled
 
 _RUN = 5  # words in a row. Fewer are often the same by chance
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts in which each character has to count as a word
@@ -77,7 +78,12 @@ def rewrite(value: Any, of_text: Callable[[str], str], of_object: Callable[[dict
     if (events := objects(value)) is None:
         return of_text(value)
     kept = list(map(of_object, events))
-    return value if kept == events else json_lines(kept)
+    return value if kept == events else like(value, kept)
+
+
+def like(text: str, events: list[dict[str, Any]]) -> str:
+    """Write events in the form of the text that `objects` read them from."""
+    return recalled.written(events) if text.startswith(recalled.START) else json_lines(events)
 
 
 def cut(text: str, spans: Iterable[tuple[int, int]], mark: str) -> str:
@@ -91,14 +97,14 @@ def cut(text: str, spans: Iterable[tuple[int, int]], mark: str) -> str:
 
 
 def objects(text: str) -> list[dict[str, Any]] | None:
-    """Parse a text that is one JSON object, or one on each line. Return None for any other text."""
+    """Parse a text that is one JSON object, or one on each line, or what `recall` wrote. Return None for any other."""
     for lines in (text.split("\n"), [text]) if text.startswith("{") else ():
         try:
             found = list(map(json.loads, lines))
         except (ValueError, RecursionError):
             continue
         return found if all(isinstance(each, dict) for each in found) else None
-    return None
+    return recalled.parts(text)
 
 
 def located_runs(text: str, word: re.Pattern[str]) -> Iterator[tuple[tuple[str, ...], tuple[int, int]]]:

@@ -18,19 +18,45 @@ from nightdesk.shared.model.tools import ToolError
 LONGEST = 500  # characters
 MOST = 1000  # in one space
 PROMPT_TOKENS = 800
+_FUSION = 15  # a memory gets 1 / (this + its rank) from each rank
+_CURRENT = ~Memory.forgotten & Memory.replaced_by.is_(None)
 
 
-def add(tx: Tx, space: str, kind: MemoryKind, text: str, *, source: str, person: str) -> Memory:
-    """Store a memory, or return the same one if it is there already. Raise ToolError past a limit."""
+def add(
+    tx: Tx, space: str, kind: MemoryKind, text: str, *, source: str, person: str, replaces: Memory | None = None
+) -> Memory:
+    """Store a memory, or return the same one if it is there already. Raise ToolError past a limit.
+
+    The memory that it `replaces` stays on record, but no prompt holds it any more.
+    """
     text = _checked(text)
-    here = Memory.space == space, ~Memory.forgotten
-    if known := tx.scalars(select(Memory).where(*here, Memory.kind == kind, Memory.text == text)).first():
-        return known
-    if tx.count(Memory, *here) >= MOST:
-        raise ToolError(f"{space} holds {MOST:,} memories, which is the limit. Forget some first.")
-    memory = Memory(space=space, kind=kind, text=text, source=source, person=person)
-    memory.created_at = memory.updated_at = tx.now
-    return tx.insert(memory)
+    same = select(Memory).where(Memory.space == space, _CURRENT, Memory.kind == kind, Memory.text == text)
+    memory = tx.scalars(same).first()
+    if replaces and replaces.replaced_by not in (None, memory and memory.id):
+        raise ToolError(f"{replaces.ref} has been replaced already, by {Memory.ref_of(replaces.replaced_by or 0)}.")
+    if memory is None:
+        if not replaces:
+            _check_room(tx, space)
+        memory = Memory(space=space, kind=kind, text=text, source=source, person=person)
+        memory.created_at = memory.updated_at = tx.now
+        tx.insert(memory)
+    if replaces and replaces is not memory:
+        replaces.replaced_by = memory.id
+    return memory
+
+
+def contradicted(tx: Tx, ref: str | None, space: str, text: str, said: Trigger) -> Memory | None:
+    """Return the memory that a model would replace with `text`, or raise if the member did not say what is new in it.
+
+    Or a bot's claim, or a page's, could overturn a fact under any remark that a member makes on the subject.
+    """
+    if not ref:
+        return None
+    old, wanted = own(tx, ref, space), set(terms.of_query(text))
+    new = wanted - _terms(old.text) or wanted
+    if 2 * len(new & set(terms.of_text(f"{said.sender} {said.wording}"))) < len(new):
+        raise ToolError(f"only a member's own words replace a memory, and {said.ref} does not say that. Keep to them.")
+    return old
 
 
 def find(tx: Tx, ref: str) -> Memory | None:
@@ -40,11 +66,20 @@ def find(tx: Tx, ref: str) -> Memory | None:
 
 def listed(tx: Tx, space: str) -> list[Memory]:
     """Return the memories that a prompt in this space may hold, oldest first."""
-    return tx.rows(Memory, space=list(Audience.of_prompts(space).spaces), forgotten=False)
+    return tx.rows(Memory, _CURRENT, space=list(Audience.of_prompts(space).spaces))
 
 
-def search(tx: Tx, space: str, query: str, limit: int = 10) -> list[Memory]:
-    return ranked(listed(tx, space), query)[:limit]
+def search(tx: Tx, space: str, query: str, limit: int = 10, related: Sequence[int] = ()) -> list[Memory]:
+    return _relevant(listed(tx, space), query, related)[:limit]
+
+
+def _relevant(memories: Sequence[Memory], query: str, related: Sequence[int]) -> list[Memory]:
+    """Fuse two ranks: by the query's words, and `related`, the ids of the memories that are close in meaning."""
+    known, scores = {memory.id: memory for memory in memories}, dict[Memory, float]()
+    for order in ([known[number] for number in related if number in known], ranked(memories, query)):
+        for rank, memory in enumerate(order):
+            scores[memory] = scores.get(memory, 0) + 1 / (_FUSION + rank)
+    return sorted(scores, key=lambda memory: -scores[memory])
 
 
 def ranked(memories: Sequence[Memory], query: str) -> list[Memory]:
@@ -62,8 +97,11 @@ def ranked(memories: Sequence[Memory], query: str) -> list[Memory]:
 def edit(
     tx: Tx, memory: Memory, *, text: str | None = None, kind: MemoryKind | None = None, source: str, person: str
 ) -> Memory:
-    """Change a memory's text or kind. Whoever changes it becomes its source."""
+    """Change a memory's text or kind. Whoever changes it becomes its source, and one that was replaced holds again."""
+    if memory.replaced_by:
+        _check_room(tx, memory.space)
     memory.text, memory.kind = memory.text if text is None else _checked(text), kind or memory.kind
+    memory.replaced_by = None
     memory.source, memory.person, memory.updated_at = source, person, tx.now
     return memory
 
@@ -77,7 +115,7 @@ def own(tx: Tx, ref: str, space: str) -> Memory:
     if (memory := find(tx, ref)) is None or not Audience.of_prompts(space).sees(memory.space):
         raise ToolError(f"there is no memory {headline(ref, 40)}. A memory's id is like mem3.")
     if memory.space != space:
-        raise ToolError(f"{ref} is the team's, so it can be forgotten only in a team thread.")
+        raise ToolError(f"{ref} is the team's, so it can be changed only in a team thread.")
     return memory
 
 
@@ -94,7 +132,8 @@ def chosen(
     people = {trigger.sender for trigger in triggers}
     newest = sorted(known, key=lambda memory: (memory.person in people, memory.updated_at), reverse=True)
     standing = [memory for memory in newest if memory.kind != "fact"]
-    relevant = ranked(known, " ".join([brief[:2000], *people, *(trigger.text[:2000] for trigger in triggers)]))
+    words = " ".join([brief[:2000], *people, *(trigger.text[:2000] for trigger in triggers)])
+    relevant = _relevant(known, words, by_turns(*(trigger.related or () for trigger in triggers)))
     picked, room = [], min(room, PROMPT_TOKENS)
     for memory in filter(None, dict.fromkeys(chain(*zip_longest(relevant, standing), newest))):
         if (room := room - tokens(line(memory))) < 0:
@@ -103,15 +142,27 @@ def chosen(
     return sorted(picked, key=lambda memory: memory.id), len(known) - len(picked) if picked else 0
 
 
+def by_turns(*ranks: Sequence[int]) -> list[int]:
+    """Return the first id of each rank, then the second of each, and so on, with none twice."""
+    return list(filter(None, dict.fromkeys(chain(*zip_longest(*ranks)))))
+
+
 def event(memory: Memory) -> Event:
     head = new_event("memory", memory=memory.ref)
     if memory.forgotten:
         return head | {"forgotten": True}
+    if memory.replaced_by:
+        return head | {"no_longer_true": True, "replaced_by": Memory.ref_of(memory.replaced_by)}
     return head | {"type": memory.kind, "from": memory.person, "text": memory.text}
 
 
 def line(memory: Memory) -> str:
     return json_line(event(memory))
+
+
+def _check_room(tx: Tx, space: str) -> None:
+    if tx.count(Memory, Memory.space == space, _CURRENT) >= MOST:
+        raise ToolError(f"{space} holds {MOST:,} memories, which is the limit. Forget some first.")
 
 
 def _checked(text: str) -> str:

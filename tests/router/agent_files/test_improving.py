@@ -243,7 +243,7 @@ def test_bad_input_to_a_replay_is_named(desk):
 
 def test_a_decision_that_follows_a_look_up_is_the_one_that_is_compared(desk, model):
     def looking(request):
-        looked = any('"recall": "pears"' in result for result in request.results)
+        looked = any('for "pears"' in result for result in request.results)
         if request.model == "curious" or (request.triggers[0]["text"] == "Pears?" and not looked):
             return [call("recall", query="pears"), call("reply", thread=request.triggers[0]["thread"], text="Wait.")]
         return router(request)

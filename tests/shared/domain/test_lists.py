@@ -88,8 +88,8 @@ def test_a_search_with_more_hits_than_it_shows_says_how_to_go_on(desk, model):
     def worker(request):
         if not request.step:
             return call("recall", query="walrus")
-        more = lines(request.results[0])[0].get("more")
-        return call("recall", **more) if more else done("Seen all.")
+        more = re.search("search again with offset ([0-9]+)", request.results[0])
+        return call("recall", query="walrus", offset=int(more[1])) if more else done("Seen all.")
 
     model.script = team(worker)
     desk.say("task", "other")

@@ -17,7 +17,7 @@ from nightdesk.router.search import recap
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import json_lines, tokens
 from nightdesk.shared.db.schema import Memory, Trigger
-from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.history import recalled, steps
 from nightdesk.shared.domain.team import memories
 from nightdesk.shared.model.context import Reader, project
 from nightdesk.shared.model.models import CostEstimator
@@ -109,7 +109,7 @@ def test_the_router_recalls_and_then_answers_in_requests_that_extend_each_other(
             return "Nothing."
         if not request.results:
             return [call("recall", query="会议室"), call("reply", thread="main", text="One moment")]
-        hits = [hit["text"] for hit in lines(request.results[0])[1:]]
+        hits = [hit["text"] for hit in recalled.parts(request.results[0])[1:]]
         return call("reply", thread="main", text=hits[0])
 
     model.script = team(router=router)
@@ -141,9 +141,9 @@ def test_a_fact_from_the_first_ten_steps_of_a_rebuilt_trajectory_is_recalled_wor
         seen.append("Kestrel" in request.text)
         first = next(event for event in request.events if event["kind"] == "summary")
         request = yield call("recall", query="kestrel vault")
-        seen.append(lines(request.results[0])[1]["text"])
+        seen.append(recalled.parts(request.results[0])[1]["text"])
         request = yield call("recall", open=first["steps"])
-        seen.append(lines(request.results[0])[2]["text"])
+        seen.append(recalled.parts(request.results[0])[2]["text"])
         yield done("Finished.")
 
     moves = story()

@@ -1,0 +1,1 @@
+"""Search by meaning: the embedding models, the stored vectors, and finding the nearest."""
