@@ -31,12 +31,12 @@ def on_model(url: str) -> Settings:
     return names | {"models__api_base": url, "models__api_key": "scripted"}
 
 
-def until(done: Callable[[], object], what: str, seconds: float = START_SECONDS) -> None:
+def until(done: Callable[[], object], what: str, seconds: float = START_SECONDS, pause: float = 0.1) -> None:
     deadline = time.monotonic() + seconds
     while not done():
         if time.monotonic() > deadline:
             raise UserError(f"Gave up after {seconds:g} s of waiting for {what}")
-        time.sleep(0.1)
+        time.sleep(pause)
 
 
 @contextmanager

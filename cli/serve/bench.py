@@ -31,10 +31,12 @@ _PARTS = {
     "stress": "day.stress",
     "overhead": "overhead.compare",
     "soak": "overhead.soak",
-    "context": "long_context",
+    "context": "memory.long_context",
     "pages": "pages",
     "environment": "overhead.environment",
     "checkout": "overhead.large_checkout",
+    "recall": "memory.locomo",
+    "search": "memory.scale",
 }
 _ARMS = ("nightdesk", "no-forwarding", "no-rules", "single")
 _SANDBOXES = ("bubblewrap", "docker")
@@ -66,6 +68,12 @@ Measure = Callable[["results.Run"], list["results.Table"]]
     metavar="DIR TESTS",
     help="For the part environment: a project that has a setup, and the command that runs its tests.",
 )
+@click.option(
+    "--locomo",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="For the part recall: the data file of the LoCoMo benchmark.",
+)
+@click.option("--embedding", metavar="NAME", help="The local model for the parts recall and search. [default: local]")
 @click.option("--model", metavar="NAME", help="Run `nightdesk eval --model NAME` in place of the parts.")
 @click.option("--json", "file", type=_FILE, help="Also write the results here.")
 @click.option("--plot", type=_FILE, help="Draw the parts day and stress here.")
@@ -79,6 +87,8 @@ def bench(
     sandboxes: tuple[str, ...],
     distributed: tuple[str, str] | None,
     project: tuple[Path, str] | None,
+    locomo: Path | None,
+    embedding: str | None,
     model: str | None,
     file: Path | None,
     plot: Path | None,
@@ -94,7 +104,7 @@ def bench(
         raise click.UsageError("--scale needs a number")
     check_writable(file, plot)
     if model is not None:
-        if parts or arms or sandboxes or distributed or project or plot:
+        if parts or arms or sandboxes or distributed or project or locomo or embedding or plot:
             raise click.UsageError("--model goes with no part. Run `nightdesk eval --model NAME` by itself")
         from nightdesk.cli.evaluate import scene
 
@@ -103,7 +113,8 @@ def bench(
             scoring.evaluate, model=model, sample=sample, file=file, data=data, config=config
         )
         return
-    usual = [part for part in _PARTS if project or part != "environment"]
+    runs = {"environment": bool(project), "recall": bool(locomo), "search": False}  # that one needs 2 GB of disk
+    usual = [part for part in _PARTS if runs.get(part, True)]
     measures = {part: _measure(part) for part in parts or usual}
     if ("environment" in measures) != bool(project):
         raise click.UsageError("The part environment and --project go together")
@@ -112,6 +123,7 @@ def bench(
         measures["environment"] = partial(
             measures["environment"], project=project[0], test=project[1], sandboxes=sandboxes
         )
+    _add_search_options(measures, locomo, embedding)
     if arms:
         if "day" not in measures:
             raise click.UsageError("--arm is for the part day")
@@ -150,6 +162,22 @@ def bench(
 def _measure(part: str) -> Callable[..., list["results.Table"]]:
     measure: Measure = importlib.import_module(f"nightdesk.bench.{_PARTS[part]}").measure
     return measure
+
+
+def _add_search_options(
+    measures: dict[str, Callable[..., list["results.Table"]]], locomo: Path | None, embedding: str | None
+) -> None:
+    parts = measures.keys() & {"recall", "search"}
+    if ("recall" in measures) != bool(locomo):
+        raise click.UsageError("The part recall and --locomo go together")
+    if embedding is not None and not (parts and embedding.partition("/")[0] == "local"):
+        raise click.UsageError("--embedding is for the parts recall and search, and takes local or local/MODEL")
+    for part in parts:
+        measures[part] = partial(measures[part], embedding=embedding or "local")
+    if locomo:
+        from nightdesk.bench.memory.locomo import read
+
+        measures["recall"] = partial(measures["recall"], conversations=read(locomo))
 
 
 def _check(sandboxes: Collection[str], distributed: tuple[str, str] | None) -> None:

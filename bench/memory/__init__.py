@@ -1,0 +1,1 @@
+"""How well, and how fast, a long past is brought back."""
