@@ -25,6 +25,8 @@ oauth_config:
       - files:read
       - files:write
       - reactions:write
+      # To write to a member who has not written to the app
+      - im:write
       # To hear messages, read a thread's history and catch up
       - channels:history
       - groups:history

@@ -14,17 +14,17 @@ from nightdesk.router.decide import on_call
 from nightdesk.router.decide.idle.loop import IdleLoop
 from nightdesk.router.intake import reminders
 from nightdesk.router.outbox import sender
+from nightdesk.router.outbox.address_book import AddressBook
 from nightdesk.router.outbox.api_channel import ApiChannel
 from nightdesk.router.search import index
-from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.router.service_jobs import loop as service_jobs
+from nightdesk.router.service_jobs import speak
 from nightdesk.router.service_jobs.forge import checkout
 from nightdesk.router.service_jobs.mcp.loop import McpLoop
 from nightdesk.router.web.deps import Service
 from nightdesk.shared.domain.team import agent_files, schedules
 from nightdesk.shared.domain.work import inbox
 from nightdesk.shared.model.models import Models
-from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns.background import Work, periodic
 from nightdesk.shared.turns.runner import Turns
 
@@ -33,9 +33,10 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
     """Return the work that needs no model, and so starts at once."""
     store, broker, settings = service.store, service.broker, service.settings
     channels.use(service.mirrors)
-    outbox = sender.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home)
+    outbox = sender.OutboxLoop(ApiChannel(settings.outbox, client), channels.open, channels.home, settings)
     more = Proposals(data, settings).kinds | {"checkout": partial(checkout.run, service.mirrors)}
     more |= {"recall": partial(service_jobs.run_recall, service.finder)}
+    more["speak"] = partial(speak.run, AddressBook(store, channels.open, settings).find, settings.zone)
     jobs = service_jobs.ServiceJobLoop(channels.forges, service.vault, more)
     mcp = McpLoop(settings, service.vault)
     edited, scheduled = broker.subscribe(agent_files.TOPIC), broker.subscribe(schedules.TOPIC)
@@ -57,7 +58,9 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
     ]
 
 
-def model_work(models: Models, settings: Settings, turns: Turns, finder: Finder | None) -> list[Work]:
+def model_work(models: Models, service: Service, turns: Turns) -> list[Work]:
     """Return the work that starts once the models are loaded."""
+    settings = service.settings
+    places = AddressBook(service.store, service.channels, settings)
     idle = [turns.serve(IdleLoop(models, settings), 1)] if settings.idle.enabled else []
-    return [turns.serve(decide.RouterLoop(models, settings, finder), decide.SLOTS), *idle]
+    return [turns.serve(decide.RouterLoop(models, settings, places.find, service.finder), decide.SLOTS), *idle]

@@ -12,6 +12,7 @@ from nightdesk.cli.evaluate.scene import Scene
 from nightdesk.cli.evaluate.scratch import Scratch
 from nightdesk.cli.evaluate.stage import Stage
 from nightdesk.router.decide.loop import RouterLoop
+from nightdesk.router.outbox.address_book import AddressBook
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Signal
 from nightdesk.shared.db.database import Tx
@@ -64,8 +65,12 @@ async def play_all(
 
 async def _play(stage: Stage, role: str, player: Player) -> Result:
     routing = role == "router"
-    loop = RouterLoop(player, SETTINGS) if routing else JudgeLoop(player, SETTINGS)
     with closing(Scratch(NOW, stage.store)) as store:
+        loop = (
+            RouterLoop(player, SETTINGS, AddressBook(store, {}, SETTINGS).find)
+            if routing
+            else JudgeLoop(player, SETTINGS)
+        )
         owner = store.run(_claim, owners.ROUTER if routing else owners.WATCHDOG, stage.space or spaces.TEAM)
         since, failure = store.run(marking.Marks.now), []
         try:

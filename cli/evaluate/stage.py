@@ -114,7 +114,7 @@ class Stage:
 
     def _carry_out(self, tx: Tx, trigger: Trigger, call: Call) -> None:
         """Carry out a decision that has since left the Router's context."""
-        (result,) = Decision(tx, trigger.space, [trigger.id], {}).carry_out(TOOLS, [call], SETTINGS)
+        (result,) = Decision(tx, trigger.space, [trigger.id], {}, {}).carry_out(TOOLS, [call], SETTINGS)
         if trigger.state == "pending":
             raise ValueError(f"{self.scene.name}: {result}")
 

@@ -61,6 +61,7 @@ class Process:
         outbound.prepare()
         self._chains, self._loaded = roles.choose(settings.models, os.environ), False
         self._models: Models | None = None
+        self._service: Service | None = None  # in a router
         self._pool_token = settings.daemon.pool_token.get_secret_value() if settings.daemon.pool_token else None
         if local:
             self._pool_token = self._pool_token or secrets.token_hex(32)
@@ -76,7 +77,6 @@ class Process:
         engine.dispose()
         configure_mappers()  # or the first query would, in a transaction that has a time limit
         self._store = Store(engine_of(settings, data, serving=True), self._broker)
-        self._finder = finder.of(self._store, settings, data) if "router" in parts else None
         self._thinkers = Calls(self._store, settings, self._chains)
         # The lock makes `up` the only process of its name, so it can take its predecessor's leases at once.
         self._holder = f"{socket.gethostname()}:{data if local else secrets.token_hex(4)}"
@@ -123,7 +123,7 @@ class Process:
         if self._local:
             self._first_page = login.link_path(await store.write(sign_in.issue, "link", digest(token), local_user()))
         channels = Channels(settings, store, client)
-        service = Service(
+        service = self._service = Service(
             store,
             self._broker,
             settings,
@@ -135,7 +135,7 @@ class Process:
             self._thinkers,
             lambda: self._models,
             Mirrors(self._data, settings, channels.forges),
-            self._finder,
+            finder.of(store, settings, self._data),
         )
         return create_app(service, connections.most()), router.work(service, channels, self._turns, self._data, client)
 
@@ -159,7 +159,7 @@ class Process:
         settings, store, turns = self._settings, self._store, self._turns
         models = self._models = await Models.load(self._chains)
         self._thinkers.use(models)
-        work = router.model_work(models, settings, turns, self._finder) if "router" in self._parts else []
+        work = router.model_work(models, self._service, turns) if self._service else []
         if "worker" in self._parts:
             beat = partial(store.write, heartbeats.beat, "worker")  # tells routers that there is a worker
             work.append(periodic("The heartbeat", beat, settings.watchdog.lease_seconds / 3))

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import headline
+from nightdesk.shared.domain.team.places import Mention, Place
 from nightdesk.shared.domain.work.messages import API
 
 if TYPE_CHECKING:
@@ -73,6 +75,7 @@ class Outgoing:
     posted: Callable[[str | None], Awaitable[None]]  # call after each part, with its `ref` if it can be replied to
     approved: bool = False  # a member has let outsiders read it
     standing: bool = False  # the approval can also be granted for good, by `/approve ID always`
+    mentions: Sequence[Mention] = ()  # to notify, before the text. Nothing in the text itself may notify anyone
 
     @property
     def buttons(self) -> dict[str, str]:
@@ -83,11 +86,33 @@ class Outgoing:
         return {"Approve": f"/approve {self.approval}", **always, "Deny": f"/deny {self.approval}"}
 
 
+@dataclass(frozen=True)
+class Asker:
+    """A member who looks for a room."""
+
+    space: str  # where they ask
+    accounts: Sequence[str]  # theirs, in the channel that is asked
+
+
+@dataclass(frozen=True)
+class Someone:
+    sender: str
+    name: str  # what they call themself
+    profile: str | None = None  # a web address at which to see who they are
+
+    @property
+    def label(self) -> str:
+        """Their name, with what tells them from someone who has taken the same."""
+        proof = [each for each in (self.sender, self.profile) if each not in (None, self.name)]
+        return f"{headline(self.name, 80)} ({', '.join(map(str, proof))})" if proof else self.name
+
+
 class Channel:
     """The base class of every channel. A channel overrides only the methods that its service supports."""
 
     takes_hooks = False  # whether `/hooks/NAME` is served, by `screen` and `receive`
     max_hook_bytes: ClassVar[int] = 2**20
+    can_mention: ClassVar[bool] = False  # whether `deliver` heeds `Outgoing.mentions`
 
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
@@ -116,6 +141,26 @@ class Channel:
     async def deliver(self, message: Outgoing) -> None:
         """Send the whole message, or raise `ChannelError`, after which the outbox waits and tries again."""
         raise ChannelError("this channel carries no answers", permanent=True)
+
+    async def rooms(self, name: str, asker: Asker) -> list[Place]:
+        """Return the rooms of this name that we can post in, without private ones that the asker is not in."""
+        return []
+
+    async def people(self, name: str, address: Address) -> list[Someone]:
+        """Return the members who go by this name, which is in lower case. `address` is where they are spoken of."""
+        return []
+
+    async def author(self, address: Address) -> Someone | None:
+        """Return who wrote the issue or pull request at this address."""
+        return None
+
+    async def direct(self, account: str) -> Place:
+        """Return a member's direct messages, or raise a permanent `ChannelError` that says why there are none."""
+        raise ChannelError("this channel has no direct messages", permanent=True)
+
+    async def has_reader(self, address: Address, account: str) -> bool:
+        """Return whether the account is in the room at this address, as far as the channel can tell."""
+        return True
 
     async def check(self) -> str | None:
         """Try the credentials without posting anything. Return the account that the service knows us as."""

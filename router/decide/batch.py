@@ -15,7 +15,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Session, Trigger
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team import lists, schedules
-from nightdesk.shared.domain.work import inbox
+from nightdesk.shared.domain.work import inbox, posts
 from nightdesk.shared.model.context import History
 from nightdesk.shared.settings import repositories
 from nightdesk.shared.settings.main import Settings
@@ -134,6 +134,7 @@ def _event(tx: Tx, trigger: Trigger, zone: str) -> Event:
     event |= optional(room=thread.room_name) | {"at": times.at(trigger.said_at, tx.now, zone)}
     event |= optional(mode=thread.mode in _SHOWN_MODES and thread.mode)
     event |= optional(follows=trigger.follows and Trigger.ref_of(trigger.follows))
+    event |= optional(answers=posts.answered_by(tx, trigger))
     if trigger.files:
         event["files"] = len(trigger.files)
     if not trigger.is_report and (session := trigger.session or trigger.thread.session):

@@ -9,7 +9,8 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Session, Thread, Trigger
-from nightdesk.shared.domain.work import messages, sessions
+from nightdesk.shared.domain.team.places import Place, PlaceError, Wish
+from nightdesk.shared.domain.work import messages, posts, sessions
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.replies import Call
 from nightdesk.shared.model.tools import Action, Toolbox, ToolError
@@ -18,12 +19,13 @@ from nightdesk.shared.settings.main import Settings
 MAX_RECALLS = 3  # replies that may put a trigger off to look something up
 
 Found = Mapping[tools.Recall, str]
+Places = Mapping[Wish, Place | PlaceError]
 
 
 class Decision:
     """The batch that a reply is about, and what its calls have done so far. The Router's tools act on this."""
 
-    def __init__(self, tx: Tx, space: str, batch: Sequence[int], found: Found) -> None:
+    def __init__(self, tx: Tx, space: str, batch: Sequence[int], found: Found, places: Places) -> None:
         self._tx, self._ids, self.space, self.found = tx, batch, space, found
         # A /stop may have withdrawn some while the model was thinking.
         self.batch = [trigger for trigger in tx.rows(Trigger, id=list(batch)) if trigger.state == "pending"]
@@ -32,6 +34,8 @@ class Decision:
         self.implied: Trigger | None = None  # the one request that no call names, if there is just one
         self.held: set[Thread] = set()  # where an action failed, so a reply could be a false promise
         self.stopped: list[tuple[Session, str, list[Trigger]]] = []  # by whom, and who asked for it
+        self.places = places
+        self.unplaced: list[tuple[Trigger, str]] = []  # requests whose room or person was not found, and why
         self._confirmed: list[tuple[Trigger, str]] = []
         self._spoken: set[Thread] = set()
 
@@ -58,6 +62,9 @@ class Decision:
             if asker.state == "pending" or asker.thread not in self._spoken:
                 text = "\n".join(t for a, t in self._confirmed if a is asker)
                 self.say(asker.thread, text, [] if self.recalling else [asker])
+        self._tell_of_unplaced()
+        for trigger in self.batch:
+            posts.follow_reminder(self._tx, trigger)
         if handed := {trigger.thread for trigger in self.batch if trigger.thread.live_session}:
             dispatch.forward_pending(self._tx, handed, self._ids, settings.router.batch_seconds)
         self._settle_the_rest()
@@ -90,6 +97,12 @@ class Decision:
                     self.say(trigger.thread, f"Stopped {sessions.title(session)}.", [trigger])
                     told.add(trigger.thread)
             sessions.notify(self._tx, session, sessions.stop_notice(session, by), skip=told)
+
+    def _tell_of_unplaced(self) -> None:
+        """Say what was not found, to an asker whose request will not come back to the Router."""
+        for asker, cause in dict.fromkeys(self.unplaced):
+            if asker.state != "pending" or asker.corrected or not asker.urgent:
+                self.say(asker.thread, f"{cause} So I will post nothing there. Where should it go?", [asker])
 
     def _settle_the_rest(self) -> None:
         for trigger in self.batch:

@@ -12,13 +12,14 @@ from importlib.resources import files
 
 from nightdesk.router.decide import related, state
 from nightdesk.router.decide.batch import Batch
-from nightdesk.router.decide.tools.catalog import TOOLS, look_up
+from nightdesk.router.decide.tools.catalog import TOOLS, find_places, look_up
 from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner
 from nightdesk.shared.domain.calls.summarizer import Summarizer
 from nightdesk.shared.domain.team.persona import PromptBuilder
+from nightdesk.shared.domain.team.places import FindPlace
 from nightdesk.shared.model.models import Answer, Models, Prompt, Question
 from nightdesk.shared.model.provider import Bill, ModelError
 from nightdesk.shared.settings.main import Settings
@@ -53,8 +54,8 @@ def prompt_builder(models: Models, settings: Settings) -> PromptBuilder:
 class RouterLoop:
     queue: Queue = "router"
 
-    def __init__(self, models: Models, settings: Settings, finder: Finder | None = None) -> None:
-        self._models, self._settings, self._finder = models, settings, finder
+    def __init__(self, models: Models, settings: Settings, find_place: FindPlace, finder: Finder | None = None) -> None:
+        self._models, self._settings, self._find_place, self._finder = models, settings, find_place, finder
         self._prompt_builder = prompt_builder(models, settings)
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
 
@@ -100,7 +101,8 @@ class RouterLoop:
         found = await look_up(turn.store, batch.space, outcome.reply.calls, self._finder)
         if close := await related.to_dispatches(turn.store, self._finder, batch, outcome.reply.calls):
             await turn.write(lambda tx, _: related.note(tx, close))
-        await turn.write(state.commit, batch, outcome, self._settings, found)
+        places = await find_places(turn.store, batch.triggers, outcome.reply.calls, self._find_place)
+        await turn.write(state.commit, batch, outcome, self._settings, found, places)
         return True
 
     async def _watched(self, turn: Turn, prompt: Prompt, call: _Call) -> Answer | ModelError:

@@ -7,7 +7,7 @@ from sqlalchemy import Select, select, update
 
 from nightdesk.router.decide import batch as batches
 from nightdesk.router.decide.batch import Batch
-from nightdesk.router.decide.decision import Decision, Found, end_without_model
+from nightdesk.router.decide.decision import Decision, Found, Places, end_without_model
 from nightdesk.router.decide.tools.catalog import TOOLS
 from nightdesk.shared.base import metrics
 from nightdesk.shared.db.database import Tx
@@ -69,12 +69,20 @@ def _handle_without_budget(tx: Tx, owner: Owner) -> None:
             _pass_over(trigger)
 
 
-def commit(tx: Tx, owner: Owner, batch: Batch, answer: Answer, settings: Settings, found: Found | None = None) -> None:
+def commit(
+    tx: Tx,
+    owner: Owner,
+    batch: Batch,
+    answer: Answer,
+    settings: Settings,
+    found: Found | None = None,
+    places: Places | None = None,
+) -> None:
     step = steps.record_reply(tx, owner, batch.bare if answer.afresh else batch.events, answer.reply, answer.rebuilt)
     budgets.settle(tx, batch.usage, answer.reply)
     model_retries.resume(tx, owner)
     calls = answer.reply.calls
-    results = Decision(tx, owner.space, batch.triggers, found or {}).carry_out(TOOLS, calls, settings)
+    results = Decision(tx, owner.space, batch.triggers, found or {}, places or {}).carry_out(TOOLS, calls, settings)
     tx.after_commit(metrics.BATCH_SIZE.observe, len(batch.triggers))
     for trigger in (tx.get_one(Trigger, number) for number in batch.triggers):
         trigger.decided_in, trigger.failures = step.id, 0

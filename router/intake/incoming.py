@@ -36,6 +36,7 @@ class Incoming:
     written_at: float | None = None  # if the channel vouches for the time, which a sender can't choose
     follows: int | None = None  # set on intake: the request that its sender made just before, in another thread
     name: str | None = None  # the sender's display name
+    mentions: Mapping[str, str] = field(default_factory=dict)  # the names of the accounts that it mentions, by sender
     original: str | None = None  # the whole text, if `text` is trimmed for the prompt
     files: Sequence[Attachment] = ()
     unfetched: Mapping[str, Any] | None = None  # in place of `files`: JSON by which its channel can fetch them later

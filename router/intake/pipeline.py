@@ -129,6 +129,7 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
         unfetched=dict(incoming.unfetched) if incoming.unfetched and keeps_files else None,
         addressed=incoming.addressed and incoming.role != "bot",  # bots give context, never authority
         address=dict(incoming.address or {}),
+        mentions={sender: headline(name, 80) for sender, name in incoming.mentions.items()},
         outcome=incoming.status,
         page=not reason and _is_page(incoming),
         state="dropped" if reason else "pending",

@@ -8,8 +8,9 @@ from sqlalchemy import ColumnElement, func, select
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Schedule
+from nightdesk.shared.db.schema import TO_POST, Schedule
 from nightdesk.shared.domain.team import schedules
+from nightdesk.shared.domain.team.places import Place
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns.background import surviving
 
@@ -48,16 +49,19 @@ def _due(tx: Tx) -> tuple[Sequence[int], float]:
 
 
 def _reminder(schedule: Schedule, due: float, times: str, *, missed: bool) -> Incoming:
-    thread = schedule.thread
+    thread, text = schedule.thread, f"Scheduled as {schedule.ref} for {times}: {schedule.text}"
+    if schedule.place:
+        text += f"\n(The answer to this is posted in {Place(**schedule.place).label}, so write it for there.)"
     return Incoming(
         source=thread.source,
         space=thread.space,
         thread=thread.name,
         sender=schedule.person,
         role="member",
-        text=f"Scheduled as {schedule.ref} for {times}: {schedule.text}",
+        text=text,
         addressed=True,
         kind="reminder",
+        status=TO_POST if schedule.place else None,
         key=f"schedule/{schedule.ref}/{due:.0f}",
         drop="missed" if missed else None,
     )

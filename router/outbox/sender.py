@@ -13,6 +13,7 @@ from nightdesk.router.channels.base import ChannelError, CredentialsError, Desti
 from nightdesk.router.intake.incoming import Attachment
 from nightdesk.router.outbox import destinations, views
 from nightdesk.router.outbox.api_channel import ApiChannel
+from nightdesk.router.outbox.recheck import Posting, read_posting, recheck
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.retries import backoff
@@ -21,6 +22,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Alias, Approval, File, Message, Owner, Thread
 from nightdesk.shared.domain.work import approvals, listeners, messages, pulls
 from nightdesk.shared.domain.work.messages import API, HOME
+from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
 
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 SLOTS = 20
 _RETRY_SECONDS = 24 * 3600
 _LONGEST_WAIT = 300
+_QUIET_TRIES = 4  # after which whoever asked for a post hears that it is late
 _LEAST_TRIES = 10  # for a message that spent its day waiting for new credentials
 
 
@@ -42,13 +45,16 @@ class Delivery:
     parts_sent: int
     approved: bool
     standing: bool
+    posting: Posting | None
 
 
 class OutboxLoop:
     queue: Queue = "outbox"
 
-    def __init__(self, api: ApiChannel, channels: Mapping[str, base.Channel], home: Destination) -> None:
-        self._api, self._channels, self._home = api, channels, home
+    def __init__(
+        self, api: ApiChannel, channels: Mapping[str, base.Channel], home: Destination, settings: Settings
+    ) -> None:
+        self._api, self._channels, self._home, self._settings = api, channels, home, settings
 
     async def run(self, turn: Turn) -> None:
         while delivery := await turn.write(_next, self._home):
@@ -70,18 +76,20 @@ class OutboxLoop:
         async def posted(ref: str | None) -> None:
             await turn.write(_part_sent, delivery.to.source, ref)
 
+        if delivery.posting:
+            await recheck(delivery.posting, self._channels, self._settings)
         if delivery.to.source == API:
             await self._api.deliver(delivery.view)
         elif channel := self._channels.get(delivery.to.source):
             details = delivery.text, delivery.files, delivery.approval, delivery.parts_sent
-            flags = delivery.approved, delivery.standing
+            flags = delivery.approved, delivery.standing, delivery.posting.place.mentions if delivery.posting else ()
             await channel.deliver(base.Outgoing(delivery.view.id, delivery.to.address, *details, posted, *flags))
         else:
             raise ChannelError(f"{delivery.to.source} is not set up")
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         if message := _oldest(tx, owner):
-            message.state, message.error = "failed", GAVE_UP
+            _fail(tx, message, GAVE_UP)
         owners.park(tx, owner, tx.now)
 
 
@@ -103,7 +111,14 @@ def _next(tx: Tx, owner: Owner, home: Destination) -> Delivery | None:
         attached, view = [Attachment(file.name, file.content) for file in files], views.message(tx, message)
     asked = tx.find(Approval, message.asks) if message.asks else None
     standing = asked is not None and asked.kind in approvals.STANDING
-    details = attached, message.asks, message.parts_sent, message.draft == "approved", standing
+    details = (
+        attached,
+        message.asks,
+        message.parts_sent,
+        message.draft == "approved",
+        standing,
+        read_posting(tx, message),
+    )
     return Delivery(view, to, destinations.text_of(message), *details)
 
 
@@ -141,6 +156,7 @@ def _refused(tx: Tx, owner: Owner, source: str, error: CredentialsError) -> None
         log.warning("%s waits: %s", message.ref, error)
         message.error, age = str(error), tx.now - message.created_at
         listeners.refuse(tx, source, str(error))
+        _tell_of_delay(tx, message)
     owners.reset_failures(owner)
     owners.back_off(tx, owner, max(error.retry_after, min(1 + age / 2, _LONGEST_WAIT)))
 
@@ -149,6 +165,7 @@ def _sent(tx: Tx, owner: Owner, source: str | None = None) -> None:
     listeners.try_again(tx, [source] if source else [])
     if message := _oldest(tx, owner):
         message.state, message.error = "sent", None
+        messages.tell_asker(tx, message.post_id, "Posted in {place}.")
     owners.reset_failures(owner)
 
 
@@ -161,7 +178,20 @@ def _not_sent(tx: Tx, owner: Owner, error: ChannelError) -> bool:
         if in_time and not error.permanent:
             owner.failures, owner.recoveries = owner.failures + 1, 0
             owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, _LONGEST_WAIT)))
+            if owner.failures >= _QUIET_TRIES:
+                _tell_of_delay(tx, message)
             return True
-        message.state = "failed"
+        _fail(tx, message, str(error))
     owners.reset_failures(owner)
     return False
+
+
+def _fail(tx: Tx, message: Message, cause: str) -> None:
+    message.state, message.error = "failed", cause
+    what = "all of it " if message.parts_sent else ""
+    messages.tell_asker(tx, message.post_id, f"I couldn't post {what}in {{place}}: {cause}.")
+
+
+def _tell_of_delay(tx: Tx, message: Message) -> None:
+    news = f"I can't post in {{place}} yet, and keep trying: {message.error}."
+    messages.tell_asker(tx, message.post_id, news, once="late")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 OnFiles = Literal["read", "search", "write", "edit", "fetch", "put", "diff", "restore"]
 OnMachine = Literal["command", "output", "prepare", "release", "remove"] | OnFiles
 OnForge = Literal["checkout", "propose", "publish", "ci_log", "rerun", "issues", "post"]
-ByService = Literal["page", "recall", "mcp", "mind_copy", "mind_branch", "mind_merge"] | OnForge
+ByService = Literal["page", "recall", "speak", "mcp", "mind_copy", "mind_branch", "mind_merge"] | OnForge
 _CLASSES: dict[str, type["Operation"]] = {}
 
 
@@ -171,6 +171,17 @@ class Page(Operation, type="page"):
 class Recall(Operation, type="recall"):
     space: str
     arguments: dict[str, Any]
+
+
+class Speak(Operation, type="speak"):
+    """Look up a place. Then post `text` there, or else add the `schedule`, or else post the session's outcome."""
+
+    request: int
+    to: str
+    text: str | None = None
+    mention: list[str] | None = None
+    schedule: dict[str, Any] | None = None
+    shares: bool = False  # it is a `share`, for which an unknown name begins a thread
 
 
 class Mcp(Operation, type="mcp"):

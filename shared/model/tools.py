@@ -57,22 +57,30 @@ class Action(Tool, Generic[Caller, Result]):
 
 
 class Share(Tool):
-    """Post a text to a wider audience than this conversation's, when a person asks you to. They are shown the
-    exact text, and it is posted only if they approve."""
+    """Post in a wider space, if the asker approves."""
 
-    thread: Text = Field(max_length=200, description="Where to post it.")
+    thread: Text = Field(max_length=200)
     text: Text = Field(max_length=10_000)
-    space: str | None = Field(None, max_length=210, description="Default: team. Or a public:ID space.")
+    space: str | None = Field(None, max_length=210, description="Default: team. Or public:ID.")
+
+
+class Post(Tool):
+    """Speak elsewhere, or mention people, when asked."""
+
+    to: Text = Field(max_length=200, description="#room, @name, me, here, author, team or org/repo#12.")
+    text: str | None = Field(None, max_length=10_000, description="Leave out for the work's outcome, once done.")
+    mention: list[Annotated[Text, Field(max_length=200)]] | None = Field(None, max_length=10)
 
 
 class Schedule(Tool):
-    """Have a request come back to this thread later, once or repeatedly, when a person asks for that."""
+    """Have a request come back later, once or repeatedly, if a person asks."""
 
     text: Text = Field(max_length=2000, description="What to do or say then, understandable by itself.")
     at: str | None = Field(None, max_length=40, description="Once, as 2031-05-06T09:00.")
     cron: str | None = Field(None, max_length=100, description="Or repeatedly, in five fields.")
     zone: str | None = Field(None, max_length=60, description="Such as Europe/Paris. Default: the team's.")
     trigger: str | None = Field(None, description="The request for it.")
+    to: str | None = Field(None, max_length=200, description="If elsewhere, as in `post`.")
 
 
 class Unschedule(Tool):

@@ -153,7 +153,7 @@ def test_a_session_is_offered_only_the_tools_that_it_can_use(desk, model):
     desk.say("task")
     assert "a fork reaches no person" in desk.hears()[0]
     by_brief = {request.brief: offered(request) for request in requests_of(model, "worker")}
-    assert by_brief["task"] - by_brief["part"] == {"hand_back", "share", "schedule", "unschedule"}
+    assert by_brief["task"] - by_brief["part"] == {"hand_back", "post", "share", "schedule", "unschedule"}
     assert not by_brief["task"] & {"search", "checkout", "mcp_call"}
 
 

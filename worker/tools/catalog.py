@@ -33,4 +33,5 @@ TOOLS = Toolbox[WorkerTool](
     machine.Search,
     forge.Issues,
     forge.Comment,
+    people.Post,
 )

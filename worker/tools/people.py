@@ -1,26 +1,29 @@
-"""The tools by which a Worker reaches people: reports, shares and schedules."""
+"""The tools by which a Worker reaches people: reports, posts, shares and schedules."""
 
 from abc import abstractmethod
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from nightdesk.daemon.protocol import frames
 from nightdesk.shared.base import spaces
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session, Trigger
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team import schedules
-from nightdesk.shared.domain.work import approvals, inbox, jobs, pulls, sessions
+from nightdesk.shared.domain.work import approvals, inbox, jobs, posts, pulls, sessions
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import Text, ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.worker.tools.base import READS_ONLY, WorkerTool, start_job
 
+_LOOKED_AT = 500  # of a session's latest triggers
 _FILES = "Paths to attach, 20 MB in all."
 _NO_PERSON = "a fork reaches no person. Finish, and tell your parent what is needed."
 _NO_SCHEDULES = "only work that a member asked for, away from outsiders, can change schedules."
+_PUBLIC = "work that outsiders can read speaks only in its own thread."
 _NOT_ATTACHED = "nothing was reported, because the files could not be attached"
 
 
@@ -110,13 +113,28 @@ class HandBack(WorkerTool):
         return "Handed back."
 
 
+class Post(tools.Post, WorkerTool):
+    """Speak elsewhere, or mention people, when asked."""
+
+    trigger: str | None = None
+
+    @classmethod
+    def unusable(cls, session: Session, settings: Settings) -> str | None:
+        return _NO_PERSON if session.parent_id else _PUBLIC if spaces.is_public(session.space) else None
+
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> Job:
+        return _speak(tx, session, self.trigger, self.to, text=(self.text or "").strip() or None, mention=self.mention)
+
+
 class Share(tools.Share, WorkerTool):
     @classmethod
     def unusable(cls, session: Session, settings: Settings) -> str | None:
         return _NO_PERSON if session.parent_id else None
 
-    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
         _check_heard(session)
+        if (post := posts.as_post(self, session.audience[0])) and _request(tx, session, None):
+            return _speak(tx, session, None, post.to, text=post.text, shares=True)
         approver = approvals.ANY_MEMBER if session.investigating else session.requester
         approval = approvals.ask_to_share(tx, self, session.audience[0], approver, session)
         session.continues, session.owed = False, []
@@ -130,9 +148,11 @@ class Scheduling(WorkerTool):
 
 
 class Schedule(tools.Schedule, Scheduling):
-    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
+    def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
         _check_may_schedule(session)
         schedules.check_asked_by_person(tx, session)
+        if self.to:
+            return _speak(tx, session, self.trigger, self.to, schedule=self.model_dump())
         return schedules.add(tx, self, session.audience[0], session.requester, settings.zone)
 
 
@@ -140,6 +160,20 @@ class Unschedule(tools.Unschedule, Scheduling):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         _check_may_schedule(session)
         return schedules.cancel(tx, self.schedule, session.space)
+
+
+def _speak(tx: Tx, session: Session, ref: str | None, to: str, **what: Any) -> Job:
+    _check_heard(session)
+    request = posts.check_request(_request(tx, session, ref))
+    return jobs.create_service_job(tx, session, operations.Speak(request=request.id, to=to, **what))
+
+
+def _request(tx: Tx, session: Session, ref: str | None) -> Trigger | None:
+    """Return the named request, or else the latest that the session has read."""
+    unread = {item.trigger_id for item in inbox.unread(tx, session)}
+    given = tx.rows(Trigger, session_id=session.id, state=("dispatched", "forwarded"), newest=True, limit=_LOOKED_AT)
+    asking = (each for each in given if (each.addressed or each.follows) and each.id not in unread)
+    return next((each for each in asking if ref in (None, each.ref)), None)
 
 
 def _check_heard(session: Session, *, by_person: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import filterfalse
+from typing import Any
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import undefer
@@ -33,8 +34,19 @@ def run(scope: Scope) -> None:
         service_job = tx.find(s.Job, owner.id)
         if service_job is None or service_job.operation.type in _READERS:
             owners.park(tx, owner, tx.now)
-    stages: list[Callable[[Scope], None]] = [_sessions, _triggers, _approvals, _messages, _memories, _schedules]
-    for stage in (*stages, _stream, trajectories.erase, _inbox, _jobs, _quotations, _files, _tell_others, _threads):
+    stages: list[Callable[[Scope], None]] = [_sessions, _triggers, _posts, _approvals, _messages, _memories]
+    for stage in (
+        *stages,
+        _schedules,
+        _stream,
+        trajectories.erase,
+        _inbox,
+        _jobs,
+        _quotations,
+        _files,
+        _tell_others,
+        _threads,
+    ):
         stage(scope)
         access.write_change_feed(tx)
     _network(scope)
@@ -69,13 +81,16 @@ def _sessions(scope: Scope) -> None:
 
 def _triggers(scope: Scope) -> None:
     """Blank the triggers in scope. State and a digest of the key stay, so no redelivery or edit runs one again."""
-    others = set[str]()
+    others, needed = set[str](), _still_to_post(scope.tx)
     for trigger in scope.each(s.Trigger, options=[undefer(s.Trigger.original)]):
         released = (trigger.key or "").split("/")
         old = scope.is_old(trigger.created_at, trigger.session_id) and trigger.state != "pending"
+        old &= trigger.id not in needed
         derived = trigger.is_report and scope.has_session(trigger.session_id) and (old or bool(scope.names))
         derived |= released[0] == "release" and len(released) > 1 and released[1] in scope.gone and bool(scope.names)
         if not (old or derived or trigger.sender in scope.names or scope.owns(trigger.space)):
+            if scope.names & trigger.mentions.keys():
+                trigger.mentions = {who: name for who, name in trigger.mentions.items() if who not in scope.names}
             others |= {trigger.sender, trigger.thread.name} if scope.names else set()
             continue
         if trigger.sender in scope.names:
@@ -94,12 +109,32 @@ def _triggers(scope: Scope) -> None:
         scope.quotes.find(trigger.text, trigger.created_at)
 
 
+def _posts(scope: Scope) -> None:
+    """Delete the posts that purged requests asked for, and those for or about a purged person."""
+    for post in scope.each(s.Post):
+        if s.Trigger.ref_of(post.trigger_id) in scope.gone or _is_about(scope, post.place):
+            scope.erase(post)
+
+
+def _still_to_post(tx: Tx) -> set[int]:
+    """Return the requests whose posts have yet to go out."""
+    asking = tx.scalars(select(s.Approval.proposal).filter_by(kind="share", state="pending"))
+    approving = s.Post.id.in_([proposal["post"] for proposal in asking if "post" in proposal])
+    sending = s.Post.id.in_(select(s.Message.post_id).where(s.Message.state == "pending"))
+    return set(tx.scalars(select(s.Post.trigger_id).where(s.Post.session_id.is_not(None) | approving | sending)))
+
+
+def _is_about(scope: Scope, place: dict[str, Any]) -> bool:
+    return bool(scope.names & {place.get("person"), *(each["person"] for each in place.get("mentions", ()))})
+
+
 def _approvals(scope: Scope) -> None:
     for approval in scope.each(s.Approval):
         old = scope.is_old(approval.created_at, approval.session_id) and approval.state != "pending"
         theirs = approval.approver in scope.names or scope.owns(approval.space)
         draft = scope.tx.get(s.Message, approval.message_id) if approval.message_id else None
         theirs |= scope.has_session(approval.session_id) or (draft is not None and _is_purged(scope, draft))
+        theirs |= s.Post.ref_of(approval.proposal.get("post", 0)) in scope.gone
         if old or theirs or scope.quotes.find(approval.text, approval.created_at):
             approvals.cancel(scope.tx, id=approval.id)
             scope.erase(approval, approval.text)
@@ -109,7 +144,7 @@ def _approvals(scope: Scope) -> None:
 def _is_purged(scope: Scope, message: s.Message) -> bool:
     if not scope.names:
         return scope.is_old(message.created_at, message.session_id) and message.state != "pending"
-    about = [*map(s.Trigger.ref_of, message.triggers), message.asks]
+    about = [*map(s.Trigger.ref_of, message.triggers), message.asks, s.Post.ref_of(message.post_id or 0)]
     shared = message.draft == "approved" and scope.is_copy(message.text)
     return scope.owns(message.space) or scope.has_session(message.session_id) or shared or bool(scope.gone & {*about})
 
@@ -117,6 +152,7 @@ def _is_purged(scope: Scope, message: s.Message) -> bool:
 def _messages(scope: Scope) -> None:
     for message in scope.each(s.Message):
         if _is_purged(scope, message):
+            scope.files.update(message.files if message.post_id else ())  # its own copies
             scope.erase(message, message.text)
             scope.threads.add(message.thread_id)
             message.state = "failed" if message.state == "pending" else message.state
@@ -137,7 +173,7 @@ def _memories(scope: Scope) -> None:
 def _schedules(scope: Scope) -> None:
     for schedule in scope.each(s.Schedule):
         over = not scope.names and schedule.next_at is None and schedule.thread_id in scope.threads
-        if over or schedule.person in scope.names or scope.owns(schedule.space):
+        if over or schedule.person in scope.names or scope.owns(schedule.space) or _is_about(scope, schedule.place):
             scope.erase(schedule)
 
 

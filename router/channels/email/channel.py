@@ -16,6 +16,7 @@ from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.payloads import has_secret
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.domain.team.places import Place
 
 
 def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
@@ -104,6 +105,14 @@ class Email(Channel):
             raise UserError("home is a mail address, so set [email.smtp]")
         root = smtp.message_id(self._address, "home", place)  # so that mail programs show one thread
         return {"to": place, "subject": "Nightdesk", "references": [root], "home": True}
+
+    async def direct(self, account: str) -> Place:
+        if not self._writer:
+            raise ChannelError("no mail can be sent until [email.smtp] is set", permanent=True)
+        if not (person := self._hub.person(account)):
+            raise ChannelError("their mail address is not under [people]", permanent=True)
+        address: dict[str, object] = {"to": account, "subject": None, "references": []}
+        return Place(source=parsing.SOURCE, space=f"private:{person}", label=account, address=address)
 
     async def deliver(self, message: base.Outgoing) -> None:
         if not self._writer:

@@ -113,13 +113,14 @@ class Writer:
             client.close()
 
     def _compose(self, message: Outgoing, ref: str, *, utf8: bool) -> bytes:
-        address, home = message.address, message.address.get("home", False)
+        address, is_first = message.address, message.address["subject"] is None  # it answers no mail
+        unprompted = is_first or address.get("home", False)
         mail = EmailMessage(policy.SMTP.clone(utf8=utf8, cte_type="7bit", refold_source="none"))
-        subject = _header_text(address["subject"]) or "Your mail"
-        mail["Subject"] = subject if home or REPLY_PREFIX.match(subject) else f"Re: {subject}"
+        subject = _header_text(headline(message.text, 70) if is_first else address["subject"]) or "Your mail"
+        mail["Subject"] = subject if unprompted or REPLY_PREFIX.match(subject) else f"Re: {subject}"
         mail["From"], mail["To"] = f"Nightdesk <{self._sender}>", address["to"]
         mail["Date"] = formatdate(usegmt=True)
-        mail["Auto-Submitted"] = "auto-generated" if home else "auto-replied"
+        mail["Auto-Submitted"] = "auto-generated" if unprompted else "auto-replied"
         mail["X-Auto-Response-Suppress"] = "All"
         # Set raw, because the library would encode an id that is longer than a line, and so break the thread.
         mail.set_raw("Message-ID", ref)

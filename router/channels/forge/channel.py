@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from typing import ClassVar
 
-from nightdesk.router.channels.base import Address, ChannelError, NeedsApprovalError, Outgoing, Remote
+from nightdesk.router.channels.base import Address, Asker, ChannelError, NeedsApprovalError, Outgoing, Remote, Someone
 from nightdesk.router.channels.forge import closing_keywords, markdown, scratch
 from nightdesk.router.channels.forge.client import RefusedError, tolerating
 from nightdesk.router.channels.forge.events import Account, Event, Place, conflict
@@ -17,19 +17,25 @@ from nightdesk.router.channels.forge.polling import PollingForge, Window
 from nightdesk.router.channels.forge.scratch import Scratch
 from nightdesk.router.channels.forge.tracker import Item, Tracker
 from nightdesk.router.intake.incoming import Attachment
+from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import ServiceJobError, UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.schema import SenderRole
+from nightdesk.shared.domain.team import places
 from nightdesk.shared.domain.work.pulls import Opened
 from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.main import Settings
 
 log = logging.getLogger(__name__)
 
+_LOGIN = re.compile(r"[a-z0-9_][a-z0-9_.-]*")
+_NUMBERED = re.compile(r"(.+)([#!])([1-9][0-9]{0,9})")
+
 
 class HostedForge(PollingForge):
     max_comment_bytes: ClassVar[int]
     quick_actions: ClassVar[bool] = False
+    can_mention = True
     tracker: Tracker
 
     @abstractmethod
@@ -43,6 +49,10 @@ class HostedForge(PollingForge):
     @abstractmethod
     async def _comment(self, address: Address, text: str) -> str:
         """Post a comment, and return its `Event.ref`."""
+
+    async def _account(self, login: str) -> Account | None:
+        """Return the account with this login, with as much as `_can_write` needs to know of it."""
+        return Account(login=login)
 
     async def _conflicts(self, item: Item) -> bool:
         return item.conflicts
@@ -102,12 +112,48 @@ class HostedForge(PollingForge):
         return list(latest.values()), await self._conflicts(item)
 
     def address_of(self, place: str) -> Address:
-        found = re.fullmatch(r"(.+)([#!])([1-9][0-9]{0,9})", place)
+        found = _NUMBERED.fullmatch(place)
         if not found or found[1].lower() not in self._names:
             source = self._hub.source
             raise UserError(f"write home as {source}:owner/repository#12, with one of {source}.repositories")
         name = self._names[found[1].lower()]
         return Place(repository=name, public=False, number=int(found[3]), pull=found[2] == "!").address
+
+    async def rooms(self, name: str, asker: Asker) -> list[places.Place]:
+        """Return the issue or pull request that is named as in acme/shop#12, if the asker's space may use it."""
+        found, source = _NUMBERED.fullmatch(name), self._hub.source
+        repository = self._names.get((found[1] if found else name).lower())
+        if not repository or self.space_of(repository) not in (spaces.TEAM, asker.space):
+            return []
+        if not found:
+            raise places.PlaceError(f"In {repository} I need an issue or pull request, as in {repository}#12.")
+        with tolerating(404), self.answers():
+            place = (await self.tracker.item(await self.where(repository), int(found[3]), pull=found[2] == "!")).place
+            space = spaces.public_space(source, repository) if place.public else self.space_of(repository)
+            there = places.Place(source=source, space=space, label=place.thread(source), address=dict(place.address))
+            return [there.but(thread=there.label, room=repository, room_name=repository, names=(found[3],))]
+        return []
+
+    async def people(self, name: str, address: Address) -> list[Someone]:
+        """Return those who wrote there, or else the member with this login. No group is among them."""
+        with self.answers():
+            talk = await self._conversation(Place.at(address))
+            wrote = {each.author.login: each.author for each in talk if not each.author.bot}.values()
+            found = [each for each in wrote if name == each.login.lower()]
+            found = found or [each for each in wrote if name == (each.name or "").casefold()]
+            with tolerating(404):
+                if not found and _LOGIN.fullmatch(name) and (account := await self._account(name)):
+                    found = [account] if await self._role(address["repository"], account) == "member" else []
+        return [Someone(self.sender(each), each.name or each.login) for each in found]
+
+    async def author(self, address: Address) -> Someone | None:
+        place = Place.at(address)
+        assert place.number
+        with self.answers():
+            author = (await self.tracker.item(await self.where(place.repository), place.number, pull=place.pull)).author
+        if author.bot or author.same(await self.me()):
+            raise places.PlaceError(f"{place.thread(self._hub.source)} was opened by a program, and not by a person.")
+        return Someone(self.sender(author), author.name or author.login)
 
     async def deliver(self, message: Outgoing) -> None:
         repository = message.address["repository"]
@@ -119,8 +165,11 @@ class HostedForge(PollingForge):
             await self._learn_own_account()
         shown, files = await self._uploaded(Place.at(message.address), message.files)
         text = await asyncio.to_thread(self._safe_text, message.address, message.text, files)
-        *first, last = await self._parts(text, room=len(shown.encode())) or [""]
-        for part in [*first, f"{last}\n\n{shown}" if shown else last][message.parts_sent :]:
+        called = " ".join(f"@{each.account}" for each in message.mentions)
+        parts = await self._parts(text, room=len(f"{called}{shown}".encode()) + 2 * bool(called)) or [""]
+        parts[0] = f"{called}\n\n{parts[0]}" if called else parts[0]
+        parts[-1] += f"\n\n{shown}" if shown else ""
+        for part in parts[message.parts_sent :]:
             with self.answers():
                 ref = await self._comment(message.address, part)
             await message.posted(f"{repository.lower()}/{ref}")

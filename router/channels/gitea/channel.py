@@ -78,6 +78,9 @@ class Gitea(HostedForge):
     async def _identify(self) -> Account:
         return parsing.account(await self._api.get(None, "/user"))
 
+    async def _account(self, login: str) -> Account:
+        return parsing.account(await self._api.get(None, f"/users/{quote(login, safe='')}"))
+
     async def _can_write(self, repository: str, account: Account) -> bool:
         return await people.can_write(self._api, repository, account)
 

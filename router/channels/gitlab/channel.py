@@ -82,6 +82,9 @@ class GitLab(HostedForge):
     async def _identify(self) -> Account:
         return parsing.account(await self._api.user())
 
+    async def _account(self, login: str) -> Account | None:
+        return next(map(parsing.account, await self._api.users(login)), None)
+
     async def _can_write(self, repository: str, account: Account) -> bool:
         if account.id is None:
             return False

@@ -30,6 +30,7 @@ _BAD_TOKENS = {
 }
 _REMEDIES = {
     "not_in_channel": "invite the app to the channel",
+    "is_archived": "the channel has been archived",
     "channel_not_found": "check the channel's id, and invite the app to it",
 }
 

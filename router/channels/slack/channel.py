@@ -7,9 +7,18 @@ from typing import Any
 
 from slack_sdk.signature import SignatureVerifier
 
-from nightdesk.router.channels.base import Address, Channel, ChannelError, Hook, Outgoing, UnverifiedError
+from nightdesk.router.channels.base import (
+    Address,
+    Asker,
+    Channel,
+    ChannelError,
+    Hook,
+    Outgoing,
+    Someone,
+    UnverifiedError,
+)
 from nightdesk.router.channels.hub import Hub
-from nightdesk.router.channels.slack import events, mrkdwn, socket_mode
+from nightdesk.router.channels.slack import events, mrkdwn, places, socket_mode
 from nightdesk.router.channels.slack.api import Api, answer
 from nightdesk.router.channels.slack.catch_up import CatchUp
 from nightdesk.router.channels.slack.commands import Commands
@@ -20,6 +29,7 @@ from nightdesk.router.channels.slack.triggers import parse
 from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.domain.team.places import Place
 
 __all__ = ["open_channel", "parse"]
 
@@ -45,6 +55,7 @@ def open_channel(hub: Hub) -> Channel | None:
 
 
 class Slack(Channel):
+    can_mention = True
     max_hook_bytes = 4 * 2**20  # Slack names no cap. An edit has a message twice, each as text and as blocks
 
     def __init__(self, hub: Hub, api: Api, app_token: str, verifier: SignatureVerifier | None) -> None:
@@ -104,6 +115,7 @@ class Slack(Channel):
     async def deliver(self, message: Outgoing) -> None:
         await self._check_audience(message.address)
         texts = await asyncio.to_thread(mrkdwn.parts, message.text)
+        texts[:1] = [mrkdwn.mentioning([each.account for each in message.mentions], text) for text in texts[:1]]
         parts: list[str | Attachment] = [*texts, *message.files]
         for number, part in list(enumerate(parts, 1))[message.parts_sent :]:
             if isinstance(part, str):
@@ -111,6 +123,18 @@ class Slack(Channel):
                 await message.posted(await self._post(message.address, part, buttons))
             else:
                 await message.posted(await self._upload(message.address, part))
+
+    async def rooms(self, name: str, asker: Asker) -> list[Place]:
+        return await places.rooms(self._api, self._directory, name, asker)
+
+    async def people(self, name: str, address: Address) -> list[Someone]:
+        return await places.people(self._directory, name)
+
+    async def direct(self, account: str) -> Place:
+        return await places.direct(self._api, self._directory, account)
+
+    async def has_reader(self, address: Address, account: str) -> bool:
+        return await places.has_any(self._api, address["channel"], account)
 
     async def _check_audience(self, address: Address) -> None:
         """Refuse to post if the room has gained readers since the request, as by a guest or by being made public."""

@@ -29,6 +29,7 @@ class User:
     name: str | None = None
     gone: bool = False  # deactivated, so no longer a reader
     person: bool = False  # Slack knows the account, and it is no bot's
+    names: tuple[str, ...] = ()  # all that it goes by, each of its owner's choosing
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Directory:
         self._listed: list[dict[str, Any]] = []  # the pages so far of a listing that is under way, or broke off
         self._cursor: str | None = None
         self._listed_at = 0.0
+        self._everyone_until = 0.0
         self._looking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def identity(self) -> dict[str, Any]:
@@ -75,8 +77,16 @@ class Directory:
         types = "public_channel,private_channel,mpim,im"
         return await self._api.all("users.conversations", "channels", types=types, exclude_archived=True)
 
-    async def user(self, account: str) -> User:
-        if not self._knows(account):
+    async def everyone(self) -> dict[str, User]:
+        """Return the workspace's accounts, as they were at most a minute ago."""
+        async with self._looking["users.list"]:
+            if self._everyone_until <= time.monotonic():
+                await self._list_users()
+                self._everyone_until = time.monotonic() + _ROOM_SECONDS
+        return {account: user for account, (_, user) in self._users.items()}
+
+    async def user(self, account: str, *, fresh: bool = False) -> User:
+        if fresh or not self._knows(account):
             try:
                 found = (await answer(self._api.patient.users_info(user=account)))["user"]
             except RefusedError as error:
@@ -156,7 +166,9 @@ class Directory:
         role: SenderRole = "member" if full or self._hub.person(account) else "outsider"
         if account in SLACK_ITSELF or (full and found.get("is_bot")):
             role = "bot"
-        name = profile.get("display_name") or profile.get("real_name") or found.get("name")
+        given = profile.get("display_name"), profile.get("real_name"), found.get("name")
+        names = tuple(each for each in given if each and each.strip())
+        name = next(iter(names), None)
         person = bool(name) and not found.get("is_bot") and role != "bot"
-        user = User(self._hub.sender(account), role, name, bool(found.get("deleted")), person)
+        user = User(self._hub.sender(account), role, name, bool(found.get("deleted")), person, names)
         self._users[account] = time.monotonic(), user

@@ -67,7 +67,9 @@ class Intake:
             user, room = User(SOURCE, "bot"), Room(event.room) if event.room else None
         if event.command and room and not room.joined:
             event = replace(event, drop="not_in_room")
-        return trigger(event, user, room, self._policy(room), await self._names(event)), room
+        names = await self._names(event)
+        mentions = {self._hub.sender(account): name for account, name in names.items()}
+        return replace(trigger(event, user, room, self._policy(room), names), mentions=mentions), room
 
     async def _sender(self, event: Event) -> User:
         if event.relayed and event.kind != "echo" and (user := await self._directory.user(event.relayed)).person:

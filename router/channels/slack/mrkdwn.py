@@ -1,6 +1,6 @@
 """Markdown to Slack's mrkdwn.
 
-Every mention in mrkdwn starts with `<`. All text is escaped, and the only `<` written here opens a web or mail link.
+Every mention in mrkdwn starts with `<`. All text is escaped, and the only `<` in a part opens a web or mail link.
 mrkdwn has no way to escape its markers, and heeds them only at the edge of a word and within one line.
 """
 
@@ -27,6 +27,12 @@ def parts(markdown: str) -> list[str]:
     """Return the text as Slack messages. Slack doesn't name its unit of length, so this counts in the strictest."""
     pieces = markup.cut(markup.read(markdown, _CHAT), lambda p: len(_written(p).encode("utf-16-le")) <= 2 * MAX_PART)
     return list(map(_written, pieces))
+
+
+def mentioning(accounts: Sequence[str], part: str) -> str:
+    """Return the part with mentions before it. A quotation or a block of code has to begin its own line."""
+    mentions = " ".join(f"<@{escape(account.upper())}>" for account in accounts)
+    return mentions + ("\n" if part.startswith((">", "```")) else " ") + part if mentions else part
 
 
 def escape(text: str) -> str:

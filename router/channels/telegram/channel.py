@@ -11,15 +11,25 @@ from urllib.parse import urlsplit
 from telegram import InlineKeyboardButton, InlineKeyboardMarkup, LinkPreviewOptions, ReplyParameters
 from telegram.constants import FileSizeLimit, ParseMode, ReactionEmoji
 
-from nightdesk.router.channels.base import Address, Channel, ChannelError, Hook, Outgoing, UnverifiedError
+from nightdesk.router.channels.base import (
+    Address,
+    Asker,
+    Channel,
+    ChannelError,
+    Hook,
+    Outgoing,
+    Someone,
+    UnverifiedError,
+)
 from nightdesk.router.channels.hub import Hub
-from nightdesk.router.channels.telegram import formatting
+from nightdesk.router.channels.telegram import formatting, places
 from nightdesk.router.channels.telegram.api import UPDATES, Api, MovedError
 from nightdesk.router.channels.telegram.inbox import Inbox
 from nightdesk.router.channels.telegram.parsing import Reader, load, ref
 from nightdesk.router.channels.telegram.updates import Chat
 from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.domain.team.places import Place
 from nightdesk.shared.settings.main import Settings
 
 _HOOK_PATH = "/hooks/telegram"
@@ -44,6 +54,8 @@ def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
 
 
 class Telegram(Channel):
+    can_mention = True
+
     def __init__(self, hub: Hub, api: Api) -> None:
         self._hub, self._api, self._bot, self._inbox = hub, api, api.bot, Inbox(hub, api)
         self._settings = hub.settings.telegram
@@ -133,7 +145,7 @@ class Telegram(Channel):
         return {"chat": int(chat), "topic": int(topic) if topic else None, "message": None, "public": False}
 
     async def deliver(self, message: Outgoing) -> None:
-        texts = await asyncio.to_thread(formatting.parts, message.text)
+        texts = await asyncio.to_thread(formatting.parts, message.text, message.mentions)
         parts = [*texts, *map(_sendable, message.files)]
         address = await self._current(message.address)
         for number, part in list(enumerate(parts))[message.parts_sent :]:
@@ -142,6 +154,19 @@ class Telegram(Channel):
             buttons = message.buttons if number == len(texts) - 1 else {}
             sent = await self._send(address if number == 0 else {**address, "message": None}, part, buttons)
             await message.posted(ref(address["chat"], sent))
+
+    async def rooms(self, name: str, asker: Asker) -> list[Place]:
+        return await places.groups(self._hub, self._api, await self._inbox.reader(), name, asker)
+
+    async def people(self, name: str, address: Address) -> list[Someone]:
+        return await places.people(self._hub, self._api, name)
+
+    async def direct(self, account: str) -> Place:
+        return await places.direct(self._hub, self._api, account)
+
+    async def has_reader(self, address: Address, account: str) -> bool:
+        chat = int(address["chat"])
+        return await places.has(self._api, (await self._inbox.reader()).moved.get(chat, chat), account)
 
     async def _current(self, address: Address) -> Address:
         """Return the address with its group's present id. Refuse a private conversation in a group now public."""

@@ -53,6 +53,11 @@ class Reader:
     rooms: Mapping[str, TelegramRoom] = field(default_factory=dict)
     former: Mapping[int, int] = field(default_factory=dict)  # by a supergroup's id, the one that it had as a group
 
+    @property
+    def moved(self) -> dict[int, int]:
+        """By a group's former id, the one that it has now."""
+        return {old: new for new, old in self.former.items()}
+
     def update(self, raw: Mapping[str, Any]) -> Incoming:
         if (update := typed(raw)) is None:
             return self._noise(raw, None, drop="unreadable")
@@ -160,7 +165,7 @@ class Reader:
             member, bot = False, self.person is None
         return Incoming(
             source=SOURCE,
-            space=self._space(chat),
+            space=self.space(chat),
             thread=ref(chat.id, root or start.media_group_id or start.message_id),
             room=f"{chat.id}/{message.topic}" if message.topic else str(chat.id),
             room_name=None if chat.type == "private" else chat.name,
@@ -185,7 +190,7 @@ class Reader:
     ) -> Incoming:
         return Incoming(
             source=SOURCE,
-            space=self._space(chat) if chat else private_space(SOURCE, "updates"),
+            space=self.space(chat) if chat else private_space(SOURCE, "updates"),
             thread=str(chat.id) if chat else "updates",
             sender=SOURCE,
             role="bot",
@@ -196,7 +201,7 @@ class Reader:
             key=f"update/{json_digest(raw, 16)}",  # ids alone may repeat, since they restart at random
         )
 
-    def _space(self, chat: Chat) -> str:
+    def space(self, chat: Chat) -> str:
         if chat.type == "private":
             return f"private:{self._sender(str(chat.id))}"
         place = str(self.former.get(chat.id, chat.id))

@@ -1,16 +1,14 @@
-"""The tools that say something, now or later."""
+"""`reply`: says something in a trigger's own thread."""
 
 from pydantic import Field
 
-from nightdesk.router.decide.decision import Decision, RouterTool, is_request
+from nightdesk.router.decide.decision import Decision
 from nightdesk.router.decide.tools.base import OnTriggers
 from nightdesk.router.decide.tools.work import Ignore
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Pull, Thread, Trigger
-from nightdesk.shared.domain.team import schedules
-from nightdesk.shared.domain.work import approvals, budgets, pulls
-from nightdesk.shared.model import tools
+from nightdesk.shared.domain.work import budgets, posts, pulls
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 
@@ -25,7 +23,7 @@ class Reply(OnTriggers):
     triggers: list[str] | None = Field(None, description="The ids that it answers. Default: the thread's.")
 
     def order(self) -> int:
-        return 1 if self.triggers or not (self.text or "").strip() else 4
+        return 2 if self.triggers or not (self.text or "").strip() else 4
 
     def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
         thread = self._find_thread(tx, decision, named)
@@ -39,13 +37,15 @@ class Reply(OnTriggers):
             about = [trigger for trigger in about if trigger.ref not in ignored]
         if not (about and all(trigger.is_report for trigger in about)):
             if thread in decision.held:
-                raise ToolError("not sent, because another call about this thread failed.")
+                raise ToolError("not sent, because another call about this thread failed or waits for approval.")
             if decision.recalling:
                 raise ToolError("not sent. Read what `recall` found, and then reply.")
             if len(pulls.places(thread, [trigger for trigger in about if trigger.addressed])) > 1:
                 raise ToolError("not sent: these are different review threads. Reply to each, named in `triggers`.")
         if not any(trigger.urgent or trigger.follows for trigger in here):
             _speak_unasked(tx, thread, decision.space, settings)
+        if text and (due := [t for t in about if t.state == "pending" and posts.place_of(tx, t)]):
+            return _post_as_scheduled(tx, due[0], about, text)
         if text:
             decision.say(thread, text, about)
         elif about:
@@ -65,29 +65,13 @@ class Reply(OnTriggers):
         return thread
 
 
-class Share(tools.Share, RouterTool):
-    def order(self) -> int:
-        return 3
-
-    def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
-        """The request for approval also serves as the answer to the member who asked."""
-        asking = decision.sole_asker("sharing")
-        approval = approvals.ask_to_share(tx, self, asking[0].thread, asking[0].sender, None)
-        for trigger in asking:
-            trigger.state, trigger.reason = "answered", f"waits for {approval.ref}"
-        return f"{approval.approver} has been asked, as {approval.ref}. It is posted if they approve."
-
-
-class Schedule(tools.Schedule, RouterTool):
-    def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
-        asker = _schedule_asker(decision, self.trigger)
-        return decision.confirm(asker, schedules.add(tx, self, asker.thread, asker.sender, settings.zone))
-
-
-class Unschedule(tools.Unschedule, RouterTool):
-    def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
-        asker = _schedule_asker(decision, self.trigger)
-        return decision.confirm(asker, schedules.cancel(tx, self.schedule, decision.space))
+def _post_as_scheduled(tx: Tx, reminder: Trigger, about: list[Trigger], text: str) -> str:
+    place = posts.place_of(tx, reminder)
+    if place is None or len(about) > 1:
+        raise ToolError(f"not sent: the answer to {reminder.ref} goes elsewhere. Name it alone in `triggers`.")
+    approval = posts.now(tx, reminder, place, text)
+    reminder.state, reminder.reason = "answered", f"waits for {approval.ref}" if approval else None
+    return f"It is posted in {place.label}{' if they approve' if approval else ''}."
 
 
 def _speak_unasked(tx: Tx, thread: Thread, space: str, settings: Settings) -> None:
@@ -101,8 +85,3 @@ def _speak_unasked(tx: Tx, thread: Thread, space: str, settings: Settings) -> No
     budgets.spoke_unasked(tx)
     # An outsider whose answers are drafts could otherwise have one posted next door.
     thread.drafts |= bool(tx.count(Thread, Thread.space == space, Thread.drafts.is_(True)))
-
-
-def _schedule_asker(decision: Decision, ref: str | None) -> Trigger:
-    named, _ = decision.resolve([ref] if ref else [])
-    return next(filter(is_request, named), None) or decision.sole_asker("a schedule")[0]

@@ -111,7 +111,7 @@ class Ignore(RouterTool):
     triggers: list[str]
 
     def order(self) -> int:
-        return 2
+        return 3
 
     def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
         """A Worker's report on work that a person asked for is their answer, so it stays to be passed on."""

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, table
+from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, sparse, table
 from nightdesk.shared.db.schema.policy import Blank, Keep, Policy
-from nightdesk.shared.db.schema.work import Session, Thread
+from nightdesk.shared.db.schema.work import Session, Thread, Trigger
 
 
 class Alias(InSpace, Base):
@@ -85,5 +85,24 @@ class Schedule(InSpace, Numbered):
     cron: Mapped[str | None]
     zone: Mapped[str]
     next_at: Mapped[float | None] = mapped_column(index=True)  # None once it is over
+    place: Mapped[dict[str, Any]] = mapped_column(default=dict)  # where its answers are posted, if not in its thread
+    approved: Mapped[bool] = mapped_column(default=False)  # its own text may be posted there, whoever reads it
 
     thread: Mapped[Thread] = relationship(lazy="joined", innerjoin=True)
+
+
+class Post(InSpace, Numbered):
+    """A member's wish to have something said in another place. It is in the space where they asked."""
+
+    __tablename__ = "posts"
+    __table_args__ = table(sparse("session_id"))
+    prefix = "po"
+    policy = Policy("delete", quotes={"text": None})
+
+    trigger_id: Mapped[int] = mapped_column(ForeignKey("triggers.id"))
+    person: Mapped[str]
+    place: Mapped[dict[str, Any]]
+    session_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"))  # while it waits for that to be done
+    text: Mapped[str | None]  # to post then, in place of the outcome
+
+    trigger: Mapped[Trigger] = relationship()

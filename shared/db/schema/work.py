@@ -24,6 +24,7 @@ SessionState = Literal["queued", "running", "waiting", "done", "failed", "stoppe
 MessageState = Literal["pending", "sent", "failed"]
 
 LIVE = ("queued", "running", "waiting")
+TO_POST = "to_post"  # the `outcome` of a reminder whose answer is posted in its schedule's place
 _OPEN_TASK = sa.text("ended_at IS NULL AND parent_id IS NULL")
 
 
@@ -77,7 +78,15 @@ class Trigger(InSpace, Numbered):
     prefix = "t"
     policy = Policy(
         Blank(
-            text=PURGED, original=None, sender=NOBODY, name=None, reason=NOBODY, address={}, files=[], unfetched=None
+            text=PURGED,
+            original=None,
+            sender=NOBODY,
+            name=None,
+            reason=NOBODY,
+            address={},
+            files=[],
+            unfetched=None,
+            mentions={},
         ),
         quotes=dict.fromkeys(("text", "original", "reason"), "created_at"),
         feed="trigger",
@@ -94,6 +103,7 @@ class Trigger(InSpace, Numbered):
     original: Mapped[str | None] = mapped_column(deferred=True)  # the whole text, where `text` is trimmed
     addressed: Mapped[bool]
     address: Mapped[dict[str, Any]] = mapped_column(default=dict)  # where in its thread an answer belongs
+    mentions: Mapped[dict[str, Any]] = mapped_column(default=dict)  # the names of those it mentions, by sender
     outcome: Mapped[str | None]  # a report's, or a CI run's
     files: Mapped[list[int]] = mapped_column(default=list)
     unfetched: Mapped[dict[str, Any] | None]  # its channel's note of files, which are fetched if they are needed
@@ -391,6 +401,7 @@ class Message(InSpace, Numbered):
     files: Mapped[list[int]]
     session_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"))
     address: Mapped[dict[str, Any]] = mapped_column(default=dict)  # if empty, its thread's
+    post_id: Mapped[int | None]  # if a member asked for it somewhere else
     asks: Mapped[str | None]  # the approval that it asks for
     draft: Mapped[Literal["asked", "approved"] | None]
     quotes_outsider: Mapped[bool] = mapped_column(default=False)  # so no model may be shown it

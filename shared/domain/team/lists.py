@@ -32,7 +32,8 @@ def page(tx: Tx, space: str, tool: Recall, settings: Settings) -> str | None:
 
 
 def of_schedules(tx: Tx, space: str, length: int = 120) -> list[Event]:
-    return [new_event("schedule", text=schedules.describe(each, length)) for each in schedules.active(tx, space)]
+    timed = [schedules.describe(each, length) for each in schedules.active(tx, space)]
+    return [new_event("schedule", text=text) for text in (*timed, *schedules.describe_posts(tx, space))]
 
 
 def of_machines(tx: Tx, space: str) -> list[Event]:

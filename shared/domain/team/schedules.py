@@ -8,28 +8,47 @@ from sqlalchemy import select
 
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import InboxItem, Schedule, Session, Thread, Trigger
+from nightdesk.shared.db.schema import InboxItem, Post, Schedule, Session, Thread, Trigger
+from nightdesk.shared.domain.team.places import Place
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
 
 TOPIC = "schedules"
 _MOST = 50  # in one space
 _JUST_PAST_SECONDS = 300  # a model's clock is as old as its prompt
+_AWAITED = Post.session_id.is_not(None)
 _ACTIVE = Schedule.next_at.is_not(None)
 
 
 def add(tx: Tx, tool: tools.Schedule, thread: Thread, person: str, zone: str) -> str:
+    return f"Scheduled {describe(create(tx, tool, thread, person, zone))}"
+
+
+def create(tx: Tx, tool: tools.Schedule, thread: Thread, person: str, zone: str) -> Schedule:
     if bool(tool.at) == bool(tool.cron):
         raise ToolError("give either `at` or `cron`.")
     if len(active(tx, thread.space)) >= _MOST:
         raise ToolError(f"there are {_MOST} schedules here already. Cancel one first.")
     schedule = Schedule(space=thread.space, thread=thread, person=person, text=tool.text, cron=tool.cron)
-    schedule.zone = tool.zone or zone
+    schedule.zone, schedule.place = tool.zone or zone, {}
     schedule.next_at = _first(schedule, tool.at, tx.now)
     if schedule.next_at is None or schedule.next_at < tx.now - _JUST_PAST_SECONDS:
         raise ToolError(f"that is never, or in the past. It is now {when(tx.now, schedule.zone)}.")
     tx.topics.add(TOPIC)
-    return f"Scheduled {describe(tx.insert(schedule))}"
+    return tx.insert(schedule)
+
+
+def of_reminder(tx: Tx, trigger: Trigger) -> Schedule | None:
+    kind, _, rest = (trigger.key or "").partition("/")
+    return tx.find(Schedule, rest.partition("/")[0]) if (trigger.kind, kind) == ("reminder", "schedule") else None
+
+
+def decided(schedule: Schedule, verdict: str) -> None:
+    """Act on the asker's word about a schedule's place. With none, each post is asked about by itself."""
+    if verdict == "approved":
+        schedule.approved, schedule.place = True, schedule.place | {"doubt": None}
+    elif verdict == "denied":
+        schedule.next_at = None
 
 
 def check_asked_by_person(tx: Tx, session: Session) -> None:
@@ -45,6 +64,9 @@ def check_asked_by_person(tx: Tx, session: Session) -> None:
 
 
 def cancel(tx: Tx, ref: str, space: str) -> str:
+    if (post := tx.find(Post, ref)) and post.space == space and post.session_id:
+        post.session_id = None
+        return f"Cancelled {post.ref}."
     schedule = tx.find(Schedule, ref)
     if schedule is None or schedule.space != space or schedule.next_at is None:
         raise ToolError(f"there is no schedule {headline(ref, 40)} here.")
@@ -58,9 +80,17 @@ def active(tx: Tx, space: str) -> list[Schedule]:
 
 def describe(schedule: Schedule, length: int = 120) -> str:
     repeats = f", and then by `{schedule.cron}`" if schedule.cron else ""
-    return (
-        f"{schedule.ref} for {when(schedule.next_at or 0, schedule.zone)}{repeats}: {headline(schedule.text, length)}"
-    )
+    place = f", to post in {Place(**schedule.place).described}" if schedule.place else ""
+    first = when(schedule.next_at or 0, schedule.zone)
+    return f"{schedule.ref} for {first}{repeats}{place}: {headline(schedule.text, length)}"
+
+
+def describe_posts(tx: Tx, space: str) -> list[str]:
+    """Describe the posts that wait for a session. They are listed and cancelled as schedules are."""
+    return [
+        f"{post.ref} for when {Session.ref_of(post.session_id or 0)} is done, to post in {Place(**post.place).label}"
+        for post in tx.rows(Post, _AWAITED, space=space)
+    ]
 
 
 def when(moment: float, zone: str) -> str:

@@ -9,7 +9,8 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline, new_event, quoted
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Mcp, Merge, Publish
-from nightdesk.shared.db.schema import Approval, File, Job, Message, Pull, Session, Thread, Trigger
+from nightdesk.shared.db.schema import Approval, File, Job, Message, Post, Pull, Schedule, Session, Thread, Trigger
+from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.work import hosts, inbox, jobs, messages
 from nightdesk.shared.domain.work.files import store
 from nightdesk.shared.domain.work.messages import API
@@ -37,14 +38,21 @@ def ask_to_share(tx: Tx, tool: Share, here: Thread, approver: str, session: Sess
     there = _thread(tx, target, tool.thread)
     if spaces.is_public(target) and there is None:
         raise ToolError("there is no such public thread.")
+    if there is None and tool.thread.startswith(("#", "@")):
+        raise ToolError("a room or person is looked up only for one member's own request, and there is none.")
     if there and target == spaces.TEAM and tx.count(Pull, Pull.thread_id == there.id):
         raise ToolError("that thread is a pull request, which more than the team may read. Share to another.")
-    if tx.count(Approval, _PENDING, Approval.space == here.space, Approval.approver == approver) >= MOST_PENDING:
-        raise ToolError(f"{approver} has {MOST_PENDING} requests to answer already.")
+    check_room(tx, here.space, approver)
     readers = "outsiders can read" if spaces.is_public(target) else "the whole team can read"
-    summary = f"post this in {tool.thread!r} ({target}), which {readers}"
+    new = ", as a new thread at home" if there is None else ""
+    summary = f"post this in {tool.thread!r} ({target}{new}), which {readers}"
     approval = Approval(kind="share", summary=summary, text=tool.text, target_space=target, target_thread=tool.thread)
     return ask(tx, approval, here, approver, session)
+
+
+def check_room(tx: Tx, space: str, approver: str) -> None:
+    if tx.count(Approval, _PENDING, Approval.space == space, Approval.approver == approver) >= MOST_PENDING:
+        raise ToolError(f"{approver} has {MOST_PENDING} requests to answer already.")
 
 
 def ask_to_run(tx: Tx, job: Job, summary: str, text: str) -> None:
@@ -89,6 +97,7 @@ def hold(tx: Tx, message: Message, readers: str) -> None:
                 again.asks, again.files, again.quotes_outsider = message.asks, message.files, True
             return
         message.draft = "asked"
+        messages.tell_asker(tx, message.post_id, "The post in {place} waits for approval in the home thread.")
         files = f", with {len(message.files)} attached" if message.files else ""
         summary = f"post this in {headline(message.thread.name)!r}{files}, though {readers}"
         approval = Approval(kind="draft", summary=summary, text=_whole(tx, message), message_id=message.id)
@@ -216,6 +225,8 @@ def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
             return
     if state == "approved" and approval.kind == "merge" and session:
         jobs.create_service_job(tx, session, Merge(approval=approval.id))
+    if approval.kind == "share" and approval.proposal:
+        _decide_post(tx, approval)
     if state == "approved" and approval.target_space and approval.target_thread:
         thread = _thread(tx, approval.target_space, approval.target_thread)
         thread = thread or tx.insert(Thread(space=approval.target_space, source=API, name=approval.target_thread))
@@ -234,11 +245,22 @@ def _decide_call(tx: Tx, approval: Approval) -> None:
             decide(tx, other, "approved", by=approval.decided_by)
 
 
+def _decide_post(tx: Tx, approval: Approval) -> None:
+    """Act on a decision about a post, or about a schedule's place. Either may have been purged since."""
+    if schedule := tx.get(Schedule, approval.proposal.get("schedule", 0)):
+        schedules.decided(schedule, approval.state)
+    elif (post := tx.get(Post, approval.proposal.get("post", 0))) and approval.state == "approved":
+        messages.post(tx, post, approval.text, approval.proposal["files"], approved=True)
+    elif post and approval.state == "expired":
+        messages.tell_asker(tx, post.id, f"I posted nothing in {{place}}: {approval.ref} has expired.")
+
+
 def _decide_draft(tx: Tx, draft: Message, state: Verdict) -> None:
     if state == "approved":
         draft.draft = "approved"
     else:
         draft.state, draft.error = "failed", f"the draft was {state}"
+        messages.tell_asker(tx, draft.post_id, f"I couldn't post in {{place}}: {draft.error}.")
     owners.wake(tx, owners.OUTBOX.of(tx, draft.thread))
 
 

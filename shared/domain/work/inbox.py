@@ -6,7 +6,7 @@ from typing import Literal
 from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.text import Event, json_line, optional
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, InboxItem, Link, Session, Thread, Trigger
+from nightdesk.shared.db.schema import TO_POST, File, InboxItem, Link, Session, Thread, Trigger
 from nightdesk.shared.turns import owners
 
 Kind = Literal["task", "trigger", "steer", "job", "note"]
@@ -66,6 +66,8 @@ def unread(tx: Tx, session: Session) -> list[InboxItem]:
 
 
 def accepts(session: Session, trigger: Trigger) -> bool:
+    if session.live and (trigger.kind, trigger.outcome) == ("reminder", TO_POST):
+        return False  # or the outcome of another task would be posted for it
     if session.machine and session.machine.owner:  # work on someone's own computer listens to them alone
         if trigger.is_report:
             return trigger.session is session

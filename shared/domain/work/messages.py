@@ -1,11 +1,14 @@
 """Putting what the agent says into the outbox."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Message, Session, Thread, Trigger
+from nightdesk.shared.db.schema import File, Message, Post, Session, Thread, Trigger
+from nightdesk.shared.domain.team.places import Place
+from nightdesk.shared.domain.work.files import store
 from nightdesk.shared.turns import owners
 
 API = "api"  # the source of threads that are made through the HTTP API
@@ -47,3 +50,46 @@ def say(tx: Tx, thread: Thread, text: str, about: Sequence[Trigger] = (), sessio
 def say_once(tx: Tx, thread: Thread, text: str, *, key: str, session: Session | None = None) -> None:
     if not tx.count(Message, Message.key == key):
         say(tx, thread, text, session=session).key = key
+
+
+def post(tx: Tx, asked: Post, text: str, files: Sequence[int] = (), *, approved: bool = False) -> None:
+    """Put a post into its place's outbox, with copies of the files that its readers may open."""
+    place = Place(**asked.place)
+    for mention in place.mentions:  # which its channel puts first
+        text = re.sub(rf"(?i)\A@{re.escape(mention.name)}[,:]?\s+(?=\S)", "", text)
+    if place.source == API:
+        text = "".join(f"@{mention.person} " for mention in place.mentions) + text
+    with tx.everywhere():
+        message = say(tx, thread := _thread_for(tx, asked, place), text)
+        message.post_id, message.address = asked.id, dict(place.address)
+        originals = (tx.get_one(File, number) for number in files)
+        message.files = [store(tx, thread.space, each.name, each.content, each.session_id).id for each in originals]
+        if approved and spaces.is_public(thread.space):  # what was approved for the team was not for its guests
+            message.draft = "approved"
+        tx.flush()
+
+
+def tell_asker(tx: Tx, post_id: int | None, news: str, *, once: str | None = None) -> None:
+    """Tell whoever asked for a post what became of it. `{place}` in the news stands for where it was to go."""
+    with tx.everywhere():
+        asked = tx.get(Post, post_id) if post_id else None
+        key = once and f"post:{post_id}:{once}"
+        if asked is None or asked.place["thread_id"] == asked.trigger.thread_id:
+            return
+        if not (key and tx.count(Message, Message.key == key)):
+            text = news.replace("{place}", asked.place["label"], 1)
+            say(tx, asked.trigger.thread, text, [asked.trigger]).key = key
+            tx.flush()
+
+
+def _thread_for(tx: Tx, asked: Post, place: Place) -> Thread:
+    if place.thread_id:
+        return tx.get_one(Thread, place.thread_id)
+    name = place.thread or "/".join(filter(None, [place.room, asked.ref]))
+    key: dict[str, Any] = {"space": place.space, "source": place.source, "name": name}
+    thread = tx.first(Thread, **key) or tx.insert(
+        Thread(**key, room=place.room, room_name=place.room_name, mode="mention")
+    )
+    if not thread.via and place.source != HOME:
+        thread.via, thread.address = place.source, dict(place.address)
+    return thread

@@ -11,7 +11,7 @@ from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Job, Owner, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.history import steps
-from nightdesk.shared.domain.work import approvals, budgets, forks, inbox, jobs, messages, pulls
+from nightdesk.shared.domain.work import approvals, budgets, forks, inbox, jobs, messages, posts, pulls
 from nightdesk.shared.turns import owners
 
 Outcome = Literal["progress", "question", "done", "failed"]
@@ -138,6 +138,7 @@ def finish(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: s
 
 def conclude(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: str, files: Sequence[int]) -> None:
     """Report, and end unless there is a pull request to follow. Work that nobody waits for on it is not news."""
+    posts.settle(tx, session, outcome, text, files, last=not session.following)
     if session.owed or outcome == "failed" or not session.following:
         report(tx, session, outcome, text, files)
     elif (last := _last_report(tx, session)) and last.outcome == "progress":  # so someone still waits for the rest
@@ -275,6 +276,7 @@ def reopen(tx: Tx, session: Session) -> None:
 def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bool = False) -> None:
     owner = owners.SESSION.of(tx, session)
     _close_calls(tx, session)
+    posts.settle(tx, session, state, result)
     steps.note(tx, owner, f"Ended as {state}. {result}")
     tx.after_commit(metrics.TASK.labels(state).observe, tx.now - session.began_at)
     session.state, session.result, session.ended_at = state, result, tx.now

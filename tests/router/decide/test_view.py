@@ -92,7 +92,7 @@ def test_a_sessions_line_says_where_it_stands(world, hear):
 
 
 def test_a_wait_for_an_approval_is_named_only_in_its_own_space(world, hear):
-    asked = hear(PRIVATELY, thread="dm")
+    asked = hear(PRIVATELY, source="api", thread="dm")  # where `share` needs no channel to look up a name
     decide(world, ("dispatch", {"triggers": [asked.ref], "brief": "Tell the team"}))
     act(world, "s1", "share", thread="news", text="the news")
     (line,) = look(world, hear, PRIVATELY)

@@ -16,8 +16,10 @@ import time
 from urllib.parse import urlencode
 
 import httpx
+import yaml
 from aiohttp import WSMsgType, web
 
+from tests.support.paths import ROOT
 from tests.support.service import eventually
 
 BOT_TOKEN, APP_TOKEN, SECRET = "xoxb-for-tests", "xapp-for-tests", "signing-secret-for-tests"
@@ -25,6 +27,7 @@ TEAM, BOT, BOT_ID, GENERAL = "T1", "UDESK", "BDESK", "CGENERAL"
 MEMBER, OTHER_MEMBER, GUEST, STRANGER = "UMEMBER1", "UMEMBER2", "UGUEST", "USTRANGER"
 MENTION = f"<@{BOT}>"
 BURST = 8  # posts that a room takes at once. After that it takes one a second
+SCOPES = yaml.safe_load((ROOT / "deploy/slack-manifest.yml").read_text())["oauth_config"]["scopes"]["bot"]
 PAGE = 100  # Slack may give fewer items than were asked for
 
 
@@ -37,6 +40,8 @@ class SlackServer:
         self.users, self.rooms, self.messages, self.files = {}, {}, {}, {}
         self.posts, self.uploads, self.reactions, self.calls = [], [], [], []
         self.crowds_pinged, self.limited = [], 0
+        self.pinged = []  # each room and user that a post of ours mentioned
+        self.scopes = set(SCOPES)
         self.faults = {}  # by method: an error code or HTTP status for every call, or a list with one for each
         self.token, self.expired = BOT_TOKEN, set()
         self.allowance = {}  # by method: the calls that it takes in a row, before a 429
@@ -97,6 +102,9 @@ class SlackServer:
 
     def add_dm(self, user):
         return self.add_room(f"D{next(self._numbers)}", [user], is_im=True, is_private=True, user=user)
+
+    def dm_of(self, user):
+        return next((room["id"] for room in list(self.rooms.values()) if room.get("user") == user), None)
 
     def add_file(self, name, content, **fields):
         file = f"F{next(self._numbers)}"
@@ -287,14 +295,14 @@ class SlackServer:
                 raise RefusedError(fault or "invalid_auth")
             result = await getattr(self, "_" + method.replace(".", "_").lower())({**request.query, **body})
         except RefusedError as error:
-            (code,) = error.args
+            code, *needed = error.args
             if code == 429:
                 return web.json_response(
                     {"ok": False, "error": "ratelimited"}, status=429, headers={"Retry-After": "1"}
                 )
-            return (
-                web.Response(status=code) if isinstance(code, int) else web.json_response({"ok": False, "error": code})
-            )
+            if isinstance(code, int):
+                return web.Response(status=code)
+            return web.json_response({"ok": False, "error": code} | ({"needed": needed[0]} if needed else {}))
         return web.json_response({"ok": True} | result)
 
     def _room(self, room, *, joined=True):
@@ -310,7 +318,8 @@ class SlackServer:
         return {field: items[start:end], "response_metadata": {"next_cursor": str(end) if end < len(items) else ""}}
 
     async def _auth_test(self, given):
-        return {"team": "Example", "team_id": TEAM, "user": "nightdesk", "user_id": BOT, "bot_id": BOT_ID}
+        us = {"user": "nightdesk", "user_id": BOT, "bot_id": BOT_ID}
+        return {"url": "https://workspace.example/", "team": "Example", "team_id": TEAM} | us
 
     async def _apps_connections_open(self, given):
         return {"url": f"{self.url.replace('http', 'ws')}/socket?ticket=socket-ticket"}
@@ -324,7 +333,17 @@ class SlackServer:
         return self._page("members", [user for user in self.users.values() if user["team_id"] == TEAM], given)
 
     async def _users_conversations(self, given):
-        return self._page("channels", [room for room in list(self.rooms.values()) if room["is_member"]], given)
+        joined = [room for room in list(self.rooms.values()) if room["is_member"]]
+        hides_archived = given.get("exclude_archived") in ("1", "true")
+        return self._page("channels", [r for r in joined if not (hides_archived and r.get("is_archived"))], given)
+
+    async def _conversations_open(self, given):
+        if "im:write" not in self.scopes:
+            raise RefusedError("missing_scope", "im:write")
+        user = (await self._users_info({"user": given["users"]}))["user"]
+        if user.get("deleted") or user.get("is_bot"):
+            raise RefusedError("user_disabled" if user.get("deleted") else "cannot_dm_bot")
+        return {"channel": {"id": self.dm_of(user["id"]) or self.add_dm(user["id"])}}
 
     async def _conversations_info(self, given):
         return {"channel": {k: v for k, v in self._room(given["channel"], joined=False).items() if k != "members"}}
@@ -354,6 +373,8 @@ class SlackServer:
     async def _chat_postmessage(self, given):
         room, blocks = self._room(given["channel"])["id"], given.get("blocks", [])
         sections = [block["text"] for block in blocks if block["type"] == "section"]
+        if self.rooms[room].get("is_archived"):
+            raise RefusedError("is_archived")
         if not given.get("text"):
             raise RefusedError("no_text")
         if len(blocks) > 50 or any(len(section["text"]) > 3000 for section in sections):
@@ -366,6 +387,7 @@ class SlackServer:
         for each in [{"text": given["text"], "verbatim": not given.get("link_names")}, *sections]:
             plain = "" if each.get("verbatim") else "|@(?:here|channel|everyone)"
             self.crowds_pinged += re.findall(f"<!(?:here|channel|everyone|subteam){plain}", each["text"])
+        self.pinged += [(room, user) for user in re.findall(r"<@(\w+)", given["text"])]
         fields = {"user": BOT, "bot_id": BOT_ID, "text": given["text"][:40_000], "blocks": blocks}
         message = self._add(room, fields, given.get("thread_ts"))
         self.posts.append(given | {"ts": message["ts"]})

@@ -54,6 +54,12 @@ def shown(markup):
     return text
 
 
+def notified(markup):
+    """The ids and usernames that a message mentions. Telegram finds a username anywhere but in code or a link."""
+    prose = re.sub(r"(?s)<(code|pre|a)\b.*?</\1>|https?://\S+", " ", markup)
+    return re.findall(r'href="tg://user\?id=(\d+)"', markup) + re.findall(r"(?<!\w)@\w{2,32}", prose)
+
+
 def user(number, **fields):
     return {"id": number, "is_bot": False, "first_name": f"Account {number}"} | fields
 
@@ -83,6 +89,8 @@ class TelegramServer:
         self.calls, self.sent = [], []
         self.webhook, self.hook_error = {}, {}
         self.refusals = defaultdict(list)  # by method and chat: for the next calls, a RefusalError or None
+        self.members = defaultdict(set)  # of each group
+        self.not_started = set()  # the people whom the bot can see, and who have never written to it
         self.stalled = False
         self._numbers, self._sends = itertools.count(1), defaultdict(list)
         self._changed = threading.Condition()
@@ -151,6 +159,8 @@ class TelegramServer:
                 raise RefusalError(400, "Bad Request: chat not found")
             if new := self.moved.get(given.get("chat_id")):
                 raise RefusalError(400, "Bad Request: group chat was upgraded", migrate_to_chat_id=new)
+            if method.startswith("send") and given["chat_id"] in self.not_started:
+                raise RefusalError(403, "Forbidden: bot can't initiate conversation with a user")
             if method in ("setmessagereaction", "sendchataction", "answercallbackquery"):
                 return True
             return getattr(self, f"_{method}")(given)
@@ -162,6 +172,10 @@ class TelegramServer:
         kinds = ("unlimited_gifts", "limited_gifts", "unique_gifts", "premium_subscription", "gifts_from_channels")
         full = {"accent_color_id": 0, "max_reaction_count": 11, "accepted_gift_types": dict.fromkeys(kinds, False)}
         return self.chats[given["chat_id"]] | full
+
+    def _getchatmember(self, given):
+        number = int(given["user_id"])
+        return {"user": user(number), "status": "member" if number in self.members[given["chat_id"]] else "left"}
 
     def _getupdates(self, given):
         if self.webhook:

@@ -144,6 +144,30 @@ def test_a_first_start_replays_nothing_and_mail_stays_unread(office):
         assert client.search("UNSEEN") == client.search("ALL") != []
 
 
+@pytest.mark.long
+def test_a_member_is_mailed_at_anothers_request_and_can_answer_and_no_stranger_is(office, monkeypatch):
+    def router(request):
+        return call("post", to=request.triggers[0]["text"].split()[-1], text="The build is green")
+
+    monkeypatch.setattr(office.model, "script", team(None, router))
+    office.service.say("tell stranger@example.com", "mailing")
+    assert "I know of no member or room called 'stranger@example.com'" in office.service.hears("mailing")[0]
+    office.service.say("tell member-1", "mailing")
+    sent = office.answer("The build is green")
+    assert (sent["Subject"], sent["In-Reply-To"], sent["Auto-Submitted"]) == (
+        "The build is green",
+        None,
+        "auto-generated",
+    )
+    assert office.service.hears("mailing", 2)[1] == "Posted in a direct message to member-1 on email."
+    monkeypatch.undo()
+    office.put(mail("Which build?", subject="Re: The build is green", In_Reply_To=sent["Message-ID"]))
+    office.answer("Which build?")
+    posted, answer = office.service.get("/v1/messages", thread=office.heard("Which build?")["thread"])["items"]
+    assert (posted["text"], answer["space"]) == ("The build is green", "private:member-1")
+    assert not office.smtp.to("stranger@example.com")
+
+
 def test_a_members_request_is_worked_on_and_answered_in_its_thread_to_them_alone(office):
     first, others = f"<{'a' * 120}@example.com>", {"Reply_To": "other@example.com", "Cc": "other@example.com"}
     request = {"subject": "Größe", "files": {"log.txt": b"seven lines"}, "Message_ID": first}

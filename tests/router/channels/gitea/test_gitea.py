@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from nightdesk.bench.model import ScriptedModel
+from nightdesk.bench.model import ScriptedModel, call
 from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.forge.events import Account
 from tests.cli.setup.test_init import init, written
@@ -44,6 +44,37 @@ def test_a_member_is_answered_once_and_an_outsider_is_not_heard(desk):
     assert answer["body"].count("\u200b") == 2
     eventually(lambda: desk.on(number, reason="echo"))
     assert [each["sender"] for each in desk.heard(number)] == ["gitea:member-2"]
+
+
+def test_the_author_is_told_by_a_mention_that_notifies_nobody_else(desk, monkeypatch):
+    shop, thread = desk.server, "telling"
+
+    def notified(name):
+        found = shop.gitea.api("GET", f"/repos/{shop.repository}/notifications", name)
+        return [each for each in found if each["subject"]["title"] == "A typo"]
+
+    def asks(text, /, **arguments):
+        monkeypatch.setattr(desk.model, "script", team(None, lambda request: call("post", **arguments)))
+        count = len(desk.service.texts(thread)) + 1
+        desk.service.say(text, thread)
+        return desk.service.hears(thread, count)[-1]
+
+    for name in ("member-1", "member-2", "reviewer"):  # so that only a mention or their own issue notifies them
+        shop.api("DELETE", "/subscription", name)
+    name = f"{shop.repository}#{(number := shop.open_issue('A typo', by='member-2'))}"
+    said = asks(
+        f"tell the author of {name}, and reviewer", to=name, text="By @member-1", mention=["author", "reviewer"]
+    )
+    assert said == f"Posted in {name} on gitea."
+    assert [each["body"] for each in shop.comments(number)] == ["@member-2 @reviewer\n\nBy @\u200bmember-1"]
+    eventually(lambda: notified("reviewer"))
+    assert not notified("member-1")
+    assert "no member called 'acme/writers'" in asks(f"ping them, {name}", to=name, text="x", mention=["acme/writers"])
+    assert "I know of no" in asks("tell #9999", to=f"{shop.repository}#9999", text="x")
+    assert "I need an issue" in asks("tell the repository", to=shop.repository, text="x")
+    monkeypatch.setattr(desk.model, "script", team(None, lambda request: call("post", to="author", text="Fixed.")))
+    shop.comment(number, "@nightdesk tell the author")
+    assert desk.answers(number, 2)[1]["body"] == "@member-2\n\nFixed."
 
 
 def test_an_assignment_is_a_request_only_if_it_is_ours(desk):
