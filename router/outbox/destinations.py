@@ -16,12 +16,12 @@ _WITHIN_A_ROOM = ("thread_ts", "message")  # the parts of an address that differ
 
 def of(tx: Tx, message: Message, home: Destination) -> Destination:
     thread = message.thread
+    if thread.space == spaces.TEAM and _is_repeat(tx, message, home):
+        return STORED
     if thread.via:
-        if _is_in_room_of(home, thread) and _only_told_of_it(tx, message) and _told_at_home(tx, message):
-            return STORED
         return Destination(thread.via, message.address or thread.address)
     if thread.space == spaces.TEAM:
-        return STORED if _told_at_home(tx, message) else home
+        return home
     if spaces.is_public(thread.space):
         return STORED
     # Home is too wide for it, so it goes where its own audience last spoke. A forged mail must not choose the place.
@@ -38,24 +38,29 @@ def text_of(message: Message) -> str:
     return message.text if thread.via or thread.source in (HOME, API) else f"{thread.name}:\n\n{message.text}"
 
 
-def _is_in_room_of(home: Destination, thread: Thread) -> bool:
+def _is_repeat(tx: Tx, message: Message, home: Destination) -> bool:
+    """Return whether the home thread's room hears the same news by another message. Once is enough.
+
+    Of an investigation's, the one to a thread that asked goes first, then the one to home, then one to a thread there.
+    """
+    session = tx.get(Session, message.session_id) if message.session_id else None
+    if session is None or (message.thread.via and not (session.investigating and _is_in_room(message.thread, home))):
+        return False
+    same = select(Message).join(Thread).where(Thread.space == spaces.TEAM, Message.session_id == session.id)
+    same = same.where(Message.text == message.text, Message.id.between(message.id - _NEAR, message.id + _NEAR))
+    twins = tx.scalars(same.where(Message.created_at > message.created_at - _SAME_NEWS_SECONDS)).all()
+    if message.thread.via:
+        return not _asked(session, message.thread) and any(not twin.thread.via for twin in twins)
+    answered = (_asked(session, twin.thread) and _is_in_room(twin.thread, home) for twin in twins)
+    return any(not twin.thread.via and twin.id < message.id for twin in twins) or (
+        session.investigating and any(answered)
+    )
+
+
+def _asked(session: Session, thread: Thread) -> bool:
+    return any(link.asked and link.thread_id == thread.id for link in session.links)
+
+
+def _is_in_room(thread: Thread, home: Destination) -> bool:
     room = {key: value for key, value in home.address.items() if key not in _WITHIN_A_ROOM}
     return thread.via == home.source != API and room.items() <= thread.address.items()
-
-
-def _only_told_of_it(tx: Tx, message: Message) -> bool:
-    """Return whether the message is an investigation's, to a thread that asked it nothing."""
-    session = tx.get(Session, message.session_id) if message.session_id else None
-    if session is None or not session.investigating:
-        return False
-    return not any(link.asked and link.thread_id == message.thread_id for link in session.links)
-
-
-def _told_at_home(tx: Tx, message: Message) -> bool:
-    """Return whether the same text went home lately. Each alert of one incident gets its outcome; one is enough."""
-    same = select(Message).join(Thread).where(Thread.via.is_(None), Thread.space == spaces.TEAM)
-    same = same.where(Message.session_id == message.session_id, Message.text == message.text)
-    last = message.id + _NEAR if message.thread.via else message.id - 1  # home goes before a thread in its room
-    same = same.where(Message.id.between(message.id - _NEAR, last))
-    recent = Message.created_at > message.created_at - _SAME_NEWS_SECONDS
-    return message.session_id is not None and tx.scalars(same.where(recent).limit(1)).first() is not None

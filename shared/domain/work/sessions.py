@@ -1,12 +1,13 @@
 """How a session reports, ends and is reopened."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from nightdesk.shared.base import metrics, spaces
-from nightdesk.shared.base.text import headline, steer_event
+from nightdesk.shared.base.text import headline, quoted, steer_event
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Job, Owner, Pull, Session, Thread, Trigger
@@ -20,6 +21,7 @@ Awaited = Literal["an answer", "an approval", "budget", "review"]
 
 PARENT = "its parent"
 TASKS = (Session.parent_id.is_(None), Session.space != spaces.THINKERS)  # what people think of as pieces of work
+_MANY_PAGES, _LISTED = 4, 20
 _IS_DUE = Trigger.due_at.is_not(None)
 _UNREAD_PAGE_SECONDS = 30  # until an investigation is called back for a page that it missed. It doubles each time
 THINKER = "thinker:"  # begins the requester of a session whose result a thinker reads
@@ -48,6 +50,7 @@ def report(tx: Tx, session: Session, outcome: Outcome, text: str, files: Sequenc
         session.owed = [trigger.id for trigger in comments]
         asking = [trigger.thread for trigger in owed if trigger.addressed and trigger not in comments]
         threads = session.audience if final else asking or session.audience[:1]
+        text += _pages_covered(tx, session) if final else ""
     else:
         session.owed = [trigger.id for trigger in comments]
         threads = [*session.audience, *(link.thread for link in session.links if link.attached and final)]
@@ -58,6 +61,18 @@ def report(tx: Tx, session: Session, outcome: Outcome, text: str, files: Sequenc
     waiting = [thread for thread in threads if outcome != "done" or not pulls.is_settled(tx, session, thread)]
     if waiting or not threads:
         tell_router(tx, session, outcome, text, files, threads=waiting, answers=answers)
+
+
+def _pages_covered(tx: Tx, session: Session) -> str:
+    """Return a list of a storm's pages, if they are of several sorts. The Worker may not have spoken of each."""
+    pages = select(Trigger.thread_id, func.substr(Trigger.text, 1, 120)).filter_by(session_id=session.id, page=True)
+    latest = {row[0]: row[1] for row in tx.execute(pages.where(Trigger.state != "pending").order_by(Trigger.id))}
+    sorts = Counter(text.partition("\n")[0] for text in latest.values()).most_common()
+    if len(sorts) < 2 or len(latest) < _MANY_PAGES:
+        return ""
+    lines = [f"{count} x {title}" for title, count in sorts[:_LISTED]]
+    lines += [f"and {len(sorts) - _LISTED} more sorts"] if sorts[_LISTED:] else []
+    return "\n\nThese pages were taken as one incident:\n\n" + quoted("\n".join(lines))
 
 
 def tell_router(

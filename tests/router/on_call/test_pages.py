@@ -5,8 +5,10 @@ import json
 import pytest
 
 from nightdesk.router.channels.alerts.parsing import read
+from nightdesk.router.channels.base import STORED, Destination
 from nightdesk.router.channels.generic.channel import parse
-from nightdesk.shared.db.schema import Session, Trigger
+from nightdesk.router.outbox import destinations
+from nightdesk.shared.db.schema import Message, Session, Trigger
 from nightdesk.shared.domain.work import halt, sessions
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings.channels import Alerts, Policy
@@ -299,6 +301,21 @@ def test_a_storm_is_one_session_with_a_bounded_context(night, router, at_once):
     assert len(night.batches) <= 2
     assert len(night.given) < 15_000
     assert {trigger.session_id for trigger in night.world.rows(Trigger)} == {1}
+    night.work(finishes())
+    report = night.world.rows(Message)[-1].text
+    assert ("1 x Firing: Down0 (1 firing)" in report, "and 21 more sorts" in report) == (True, True)
+
+
+@pytest.mark.parametrize("addressed", [False, True])
+def test_the_home_threads_room_hears_the_outcome_once(night, addressed):
+    night.page(), night.say("Checkout is down."), night.say("Here too.", "other", "support")
+    night.wait()
+    night.say("Any luck?", addressed=addressed)
+    night.work(finishes())
+    home = Destination("slack", {"channel": "ops", "thread_ts": None})
+    sent = night.world.write(lambda tx: [destinations.of(tx, each, home) for each in tx.rows(Message, text=FOUND)])
+    places = [tuple(each.address.values()) for each in sent if each != STORED]
+    assert sorted(places) == [("ops", "complaint" if addressed else None), ("support", "other")]
 
 
 def test_a_storm_that_outlasts_the_report_or_a_stop_starts_no_other_session(night):
