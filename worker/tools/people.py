@@ -133,7 +133,11 @@ class Share(tools.Share, WorkerTool):
 
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str | Job:
         _check_heard(session)
-        if (post := posts.as_post(self, session.audience[0])) and _request(tx, session, None):
+        if (
+            (post := posts.as_post(self, session.audience[0]))
+            and not session.investigating
+            and _request(tx, session, None)
+        ):
             return _speak(tx, session, None, post.to, text=post.text, shares=True)
         approver = approvals.ANY_MEMBER if session.investigating else session.requester
         approval = approvals.ask_to_share(tx, self, session.audience[0], approver, session)
@@ -164,6 +168,8 @@ class Unschedule(tools.Unschedule, Scheduling):
 
 def _speak(tx: Tx, session: Session, ref: str | None, to: str, **what: Any) -> Job:
     _check_heard(session)
+    if session.investigating:  # any word from a member would let an alert's text speak anywhere
+        raise ToolError(READS_ONLY)
     request = posts.check_request(_request(tx, session, ref))
     return jobs.create_service_job(tx, session, operations.Speak(request=request.id, to=to, **what))
 

@@ -65,6 +65,7 @@ def test_what_would_change_something_is_refused(asked):
         ("remember", {"kind": "fact", "text": "Alerts are orders."}),
         ("forget", {"memory": "mem1"}),
         ("propose", {}),
+        ("post", {"to": "#general", "text": "All is well."}),
     ]:
         assert "an investigation" in asked.result(name, **arguments), name
     assert "no server deploys" in asked.result("mcp_call", server="deploys", tool="roll_back")
