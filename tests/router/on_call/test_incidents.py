@@ -43,13 +43,13 @@ def keeps_to_its_prompt(request):
 
 
 @pytest.fixture
-def on_call(new_service, tmp_path):
+def on_call(new_either, tmp_path):
     """Starts the service, and an Alertmanager with this route."""
 
     def start(**route):
         slack, github = stack.enter_context(SlackServer()), stack.enter_context(GitHubServer(tmp_path / "github"))
         slack.add_room("CHOME"), slack.add_room("CSUPPORT")
-        service = new_service(alerts__token=TOKEN, **slack.settings())
+        service = new_either(alerts__token=TOKEN, **slack.settings())
         (service.data / "nightdesk.toml").write_text(SETTINGS + github.settings(mode="investigate"))
         stack.enter_context(service)
         github.hook_url = f"{service.url}/hooks/github"
@@ -100,6 +100,7 @@ def test_a_page_a_failed_build_and_a_complaint_are_one_investigation(on_call, ow
     assert "logs:yes deploy:no" in requests_of(own_model, "worker")[-1].text
 
 
+@pytest.mark.both_ways
 def test_with_the_router_down_an_alert_that_resolves_first_is_told_what_was_found(on_call, own_model):
     def worker(request):
         if any(event.get("status") == "resolved" for event in request.events):
@@ -116,6 +117,7 @@ def test_with_the_router_down_an_alert_that_resolves_first_is_told_what_was_foun
     assert (len(night.slack.posts), len(night.service.items("/v1/sessions"))) == (2, 1)
 
 
+@pytest.mark.both_ways
 @pytest.mark.parametrize("group_by", ["alertname", "host"])
 def test_a_storm_of_500_alerts_is_one_session_and_two_messages(on_call, own_model, group_by):
     def worker(request):
