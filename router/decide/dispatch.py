@@ -87,7 +87,8 @@ def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, a
             raise ToolError(_ROUNDS_SPENT)
         session.rounds += 1
     threads = {trigger.thread for trigger in triggers}
-    if other := next((t for t in triggers if t.addressed and t.sender != session.requester), None):
+    other = next((t for t in triggers if t.addressed and t.sender != session.requester), None)
+    if other and not session.investigating:  # which is nobody's own
         notice = f"{other.sender} added to {sessions.title(session)}: {headline(other.wording, 200)}"
         sessions.notify(tx, session, notice, skip=threads)
     if not session.live:

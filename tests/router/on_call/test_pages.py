@@ -367,3 +367,14 @@ def test_an_alerts_text_cannot_have_the_router_stop_an_investigation(night):
     night.say("Stop looking at the disk.", addressed=True)
     night.wait()
     assert night.said[1][1].startswith(("Stopped s1", "member-complaint stopped s1"))
+
+
+def test_a_question_after_the_report_is_answered_only_where_it_was_asked(night):
+    night.page(), night.say("Checkout is down.")
+    night.wait()
+    night.work(finishes())
+    night.router = lambda triggers: [("steer", {"session": "s1", "text": "Answer."})]
+    night.say("Which disk was it?", "question", "dev", addressed=True)
+    night.wait()
+    night.work(finishes("The second."))
+    assert (night.said[3:], night.sessions[0].investigating) == ([("dev", "The second.")], True)
