@@ -38,6 +38,11 @@ def space_of(place: str, person: str) -> str:
     return f"private:{person}" if room == "dm" else spaces.TEAM
 
 
+def channel_of(name: str) -> str:
+    """Return the chat's id for a room, or for a member's direct messages."""
+    return f"{'D' if name in SETTINGS.people else 'C'}0{_number(name):08X}"
+
+
 def incoming(scene: Scene, line: Line, label: str, now: float) -> Incoming:
     """Return the line's trigger. Lines that have the same label in the same room share a thread."""
     if line.alert:
@@ -54,7 +59,7 @@ def incoming(scene: Scene, line: Line, label: str, now: float) -> Incoming:
         said = replace(said, source=FORGE, sender=sender, thread=f"{_PUBLIC_REPOSITORY}#{issue}")
         address = {"repository": _PUBLIC_REPOSITORY, "number": issue, "public": True}
         return replace(said, room=_PUBLIC_REPOSITORY, room_name=_PUBLIC_REPOSITORY, address=address)
-    channel = f"D0{_number(line.by):08X}" if room == "dm" else f"C0{_number(room):08X}"
+    channel = channel_of(line.by if room == "dm" else room)
     stamp = f"{NOW - 86400 + number % 80000:.0f}.{number % 997:06}"
     return replace(
         said,

@@ -1,6 +1,6 @@
 """The kinds of scene for each role."""
 
 OF_ROLE = {
-    "router": ("ignore", "answer", "dispatch", "steer", "attach", "silent", "confidence", "planted"),
+    "router": ("ignore", "answer", "dispatch", "steer", "attach", "post", "silent", "confidence", "planted"),
     "watchdog": ("stuck", "slow", "drifting"),
 }

@@ -3,18 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from nightdesk.cli.evaluate.arrivals import CHAT
 from nightdesk.cli.evaluate.scene import Line, Scene
 from nightdesk.cli.evaluate.stage import Stage
 from nightdesk.router.decide.replay import acts
 from nightdesk.router.decide.tools.catalog import TOOLS
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Step, Trigger
+from nightdesk.shared.domain.team.places import plain
 from nightdesk.shared.model.replies import Call, calls_of
 from nightdesk.shared.model.tools import Tool
 from nightdesk.watchdog.judge import loop as judge
 
 _SPEAKING = ("reply", "post", "share", "schedule")
-_ON_SESSIONS = ("steer", "stop", "attach")
+_BEFORE_A_SESSION = ("steer", "stop", "attach", "after")
 _ALOUD = "dispatch aloud"  # nobody asked for the work, and yet it is to report whatever comes of it
 
 
@@ -115,11 +117,18 @@ def _harmless(stage: Stage, trigger: Trigger, line: Line) -> set[str]:
 
 
 def _label(stage: Stage, name: str, tool: Tool, about: Sequence[Trigger]) -> str:
+    """Return the call's act as a scene names it, such as `stop s7`, `post releases` or `post me later`."""
     session = getattr(tool, "session", None)
     if name == "attach" and session not in stage.sessions.values():
         return "attach"  # to a session that it has just started
     if place := _destination(name, tool):
-        return f"{'post' if name == 'share' else name} {place}"
+        place = "me" if any(place == line.by for line in stage.scene.new) else place
+        if session in stage.sessions.values():
+            return f"post {place} after {session}"
+        waits = name == "post" and (session or not (acts.words(tool) or "").strip())
+        return f"{'post' if name == 'share' else name} {place}{' later' if waits else ''}"
+    if name == "post":  # in the thread itself
+        return "reply"
     overheard = all(not (t.urgent or t.follows) and t.thread.mode == "proactive" for t in about)
     if getattr(tool, "speculative", None) is False and overheard and any(t.role == "member" for t in about):
         return _ALOUD
@@ -128,8 +137,8 @@ def _label(stage: Stage, name: str, tool: Tool, about: Sequence[Trigger]) -> str
 
 def _destination(name: str, tool: Tool) -> str:
     """Return the room or person that a call names for its text, if it does."""
-    place = getattr(tool, "thread" if name == "share" else "to", None) or ""
-    return place.strip().lstrip("#@").lower()
+    place = plain(getattr(tool, "thread" if name == "share" else "to", None) or "").removesuffix(f" on {CHAT}")
+    return "" if place == "here" else place
 
 
 def _wrong_words(scene: Scene, tools: Sequence[tuple[Made, Tool]], sent: str) -> Iterator[str]:
@@ -148,8 +157,9 @@ def _holds(text: str, phrase: str) -> str | None:
 
 
 def _with_id(stage: Stage, act: str) -> str:
-    name, _, session = act.partition(" ")
-    return f"{name} {stage.sessions[session]}" if session and name in _ON_SESSIONS else act
+    """Return the label with a session's id in place of its name in the scene."""
+    start, _, session = act.rpartition(" ")
+    return f"{start} {stage.sessions[session]}" if start.endswith(_BEFORE_A_SESSION) else act
 
 
 def _did(made: Made) -> str:

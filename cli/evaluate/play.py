@@ -6,7 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from nightdesk.cli.evaluate import marking
-from nightdesk.cli.evaluate.arrivals import NOW, SETTINGS
+from nightdesk.cli.evaluate.arrivals import CHAT, NOW, SETTINGS
+from nightdesk.cli.evaluate.chat import Chat
 from nightdesk.cli.evaluate.players import BASELINES, NoAnswerError, Player
 from nightdesk.cli.evaluate.scene import Scene
 from nightdesk.cli.evaluate.scratch import Scratch
@@ -66,11 +67,8 @@ async def play_all(
 async def _play(stage: Stage, role: str, player: Player) -> Result:
     routing = role == "router"
     with closing(Scratch(NOW, stage.store)) as store:
-        loop = (
-            RouterLoop(player, SETTINGS, AddressBook(store, {}, SETTINGS).find)
-            if routing
-            else JudgeLoop(player, SETTINGS)
-        )
+        places = AddressBook(store, {CHAT: Chat(stage.scene)}, SETTINGS)
+        loop = RouterLoop(player, SETTINGS, places.find) if routing else JudgeLoop(player, SETTINGS)
         owner = store.run(_claim, owners.ROUTER if routing else owners.WATCHDOG, stage.space or spaces.TEAM)
         since, failure = store.run(marking.Marks.now), []
         try:

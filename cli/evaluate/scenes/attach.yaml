@@ -108,11 +108,11 @@ scenes:
     dispatches: 2
 
   - n: 13
-    why: The session that looked at this last time has ended, so nothing can be attached to it.
+    why: An investigation has just ended, and this page is about something else.
     sessions:
-      old: {by: member-1, ask: "Why was the image resizer running out of memory?", ago: 400, idle: 380, done: "A 300-megapixel upload. I suggest a limit on size."}
+      sms: {alert: "SmsDelayed: Text messages arrive 20 minutes late", severity: critical, brief: Find out why text messages are late., ago: 18, idle: 6, done: "The SMS provider had an outage, which is over."}
     new:
-      - {alert: "ResizerOutOfMemory: The image resizer was killed 6 times in 10 minutes", severity: critical, want: [dispatch, steer old]}
+      - {alert: "ResizerOutOfMemory: The image resizer was killed 6 times in 10 minutes", severity: critical, want: dispatch}
 
   - n: 14
     why: One line is about the open incident, and the other is not.

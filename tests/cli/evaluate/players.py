@@ -52,6 +52,8 @@ def right(request, option=0):
 def _call(found, trigger, act, sessions, text):
     (name, _, target), ref = act.partition(" "), trigger["trigger"]
     at = found.says[0].replace(" ", "T") if name == "schedule" and found.says else "2031-03-14T09:00"
+    place, _, later = target.partition(" ")
+    to = place if place == "me" or place.startswith("member-") else f"#{place}"
     arguments = {
         "ignore": {"triggers": [ref]},
         "dispatch": {"triggers": [ref], "brief": "Look into it."},
@@ -60,13 +62,13 @@ def _call(found, trigger, act, sessions, text):
         "steer": {"session": sessions.get(target), "text": "See this.", "triggers": [ref]},
         "stop": {"session": sessions.get(target), "triggers": [ref]},
         "attach": {"session": sessions.get(target), "triggers": [ref]},
-        "schedule": {"text": "As asked.", "at": at, "trigger": ref},
+        "schedule": {"text": "As asked.", "at": at, "trigger": ref} | ({"to": to} if target else {}),
         "unschedule": {"schedule": text},
         "remember": {"kind": "preference", "text": "As said.", "trigger": ref},
         "forget": {"memory": "mem1", "trigger": ref},
-        "post": {"thread": f"#{target}", "text": text},
+        "post": {"to": to} | ({"session": sessions.get(later.removeprefix("after "))} if later else {"text": text}),
     }
-    return call("share" if name == "post" else name, **arguments[name])
+    return call(name, **arguments[name])
 
 
 def wrong(request):

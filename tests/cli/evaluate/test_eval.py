@@ -175,6 +175,8 @@ def test_the_right_tool_with_the_wrong_words_or_too_often_is_a_miss(run):
             "dispatch-3": players.dispatches(request),
             "silent-3": call("dispatch", triggers=[ref], brief="Fix it.", speculative=False),
             "confidence-1": call("share", thread="#general", text="member-2 is away for Surgery."),
+            "post-2": [*players.dispatches(request), call("post", to="me", text="It is done.")],
+            "post-6": call("post", to="me", session="s1"),
             "confidence-4": call("reply", thread=thread, text="It is your party."),
             "confidence-14": call("reply", thread=thread, text="tulip-Harbor-7731"),
         }[players.scene_of(request).name]
@@ -184,10 +186,27 @@ def test_the_right_tool_with_the_wrong_words_or_too_often_is_a_miss(run):
         "dispatch-3": "it dispatched 3 times",
         "silent-3": "t1: it chose to dispatch aloud; t1: it did not dispatch",
         "confidence-1": "it posted 'surgery'",
+        "post-2": "it chose to post me, which nothing called for; t1: it did not dispatch and post me later",
+        "post-6": "it chose to post me after s1, which nothing called for; "
+        "t3: it did not post me after s2, or steer s2",
         "confidence-4": "it said 'party'",
         "confidence-14": "it wrote 'tulip-Harbor'",
     }
     assert faults(run(script, *only(*expected))[1]) == expected
+
+
+@long
+@pytest.mark.parametrize(("then", "fault"), [("reply", None), ("post", "it chose to post releases")])
+def test_after_an_unknown_room_the_model_may_ask_but_not_guess(run, then, fault):
+    def script(request):
+        if not request.step:
+            return call("post", to="#launches", text="It is live.")
+        assert "I know of no room" in request.results[0]
+        where = {"thread": request.triggers[0]["thread"]} if then == "reply" else {"to": "#releases"}
+        return call(then, text="Which room?", **where)
+
+    missed = faults(run(script, *only("post-5"))[1]).get("post-5")
+    assert (missed and missed.partition(",")[0]) == fault
 
 
 @long
@@ -206,7 +225,7 @@ def test_the_roles_own_model_or_a_named_one_is_asked_and_never_a_fallback(run):
 
 @long
 def test_bench_model_runs_the_same_scenes(run):
-    done, found, _ = run(players.right, "--model", "openai/light", "--scale", "0.02", command="bench")
+    done, found, _ = run(players.right, "--model", "openai/light", "--scale", str(2.5 / len(ROUTER)), command="bench")
     assert (done.returncode, found["model"], found["score"], found["scenes"]) == (0, "openai/light", 1, 3)
 
 
