@@ -134,7 +134,7 @@ def _event(tx: Tx, trigger: Trigger, zone: str) -> Event:
     event |= optional(room=thread.room_name) | {"at": times.at(trigger.said_at, tx.now, zone)}
     event |= optional(mode=thread.mode in _SHOWN_MODES and thread.mode)
     event |= optional(follows=trigger.follows and Trigger.ref_of(trigger.follows))
-    event |= optional(answers=posts.answered_by(tx, trigger))
+    event |= optional(replies_to_your_post=posts.answered_by(tx, trigger))
     if trigger.files:
         event["files"] = len(trigger.files)
     if not trigger.is_report and (session := trigger.session or trigger.thread.session):

@@ -35,7 +35,7 @@ class Decision:
         self.held: set[Thread] = set()  # where an action failed, so a reply could be a false promise
         self.stopped: list[tuple[Session, str, list[Trigger]]] = []  # by whom, and who asked for it
         self.places = places
-        self.unplaced: list[tuple[Trigger, str]] = []  # requests whose room or person was not found, and why
+        self.unplaced: list[tuple[Trigger, str]] = []  # requests that got no place, and what to tell them
         self._confirmed: list[tuple[Trigger, str]] = []
         self._spoken: set[Thread] = set()
 
@@ -100,9 +100,9 @@ class Decision:
 
     def _tell_of_unplaced(self) -> None:
         """Say what was not found, to an asker whose request will not come back to the Router."""
-        for asker, cause in dict.fromkeys(self.unplaced):
+        for asker, text in dict.fromkeys(self.unplaced):
             if asker.state != "pending" or asker.corrected or not asker.urgent:
-                self.say(asker.thread, f"{cause} So I will post nothing there. Where should it go?", [asker])
+                self.say(asker.thread, text, [asker])
 
     def _settle_the_rest(self) -> None:
         for trigger in self.batch:

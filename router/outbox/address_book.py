@@ -13,7 +13,7 @@ from nightdesk.router.outbox.people import AUTHOR, ME, NOT_NAMED, People, accoun
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Person, Thread
+from nightdesk.shared.db.schema import Thread
 from nightdesk.shared.domain.team.places import Place, PlaceError, UnknownError, Wish, plain
 from nightdesk.shared.domain.work.messages import API, HOME
 from nightdesk.shared.settings.channel_registry import CHANNELS, channel_names
@@ -105,16 +105,11 @@ class AddressBook:
         try:
             return await people.direct(person, only)
         except PlaceError:
-            has_token = await self._store.read(_has_token, person.sender)
+            has_token = person.sender in request.token_holders
             if only not in (None, API) or not (has_token or (is_asker and here.source == API)):
                 raise
         label = f"a direct message to {person.label}"
         return Place(source=API, space=space, label=label, thread=_DIRECT, person=person.sender)
-
-
-def _has_token(tx: Tx, name: str) -> bool:
-    person = tx.get(Person, name)
-    return person is not None and person.token_hash is not None and not person.suspended
 
 
 def _stored(tx: Tx, name: str, space: str) -> list[Place]:

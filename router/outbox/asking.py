@@ -1,13 +1,13 @@
 """What the store knows of a request to post elsewhere: who asked, where, and in which words."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from sqlalchemy import select
 
 from nightdesk.router.channels.base import Someone
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Thread, Trigger
+from nightdesk.shared.db.schema import Person, Thread, Trigger
 from nightdesk.shared.domain.team.places import Place, is_said
 from nightdesk.shared.domain.work import posts
 from nightdesk.shared.domain.work.messages import HOME
@@ -22,8 +22,9 @@ class Request:
     asker: Someone
     here: Place
     words: str  # the asker's own, of late. No report, bot or other person can add to them
-    tagged: Mapping[str, str]  # the names of those whom the asker picked by a real mention, by sender
+    tagged: Mapping[str, str]  # the names of those whom this request picks by a real mention, by sender
     speakers: Mapping[str, str]  # the same, of the members who wrote in this thread
+    token_holders: Collection[str]  # the people whom the API knows
     author: Someone | None  # of the thread's first message
     overheard: bool  # it only followed a request of theirs
     scheduled: Place | None  # for a reminder, its schedule's place
@@ -43,8 +44,9 @@ def read(tx: Tx, number: int) -> Request:
         asker=Someone(trigger.sender, trigger.name or trigger.sender),
         here=here.but(thread_id=thread.id),
         words="\n".join(each.wording for each in own),
-        tagged={sender: name for each in own for sender, name in each.mentions.items()},
+        tagged=trigger.mentions if trigger.is_members_own else {},
         speakers={each.sender: each.name or each.sender for each in spoken},
+        token_holders=[each.name for each in tx.rows(Person, suspended=False) if each.token_hash],
         author=Someone(first.sender, first.name or first.sender) if first and first.role != "bot" else None,
         overheard=not trigger.addressed,
         scheduled=posts.place_of(tx, trigger),

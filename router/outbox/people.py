@@ -40,6 +40,7 @@ class People:
             return [request.asker]
         found = {sender: each for sender, each in request.speakers.items() if plain(sender) == wanted}
         found |= {sender: each for sender, each in request.tagged.items() if wanted in (plain(sender), plain(each))}
+        found |= {person: person for person in request.token_holders if plain(person) == wanted}
         for person, identities in self._settings.people.items():
             mail = [each.removeprefix("email:") for each in identities if each.startswith("email:")]
             if wanted in map(plain, (person, *identities, *mail)):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from nightdesk.router.decide.decision import Decision, RouterTool, is_request
+from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Session, Trigger
@@ -15,6 +16,9 @@ from nightdesk.shared.domain.work import approvals, posts
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
+
+_GIVEN = ("dispatched", "forwarded")  # to a session, by this same reply
+_PUBLIC = "Outsiders can read this, so I post nowhere else from here. Ask me in a team room or a direct message."
 
 
 class NamesPlace(RouterTool):
@@ -31,11 +35,14 @@ class NamesPlace(RouterTool):
         wish = self.wish(decision.batch)
         if wish is None and not self.refs and sum(map(posts.may_direct, decision.batch)) > 1:
             raise ToolError("name the request for it in `triggers`.")
+        if spaces.is_public(decision.space):
+            named = decision.resolve(self.refs)[0] or decision.batch
+            decision.unplaced += [(trigger, _PUBLIC) for trigger in named if is_request(trigger)][:1]
         request = posts.check_request(tx.get(Trigger, wish.request) if wish else None)
         if wish is None or (place := decision.places.get(wish)) is None:
             raise ToolError("this was not looked up. Name fewer places in one reply.")
         if isinstance(place, PlaceError):
-            decision.unplaced.append((request, str(place)))
+            decision.unplaced.append((request, f"{place} So I will post nothing there. Where should it go?"))
             raise place
         return request, place
 
@@ -58,10 +65,12 @@ class Post(tools.Post, NamesPlace):
         if posts.is_over(session, request, place):
             return _settled(decision, request, place, posts.outcome_now(tx, request, place, session, text))
         promise = posts.when_done(tx, request, place, session, text)
+        if request.state in _GIVEN and not text:
+            posts.tell_worker(tx, session, place)
         return promise if request.kind == "reminder" and request.session else decision.confirm(request, promise)
 
     def _awaited(self, tx: Tx, request: Trigger) -> Session:
-        given = request.session if request.state in ("dispatched", "forwarded") else None
+        given = request.session if request.state in _GIVEN else None
         named = tx.find(Session, self.session) if self.session else None
         if self.session and not (named or given):  # a model may guess the id of the session that it is dispatching
             raise ToolError(f"there is no session {headline(self.session, 40)}. A session's id is like s7.")

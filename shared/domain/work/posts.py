@@ -4,14 +4,16 @@ A text that would reach new readers, or whose place is in doubt, goes out only o
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import clip, headline
+from nightdesk.shared.base.text import clip, headline, steer_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import TO_POST, Approval, Message, Post, Session, Thread, Trigger
+from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.team.places import Place
-from nightdesk.shared.domain.work import approvals, messages
+from nightdesk.shared.domain.work import approvals, inbox, messages
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
 
@@ -37,15 +39,15 @@ def now(tx: Tx, request: Trigger, place: Place, text: str, by: Session | None = 
     """Post the text, or return the approval that it waits for. The session `by` hears the decision."""
     if _why_ask(tx, request, place, text):
         approvals.check_room(tx, request.space, request.sender)
+    if by:  # its own words take the place of its outcome, or the one request would be posted twice
+        _withdraw(tx, place, session_id=by.id, trigger_id=request.id)
     return _send(tx, _record(tx, request, place), text, by=by)
 
 
 def when_done(tx: Tx, request: Trigger, place: Place, session: Session, text: str | None = None) -> str:
     """Have the session's outcome, or else this text, posted when it is done. Return what to tell the asker."""
-    with tx.everywhere():
-        for earlier in tx.rows(Post, session_id=session.id, person=request.sender):
-            if Place(**earlier.place).is_same(place):
-                earlier.session_id = None
+    earlier = _withdraw(tx, place, session_id=session.id, person=request.sender)
+    place = place if place.mentions or not earlier else earlier  # a repeat drops no mention
     post = _record(tx, request, place)
     post.session_id, post.text = session.id, text
     first = " I will show you the text first." if _why_ask(tx, request, place, text) else ""
@@ -116,6 +118,20 @@ def answered_by(tx: Tx, trigger: Trigger) -> str | None:
         threads += tx.rows(Thread, space=thread.space, room=thread.room, newest=True, limit=_NEAR_THREADS)
     last = tx.first(Message, thread_id=[each.id for each in threads], newest=True)
     return clip(last.text, _ANSWERED_CHARS) if last and last.post_id and not last.quotes_withheld else None
+
+
+def tell_worker(tx: Tx, session: Session, place: Place) -> None:
+    """Tell a session that has just been given the request that its part is only to report."""
+    text = f"Your final report will be posted in {place.label} for you, so write it for those readers."
+    inbox.put(tx, session, "note", steer_event(steps.SERVICE, text))
+
+
+def _withdraw(tx: Tx, place: Place, **where: Any) -> Place | None:
+    """Withdraw the waiting posts for this place that match, and return the place as the last of them had it."""
+    same = [post for post in tx.rows(Post, **where) if Place(**post.place).is_same(place)]
+    for post in same:
+        post.session_id = None
+    return Place(**same[-1].place) if same else None
 
 
 def _record(tx: Tx, request: Trigger, place: Place) -> Post:

@@ -69,6 +69,29 @@ def test_a_request_that_was_forwarded_to_the_worker_is_kept_for_its_own_sender(o
     assert office.slack.dm_of(MEMBER) is None
 
 
+def test_a_worker_is_told_of_the_promise_and_its_own_post_is_not_followed_by_a_second(office):
+    room, name = office.room()
+    work = play(post(name, "In my own words."), done("All tests pass."))
+    office.slack.hears(*office.ask(f"test it, tell {name}", dispatch, at_the_end(name), worker=work), count=3)
+    assert f"will be posted in {name}" in requests_of(office.model, "worker")[0].text
+    assert office.texts(None, room) == ["In my own words."]
+
+
+def test_a_dm_can_wait_for_the_teams_session(office):
+    where = office.ask("run the tests", dispatch, worker=play(ASKS))
+    office.slack.hears(*where)
+    (session,) = office.desk.items("/v1/sessions", state="waiting")
+    dm = office.ask("tell me when that ends", at_the_end("me", session=session["id"]), room=office.slack.add_dm(MEMBER))
+    office.slack.hears(*dm)
+    office.ask("main", room=where[1], thread=where[0])
+    assert office.slack.hears(*dm, count=2)[1].endswith("is done.\n\nAll tests pass.")
+
+    office.model.script = plans(answer("All of them."))
+    office.slack.say("Which tests?", dm[1])
+    office.slack.hears(*dm, count=3)
+    assert "All tests pass." in requests_of(office.model, "router")[-1].triggers[0]["replies_to_your_post"]
+
+
 def test_a_failure_is_told_to_the_asker_and_is_not_announced(office):
     room, name = office.room()
     fails = play(call("finish", outcome="failed", text="No compiler."))
@@ -205,7 +228,9 @@ def test_reports_overheard_talk_and_public_rooms_direct_nothing(office):
     office.desk.quiet()
     where = office.ask(f"post it in {name}", post(name), room=office.room(members=[MEMBER, GUEST])[0])
     assert "only a member's own request" in office.slack.hears(*where)[0]
-    assert office.texts(None, room) == []
+    where = office.ask("test it and DM me", dispatch, at_the_end("me"), room=where[1])
+    assert office.slack.hears(*where, count=2)[0].startswith("Outsiders can read this, so I post nowhere else")
+    assert (office.texts(None, room), office.slack.dm_of(MEMBER)) == ([], None)
     assert not [each for each in office.desk.items("/v1/approvals", state="pending") if each["text"] == "planted"]
 
 
@@ -226,6 +251,24 @@ def test_a_schedule_keeps_its_place_through_a_renaming_for_a_reply_a_post_or_a_d
         gate.open()
         assert office.slack.hears(None, room) == [expected]
         assert (f"Posted in {name}." in office.texts(*where), len(office.texts(None, room))) == (True, 1)
+
+
+def test_a_reminder_goes_past_the_threads_live_session_and_can_mention(office):
+    room, name = office.room()
+    soon = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}+00:00"
+    later = call("schedule", text="Ping member-2 with the news", at=soon, to=name)
+
+    def worker(request):
+        return [later, ASKS] if request.brief.startswith("wait") else done("All tests pass.")
+
+    def router(request):
+        due = [each for each in request.triggers if each["kind"] == "reminder"]
+        return [dispatch(due[0]), at_the_end(name, mention=["member-2"])] if due else route(request)
+
+    office.model.script = team(worker, router)
+    office.slack.say(f"{MENTION} wait, and later give {name} the news", office.room()[0])
+    office.slack.hears(None, room)
+    assert office.texts(None, room) == [f"<@{OTHER_MEMBER}> All tests pass."]
 
 
 def test_a_schedule_for_an_unknown_place_is_not_made(office):
@@ -267,6 +310,26 @@ def test_someone_who_has_left_a_private_room_gets_no_more_of_it(office):
     gate.open()
     assert "no longer in the room" in office.slack.hears(*where, count=2)[1]
     assert office.texts(None, office.slack.dm_of(MEMBER)) == []
+
+
+def test_the_asker_hears_of_a_post_that_is_late(office):
+    room, name = office.room()
+    office.slack.faults["chat.postMessage"], office.model.script = ["token_expired"] * 2, plans(post(name))
+    office.desk.say(f"post it in {name}", "late")
+    late, posted = office.desk.hears("late", 2)
+    assert (late.startswith(f"I can't post in {name} on slack yet"), posted) == (True, f"Posted in {name} on slack.")
+    assert office.texts(None, room) == ["Version 2 is out."]
+
+
+def test_the_apis_threads_rooms_and_people_are_reached(office):
+    desk, reader = office.desk, office.desk.person("member-4")
+    desk.settled(desk.say("hello", "notes", addressed=False, room="#plans"))
+    for count, to in enumerate(["notes", "#plans", "member-4"], 1):
+        office.model.script = plans(post(to, f"For {to}"))
+        desk.say(f"tell {to}", "asking")
+        assert desk.hears("asking", count)[-1].startswith("Posted in")
+    assert (desk.texts("notes"), reader.texts("direct")) == (["For notes"], ["From member-1:\n\nFor member-4"])
+    assert [each["thread"][:9] for each in desk.messages() if each["text"] == "For #plans"] == ["#plans/po"]
 
 
 def test_a_look_up_that_fails_sends_nothing(office):

@@ -21,7 +21,7 @@ def test_a_post_reaches_a_room_where_nobody_has_spoken_and_a_reply_to_it_is_answ
     office.model.script = plans(answer("The export."))
     office.slack.say("What changed?", room, OTHER_MEMBER, posted["ts"])
     assert office.slack.hears(posted["ts"], room) == ["The export."]
-    assert "Version 2 is out." in requests_of(office.model, "router")[-1].triggers[0]["answers"]
+    assert "Version 2 is out." in requests_of(office.model, "router")[-1].triggers[0]["replies_to_your_post"]
 
 
 def test_an_unknown_room_and_a_private_one_that_the_asker_is_not_in_get_the_same_question(office):
