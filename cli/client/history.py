@@ -78,12 +78,12 @@ def search(
     """Search steps and talk, as the agent's `recall` does. Exits with 1 if nothing is found."""
     found = client.get(path("search"), limit=limit, **given(q=" ".join(words), trajectory=trajectory, space=space))
     if found["indexing"]:
-        aside("The index is still catching up, so the newest steps may be missing.")
+        aside("The index is still catching up, so some steps may be missing.")
     if as_json:
         show_json(*found["items"])
     for hit in [] if as_json else found["items"]:
         again = f", {hit['times']} times up to {hit['latest']}" if hit["times"] > 1 else ""
-        some = " (only some of the words)" if hit["partial"] else ""
+        some = " (a loose match)" if hit["partial"] else ""
         show(f"{hit['id']} in {hit['place']}, by {hit['by']}, {_local(hit['ts'])}{again}{some}", "cyan")
         show(f"    {headline(hit['text'] if len(hit['text']) <= 200 else hit['sentence'], 500)}")
     if not found["items"]:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nightdesk.cli import screen
-from nightdesk.cli.setup.checks import checking, jobs, machine, models, notes, outside, stores
+from nightdesk.cli.setup.checks import checking, embedding, jobs, machine, models, notes, outside, stores
 from nightdesk.cli.setup.checks.checking import Check, Finding
 from nightdesk.cli.terminal import show, show_json
 from nightdesk.shared.base.errors import UserError
@@ -49,6 +49,7 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         machine.settings_file(config, settings),
         machine.data_folder(data),
         *models.checks(settings, config),
+        *embedding.checks(settings, data),
         machine.sandbox(settings, data),
         jobs.network(settings.sandbox, data),
         jobs.limits(settings.sandbox),

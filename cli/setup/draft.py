@@ -98,7 +98,7 @@ def validate(answers: Answers, key: str) -> None:
 
 def _parse(answers: Answers) -> Settings:
     values: dict[str, Any] = tomllib.loads(text(answers))
-    for role in {"router", "worker"} & set(models := values.get("models", {})):
+    for role in {"router", "worker", "embedding"} & set(models := values.get("models", {})):
         models[role] = {"name": models[role]}  # so that a variable can add to it
     try:
         return Settings(**values)

@@ -13,7 +13,7 @@ import click
 from nightdesk.cli import folder, screen
 from nightdesk.cli.serve.up import HOST_WARNING
 from nightdesk.cli.setup import draft, questions
-from nightdesk.cli.setup.checks import checking, machine, models, outside
+from nightdesk.cli.setup.checks import checking, embedding, machine, models, outside
 from nightdesk.cli.setup.checks.checking import Check
 from nightdesk.cli.setup.questions import Answers, variable_of
 from nightdesk.cli.terminal import command_line, inert, show
@@ -69,6 +69,7 @@ class Interview:
     def run(self, data: Path, file: Path) -> None:
         self._part("Name", lambda: [questions.NAME])
         self._part("Models", self._model_questions, lambda settings: models.checks(settings, file))
+        self._part("Memory", lambda: [questions.EMBEDDING], partial(embedding.checks, data=data), skippable=True)
         self._part(
             "Sandbox", [questions.SANDBOX, questions.NETWORK].copy, lambda settings: [machine.sandbox(settings, data)]
         )

@@ -22,6 +22,11 @@ def variable_of(question: Question) -> str | None:
 
 
 NAME = Question("name", "What the agent calls itself", "Nightdesk")
+EMBEDDING = Question(
+    "models.embedding",
+    "A model to recall by meaning: local (no key; 480 MB to download, 450 MB of memory), or a litellm name",
+    optional=True,
+)
 SANDBOX = Question("sandbox.kind", "Where commands run", "auto", choices=("auto", "docker", "bubblewrap", "host"))
 NETWORK = Question(
     "sandbox.network",
@@ -65,7 +70,8 @@ def models(provider: str, address: str | None = None) -> list[Question]:
 def every() -> dict[str, Question]:
     channels = (question for questions in BY_CHANNEL.values() for question in questions)
     return {
-        each.key: each for each in (NAME, provider({}), *models(OTHER), SANDBOX, NETWORK, *channels, *BUDGET, BACKUP)
+        each.key: each
+        for each in (NAME, provider({}), *models(OTHER), EMBEDDING, SANDBOX, NETWORK, *channels, *BUDGET, BACKUP)
     }
 
 

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import ColumnElement, select
@@ -41,6 +42,8 @@ class Hit:
     sentence: str = ""  # the part that best fits the query
     partial: bool = False  # it lacks some or all of the query's words
     held: set[str] = field(default_factory=set)  # those that it has
+    together: set[str] = field(default_factory=set)  # those in its sentence
+    said: list[str] = field(default_factory=list)  # its sentence's terms if that has most of the query, else all
     closeness: float | None = None
     around: dict[int, "Hit"] = field(default_factory=dict)
 
@@ -71,7 +74,6 @@ class _Pool:
     def __init__(self, tx: Tx, query: str, where: words.Where) -> None:
         self._tx, self._typed, self._where, self.wanted = tx, query.strip().casefold(), where, checked(query)
         self._weights, found = words.find(tx, self.wanted, where)
-        self._sentences: dict[Hit, float] = {}
         self.hits: dict[str, Hit] = {}
         loaded = self._load(number for each in found for number in (each.first, each.last))
         for each in found:
@@ -118,7 +120,7 @@ class _Pool:
 
         def rank(hit: Hit) -> tuple[Any, ...]:
             as_typed = self._typed in hit.passage.text.casefold()
-            together = 0 if hit.partial else self._best_sentence(hit)
+            together = 0 if hit.partial else self._worth(hit.together)
             return worths[hit], together, as_typed, hit.passage.by.startswith("member "), hit.latest.id
 
         worths = {hit: worth(hit) for hit in self.hits.values()}
@@ -134,12 +136,11 @@ class _Pool:
     def distinct(self, hits: list[Hit], limit: int) -> list[Hit]:
         """Return the first hits, with later ones that say much the same folded into them."""
         kept: list[tuple[Hit, set[str]]] = []
-        for hit in hits:
-            if hit.partial and len(kept) == limit and hits.index(hit) > 4 * limit:
+        for place, hit in enumerate(hits):
+            if hit.partial and len(kept) == limit and place > 4 * limit:
                 break
-            telling = self._best_sentence(hit) > self._worth(self._weights) / 2
-            said = set(numberless(terms.of_text(hit.sentence if telling else hit.passage.text)))
-            same = next((other for other, its in kept if len(said & its) >= _ALIKE * len(said | its)), None)
+            said = set(numberless(hit.said))
+            same = next((other for other, its in kept if _is_alike(said, its)), None)
             if same is None and len(kept) < limit:
                 kept.append((hit, said))
             elif same and same.partial == hit.partial:
@@ -150,8 +151,14 @@ class _Pool:
 
     def _add(self, first: Passage, latest: Passage, count: int = 1) -> Hit:
         if first.shape not in self.hits:
-            held = words.held(first.text, self.wanted)
-            self.hits[first.shape] = Hit(first, latest, count, partial=len(held) < len(self.wanted), held=held)
+            hit = self.hits[first.shape] = Hit(first, latest, count)
+            own = {sentence: terms.of_text(sentence) for sentence in _SENTENCES.split(first.text)}
+            held = {sentence: words.held(its, self.wanted) for sentence, its in own.items()}
+            best = max(held, key=lambda sentence: self._worth(held[sentence]))
+            hit.held, hit.together = set[str]().union(*held.values()), held[best]
+            hit.sentence, hit.partial = best if hit.held else first.text, len(hit.held) < len(self.wanted)
+            telling = self._worth(hit.together) > self._worth(self._weights) / 2
+            hit.said = own[best] if telling else list(chain(*own.values()))
         return self.hits[first.shape]
 
     def _load(self, ids: Iterable[int]) -> dict[int, Passage]:
@@ -173,14 +180,10 @@ class _Pool:
     def _worth(self, held: Iterable[str]) -> float:
         return math.fsum(self._weights.get(term, 0) for term in held)
 
-    def _best_sentence(self, hit: Hit) -> float:
-        """Choose the hit's sentence, and return what its terms are worth."""
-        if hit not in self._sentences:
-            parts = _SENTENCES.split(hit.passage.text) if hit.held else [hit.passage.text]
-            worths = {part: self._worth(words.held(part, list(hit.held))) for part in parts}
-            hit.sentence = max(worths, key=worths.__getitem__)
-            self._sentences[hit] = worths[hit.sentence]
-        return self._sentences[hit]
+
+def _is_alike(one: set[str], other: set[str]) -> bool:
+    shared = len(one & other)
+    return shared >= _ALIKE * (len(one) + len(other) - shared)
 
 
 def _age(passage: Passage) -> tuple[float, int]:

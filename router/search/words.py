@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, func, select
@@ -15,7 +15,9 @@ from nightdesk.shared.db.schema import Passage
 
 _TERMS = 32
 _COMMON = 1000  # a term in this many passages tells little, and no more of them are read
-_SHAPES = 200  # looked at from each end of history
+_SHAPES, _OLDEST = 200, 100  # looked at from the new end of history, and from the old
+_READ = 500  # passages read from each end, to find those
+_RAREST = 3
 _ENDING = re.compile("(?<=[a-z]{4})(?:ing|ed)$")
 
 Where = Sequence[ColumnElement[bool]]
@@ -37,9 +39,9 @@ def of_query(query: str) -> list[str]:
     return list(dict.fromkeys(cut))[:_TERMS]
 
 
-def held(text: str, wanted: Sequence[str]) -> set[str]:
-    """Return those of the terms that the index would find in the text."""
-    spaced = f" {' '.join(terms.of_text(text))} "
+def held(own: Sequence[str], wanted: Sequence[str]) -> set[str]:
+    """Return those of the wanted terms that the index would find in a text with these terms of its own."""
+    spaced = f" {' '.join(own)} "
     return {term for term in wanted if f" {term}" in spaced and (f" {term} " in spaced or terms.is_prefix(term))}
 
 
@@ -48,22 +50,28 @@ def find(tx: Tx, wanted: Sequence[str], where: Where) -> tuple[dict[str, float],
     matches = {term: found for term in wanted if (found := _newest(tx, term, where))}
     end = tx.scalar(select(func.max(Passage.id))) or 0
     weights = {term: math.log(1 + _COMMON / _count(found, end)) for term, found in matches.items()}
+    common = any(len(found) == _COMMON for found in matches.values())
+    whole = _with_all(tx, sorted(weights, key=lambda term: -weights[term]), where) if common else {}
+    return weights, [*whole.values(), *(_best(matches, weights, whole) if len(whole) < _SHAPES else ())]
+
+
+def _best(matches: Mapping[str, Matches], weights: Mapping[str, float], known: Container[str]) -> list[Repeats]:
+    """Return the matches with the most weight, the newest first; and the oldest of those that tie for first place."""
     scores, shapes = dict[int, float](), Matches()
     for term, found in matches.items():
         shapes |= found
         for number in found:
             scores[number] = scores.get(number, 0) + weights[term]
-    whole = _with_all(tx, list(matches), where) if any(len(found) == _COMMON for found in matches.values()) else {}
     best: dict[str, tuple[float, list[int]]] = {}
     for number in sorted(scores, key=scores.__getitem__, reverse=True):
         if (shape := shapes[number]) not in best and len(best) == 10 * _SHAPES:
             break
-        if shape not in whole and best.setdefault(shape, (scores[number], []))[0] == scores[number]:
+        if shape not in known and best.setdefault(shape, (scores[number], []))[0] == scores[number]:
             best[shape][1].append(number)
     rest = [(score, Repeats(min(numbers), max(numbers), len(numbers))) for score, numbers in best.values()]
     newest = sorted(rest, key=lambda each: (-each[0], -each[1].last))[:_SHAPES]
-    oldest = sorted((each for each in rest if each[0] == rest[0][0]), key=lambda each: each[1].first)[:_SHAPES]
-    return weights, list(dict.fromkeys([*whole.values(), *(repeats for _, repeats in (*newest, *oldest))]))
+    oldest = sorted((each for each in rest if each[0] == rest[0][0]), key=lambda each: each[1].first)[:_OLDEST]
+    return list(dict.fromkeys(repeats for _, repeats in (*newest, *oldest)))
 
 
 def _newest(tx: Tx, term: str, where: Where) -> Matches:
@@ -80,17 +88,22 @@ def _count(newest: Matches, end: int) -> float:
 
 
 def _with_all(tx: Tx, wanted: Sequence[str], where: Where) -> dict[str, Repeats]:
-    """Return the newest and oldest passages that have all the terms, by shape."""
-    found = index.first_matches(tx, wanted, where, _COMMON)
-    if len(found) == _COMMON:
-        found |= index.first_matches(tx, wanted, where, _COMMON, oldest=True)
+    """Return the newest and oldest passages that have all the terms, by shape. The rarest terms come first.
+
+    If few passages have even the rarest, it returns those, and is spared the work of looking up the commonest.
+    """
+    found = index.first_matches(tx, wanted[:_RAREST], where, _READ)
+    if len(found) >= _SHAPES and len(wanted) > _RAREST:
+        found = index.first_matches(tx, wanted, where, _READ)
+    if len(found) == _READ:
+        found |= index.first_matches(tx, wanted, where, _READ, oldest=True)
         if len(set(found.values())) < _SHAPES:
             return _behind_repeats(tx, wanted, where)
     first, last, counts = dict[str, int](), dict[str, int](), Counter(found.values())
     for number in sorted(found):
         first.setdefault(found[number], number)
         last[found[number]] = number
-    ends = *list(first)[:_SHAPES], *sorted(last, key=last.__getitem__)[-_SHAPES:]
+    ends = *list(first)[:_OLDEST], *sorted(last, key=last.__getitem__)[-_SHAPES:]
     return {shape: Repeats(first[shape], last[shape], counts[shape]) for shape in ends}
 
 

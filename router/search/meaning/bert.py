@@ -6,7 +6,7 @@ on disk, and the layers are rounded to a byte a weight. Importing this is slow, 
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from nightdesk.shared.base.errors import UserError
 
 Floats = NDArray[np.float32]
 
-FILES = ("config.json", "1_Pooling/config.json", "tokenizer.json", "model.safetensors")
 _TOKENS = 256
 _LARGEST_WEIGHT = 63  # seven bits: with eight, sums overflow on processors that lack VNNI
 _CONTRIB = "com.microsoft"
@@ -27,22 +26,22 @@ _TYPES = {"F32": "<f4", "F16": "<f2"}
 
 
 class Bert:
-    def __init__(self, find: Callable[[str], Path]) -> None:
-        """Load the model. `find` gives the path of each of `FILES`."""
-        config, pooling = (json.loads(find(name).read_bytes()) for name in FILES[:2])
+    def __init__(self, config_file: Path, pooling_file: Path, tokenizer_file: Path, weights_file: Path) -> None:
+        config, pooling = (json.loads(file.read_bytes()) for file in (config_file, pooling_file))
         self._first_token = bool(pooling.get("pooling_mode_cls_token"))
         pooled = self._first_token or pooling.get("pooling_mode_mean_tokens")
         shape = config.get("model_type"), config.get("hidden_act"), config.get("position_embedding_type", "absolute")
         if shape != ("bert", "gelu", "absolute") or not pooled:
             raise UserError("it is not a plain BERT model with mean or first-token pooling")
-        self._tokenizer = Tokenizer.from_file(str(find(FILES[2])))
+        self._tokenizer = Tokenizer.from_file(str(tokenizer_file))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(min(_TOKENS, config["max_position_embeddings"]))
-        weights = _mapped(find(FILES[3]))
+        weights = _mapped(weights_file)
         self._words = weights["embeddings.word_embeddings.weight"]
         self._places = weights["embeddings.position_embeddings.weight"].astype(np.float32)
         self._places += weights["embeddings.token_type_embeddings.weight"][0]
-        self._session = _session(_Graph(_mapped(find(FILES[3])), config).model())
+        # Mapped a second time, so that the layers' pages are let go once they are rounded.
+        self._session = _session(_Graph(_mapped(weights_file), config).model())
 
     def embed(self, text: str) -> Floats:
         """Return the text's vector. Texts go one by one: in a batch, each would change how the others are rounded."""

@@ -8,9 +8,8 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nightdesk.shared.base.imports import load_litellm
 from nightdesk.shared.base.text import headline
@@ -24,7 +23,7 @@ log = logging.getLogger(__name__)
 
 LOCAL = "local"
 DEFAULT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-FOLDER = "models"  # in the data folder
+FILES = ("config.json", "1_Pooling/config.json", "tokenizer.json", "model.safetensors")  # as `Bert` takes them
 _DEFAULT_REVISION = "e8f8c211226b894fcb81acc59f3b34ba3efd5f42"  # so that every router makes the same vectors
 _TIMEOUT_SECONDS = 30
 _HARMLESS = "This is a check that you can be reached."
@@ -40,7 +39,9 @@ class Local:
 
     def __init__(self, source: str, data: Path) -> None:
         self.name = f"{LOCAL}/{source}"
-        self._source, self._data = source, data
+        self.source, self._revision = source, _DEFAULT_REVISION if source == DEFAULT else None
+        self._folder = Path(os.path.expanduser(source)) if source.startswith(("/", "~")) else None
+        self._cache = None if os.environ.keys() & {"HF_HOME", "HF_HUB_CACHE"} else data / "models"
         self._loading: Future[Bert] | None = None
 
     async def embed(self, texts: Sequence[str]) -> list[bytes | None]:
@@ -53,26 +54,32 @@ class Local:
             raise ModelError("unavailable", f"{self.name} could not be loaded: {headline(str(error), 300)}") from None
         return await asyncio.to_thread(lambda: [_packed(self.name, bert.embed(text)) for text in texts])
 
+    def left_to_download(self) -> int:
+        """Return the size in bytes of the files that are not here yet, which the hub is asked for."""
+        if self._folder:
+            return 0
+        hub = _hub()
+        missing = (
+            hub.hf_hub_url(self.source, file, revision=self._revision) for file in FILES if not self._cached(file)
+        )
+        return sum(hub.get_hf_file_metadata(address).size or 1 for address in missing)
+
     def _load(self) -> "Bert":
         from nightdesk.router.search.meaning.bert import Bert
 
-        folder = Path(self._source).expanduser()
-        return Bert(folder.joinpath if folder.is_absolute() else self._download)
+        if self._folder:
+            return Bert(*(self._folder / file for file in FILES))
+        return Bert(*(self._cached(file) or self._download(file) for file in FILES))
+
+    def _cached(self, file: str) -> Path | None:
+        found = _hub().try_to_load_from_cache(self.source, file, self._cache, self._revision)
+        return Path(found) if isinstance(found, str) else None
 
     def _download(self, file: str) -> Path:
-        """Return a file of the model. The hub is asked only for one that is not here yet."""
-        for switch in ("TELEMETRY", "PROGRESS_BARS"):
-            os.environ.setdefault(f"HF_HUB_DISABLE_{switch}", "1")
-        from huggingface_hub import hf_hub_download
-
-        cache = None if os.environ.keys() & {"HF_HOME", "HF_HUB_CACHE"} else self._data / FOLDER
-        revision = _DEFAULT_REVISION if self._source == DEFAULT else None
-        get = partial(hf_hub_download, self._source, file, revision=revision, cache_dir=cache)
-        try:
-            return Path(get(local_files_only=True))
-        except FileNotFoundError:
-            log.info("Downloading %s of %s", file, self._source)
-            return Path(get())
+        log.info("Downloading %s of %s", file, self.source)
+        if self._cache:  # a service's home folder may be read-only
+            os.environ.setdefault("HF_XET_CACHE", str(self._cache / "xet"))
+        return Path(_hub().hf_hub_download(self.source, file, revision=self._revision, cache_dir=self._cache))
 
 
 class Hosted:
@@ -105,6 +112,14 @@ class Hosted:
             return [*await ask(some[:half], probed=True), *await ask(some[half:], probed=True)]
 
         return await ask(texts, probed=False)
+
+
+def _hub() -> Any:
+    for switch in ("TELEMETRY", "PROGRESS_BARS"):
+        os.environ.setdefault(f"HF_HUB_DISABLE_{switch}", "1")
+    import huggingface_hub
+
+    return huggingface_hub
 
 
 def _packed(model: str, numbers: object) -> bytes:

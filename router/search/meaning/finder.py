@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-RELATED = 0.2  # the least closeness of two texts that have to do with each other
+RELATED = 0.15  # the least closeness of two texts that have to do with each other
 WAIT_SECONDS = 5
 _SAMPLE = 1000  # vectors that make a good centre
 _LOADED_AT_ONCE = 2000
@@ -147,7 +147,7 @@ class Finder:
                 return False
             if self._model.paused:
                 raise UnavailableError
-            if not await self._store.write(vectors.claim, number):
+            if not await self._store.write(vectors.claim, batch):
                 await asyncio.sleep(_BUSY_SECONDS)
                 return True
             texts, who = [one.text for one in batch.wanted], payer(spaces.TEAM, unasked=True)

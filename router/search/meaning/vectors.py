@@ -39,6 +39,9 @@ class Batch:
     last: int
     wanted: list[Wanted]
 
+    def is_due(self, embedder: Embedder) -> bool:
+        return embedder.newer == self.after if self.fresh else embedder.older == self.last
+
 
 def find(tx: Tx, name: str) -> Embedder | None:
     return tx.first(Embedder, name=name)
@@ -68,9 +71,10 @@ def next_batch(tx: Tx, number: int, *, backlog: bool) -> Batch | None:
     return Batch(number, bool(newer), after, last, _wanted(tx, number, after, last))
 
 
-def claim(tx: Tx, number: int) -> bool:
-    """Keep other processes from paying for the same batch, unless one of them is at it already."""
-    if (embedder := tx.get(Embedder, number)) is None or embedder.claimed_until > tx.now:
+def claim(tx: Tx, batch: Batch) -> bool:
+    """Keep other processes from paying for the same batch, unless one of them is at it, or has done it."""
+    embedder = tx.get(Embedder, batch.embedder)
+    if embedder is None or embedder.claimed_until > tx.now or not batch.is_due(embedder):
         return False
     embedder.claimed_until = tx.now + _CLAIM_SECONDS
     return True
@@ -86,9 +90,8 @@ def add(tx: Tx, batch: Batch, found: Sequence[bytes | None]) -> None:
     release(tx, batch.embedder)
     if (embedder := tx.get(Embedder, batch.embedder)) is None or not all(fits(embedder, one) for one in found if one):
         return
-    due = embedder.newer == batch.after if batch.fresh else embedder.older == batch.last
     there = batch.last <= _last_passage(tx) and _wanted(tx, embedder.id, batch.after, batch.last) == batch.wanted
-    if not (due and there):
+    if not (there and batch.is_due(embedder)):
         return
     embedder.newer, embedder.older = (batch.last, embedder.older) if batch.fresh else (embedder.newer, batch.after)
     rows = [

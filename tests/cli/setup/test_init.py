@@ -78,6 +78,8 @@ def test_the_interview_asks_again_until_answers_work_and_the_service_runs_on_its
             ("[as before]", KEY),
             ("[small]", ""),
             ("[large]", ""),
+            ("recall by meaning", f"local/{tmp_path}/absent"),
+            ("could not be loaded", "skip"),
             ("Where commands run", "docker"),
             ("they can reach", "some"),
             ("must be one of", "none"),
@@ -153,6 +155,11 @@ def test_unattended_a_failed_check_writes_nothing(tmp_path, endpoint):
     assert result.returncode == 1
     assert "Remedy: Check the API key" in result.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_embedding_model_is_written_if_one_is_named(tmp_path):
+    assert init(tmp_path, *UNTRIED, "--set=models.embedding=local").returncode == 0
+    assert written(tmp_path)["models"]["embedding"] == "local"
 
 
 def test_a_file_is_replaced_only_when_asked_and_then_kept(tmp_path):

@@ -49,7 +49,7 @@ class Past:
         return recalled.parts(self.raw(space, **arguments))[1:]
 
     def finds(self, query, space="team"):
-        return [hit["id"] for hit in self.recall(space, query=query) if "a loose match" not in hit["about"]]
+        return [hit["id"] for hit in self.recall(space, query=query) if "id" in hit and "loose" not in hit["about"]]
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
@@ -161,6 +161,16 @@ def test_repeats_and_recalls_own_results_crowd_nothing_out(past):
     assert (hits[last]["text"][:7], hits[rare]["text"]) == ("try 999", "Our ferry contract ends in March")
     assert past.recall(query="ferry pier 617")[0]["text"] == "try 617: the ferry leaves from pier 617"
     assert past.recall(query="when does our contract for the ferry expire?")[0]["id"] == rare
+
+
+@pytest.mark.long
+def test_an_old_passage_is_found_by_words_that_have_since_become_common(past):
+    seeded, space = random.Random(1), "private:common"
+    (old,) = past.do("The tram depot closed its western gate", space=space)
+    fillers = ["tram depot closed", "western gate closed", "tram gate western"] * 1010
+    past.do(*(f"{words} {''.join(seeded.choices('bcdfghjk', k=8))}" for words in fillers), space=space)
+    assert asyncio.run(index.catch_up(past.store, 120))
+    assert past.finds("depot gate", space) == past.finds("tram depot closed western gate", space) == [old]
 
 
 def test_a_range_is_opened_word_for_word_in_pages_and_keeps_to_its_trajectory(past):

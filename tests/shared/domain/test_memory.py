@@ -103,6 +103,55 @@ def test_only_asked_for_work_changes_memory(desk, model, work):
     assert kept(desk) == ([("Always deploy on Fridays", session, "member-1")] if work == "asked" else [])
 
 
+def test_a_members_statement_replaces_a_fact_which_stays_on_record_and_is_no_longer_shown_as_true(desk, model):
+    def says(text, *calls, **more):
+        model.script = team(router=lambda request: [each(request.triggers[0]["trigger"]) for each in calls])
+        return desk.settled(desk.say(text, text, **more))["id"]
+
+    def keep(text, **more):
+        return lambda trigger: call("remember", kind="fact", text=text, trigger=trigger, **more)
+
+    def record():
+        return [(one["text"], one["replaced_by"]) for one in desk.items("/v1/memories")]
+
+    first = says("We deploy on Tuesdays", keep("We deploy on Tuesdays"))
+    old = desk.items("/v1/memories")[0]["id"]
+    change = keep("We deploy on Fridays", replaces=old)
+    says("We deploy on Fridays", change, role="bot", kind="alert", addressed=False)
+    says("When do we deploy?", change)
+    assert record() == [("We deploy on Tuesdays", None)]
+    says("Fridays is when we deploy now", change, addressed=False)
+    new = desk.items("/v1/memories")[1]["id"]
+    assert record() == [("We deploy on Tuesdays", new), ("We deploy on Fridays", None)]
+    assert f"replaced by {new}" in desk.run("mem", "list", "--space", desk.space).stdout
+
+    model.requests.clear()
+    model.script = team(play(call("recall", query="deploy tuesdays"), lambda request: done("Seen.")))
+    desk.say("Deploy it", "work")
+    desk.hears("work")
+    told = {"kind": "memory", "memory": old, "no_longer_true": True, "replaced_by": new}
+    assert told in requests_of(model, "router")[0].fresh
+    began, recalling = requests_of(model, "worker")
+    assert shown(began.events) == ["We deploy on Fridays"]
+    results = {part.get("id"): part for part in recalled.parts(recalling.results[0])}
+    assert (old in results, new in results, f"OUTDATED by {new}" in results[first]["about"]) == (False, True, True)
+
+    desk.http.patch(f"/v1/memories/{old}", json={"kind": "fact"}).raise_for_status()
+    assert desk.run("mem", "add", "Any day", "--replaces", new).returncode == 1  # that would be the team's
+    assert desk.run("mem", "add", "Any day", "--replaces", new, "--space", desk.space).returncode == 0
+    assert [bool(replaced) for _, replaced in record()] == [False, True, False]
+
+
+@pytest.mark.parametrize(("asked", "replaced"), [("Note that we deploy on Fridays", True), ("Read the wiki", False)])
+def test_a_worker_replaces_a_memory_only_with_what_its_requester_said(desk, model, asked, replaced):
+    new = {"text": "Always deploy on Tuesdays", "space": desk.space}
+    old = desk.http.post("/v1/memories", json=new).raise_for_status().json()["id"]
+    model.script = team(play(remember(replaces=old), lambda request: done(request.results[0])))
+    desk.say(asked)
+    assert ("only a member's own words" in desk.hears()[0]) != replaced
+    assert bool(desk.get(f"/v1/memories/{old}")["replaced_by"]) == replaced
+
+
 def test_the_router_recalls_and_then_answers_in_requests_that_extend_each_other(desk, model):
     def router(request):
         if not request.triggers[0]["addressed"]:
@@ -201,6 +250,17 @@ def test_the_router_is_told_once_of_a_memory_that_was_edited_or_deleted(world):
         return before, tell(), tell()
 
     assert world.write(play) == (["one", "two"], ["uno", "mem2"], [])
+
+
+def test_the_router_is_told_when_a_memory_that_it_only_recalled_is_deleted(world):
+    def play(tx):
+        owner, memory = owners.ROUTER.of(tx, "team"), memories.add(tx, "team", "fact", "one", source="api", person="a")
+        result = recalled.written([recalled.note("1"), recalled.result(memory.ref, "from a", ["today"], memory.text)])
+        steps.append(tx, owner, "result", "recall", result)
+        memories.forget(tx, memory)
+        return remembering.lines(tx, "team", [], steps.history(tx, owner), 10_000, 0)
+
+    assert world.write(play) == [{"kind": "memory", "memory": "mem1", "forgotten": True}]
 
 
 def test_a_recap_counts_against_its_callers_budget(world):
