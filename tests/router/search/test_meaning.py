@@ -26,7 +26,7 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from tests.shared.db.test_store import open_store
 from tests.support import stores
-from tests.support.services.embedding_server import LARGE, SMALL, EmbeddingServer
+from tests.support.services.embedding_server import KEY, LARGE, SMALL, EmbeddingServer
 
 pytestmark = pytest.mark.long
 
@@ -131,6 +131,13 @@ def test_words_work_while_the_model_is_away_and_nothing_is_lost(past, caplog):
     past.server.before = lambda texts: None
     past.works_in_the_background()
     assert past.finds(ASKED) == [said]
+
+
+def test_an_exported_key_is_not_sent_to_another_address(past, monkeypatch, caplog):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)  # which the stand-in would take
+    past.use(past.server.model(api_key=None))
+    assert (past.search(ASKED).by_meaning, past.server.texts) == (False, [])
+    assert "No key was sent" in caplog.text
 
 
 def test_a_text_that_the_provider_refuses_holds_up_no_other(past):
