@@ -76,7 +76,7 @@ class Decision:
         return text
 
     def sole_asker(self, what: str) -> list[Trigger]:
-        asking = [trigger for trigger in self.batch if is_request(trigger) and trigger.state == "pending"]
+        asking = requests([trigger for trigger in self.batch if trigger.state == "pending"])
         if len({(trigger.sender, trigger.thread) for trigger in asking}) != 1:
             raise ToolError(f"{what} needs a member's request. Handle the other triggers in the same reply.")
         return asking
@@ -150,6 +150,11 @@ class Decision:
 
 def is_request(trigger: Trigger) -> bool:
     return trigger.addressed and trigger.role == "member" and trigger.kind != "reminder"
+
+
+def requests(triggers: Sequence[Trigger]) -> list[Trigger]:
+    """Return the members' requests. If there is none, a message that follows one may be what the Router acts on."""
+    return list(filter(is_request, triggers)) or [trigger for trigger in triggers if trigger.follows]
 
 
 class RouterTool(Action[Decision, str]):

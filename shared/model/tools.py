@@ -153,6 +153,7 @@ def _define(name: str, tool: type[Tool]) -> dict[str, Any]:
     for key, field in schema["properties"].items():
         flat = field | field.get("anyOf", [{}])[0]
         properties[key] = {word: flat[word] for word in ("type", "enum", "items", "description") if word in flat}
+        properties[key].get("items", {}).pop("maxLength", None)
     parameters = {"type": "object", "properties": properties, "required": schema.get("required", [])}
     description = " ".join((inspect.getdoc(tool) or "").split())
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}

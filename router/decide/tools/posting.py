@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from nightdesk.router.decide.decision import Decision, RouterTool, is_request
+from nightdesk.router.decide.decision import Decision, RouterTool, is_request, requests
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
@@ -99,8 +99,8 @@ class Share(tools.Share, NamesPlace):
 
 class Schedule(tools.Schedule, NamesPlace):
     def wish(self, batch: Sequence[Trigger]) -> Wish | None:
-        asking = list(filter(is_request, batch))
-        request = _request(asking, [self.trigger or ""]) or _request(asking, [])
+        named = [trigger for trigger in batch if trigger.ref == self.trigger]
+        request = _request(requests(named) or requests(batch), [])
         return Wish(request.id, self.to) if request and self.to else None
 
     def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
@@ -137,4 +137,4 @@ def _settled(decision: Decision, request: Trigger, place: Place, approval: Appro
 
 def _schedule_asker(decision: Decision, ref: str | None) -> Trigger:
     named, _ = decision.resolve([ref] if ref else [])
-    return next(filter(is_request, named), None) or decision.sole_asker("a schedule")[0]
+    return (requests(named) or decision.sole_asker("a schedule"))[0]

@@ -87,8 +87,8 @@ def test_a_sessions_line_says_where_it_stands(world, hear):
         "a machine, as none is online for it",
         "more budget",
     ]
-    for session in (building, asking, sharing):
-        hear(ASK, text=f"/stop {session}")
+    for thread in ("build", "ask", "follow"):
+        hear(ASK, thread=thread, text="/stop")
 
 
 def test_a_wait_for_an_approval_is_named_only_in_its_own_space(world, hear):
@@ -231,6 +231,13 @@ def test_in_mention_mode_a_next_message_starts_asked_work_or_none(world, hear, s
     decide(world, ("ignore", {"triggers": [asked.ref]}), ("dispatch", work))
     assert [session.speculative for session in world.rows(Session)] == started
     assert world.rows(Trigger)[1].state != "pending"
+
+
+def test_a_next_message_may_ask_for_a_schedule(world, hear):
+    asked, added = hear(ASK, thread="1"), hear(TALK, thread="2", text="and remind me at nine")
+    later = {"text": "Look at the export", "cron": "0 9 * * *", "trigger": added.ref}
+    decide(world, ("ignore", {"triggers": [asked.ref]}), ("schedule", later))
+    assert [(message.thread.name, message.text[:12]) for message in world.rows(Message)] == [("2", "Scheduled r1")]
 
 
 @pytest.mark.both_ways
