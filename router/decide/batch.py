@@ -29,6 +29,8 @@ _MACHINES = 10
 _SCHEDULES = 20
 _FORWARDS = 500
 _SHOWN_MODES: tuple[str, ...] = ("investigate",)  # code alone sees to the others
+_PUBLIC = "People outside the team read this."
+_PRIVATE = "This is private. A session of the team's can be stopped from here, but steered only in its own thread."
 _URGENT_PER_OVERHEARD = 3
 _URGENT = or_(Trigger.addressed, Trigger.kind == "report")
 _OVERHEARD = ~_URGENT
@@ -117,8 +119,7 @@ def _setting(tx: Tx, space: str, settings: Settings, *, asked: bool) -> list[Eve
     """Return the clock's line, and then those about the space. Some matter only to the answer to a request."""
     lines: list[Event] = [new_event("clock", now=schedules.when(tx.now, settings.zone))]
     if space != spaces.TEAM:
-        readers = "People outside the team read this." if spaces.is_public(space) else "This is private."
-        lines.append(new_event("readers", text=readers))
+        lines.append(new_event("readers", text=_PUBLIC if spaces.is_public(space) else _PRIVATE))
     if asked:
         lines.append(abilities.event(tx, space, settings))
         lines += _first("schedules", lists.of_schedules(tx, space), _SCHEDULES)

@@ -19,6 +19,7 @@ from nightdesk.shared.domain.team import lists
 _THREADS = 5
 _OF_TEAM = 10  # live sessions of the team's that a private space is shown, and half as many that have ended
 _INVESTIGATIONS = 3  # that have ended. Their reports do not pass the Router, and signs of their incidents may follow
+_ENDED = 5  # that triggers follow up on
 _LATELY_SECONDS = 24 * 3600
 
 _TASKS = (Session.space == bindparam("space"), Session.parent_id.is_(None))
@@ -70,6 +71,8 @@ def events(tx: Tx, space: str, triggers: Sequence[Trigger], most: int, zone: str
     if askers and spaces.person_of(space):
         ids += _in_team(tx, askers, min(most, _OF_TEAM))
     ids += [number for (number,) in tx.columns(_INVESTIGATED, space=space, since=tx.now - alerts.LATELY_SECONDS)]
+    named = (t.session or t.thread.session for t in triggers if not t.is_report)
+    ids += [session.id for session in named if session and not session.live][:_ENDED]
     if not ids:
         return []
     said = talk.to_sessions(tx, ids, most, zone, only_news=not askers)

@@ -91,6 +91,16 @@ def test_a_sessions_line_says_where_it_stands(world, hear):
         hear(ASK, thread=thread, text="/stop")
 
 
+def test_a_follow_up_comes_with_the_line_of_the_session_that_has_ended(world, hear):
+    session = start(world, hear, "Count the rows")
+    act(world, session, "finish", outcome="done", text="There are 12.")
+    decide(world, ("reply", {"thread": "Count the rows"}))
+    assert look(world, hear) == []
+    asked = hear(ASK, thread="Count the rows")
+    (line,) = shown(world, ("ignore", {"triggers": [asked.ref]}), kind="session")
+    assert (line["state"], line["brief"], line["result"]) == ("done", "Count the rows", "There are 12.")
+
+
 def test_a_wait_for_an_approval_is_named_only_in_its_own_space(world, hear):
     asked = hear(PRIVATELY, source="api", thread="dm")  # where `share` needs no channel to look up a name
     decide(world, ("dispatch", {"triggers": [asked.ref], "brief": "Tell the team"}))
