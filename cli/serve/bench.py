@@ -113,7 +113,7 @@ def bench(
             scoring.evaluate, model=model, sample=sample, file=file, data=data, config=config
         )
         return
-    runs = {"environment": bool(project), "recall": bool(locomo), "search": False}  # that one needs 2 GB of disk
+    runs = {"environment": bool(project), "recall": bool(locomo), "search": False}  # that one needs 1 GB of disk
     usual = [part for part in _PARTS if runs.get(part, True)]
     measures = {part: _measure(part) for part in parts or usual}
     if ("environment" in measures) != bool(project):
