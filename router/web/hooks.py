@@ -24,7 +24,7 @@ async def receive(source: str, request: Request, service: Served) -> Any:
         raise HTTPException(404, f"No webhook is set up for {headline(clean(source), 40)}")
     try:
         channel.screen(request.headers)
-        return await channel.receive(Hook(request.headers, await request.body())) or {}
+        return await channel.receive(Hook(request.headers, await _body(request))) or {}
     except UnverifiedError as error:
         # Some senders give their password only when they are asked for it.
         raise HTTPException(401, clean(str(error)), {"WWW-Authenticate": 'Basic realm="Nightdesk"'}) from None
@@ -32,6 +32,16 @@ async def receive(source: str, request: Request, service: Served) -> Any:
         raise HTTPException(400, clean(str(error))) from None
     except ChannelError as error:
         raise HTTPException(503, clean(str(error)), {"Retry-After": str(round(error.retry_after) or 10)}) from None
+
+
+async def _body(request: Request) -> bytes:
+    """Past its sender's share, answer 503 in place of 429. Alertmanager tries again only after a 5xx."""
+    try:
+        return await request.body()
+    except HTTPException as refusal:
+        if refusal.status_code == 429:
+            refusal.status_code = 503
+        raise
 
 
 @routes.post(PREFIX + "email/mime")

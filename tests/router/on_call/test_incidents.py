@@ -143,6 +143,21 @@ def test_a_storm_of_500_alerts_is_one_session_and_two_messages(on_call, own_mode
     assert prompt_tokens(asked[-1].body) < 16_000
 
 
+def test_alertmanager_gives_up_on_no_page_of_a_burst(on_call, own_model):
+    """What it gives up on waits for the group's next interval."""
+    own_model.script = team(lambda request: done(REPORT), dispatches_everything)
+    manager = on_call(group_by=["host"], group_interval="1h", repeat_interval="2h").manager
+    manager.send_all([PAGE | {"host": f"web-{number}"} for number in range(500)])
+    eventually(lambda: manager.count("notifications_total") == 500)
+    ended = "notification_requests_total", "notification_requests_failed_total", "notifications_failed_total"
+
+    def taken_and_given_up():
+        sent, refused, given_up = map(manager.count, ended)
+        return sent - refused + given_up >= 500 and (sent - refused, given_up)
+
+    assert eventually(taken_and_given_up) == (500, 0)
+
+
 def test_its_pull_request_and_its_issue_wait_for_a_member(on_call, own_model):
     def story(request):
         yield call("checkout", repository=repository)
