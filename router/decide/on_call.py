@@ -28,7 +28,7 @@ from nightdesk.shared.turns.background import surviving
 TOGETHER_SECONDS = 30  # after an investigation began, a sign of another kind is taken for the same incident
 MOST_AT_WORK = 5  # investigations in one space whose reports are not overdue. Further signs go to the newest
 _AT_ONCE, _LEAST_SECONDS = 20, 0.2
-_BRIEF = "Investigate this page."
+_BRIEF = "Investigate this incident."
 _REPORT_NOW = "People are waiting. Use `report` now to say what you have so far, or finish."
 
 
@@ -50,7 +50,7 @@ def investigate(
         text = f"I have {len(fresh)} investigations under way, so {session.ref} takes this too, and any more that come."
         messages.say_once(tx, triggers[0].thread, text, key=f"investigating:{session.ref}:more", session=session)
     if session:
-        join(tx, session, triggers, settings)
+        _join(tx, session, triggers, settings)
         return session, True
     if spaces.is_public(space):  # where anyone could start them without end
         if not budgets.may_speak_unasked(tx, settings.budget):
@@ -97,36 +97,42 @@ def _with_their_like(tx: Tx, triggers: Sequence[Trigger]) -> list[Trigger]:
     return list(dict.fromkeys([*triggers, *like]))
 
 
-def join(tx: Tx, session: Session, triggers: Sequence[Trigger], settings: Settings) -> None:
+def attach(tx: Tx, session: Session, triggers: Sequence[Trigger], settings: Settings) -> Session:
+    """Give signs to the session that the Router chose, and return the one that has them.
+
+    If that session can't take them, they are investigated all the same, since the Router is not asked twice.
+    """
+    if not (refusal := _why_not_join(tx, session, triggers)):
+        _join(tx, session, triggers, settings)
+        return session
+    if not any(map(is_sign, triggers)):
+        raise ToolError(f"{session.ref} {refusal}. Dispatch.")
+    return investigate(tx, _BRIEF, triggers, settings)[0]
+
+
+def _why_not_join(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> str | None:
+    if not session.read_only or session.requester.startswith(sessions.THINKER):
+        return "can't take an incident"  # an alert's text must not direct work that has a member's rights
+    if any(trigger.handed_back and trigger.session is session for trigger in triggers):
+        return "handed that back"
+    has_report = session.investigating and session.following and all(t.kind != "alert" for t in triggers)
+    return None if session.at_work or has_report or alerts.if_current(tx, session) else "has given its outcome"
+
+
+def _join(tx: Tx, session: Session, triggers: Sequence[Trigger], settings: Settings) -> None:
     """Give more signs to the session that is on their incident. Speculation becomes an investigation."""
     if begins := session.speculative:
         _put_on_call(tx, session, settings)
     triggers = _with_their_like(tx, triggers)
-    for trigger in triggers:
-        if trigger.kind == "alert" and not session.investigating:
-            alerts.take(session, trigger)
-            inbox.forward(tx, session, trigger)
-        elif trigger.kind != "alert" and session.at_work:
+    for trigger in (each for each in triggers if each.kind != "alert"):
+        if session.at_work:
             dispatch.attach(tx, session, [trigger])
-        elif trigger.kind != "alert":
+        else:
             _give_outcome(tx, session, trigger)
-    if session.investigating and (fired := [trigger for trigger in triggers if trigger.kind == "alert"]):
+    if fired := [trigger for trigger in triggers if trigger.kind == "alert"]:
         alerts.gather(tx, session, fired)
-    if begins or not session.investigating:
+    if begins:
         _acknowledge(tx, session, next((trigger for trigger in triggers if trigger.page), triggers[0]))
-
-
-def check_may_join(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
-    """Refuse a session that the Router chose, if these signs could end in silence there or reach too far."""
-    is_on_call = session.investigating and not (session.following and any(t.kind == "alert" for t in triggers))
-    if not session.at_work and not (is_on_call and not any(trigger.urgent for trigger in triggers)):
-        raise ToolError(f"{session.ref} has given its outcome. Dispatch.")
-    if session.requester.startswith(sessions.THINKER) or (session.machine and session.machine.owner):
-        raise ToolError(f"{session.ref} can't take an incident. Dispatch.")
-    if any(trigger.handed_back and trigger.session is session for trigger in triggers):
-        raise ToolError(f"{session.ref} handed that back. Dispatch.")
-    if not session.read_only and any(alerts.is_storm(tx, trigger) for trigger in triggers):
-        raise ToolError("a storm of alerts needs an investigation of its own. Dispatch.")
 
 
 def _put_on_call(tx: Tx, session: Session, settings: Settings) -> None:
@@ -224,5 +230,5 @@ def _ask_for_report(tx: Tx, session: Session) -> None:
     if session.at_work and not (last and last.created_at >= waits_since):
         minutes = round((tx.now - session.began_at) / 60)
         text = f"{sessions.title(session)} has no result after {minutes} minutes. Don't wait for it."
-        messages.say(tx, session.audience[0], text, session=session)
+        sessions.notify(tx, session, text)
         inbox.put(tx, session, "steer", steer_event(steps.SERVICE, _REPORT_NOW))

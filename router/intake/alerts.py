@@ -24,6 +24,7 @@ _AT_ONCE = 3  # updates that a Worker gets with no wait
 _FIRST_WAIT, _LONGEST_WAIT = 5, 600
 _FIRST_REST = 30  # before an ended investigation looks again
 _SORTS = 20  # of alerts, in one overview
+_TAKEN = Trigger.page & Trigger.session_id.is_not(None) & (Trigger.state != "pending")
 _RESOLVED = "All of this incident's alerts have resolved. Finish now, with what you had found and had yet to check."
 
 
@@ -51,12 +52,19 @@ def settle(tx: Tx, alert: Trigger) -> bool:
 
 
 def investigation_of(tx: Tx, trigger: Trigger) -> Session | None:
-    """Return the investigation that has the trigger's thread, or had it lately."""
-    return _if_current(tx, trigger.thread.session)
+    """Return the investigation that has the trigger's thread, or had it lately. A member's work may have taken it."""
+    session = trigger.thread.session
+    if (
+        session
+        and not session.read_only
+        and (page := tx.first(Trigger, _TAKEN, thread_id=trigger.thread_id, newest=True))
+    ):
+        session = page.session
+    return if_current(tx, session)
 
 
-def _if_current(tx: Tx, session: Session | None) -> Session | None:
-    """One that stays for its pull request has given its report, and has other things to hear of."""
+def if_current(tx: Tx, session: Session | None) -> Session | None:
+    """Return the session if it is an investigation that still takes alerts. One with a pull request does not."""
     if session is None or not session.investigating or session.following:
         return None
     return session if (session.ended_at or tx.now) > tx.now - LATELY_SECONDS else None
@@ -72,7 +80,7 @@ def of_storm(tx: Tx, alert: Trigger) -> Session | None:
         return None
     taken = select(Trigger.session_id).where(*_lately(tx, alert), Trigger.state.in_(("dispatched", "forwarded")))
     number = tx.scalar(taken.where(~Trigger.handed_back).order_by(Trigger.created_at.desc()).limit(1))
-    return _if_current(tx, tx.get(Session, number)) if number else None
+    return if_current(tx, tx.get(Session, number)) if number else None
 
 
 def _paging(tx: Tx, alert: Trigger) -> Sequence[int]:
@@ -117,11 +125,13 @@ def _wait(session: Session) -> float:
 
 
 def take(session: Session, alert: Trigger) -> None:
-    """Make the alert and its thread the session's. All alerts are answered at home, so one tie serves for them all."""
+    """Give the investigation the alert, and its thread unless a member's work has that."""
     alert.state, alert.reason, alert.session, alert.due_at = "forwarded", None, session, None
-    alert.thread.session = session if session.investigating else alert.thread.live_session or session
-    if session.live and not any(link.attached and link.thread.place == alert.thread.place for link in session.links):
-        inbox.link(session, alert.thread, asked=False).attached = True
+    holder = alert.thread.live_session
+    if holder is None or holder.read_only or holder.following:
+        alert.thread.session = session
+    if session.live:
+        inbox.attach_place(session, alert.thread)
 
 
 def update(tx: Tx, session: Session) -> None:

@@ -46,9 +46,10 @@ def _is_repeat(tx: Tx, message: Message, home: Destination) -> bool:
     session = tx.get(Session, message.session_id) if message.session_id else None
     if session is None or (message.thread.via and not (session.investigating and _is_in_room(message.thread, home))):
         return False
-    same = select(Message).join(Thread).where(Thread.space == spaces.TEAM, Message.session_id == session.id)
-    same = same.where(Message.text == message.text, Message.id.between(message.id - _NEAR, message.id + _NEAR))
-    twins = tx.scalars(same.where(Message.created_at > message.created_at - _SAME_NEWS_SECONDS)).all()
+    began = min(session.began_at, message.created_at)  # once it is reopened, the same words are news again
+    same = select(Message).filter_by(space=spaces.TEAM, session_id=session.id, text=message.text)
+    near = same.where(Message.id.between(message.id - _NEAR, message.id + _NEAR))
+    twins = tx.scalars(near.where(Message.created_at >= max(began, message.created_at - _SAME_NEWS_SECONDS))).all()
     if message.thread.via:
         return not _asked(session, message.thread) and any(not twin.thread.via for twin in twins)
     answered = (_asked(session, twin.thread) and _is_in_room(twin.thread, home) for twin in twins)

@@ -55,11 +55,10 @@ class Steer(OnTriggers):
         if self.triggers and not named:
             raise ToolError(_NONE_WAITS)
         if signs := _signs_for(session, named):
-            on_call.check_may_join(tx, session, signs)
-            on_call.join(tx, session, _waiting(signs), settings)
+            taker = on_call.attach(tx, session, _waiting(signs), settings)
             named = [trigger for trigger in named if trigger not in signs]
-            if not (named or session.at_work):
-                return f"Attached to {session.ref}."
+            if not named and not (taker is session and session.at_work):
+                return _attached(session, taker)
         dispatch.steer(tx, session, self.text, named, after_report=any(t.is_report for t in decision.batch))
         return f"Steered {session.ref}."
 
@@ -73,12 +72,12 @@ class Attach(OnTriggers):
     def act(self, tx: Tx, decision: Decision, named: list[Trigger], settings: Settings) -> str:
         if not named:
             raise ToolError(_NONE_WAITS)
-        if signs := _signs_for(session := decision.session(self.session), named):
-            on_call.check_may_join(tx, session, signs)
-            on_call.join(tx, session, _waiting(signs), settings)
+        taker = session = decision.session(self.session)
+        if signs := _signs_for(session, named):
+            taker = on_call.attach(tx, session, _waiting(signs), settings)
         if others := [trigger for trigger in named if trigger not in signs]:
             dispatch.attach(tx, session, others)
-        return f"Attached to {session.ref}."
+        return _attached(session, taker)
 
 
 class Stop(OnTriggers):
@@ -137,6 +136,10 @@ def _signs_for(session: Session, named: list[Trigger]) -> list[Trigger]:
     if session.read_only:
         return [t for t in named if on_call.is_sign(t) or (session.investigating and not (t.urgent or t.follows))]
     return [trigger for trigger in named if trigger.page]
+
+
+def _attached(chosen: Session, taker: Session) -> str:
+    return f"Attached to {taker.ref}." if taker is chosen else f"{chosen.ref} can't take that, so {taker.ref} has it."
 
 
 def _waiting(signs: list[Trigger]) -> list[Trigger]:

@@ -24,7 +24,8 @@ _ROOM_SECONDS = 3600  # a thread is one subject from its start, but a room is no
 _PLACE = func.row_number().over(partition_by=Trigger.session_id, order_by=Trigger.id.desc()).label("place")
 _FORWARDED = (
     select(Trigger.id, _PLACE)
-    .where(Trigger.session_id.in_(bindparam("ids")), Trigger.state == "forwarded", Trigger.role != "bot")
+    .where(Trigger.session_id.in_(bindparam("ids")), Trigger.role != "bot")
+    .where(Trigger.state + "" == "forwarded")  # an expression, or SQLite reads every forwarded trigger by its state
     .where(Trigger.withheld.is_(None), Trigger.edit_of.is_(None))
     .subquery()
 )

@@ -14,6 +14,7 @@ Kind = Literal["task", "trigger", "steer", "job", "note"]
 DUE_TOPIC = "due"  # published whenever a trigger gets a `due_at`
 PAGE_SECONDS = 10  # that the Router has for a page
 GATHERED = (Trigger.state == "forwarded") & Trigger.due_at.is_not(None)  # an alert that its session is yet to be given
+_HELD_ALERT = (Trigger.kind == "alert") & (Trigger.state != "pending")
 _IMAGE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|heic|heif|avif|bmp|tiff?)$", re.IGNORECASE)
 
 
@@ -94,6 +95,12 @@ def link(session: Session, thread: Thread, *, asked: bool) -> Link:
     return tie
 
 
+def attach_place(session: Session, thread: Thread) -> None:
+    """Have the thread's place hear the outcome. All alerts are answered at home, so one tie serves for them all."""
+    if not any(tie.attached and tie.thread.place == thread.place for tie in session.links):
+        link(session, thread, asked=False).attached = True
+
+
 def first_sign(tx: Tx, session: Session) -> Trigger | None:
     """Return the trigger that an investigation was started for."""
     return tx.first(Trigger, session_id=session.id, state="dispatched", addressed=False)
@@ -128,6 +135,8 @@ def hand_back(tx: Tx, session: Session, trigger: Trigger) -> None:
             session.links.remove(tie)
             if tie.thread.session is session:
                 tie.thread.session = None
+            if tie.attached and (alert := tx.first(Trigger, _HELD_ALERT, session_id=session.id, newest=True)):
+                attach_place(session, alert.thread)  # it may have had no tie but that one
         elif session.began_speculative:
             tie.asked = any(other.addressed for other in kept)
     unasked = not (session.investigating or any(tie.asked for tie in session.links))

@@ -134,13 +134,6 @@ def notify(tx: Tx, session: Session, text: str, skip: Collection[Thread] = ()) -
                 messages.say(tx, thread, text, session=session)
 
 
-def _tell_pager(tx: Tx, session: Session, text: str) -> None:
-    """Tell a page that was attached to a member's own session of an end that only the member would hear of."""
-    page = None if session.investigating else tx.first(Trigger, session_id=session.id, page=True, state="forwarded")
-    if page and page.created_at >= session.began_at and session.at_work and page.thread not in session.audience:
-        messages.say(tx, page.thread, f"Nobody is looking into this now. {text}", session=session)
-
-
 def finish(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: str, files: Sequence[int] = ()) -> None:
     if outcome == "done" and pulls.of_session(tx, session, "held"):
         _rest(tx, session)
@@ -259,16 +252,16 @@ def fail(tx: Tx, session: Session, cause: str, *, resumable: bool = True) -> Non
     hint = " Its work so far is kept; ask me to carry on." if resumable else ""
     if not session.parent_id:
         notify(tx, session, f"I couldn't finish {title(session)}: {cause}.{hint}")
-    _tell_pager(tx, session, f"{session.ref} failed: {cause}.")
     forks.tell_parent(tx, session, "failed", f"Failed: {cause}.")
     _end(tx, session, "failed", f"Failed: {cause}.")
+    _call_off(tx, session, "forwarded")  # the notice also answers the alerts that it was yet to read
 
 
 def stop(tx: Tx, session: Session, by: str) -> None:
     if by != PARENT:
         forks.tell_parent(tx, session, "stopped", f"Stopped by {by}.")
-    _tell_pager(tx, session, f"{session.ref} was stopped by {by}.")
     _end(tx, session, "stopped", f"Stopped by {by}.")
+    _call_off(tx, session, "forwarded")
 
 
 def stop_notice(session: Session, by: str) -> str:
@@ -311,9 +304,13 @@ def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bo
             item.unread = False
             if item.trigger and item.trigger.state == "forwarded" and not item.trigger.is_report:
                 _return_unread(tx, session, item.trigger)
-    if session.investigating:  # the notice of a failure or a stop also answers the alerts that it was yet to read
-        settled = ("dispatched",) if state == "done" else ("dispatched", "forwarded")
-        for trigger in tx.rows(Trigger, _IS_DUE, session_id=session.id, state=settled):
+    _call_off(tx, session, "dispatched")  # its report can't be overdue now
+
+
+def _call_off(tx: Tx, session: Session, state: Literal["dispatched", "forwarded"]) -> None:
+    """Cancel what code was due to do about an investigation's triggers in this state."""
+    for trigger in tx.rows(Trigger, _IS_DUE, session_id=session.id) if session.investigating else ():
+        if trigger.state == state:
             trigger.due_at = None
 
 

@@ -59,6 +59,11 @@ class Night:
         where = {"room": room, "policy": policy, "address": {"channel": room, "thread_ts": thread}}
         return self.hear(Incoming("slack", space, thread, f"{role}-{thread}", role, text, addressed, **where))
 
+    def answer(self, alert, text):
+        """A member asks something under what was said at home of an alert."""
+        where = {"policy": Policy(), "address": {"channel": "ops", "thread_ts": "1"}}
+        return self.hear(Incoming(alert.source, "team", alert.thread.name, "member-1", "member", text, True, **where))
+
     def build_fails(self, policy=ON_CALL):
         name, fields = "acme/shop@main:build", {"kind": "ci", "status": "failure", "policy": policy}
         return self.hear(Incoming("github", "team", name, "ci", "bot", "CI failed", False, room=name, **fields))

@@ -8,8 +8,8 @@ from nightdesk.router.channels.alerts.parsing import read
 from nightdesk.router.channels.base import STORED, Destination
 from nightdesk.router.channels.generic.channel import parse
 from nightdesk.router.outbox import destinations
-from nightdesk.shared.db.schema import Message, Session, Trigger
-from nightdesk.shared.domain.work import halt, sessions
+from nightdesk.shared.db.schema import Message, Trigger
+from nightdesk.shared.domain.work import halt
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings.channels import Alerts, Policy
 from nightdesk.watchdog.judge import cases
@@ -200,19 +200,6 @@ def test_a_warning_that_becomes_a_page_is_not_left_to_speculation(night):
     night.page()
     night.wait()
     assert [(each.state, each.investigating) for each in night.sessions] == [("stopped", False), ("running", True)]
-
-
-def test_a_page_that_is_attached_to_a_members_session_hears_of_its_failure(night):
-    night.say("Why is checkout down?", addressed=True)
-    night.wait()
-    night.router = attaches
-    night.page()
-    night.wait()
-    night.world.write(lambda tx: sessions.fail(tx, tx.get(Session, 1), "it broke"))
-    assert [text for place, text in night.said if place == "home"] == [
-        ACK,
-        "Nobody is looking into this now. s1 failed: it broke.",
-    ]
 
 
 def test_what_it_says_when_the_alert_resolves_is_reported_though_a_job_runs(night):
