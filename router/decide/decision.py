@@ -33,6 +33,7 @@ class Decision:
         self.tools: dict[int, RouterTool] = {}  # the well-formed calls, by their place in the reply
         self.implied: Trigger | None = None  # the one request that no call names, if there is just one
         self.held: set[Thread] = set()  # where an action failed, so a reply could be a false promise
+        self.undone: set[Thread] = set()  # where a call other than a post failed, so the request must come back
         self.stopped: list[tuple[Session, str, list[Trigger]]] = []  # by whom, and who asked for it
         self.places = places
         self.unplaced: list[tuple[Trigger, str]] = []  # requests that got no place, and what to tell them
@@ -121,7 +122,8 @@ class Decision:
         if tool and tool.failure_holds_replies:
             refs = set(re.findall(r"t[0-9]+", call.arguments))
             named = [trigger for trigger in self.batch if trigger.ref in refs]
-            self.held |= {trigger.thread for trigger in named or self.batch}
+            self.held |= (threads := {trigger.thread for trigger in named or self.batch})
+            self.undone |= threads if tool.failure_holds_posts else set()
         return error.result
 
     def resolve(self, refs: list[str]) -> tuple[list[Trigger], list[Trigger]]:
@@ -159,6 +161,7 @@ def requests(triggers: Sequence[Trigger]) -> list[Trigger]:
 
 class RouterTool(Action[Decision, str]):
     failure_holds_replies: ClassVar[bool] = True
+    failure_holds_posts: ClassVar[bool] = True
 
     @property
     def refs(self) -> list[str]:

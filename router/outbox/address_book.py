@@ -100,7 +100,8 @@ class AddressBook:
     async def _direct(self, person: Someone, only: str | None, request: Request, people: People) -> Place:
         space, here = f"private:{person.sender}", request.here
         is_asker = person.sender == request.asker.sender
-        if is_asker and here.space == space and only in (None, here.source):
+        is_direct = here.space == space and here.source not in channel_names("forge")
+        if is_asker and is_direct and only in (None, here.source):
             return here
         try:
             return await people.direct(person, only)

@@ -54,12 +54,16 @@ def read(tx: Tx, number: int) -> Request:
 
 
 def _own_messages(tx: Tx, trigger: Trigger) -> list[Trigger]:
-    """Return the request and its sender's requests before it, since "yes, that one" names no place."""
-    thread = trigger.thread
+    """Return the request and its sender's requests before it, since "yes, that one" names no place.
+
+    A reminder's text is a model's, so in its place stand the thread's requests, among which its schedule was asked for.
+    """
+    thread, is_reminder = trigger.thread, trigger.kind == "reminder"
     near = Thread.id == thread.id
     if thread.room:
         near |= (Thread.room == thread.room) & (Trigger.created_at > trigger.created_at - _ROOM_SECONDS)
     theirs = select(Trigger).join(Thread).where(Trigger.sender == trigger.sender, Trigger.space == trigger.space, near)
-    earlier = theirs.where(Trigger.addressed, Trigger.id < trigger.id, Trigger.kind != "reminder")
-    found = tx.scalars(earlier.order_by(Trigger.id.desc()).limit(_OWN_MESSAGES))
-    return [each for each in (trigger, *found) if each.is_members_own and not each.withheld]
+    asks = Trigger.addressed | Trigger.follows.is_not(None)
+    latest = theirs.where(asks, Trigger.id <= trigger.id, Trigger.kind != "reminder").order_by(Trigger.id.desc())
+    found = tx.scalars(latest.limit(_SPEAKERS if is_reminder else _OWN_MESSAGES))
+    return [each for each in found if each.is_members_own and not each.withheld]

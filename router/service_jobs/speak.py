@@ -10,6 +10,8 @@ from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.turns import owners
 
+_INSTEAD = " Your final report will no longer be posted there, unless you `post` again with no text."
+
 
 async def run(find: FindPlace, zone: str, service_job: ServiceJob) -> None:
     """The job ends in the transaction that acts on it, so a repeat after a crash posts nothing twice."""
@@ -38,9 +40,10 @@ def _act(tx: Tx, session: Session, asked: operations.Speak, place: Place | None,
         return posts.schedule(tx, tools.Schedule.model_validate(asked.schedule), request, place, zone)
     if not asked.text:
         return f"Arranged. Tell them: {posts.when_done(tx, request, place, session)}"
+    instead = _INSTEAD if posts.replaced_by_own(tx, request, place, session) else ""
     if approval := posts.now(tx, request, place, asked.text, session):
-        return _wait(session, approval)
-    return f"It is on its way to {place.label}. They are told when it has arrived."
+        return _wait(session, approval) + instead
+    return f"It is on its way to {place.label}. They are told when it has arrived.{instead}"
 
 
 def _wait(session: Session, approval: Approval) -> str:

@@ -110,6 +110,7 @@ class HandBack(WorkerTool):
             triggers.append(trigger)
         for trigger in triggers:
             inbox.hand_back(tx, session, trigger)
+            posts.hand_back(tx, session, trigger)
         return "Handed back."
 
 

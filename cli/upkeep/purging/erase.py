@@ -267,6 +267,11 @@ def _threads(scope: Scope) -> None:
         select(s.Schedule.thread_id),
     ):
         used.update(scope.tx.scalars(query.distinct()))
+    for places in (
+        select(s.Schedule.place).where(s.Schedule.next_at.is_not(None)),
+        select(s.Post.place).where(s.Post.trigger_id.in_(_still_to_post(scope.tx))),
+    ):
+        used.update(place.get("thread_id") for place in scope.tx.scalars(places))
     for thread in scope.each(s.Thread, s.Thread.source != messages.HOME):
         if (thread.id in scope.threads and thread.id not in used) or scope.owns(thread.space):
             scope.erase(thread, counted=False)

@@ -131,7 +131,8 @@ class HostedForge(PollingForge):
             place = (await self.tracker.item(await self.where(repository), int(found[3]), pull=found[2] == "!")).place
             space = spaces.public_space(source, repository) if place.public else self.space_of(repository)
             there = places.Place(source=source, space=space, label=place.thread(source), address=dict(place.address))
-            return [there.but(thread=there.label, room=repository, room_name=repository, names=(found[3],))]
+            there = there.but(thread=there.label, room=repository, room_name=repository, names=(found[3],))
+            return [there.but(own_readers=True)]
         return []
 
     async def people(self, name: str, address: Address) -> list[Someone]:

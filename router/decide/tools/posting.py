@@ -17,12 +17,13 @@ from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 
-_GIVEN = ("dispatched", "forwarded")  # to a session, by this same reply
 _PUBLIC = "Outsiders can read this, so I post nowhere else from here. Ask me in a team room or a direct message."
 
 
 class NamesPlace(RouterTool):
     """A tool whose room or person is looked up before the reply is carried out."""
+
+    failure_holds_posts = False
 
     @abstractmethod
     def wish(self, batch: Sequence[Trigger]) -> Wish | None:
@@ -39,6 +40,8 @@ class NamesPlace(RouterTool):
             named = decision.resolve(self.refs)[0] or decision.batch
             decision.unplaced += [(trigger, _PUBLIC) for trigger in named if is_request(trigger)][:1]
         request = posts.check_request(tx.get(Trigger, wish.request) if wish else None)
+        if request.state == "pending" and request.thread in decision.undone:
+            raise ToolError("not done, because another call about this thread failed. Make both again.")
         if wish is None or (place := decision.places.get(wish)) is None:
             raise ToolError("this was not looked up. Name fewer places in one reply.")
         if isinstance(place, PlaceError):
@@ -56,25 +59,27 @@ class Post(tools.Post, NamesPlace):
         return Wish(request.id, self.to, tuple(self.mention or ())) if request else None
 
     def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
-        if decision.recalling:
-            raise ToolError("not sent. Read what `recall` found, and then post.")
+        _check_not_recalling(decision)
         (request, place), text = self.found(tx, decision), (self.text or "").strip() or None
         if text and not self.session:
-            return _settled(decision, request, place, posts.now(tx, request, place, text))
+            return _post_now(tx, decision, request, place, text)
         session = self._awaited(tx, request)
         if posts.is_over(session, request, place):
             return _settled(decision, request, place, posts.outcome_now(tx, request, place, session, text))
         promise = posts.when_done(tx, request, place, session, text)
-        if request.state in _GIVEN and not text:
-            posts.tell_worker(tx, session, place)
+        if given := posts.given_to(request):
+            posts.tell_worker(tx, given, place, of_outcome=given is session and not text)
         return promise if request.kind == "reminder" and request.session else decision.confirm(request, promise)
 
     def _awaited(self, tx: Tx, request: Trigger) -> Session:
-        given = request.session if request.state in _GIVEN else None
+        """Return the session to wait for. Beside a dispatch, an id may be only a guess at the new session's."""
+        given = posts.given_to(request)
         named = tx.find(Session, self.session) if self.session else None
-        if self.session and not (named or given):  # a model may guess the id of the session that it is dispatching
+        if named and (not given or (named.live and named.created_at < tx.now)):
+            return named.root
+        if self.session and not given:
             raise ToolError(f"there is no session {headline(self.session, 40)}. A session's id is like s7.")
-        if (session := given or named or request.session or request.thread.session) is None:
+        if (session := request.session or request.thread.session) is None:
             raise ToolError("there is no work here whose outcome to post. Give `text` or `session`, or `dispatch` too.")
         return session.root
 
@@ -87,8 +92,8 @@ class Share(tools.Share, NamesPlace):
     def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
         """The request for approval also serves as the answer to the member who asked."""
         if (wish := self.wish(decision.batch)) and not isinstance(decision.places.get(wish), UnknownError):
-            request, place = self.found(tx, decision)
-            return _settled(decision, request, place, posts.now(tx, request, place, self.text))
+            _check_not_recalling(decision)
+            return _post_now(tx, decision, *self.found(tx, decision), self.text)
         asking = decision.sole_asker("sharing")
         approval = approvals.ask_to_share(tx, self, asking[0].thread, asking[0].sender, None)
         decision.held.add(asking[0].thread)
@@ -123,6 +128,18 @@ def _request(batch: Sequence[Trigger], refs: Sequence[str]) -> Trigger | None:
     """Return the latest of the named requests, or of all in the batch, if they are one person's in one thread."""
     asking = [trigger for trigger in batch if posts.may_direct(trigger) and (not refs or trigger.ref in refs)]
     return asking[-1] if len({(trigger.sender, trigger.thread_id) for trigger in asking}) == 1 else None
+
+
+def _check_not_recalling(decision: Decision) -> None:
+    if decision.recalling:
+        raise ToolError("not sent. Read what `recall` found, and then post.")
+
+
+def _post_now(tx: Tx, decision: Decision, request: Trigger, place: Place, text: str) -> str:
+    approval = posts.now(tx, request, place, text)
+    if given := posts.given_to(request):
+        posts.tell_worker(tx, given, place, of_outcome=False)
+    return _settled(decision, request, place, approval)
 
 
 def _settled(decision: Decision, request: Trigger, place: Place, approval: Approval | None) -> str:

@@ -48,6 +48,7 @@ class Place(BaseModel):
     person: str | None = None  # whose direct messages it is
     account: str | None = None  # theirs, in this channel
     mentions: tuple[Mention, ...] = ()
+    own_readers: bool = False  # more may read it than its space's conversations, as on a forge
     doubt: str | None = None  # why the asker has to confirm that they meant it
 
     def but(self, **changes: object) -> "Place":
@@ -66,7 +67,7 @@ class Place(BaseModel):
 
     def new_readers(self, origin: str, asker: str) -> str | None:
         """Return who would read here what was said in the space `origin`, or None if it reaches nobody new."""
-        if self.space == origin or self.person == asker:
+        if (self.space == origin and not self.own_readers) or self.person == asker:
             return None
         if spaces.is_public(self.space):
             return "outsiders can read"
@@ -94,6 +95,10 @@ def plain(name: str) -> str:
 
 
 def is_said(name: str, words: str) -> bool:
-    """Return whether the name occurs in the words, with spaces or hyphens between its parts."""
+    """Return whether the name occurs in the words, with spaces or hyphens between its parts.
+
+    A part of a longer name, such as `releases` in `releases-eu`, does not count.
+    """
     parts = "[-_ ]+".join(map(re.escape, re.split("[-_ ]+", plain(name))))
-    return bool(plain(name)) and re.search(rf"(?<![a-z0-9]){parts}(?![a-z0-9])", words.casefold()) is not None
+    alone = rf"(?<![a-z0-9])(?<![a-z0-9][-_.]){parts}(?![-_.]?[a-z0-9])"
+    return bool(plain(name)) and re.search(alone, words.casefold()) is not None

@@ -27,6 +27,10 @@ def may_direct(trigger: Trigger) -> bool:
     return asks and not spaces.is_public(trigger.space)
 
 
+def given_to(request: Trigger) -> Session | None:
+    return request.session if request.state in ("dispatched", "forwarded") else None
+
+
 def as_post(share: tools.Share, here: Thread) -> tools.Post | None:
     """Return the post that a share amounts to, or None if it names a thread by space, or one of the API."""
     among_api_threads = here.source == messages.API and not share.thread.startswith(("#", "@"))
@@ -37,17 +41,26 @@ def as_post(share: tools.Share, here: Thread) -> tools.Post | None:
 
 def now(tx: Tx, request: Trigger, place: Place, text: str, by: Session | None = None) -> Approval | None:
     """Post the text, or return the approval that it waits for. The session `by` hears the decision."""
+    replaced = replaced_by_own(tx, request, place, by) if by else []
+    place = _keeping_mentions(place, replaced)
     if _why_ask(tx, request, place, text):
         approvals.check_room(tx, request.space, request.sender)
-    if by:  # its own words take the place of its outcome, or the one request would be posted twice
-        _withdraw(tx, place, session_id=by.id, trigger_id=request.id)
+    _withdraw(replaced)
     return _send(tx, _record(tx, request, place), text, by=by)
+
+
+def replaced_by_own(tx: Tx, request: Trigger, place: Place, session: Session) -> list[Post]:
+    """Return the waiting posts that the session's own words there replace, so that nothing is announced twice.
+
+    The asker's own notice of the end is not among them: they may be relying on it.
+    """
+    return [] if _is_for_asker(request, place) else _waiting(tx, place, session_id=session.id, trigger_id=request.id)
 
 
 def when_done(tx: Tx, request: Trigger, place: Place, session: Session, text: str | None = None) -> str:
     """Have the session's outcome, or else this text, posted when it is done. Return what to tell the asker."""
-    earlier = _withdraw(tx, place, session_id=session.id, person=request.sender)
-    place = place if place.mentions or not earlier else earlier  # a repeat drops no mention
+    _withdraw(earlier := _waiting(tx, place, session_id=session.id, person=request.sender))
+    place = _keeping_mentions(place, earlier)
     post = _record(tx, request, place)
     post.session_id, post.text = session.id, text
     first = " I will show you the text first." if _why_ask(tx, request, place, text) else ""
@@ -71,13 +84,28 @@ def outcome_now(tx: Tx, request: Trigger, place: Place, session: Session, text: 
     return _settle(tx, post, session, ending, session.result or "", files)
 
 
-def settle(tx: Tx, session: Session, ending: str, text: str, files: Sequence[int] = (), *, last: bool = True) -> None:
-    """Carry out the posts that wait for this outcome. Unless it is the `last`, only those whose requests it answers."""
+def settle(
+    tx: Tx, session: Session, ending: str, text: str, files: Sequence[int] = (), *, goes_on: bool = False
+) -> None:
+    """Carry out the posts that wait for this outcome.
+
+    If the session `goes_on`, a request that it has yet to read waits for the next outcome. If it also follows a pull
+    request, so does any that it was not given.
+    """
+    unread = {item.trigger_id for item in inbox.unread(tx, session)}
     with tx.everywhere():  # a direct message may wait for the team's session
         for post in tx.rows(Post, session_id=session.id):
-            if last or post.trigger_id in session.owed:
+            is_watching = session.following and post.trigger.session_id != session.id
+            if not (goes_on and (post.trigger_id in unread or is_watching)):
                 _settle(tx, post, session, ending, text, files)
         tx.flush()
+
+
+def hand_back(tx: Tx, session: Session, request: Trigger) -> None:
+    """Withdraw the posts of a request that is back with the Router, since this session's outcome is not its answer."""
+    if waiting := tx.rows(Post, session_id=session.id, trigger_id=request.id):
+        _withdraw(waiting)
+        request.reason = f"{request.reason}, so `post` again for what was to follow its outcome"
 
 
 def schedule(tx: Tx, tool: tools.Schedule, request: Trigger, place: Place, zone: str) -> str:
@@ -103,10 +131,10 @@ def place_of(tx: Tx, reminder: Trigger) -> Place | None:
 
 def follow_reminder(tx: Tx, trigger: Trigger) -> None:
     """If a session has just been given a reminder, have its outcome posted in the schedule's place."""
-    if trigger.state in ("dispatched", "forwarded") and trigger.session and (place := place_of(tx, trigger)):
-        waiting = tx.rows(Post, session_id=trigger.session.id, trigger_id=trigger.id)
-        if not any(Place(**post.place).is_same(place) for post in waiting):
-            when_done(tx, trigger, place, trigger.session)
+    session = given_to(trigger)
+    place = place_of(tx, trigger) if session else None
+    if session and place and not _waiting(tx, place, session_id=session.id, trigger_id=trigger.id):
+        when_done(tx, trigger, place, session)
 
 
 def answered_by(tx: Tx, trigger: Trigger) -> str | None:
@@ -120,18 +148,25 @@ def answered_by(tx: Tx, trigger: Trigger) -> str | None:
     return clip(last.text, _ANSWERED_CHARS) if last and last.post_id and not last.quotes_withheld else None
 
 
-def tell_worker(tx: Tx, session: Session, place: Place) -> None:
-    """Tell a session that has just been given the request that its part is only to report."""
-    text = f"Your final report will be posted in {place.label} for you, so write it for those readers."
+def tell_worker(tx: Tx, session: Session, place: Place, *, of_outcome: bool) -> None:
+    """Tell a session that has just been given the request of this post, which it would otherwise make again."""
+    text = f"What was to be posted in {place.label} is seen to. Don't post it again."
+    if of_outcome:
+        text = f"Your final report will be posted in {place.label} for you, so write it for those readers."
     inbox.put(tx, session, "note", steer_event(steps.SERVICE, text))
 
 
-def _withdraw(tx: Tx, place: Place, **where: Any) -> Place | None:
-    """Withdraw the waiting posts for this place that match, and return the place as the last of them had it."""
-    same = [post for post in tx.rows(Post, **where) if Place(**post.place).is_same(place)]
-    for post in same:
+def _waiting(tx: Tx, place: Place, **where: Any) -> list[Post]:
+    return [post for post in tx.rows(Post, **where) if Place(**post.place).is_same(place)]
+
+
+def _withdraw(waiting: Sequence[Post]) -> None:
+    for post in waiting:
         post.session_id = None
-    return Place(**same[-1].place) if same else None
+
+
+def _keeping_mentions(place: Place, replaced: Sequence[Post]) -> Place:
+    return Place(**replaced[-1].place) if replaced and not place.mentions else place
 
 
 def _record(tx: Tx, request: Trigger, place: Place) -> Post:

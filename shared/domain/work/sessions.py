@@ -146,7 +146,7 @@ def finish(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: s
 
 def conclude(tx: Tx, session: Session, outcome: Literal["done", "failed"], text: str, files: Sequence[int]) -> None:
     """Report, and end unless there is a pull request to follow. Work that nobody waits for on it is not news."""
-    posts.settle(tx, session, outcome, text, files, last=not session.following)
+    posts.settle(tx, session, outcome, text, files, goes_on=True)
     if session.owed or outcome == "failed" or not session.following:
         report(tx, session, outcome, text, files)
     elif (last := _last_report(tx, session)) and last.outcome == "progress":  # so someone still waits for the rest
@@ -284,7 +284,7 @@ def reopen(tx: Tx, session: Session) -> None:
 def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bool = False) -> None:
     owner = owners.SESSION.of(tx, session)
     _close_calls(tx, session)
-    posts.settle(tx, session, state, result)
+    posts.settle(tx, session, state, result, goes_on=keep_inbox)
     steps.note(tx, owner, f"Ended as {state}. {result}")
     tx.after_commit(metrics.TASK.labels(state).observe, tx.now - session.began_at)
     session.state, session.result, session.ended_at = state, result, tx.now

@@ -32,6 +32,7 @@ poll_seconds = 1
 [telegram.rooms."{RELEASE_GROUP}"]
 space = "team"
 """
+ASKS = call("report", text="Which branch?", wait=True)
 _NUMBERS = itertools.count(1)
 
 

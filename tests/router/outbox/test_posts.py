@@ -6,15 +6,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from nightdesk.bench.model import call
-from tests.router.outbox.conftest import RELEASE_GROUP, answer, at_the_end, claims, dispatch, plans, post
+from tests.router.outbox.conftest import ASKS, RELEASE_GROUP, answer, at_the_end, claims, dispatch, plans, post
 from tests.support.scripts import Gate, done, play, requests_of, route, team
 from tests.support.service import eventually
 from tests.support.services.slack_server import GUEST, MEMBER, MENTION, OTHER_MEMBER
 from tests.support.services.telegram_server import notified, user
 
 pytestmark = [pytest.mark.xdist_group("outbox"), pytest.mark.long]
-
-ASKS = call("report", text="Which branch?", wait=True)
 
 
 def schedule(office, text, to, *when_due, room=None):
@@ -266,7 +264,7 @@ def test_a_reminder_goes_past_the_threads_live_session_and_can_mention(office):
         return [dispatch(due[0]), at_the_end(name, mention=["member-2"])] if due else route(request)
 
     office.model.script = team(worker, router)
-    office.slack.say(f"{MENTION} wait, and later give {name} the news", office.room()[0])
+    office.slack.say(f"{MENTION} wait, and later give member-2 the news in {name}", office.room()[0])
     office.slack.hears(None, room)
     assert office.texts(None, room) == [f"<@{OTHER_MEMBER}> All tests pass."]
 
