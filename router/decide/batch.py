@@ -30,7 +30,10 @@ _SCHEDULES = 20
 _FORWARDS = 500
 _SHOWN_MODES: tuple[str, ...] = ("investigate",)  # code alone sees to the others
 _PUBLIC = "People outside the team read this."
-_PRIVATE = "This is private. A session of the team's can be stopped from here, but steered only in its own thread."
+_PRIVATE = (
+    "This is private, and so is what you remember here. A post to other readers waits for the asker's approval. "
+    "A session of the team's can be stopped from here, but steered only in its own thread."
+)
 _URGENT_PER_OVERHEARD = 3
 _URGENT = or_(Trigger.addressed, Trigger.kind == "report")
 _OVERHEARD = ~_URGENT

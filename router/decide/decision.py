@@ -97,7 +97,7 @@ class Decision:
                 if trigger.state == "pending":
                     self.say(trigger.thread, f"Stopped {sessions.title(session)}.", [trigger])
                     told.add(trigger.thread)
-            sessions.notify(self._tx, session, sessions.stop_notice(session, by), skip=told)
+            sessions.notify(self._tx, session, sessions.stop_notice(self._tx, session, by), skip=told)
 
     def _tell_of_unplaced(self) -> None:
         """Say what was not found, to an asker whose request will not come back to the Router."""

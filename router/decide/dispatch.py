@@ -11,7 +11,7 @@ from nightdesk.shared.base.text import Event, headline, steer_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Machine, Session, Thread, Trigger
 from nightdesk.shared.domain.team import lists, memories, placement, skills
-from nightdesk.shared.domain.work import inbox, pulls, sessions
+from nightdesk.shared.domain.work import inbox, messages, pulls, sessions
 from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
@@ -89,7 +89,9 @@ def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, a
     threads = {trigger.thread for trigger in triggers}
     other = next((t for t in triggers if t.addressed and t.sender != session.requester), None)
     if other and not session.investigating:  # which is nobody's own
-        notice = f"{other.sender} added to {sessions.title(session)}: {headline(other.wording, 200)}"
+        notice = (
+            f"{messages.name_of(tx, other.sender)} added to {sessions.title(session)}: {headline(other.wording, 200)}"
+        )
         sessions.notify(tx, session, notice, skip=threads)
     if not session.live:
         sessions.reopen(tx, session)

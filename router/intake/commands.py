@@ -142,7 +142,7 @@ def _stop(tx: Tx, trigger: Trigger, ref: str | None) -> str:
     for session in _named(tx, trigger, ref):
         is_theirs = trigger.sender == session.requester and not session.investigating
         if not is_theirs or len(session.audience) > 1 or session.space != trigger.space:
-            sessions.notify(tx, session, sessions.stop_notice(session, trigger.sender), skip=[trigger.thread])
+            sessions.notify(tx, session, sessions.stop_notice(tx, session, trigger.sender), skip=[trigger.thread])
         sessions.stop(tx, session, trigger.sender)
         trigger.session = session
         lines.append(f"Stopped {sessions.title(session)}.")

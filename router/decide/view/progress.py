@@ -9,7 +9,7 @@ from sqlalchemy.orm import aliased
 from nightdesk.router.decide.view import times
 from nightdesk.shared.base.text import headline, optional
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Approval, Connection, Job, Machine, Owner, Pull, Session, Step
+from nightdesk.shared.db.schema import Approval, Connection, Job, Machine, Owner, Post, Pull, Session, Step
 from nightdesk.shared.model.replies import calls_of
 
 _STEP_CHARS = 140
@@ -59,6 +59,9 @@ def of(tx: Tx, sessions: Sequence[Session]) -> dict[int, dict[str, object]]:
     oldest_jobs, pulls = {job.session_id: job for job in tx.columns(_JOBS, ids=ids)}, defaultdict(list)
     for pull in tx.columns(_OPENED, ids=ids):
         pulls[pull.session_id].append(f"{pull.url} ({pull.state})")
+    promised = defaultdict(list)
+    for post in tx.copies(Post, session_id=ids):
+        promised[post.session_id].append(post.place["label"])
 
     def awaited(session: Session) -> str | None:
         own = facts[session.id]
@@ -83,8 +86,10 @@ def of(tx: Tx, sessions: Sequence[Session]) -> dict[int, dict[str, object]]:
         if session.ended_at is None:
             step = steps.get(session.ref)
             fields = optional(last_step=step and _described(step, tx.now), waits_for=awaited(session))
+            fields |= optional(outcome_will_be_posted_in=promised[session.id])
         else:
             fields = {"ended": f"{times.span(tx.now - session.ended_at)} ago"}
+            fields |= optional(its_threads_were_told=session.investigating)  # its report did not pass the Router
         result = headline(session.result or "", 200)
         found[session.id] = fields | optional(result=result, pull_requests=pulls[session.id][-_PULLS:])
     return found

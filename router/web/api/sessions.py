@@ -70,7 +70,7 @@ async def stop_session(id: str, service: Served) -> views.Session:
         session = found(tx, Session, id)
         if session.live:
             by = "The operator" if service.caller.is_operator else service.caller.name
-            sessions.notify(tx, session, sessions.stop_notice(session, by))
+            sessions.notify(tx, session, sessions.stop_notice(tx, session, by))
             sessions.stop(tx, session, service.caller.name)
         return views.session(tx, session)
 

@@ -295,7 +295,7 @@ def ask(
     approval.created_at, approval.expires_at = tx.now, tx.now + LIFETIME_SECONDS
     shown, files = _for_chat(tx, approval)
     ref = tx.insert(approval).ref
-    who = "Anyone" if approver == ANY_MEMBER else headline(approver)
+    who = "Anyone" if approver == ANY_MEMBER else headline(messages.name_of(tx, approver))
     yes = f"/approve {ref}"
     if approval.kind in STANDING:
         yes += f" (once), /approve {ref} always (for this space)"

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from sqlalchemy import select
+
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Message, Post, Session, Thread, Trigger
@@ -20,6 +22,14 @@ def home(tx: Tx, space: str = spaces.TEAM) -> Thread:
     key: dict[str, Any] = {"space": space, "source": HOME, "name": HOME}
     with tx.everywhere():
         return tx.first(Thread, **key) or tx.insert(Thread(**key))
+
+
+def name_of(tx: Tx, sender: str) -> str:
+    """Return a person's name for a notice. An account is shown beside the name that it gives itself."""
+    latest = select(Trigger.name).where(Trigger.sender == sender).order_by(Trigger.created_at.desc()).limit(1)
+    with tx.everywhere():
+        name = tx.scalar(latest) if ":" in sender else None
+    return f"{name} ({sender})" if name and name != sender.partition(":")[2] else sender
 
 
 def common_address(triggers: Sequence[Trigger]) -> dict[str, Any]:

@@ -200,8 +200,7 @@ def _send(tx: Tx, post: Post, text: str, files: Sequence[int] = (), by: Session 
     request, place = post.trigger, Place(**post.place)
     why = _why_ask(tx, request, place, None if files else text)
     if place.person not in (None, request.sender):  # or it would read as the agent's own word
-        is_account = request.name and ":" in request.sender
-        text = f"From {f'{request.name} ({request.sender})' if is_account else request.sender}:\n\n{text}"
+        text = f"From {messages.name_of(tx, request.sender)}:\n\n{text}"
     if not why:
         messages.post(tx, post, text, files)
         return None

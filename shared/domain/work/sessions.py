@@ -264,8 +264,8 @@ def stop(tx: Tx, session: Session, by: str) -> None:
     _call_off(tx, session, "forwarded")
 
 
-def stop_notice(session: Session, by: str) -> str:
-    return f"{by} stopped {title(session)}."
+def stop_notice(tx: Tx, session: Session, by: str) -> str:
+    return f"{messages.name_of(tx, by)} stopped {title(session)}."
 
 
 def reopen(tx: Tx, session: Session) -> None:

@@ -56,7 +56,7 @@ def test_trajectories_are_listed_searched_drawn_exported_and_followed(people, mo
     env = {"NIGHTDESK_URL": one.url, "NIGHTDESK_API_TOKEN": one.token}
     with on_terminal("traj", "tail", f"router:{one.space}", "-n", 1, "-f", env=env) as terminal:
         terminal.shows("Sent.")
-        one.say("Just a remark", addressed=False)
+        one.say("Just a remark", "elsewhere", addressed=False)
         terminal.shows("Just a remark")
         assert terminal.screen.count("Sent.") == 1
         assert "Parent" not in terminal.screen

@@ -8,6 +8,8 @@ import pytest
 from nightdesk.bench.model import call
 from nightdesk.router.decide.view import abilities, times
 from nightdesk.shared.db.schema import Machine, Message, Owner, Pull, Secret, Session, Trigger
+from nightdesk.shared.domain.team.places import Place
+from nightdesk.shared.domain.work import posts
 from nightdesk.shared.settings.channels import Policy
 from nightdesk.shared.settings.main import Settings
 from nightdesk.worker import state as worker
@@ -101,6 +103,13 @@ def test_a_follow_up_comes_with_the_line_of_the_session_that_has_ended(world, he
     assert (line["state"], line["brief"], line["result"]) == ("done", "Count the rows", "There are 12.")
 
 
+def test_a_sessions_line_names_the_places_that_await_its_outcome(world, hear):
+    session = start(world, hear, "Count the rows")
+    place = Place(source="slack", space="team", label="#releases", room="C2")
+    world.write(lambda tx: posts.when_done(tx, tx.get(Trigger, 1), place, tx.find(Session, session)))
+    assert look(world, hear)[0]["outcome_will_be_posted_in"] == ["#releases"]
+
+
 def test_a_wait_for_an_approval_is_named_only_in_its_own_space(world, hear):
     asked = hear(PRIVATELY, source="api", thread="dm")  # where `share` needs no channel to look up a name
     decide(world, ("dispatch", {"triggers": [asked.ref], "brief": "Tell the team"}))
@@ -159,7 +168,7 @@ def test_in_private_the_asker_sees_and_can_stop_only_their_own_team_work(world, 
     told = [(message.space, message.text) for message in world.rows(Message)[1:]]
     assert told == [
         ("private:slack:U1", f"Stopped {own} (Mend the export)."),
-        ("team", f"slack:U1 stopped {own} (Mend the export)."),
+        ("team", f"Member One (slack:U1) stopped {own} (Mend the export)."),
     ]
     assert "leaving" not in prompt(world, own) + prompt(world, "router:team")
 
@@ -171,7 +180,7 @@ def test_the_stop_command_reaches_the_same_work_from_in_private(world, hear):
         hear(PRIVATELY, text=f"/stop {session}")
     assert [session.live for session in world.rows(Session)] == [False, True]
     assert [message.text for message in world.rows(Message) if message.space == "team"] == [
-        "slack:U1 stopped s1 (Mend the export)."
+        "Member One (slack:U1) stopped s1 (Mend the export)."
     ]
 
 
