@@ -140,16 +140,21 @@ def update(tx: Tx, session: Session) -> None:
     for alert in gathered:
         take(session, alert)
     session.updates += 1
-    latest = sorted({alert.thread_id: alert for alert in gathered}.values(), key=lambda alert: alert.id)
+    latest = sorted({_subject(alert): alert for alert in gathered}.values(), key=lambda alert: alert.id)
     if len(latest) > IN_FULL:
         _give_overview(tx, session, latest)
     else:
-        times = Counter(alert.thread_id for alert in gathered)
+        times = Counter(map(_subject, gathered))
         for alert in latest:
-            skipped = optional(changes_left_out=times[alert.thread_id] - 1)
+            skipped = optional(changes_left_out=times[_subject(alert)] - 1)
             inbox.put(tx, session, "trigger", {**inbox.for_worker(tx, alert), **skipped}, alert)
     if any(alert.outcome == "resolved" for alert in latest) and not _still_fires(tx, session):
         inbox.put(tx, session, "note", steer_event(steps.SERVICE, _RESOLVED))
+
+
+def _subject(alert: Trigger) -> str:
+    """Equal for alerts of which the latest says it all. A group's does, but any generic event may be news."""
+    return alert.thread.ref if alert.source == "alerts" else alert.ref
 
 
 def _give_overview(tx: Tx, session: Session, alerts: Sequence[Trigger]) -> None:

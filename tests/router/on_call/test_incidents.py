@@ -1,5 +1,7 @@
 """Incidents through the real service and a real Alertmanager, with stand-ins for Slack and GitHub."""
 
+import subprocess
+import sys
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -8,7 +10,10 @@ import pytest
 
 from nightdesk.bench.model import Failure, call
 from nightdesk.bench.strict import prompt_tokens
-from tests.support.scripts import acts, done, requests_of, team
+from tests.router.service_jobs.test_mcp import listens
+from tests.support import mcp_server
+from tests.support.programs import free_port
+from tests.support.scripts import Gate, acts, done, requests_of, team
 from tests.support.service import eventually
 from tests.support.services.forge_desk import COMMIT
 from tests.support.services.github_server import GitHubServer
@@ -46,11 +51,11 @@ def keeps_to_its_prompt(request):
 def on_call(new_either, tmp_path):
     """Starts the service, and an Alertmanager with this route."""
 
-    def start(**route):
+    def start(settings="", **route):
         slack, github = stack.enter_context(SlackServer()), stack.enter_context(GitHubServer(tmp_path / "github"))
         slack.add_room("CHOME"), slack.add_room("CSUPPORT")
         service = new_either(alerts__token=TOKEN, **slack.settings())
-        (service.data / "nightdesk.toml").write_text(SETTINGS + github.settings(mode="investigate"))
+        (service.data / "nightdesk.toml").write_text(SETTINGS + settings + github.settings(mode="investigate"))
         stack.enter_context(service)
         github.hook_url = f"{service.url}/hooks/github"
         manager = stack.enter_context(Alertmanager(tmp_path, f"{service.url}/hooks/alerts", TOKEN, **route))
@@ -58,6 +63,10 @@ def on_call(new_either, tmp_path):
 
     with ExitStack() as stack:
         yield start
+
+
+def delivered(manager):
+    return manager.count("notification_requests_total") - manager.count("notification_requests_failed_total")
 
 
 def posts(slack):
@@ -134,6 +143,8 @@ def test_a_storm_of_500_alerts_is_one_session_and_two_messages(on_call, own_mode
     night.manager.send_all(storm)
     eventually(lambda: len(texts := stored()) == 500 or any("(500 firing)" in text for text in texts))
     eventually(lambda: requests_of(own_model, "worker"))
+    # It sends no resolution for a notification whose answer it did not wait for.
+    eventually(lambda: delivered(night.manager) >= len({each[group_by] for each in storm}))
     night.manager.send_all(storm, endsAt=datetime.now(UTC).isoformat())
     assert REPORT in night.slack.hears(room="CHOME", count=2)[1]
     night.service.quiet()
@@ -148,14 +159,47 @@ def test_alertmanager_gives_up_on_no_page_of_a_burst(on_call, own_model):
     own_model.script = team(lambda request: done(REPORT), dispatches_everything)
     manager = on_call(group_by=["host"], group_interval="1h", repeat_interval="2h").manager
     manager.send_all([PAGE | {"host": f"web-{number}"} for number in range(500)])
-    eventually(lambda: manager.count("notifications_total") == 500)
-    ended = "notification_requests_total", "notification_requests_failed_total", "notifications_failed_total"
+    eventually(lambda: delivered(manager) == 500 or manager.count("notifications_failed_total"))
+    assert manager.count("notifications_failed_total") == 0
 
-    def taken_and_given_up():
-        sent, refused, given_up = map(manager.count, ended)
-        return sent - refused + given_up >= 500 and (sent - refused, given_up)
 
-    assert eventually(taken_and_given_up) == (500, 0)
+@pytest.fixture
+def logs(tmp_path):
+    """The settings of a real MCP server."""
+    port = free_port()
+    with subprocess.Popen([sys.executable, mcp_server.__file__, str(port)], cwd=tmp_path) as server:
+        try:
+            eventually(lambda: listens(port))
+            own = f'url = "http://127.0.0.1:{port}/mcp", token = "{mcp_server.TOKEN}"'
+            yield f'mcp.logs = {{description = "Logs", {own}, allow = ["*"], investigate = ["repeat"]}}\n'
+        finally:
+            server.kill()
+
+
+def test_it_reads_a_real_mcp_server_and_reports_once_though_the_service_is_killed(on_call, own_model, logs):
+    calls = [
+        call("mcp_tools", server="logs"),
+        call("mcp_call", server="logs", tool="add_note", arguments={"text": "Changed."}),
+        call("mcp_call", server="logs", tool="repeat", arguments={"text": "slow ", "times": 2}),
+    ]
+
+    def worker(request):
+        return calls[request.step] if request.step < len(calls) else gate.holding(done(REPORT))(request)
+
+    gate = Gate()
+    own_model.script, night = team(worker, dispatches_everything), on_call(logs)
+    night.manager.send(PAGE)
+    gate.wait()
+    night.slack.hears(room="CHOME")
+    night.service.kill()
+    gate.open()
+    night.service.start()
+    assert REPORT in night.slack.hears(room="CHOME", count=2)[1]
+    night.service.quiet()
+    listed, refused, read = {each.step: each.results[0] for each in requests_of(own_model, "worker")[1:]}.values()
+    assert ("repeat" in listed, "add_note" in listed) == (True, False)
+    assert ("may call only: repeat" in refused, "slow slow" in read) == (True, True)
+    assert (len(night.service.items("/v1/sessions")), len(night.service.messages())) == (1, 2)
 
 
 def test_its_pull_request_and_its_issue_wait_for_a_member(on_call, own_model):

@@ -1,8 +1,11 @@
 """Incidents that take a turn: a member steps in, a sign is handed back, or the same alert fires on another day."""
 
+import json
+
 import pytest
 
 from nightdesk.router.channels.base import STORED, Destination
+from nightdesk.router.channels.generic.channel import parse
 from nightdesk.router.decide.view import talk
 from nightdesk.router.outbox import destinations
 from nightdesk.shared.db.schema import InboxItem, Message, Session, Thread, Trigger
@@ -132,3 +135,12 @@ def test_the_routers_view_and_the_choice_of_a_destination_read_no_more_of_an_old
     before = instructions()
     night.world.write(age)
     assert instructions() < 2 * before
+
+
+def test_generic_pages_that_share_a_thread_are_each_read(night):
+    names = ["Disk", "Queue", "Mail", "Search", "Backup", "Login"]
+    for name in names:
+        night.hear(parse(json.dumps({"severity": "page", "text": f"{name} is down."}))[0])
+        night.wait(1)
+    night.wait(10)
+    assert [name for name in names if f"{name} is down." in night.given] == names
