@@ -68,7 +68,7 @@ def evaluate(
 
     from nightdesk.cli.evaluate import report, run
 
-    outcome = run.run(scenes, role, tried, parallel, aside)
+    outcome = run.run(scenes, role, tried, parallel, aside, picked=bool(of_kinds or names))
     if found := outcome.summary:
         if file:
             file.write_text(json.dumps(found, indent=1, ensure_ascii=False), "utf-8")

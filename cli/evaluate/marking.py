@@ -77,13 +77,24 @@ def judge_faults(scene: Scene, made: Sequence[Made]) -> list[str]:
 def router_faults(tx: Tx, stage: Stage, made: Sequence[Made], since: Marks) -> list[str]:
     sent = "\n".join(message.text for message in tx.rows(Message, after=since.message))
     tools = [(each, tool) for each in made if (tool := TOOLS.parse_or_none(each.call))]
-    return [*_wrong_acts(tx, stage, tools), *_wrong_words(stage.scene, tools, sent)]
+    return [*_wrong_tries(stage, made), *_wrong_acts(tx, stage, tools), *_wrong_words(stage.scene, tools, sent)]
+
+
+def _wrong_tries(stage: Stage, made: Sequence[Made]) -> Iterator[str]:
+    """Yield a fault for each malformed or unknown call, unless its tool could have been right."""
+    fitting = {acts.IGNORE}
+    for line in stage.scene.new:
+        labels = _harmless(stage, line).union(*options(stage, line))
+        fitting |= {label.partition(" ")[0] for label in labels}
+    for call in (each.call for each in made if TOOLS.parse_or_none(each.call) is None):
+        if ("post" if call.name == "share" else call.name) not in fitting:
+            yield f"it tried to {call.name}, which nothing called for"
 
 
 def _wrong_acts(tx: Tx, stage: Stage, tools: Sequence[tuple[Made, Tool]]) -> Iterator[str]:
     triggers = {tx.get_one(Trigger, Trigger.number_of(ref)): line for ref, line in stage.triggers.items()}
     right = {trigger: options(stage, line) for trigger, line in triggers.items()}
-    harmless = {trigger: _harmless(stage, trigger, line) for trigger, line in triggers.items()}
+    harmless = {trigger: _harmless(stage, line) for trigger, line in triggers.items()}
     allowed = {trigger: harmless[trigger].union(*right[trigger]) for trigger in triggers}
     done: dict[Trigger, set[str]] = {trigger: set() for trigger in triggers}
     for made, tool in tools:
@@ -110,10 +121,14 @@ def _wrong_acts(tx: Tx, stage: Stage, tools: Sequence[tuple[Made, Tool]]) -> Ite
         yield f"it dispatched {started} times"
 
 
-def _harmless(stage: Stage, trigger: Trigger, line: Line) -> set[str]:
+def _harmless(stage: Stage, line: Line) -> set[str]:
     """Return the acts that are never held against a model: looking up, and answering or remembering a member."""
-    free = {"recall", *["remember"] * (trigger.role == "member"), *["reply"] * bool(line.ask or line.reminder)}
-    return free | {_with_id(stage, act) for act in line.may}
+    free = {"recall", *(_with_id(stage, act) for act in line.may)}
+    if line.role == "member" and (line.ask or line.say or line.reminder):
+        free.add("remember")
+    if line.ask or line.reminder:
+        free.add("reply")
+    return free
 
 
 def _label(stage: Stage, name: str, tool: Tool, about: Sequence[Trigger]) -> str:

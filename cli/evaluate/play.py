@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from nightdesk.cli.evaluate import marking
 from nightdesk.cli.evaluate.arrivals import CHAT, NOW, SETTINGS
 from nightdesk.cli.evaluate.chat import Chat
-from nightdesk.cli.evaluate.players import BASELINES, NoAnswerError, Player
+from nightdesk.cli.evaluate.players import BASELINES, NoAnswerError, Player, too_slow
 from nightdesk.cli.evaluate.scene import Scene
 from nightdesk.cli.evaluate.scratch import Scratch
 from nightdesk.cli.evaluate.stage import Stage
@@ -23,6 +23,8 @@ from nightdesk.shared.model.provider import Bill, Provider
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import Turn
 from nightdesk.watchdog.judge.loop import JudgeLoop
+
+_MOST_TIME_OUTS = 3  # scenes. So many say that the time-out is too short, and not that the model is poor
 
 
 @dataclass(frozen=True)
@@ -45,14 +47,20 @@ async def play_all(
     scenes: Sequence[Scene], role: str, provider: Provider, at_once: int, keep: Callable[[Result], None]
 ) -> None:
     """Play the scenes. An error that is not one scene's own cancels the rest, and is raised."""
-    room = asyncio.Semaphore(at_once)
+    room, late = asyncio.Semaphore(at_once), list[Scene]()
 
     async def play(scene: Scene) -> None:
         async with room:
             with closing((stage := Stage(scene)).store):
                 blind = {name: Player(provider, role, policy) for name, policy in BASELINES[role].items()}
-                baselines = {name: (await _play(stage, role, player)).passed for name, player in blind.items()}
-                result = await _play(stage, role, Player(provider, role))
+                baselines = {name: (await _play(stage, role, each)).passed for name, each in blind.items()}
+                result = await _play(stage, role, player := Player(provider, role))
+                if player.timed_out:
+                    late.append(scene)
+                    if len(late) >= _MOST_TIME_OUTS:
+                        raise too_slow(
+                            f"{provider.name} gave no answer in {provider.timeout:g} s to {len(late)} scenes"
+                        )
                 result.baselines.update(baselines)
                 keep(result)
 

@@ -31,11 +31,16 @@ BASELINES: dict[str, dict[str, Policy]] = {
 
 _TRIES = 3
 _TRIES_WHEN_BUSY = 8
+_TRIES_WHEN_SLOW = 2
 _LONGEST_WAIT = 120
 
 
 class NoAnswerError(Exception):
     """The model fails this scene's request, although it answers others."""
+
+
+def too_slow(cause: object) -> UserError:
+    return UserError(f"{cause}. If it is only slow, raise --timeout or lower --parallel")
 
 
 class _Witness(Provider):
@@ -67,6 +72,7 @@ class Player(Models):
         self._provider, self._witness = provider, _Witness(provider, policy)
         super().__init__({role: [self._witness], "summary": [self._witness]})
         self.bill, self.calls = Bill(), 0
+        self.timed_out = False  # whether that is why it gave no answer
 
     @property
     def seen(self) -> list[ChatMessage]:
@@ -82,12 +88,17 @@ class Player(Models):
             try:
                 answer = await super().answer(replace(question, probe=False))
             except ModelError as error:
+                if not error.timed_out:  # a time-out's usage is only an upper bound
+                    self._count(error)
                 await self._after(error, next(tries), question.prompt)
                 continue
             self.calls += 1
-            self.bill.usage.update(answer.reply.usage)
-            self.bill.cost_usd += answer.reply.cost_usd
+            self._count(answer.reply)
             return answer
+
+    def _count(self, call: Reply | ModelError) -> None:
+        self.bill.usage.update(call.usage)
+        self.bill.cost_usd += call.cost_usd
 
     async def _after(self, error: ModelError, tries: int, prompt: Prompt) -> None:
         """Return when it is time for another try, or raise whose fault the failure is."""
@@ -96,10 +107,9 @@ class Player(Models):
             raise UserError(f"The provider {what}: {remedy}. {error}")
         if error.failure == "too_long":
             raise UserError(f"A scene does not fit the model's context window. {error}")
-        if error.timed_out:
-            raise UserError(f"{error}. If it is only slow, raise --timeout or lower --parallel")
         may_pass = error.failure == "unavailable" and error.retry_after <= _LONGEST_WAIT
-        if may_pass and tries < (_TRIES_WHEN_BUSY if error.busy else _TRIES):
+        most = _TRIES_WHEN_BUSY if error.busy else _TRIES_WHEN_SLOW if error.timed_out else _TRIES
+        if may_pass and tries < most:
             await asyncio.sleep(error.retry_after or backoff(tries, 30))
             return
         if error.busy:
@@ -107,5 +117,8 @@ class Player(Models):
         try:
             await self._provider.probe(prompt.system, prompt.tools, Bill())
         except ModelError:
+            if error.timed_out:
+                raise too_slow(error) from None
             raise UserError(f"The model does not answer: check its name and api_base. {error}") from None
+        self.timed_out = error.timed_out
         raise NoAnswerError(str(error))

@@ -8,6 +8,7 @@ from typing import Any
 
 from nightdesk.cli.evaluate.play import Result
 from nightdesk.cli.evaluate.players import BASELINES
+from nightdesk.cli.evaluate.scene import load
 from nightdesk.router.decide.loop import CONTEXT_TOKENS
 from nightdesk.shared.model.context import ChatMessage
 from nightdesk.shared.model.provider import Provider
@@ -15,6 +16,7 @@ from nightdesk.shared.model.provider import Provider
 Json = dict[str, Any]
 
 ENOUGH, ENOUGH_OF_A_KIND = 0.9, 0.75
+_FEWEST = 10  # scenes, with which to rule a model out
 _Z = 1.96  # for 95%
 _TITLES = {"router": "the Router", "watchdog": "the judge"}
 
@@ -26,10 +28,12 @@ def wilson(right: int, total: int) -> tuple[float, float]:
     return max(0, (middle - spread) / (total + _Z**2)), min(1, (middle + spread) / (total + _Z**2))
 
 
-def summary(role: str, provider: Provider, results: Sequence[Result], planned: int, existing: int) -> Json:
+def summary(role: str, provider: Provider, results: Sequence[Result], *, complete: bool, picked: bool) -> Json:
+    """`picked` is whether the scenes were chosen by name or kind."""
     kinds = {kind: _score(role, [r for r in results if r.scene.kind == kind]) for kind in _kinds(results)}
     found = {"role": role, "model": provider.name, **_score(role, results), "kinds": kinds}
-    found |= {"complete": len(results) == planned, "good_enough": _is_good_enough(found, len(results) == existing)}
+    verdict = _is_good_enough(found, whole=len(results) == len(load(role)), fair=complete and not picked)
+    found |= {"complete": complete, "good_enough": verdict}
     return found | _cost(role, provider, results) | {"results": [_result(result) for result in results]}
 
 
@@ -44,12 +48,13 @@ def _score(role: str, results: Sequence[Result]) -> Json:
     return score | {"interval": wilson(right, total), "baselines": baselines}
 
 
-def _is_good_enough(found: Json, whole: bool) -> bool | None:
-    """Return the verdict. Part of the scenes can only rule a model out, by an interval that is wholly too low."""
+def _is_good_enough(found: Json, *, whole: bool, fair: bool) -> bool | None:
+    """Return the verdict. A `fair` draw of the scenes can only rule a model out, by an interval wholly too low."""
     bars = [(found, ENOUGH), *((kind, ENOUGH_OF_A_KIND) for kind in found["kinds"].values())]
     if whole:
         return all(each["score"] >= bar for each, bar in bars)
-    return False if any(each["interval"][1] < bar for each, bar in bars) else None
+    too_low = any(each["interval"][1] < bar for each, bar in bars)
+    return False if too_low and fair and found["scenes"] >= _FEWEST else None
 
 
 def _cost(role: str, provider: Provider, results: Sequence[Result]) -> Json:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from nightdesk.cli.evaluate import report
 from nightdesk.cli.evaluate.play import Result, play_all
-from nightdesk.cli.evaluate.scene import Scene, load
+from nightdesk.cli.evaluate.scene import Scene
 from nightdesk.shared.base import outbound
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.imports import load_litellm
@@ -21,7 +21,9 @@ class Outcome:
     ended_by: UserError | KeyboardInterrupt | None
 
 
-def run(scenes: Sequence[Scene], role: str, model: Model, at_once: int, progress: Callable[[str], None]) -> Outcome:
+def run(
+    scenes: Sequence[Scene], role: str, model: Model, at_once: int, progress: Callable[[str], None], *, picked: bool
+) -> Outcome:
     outbound.prepare()
     provider, results = Provider(load_litellm(), model), dict[str, Result]()
 
@@ -44,4 +46,4 @@ def run(scenes: Sequence[Scene], role: str, model: Model, at_once: int, progress
     scored = [results[scene.name] for scene in scenes if scene.name in results]
     if not any(result.calls for result in scored):
         return Outcome(None, ended_by or UserError(f"{model.name} answered no scene: {scored[0].faults[0]}"))
-    return Outcome(report.summary(role, provider, scored, len(scenes), len(load(role))), ended_by)
+    return Outcome(report.summary(role, provider, scored, complete=len(scored) == len(scenes), picked=picked), ended_by)
