@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 from nightdesk.bench import filling, service
-from nightdesk.bench.memory import searches
+from nightdesk.bench.memory import searches, to_postgresql
 from nightdesk.bench.results import Figure, Row, Run, Table, compared, side_by_side
 from nightdesk.shared.base import terms
 from nightdesk.shared.base.errors import UserError
@@ -36,7 +36,8 @@ _FILE = "nightdesk.db"
 _SENTENCE = re.compile(r"^[ #]*([A-Za-z][a-z,.']*(?: [A-Za-z,.']+){7,})$", re.MULTILINE)
 
 
-def measure(run: Run, embedding: str) -> list[Table]:
+def measure(run: Run, embedding: str, postgresql: Sequence[str] = ()) -> list[Table]:
+    """`postgresql` is the addresses of two empty databases, in which the same searches are then timed too."""
     sizes = run.scaled(SMALL, least=3 * _QUERIES), run.scaled(LARGE, least=6 * _QUERIES)
     folders, sentences, chance = (run.folder / "small", run.folder / "large"), _sentences(), random.Random(1)
     settings = searches.settings(embedding)
@@ -53,19 +54,29 @@ def measure(run: Run, embedding: str) -> list[Table]:
         with closing(sqlite3.connect(folders[1] / _FILE)) as copy:
             store.backup(copy)
             _grow(run, copy, sizes, sentences, chance)
-    with service.running(folders[0], settings) as small, service.running(folders[1], settings) as large:
-        run.progress("Searching")
-        rows = _times(run, small, large, sentences)
-        memory = [Figure([psutil.Process(each.pids[0]).memory_info().rss / 2**20], "MB") for each in (small, large)]
-    rows.append(compared("The router's memory", memory[0], memory[1], None))
+    stores = {"SQLite": [settings, settings]}
+    if postgresql:
+        run.progress("Copying to PostgreSQL")
+        for folder, address in zip(folders, postgresql, strict=True):
+            to_postgresql.copy(folder / _FILE, address)
+        stores["PostgreSQL"] = [settings | {"database_url": address} for address in postgresql]
     columns = ["Query", *(f"{size:,} steps" for size in sizes), "Ratio", "Target"]
-    note = f"On SQLite. The vectors of all but the first {sizes[0]:,} steps are synthetic."
+    note, tables = f"The vectors of all but the first {sizes[0]:,} steps are synthetic.", []
+    for name, own in stores.items():
+        run.progress(f"Searching on {name}")
+        with service.running(folders[0], own[0]) as small, service.running(folders[1], own[1]) as large:
+            rows = [
+                *_times(run, small, large, sentences),
+                compared("The router's memory", _mb(small), _mb(large), None),
+            ]
+        tables.append(Table(f"A search by words and meaning on {name}, with {embedding}", columns, rows, note))
     run.progress("Comparing the shortlist with exact search")
     kept = [_kept(folder / _FILE, kind) for folder, kind in zip(folders, ("real", "mostly synthetic"), strict=True)]
-    return [
-        Table(f"A search by words and meaning, with {embedding}", columns, rows, note),
-        Table(f"The {_NEAREST} nearest vectors that the shortlist holds", ["Vectors", "Share"], kept),
-    ]
+    return [*tables, Table(f"The {_NEAREST} nearest vectors that the shortlist holds", ["Vectors", "Share"], kept)]
+
+
+def _mb(running: service.Service) -> Figure:
+    return Figure([psutil.Process(running.pids[0]).memory_info().rss / 2**20], "MB")
 
 
 def _sentences() -> list[str]:

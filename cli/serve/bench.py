@@ -74,6 +74,12 @@ Measure = Callable[["results.Run"], list["results.Table"]]
     help="For the part recall: the data file of the LoCoMo benchmark.",
 )
 @click.option("--embedding", metavar="NAME", help="The local model for the parts recall and search. [default: local]")
+@click.option(
+    "--postgresql",
+    nargs=2,
+    metavar="URL URL",
+    help="For the part search: two empty PostgreSQL databases, to fill and time it in too.",
+)
 @click.option("--model", metavar="NAME", help="Run `nightdesk eval --model NAME` in place of the parts.")
 @click.option("--json", "file", type=_FILE, help="Also write the results here.")
 @click.option("--plot", type=_FILE, help="Draw the parts day and stress here.")
@@ -89,6 +95,7 @@ def bench(
     project: tuple[Path, str] | None,
     locomo: Path | None,
     embedding: str | None,
+    postgresql: tuple[str, str] | None,
     model: str | None,
     file: Path | None,
     plot: Path | None,
@@ -104,7 +111,7 @@ def bench(
         raise click.UsageError("--scale needs a number")
     check_writable(file, plot)
     if model is not None:
-        if parts or arms or sandboxes or distributed or project or locomo or embedding or plot:
+        if parts or arms or sandboxes or distributed or project or locomo or embedding or postgresql or plot:
             raise click.UsageError("--model goes with no part. Run `nightdesk eval --model NAME` by itself")
         from nightdesk.cli.evaluate import scene
 
@@ -123,7 +130,7 @@ def bench(
         measures["environment"] = partial(
             measures["environment"], project=project[0], test=project[1], sandboxes=sandboxes
         )
-    _add_search_options(measures, locomo, embedding)
+    _add_search_options(measures, locomo, embedding, postgresql)
     if arms:
         if "day" not in measures:
             raise click.UsageError("--arm is for the part day")
@@ -165,7 +172,10 @@ def _measure(part: str) -> Callable[..., list["results.Table"]]:
 
 
 def _add_search_options(
-    measures: dict[str, Callable[..., list["results.Table"]]], locomo: Path | None, embedding: str | None
+    measures: dict[str, Callable[..., list["results.Table"]]],
+    locomo: Path | None,
+    embedding: str | None,
+    postgresql: tuple[str, str] | None,
 ) -> None:
     parts = measures.keys() & {"recall", "search"}
     if ("recall" in measures) != bool(locomo):
@@ -174,6 +184,14 @@ def _add_search_options(
         raise click.UsageError("--embedding is for the parts recall and search, and takes local or local/MODEL")
     for part in parts:
         measures[part] = partial(measures[part], embedding=embedding or "local")
+    if postgresql:
+        if "search" not in measures or postgresql[0] == postgresql[1]:
+            raise click.UsageError("--postgresql is for the part search, and takes two different databases")
+        for address in postgresql:
+            if not address.startswith("postgres"):
+                raise click.UsageError("--postgresql takes addresses such as postgresql://user@host/small")
+            _check_empty(address)
+        measures["search"] = partial(measures["search"], postgresql=postgresql)
     if locomo:
         from nightdesk.bench.memory.locomo import read
 
@@ -181,27 +199,35 @@ def _add_search_options(
 
 
 def _check(sandboxes: Collection[str], distributed: tuple[str, str] | None) -> None:
-    """Check the sandboxes and servers. The database must be empty, or the scripted model would take real work."""
+    """Check the sandboxes and servers."""
     import redis
-    import sqlalchemy
 
     from nightdesk.daemon.sandboxes import sandbox_kinds
-    from nightdesk.shared.db.database import create_engine
     from nightdesk.shared.turns.slots import connect
 
     for kind in sandboxes:
         if problem := sandbox_kinds.problem(kind):
             raise UserError(problem)
+    if not distributed:
+        return
+    _check_empty(distributed[0])
     try:
-        if distributed and sqlalchemy.inspect(create_engine(distributed[0], 15)).get_table_names():
+        connect(distributed[1]).ping()
+    except (ValueError, redis.RedisError) as error:
+        raise UserError(f"Cannot reach Redis: {headline(str(error), 200)}") from None
+
+
+def _check_empty(address: str) -> None:
+    """Check that the database is empty, or the scripted model would take real work."""
+    import sqlalchemy
+
+    from nightdesk.shared.db.database import create_engine
+
+    try:
+        if sqlalchemy.inspect(create_engine(address, 15)).get_table_names():
             raise UserError("The benchmark fills the database that it is given, so that has to be empty")
     except sqlalchemy.exc.DBAPIError as error:
         raise UserError(f"Cannot reach the database: {headline(str(error.orig), 200)}") from None
-    try:
-        if distributed:
-            connect(distributed[1]).ping()
-    except (ValueError, redis.RedisError) as error:
-        raise UserError(f"Cannot reach Redis: {headline(str(error), 200)}") from None
 
 
 def _drawing(file: Path, parts: Collection[str]) -> Callable[[dict[str, list["results.Table"]]], None]:

@@ -51,6 +51,17 @@ async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, g
     return True
 
 
+def plan_for_searching(tx: Tx) -> None:
+    """Have PostgreSQL plan this transaction's queries one by one, and run them plainly.
+
+    The best plan depends on how common a word is. And in a large store it would start helper processes, or compile the
+    query, for each word, which takes longer than the query.
+    """
+    if not _is_sqlite(tx):
+        local = {"plan_cache_mode": "force_custom_plan", "max_parallel_workers_per_gather": "0", "jit": "off"}
+        tx.execute(sa.select(*(sa.func.set_config(name, value, True) for name, value in local.items())))
+
+
 def matching(tx: Tx, wanted: Sequence[str]) -> sa.ColumnElement[bool]:
     """Return a condition for passages with all these terms."""
     number, match = _match(tx, wanted, exact=False)

@@ -47,6 +47,7 @@ def held(own: Sequence[str], wanted: Sequence[str]) -> set[str]:
 
 def find(tx: Tx, wanted: Sequence[str], where: Where) -> tuple[dict[str, float], list[Repeats]]:
     """Return the weight of each term that occurs, and the passages that have the most of that weight."""
+    index.plan_for_searching(tx)
     matches = {term: found for term in wanted if (found := _newest(tx, term, where))}
     end = tx.scalar(select(func.max(Passage.id))) or 0
     weights = {term: math.log(1 + _COMMON / _count(found, end)) for term, found in matches.items()}

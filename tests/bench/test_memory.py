@@ -33,8 +33,13 @@ def test_recall_counts_a_question_only_if_its_evidence_is_found(tmp_path, folder
     assert "is not LoCoMo's" in complaint(nightdesk("bench", "recall", "--locomo", file))
 
 
-def test_search_is_timed_in_two_stores(tmp_path, folder):
-    _, found = bench(tmp_path, "search", "--scale", "0.001", "--repeats", "1", "--embedding", f"local/{folder}")
-    times, kept = found["search"]
-    assert (times["columns"][1:3], len(times["rows"])) == (["300 steps", "1,000 steps"], 4)
+def test_search_is_timed_in_two_stores_on_each_database(tmp_path, folder, postgres):
+    small = "--scale", "0.001", "--repeats", "1", "--embedding", f"local/{folder}"
+    databases = "--postgresql", postgres.new_database(), postgres.new_database()
+    _, found = bench(tmp_path, "search", *small, *databases)
+    *timed, kept = found["search"]
+    for name, times in zip(("SQLite", "PostgreSQL"), timed, strict=True):
+        assert name in times["title"]
+        assert (times["columns"][1:3], len(times["rows"])) == (["300 steps", "1,000 steps"], 4)
+    assert "has to be empty" in complaint(nightdesk("bench", "search", *databases))
     assert kept["rows"][0] == ["200, real", {"values": [100], "unit": "%"}]  # fewer than a shortlist
