@@ -41,7 +41,8 @@ class Local:
         self.name = f"{LOCAL}/{source}"
         self.source, self._revision = source, _DEFAULT_REVISION if source == DEFAULT else None
         self._folder = Path(os.path.expanduser(source)) if source.startswith(("/", "~")) else None
-        self._cache = None if os.environ.keys() & {"HF_HOME", "HF_HUB_CACHE"} else data / "models"
+        # The hub's client keeps its cache, its token and its logs there. A service may be shut out of its home folder.
+        os.environ.setdefault("HF_HOME", str(data / "models"))
         self._loading: Future[Bert] | None = None
 
     async def embed(self, texts: Sequence[str]) -> list[bytes | None]:
@@ -72,14 +73,12 @@ class Local:
         return Bert(*(self._cached(file) or self._download(file) for file in FILES))
 
     def _cached(self, file: str) -> Path | None:
-        found = _hub().try_to_load_from_cache(self.source, file, self._cache, self._revision)
+        found = _hub().try_to_load_from_cache(self.source, file, revision=self._revision)
         return Path(found) if isinstance(found, str) else None
 
     def _download(self, file: str) -> Path:
         log.info("Downloading %s of %s", file, self.source)
-        if self._cache:  # a service's home folder may be read-only
-            os.environ.setdefault("HF_XET_CACHE", str(self._cache / "xet"))
-        return Path(_hub().hf_hub_download(self.source, file, revision=self._revision, cache_dir=self._cache))
+        return Path(_hub().hf_hub_download(self.source, file, revision=self._revision))
 
 
 class Hosted:

@@ -62,6 +62,7 @@ class Finder:
         self._embedding, self._reading_memories = asyncio.Lock(), asyncio.Lock()
         self._catching_up: asyncio.Task[bool | None] | None = None
         self._tasks: set[asyncio.Task[object]] = set()
+        self._late: set[asyncio.Task[object]] = set()  # such as those that wait for the download
         self._size, self._retired = 0, False
 
     async def keep_up(self) -> float | None:
@@ -83,11 +84,13 @@ class Finder:
         self, query: str, who: Payer, sees: Callable[[str], bool], place: str | None
     ) -> tuple[Near | None, bool]:
         """Return what is near the query, or None if that can't be told now; and whether all passages were covered."""
+        if self._is_late():
+            return None, False
         if self._catching_up is None or self._catching_up.done():
             self._catching_up = self._start(self._catch_up())
         catching_up, asking = self._catching_up, self._start(self._embed([query], who, self._recent))
-        await asyncio.wait([catching_up, asking], timeout=WAIT_SECONDS)
-        (vector,), whole = _result(asking) or [None], bool(_result(catching_up))
+        found, caught_up = await asyncio.gather(self._wait(asking), self._wait(catching_up))
+        (vector,), whole = found or [None], bool(caught_up)
         if vector is None:
             return None, whole
         if self._index is None or len(self._index[1].centre) != len(vector):
@@ -106,8 +109,18 @@ class Finder:
                 known = await self._embed(memories, who, self._memories)
             return await asyncio.to_thread(_closest, await self._embed(texts, who, self._recent), known)
 
-        await asyncio.wait([ranking := self._start(rank())], timeout=WAIT_SECONDS)
-        return _result(ranking)
+        return None if self._is_late() else await self._wait(self._start(rank()))
+
+    def _is_late(self) -> bool:
+        """Return whether the model owes an answer that somebody gave up on. It is then asked for no other."""
+        return bool(self._late - {self._catching_up})
+
+    async def _wait(self, task: asyncio.Task[T | None]) -> T | None:
+        """Return the task's result, or None if it is late. Nobody waits for a task that has been late once."""
+        if task not in self._late and not (await asyncio.wait([task], timeout=WAIT_SECONDS))[0]:
+            self._late.add(task)
+            task.add_done_callback(self._late.discard)
+        return task.result() if task.done() else None
 
     def _start(self, work: Coroutine[None, None, T]) -> asyncio.Task[T | None]:
         """Start work that goes on when nobody waits for it any more. If it fails, its result is None."""
@@ -190,10 +203,6 @@ class Finder:
             return len(rows) == _LOADED_AT_ONCE
         self._index = number, nearest.Index(vectors.since(tx, number, 0, _LOADED_AT_ONCE) if index else rows)
         return True
-
-
-def _result(task: asyncio.Task[T | None]) -> T | None:
-    return task.result() if task.done() else None
 
 
 def _is_behind(tx: Tx, number: int, *, backlog: bool) -> bool:

@@ -118,6 +118,18 @@ def test_a_store_from_before_is_embedded_and_only_then_is_the_model_downloaded_a
         assert eventually(lambda: desk.get("/v1/search", q="release delayed")["items"])[0]["id"] == said
 
 
+def test_the_model_goes_to_the_data_folder_of_a_service_that_may_not_use_its_home(new_service, own_model, tmp_path):
+    (home := tmp_path / "home").touch()  # root may read any folder, but can't look into a file
+    own_model.script = lambda request: "Nothing."
+    desk = new_service(cold=True, models__embedding=f"local/{MODEL}")
+    desk.env |= {"HOME": str(home)}
+    with desk:
+        desk.settled(desk.say(TALK[1], addressed=False))
+        eventually(lambda: "words alone" in desk.log or desk.get("/v1/search", q="ready")["by_meaning"])
+        assert "words alone" not in desk.log
+        assert list(desk.data.glob("models/**/model.safetensors"))
+
+
 def test_doctor_tries_the_embedding_model_and_downloads_nothing(tmp_path, folder):
     def says(model):
         env = {"HF_HOME": str(tmp_path / "hub")}
