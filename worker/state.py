@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from nightdesk.shared.base.broker import Lane
-from nightdesk.shared.base.text import headline, steer_event
+from nightdesk.shared.base.text import headline, json_line, steer_event
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Owner, Session
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.team import corrections
 from nightdesk.shared.domain.work import approvals, budgets, forks, hosts, inbox, jobs, messages, sessions
 from nightdesk.shared.domain.work.budgets import Refusal
 from nightdesk.shared.model.context import History, weight_of
@@ -91,7 +92,9 @@ def _ask(
     tx: Tx, owner: Owner, session: Session, unread: list[InboxItem], settings: Settings, estimator: CostEstimator
 ) -> Ask | None:
     items = _next_events(unread, estimator.room, one_by_one=owner.faults > 0)
-    history, events = steps.history(tx, owner), "\n".join(item.line for item in items)
+    history = steps.history(tx, owner)
+    corrected = map(json_line, corrections.for_worker(tx, session, history.steps))
+    events = "\n".join([*corrected, *(item.line for item in items)])
     estimate = estimator.estimate(history, events)
     for_talk = talk.is_only_cause(unread, owner, history, continues=session.continues)
     payer = replace(budgets.Payer.of(owner, session), overheard=for_talk)

@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 from sqlalchemy import select
 
 from nightdesk.shared.base.text import Event, clip, headline, json_line, optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Session, Step, Thread, Trigger
+from nightdesk.shared.domain.history.recalled import when
 from nightdesk.shared.domain.history.steps import text_of as step_text
 from nightdesk.shared.domain.work import inbox
 from nightdesk.shared.model.tools import ToolError
@@ -56,10 +56,6 @@ def name_in(by: str) -> str:
     """Return the sender's name from what `speaker` made, or nothing for another author, such as a tool."""
     role, _, name = by.partition(" ")
     return name if role in ("member", "bot", "outsider") else ""
-
-
-def when(moment: float) -> str:
-    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def offset_of(tx: Tx, ref: str, passage: str) -> int:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from sqlalchemy import select
+from sqlalchemy.orm import aliased
 
 from nightdesk.router.search import originals, ranking, searching
 from nightdesk.router.search.meaning.finder import Finder, payer
@@ -19,6 +20,7 @@ from nightdesk.shared.model.tools import Recall, ToolError
 
 _HITS = 8
 _MEMORIES = 3
+_LOOSE = "a loose match"
 
 
 async def answer(
@@ -42,7 +44,10 @@ async def answer(
     title += " Some of the past is not searchable yet." * found.indexing
     title += " Only the query's own words were looked for." * (not found.by_meaning)
     more = [recalled.note(f"For more, search again with offset {offset + _HITS}.")] * (len(found.hits) > offset + _HITS)
-    return recalled.written([recalled.note(title), *map(_memory, known), *await store.read(_results, hits), *more])
+    worded = memories.ranked(known, query)
+    remembered = [memories.result(memory, *[_LOOSE] * (memory not in worded)) for memory in known]
+    results = await store.read(_results, hits)
+    return recalled.written([recalled.note(title), *remembered, *results, *more])
 
 
 async def _close_memories(store: Store, finder: Finder | None, space: str, query: str, who: Payer) -> list[int]:
@@ -66,28 +71,28 @@ def _opened(what: str, lines: Sequence[Event]) -> list[Event]:
     return parts
 
 
-def _memory(memory: Memory) -> Event:
-    about = f"remembered as a {memory.kind}", originals.when(memory.updated_at)
-    return recalled.result(memory.ref, f"from {memory.person}", about, memory.text)
-
-
 def _results(tx: Tx, hits: Sequence[Hit]) -> list[Event]:
     """Return a result for each hit, and one for its latest repeat if that differs."""
-    origins = {passage.origin for hit in hits for passage in (hit.passage, hit.latest)}
-    replaced = select(Memory).where(Memory.source.in_(origins), Memory.replaced_by.is_not(None))
-    outdated = {old.source: f"OUTDATED by {Memory.ref_of(old.replaced_by or 0)}" for old in tx.scalars(replaced)}
+    newer = aliased(Memory)
+    replaced = tx.execute(select(Memory, newer).join(newer, newer.id == Memory.replaced_by)).all()
 
     def result(passage: Passage, notes: list[str]) -> Event:
-        about = [f"in {recalled.name(passage.place)}", originals.when(passage.created_at), *notes]
+        about = [f"in {recalled.name(passage.place)}", recalled.when(passage.created_at), *notes]
         if offset := originals.offset_of(tx, passage.origin, passage.text):
             about.append(f"open it at offset {offset}")
-        about += filter(None, [outdated.get(passage.origin)])
+        about += [f"OUTDATED by {new.ref}" for old, new in replaced if _states(passage, old, new.created_at)][-1:]
         return recalled.result(passage.origin, passage.by, about, passage.text)
 
     parts = []
     for hit in hits:
-        notes = ["a loose match"] * hit.partial + [f"{hit.count} times, last in {hit.latest.origin}"] * (hit.count > 1)
+        notes = [_LOOSE] * hit.partial + [f"{hit.count} times, last in {hit.latest.origin}"] * (hit.count > 1)
         parts.append(result(hit.passage, notes))
         if hit.latest.text != hit.passage.text:
             parts.append(result(hit.latest, [f"the last that is like {hit.passage.origin}"]))
     return parts
+
+
+def _states(passage: Passage, memory: Memory, until: float) -> bool:
+    """Return whether the memory came from the passage, or the agent repeated it there, as a confirmation does."""
+    repeats = passage.kind == "message" and passage.created_at < until and memory.text and memory.text in passage.text
+    return passage.origin == memory.source or bool(repeats)

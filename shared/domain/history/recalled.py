@@ -12,6 +12,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from nightdesk.shared.base.text import QUOTE, Event, clean, json_line
@@ -34,6 +35,10 @@ def note(line: str) -> Event:
 
 def name(text: str) -> str:
     return text if re.fullmatch(_PLAIN, text) else literal(text)
+
+
+def when(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def literal(text: str) -> str:

@@ -13,6 +13,7 @@ from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import Event, clean, headline, json_line, new_event, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Memory, MemoryKind, Trigger
+from nightdesk.shared.domain.history import recalled
 from nightdesk.shared.model.tools import ToolError
 
 LONGEST = 500  # characters
@@ -48,14 +49,19 @@ def add(
 def contradicted(tx: Tx, ref: str | None, space: str, text: str, said: Trigger) -> Memory | None:
     """Return the memory that a model would replace with `text`, or raise if the member did not say what is new in it.
 
-    Or a bot's claim, or a page's, could overturn a fact under any remark that a member makes on the subject.
+    Or a bot's claim, or a page's, could overturn a fact under any remark that a member makes on the subject. Half of
+    the new words must be theirs; in overheard talk all must, since nobody is told of that change.
     """
     if not ref:
         return None
-    old, wanted = own(tx, ref, space), set(terms.of_query(text))
+    old, wanted = own(tx, ref, space), set(terms.of_query(text)) - _terms(said.sender)
     new = wanted - _terms(old.text) or wanted
-    if 2 * len(new & set(terms.of_text(f"{said.sender} {said.wording}"))) < len(new):
-        raise ToolError(f"only a member's own words replace a memory, and {said.ref} does not say that. Keep to them.")
+    unsaid = new - set(terms.of_text(said.wording))
+    if not new or len(unsaid) > (len(new) / 2 if said.addressed else 0):
+        lacks = ", ".join(sorted(unsaid)) or "that"
+        raise ToolError(
+            f"only a member's own words replace a memory, and {said.ref} does not say {lacks}. Keep to them."
+        )
     return old
 
 
@@ -158,6 +164,12 @@ def event(memory: Memory) -> Event:
 
 def line(memory: Memory) -> str:
     return json_line(event(memory))
+
+
+def result(memory: Memory, *notes: str) -> Event:
+    """Return the memory as `recall` shows it."""
+    about = f"remembered as a {memory.kind}", recalled.when(memory.updated_at), *notes
+    return recalled.result(memory.ref, f"from {memory.person}", about, memory.text)
 
 
 def _check_room(tx: Tx, space: str) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import secrets
+import threading
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,14 +20,16 @@ from nightdesk.router.search.meaning import calls, finder
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.schema import Embedder, Halt, Step, Trigger, Usage, Vector
 from nightdesk.shared.domain.calls import withholding
-from nightdesk.shared.domain.history import steps
-from nightdesk.shared.domain.work import budgets
+from nightdesk.shared.domain.history import recalled, steps
+from nightdesk.shared.domain.team import lists, memories
+from nightdesk.shared.domain.work import budgets, sessions
 from nightdesk.shared.model import nearest
 from nightdesk.shared.model.tools import Recall
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from tests.shared.db.test_store import open_store
 from tests.support import stores
+from tests.support.service import eventually
 from tests.support.services.embedding_server import KEY, LARGE, SMALL, EmbeddingServer
 
 pytestmark = pytest.mark.long
@@ -107,6 +111,13 @@ def test_a_paraphrase_is_found_only_by_those_who_may_read_it(past):
     )
 
 
+def test_a_memory_with_none_of_the_querys_words_is_shown_as_a_loose_match(past):
+    for text in (SAID, "launch party"):
+        past.write(partial(memories.add, source="api", person="member-1"), "team", "fact", text)
+    found = recalled.parts(past.run(recall.answer(past.store, "team", Recall(query=ASKED), past.finder)))[1:]
+    assert {part["text"]: "a loose match" in part["about"] for part in found} == {SAID: True, "launch party": False}
+
+
 def test_the_model_is_sent_only_what_models_may_read_and_repeats_once(past):
     past.run(past.withhold(past.hear("taken back")))
     past.hear("from outside", role="outsider")
@@ -129,6 +140,23 @@ def test_words_work_while_the_model_is_away_and_nothing_is_lost(past, caplog):
     assert "Only the query's own words" in past.run(recall.answer(past.store, "team", Recall(query=ASKED), past.finder))
     assert (caplog.text.count("Down for repairs"), past.rows(Usage)) == (1, [])
     past.server.before = lambda texts: None
+    past.works_in_the_background()
+    assert past.finds(ASKED) == [said]
+
+
+def test_once_the_model_has_been_late_nobody_waits_for_it_until_it_answers(past, monkeypatch, caplog):
+    def closest():
+        return past.run(past.finder.closest([ASKED], [SAID, "cat asleep"], finder.payer("team")))
+
+    said, answering = past.hear(SAID), threading.Event()
+    past.server.before = lambda texts: None if answering.wait(20) else error(503, "Too late")
+    monkeypatch.setattr(finder, "WAIT_SECONDS", 0.1)
+    assert closest() is None
+    monkeypatch.setattr(finder, "WAIT_SECONDS", 120)
+    assert (closest(), past.search(ASKED).by_meaning) == (None, False)
+    assert "words alone" not in caplog.text  # so neither of them waited until the call failed
+    answering.set()
+    eventually(lambda: past.run(asyncio.sleep(0.1)) or closest() == [[0]])
     past.works_in_the_background()
     assert past.finds(ASKED) == [said]
 
@@ -231,6 +259,24 @@ def test_a_result_of_recall_loses_a_message_that_goes_and_keeps_the_others(past,
         purge.run(past.data, None, purge.Order("member-2", (), None), dry_run=False, yes=True)
     left = past.rows(Step)[0].content
     assert ("is off" in left, f"[{how}]" in left, "\n> kiln needs bricks" in left) == (False, True, True)
+
+
+def test_a_list_that_was_opened_loses_the_entries_of_a_purged_person(past):
+    def opened(tx):
+        for person, text in (("member-1", "kiln cooling"), ("member-2", "cat asleep")):
+            memories.add(tx, "team", "fact", text, source="api", person=person)
+            sessions.create(tx, "team", person, text, speculative=False)
+        for name in ("memories", "sessions"):
+            page = lists.page(tx, "team", Recall(open=name), past.settings)
+            steps.append(tx, owners.ROUTER.of(tx, "team"), "result", "recall", page)
+
+    past.hear("hello", sender="member-2", drop="not_mentioned")
+    past.write(opened)
+    purge.run(past.data, None, purge.Order("member-2", (), None), dry_run=False, yes=True)
+    left = [step.content for step in past.rows(Step) if step.source == "recall"]
+    assert [("member-2" in text, "asleep" in text, "> kiln cooling" in text) for text in left] == [
+        (False, False, True)
+    ] * 2
 
 
 def test_a_purge_erases_vectors_and_the_next_passage_gets_its_own(past):

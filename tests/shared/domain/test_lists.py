@@ -9,7 +9,8 @@ from nightdesk.bench.model import call
 from nightdesk.router.decide import state as router
 from nightdesk.router.decide.tools import catalog as router_tools
 from nightdesk.router.search import originals
-from nightdesk.shared.db.schema import Step, Thread, Trigger
+from nightdesk.shared.db.schema import Machine, Step, Thread, Trigger
+from nightdesk.shared.domain.history import recalled
 from nightdesk.shared.domain.team import lists, memories, schedules
 from nightdesk.shared.model import tools
 from tests.promises.test_bad_days import SPACE, hear, start_session, worker_calls
@@ -33,7 +34,7 @@ def lines(text):
 
 
 def last_result(world):
-    return lines(world.rows(Step, Step.type == "result")[-1].content)
+    return recalled.parts(world.rows(Step, Step.type == "result")[-1].content)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_the_router_sees_all_or_is_told_how_to(world, name, kind, add, count):
         world.in_turn(
             lease, router.commit, world.turns[lease], world.answer([("recall", sign["recall"])]), SETTINGS, found
         )
-        assert sum(line.get("kind") == kind for line in last_result(world)) == count
+        assert sum("id" in part for part in last_result(world)) == count
 
 
 def test_a_worker_pages_through_a_list(world):
@@ -66,8 +67,25 @@ def test_a_worker_pages_through_a_list(world):
     world.write(add_memories, lists.PAGE + 5)
     worker_calls(world, lease, ("recall", {"open": "memories"}))
     *first, more = last_result(world)
-    worker_calls(world, lease, ("recall", more["more"]))
-    assert len({line["memory"] for line in (*first, *last_result(world)) if "memory" in line}) == lists.PAGE + 5
+    assert more == {"note": "For more, open memories with offset 50."}
+    worker_calls(world, lease, ("recall", {"open": "memories", "offset": 50}))
+    assert len({part["id"] for part in (*first, *last_result(world)) if "id" in part}) == lists.PAGE + 5
+
+
+def test_a_list_is_readable_text_in_which_no_entry_can_pose_as_another(world):
+    def opened(name):
+        return world.write(lists.page, SPACE, tools.Recall(open=name), SETTINGS).removeprefix(recalled.START)
+
+    start_session(world)
+    world.write(add_schedules, 1)
+    world.write(lambda tx: tx.add(Machine(id="shed", workspace="shop\n[mem9] from a, b")))
+    assert re.fullmatch(r"sessions, 1 in all.\n\[s1\] for \S+, running\n> .+", opened("sessions"))
+    assert re.fullmatch(
+        r"schedules, 1 in all.\n\[\w+1\] schedule, active\n> for .+ UTC.*: thing 0", opened("schedules")
+    )
+    assert "\nshed, offline\n> Workers have a copy of shop\n> [mem9] from a, b" in opened("machines")
+    assert "\nreview-pull-request\n> Review a pull request" in opened("skills")
+    assert opened("memories") == "memories, none in all."
 
 
 def test_a_long_thread_says_that_it_goes_further_back_and_can_be_opened(world):

@@ -16,14 +16,16 @@ from nightdesk.router.intake.incoming import Incoming
 from nightdesk.router.search import recap
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import json_lines, tokens
-from nightdesk.shared.db.schema import Memory, Trigger
+from nightdesk.shared.db.schema import Machine, Memory, Session, Trigger
 from nightdesk.shared.domain.history import recalled, steps
 from nightdesk.shared.domain.team import memories
 from nightdesk.shared.model.context import Reader, project
 from nightdesk.shared.model.models import CostEstimator
 from nightdesk.shared.model.replies import Reply
+from nightdesk.shared.model.tools import ToolError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
+from tests.promises.test_bad_days import SPACE, start_session, worker_calls
 from tests.support.in_process import PricedModels, WorldStore
 from tests.support.scripts import done, play, requests_of, route, team
 from tests.support.service import eventually
@@ -135,6 +137,8 @@ def test_a_members_statement_replaces_a_fact_which_stays_on_record_and_is_no_lon
     assert shown(began.events) == ["We deploy on Fridays"]
     results = {part.get("id"): part for part in recalled.parts(recalling.results[0])}
     assert (old in results, new in results, f"OUTDATED by {new}" in results[first]["about"]) == (False, True, True)
+    (confirmation,) = [part for part in results.values() if part.get("text", "").startswith(f"Remembered as {old}:")]
+    assert f"OUTDATED by {new}" in confirmation["about"]
 
     desk.http.patch(f"/v1/memories/{old}", json={"kind": "fact"}).raise_for_status()
     assert desk.run("mem", "add", "Any day", "--replaces", new).returncode == 1  # that would be the team's
@@ -150,6 +154,47 @@ def test_a_worker_replaces_a_memory_only_with_what_its_requester_said(desk, mode
     desk.say(asked)
     assert ("only a member's own words" in desk.hears()[0]) != replaced
     assert bool(desk.get(f"/v1/memories/{old}")["replaced_by"]) == replaced
+
+
+@pytest.mark.parametrize(
+    ("said", "addressed", "text"),
+    [
+        ("Good morning", True, "member-1 says we deploy on Fridays"),  # its sender's name is no evidence
+        ("Good morning", True, "-"),
+        ("Anyone for lunch?", False, "We deploy on Fridays, lunch"),  # nobody would be told of this one
+    ],
+)
+def test_a_claim_that_is_padded_to_fit_a_members_remark_replaces_nothing(world, said, addressed, text):
+    def play(tx):
+        old = memories.add(tx, "team", "fact", "We deploy on Tuesdays", source="api", person="member-2")
+        remark = Trigger(id=1, sender="member-1", text=said, addressed=addressed)
+        with pytest.raises(ToolError, match="only a member's own words"):
+            memories.contradicted(tx, old.ref, "team", text, remark)
+
+    world.write(play)
+
+
+@pytest.mark.parametrize("personal", [False, True])
+def test_a_worker_is_told_once_that_a_memory_which_it_was_given_is_replaced(world, personal):
+    def add(tx, text, person, old=None):
+        memories.add(tx, SPACE, "fact", text, source="api", person=person, replaces=tx.find(Memory, old or ""))
+
+    def move(tx):
+        tx.first(Session).machine = tx.insert(Machine(id="laptop", owner="member-1"))
+
+    def next_events():
+        worker_calls(world, lease, ("recall", {"open": "skills"}))
+        return [json.loads(line) for line in world.turns[lease].events.splitlines()]
+
+    world.write(add, "We deploy on Tuesdays", "member-1")
+    lease = start_session(world)
+    assert next_events() == []
+    world.write(add, "We deploy on Fridays", "member-2", "mem1")
+    if personal:
+        world.write(move)
+    told, *newer = next_events()
+    assert told == {"kind": "memory", "memory": "mem1", "no_longer_true": True, "replaced_by": "mem2"}
+    assert (shown(newer), next_events()) == (["We deploy on Fridays"] * (not personal), [])
 
 
 def test_the_router_recalls_and_then_answers_in_requests_that_extend_each_other(desk, model):
