@@ -28,7 +28,6 @@ _SESSIONS = 40
 _MACHINES = 10
 _SCHEDULES = 20
 _FORWARDS = 500
-_SHOWN_MODES: tuple[str, ...] = ("investigate",)  # code alone sees to the others
 _PUBLIC = "People outside the team read this."
 _PRIVATE = (
     "This is private, and so is what you remember here. A post to other readers waits for the asker's approval. "
@@ -101,13 +100,13 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
         lines[trigger] = line
     triggers = sorted(lines, key=lambda trigger: trigger.id)
     forwarded = tx.rows(Trigger, router_unaware=True, space=owner.space, limit=_FORWARDS)
-    context = _setting(tx, owner.space, settings, asked=any(t.addressed or t.follows for t in triggers))
+    context = _setting(tx, owner.space, triggers, settings)
     context += roster.events(tx, owner.space, triggers, min(_SESSIONS, max(3, budget // 400)), settings.zone)
     if forwarded:
         counts = Counter(Session.ref_of(trigger.session_id) for trigger in forwarded if trigger.session_id)
         context.append(new_event("forwarded", messages_by_session=dict(counts)))
-    context += talk.before(tx, triggers, settings.zone)
-    history, used = steps.history(tx, owner), budget // 2 - room + tokens(json_lines(context))
+    context += talk.before(tx, triggers, history := steps.history(tx, owner), settings.zone)
+    used = budget // 2 - room + tokens(json_lines(context))
     context += remembering.lines(tx, owner.space, triggers, history, budget, used)
     if again := ", ".join(trigger.ref for trigger in triggers if trigger.corrected):
         text = f"Your last reply left {again} unhandled. Handle each now with a tool call; a report needs `reply`."
@@ -118,13 +117,15 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     return Batch(owner.space, history, events, numbers, noted, bare, threads, any(t.failures for t in triggers))
 
 
-def _setting(tx: Tx, space: str, settings: Settings, *, asked: bool) -> list[Event]:
+def _setting(tx: Tx, space: str, triggers: list[Trigger], settings: Settings) -> list[Event]:
     """Return the clock's line, and then those about the space. Some matter only to the answer to a request."""
     lines: list[Event] = [new_event("clock", now=schedules.when(tx.now, settings.zone))]
     if space != spaces.TEAM:
         lines.append(new_event("readers", text=_PUBLIC if spaces.is_public(space) else _PRIVATE))
-    if asked:
+    is_asked = any(trigger.addressed or trigger.follows for trigger in triggers)
+    if is_asked or any(trigger.kind == "alert" for trigger in triggers):
         lines.append(abilities.event(tx, space, settings))
+    if is_asked:
         lines += _first("schedules", lists.of_schedules(tx, space), _SCHEDULES)
     if names := list(repositories.granted(settings, space)):
         lines.append(new_event("repositories", workers_can_check_out=names[:_SESSIONS]))
@@ -136,7 +137,7 @@ def _event(tx: Tx, trigger: Trigger, zone: str) -> Event:
     event, thread = inbox.trigger_event(trigger), trigger.thread
     del event["text"]
     event |= optional(room=thread.room_name) | {"at": times.at(trigger.said_at, tx.now, zone)}
-    event |= optional(mode=thread.mode in _SHOWN_MODES and thread.mode)
+    event |= optional(mode=thread.mode == "investigate" and thread.mode)  # code alone sees to the others
     event |= optional(follows=trigger.follows and Trigger.ref_of(trigger.follows))
     event |= optional(replies_to_your_post=posts.answered_by(tx, trigger))
     if trigger.files:

@@ -60,7 +60,15 @@ class Post(tools.Post, NamesPlace):
 
     def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
         _check_not_recalling(decision)
-        (request, place), text = self.found(tx, decision), (self.text or "").strip() or None
+        request, place = self.found(tx, decision)
+        try:
+            return self._post(tx, decision, request, place)
+        except ToolError:  # another call may yet settle the request
+            decision.unplaced.append((request, f"I could not arrange the post in {place.label}. Please ask again."))
+            raise
+
+    def _post(self, tx: Tx, decision: Decision, request: Trigger, place: Place) -> str:
+        text = (self.text or "").strip() or None
         if text and not self.session:
             return _post_now(tx, decision, request, place, text)
         session = self._awaited(tx, request)

@@ -14,6 +14,7 @@ from nightdesk.shared.base.text import Event, headline, new_event, optional
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Session, Thread, Trigger
 from nightdesk.shared.domain.work import inbox
+from nightdesk.shared.model.context import History
 
 _CHARS = 200
 _TO_EACH = 3  # messages to one session
@@ -48,10 +49,11 @@ def to_sessions(tx: Tx, sessions: list[int], most: int, zone: str, *, only_news:
     return found
 
 
-def before(tx: Tx, triggers: Sequence[Trigger], zone: str) -> list[Event]:
+def before(tx: Tx, triggers: Sequence[Trigger], history: History, zone: str) -> list[Event]:
     """Return lines for the talk that rules kept from the Router just before these requests, which they may be about."""
     asking = [trigger for trigger in triggers if trigger.addressed and trigger.kind != "reminder"]
     found = {unheard for request in asking[:_REQUESTS] for unheard in _unheard(tx, request)}
+    found = {each for each in found if not any(f'"id": "{each.ref}"' in step.content for step in history.steps)}
     return [
         new_event("earlier", thread=each.thread.name, **optional(room=each.thread.room_name))
         | _fields(each, tx.now, zone)

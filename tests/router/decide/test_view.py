@@ -15,7 +15,7 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.worker import state as worker
 from tests.promises.test_state_machine import ESTIMATOR, SETTINGS
 from tests.router.intake.test_edits import DELETE, SAID, SECRET, forget_lost_turns, prompt
-from tests.router.intake.test_threads import CHAT, decide, hear  # noqa: F401
+from tests.router.intake.test_threads import ALERT, CHAT, decide, hear  # noqa: F401
 from tests.support.scripts import play, route, team
 
 # ruff: noqa: F811
@@ -140,6 +140,7 @@ def test_a_request_comes_with_the_talk_before_it_that_rules_kept_back(world, hea
     hear(TALK, thread="2", text="another room", room="C2")
     hear(TALK, thread="3", text="an outsider", role="outsider", drop="history")
     assert [line["text"] for line in look(world, hear, kind="earlier")] == ["The export drops rows"]
+    assert look(world, hear, kind="earlier") == []  # its context has that now
     hear(TALK, thread="4", text="in the thread", sender="slack:U2")
     asked = hear(ASK, thread="4")
     assert [line["text"] for line in shown(world, ("ignore", {"triggers": [asked.ref]}), kind="earlier")] == [
@@ -219,6 +220,13 @@ def test_workers_are_said_to_do_only_what_the_space_was_granted(world):
     assert "open pull requests" in str(inside["can"])
     assert outside.keys().isdisjoint({"secrets", "servers", "tools"})
     assert "open pull requests" in str(outside["cannot"])
+
+
+def test_an_alert_comes_with_what_workers_can_do_and_other_talk_does_not(world, hear):
+    hear(TALK, policy=Policy(mode="proactive"))
+    assert shown(world, kind="workers") == []
+    hear(ALERT)
+    assert len(shown(world, kind="workers")) == 1
 
 
 def test_only_a_requesters_next_message_soon_after_is_heard_without_a_mention(world, hear):

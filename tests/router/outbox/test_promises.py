@@ -153,3 +153,10 @@ def test_a_purge_of_old_talk_keeps_the_thread_that_a_schedule_posts_in(new_servi
         own_model.script = plans(post("notes"))
         desk.say("tell notes", "again")
         assert desk.hears("again") == ["Posted in the thread 'notes'."]
+
+
+def test_the_asker_hears_of_a_post_that_failed_beside_one_that_went_out(office):
+    (first, name), (second, other) = office.room(), office.room()
+    where = office.ask(f"post it in {name} and {other}", post(name), at_the_end(other, session="s99999"))
+    assert f"I could not arrange the post in {other}. Please ask again." in office.slack.hears(*where, count=2)
+    assert (office.texts(None, first), office.texts(None, second)) == (["Version 2 is out."], [])
