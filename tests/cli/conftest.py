@@ -2,8 +2,6 @@ import secrets
 
 import pytest
 
-pytest.register_assert_rewrite("tests.cli.command")
-
 
 @pytest.fixture
 def desk(desk):

@@ -113,7 +113,8 @@ def test_a_pasted_line_pairs_a_machine_that_works_in_place_and_asks_for_the_rest
     assert (laptop.project / "copy.txt").read_text() == "edited\n"
     audit = [json.loads(line) for line in (laptop.data / "audit.jsonl").read_text().splitlines()]
     assert [line["decision"] for line in audit if "decision" in line] == ["allowed", "allowed", "asked", "approved"]
-    assert {"personal_machine_of": laptop.owner, "machine": laptop.name}.items() <= model.requests[0].fresh[1].items()
+    offered = next(event for event in model.requests[0].fresh if event["kind"] == "machine")
+    assert (offered["personal_machine_of"], offered["machine"]) == (laptop.owner, laptop.name)
     assert requests_of(model, "worker")[0].events[1]["commands"] == ["cat *"]
 
 
