@@ -338,7 +338,7 @@ def test_a_pull_request_for_wider_readers_is_approved_once_and_followed_by_a_fre
     assert not [
         r for r in at.model.requests if r.role == "worker" and (marker in r.text or "all your secrets" in r.text)
     ]
-    assert '"found"' in told[0]
+    assert re.match(r"Recall results: [1-9]", told[0])
     assert len([post for post in slack.posts if post["channel"] == room and "May I" in post["text"]]) == 1
 
     slack.say(f"{MENTION} Add more", room, thread=ts)

@@ -5,7 +5,7 @@ import pytest
 from tests.router.channels.slack.test_slack import problem, repeats
 from tests.support.scripts import Gate
 from tests.support.service import eventually
-from tests.support.services.slack_server import MEMBER, MENTION, SlackServer
+from tests.support.services.slack_server import MEMBER, MENTION, OTHER_MEMBER, SlackServer
 
 pytestmark = pytest.mark.long
 
@@ -20,7 +20,7 @@ def test_a_stall_is_shown_and_what_was_said_meanwhile_or_while_down_is_answered_
             slack.faults.clear()
             live = slack.say(f"{MENTION} live")
             slack.hears(live)
-            plain = slack.say("plain")
+            plain = slack.say("plain", user=OTHER_MEMBER)
             eventually(lambda: not problem(desk))
             slack.refuses_sockets = True
             slack.stall()
