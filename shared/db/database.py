@@ -150,5 +150,6 @@ def create_engine(address: str | Path, lease_seconds: float, *, serving: bool = 
 def _tune_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # `begin` starts transactions itself
     # Without temp_store, a savepoint would copy private text to a file outside the data folder.
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "temp_store=MEMORY"):
+    # Without secure_delete, which not every build has on, purged text would stay in free pages.
+    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "temp_store=MEMORY", "secure_delete=ON"):
         connection.execute(f"PRAGMA {pragma}")

@@ -51,7 +51,7 @@ async def usage(
         since = (datetime.fromtimestamp(tx.now, UTC) - timedelta(days - 1)).date().isoformat()
         amounts = (Usage.tokens, Usage.cached_tokens, case((Usage.priced, 0), else_=Usage.tokens), Usage.usd)
         sums = [func.sum(amount) for amount in amounts]
-        query = select(_KEYS[by], func.count(), *sums).where(Usage.day >= since).group_by(_KEYS[by])
+        query = select(_KEYS[by], func.sum(Usage.calls), *sums).where(Usage.day >= since).group_by(_KEYS[by])
         order = [Usage.day.desc()] if by == "day" else [sums[3].desc(), sums[0].desc()]
         items = [
             Spent(

@@ -7,4 +7,5 @@ from nightdesk.shared.db.schema.outside import *
 from nightdesk.shared.db.schema.running import *
 from nightdesk.shared.db.schema.thinking import *
 from nightdesk.shared.db.schema.trust import *
+from nightdesk.shared.db.schema.upkeep import *
 from nightdesk.shared.db.schema.work import *

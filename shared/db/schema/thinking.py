@@ -5,7 +5,7 @@ from typing import Any, Literal
 from sqlalchemy import ForeignKey, Index
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, table
+from nightdesk.shared.db.schema.base import Base, InSpace, Numbered, sparse, table
 from nightdesk.shared.db.schema.policy import Blank, Keep, Policy
 from nightdesk.shared.db.schema.work import Job, Session
 
@@ -68,7 +68,7 @@ class ThinkerLog(InSpace, Numbered):
     """A run of one of a thinker's scripts, or a note about it."""
 
     __tablename__ = "thinker_log"
-    __table_args__ = table(Index(None, "thinker", "id"))
+    __table_args__ = table(Index(None, "thinker", "id"), sparse("job_id"))
     prefix = "l"
     policy = Policy("delete", quotes={"text": "created_at"})
 

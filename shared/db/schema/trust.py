@@ -78,7 +78,10 @@ class Approval(Grant, InSpace, Numbered):
 
 
 class Usage(InSpace, Numbered):
-    """One model call: what is reserved for it, and once it is `settled`, what it cost."""
+    """One model call: what is reserved for it, and once it is `settled`, what it cost.
+
+    Retention adds a day's like calls up into one row.
+    """
 
     __tablename__ = "usage"
     __table_args__ = table(Index(None, "day", "settled"))
@@ -96,6 +99,7 @@ class Usage(InSpace, Numbered):
     usd: Mapped[float]
     tokens: Mapped[int]
     cached_tokens: Mapped[int] = mapped_column(default=0)
+    calls: Mapped[int] = mapped_column(default=1)
 
 
 class Tally(Base):

@@ -26,6 +26,7 @@ MessageState = Literal["pending", "sent", "failed"]
 LIVE = ("queued", "running", "waiting")
 TO_POST = "to_post"  # the `outcome` of a reminder whose answer is posted in its schedule's place
 _OPEN_TASK = sa.text("ended_at IS NULL AND parent_id IS NULL")
+_IS_STEP = sa.text("errand_id IS NOT NULL")
 
 
 class Thread(InSpace, Numbered):
@@ -340,7 +341,11 @@ class Machine(Grant, Base):
 
 class Job(InSpace, Numbered):
     __tablename__ = "jobs"
-    __table_args__ = table(Index(None, "session_id", "state"), Index(None, "state", "machine_id"))
+    __table_args__ = table(
+        Index(None, "session_id", "state"),
+        Index(None, "state", "machine_id"),
+        Index("jobs_errand_id_ix", "step_of", sqlite_where=_IS_STEP, postgresql_where=_IS_STEP),
+    )
     prefix = "j"
     policy = Policy(Blank(output=""))
 
