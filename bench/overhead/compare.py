@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nightdesk.bench.overhead import stage
-from nightdesk.bench.overhead.arms import PARKED, STEPS_EACH, Arms
+from nightdesk.bench.overhead.arms import STEPS_EACH, Arms
 from nightdesk.bench.overhead.measures import CLIENTS, TASKS, Subject
 from nightdesk.bench.results import Figure, Row, Run, Table, compared, verdict
 from nightdesk.shared.base.imports import load_litellm
 
-_IDLE_SECONDS = 15  # the longest of a service's timers
-_GROWN_TARGET = 1.2
+_IDLE_SECONDS = 60  # the longest of a service's timers
+_IDLE_TARGET = 0.3  # percent of a core
+_PARKED, _GROWN_TARGET = 10_000, 1.2
 _FIRST_TOKENS = {"router": 2500, "worker": 3500}
 
 
@@ -26,16 +27,24 @@ class Measure:
     at_least: bool = False
 
 
-GAP = Measure("Model reply to next request", Subject.step_gap, "ms", 2)
+GAP = Measure("Model reply to next request", Subject.step_gap, "ms", 1.7)
 START = Measure("The same, for a first command", Subject.first_gap, "ms", None)
 FIRST = Measure("Message to the Router's request", Subject.first_request, "ms", 4)
 FOLLOW_UP = Measure("Follow-up to the Worker's request", Subject.follow_up, "ms", 4)
-MANY = Measure("{tasks} tasks at once, p95", Subject.many_tasks, "s", 1.5)
-MEMORY = Measure("Memory with {tasks} running", Subject.memory, "MB", 1.5)
-STORING = Measure(f"Triggers stored, {CLIENTS} clients", Subject.storing, "/s", 0.5, at_least=True)
+MANY = Measure("{tasks} tasks at once, p95", Subject.many_tasks, "s", 1.4)
+MEMORY = Measure("Memory with {tasks} running", Subject.memory, "MB", 1.3)
+STORING = Measure(f"Triggers stored, {CLIENTS} clients", Subject.storing, "/s", 0.7, at_least=True)
 TIMES = (GAP, FIRST, FOLLOW_UP, MANY)
 # A container's processes are not the service's children, and no sandbox has a part in taking a message.
 _BY_SANDBOX = {"bubblewrap": (GAP, START, MANY, MEMORY), "docker": (GAP, START, MANY)}
+_DISTRIBUTED = {GAP: 2.2, MANY: 2.0}
+# Where a service's targets differ from the measures' own, which are an embedded service's.
+_TARGETS: dict[str, Mapping[Measure, float]] = {
+    "Embedded, docker": {MANY: 6},
+    "Distributed": _DISTRIBUTED,
+    "Two workers": _DISTRIBUTED,
+    "Grown": dict.fromkeys(TIMES, _GROWN_TARGET),
+}
 _NOTES = {
     "Embedded": "With the sandbox `host`, which like the floor isolates nothing",
     "Distributed": "With the sandbox `host`. Memory leaves out PostgreSQL and Redis",
@@ -61,10 +70,10 @@ def measure(run: Run, sandboxes: Iterable[str] = (), cluster: tuple[str, str] | 
             base = found["Floor"] | found["Distributed rows" if name == "Distributed" else "Rows"]
             tables.append(_against(run, name, "Floor", found | {"Floor": base}, note=_NOTES.get(name, "")))
         # These two do the same work, so that they differ only in what was stored before.
-        sizes = {"Empty": (arms.embedded("host", "empty"), TIMES), "Grown": (arms.grown(), TIMES)}
-        parked = run.scaled(PARKED)
+        parked = run.scaled(_PARKED)
+        sizes = {"Empty": (arms.embedded("host", "empty"), TIMES), "Grown": (arms.grown(parked), TIMES)}
         note = f"Grown: {parked:,} parked sessions and {parked * STEPS_EACH:,} steps"
-        tables.append(_against(run, "Grown", "Empty", _take_turns(run, sizes), _GROWN_TARGET, note))
+        tables.append(_against(run, "Grown", "Empty", _take_turns(run, sizes), note))
         tables.append(_idle(run, played, {name: subject for name, (subject, _) in (services | sizes).items()}))
         if cluster:
             two = {"Floor": (floor, [MANY]), "Two workers": (arms.with_another_worker(plan["Distributed"][0]), [MANY])}
@@ -84,9 +93,10 @@ def _take_turns(run: Run, plan: Mapping[str, Entry]) -> Found:
     return found
 
 
-def _against(run: Run, name: str, base: str, found: Found, target: float | None = None, note: str = "") -> Table:
+def _against(run: Run, name: str, base: str, found: Found, note: str = "") -> Table:
+    targets = _TARGETS.get(name, {})
     rows = [
-        compared(_title(run, each), found[base][each], figure, target or each.target, at_least=each.at_least)
+        compared(_title(run, each), found[base][each], figure, targets.get(each, each.target), at_least=each.at_least)
         for each, figure in found[name].items()
     ]
     return Table(f"{name}, against {base.lower()}", ["", base, name, "Ratio", "Target"], rows, note)
@@ -104,7 +114,7 @@ def _idle(run: Run, played: stage.Stage, subjects: Mapping[str, Subject]) -> Tab
         time.sleep(seconds)
         for name, subject in subjects.items():
             shares[name].values.append(100 * (subject.cpu_seconds() - before[name]) / seconds)
-    rows: list[Row] = [[f"{name}: of one core", share, verdict(share, 1)] for name, share in shares.items()]
+    rows: list[Row] = [[f"{name}: of one core", share, verdict(share, _IDLE_TARGET)] for name, share in shares.items()]
     rows.append(["Model calls", made := Figure([played.calls - calls]), verdict(made, 0)])
     return Table("Idle", ["", "Found", "Target"], rows)
 

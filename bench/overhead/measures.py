@@ -44,18 +44,17 @@ class Subject:
         time.sleep(_SETTLE_SECONDS)
         words = [f"step-{number}" for number in range(steps)]
         task = self.stage.task([call("bash", command=f"echo {word}") for word in words])
-        with self._client() as send:
+        with self.client() as send:
             send(task.name)
         task.heard()
-        results = [result for result in task.results if not result.startswith("Started")]
-        if not all(word in result for word, result in zip(words, results, strict=True)):
+        if not all(word in result for word, result in zip(words, task.outcomes, strict=True)):
             raise UserError(f"The commands' output did not reach the model: {task.results}")
         return [asked - replied for replied, asked in zip(task.replied, task.asked[1:], strict=False)]
 
     def first_request(self) -> float:
         """Milliseconds from sending a message to the first model request about it."""
         delays = []
-        with self._client() as send:
+        with self.client() as send:
             for _ in range(self.run.scaled(_MESSAGES)):
                 time.sleep(_SETTLE_SECONDS)
                 sent = send((task := self.stage.task()).name)
@@ -69,7 +68,7 @@ class Subject:
             return self.first_request()
         task, count, delays = self.stage.task(), self.run.scaled(_MESSAGES), []
         task.calls = [call("report", text=task.name, wait=True)] * count
-        with self._client() as send:
+        with self.client() as send:
             for _ in range(count + 1):
                 time.sleep(_SETTLE_SECONDS)
                 sent = send(task.name)
@@ -82,7 +81,7 @@ class Subject:
         tasks = [self.stage.task([call("bash", command="sleep 1")] * 2, 1) for _ in range(self.run.scaled(TASKS))]
         sent = self._send_all(tasks)
         seconds = [task.heard() - at for task, at in zip(tasks, sent, strict=True)]
-        results = (result for task in tasks for result in task.results if not result.startswith("Started"))
+        results = (result for task in tasks for result in task.outcomes)
         if failed := [result for result in results if result and "exited with code 0" not in result]:
             raise UserError(f"{len(failed)} commands failed or were refused: {failed[0]}")
         return percentile(seconds, 0.95)
@@ -104,7 +103,7 @@ class Subject:
         each = self.run.scaled(_TRIGGERS) // CLIENTS + 1
 
         def talk(client: int) -> None:
-            with self._client() as send:
+            with self.client() as send:
                 for _ in range(each):
                     send(f"talk-{client}", addressed=False)
 
@@ -115,7 +114,7 @@ class Subject:
 
     def mixed_work(self) -> None:
         tasks = [self.stage.task([call("bash", command="seq 500")] * 3) for _ in range(5)]
-        with self._client() as send:
+        with self.client() as send:
             for task in tasks:
                 send(task.name)
                 send(f"talk-about-{task.name}", addressed=False)
@@ -154,14 +153,14 @@ class Subject:
 
     def _send_all(self, tasks: Sequence[Task]) -> list[float]:
         def alone(task: Task) -> float:
-            with self._client() as send:
+            with self.client() as send:
                 return send(task.name)
 
         with ThreadPoolExecutor(len(tasks)) as clients:
             return list(clients.map(alone, tasks))
 
     @contextmanager
-    def _client(self) -> Iterator[Send]:
+    def client(self) -> Iterator[Send]:
         """Yield a function that sends a message and returns when it began. httpx would take as long as the floor."""
         url, token = self.service.http.base_url, self.service.http.headers["Authorization"]
         headers = {"Authorization": token, "Content-Type": "application/json"}

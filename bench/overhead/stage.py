@@ -30,6 +30,11 @@ class Task:
     results: list[str] = field(default_factory=list)
     said: queue.Queue[tuple[float, str]] = field(default_factory=queue.Queue)
 
+    @property
+    def outcomes(self) -> list[str]:
+        """The results of the commands that have ended."""
+        return [result for result in self.results if not result.startswith("Started")]
+
     def heard(self, seconds: float = _PATIENCE_SECONDS) -> float:
         """Waits for the next message on its thread, and returns when that came."""
         try:

@@ -30,6 +30,8 @@ _PARTS = {
     "day": "day.compare",
     "stress": "day.stress",
     "overhead": "overhead.compare",
+    "workers": "overhead.scaling.workers",
+    "sessions": "overhead.scaling.sessions",
     "soak": "overhead.soak",
     "context": "memory.long_context",
     "pages": "pages",
@@ -60,7 +62,7 @@ Measure = Callable[["results.Run"], list["results.Table"]]
     "--distributed",
     nargs=2,
     metavar="DATABASE_URL REDIS_URL",
-    help="Measure the overhead of separate processes too, on an empty database and a Redis that nothing else uses.",
+    help="For the part overhead or workers: an empty database, and a Redis that nothing else uses.",
 )
 @click.option(
     "--project",
@@ -120,7 +122,8 @@ def bench(
             scoring.evaluate, model=model, sample=sample, file=file, data=data, config=config
         )
         return
-    runs = {"environment": bool(project), "recall": bool(locomo), "search": False}  # that one needs 1 GB of disk
+    # The part search needs 1 GB of disk, and the part workers a database of its own.
+    runs = {"environment": bool(project), "recall": bool(locomo), "search": False, "workers": False}
     usual = [part for part in _PARTS if runs.get(part, True)]
     measures = {part: _measure(part) for part in parts or usual}
     if ("environment" in measures) != bool(project):
@@ -135,9 +138,14 @@ def bench(
         if "day" not in measures:
             raise click.UsageError("--arm is for the part day")
         measures["day"] = partial(measures["day"], arms=arms)
+    if "workers" in measures:
+        if not distributed or "overhead" in measures:
+            raise click.UsageError("The part workers needs --distributed, with a database that overhead does not fill")
+        _check([], distributed)
+        measures["workers"], distributed = partial(measures["workers"], cluster=distributed), None
     if "overhead" not in measures:
         if distributed or (sandboxes and not project):
-            raise click.UsageError("--sandbox and --distributed are for the part overhead")
+            raise click.UsageError("--sandbox is for the part overhead, and --distributed for overhead or workers")
     elif sandboxes or distributed:
         _check(sandboxes, distributed)
         measures["overhead"] = partial(measures["overhead"], sandboxes=dict.fromkeys(sandboxes), cluster=distributed)

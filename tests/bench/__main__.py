@@ -1,4 +1,4 @@
-"""`make bench`: the overhead of every arm, on a PostgreSQL, a Redis and a Docker engine of its own."""
+"""`make bench`: overhead and scaling, on a PostgreSQL, a Redis and a Docker engine of its own."""
 
 import os
 import subprocess
@@ -14,4 +14,8 @@ with ExitStack() as servers:
     servers.callback((redis := Redis()).stop)
     docker = {"DOCKER_HOST": servers.enter_context(engine()).host}
     arms = "--sandbox=bubblewrap", "--sandbox=docker", "--distributed", postgres.new_database(), redis.url
-    sys.exit(subprocess.run([NIGHTDESK, "bench", "overhead", *arms, *sys.argv[1:]], env=os.environ | docker).returncode)
+    parts = ["overhead", "sessions", *arms], ["workers", "--distributed", postgres.new_database(), redis.url]
+    for part in parts:
+        if status := subprocess.run([NIGHTDESK, "bench", *part, *sys.argv[1:]], env=os.environ | docker).returncode:
+            sys.exit(status)
+        redis.client.flushall()

@@ -44,6 +44,28 @@ def test_overhead_is_measured_on_every_arm_and_a_first_request_is_small(tmp_path
     assert found["soak"][0]["rows"][0][3]["values"][0] > 0
 
 
+def test_steps_are_counted_through_a_relay_that_delays_the_database(tmp_path, postgres):
+    redis = Redis()
+    try:
+        cluster = "--distributed", postgres.new_database(), redis.url
+        both = launch.run([NIGHTDESK, "bench", "overhead", "workers", *cluster], env=environment())
+        _, found = bench(tmp_path, "workers", "--scale", "0.01", "--repeats", "1", *cluster)
+    finally:
+        redis.stop()
+    assert (both.returncode, "a database that overhead does not fill" in both.stderr) == (2, True)
+    delay, *compared = (table["rows"][0] for table in found["workers"])
+    assert delay[2]["values"][0] >= 2  # however busy the machine is, the relay is never quicker
+    assert [row[-1].partition(":")[0] for row in compared] == ["≥ 1.8", "≥ 10"]
+
+
+def test_sessions_step_among_many_open_ones(tmp_path):
+    _, found = bench(tmp_path, "sessions", "--scale", "0.01", "--repeats", "1")
+    (table,) = found["sessions"]
+    rows = {title: figure["values"][0] for title, figure in table["rows"]}
+    assert table["title"] == "100 open sessions, 10 of them stepping"
+    assert rows["Model reply to next request, p95"] >= rows["The same, median"] > 0
+
+
 def test_a_checkouts_memory_is_measured_in_each_kind_of_process(tmp_path):
     _, found = bench(tmp_path, "checkout", "--scale", "0.01", "--repeats", "1")
     memory, times = found["checkout"]

@@ -1,0 +1,1 @@
+"""How far a service goes: with more workers, and with a company's sessions."""
