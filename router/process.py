@@ -22,6 +22,7 @@ from nightdesk.router.service_jobs import speak
 from nightdesk.router.service_jobs.forge import checkout
 from nightdesk.router.service_jobs.mcp.loop import McpLoop
 from nightdesk.router.web.deps import Service
+from nightdesk.shared.db.writer import CHANGES
 from nightdesk.shared.domain.team import agent_files, schedules
 from nightdesk.shared.domain.work import inbox
 from nightdesk.shared.model.models import Models
@@ -48,7 +49,7 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
         periodic("Running the channels", partial(channels.run, turns.holder)),
         agent_folder.keep_copying(store, data),
         periodic("Running thinkers", partial(run_thinkers, store, broker, settings), lease, edited),
-        periodic("Indexing", partial(index.keep_up, store), index.EVERY_SECONDS),
+        periodic("Indexing", partial(index.keep_up, store), 4 * lease, broker.subscribe(CHANGES)),
         *([periodic("Embedding", service.finder.keep_up, index.EVERY_SECONDS)] if service.finder else []),
         periodic("Evicting mirrors", service.mirrors.evict, 4 * lease),
         periodic("Firing schedules", partial(reminders.fire_due, store, settings), lease, scheduled),

@@ -5,12 +5,14 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
 
 from nightdesk.cli.serve import connections
 from nightdesk.daemon.protocol import frames
+from nightdesk.shared.base.broker import Signal
 
 
 class Server(uvicorn.Server):
@@ -29,11 +31,21 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=3,
         )
         super().__init__(config)
+        self._exiting = Signal()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
             listener.listen(2048)  # asyncio has given the kernel's queue that small number too
+
+    async def main_loop(self) -> None:
+        """Wake once a second, to set the Date header. uvicorn's own loop looks ten times as often for a signal."""
+        while not await self.on_tick(0):
+            await self._exiting.next(1)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._exiting.set()
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """Install no handlers. uvicorn's raise the signal again, which would end the process before turns park."""

@@ -161,8 +161,9 @@ class Process:
         self._thinkers.use(models)
         work = router.model_work(models, self._service, turns) if self._service else []
         if "worker" in self._parts:
-            beat = partial(store.write, heartbeats.beat, "worker")  # tells routers that there is a worker
-            work.append(periodic("The heartbeat", beat, settings.watchdog.lease_seconds / 3))
+            if settings.redis_url:  # tells routers that there is a worker. Without Redis, the only router is here
+                beat = partial(store.write, heartbeats.beat, "worker")
+                work.append(periodic("The heartbeat", beat, settings.watchdog.lease_seconds / 3))
             work.append(turns.serve(worker.WorkerLoop(models, settings), settings.worker.slots))
         if "watchdog" in self._parts:
             work.append(turns.serve(judge.JudgeLoop(models, settings), judge.SLOTS))

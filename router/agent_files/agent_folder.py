@@ -4,6 +4,8 @@ import asyncio
 import logging
 import os
 import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,20 +30,32 @@ Listing = dict[str, tuple[int, int, int]]  # each path's size, time of change an
 async def keep_copying(store: Store, data: Path) -> None:
     """Copy the files at each change. A router whose data folder has none of the folders leaves that to others."""
     copied: Listing | None = None
+    stopping = threading.Event()
+
+    def next_change() -> Listing:
+        """Look again and again. To wake the event loop for each look would cost several times as much as the look."""
+        while True:
+            listing = _list(data)
+            is_news = listing != copied and (copied or any((data / name).is_dir() for name in FOLDERS))
+            if is_news or stopping.wait(_LOOK_SECONDS):
+                return listing
 
     async def tick() -> None:
         nonlocal copied
-        listing = await asyncio.to_thread(_list, data)
-        if listing != copied and (copied or any((data / name).is_dir() for name in FOLDERS)):
-            await store.write(agent_files.replace, await asyncio.to_thread(_read, data, listing))
-            copied = listing
-            for skill in await store.read(skills.every, spaces.TEAM):
-                if skill.state == "broken":
-                    log.warning("The skill %s is broken: %s", skill.name, skill.faults[0])
-            for problem in await store.read(lambda tx: [*rule_files.problems(tx), *persona.problems(tx)]):
-                log.warning("%s", problem)
+        listing = await asyncio.get_running_loop().run_in_executor(looking, next_change)
+        await store.write(agent_files.replace, await asyncio.to_thread(_read, data, listing))
+        copied = listing
+        for skill in await store.read(skills.every, spaces.TEAM):
+            if skill.state == "broken":
+                log.warning("The skill %s is broken: %s", skill.name, skill.faults[0])
+        for problem in await store.read(lambda tx: [*rule_files.problems(tx), *persona.problems(tx)]):
+            log.warning("%s", problem)
 
-    await periodic("Copying the agent files", tick, _LOOK_SECONDS)
+    with ThreadPoolExecutor(1, "agent-files") as looking:
+        try:
+            await periodic("Copying the agent files", tick, _LOOK_SECONDS)
+        finally:
+            stopping.set()
 
 
 def contents(data: Path) -> dict[str, tuple[bytes, bool]]:

@@ -3,6 +3,7 @@
 No step waits for it. Routers bring it up to date before a search, and in the background, where it gives way to a rush.
 """
 
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,8 +35,10 @@ class _Prepared:
     rewrites: int
 
 
-async def keep_up(store: Store) -> None:
-    await catch_up(store, EVERY_SECONDS / 2, giving_way=True)
+async def keep_up(store: Store) -> float | None:
+    """Let new rows gather, and index them. Return 0 if some are left."""
+    await asyncio.sleep(EVERY_SECONDS)
+    return None if await catch_up(store, EVERY_SECONDS / 2, giving_way=True) else 0
 
 
 async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, giving_way: bool = False) -> bool:

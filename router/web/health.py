@@ -175,7 +175,8 @@ def own_problems(broker: Broker, model_problem: Callable[[], str | None]) -> lis
 def problems_of(tx: Tx, service: Service, *, detailed: bool) -> list[str]:
     problems = [NO_DATABASE] if service.store.stuck else []
     problems += own_problems(service.broker, service.model_problem)
-    if NO_MODEL not in problems and tx.now - heartbeats.last(tx, "worker") > service.settings.watchdog.lease_seconds:
+    needs_worker = service.settings.redis_url and NO_MODEL not in problems  # without Redis, it is this process
+    if needs_worker and tx.now - heartbeats.last(tx, "worker") > service.settings.watchdog.lease_seconds:
         problems.append(_NO_WORKER)
     if halted := halt_state.current(tx):
         problems.append(f"All work is halted{f' by {halted.by}' if detailed else ''}, until `nightdesk resume`.")

@@ -9,7 +9,7 @@ Kind = Literal["worker", "watchdog"]
 
 
 def beat(tx: Tx, kind: Kind) -> None:
-    tx.merge(Heartbeat(kind=kind, at=tx.now))
+    (tx.get(Heartbeat, kind) or tx.insert(Heartbeat(kind=kind, at=tx.now))).at = tx.now
 
 
 def last(tx: Tx, kind: Kind) -> float:

@@ -78,7 +78,7 @@ class RedisBroker(Broker):
 
     async def serve(self, queue: Queue, slots: int, take_turn: TakeTurn) -> None:
         self._slots[queue], loop, closed = slots, asyncio.get_running_loop(), threading.Event()
-        running: set[asyncio.Task[object]] = set()
+        running, filled = set[asyncio.Task[object]](), Signal()
 
         async def turn(owner: str) -> None:
             if self.draining or closed.is_set():  # a slot was already waiting for it
@@ -88,6 +88,8 @@ class RedisBroker(Broker):
             assert task
             running.add(task)
             self._busy[queue] += 1
+            if self.is_full(queue):
+                filled.set()
             try:
                 await take_turn(owner)
             finally:
@@ -103,7 +105,7 @@ class RedisBroker(Broker):
             for _ in range(count):
                 rq_slots.Slot(self._url, names, listening, run_turn, lambda: self.draining or closed.is_set()).start()
         try:
-            await self._watch_crowd(queue)
+            await self._watch_crowd(queue, filled)
         finally:
             closed.set()
             for task in running:
@@ -113,7 +115,7 @@ class RedisBroker(Broker):
     def _first_waiting(self, queue: Queue) -> Lane | None:
         return self._waiting.get(queue)
 
-    async def _watch_crowd(self, queue: Queue) -> None:
+    async def _watch_crowd(self, queue: Queue, filled: Signal) -> None:
         """Keep track of the first lane that is waiting. Redis is asked only while every slot here is taken."""
 
         def first() -> Lane | None:
@@ -122,8 +124,11 @@ class RedisBroker(Broker):
             return None
 
         while True:
-            self._waiting[queue] = await asyncio.to_thread(first) if self.is_full(queue) else None
-            await asyncio.sleep(_CROWD_SECONDS if self._busy[queue] else 0.5)
+            await filled.next(3600)
+            while self.is_full(queue):
+                self._waiting[queue] = await asyncio.to_thread(first)
+                await asyncio.sleep(_CROWD_SECONDS)
+            self._waiting[queue] = None
 
     def _send(self, to_enqueue: dict[tuple[Queue, str], Lane], topics: set[str]) -> None:
         with self._redis.pipeline(transaction=False) as pipeline:

@@ -1,10 +1,11 @@
 """Which sessions the judge looks at, what it is shown, and what follows from its verdict."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from pydantic import Field
-from sqlalchemy import exists, func, select
+from sqlalchemy import Select, bindparam, exists, func, select
 from sqlalchemy.orm import aliased
 
 from nightdesk.shared.base import metrics
@@ -40,16 +41,22 @@ class Case:
 
 def due(tx: Tx, period: float, space: str | None = None) -> list[Session]:
     """Return the sessions that have done something since their last judgement, and quiet ones that are overdue."""
+    query = _unjudged().where(Session.space == space) if space else _unjudged()
+    if not (found := tx.scalars(query, {"since": tx.now - period}).all()):
+        return []
+    awaited = sessions.waits(tx)
+    return [session for session in found if not awaited(session) and _is_due(tx, session, period)]
+
+
+@cache
+def _unjudged() -> Select[Session]:
     query = select(Session).where(Session.state.in_(LIVE), Session.question.is_(None))
-    query = query.where(Session.judged_at <= tx.now - period, *([Session.space == space] if space else []))
     child = aliased(Session)
     has_job = exists().where(Job.session_id == Session.id, Job.state == "open")
     has_child = exists().where(child.parent_id == Session.id, child.ended_at.is_(None))
     # Thousands may be waiting for their reviews, so those are not even read.
     query = query.where(~Session.following | (Session.state != "waiting") | Session.continues | has_job | has_child)
-    found = tx.scalars(query.order_by(Session.judged_at)).all()
-    awaited = sessions.waits(tx)
-    return [session for session in found if not awaited(session) and _is_due(tx, session, period)]
+    return query.where(Session.judged_at <= bindparam("since")).order_by(Session.judged_at)
 
 
 def _is_due(tx: Tx, session: Session, period: float) -> bool:
