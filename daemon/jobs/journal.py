@@ -5,6 +5,7 @@ An acknowledged result moves to `done/JOB`, so that starting up reads only unset
 says that its output may hold a secret, the result moves without its output.
 """
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -30,6 +31,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._open, self._done = folder / "open", folder / "done"
         self._unsaved: dict[Id, str] = {}
+        self._saving: dict[Id, asyncio.Task[None]] = {}
         self._open.mkdir(parents=True, exist_ok=True)
         self._done.mkdir(exist_ok=True)
         if not (folder / "id").exists():
@@ -39,18 +41,32 @@ class Journal:
     async def start(self, start: Start) -> None:
         await in_thread(lambda: write_durably(self._open / f"{start.job}.start", json.dumps(asdict(start))))
 
-    async def finish(self, result: Result, *, secret: bool = False) -> None:
-        """Record a job's result. On a full disk it is kept in memory, and still reported."""
-        frame = encode(result)
+    def finish(self, result: Result, *, secret: bool = False) -> asyncio.Task[None]:
+        """Record a job's result, and return the task that saves it. Until then, or on a full disk, it is in memory."""
+        self._unsaved[result.job] = encode(result)
+        saving = self._saving[result.job] = asyncio.create_task(self._save(result.job, secret=secret))
+        return saving
+
+    async def _save(self, job: Id, *, secret: bool) -> None:
         try:
             if secret:
-                (self._open / f"{result.job}.secret").touch()
-            await in_thread(lambda: write_durably(self._open / f"{result.job}.result", frame))
+                (self._open / f"{job}.secret").touch()
+            await in_thread(lambda: write_durably(self._open / f"{job}.result", self._unsaved[job]))
+            del self._unsaved[job]
         except OSError as error:
-            log.warning("The result of job %s could not be saved: %s", result.job, error)
-            self._unsaved[result.job] = frame
+            log.warning("The result of job %s could not be saved: %s", job, error)
+        finally:
+            del self._saving[job]
+
+    async def saved(self) -> None:
+        """Wait until the results so far are where they belong."""
+        if self._saving:
+            await asyncio.wait(self._saving.values())
 
     def acknowledge(self, job: Id) -> None:
+        if saving := self._saving.get(job):
+            saving.add_done_callback(lambda _: self.acknowledge(job))
+            return
         result, secret = self._open / f"{job}.result", self._open / f"{job}.secret"
         try:
             if secret.exists():

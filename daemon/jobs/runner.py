@@ -153,6 +153,7 @@ class Jobs:
         if isinstance(operation, frames.Remove):
             released = await self._release(job)
             await in_thread(lambda: sandbox.remove(job.session.root))
+            await self.journal.saved()
             await in_thread(lambda: self.journal.shrink(operation.jobs))
             return released
         if isinstance(operation, frames.Output):
@@ -281,7 +282,9 @@ class Jobs:
             self._background(self._mask_later(job.session))
         if may_hold_a_secret:
             await job.session.discard(f"{job.id}.env")
-        await self.journal.finish(result, secret=may_hold_a_secret)
+        saving = self.journal.finish(result, secret=may_hold_a_secret)
+        if not job.spawned:  # for one that was, its start keeps it from running again, and its result need not wait
+            await saving
         if self.gate and job.spawned:
             self.gate.ended(result)
         if job.spawned and job.stop.is_set() and result.state == "exited":  # the Stop came as it ended

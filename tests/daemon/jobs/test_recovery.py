@@ -47,6 +47,19 @@ def test_a_result_repeats_until_acknowledged_and_nothing_runs_twice(machine):
     assert machine.ok("cat count file") == "ran\naa"
 
 
+def test_a_result_does_not_wait_for_the_disk_and_outlasts_a_crash_meanwhile(machine):
+    job = Run("slow", "s1", Command("echo ran >> count; echo said"))
+    os.mkfifo(draft := machine.data / "journal/open/slow.result.draft")  # a write to it never ends
+    machine.send(job)
+    first = machine.result(job)
+    machine.kill()
+    draft.unlink()
+    machine.start()
+    machine.send(job)
+    assert (machine.result(job), first.output, machine.ok("cat count")) == (first, "said\n", "ran\n")
+    eventually(lambda: not list(draft.parent.glob("slow.*")))
+
+
 def test_a_timeout_is_enforced_with_no_daemon(machine, nap):
     seconds = nap()
     job = machine.submit(Command(f"sleep {seconds}", 1.5))
