@@ -30,6 +30,9 @@ def load_litellm() -> ModuleType:
     os.environ["LITELLM_MODE"] = "PRODUCTION"
     for table in ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS"):
         os.environ[f"LITELLM_LOCAL_{table}"] = "True"
+    # Slots limit the calls. By its own limits, all but 500 would wait unseen, and use up their time.
+    for limit in ("LIMIT", "LIMIT_PER_HOST"):
+        os.environ.setdefault(f"AIOHTTP_CONNECTOR_{limit}", "100000")
     warnings.filterwarnings("ignore", ".* `ReadOnly` qualifier")  # pydantic, about litellm's own types
     with uncollected():
         litellm: Any = importlib.import_module("litellm")
