@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.intake.pipeline import TooFastError
 from nightdesk.router.web import api, health, hooks, mirrors, socket
-from nightdesk.router.web.api import machines
+from nightdesk.router.web.api import machines, triggers
 from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
@@ -29,6 +29,7 @@ def create_app(service: Service, connections: int) -> FastAPI:
     app.state.service = service
     bearer = Depends(HTTPBearer(auto_error=False))  # describes to OpenAPI what Guard enforces
     resources = [import_module(each.name) for each in iter_modules(api.__path__, f"{api.__name__}.")]
+    resources.sort(key=lambda module: module is not triggers)  # routes are tried in turn, and these are the busiest
     for routes in (*(module.routes for module in resources), health.status_routes, login.api_routes):
         app.include_router(routes, prefix="/v1", dependencies=[bearer])
     app.include_router(health.routes)

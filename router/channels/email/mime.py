@@ -16,7 +16,6 @@ from unicodedata import normalize
 
 from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.email.charsets import codecs_for, decode, words
-from nightdesk.router.channels.text.html_text import html_to_text
 from nightdesk.router.intake.incoming import Attachment
 
 MAX_MAIL_BYTES = 50 * 2**20
@@ -120,6 +119,8 @@ class _Body:
             return ""
         text = re.sub("\r\n?", "\n", self._decoded(part))
         if kind == "text/html":
+            from nightdesk.router.channels.text.html_text import html_to_text  # large, and many services read no mail
+
             text = html_to_text(text)
         elif str(part.get_param("format")).lower() == "flowed":
             text = _unflowed(text, delete_space=str(part.get_param("delsp")).lower() == "yes")
