@@ -1,6 +1,8 @@
 """The liveness sweep. It needs no model, and any number of processes may run it."""
 
-from sqlalchemy import bindparam, delete, exists, or_, select, update
+from typing import Any
+
+from sqlalchemy import Float, bindparam, delete, exists, or_, select, update
 
 from nightdesk.shared.base.broker import Broker, Lane, Queue
 from nightdesk.shared.db.database import Store, Tx
@@ -11,7 +13,7 @@ from nightdesk.shared.turns import halt_state, owners
 from nightdesk.shared.turns.background import surviving
 from nightdesk.watchdog.sweep import absence, cleanup
 
-_NOW = bindparam("now")
+_NOW = bindparam("now", type_=Float)
 _UNCLAIMED = select(Owner.queue, Owner.id, Owner.lane).where(or_(Owner.lease_until <= _NOW, Owner.due_at <= _NOW))
 # Whether each kind of housekeeping may have work. At rest none has, and then a sweep is one short transaction.
 _MAY_HAVE_WORK = select(
@@ -52,7 +54,7 @@ def take_over(tx: Tx, holder: str) -> None:
     tx.execute(update(Owner).where(Owner.held_by.is_not(None), Owner.due_at.is_not(None)).values(due_at=tx.now))
 
 
-def _look(tx: Tx, keep_seconds: float) -> tuple[list[tuple[Queue, str, Lane]], list[bool]]:
+def _look(tx: Tx, keep_seconds: float) -> tuple[list[tuple[Queue, str, Lane]], list[Any]]:
     """Return the turns that nobody is taking, and the answers to `_MAY_HAVE_WORK`."""
     unclaimed = [(queue, owner, Lane(lane)) for queue, owner, lane in tx.columns(_UNCLAIMED, now=tx.now)]
     if unclaimed and halt_state.current(tx):
