@@ -8,8 +8,9 @@ from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Owner, Session
 from nightdesk.shared.domain.calls.summarizer import Summarizer
+from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team.persona import PromptBuilder
-from nightdesk.shared.domain.work import sessions
+from nightdesk.shared.domain.work import budgets, sessions
 from nightdesk.shared.model.images import Images
 from nightdesk.shared.model.models import CostEstimator, Models, Prompt, Question
 from nightdesk.shared.model.provider import ModelError
@@ -17,7 +18,7 @@ from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
-from nightdesk.worker import state
+from nightdesk.worker import plans, state
 from nightdesk.worker.tools.catalog import TOOLS
 
 CONTEXT_TOKENS = 160_000
@@ -50,11 +51,11 @@ class WorkerLoop:
     async def run(self, turn: Turn) -> None:
         settings, summaries = self._settings, partial(self._summarizer.lines, turn)
         images = partial(self._images.url, lambda file: turn.write(_content, file))
-        prompt, estimator, move = await turn.write(self._first)
+        prompt, estimator, own, move = await turn.planned(plans.for_start(turn.lease.family)).write(self._first)
         while move:
             if isinstance(move, state.Wait):
                 await turn.wakeup.next(min(move.seconds, settings.watchdog.lease_seconds / 3))
-                move = await turn.write(state.next_move, settings, estimator, turn.crowded)
+                move = await turn.planned(own.for_wait(move)).write(self._go_on, move, estimator, turn.crowded)
                 continue
             try:
                 prompt = replace(prompt, choice=move.model if move.model in estimator.choices else None)
@@ -64,16 +65,25 @@ class WorkerLoop:
                 await turn.write(state.model_failed, move, error, settings)
                 return
             turn.wakeup.clear()
-            move = await turn.write(state.commit, move, answer, settings, estimator, turn.crowded)
+            planned = turn.planned(own.for_reply(move, answer.reply))
+            move = await planned.write(state.commit, move, answer, settings, estimator, turn.crowded)
 
-    def _first(self, tx: Tx, owner: Owner) -> tuple[Prompt, CostEstimator, state.Move]:
-        settings = self._settings
-        built_in = prompt(settings, owners.SESSION.subject(tx, owner))
+    def _first(self, tx: Tx, owner: Owner) -> tuple[Prompt, CostEstimator, plans.Plans, state.Move]:
+        settings, session = self._settings, owners.SESSION.subject(tx, owner)
+        built_in = prompt(settings, session)
         key = built_in.system, *(tool["function"]["name"] for tool in built_in.tools)
         if key not in self._builders:
             self._builders[key] = PromptBuilder(self._models, built_in, settings.name, roles.choices(settings.models))
         whole, estimator = self._builders[key].read(tx)
-        return whole, estimator, state.next_move(tx, owner, settings, estimator)
+        tx.expect(*budgets.needs(session.root.requester, session.root.id))
+        steps.carry_over(tx, owner, None)
+        return whole, estimator, plans.Plans.of(session), state.next_move(tx, owner, settings, estimator)
+
+    def _go_on(
+        self, tx: Tx, owner: Owner, wait: state.Wait, estimator: CostEstimator, crowded: state.Crowded
+    ) -> state.Move:
+        steps.carry_over(tx, owner, wait.history)
+        return state.next_move(tx, owner, self._settings, estimator, crowded)
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         sessions.fail(tx, owners.SESSION.subject(tx, owner), GAVE_UP)

@@ -49,6 +49,8 @@ class Ask:
 @dataclass(frozen=True)
 class Wait:
     seconds: float
+    job: int | None
+    history: History
 
 
 Crowded = Callable[[Lane], bool]
@@ -67,7 +69,7 @@ def next_move(
     if not owner.held_by:  # or each look at the budget would show as a start
         session.state = "running"
     if (seconds := calls.advance(tx, owner, session, settings)) is not None:
-        return Wait(seconds)
+        return Wait(seconds, session.awaited_job_id, steps.history(tx, owner))
     if owner.generation != generation:
         return None
     if session.remind_at and session.remind_at <= tx.now:
@@ -137,6 +139,7 @@ def commit(
 ) -> Move:
     """Record the reply, consume the events that it read, and begin its calls."""
     session, reply, generation = owners.SESSION.subject(tx, owner), answer.reply, owner.generation
+    steps.carry_over(tx, owner, ask.history)
     steps.record_reply(tx, owner, ask.events, reply, answer.rebuilt)
     budgets.settle(tx, ask.usage, reply)
     if not session.model:

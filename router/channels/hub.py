@@ -86,7 +86,8 @@ class Hub:
                 if not known and trigger.addressed and trigger.role == "member" and trigger.state in _TAKEN
             ]
 
-        for request in await self._store.write(store):
+        plan = pipeline.plan(*triggers, limit="drop", settings=self.settings)
+        for request in await self._store.planned(plan).write(store):
             self.on_request(request)
 
     async def read(self, query: Callable[..., T], *arguments: Any) -> T:

@@ -5,18 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from nightdesk.router.decide import dispatch, on_call
+from nightdesk.router.intake import earlier
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Session, Thread, Trigger
+from nightdesk.shared.db.plan import Need, Plan, Rows
+from nightdesk.shared.db.schema import InboxItem, Link, Machine, Message, Owner, Secret, Session, Step, Thread, Trigger
+from nightdesk.shared.domain.team import agent_files, memories, skills
 from nightdesk.shared.domain.team.places import Place, PlaceError, Wish
-from nightdesk.shared.domain.work import messages, posts, sessions
+from nightdesk.shared.domain.work import hosts, messages, posts, sessions
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.replies import Call
 from nightdesk.shared.model.tools import Action, Toolbox, ToolError
 from nightdesk.shared.settings.main import Settings
 
 MAX_RECALLS = 3  # replies that may put a trigger off to look something up
+_EVENTS_IN_A_TASK = 30  # a guess, for taking their ids beforehand
 
 Found = Mapping[tools.Recall, str]
 Places = Mapping[Wish, Place | PlaceError]
@@ -28,7 +32,7 @@ class Decision:
     def __init__(self, tx: Tx, space: str, batch: Sequence[int], found: Found, places: Places) -> None:
         self._tx, self._ids, self.space, self.found = tx, batch, space, found
         # A /stop may have withdrawn some while the model was thinking.
-        self.batch = [trigger for trigger in tx.rows(Trigger, id=list(batch)) if trigger.state == "pending"]
+        self.batch = [trigger for trigger in _read(tx, batch) if trigger.state == "pending"]
         self.recalling = bool(found) and any(trigger.recalls < MAX_RECALLS for trigger in self.batch)
         self.tools: dict[int, RouterTool] = {}  # the well-formed calls, by their place in the reply
         self.implied: Trigger | None = None  # the one request that no call names, if there is just one
@@ -39,6 +43,7 @@ class Decision:
         self.unplaced: list[tuple[Trigger, str]] = []  # requests that got no place, and what to tell them
         self._confirmed: list[tuple[Trigger, str]] = []
         self._spoken: set[Thread] = set()
+        self._talk: dict[tuple[Trigger, ...], earlier.Talk] = {}
 
     def carry_out(self, toolbox: Toolbox["RouterTool"], calls: Sequence[Call], settings: Settings) -> list[str]:
         """Carry out the calls and return each one's result. Actions go first, so replies settle only what is left."""
@@ -70,6 +75,16 @@ class Decision:
             dispatch.forward_pending(self._tx, handed, self._ids, settings.router.batch_seconds)
         self._settle_the_rest()
         return [results[index] for index in range(len(calls))]
+
+    def talk_before(self, triggers: Sequence[Trigger]) -> earlier.Talk | None:
+        """Return the talk before a dispatch's triggers. It is read for all of the reply's dispatches at once."""
+        if not self._talk:
+            named = (
+                tuple(t for t in self.batch if t.ref in tool.refs) for tool in self.tools.values() if tool.starts_work
+            )
+            requests = list(filter(None, named))
+            self._talk = dict(zip(requests, earlier.before_each(self._tx, requests), strict=True))
+        return self._talk.get(tuple(triggers))
 
     def confirm(self, asker: Trigger, text: str) -> str:
         """Have the asker told exactly what was done, unless the Router answers them. Return the text."""
@@ -150,6 +165,25 @@ class Decision:
         return session.root
 
 
+def plan(space: str, batch: Sequence[int], calls: Sequence[Call], *more: Need) -> Plan:
+    """Return the plan for the transaction that carries out these calls."""
+    needs: list[Need] = [*more, Rows(Trigger, id=list(batch)), Rows(Machine)]
+    if dispatches := sum(call.name == "dispatch" for call in calls):
+        needs += [Rows(Secret), *hosts.needs(space), memories.need(space), agent_files.need(skills.FOLDER)]
+    replies = sum(call.name == "reply" for call in calls)
+    items = _EVENTS_IN_A_TASK * (len(calls) - replies)
+    return Plan(needs, {Step: len(calls) + 2, Session: dispatches, InboxItem: items, Message: replies})
+
+
+def _read(tx: Tx, batch: Sequence[int]) -> list[Trigger]:
+    """Return the triggers, and read with them what replies to them will need."""
+    found = tx.peek(Trigger, id=list(batch))
+    threads, reporters = [t.thread_id for t in found], [t.session_id for t in found if t.session_id]
+    outboxes = Rows(Owner, id=[Thread.ref_of(thread) for thread in threads])
+    tx.expect(Rows(Thread, id=threads), outboxes, Rows(Session, id=reporters), Rows(Link, session_id=reporters))
+    return tx.rows(Trigger, id=list(batch))
+
+
 def is_request(trigger: Trigger) -> bool:
     return trigger.addressed and trigger.role == "member" and trigger.kind != "reminder"
 
@@ -162,6 +196,7 @@ def requests(triggers: Sequence[Trigger]) -> list[Trigger]:
 class RouterTool(Action[Decision, str]):
     failure_holds_replies: ClassVar[bool] = True
     failure_holds_posts: ClassVar[bool] = True
+    starts_work: ClassVar[bool] = False
 
     @property
     def refs(self) -> list[str]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import select
-
 from nightdesk.router.intake import earlier
 from nightdesk.router.intake.briefing import opening_events
 from nightdesk.shared.base.broker import Lane
@@ -29,6 +27,7 @@ def dispatch(
     speculative: bool | None = True,
     machine: str | None = None,
     on_call: Event | None = None,
+    talk: earlier.Talk | None = None,
 ) -> Session:
     """Start a session for `triggers`, which are in the batch. `quoted` are older ones that the Router also named.
 
@@ -55,11 +54,11 @@ def dispatch(
     session = sessions.create(tx, first.space, requester, brief, speculative=not is_heard, machine=placed)
     session.rounds, session.investigating = rounds, bool(on_call)
     owners.SESSION.of(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
-    known = [*skills.events(tx, session.space), *_memories(tx, session, triggers)]
+    known = [*tx.once(skills.events, session.space), *_memories(tx, session, triggers)]
     task, *setting = opening_events(tx, session, settings)
     for event in ({**task, **(on_call or {})}, *setting, *known):
         inbox.put(tx, session, "task", event)
-    earlier.give(tx, session, triggers, quoted)
+    earlier.give(tx, session, triggers, quoted, talk)
     for trigger in triggers:
         tie = inbox.link(session, trigger.thread, asked=trigger in asking)
         tie.attached |= session.investigating or trigger.kind in ("alert", "ci")
@@ -122,9 +121,9 @@ def attach(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
 
 def forward_pending(tx: Tx, threads: set[Thread], batch: Sequence[int], delay: float) -> None:
     """Forward what came in on newly owned threads while the Router was deciding, and talk that it passed over."""
-    query = select(Trigger).where(Trigger.state == "pending", Trigger.thread_id.in_(t.id for t in threads))
-    fresh = query.where(Trigger.id.not_in(batch) | ~Trigger.addressed, Trigger.kind != "report", ~Trigger.handed_back)
-    for trigger in tx.scalars(fresh.order_by(Trigger.id)).all():
+    for trigger in tx.rows(Trigger, state="pending", thread_id=[thread.id for thread in threads], handed_back=False):
+        if trigger.is_report or (trigger.addressed and trigger.id in batch):
+            continue
         if (session := trigger.thread.live_session) and inbox.accepts(session, trigger) and not trigger.page:
             inbox.forward(tx, session, trigger, delay=delay)
             trigger.router_unaware = True

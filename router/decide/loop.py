@@ -102,7 +102,8 @@ class RouterLoop:
         if close := await related.to_dispatches(turn.store, self._finder, batch, outcome.reply.calls):
             await turn.write(lambda tx, _: related.note(tx, close))
         places = await find_places(turn.store, batch.triggers, outcome.reply.calls, self._find_place)
-        await turn.write(state.commit, batch, outcome, self._settings, found, places)
+        planned = turn.planned(state.plan_for_commit(batch, outcome))
+        await planned.write(state.commit, batch, outcome, self._settings, found, places)
         return True
 
     async def _watched(self, turn: Turn, prompt: Prompt, call: _Call) -> Answer | ModelError:

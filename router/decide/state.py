@@ -6,12 +6,14 @@ from dataclasses import replace
 from sqlalchemy import Select, select, update
 
 from nightdesk.router.decide import batch as batches
+from nightdesk.router.decide import decision
 from nightdesk.router.decide.batch import Batch
 from nightdesk.router.decide.decision import Decision, Found, Places, end_without_model
 from nightdesk.router.decide.tools.catalog import TOOLS
 from nightdesk.shared.base import metrics
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Owner, Trigger
+from nightdesk.shared.db.plan import Plan, Rows
+from nightdesk.shared.db.schema import Owner, Pause, Trigger, Usage
 from nightdesk.shared.domain.calls import model_retries, withholding
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import budgets
@@ -67,6 +69,11 @@ def _handle_without_budget(tx: Tx, owner: Owner) -> None:
             budgets.tell(tx, trigger.thread, trigger.sender)
         else:
             _pass_over(trigger)
+
+
+def plan_for_commit(batch: Batch, answer: Answer) -> Plan:
+    own = Rows(Usage, id=batch.usage), Rows(Pause, role=owners.ROUTER.queue), *budgets.needs()
+    return decision.plan(batch.space, batch.triggers, answer.reply.calls, *own)
 
 
 def commit(

@@ -1,12 +1,15 @@
 """Gives a session the messages and files from before its request, so that "fix that" and "look at that" work."""
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Select, Text, cast, or_, select
+from sqlalchemy import ColumnElement, Integer, Select, Text, bindparam, cast, or_, select
 
 from nightdesk.shared.base.text import clip, new_event, optional
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import InboxItem, Message, Session, Thread, Trigger
+from nightdesk.shared.db.plan import Lookup, Rows
+from nightdesk.shared.db.schema import File, InboxItem, Message, Session, Thread, Trigger
 from nightdesk.shared.domain.work import inbox
 
 NOT_FOR_US = ("bot_chatter", "not_mentioned", "history")  # talk that is often the "that"
@@ -17,16 +20,77 @@ _WITH_FILES = 10  # messages
 
 _HAS_FILES = cast(Trigger.files, Text) != "[]"
 _UNFETCHED = cast(Trigger.unfetched, Text).like("{%")
+# A dropped edit is read through its message, unless it is all that we have of that.
+_OVERHEARD = or_(*(Trigger.reason == reason for reason in ("edit", *NOT_FOR_US)))
+_SHOWN = (Trigger.state != "dropped") | (_OVERHEARD & ((Trigger.kind != "edit") | Trigger.edit_of.is_(None)))
+_TALK = _SHOWN & (Trigger.kind != "report") & Trigger.withheld.is_(None)  # without what no prompt may hold
+_HEARD = select(Trigger.id).join(Thread).where(_TALK, Trigger.id < bindparam("before")).order_by(Trigger.id.desc())
+_SAID = (
+    select(Message.id)
+    .join(Thread)
+    .where(~Message.quotes_outsider, ~Message.quotes_withheld)
+    .order_by(Message.id.desc())
+)
+_THREAD, _ROOM = (
+    Thread.id == bindparam("thread"),
+    (Thread.space == bindparam("space")) & (Thread.room == bindparam("room")),
+)
+_IN_THREAD, _IN_ROOM = (
+    [query.where(where).limit(bindparam("most", type_=Integer)) for query in (_HEARD, _SAID, _HEARD.where(_HAS_FILES))]
+    for where in (_THREAD, _ROOM)
+)
 
 
-def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence[Trigger]) -> None:
-    """Put into a new session's inbox what was last said in these threads, or in their rooms if they are new."""
-    talk = _talk(triggers)
-    threads = {trigger.thread for trigger in triggers}
-    where = _in_threads(threads)
-    if not (rows := _latest(tx, talk, where)):
-        rows = _latest(tx, talk, _in_rooms(threads))
-        where = _lately(tx, talk, _in_rooms(threads))
+class Talk(NamedTuple):
+    """What was last said before some triggers, newest first: in their threads, or in their rooms if those are new."""
+
+    said: list[Trigger | Message]
+    with_files: list[Trigger]
+
+
+def before_each(tx: Tx, requests: Sequence[Sequence[Trigger]]) -> list[Talk]:
+    """Return the talk before each request's triggers. Many requests take no more round trips than one."""
+    found = _ids(tx, requests, in_rooms=False)
+    new = [place for place, (heard, said, _) in enumerate(found) if not (heard or said)]
+    for place, (heard, said, posts) in zip(new, _ids(tx, [requests[n] for n in new], in_rooms=True), strict=True):
+        found[place] = [heard, said, [number for number in posts if number in heard[:_MESSAGES]]]
+    triggers = {row.id: row for row in tx.rows(Trigger, id=[*{n for ids in found for n in (*ids[0], *ids[2])}])}
+    messages = {row.id: row for row in tx.rows(Message, id=[*{n for ids in found for n in ids[1]}])}
+    tx.expect(Rows(File, id=[file for row in chain(triggers.values(), *requests) for file in row.files]))
+    return [
+        Talk(
+            sorted(filter(None, [*map(triggers.get, heard), *map(messages.get, said)]), key=_age, reverse=True),
+            [triggers[number] for number in posts[:_WITH_FILES] if number in triggers],
+        )
+        for heard, said, posts in found
+    ]
+
+
+def _ids(tx: Tx, requests: Sequence[Sequence[Trigger]], *, in_rooms: bool) -> list[list[list[int]]]:
+    """Return, for each request, the ids of the latest triggers, of our own messages, and of the triggers with files."""
+    asked: list[tuple[int, int, Lookup]] = []
+    for place, triggers in enumerate(requests):
+        values = {"before": max(trigger.id for trigger in triggers), "most": _MESSAGES + len(triggers)}
+        for thread in {
+            t.thread.room if in_rooms else t.thread: t.thread for t in triggers if t.thread.room or not in_rooms
+        }.values():
+            where = {"thread": thread.id, "space": thread.space, "room": thread.room}
+            queries = enumerate(_IN_ROOM if in_rooms else _IN_THREAD)
+            asked += [(place, sort, Lookup(query, **values, **where)) for sort, query in queries]
+    found = [[set[int]() for _ in _IN_THREAD] for _ in requests]
+    for (place, sort, _), records in zip(asked, tx.lookups([query for *_, query in asked]), strict=True):
+        found[place][sort] |= {number for (number,) in records}
+    for (heard, _, posts), triggers in zip(found, requests, strict=True):
+        heard -= (own := {trigger.id for trigger in triggers})
+        posts -= own
+    return [
+        [sorted(ids, reverse=True)[: _MESSAGES + 1] for ids in each] for each in found
+    ]  # one more shows that there are more
+
+
+def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence[Trigger], talk: Talk | None) -> None:
+    """Put into a new session's inbox the talk before its triggers."""
+    rows, with_files = talk or before_each(tx, [triggers])[0]
     chosen: list[Trigger | Message] = []
     room, versions = _CHARS, {trigger.current for trigger in triggers}
     for row in dict.fromkeys([*(each for each in quoted if not each.withheld), *rows]):
@@ -38,7 +102,7 @@ def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence
             inbox.put(tx, session, "task", new_event("unlisted_earlier", recall={"open": row.thread.ref}))
             break
         chosen.append(row)
-    _put(tx, session, [*chosen, *_newest(tx, talk.where(_HAS_FILES), where, _WITH_FILES)], threads, "task")
+    _put(tx, session, [*chosen, *with_files], {trigger.thread for trigger in triggers}, "task")
 
 
 def give_files(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
@@ -65,11 +129,8 @@ def unfetched(tx: Tx, thread: Thread | None, space: str, room: str | None) -> li
 
 
 def _talk(triggers: Sequence[Trigger]) -> Select[Trigger]:
-    """Return a query for the messages before these triggers, without dropped ones that no prompt may hold."""
-    # A dropped edit is read through its message, unless it is all that we have of that.
-    overheard = Trigger.reason.in_(("edit", *NOT_FOR_US)) & ((Trigger.kind != "edit") | Trigger.edit_of.is_(None))
-    shown = or_(Trigger.state != "dropped", overheard)
-    query = select(Trigger).join(Thread).where(shown, Trigger.kind != "report", Trigger.withheld.is_(None))
+    """Return a query for the messages before these triggers."""
+    query = select(Trigger).join(Thread).where(_TALK)
     ids = [trigger.id for trigger in triggers]
     return query.where(Trigger.id < max(ids), Trigger.id.not_in(ids)) if ids else query
 
@@ -90,13 +151,6 @@ def _lately(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool]) -> Column
 
 def _newest(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool], most: int) -> Sequence[Trigger]:
     return tx.scalars(talk.where(where).order_by(Trigger.id.desc()).limit(most)).all()
-
-
-def _latest(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool]) -> list[Trigger | Message]:
-    ours = select(Message).join(Thread).where(where, ~Message.quotes_outsider, ~Message.quotes_withheld)
-    rows: list[Trigger | Message] = [*_newest(tx, talk, where, _MESSAGES + 1)]  # one more shows that there are more
-    rows += tx.scalars(ours.order_by(Message.id.desc()).limit(_MESSAGES + 1))
-    return sorted(rows, key=_age, reverse=True)
 
 
 def _put(tx: Tx, session: Session, rows: Sequence[Trigger | Message], own: set[Thread], kind: inbox.Kind) -> None:

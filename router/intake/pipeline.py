@@ -5,13 +5,18 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
+from sqlalchemy import Integer, bindparam, select
+
 from nightdesk.router.intake import alerts, briefing, commands, earlier, edits, handover, idle_clock, threads, unheard
 from nightdesk.router.intake.filtering import rule_files, rules
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Attachment, Incoming
+from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clip, headline, short
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Session, Thread, Trigger
+from nightdesk.shared.db.plan import Lookup, Need, Plan, Rows
+from nightdesk.shared.db.schema import File, Halt, InboxItem, Machine, Owner, Session, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries
+from nightdesk.shared.domain.team import agent_files
 from nightdesk.shared.domain.work import halt, inbox, messages, pulls, sessions
 from nightdesk.shared.domain.work.files import store
 from nightdesk.shared.settings.main import Settings
@@ -20,8 +25,25 @@ from nightdesk.shared.turns import owners
 Limit = Literal["refuse", "drop"]  # what is done past a sender's rate: a client can try again, and a chat can't
 
 
+_SENT = select(Trigger.created_at).where(Trigger.sender == bindparam("sender"))
+_LAST_MINUTE = _SENT.where(Trigger.created_at > threads.LAST_HEARD - 60).order_by(Trigger.created_at.desc())
+_NTH_LAST = {"refuse": _LAST_MINUTE.limit(1).offset(bindparam("skipped", type_=Integer))}
+_NTH_LAST["drop"] = _NTH_LAST["refuse"].where(Trigger.state != "dropped")
+
+
 class TooFastError(Exception):
     """Nothing was stored, and the sender is to be told so."""
+
+
+def plan(*triggers: Incoming, limit: Limit | None, settings: Settings) -> Plan:
+    """Return the plan for a transaction that accepts these."""
+    needs: list[Need] = [Rows(Halt), Rows(Machine), agent_files.need(rule_files.FOLDER)]
+    for incoming in map(_bounded, triggers[:1]):  # more would change each other's answers
+        readers = owners.ROUTER.name(incoming.space), owners.IDLE.name(spaces.TEAM)
+        needs += [Rows(Owner, id=readers), Rows(Trigger, source=incoming.source, key=_keys(incoming))]
+        needs += [*threads.needs(incoming), *([_at_limit(incoming, settings, limit)] if limit else [])]
+    files = sum(len(incoming.files) for incoming in triggers)
+    return Plan(needs, {Trigger: len(triggers), InboxItem: len(triggers), File: files})
 
 
 def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | None = None) -> tuple[Trigger, bool]:
@@ -35,7 +57,7 @@ def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | Non
     before = edits.same_message(tx, incoming)
     reason = edits.DELETED if edits.is_deleted(before) else _drop_reason(tx, incoming, thread, settings)
     if limit == "refuse" or (limit and not reason and incoming.role != "bot"):
-        reason = _check_rate(tx, incoming, settings.router.sender_per_minute, limit) or reason
+        reason = _check_rate(tx, incoming, settings, limit) or reason
     trigger = _store(tx, incoming, thread or threads.create(tx, incoming), reason)
     threads.record(tx, trigger, incoming)
     edits.apply(tx, trigger, incoming, before)
@@ -86,11 +108,12 @@ def _bounded(incoming: Incoming) -> Incoming:
 def _known(tx: Tx, incoming: Incoming) -> Trigger | None:
     if incoming.drop == "history" and (alias := threads.alias(tx, incoming, incoming.ref)) and alias.trigger_id:
         return tx.get(Trigger, alias.trigger_id)
-    if incoming.key is None:
-        return None
-    keys = incoming.key, Trigger.purged_key(incoming.key)
     with tx.everywhere():  # a key is its sender's own, wherever they used it
-        return tx.first(Trigger, source=incoming.source, key=keys)
+        return tx.first(Trigger, source=incoming.source, key=_keys(incoming))
+
+
+def _keys(incoming: Incoming) -> list[str]:
+    return [] if incoming.key is None else [incoming.key, Trigger.purged_key(incoming.key)]
 
 
 def _drop_reason(tx: Tx, incoming: Incoming, thread: Thread | None, settings: Settings) -> str | None:
@@ -98,13 +121,20 @@ def _drop_reason(tx: Tx, incoming: Incoming, thread: Thread | None, settings: Se
     return rules.drop_reason(incoming, in_force, owned=thread is not None and thread.live_session is not None)
 
 
-def _check_rate(tx: Tx, incoming: Incoming, most: int, limit: Limit) -> str | None:
-    if commands.COMMAND.fullmatch(incoming.text):  # a person who has hit the limit can still stop things
-        most *= 2
-    recent = [Trigger.sender == incoming.sender, Trigger.created_at > tx.now - 60]
-    with tx.everywhere():
-        if tx.count(Trigger, *recent, *([Trigger.state != "dropped"] if limit == "drop" else [])) < most:
-            return None
+def _most(incoming: Incoming, settings: Settings) -> int:
+    """Return the sender's limit for a minute. A person who has hit it can still stop things."""
+    return settings.router.sender_per_minute * (2 if commands.COMMAND.fullmatch(incoming.text) else 1)
+
+
+def _at_limit(incoming: Incoming, settings: Settings, limit: Limit) -> Lookup:
+    """Return the query for when the sender wrote the oldest of as many triggers as a minute may have."""
+    return Lookup(_NTH_LAST[limit], sender=incoming.sender, skipped=_most(incoming, settings) - 1)
+
+
+def _check_rate(tx: Tx, incoming: Incoming, settings: Settings, limit: Limit) -> str | None:
+    most = _most(incoming, settings)
+    if not any(at > tx.now - 60 for (at,) in tx.lookup(_at_limit(incoming, settings, limit))):
+        return None
     if limit == "drop":
         return "too_fast"
     raise TooFastError(

@@ -1,19 +1,50 @@
 """Finds the thread that a trigger belongs to, and adjusts the trigger and the thread to each other."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, or_, select
+from sqlalchemy.orm import aliased
 
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Alias, Message, Pull, Thread, Trigger
+from nightdesk.shared.db.plan import Lookup, Need, Rows
+from nightdesk.shared.db.schema import Alias, Link, Message, Owner, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.work import pulls, sessions
 from nightdesk.shared.domain.work.messages import API
 
 _SPOKEN = ("message", "review")
 _SOON_SECONDS = 300
 _LONGEST_TASK_SECONDS = 24 * 3600
+
+_theirs = aliased(Trigger)
+# When the sender last wrote. It bounds a search of their latest triggers before the database's time is known.
+LAST_HEARD = select(func.max(_theirs.created_at)).where(_theirs.sender == bindparam("sender")).scalar_subquery()
+_ANSWERED_AT = select(func.max(Message.created_at)).where(Message.thread_id == Trigger.thread_id).scalar_subquery()
+_LAST_SPOKEN = (
+    select(Trigger.sender, Trigger.addressed, Trigger.created_at, _ANSWERED_AT)
+    .where(Trigger.thread_id == bindparam("thread"), or_(*(Trigger.kind == kind for kind in _SPOKEN)))
+    .where(Trigger.role != "bot")
+    .order_by(Trigger.id.desc())
+    .limit(1)
+)
+_LAST_IN_ROOM = (
+    select(Trigger.id, Trigger.addressed, Trigger.state, Trigger.created_at, Trigger.written_at, _ANSWERED_AT)
+    .join(Thread)
+    .where(Thread.space == bindparam("space"), Thread.source == bindparam("source"), Thread.room == bindparam("room"))
+    .where(Trigger.sender == bindparam("sender"), Trigger.kind == "message", Trigger.reason.is_distinct_from("history"))
+    .where(Trigger.created_at > LAST_HEARD - _LONGEST_TASK_SECONDS)
+    .order_by(Trigger.created_at.desc(), Trigger.id.desc())
+    .limit(1)
+)
+
+
+def needs(incoming: Incoming) -> list[Need]:
+    """Return what `find` begins with, for a transaction's plan."""
+    refs = list(filter(None, [incoming.ref, *incoming.parents]))
+    named = Rows(Thread, space=incoming.space, source=incoming.source, name=incoming.thread)
+    return [named, Rows(Alias, source=incoming.source, ref=refs), *filter(None, [_last_in_room(incoming)])]
 
 
 def find(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
@@ -25,18 +56,25 @@ def find(tx: Tx, incoming: Incoming) -> tuple[Thread | None, Incoming]:
         return pull.thread, incoming
     if incoming.kind == "ci" and incoming.room == incoming.thread:
         return _episode(tx, incoming)
+    named = tx.peek(Thread, space=incoming.space, source=incoming.source, name=incoming.thread)
+    tx.expect(*(need for thread in named for need in _about(thread, incoming)))
     own = alias(tx, incoming, incoming.ref)
     parent = next(filter(None, (alias(tx, incoming, ref) for ref in incoming.parents)), None)
     known = own or parent
-    thread = (
-        known.thread if known else tx.first(Thread, space=incoming.space, source=incoming.source, name=incoming.thread)
-    )
+    thread = known.thread if known else tx.get(Thread, named[0].id) if named else None
     if incoming.kind == "edit" and own and own.trigger_id:
         return thread, _edited(incoming, tx.get_one(Trigger, own.trigger_id))
     if thread and incoming.address and incoming.kind == "message" and not incoming.addressed:
         to_us = parent is not None and parent.trigger_id is None and parent.ref == incoming.parents[0]
         return thread, replace(incoming, addressed=to_us or _continues_conversation(tx, thread, incoming.sender))
     return thread, incoming if thread else replace(incoming, follows=_request_before(tx, incoming))
+
+
+def _about(thread: Thread, incoming: Incoming) -> Iterator[Need]:
+    if number := thread.session_id:
+        yield from (Rows(Session, id=number), Rows(Link, session_id=number), Rows(Owner, id=Session.ref_of(number)))
+    if incoming.address and not incoming.addressed:
+        yield Lookup(_LAST_SPOKEN, thread=thread.id)
 
 
 def create(tx: Tx, incoming: Incoming) -> Thread:
@@ -69,7 +107,7 @@ def record(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
     if (own := alias(tx, incoming, incoming.ref)) and own.trigger_id and incoming.kind == "edit" and asked:
         own.trigger_id = trigger.id  # an edit made it a request, so later edits are compared with that one
     elif incoming.ref and incoming.kind != "echo" and not own:
-        tx.add(
+        tx.insert(
             Alias(source=incoming.source, space=incoming.space, ref=incoming.ref, thread=thread, trigger_id=trigger.id)
         )
 
@@ -122,10 +160,19 @@ def _edited(incoming: Incoming, original: Trigger) -> Incoming:
 
 def _continues_conversation(tx: Tx, thread: Thread, sender: str) -> bool:
     """Return whether the sender asked the agent last and is first to speak after its answer, so needs no mention."""
-    spoken = select(Trigger).where(Trigger.thread_id == thread.id, Trigger.kind.in_(_SPOKEN), Trigger.role != "bot")
-    last = tx.scalars(spoken.order_by(Trigger.id.desc()).limit(1)).first()
-    answered_at = tx.scalar(select(func.max(Message.created_at)).where(Message.thread_id == thread.id)) or 0
-    return last is not None and last.sender == sender and last.addressed and answered_at >= last.created_at
+    for last_sender, addressed, at, answered_at in tx.lookup(Lookup(_LAST_SPOKEN, thread=thread.id)):
+        return bool(last_sender == sender and addressed and (answered_at or 0) >= at)
+    return False
+
+
+def _last_in_room(incoming: Incoming) -> Lookup | None:
+    """Return the query for the sender's last message in the room, if this one could be adding to it."""
+    is_talk = (incoming.kind, incoming.role) == ("message", "member") and not incoming.addressed
+    if not (is_talk and incoming.room) or incoming.repository:
+        return None
+    return Lookup(
+        _LAST_IN_ROOM, space=incoming.space, source=incoming.source, room=incoming.room, sender=incoming.sender
+    )
 
 
 def _request_before(tx: Tx, incoming: Incoming) -> int | None:
@@ -133,14 +180,9 @@ def _request_before(tx: Tx, incoming: Incoming) -> int | None:
 
     That is its sender's last message in the room, if it was a request, and it or our answer has only just been written.
     """
-    if incoming.addressed or incoming.repository or (incoming.kind, incoming.role) != ("message", "member"):
-        return None
-    here = Thread.space == incoming.space, Thread.source == incoming.source, Thread.room == incoming.room
-    said = select(Trigger).join(Thread).where(*here, Trigger.sender == incoming.sender, Trigger.kind == "message")
-    lately = said.where(Trigger.created_at > tx.now - _LONGEST_TASK_SECONDS, Trigger.reason.is_distinct_from("history"))
-    last = tx.scalar(lately.order_by(Trigger.created_at.desc(), Trigger.id.desc()).limit(1)) if incoming.room else None
-    if last is None or not last.addressed or last.state == "dropped":
-        return None
-    answered_at = tx.scalar(select(func.max(Message.created_at)).where(Message.thread_id == last.thread_id)) or 0
-    is_soon = (incoming.written_at or tx.now) - max(last.said_at, answered_at) < _SOON_SECONDS
-    return last.id if is_soon else None
+    query = _last_in_room(incoming)
+    for number, addressed, state, at, written_at, answered_at in tx.lookup(query) if query else ():
+        is_soon = (incoming.written_at or tx.now) - max(written_at or at, answered_at or 0) < _SOON_SECONDS
+        if addressed and state != "dropped" and is_soon and at > tx.now - _LONGEST_TASK_SECONDS:
+            return int(number)
+    return None

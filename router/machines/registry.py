@@ -4,6 +4,7 @@ import base64
 import secrets
 from dataclasses import replace
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, select, update
 
@@ -16,16 +17,28 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clean, clip, headline
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Approval, File, Job, Machine, Session
+from nightdesk.shared.db.plan import NO_PLAN, Lookup, Plan, Rows
+from nightdesk.shared.db.schema import Approval, Connection, File, Job, Machine, Owner, Secret, Session
 from nightdesk.shared.domain.work import approvals, files, jobs, messages
 from nightdesk.shared.settings.main import Settings
 
 _NOTE_CHARS = 500
 _LISTED = 50
 _MOST_FILES = 200
-_OPEN = select(Job.id, Job.stopping).filter_by(state="open", machine_id=bindparam("machine")).order_by(Job.id)
+_AT_ONCE = 1000  # jobs that are read in one statement
+_OPEN = (
+    select(Job.id, Job.stopping, Job.session_id)
+    .filter_by(state="open", machine_id=bindparam("machine"))
+    .order_by(Job.id)
+)
 
-Sent = dict[int, bool]  # by job: whether the last frame was a stop
+
+class Told(NamedTuple):
+    stop: bool  # whether the last frame about the job was one
+    family: tuple[int, ...]  # its session's lineage
+
+
+Sent = dict[int, Told]  # by job
 
 
 class RefusalError(Exception):
@@ -82,6 +95,10 @@ def keep_online(tx: Tx, name: str, connection: str | None, seconds: float) -> No
         machine.online_until = tx.now + seconds
 
 
+def plan_for_due(name: str) -> Plan:
+    return Plan([Rows(Machine, id=name), Lookup(_OPEN, machine=name), Rows(Secret)])
+
+
 def due(
     tx: Tx, name: str, connection: str, sent: Sent, vault: Vault, settings: Settings
 ) -> tuple[list[Run | Stop | Answer], Sent]:
@@ -93,17 +110,21 @@ def due(
         # A router that was frozen may have read this same daemon's older hello only now.
         itself = (machine.connection or "").rpartition(" ")[0] == connection.rpartition(" ")[0]
         raise RefusalError(f"a newer connection is serving {name}; give each machine its own data", retry=itself)
-    stopping = {job.id: job.stopping for job in tx.columns(_OPEN, machine=name)}
+    found = tx.lookup(Lookup(_OPEN, machine=name))
+    news = {number: session for number, stop, session in found if number not in sent or sent[number].stop != stop}
+    fresh = list(news)[:_AT_ONCE]
+    tx.expect(Rows(Job, id=fresh), Rows(Session, id=[news[number] for number in fresh]))
     frames: list[Run | Stop | Answer] = []
-    for number, stops in stopping.items():
-        if sent.get(number) != stops:
-            frames.append(_frame(tx, tx.get_one(Job, number), vault, settings))
+    sent = {number: sent[number] for number, _, _ in found if number not in news}
+    for job in (tx.get_one(Job, number) for number in news):
+        frames.append(_frame(tx, job, vault, settings))
+        sent[job.id] = Told(job.stopping, job.session.lineage)
     if machine.trusts_server:
         # Sent at every look, since a daemon that has restarted is asking afresh.
-        decided = select(Approval).where(Approval.job_id.in_(stopping), Approval.state != "pending")
+        decided = select(Approval).where(Approval.job_id.in_(sent), Approval.state != "pending")
         for approval in tx.scalars(decided):
             frames.append(Answer(Id(tx.get_one(Job, approval.job_id).wire_id), approval.state == "approved"))
-    return frames, stopping
+    return frames, sent
 
 
 def _frame(tx: Tx, job: Job, vault: Vault, settings: Settings) -> Run | Stop:
@@ -135,6 +156,20 @@ def _operation(tx: Tx, job: Job) -> protocol.Operation:
         case operations.Restore(file=patch, first=first):
             return protocol.Restore(content(patch), first)
     return protocol.operation_from_json(vars(job.operation))
+
+
+def plan_for_result(name: str, result: Result, sent: Sent) -> Plan:
+    if (told := sent.get(job := Job.number_of(result.job.partition("-")[0]) or 0)) is None:
+        return NO_PLAN  # a repeat
+    own = Rows(Job, id=job), Rows(Session, id=told.family), Rows(Owner, id=Session.ref_of(told.family[-1]))
+    about = Rows(Connection, session_id=told.family[-1]), Rows(Approval, state="pending", job_id=job)
+    return Plan([*own, *about, Rows(Machine, id=name), Rows(Secret)], family=told.family)
+
+
+def plan_for_count(frame: protocol.Connections, sent: Sent) -> Plan:
+    """Name the session's family if it has an open job, so that its connections are counted before that job's result."""
+    session = Session.number_of(frame.session.partition("-")[0])
+    return Plan(family=next((told.family for told in sent.values() if told.family[-1] == session), ()))
 
 
 def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:

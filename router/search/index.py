@@ -44,7 +44,8 @@ async def keep_up(store: Store) -> float | None:
 async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, giving_way: bool = False) -> bool:
     """Index new rows, and return whether all were done in time. Processes may do this at once, or die midway."""
     store, deadline = store.seen_by(None), time.monotonic() + seconds
-    for table, end in await store.read(_behind):
+    # Under the gate no step is on its way, so none can turn up later with a lower id.
+    for table, end in await store.read(_behind) and await store.write(_behind):
         while prepared := await store.read(prepare, table, end):
             if time.monotonic() > deadline:
                 return False
@@ -55,13 +56,13 @@ async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, g
 
 
 def plan_for_searching(tx: Tx) -> None:
-    """Have PostgreSQL plan this transaction's queries one by one, and run them plainly.
+    """Have PostgreSQL run this transaction's queries plainly.
 
-    The best plan depends on how common a word is. And in a large store it would start helper processes, or compile the
-    query, for each word, which takes longer than the query.
+    In a large store it would start helper processes, or compile the query, for each word, which takes longer than the
+    query.
     """
     if not _is_sqlite(tx):
-        local = {"plan_cache_mode": "force_custom_plan", "max_parallel_workers_per_gather": "0", "jit": "off"}
+        local = {"max_parallel_workers_per_gather": "0", "jit": "off"}
         tx.execute(sa.select(*(sa.func.set_config(name, value, True) for name, value in local.items())))
 
 
@@ -169,7 +170,7 @@ def _add_terms(tx: Tx, found: dict[int, list[str]]) -> None:
 
 
 def _behind(tx: Tx) -> list[tuple[Any, int]]:
-    """Return each table with unindexed rows, and its last id. Ids follow commit order, so none turns up late."""
+    """Return each table with unindexed rows, and its last id."""
     ends = {table: tx.scalar(sa.select(sa.func.max(table.id))) or 0 for table in _TABLES}
     return [(table, end) for table, end in ends.items() if _mark(tx, table.__tablename__) < end]
 

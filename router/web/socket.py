@@ -66,9 +66,11 @@ async def _serve(socket: WebSocket, service: Service) -> None:
         await _send(socket, frames.Welcome(name))
         if hello.sessions and (found := await store.read(strays.find, name, hello)):
             await _send(socket, found)
+        sent: registry.Sent = {}
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_send_jobs(socket, service, name, connection))
-            tasks.create_task(_take_results(socket, service, name, tasks))
+            tasks.create_task(_send_jobs(socket, service, name, connection, sent, looked := asyncio.Event()))
+            await looked.wait()  # so that `sent` has each job that a result may be for
+            tasks.create_task(_take_results(socket, service, name, sent, tasks))
             while True:
                 await asyncio.sleep(lease_seconds / 3)
                 await store.write(registry.keep_online, name, connection, lease_seconds)
@@ -91,18 +93,24 @@ async def _hello(socket: WebSocket) -> frames.Hello:
     return hello
 
 
-async def _send_jobs(socket: WebSocket, service: Service, name: str, connection: str) -> None:
-    sent: registry.Sent = {}
+async def _send_jobs(
+    socket: WebSocket, service: Service, name: str, connection: str, sent: registry.Sent, looked: asyncio.Event
+) -> None:
+    store = service.store.planned(registry.plan_for_due(name))
     with service.broker.subscribe(jobs.machine_topic(name)) as wakeup:
         while True:
-            given = service.vault, service.settings
-            due, sent = await service.store.read(registry.due, name, connection, sent, *given)
+            due, now_sent = await store.read(registry.due, name, connection, sent, service.vault, service.settings)
+            sent.clear()
+            sent.update(now_sent)
+            looked.set()
             for frame in due:
                 await _send(socket, frame)
             await wakeup.next(service.settings.watchdog.lease_seconds / 3)
 
 
-async def _take_results(socket: WebSocket, service: Service, name: str, tasks: asyncio.TaskGroup) -> None:
+async def _take_results(
+    socket: WebSocket, service: Service, name: str, sent: registry.Sent, tasks: asyncio.TaskGroup
+) -> None:
     async def answer(call: frames.Call) -> None:
         await _send(socket, await service.thinkers.answer(name, call))
 
@@ -110,17 +118,19 @@ async def _take_results(socket: WebSocket, service: Service, name: str, tasks: a
         registry.record(tx, name, connections.with_refusals(tx, result), service.vault)
 
     async def record(result: frames.Result) -> None:
-        await service.store.write(store, result)
+        await service.store.planned(registry.plan_for_result(name, result, sent)).write(store, result)
         await _send(socket, frames.Ack(result.job))
         room.release()
 
     async def count(frame: frames.Connections) -> None:
-        await service.store.write(connections.record, name, frame, service.vault)
+        await service.store.planned(registry.plan_for_count(frame, sent)).write(
+            connections.record, name, frame, service.vault
+        )
         room.release()
 
     host_questions = HostQuestions(service.store, service.settings, service.vault, name, partial(_send, socket))
     tasks.create_task(host_questions.watch(service.broker))
-    # One at a time, each result would wait behind every session's write. The store keeps them in order.
+    # One at a time, each result would wait behind every session's write. The store keeps a session's in order.
     room = asyncio.Semaphore(_RESULTS_AT_ONCE)
     while True:
         match frame := await _receive(socket):

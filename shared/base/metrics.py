@@ -17,4 +17,5 @@ COST = Counter("nightdesk_cost_usd", "Cost at litellm's prices; 0 for a model th
 VERDICTS = Counter("nightdesk_verdicts", "The judge's verdicts", ["state"])
 ACTIONS = Counter("nightdesk_watchdog_actions", "What the Watchdog did about them", ["action"])
 RECOVERIES = Counter("nightdesk_recoveries", "Turns taken over after their lease ran out", ["queue"])
+FAMILY_WRITES = Counter("nightdesk_step_writes", "Writes of steps on PostgreSQL, by how they ran", ["how"])
 TURNS = Gauge("nightdesk_turns_running", "Turns in this process", ["queue"])

@@ -1,8 +1,8 @@
 """Transactions, on SQLite or PostgreSQL.
 
 A transaction is a plain function, run on a thread: it cannot await, so it is short, and cancelling its
-caller cannot cut it in half. Writers take one lock for the whole store. That makes every write
-serializable and makes ids follow commit order, on PostgreSQL as on SQLite.
+caller cannot cut it in half. A write runs alone, unless its plan says that it is about one family of sessions.
+Either way the outcome is as if writes had run one after another.
 """
 
 import asyncio
@@ -21,7 +21,9 @@ import sqlalchemy as sa
 from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
-from nightdesk.shared.db.outage import LOCK_SECONDS, Outages
+from nightdesk.shared.db.locks import LIMITS, LOCK_SECONDS
+from nightdesk.shared.db.outage import CONNECTIONS, FAMILY_WRITERS, READERS, Outages
+from nightdesk.shared.db.plan import NO_PLAN, Plan
 from nightdesk.shared.db.tx import Tx as Tx
 from nightdesk.shared.db.writer import Writer
 from nightdesk.shared.settings.main import Settings
@@ -29,7 +31,6 @@ from nightdesk.shared.settings.main import Settings
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_READERS = 4
 _LONGEST_TIMER = 60  # seconds. The sweep enqueues any turn that is due later
 
 # Reads wait on this semaphore first, so that one HTTP caller can't take every thread, or fill their queue.
@@ -42,13 +43,16 @@ class Store:
         self._broker = broker
         self._outages = Outages(engine)
         self._writer = Writer(self._outages, self._announce)
-        self._readers = ThreadPoolExecutor(_READERS, "store-read")
+        parallel = FAMILY_WRITERS if engine.dialect.name == "postgresql" else 0
+        self._family_writers = [Writer(self._outages, self._announce, for_families=True) for _ in range(parallel)]
+        self._readers = ThreadPoolExecutor(READERS, "store-read")
         self._audience: Audience | None = None
+        self._plan = NO_PLAN
 
     @property
     def busy(self) -> bool:
         """Whether any of this process's writes wait their turn."""
-        return self._writer.busy
+        return any(writer.busy for writer in (self._writer, *self._family_writers))
 
     @property
     def stuck(self) -> bool:
@@ -66,23 +70,28 @@ class Store:
         view._audience = audience
         return view
 
+    def planned(self, plan: Plan) -> "Store":
+        """Return a view of the store for a transaction that says beforehand what it needs."""
+        view = copy.copy(self)
+        view._plan = plan
+        return view
+
     async def read(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` on one snapshot of the store."""
         asked_at = time.monotonic()
 
         def run() -> T:
-            with (
-                self._outages.transaction(asked_at, write=False) as (connection, now),
-                Tx(connection, now, self._audience) as tx,
-            ):
+            with self._outages.transaction(asked_at, self._audience, self._plan, write=False) as (_, tx):
                 return _call(work, tx, *args, **kwargs)
 
         async with read_share.get() or nullcontext():
             return await asyncio.get_running_loop().run_in_executor(self._readers, run)
 
     async def write(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run `work` and commit, or change nothing if it raises."""
-        result: T = await self._writer.submit(lambda tx: _call(work, tx, *args, **kwargs), self._audience)
+        """Run `work` and commit, or change nothing if it raises. One family's writes run in the order asked."""
+        family, writers = self._plan.family, self._family_writers
+        writer = writers[family[0] % len(writers)] if family and writers else self._writer
+        result: T = await writer.submit(lambda tx: _call(work, tx, *args, **kwargs), self._audience, self._plan)
         return result
 
     async def check(self) -> None:
@@ -91,7 +100,8 @@ class Store:
             await self.write(lambda tx: None)
 
     def close(self) -> None:
-        self._writer.close()
+        for writer in (self._writer, *self._family_writers):
+            writer.close()
         self._readers.shutdown()
         self._engine.dispose()
 
@@ -124,20 +134,20 @@ def create_engine(address: str | Path, lease_seconds: float, *, serving: bool = 
         url = sa.URL.create("sqlite", database=str(address)) if isinstance(address, Path) else sa.make_url(address)
     except (sa.exc.ArgumentError, ValueError):
         raise UserError("database_url is not an address such as postgresql://user@host/nightdesk") from None
-    options: dict[str, Any] = {"pool_size": _READERS + 1, "hide_parameters": True}
+    options: dict[str, Any] = {"pool_size": CONNECTIONS, "hide_parameters": True}
     if url.get_backend_name() in ("postgresql", "postgres"):
-        # The server ends the transaction of a frozen process, which would otherwise hold the write lock.
-        limit = f"-c idle_in_transaction_session_timeout={max(500, round(lease_seconds * 1000 / 3))}"
-        arguments = {"options": limit, "connect_timeout": url.query.get("connect_timeout", 10)}
-        url = url.set(drivername="postgresql+psycopg")
-        if not serving:
-            return sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
         from nightdesk.shared.db import postgres  # its driver is slow to import
 
-        limit += f" -c lock_timeout={LOCK_SECONDS}s -c statement_timeout={postgres.STATEMENT_SECONDS}s"
-        arguments = {"options": limit, "connect_timeout": url.query.get("connect_timeout", postgres.CONNECT_SECONDS)}
-        engine = sa.create_engine(url, connect_args=arguments, pool_pre_ping=True, **options)
-        sa.event.listen(engine, "do_connect", postgres.Connector().connect)
+        # The server ends the transaction of a frozen process, which would otherwise hold its locks.
+        limits = {"idle": str(max(500, round(lease_seconds * 1000 / 3))), "lock": "0", "statement": "0"}
+        limits |= {"lock": f"{LOCK_SECONDS}s", "statement": f"{postgres.STATEMENT_SECONDS}s"} if serving else {}
+        patience = url.query.get("connect_timeout", postgres.CONNECT_SECONDS if serving else 10)
+        options |= {"connect_args": {"connect_timeout": patience, "prepare_threshold": None}}
+        engine = sa.create_engine(
+            url.set(drivername="postgresql+psycopg"), execution_options={LIMITS: limits}, **options
+        )
+        if serving:
+            sa.event.listen(engine, "do_connect", postgres.Connector().connect)
         return engine
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise UserError("database_url must name a PostgreSQL database or a SQLite file")

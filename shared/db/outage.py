@@ -8,12 +8,17 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
+from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import headline
-from nightdesk.shared.db.tx import begin
+from nightdesk.shared.db import locks
+from nightdesk.shared.db.family import Family
+from nightdesk.shared.db.plan import Plan
+from nightdesk.shared.db.tx import Tx
 
 log = logging.getLogger(__name__)
 
-LOCK_SECONDS = 5  # the longest that the database lets one of a service's statements wait for a lock
+READERS, FAMILY_WRITERS = 4, 4  # threads, each with a connection
+CONNECTIONS = READERS + FAMILY_WRITERS + 1
 _OWN_LOCK_SECONDS = 30
 
 
@@ -38,15 +43,17 @@ class Outages:
         return True in self._failed
 
     @contextmanager
-    def transaction(self, asked_at: float, *, write: bool) -> Iterator[tuple[sa.Connection, float]]:
-        """Yield a connection and the database's time. Work queued behind a failure fails with it, untried."""
+    def transaction(
+        self, asked_at: float, audience: Audience | None, plan: Plan, *, write: bool
+    ) -> Iterator[tuple[sa.Connection, Tx]]:
+        """Yield a transaction that has begun. Work queued behind a failure fails with it, untried."""
         if (failed := self._failed.get(write)) and failed[0] >= asked_at:
             raise OutageError(failed[1])
         begun, started = False, time.monotonic()
         try:
-            with self._engine.connect() as connection:
-                now, begun = _begin(connection, write=write), True
-                yield connection, now
+            with self._engine.connect() as connection, _begin(connection, audience, plan, write=write) as tx:
+                begun = True
+                yield connection, tx
         except sa.exc.DBAPIError as error:
             if getattr(error.orig, "sqlite_errorname", None) == "SQLITE_FULL":
                 full = OSError(f"the disk that holds {self._engine.url.database} is full")
@@ -75,16 +82,29 @@ class Outages:
                     log.warning("The database is answering again")
 
 
-def _begin(connection: sa.Connection, *, write: bool) -> float:
-    """Start a transaction. PostgreSQL's write lock gets a longer wait: only our own work, such as a purge, holds it."""
-    deadline = time.monotonic() + _OWN_LOCK_SECONDS
+def _begin(connection: sa.Connection, audience: Audience | None, plan: Plan, *, write: bool) -> Tx:
+    """Start a transaction, trying again if the pool's connection turns out to have been closed.
+
+    PostgreSQL's gate gets a longer wait than other locks: only our own work, such as a migration, holds it.
+    """
+    started, closed = time.monotonic(), 0
     while True:
+        tx = Tx(connection, 0, audience)
+        tx.family = Family(plan.family) if plan.family and write else None
         try:
-            return begin(connection, write=write)
-        except sa.exc.OperationalError as error:
-            if connection.dialect.name == "sqlite" or not _is_locked(error) or time.monotonic() > deadline:
+            tx.open(locks.opening(connection, write=write, root=plan.family[0] if tx.family else None), plan)
+        except sa.exc.DBAPIError as error:
+            waited, closed = time.monotonic() - started, closed + error.connection_invalidated
+            was_closed = error.connection_invalidated and waited < 1 and closed <= CONNECTIONS
+            was_locked = _is_locked(error) and connection.dialect.name != "sqlite" and waited < _OWN_LOCK_SECONDS
+            if not (was_closed or was_locked):
                 raise
             connection.rollback()
+            if was_locked:
+                connection.execute(locks.END_FROZEN)
+                connection.rollback()
+        else:
+            return tx
 
 
 def _is_locked(error: sa.exc.DBAPIError) -> bool:

@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL that give up on a server that has gone silent, but not on one that is at work.
+"""Talks to PostgreSQL: many statements in one round trip, on connections that give up on a silent server.
 
 A frozen server or a dead link sends no error, and no time-out of the server's own can help. So a connection that has
 heard nothing for a while opens a second one, and asks the server what the first is doing.
@@ -7,12 +7,16 @@ heard nothing for a while opens a second one, and asks the server what the first
 import secrets
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import psycopg
+from psycopg import generators
 from psycopg.abc import PQGen
-from psycopg.errors import ConnectionTimeout
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.errors import ConnectionTimeout, error_from_result
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGconn, PGresult
 
 T = TypeVar("T")
 
@@ -21,6 +25,48 @@ STATEMENT_SECONDS = 30
 _QUIET_SECONDS = 1
 _PAUSE_SECONDS = 0.2
 _AT_WORK = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s AND state NOT LIKE 'idle%%'"
+
+
+def exchange(
+    connection: psycopg.Connection[Any], statements: Sequence[tuple[str, Sequence[object]]]
+) -> list[tuple[list[Sequence[Any]], list[int]]]:
+    """Send the statements together, and return each one's rows and its columns' types. None runs after one that fails.
+
+    psycopg's own pipeline makes several system calls for each statement, and a round trip for BEGIN.
+    """
+    adapter, encoding, encoded = Transformer(connection), connection.info.encoding, []
+    for sql, values in statements:
+        dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
+        encoded.append((sql.encode(encoding), dumped, adapter.types, adapter.formats))
+    answers: list[tuple[list[Sequence[Any]], list[int]]] = []
+    for result in connection.wait(_pipeline(connection.pgconn, encoded)):
+        if result.status == ExecStatus.FATAL_ERROR:
+            raise error_from_result(result, encoding)
+        adapter.set_pgresult(result)
+        rows: list[Sequence[Any]] = adapter.load_rows(0, result.ntuples, tuple) if result.ntuples else []
+        answers.append((rows, [result.ftype(column) for column in range(result.nfields)] if rows else []))
+    return answers
+
+
+def _pipeline(link: PGconn, statements: Sequence[tuple[Any, ...]]) -> PQGen[list[PGresult]]:
+    results: list[PGresult] = []
+    try:
+        link.enter_pipeline_mode()
+        for statement in statements:
+            link.send_query_params(*statement)
+        link.pipeline_sync()
+        yield from generators.send(link)
+        while not results or results[-1].status != ExecStatus.PIPELINE_SYNC:
+            if not (more := (yield from generators.fetch_many(link))):
+                raise psycopg.OperationalError("the server closed the connection")
+            results += more
+        link.exit_pipeline_mode()
+    except psycopg.Error:
+        link.finish()  # it is of no use in mid-exchange
+        if not any(result.status == ExecStatus.FATAL_ERROR for result in results):  # which says more
+            raise
+        return results
+    return results[:-1]
 
 
 class SilenceError(psycopg.OperationalError):

@@ -1,7 +1,7 @@
-"""The one thread on which a process writes.
+"""A thread on which a process writes.
 
-Writes that are waiting share a commit, and so one wait for the disk. Each has a savepoint, so one that raises
-changes nothing and fails no other. No caller hears anything, not even an error, until the commit has ended.
+Writes that run alone and are waiting share a commit, and so one wait for the disk. Each has a savepoint, so one that
+raises changes nothing and fails no other. No caller hears anything, not even an error, until the commit has ended.
 """
 
 import asyncio
@@ -11,15 +11,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
 
+from nightdesk.shared.base import metrics
 from nightdesk.shared.base.spaces import Audience
-from nightdesk.shared.db import direct
+from nightdesk.shared.db.family import WidenError, has_lost_at_a_cap
 from nightdesk.shared.db.outage import Outages
-from nightdesk.shared.db.schema import Change
+from nightdesk.shared.db.plan import Plan
+from nightdesk.shared.db.statement import Request, compiled, send
 from nightdesk.shared.db.tx import Tx
 
 log = logging.getLogger(__name__)
@@ -27,12 +29,14 @@ log = logging.getLogger(__name__)
 CHANGES = "changes"  # the topic that tells of new rows in the change feed
 
 _SHARE_SECONDS = 0.025  # after this a commit takes no more writes, since its first caller and other processes wait
+_COMMIT, _SAVE, _UNDO = map(sa.text, ("COMMIT", "SAVEPOINT one_write", "ROLLBACK TO SAVEPOINT one_write"))
 
 
 @dataclass
 class _Write:
     work: Callable[[Tx], Any]
     audience: Audience | None
+    plan: Plan
     future: asyncio.Future[Any]
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
     asked_at: float = field(default_factory=time.monotonic)
@@ -40,21 +44,14 @@ class _Write:
     result: Any = None
     error: BaseException | None = None
 
-    def run(self, connection: sa.Connection, now: float) -> None:
-        with Tx(connection, now, self.audience) as tx:
-            self.result = self.context.run(self.work, tx)
-            tx.flush()
-            if tx.changes:
-                direct.append(connection, Change, tx.changes)
-                tx.topics.add(CHANGES)
-            tx.expunge_all()
-        self.tx = tx
+    def run(self, tx: Tx) -> None:
+        self.result, self.tx = self.context.run(self.work, tx), tx
 
 
 class Writer:
-    def __init__(self, outages: Outages, announce: Callable[[Tx], None]) -> None:
+    def __init__(self, outages: Outages, announce: Callable[[Tx], None], *, for_families: bool = False) -> None:
         """`announce` is called in the event loop, with each transaction that has committed."""
-        self._outages, self._announce = outages, announce
+        self._outages, self._announce, self._for_families = outages, announce, for_families
         self._thread = ThreadPoolExecutor(1, "store-write")
         self._waiting: deque[_Write] = deque()
 
@@ -62,9 +59,9 @@ class Writer:
     def busy(self) -> bool:
         return bool(self._waiting)
 
-    def submit(self, work: Callable[[Tx], Any], audience: Audience | None) -> asyncio.Future[Any]:
+    def submit(self, work: Callable[[Tx], Any], audience: Audience | None, plan: Plan) -> asyncio.Future[Any]:
         """Queue the work and return its future. Cancelling that keeps work from beginning, but never cuts it short."""
-        self._waiting.append(write := _Write(work, audience, asyncio.get_running_loop().create_future()))
+        self._waiting.append(write := _Write(work, audience, plan, asyncio.get_running_loop().create_future()))
         self._thread.submit(self._serve)
         return write.future
 
@@ -76,36 +73,61 @@ class Writer:
             return  # it went with an earlier one
         group = [first]
         try:
-            self._commit(group)
+            if not (self._for_families and self._commit_beside_others(first)):
+                self._commit(group)
         except BaseException as error:
             for write in group:
                 write.error = error
         for write in group:
             write.future.get_loop().call_soon_threadsafe(self._answer, write, context=write.context)
 
+    def _commit_beside_others(self, write: _Write) -> bool:
+        """Run a family's write, and return False, with nothing done, if it has to run alone after all."""
+        try:
+            with self._outages.transaction(write.asked_at, write.audience, write.plan, write=True) as (connection, tx):
+                write.run(tx)
+                _finish(tx, compiled(_COMMIT, connection.dialect).given({}))
+        except (WidenError, sa.exc.IntegrityError) as error:
+            if isinstance(error, sa.exc.IntegrityError) and not has_lost_at_a_cap(error):
+                raise
+            log.debug("A write is run again alone, for %s", error)
+            metrics.FAMILY_WRITES.labels("alone").inc()
+            return False
+        metrics.FAMILY_WRITES.labels("parallel").inc()
+        return True
+
     def _commit(self, group: list[_Write]) -> None:
-        """Run the group's one write, add to the group any others that wait, and commit them all."""
-        with self._outages.transaction(group[0].asked_at, write=True) as (connection, now):
-            started = time.monotonic()
-            group[0].run(connection, now)
-            if self._waiting:
-                self._add_others(connection, group, now, started)
-            connection.commit()
+        """Run the group's one write alone, add to the group any others that wait, and commit them all."""
+        (first,) = group
+        plan = replace(first.plan, family=()) if first.plan.family else first.plan
+        with self._outages.transaction(first.asked_at, first.audience, plan, write=True) as (connection, tx):
+            started, commit = time.monotonic(), compiled(_COMMIT, connection.dialect).given({})
+            first.run(tx)
+            if self._waiting and not self._for_families:
+                _finish(tx)
+                self._add_others(connection, group, tx.now, started)
+                send(connection, [commit])
+            else:
+                _finish(tx, commit)
+            connection.commit()  # which only tells SQLAlchemy
 
     def _add_others(self, connection: sa.Connection, group: list[_Write], now: float, started: float) -> None:
-        """Run waiting writes, each in two savepoints: a failed flush ends the ORM's at once, and work may go on."""
+        save, undo = (compiled(each, connection.dialect).given({}) for each in (_SAVE, _UNDO))
         while (taken := time.monotonic() - started) < _SHARE_SECONDS and (write := self._next()):
             group.append(write)
-            connection.exec_driver_sql("SAVEPOINT one_write")
-            savepoint = connection.begin_nested()
             try:
-                write.run(connection, now + taken)
-                savepoint.commit()
+                with Tx(connection, now + taken, write.audience, nested=True) as tx:
+                    tx.open([save], write.plan)
+                    write.run(tx)
+                    _finish(tx)
+                    tx.commit()  # which releases the ORM's own savepoint, if it has made one
             except Exception as error:
                 write.error = error
-                _undo(savepoint, error)
+                try:
+                    send(connection, [undo])
+                except sa.exc.SQLAlchemyError as lost:  # the whole group is, as with a lost connection or a full disk
+                    raise (error if isinstance(error, sa.exc.DBAPIError) else lost) from None
                 return
-            connection.exec_driver_sql("RELEASE SAVEPOINT one_write")
 
     def _next(self) -> _Write | None:
         while self._waiting:
@@ -127,11 +149,7 @@ class Writer:
                     log.exception("A call after a commit failed")
 
 
-def _undo(savepoint: sa.NestedTransaction, error: Exception) -> None:
-    """Roll back one write. Raise if the whole group is lost, as with a lost connection, or SQLite's full disk."""
-    try:
-        if savepoint.is_active:
-            savepoint.rollback()
-        savepoint.connection.exec_driver_sql("ROLLBACK TO SAVEPOINT one_write")
-    except sa.exc.SQLAlchemyError as lost:
-        raise (error if isinstance(error, sa.exc.DBAPIError) else lost) from None
+def _finish(tx: Tx, *last: Request) -> None:
+    tx.finish(*last)
+    if tx.changes:
+        tx.topics.add(CHANGES)

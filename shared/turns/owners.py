@@ -1,6 +1,6 @@
 """Owners and their leases: who may take a turn, and when."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from nightdesk.shared.base import metrics
@@ -20,6 +20,7 @@ class LeaseLostError(Exception):
 class Lease:
     owner: str
     generation: int
+    family: tuple[int, ...] = field(default=(), compare=False)  # a session's lineage
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -18,7 +18,8 @@ from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.outage import OutageError
-from nightdesk.shared.db.schema import Owner
+from nightdesk.shared.db.plan import NO_PLAN, Plan, Rows
+from nightdesk.shared.db.schema import Halt, Owner, Session
 from nightdesk.shared.turns import fairness, halt_state, owners
 from nightdesk.shared.turns.background import periodic
 from nightdesk.shared.turns.owners import Lease, LeaseLostError
@@ -40,6 +41,11 @@ class Turn:
     wakeup: Signal  # set when something new arrives for the owner
     crowded: Callable[[Lane], bool]  # whether to give up the slot between steps
     keep_alive: Callable[[Tx], None]
+    plan: Plan = NO_PLAN
+
+    def planned(self, plan: Plan) -> "Turn":
+        """Return a view of the turn for a write that says beforehand what it needs."""
+        return replace(self, plan=plan)
 
     async def write(self, work: Callable[Concatenate[Tx, Owner, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a transaction that commits only if this turn still holds the lease, and sees only what its prompts may.
@@ -48,6 +54,7 @@ class Turn:
         since it may have committed.
         """
         begun = warned = False
+        store = self.store.planned(replace(self.plan, needs=[Rows(Owner, id=self.lease.owner), *self.plan.needs]))
 
         def fenced(tx: Tx) -> T:
             nonlocal begun
@@ -59,7 +66,7 @@ class Turn:
 
         while True:
             try:
-                return await self.store.write(fenced)
+                return await store.write(fenced)
             except DBAPIError as error:
                 if begun or not _is_outage(error):
                     raise
@@ -124,8 +131,10 @@ class Turns:
         if name in self._claiming:  # or the sweep's repeats would put a process that is behind further behind
             return
         self._claiming.add(name)
+        needs = [Rows(Halt), Rows(Owner, id=name)]
+        needs += [Rows(Session, id=Session.number_of(name))] if loop.queue == owners.SESSION.queue else []
         try:
-            lease = await self._store.write(self._claim, loop, name)
+            lease = await self._store.planned(Plan(needs)).write(self._claim, loop, name)
         except Exception as error:
             _tell(f"{name}: could not start a turn; the sweep will enqueue it again", error)
             return
@@ -160,8 +169,9 @@ class Turns:
             loop.give_up(tx, owner)
             return None
         if kind is owners.SESSION:
-            person = self._people[name] = owners.SESSION.subject(tx, owner).requester
-            self._served[person] = next(self._clock)
+            session = owners.SESSION.subject(tx, owner)
+            self._people[name], self._served[session.requester] = session.requester, next(self._clock)
+            return Lease(name, owner.generation, session.lineage)
         return Lease(name, owner.generation)
 
     def _fairest(self, tx: Tx, name: str) -> str:

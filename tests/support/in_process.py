@@ -14,6 +14,9 @@ class WorldStore:
 
     read = write
 
+    def planned(self, plan):
+        return self
+
 
 class WorldTurn(WorldStore):
     """The turn of an owner that is due."""

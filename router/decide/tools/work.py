@@ -18,6 +18,8 @@ class Dispatch(OnTriggers):
     """Start a Worker on a request that needs files read or changed, or commands run. Later messages in these
     triggers' threads go straight to it."""
 
+    starts_work = True
+
     triggers: list[str] = Field(min_length=1, description="The ids of the triggers that it is for.")
     brief: Text = Field(description="The goal, and what counts as done.")
     speculative: bool | None = Field(None, description="True if nobody asked: silent unless it succeeds.")
@@ -36,7 +38,8 @@ class Dispatch(OnTriggers):
         if not any(t.urgent or t.follows for t in named) and not budgets.may_speak_unasked(tx, settings.budget):
             raise ToolError("today's limit on unasked messages is reached, so start no unasked work.")
         speculative = False if self.speculative is None and any(t.follows for t in named) else self.speculative
-        session = dispatch.dispatch(tx, self.brief, named, settings, older, speculative, self.machine)
+        talk = decision.talk_before(named)
+        session = dispatch.dispatch(tx, self.brief, named, settings, older, speculative, self.machine, talk=talk)
         return f"Dispatched {session.ref}."
 
 

@@ -87,7 +87,8 @@ async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
     incoming = Incoming(source=API, room_name=new.room, **new.model_dump() | mine)
     # The operator can name any sender, so a limit on the members and bots that it relays would hold nobody back.
     limit: pipeline.Limit | None = None if caller.is_operator and new.role != "outsider" else "refuse"
-    trigger, duplicate = await service.store.write(pipeline.accept, incoming, service.settings, limit=limit)
+    store = service.store.planned(pipeline.plan(incoming, limit=limit, settings=service.settings))
+    trigger, duplicate = await store.write(pipeline.accept, incoming, service.settings, limit=limit)
     return Accepted(id=trigger.ref, duplicate=duplicate)
 
 

@@ -45,7 +45,10 @@ def table(*constraints: object) -> tuple[object, ...]:
 
 
 class Numbered(Base):
-    """A row whose public id is a prefix and its number. Numbers follow commit order and are never reused."""
+    """A row whose public id is a prefix and its number. Numbers may skip, and are never reused.
+
+    They follow commit order, except between the rows that different families add: see `shared/db/family.py`.
+    """
 
     __abstract__ = True
     __table_args__: Any = table()

@@ -247,6 +247,11 @@ class Session(InSpace, Numbered):
         return self.parent.root if self.parent else self
 
     @property
+    def lineage(self) -> tuple[int, ...]:
+        """The ids from its root's down to its own."""
+        return (*(self.parent.lineage if self.parent else ()), self.id)
+
+    @property
     def audience(self) -> list[Thread]:
         """The threads that asked; when nobody asked, those where the problem was overheard.
 

@@ -4,17 +4,24 @@ import hashlib
 from collections.abc import Mapping
 from functools import lru_cache
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, bindparam, select
 
 from nightdesk.shared.base import spaces, written_files
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.plan import Lookup, Rows
 from nightdesk.shared.db.schema import AgentFile, File
 
 TOPIC = "mind"
+_CONTENT = select(File.content).where(File.id == bindparam("file"))
 
 
 def files(tx: Tx, prefix: str = "") -> list[AgentFile]:
     return tx.rows(AgentFile, _under(prefix))
+
+
+def need(prefix: str) -> Rows:
+    """Return the query that `files` makes, for a transaction's plan."""
+    return Rows(AgentFile, _under(prefix))
 
 
 @lru_cache(50)
@@ -25,7 +32,8 @@ def _under(prefix: str) -> ColumnElement[bool]:
 def content(tx: Tx, path: str) -> bytes | None:
     """Return an agent file's bytes, or None. They belong to the team, so a public space's turn finds none."""
     entry = tx.get(AgentFile, path)
-    return tx.scalar(select(File.content).where(File.id == entry.file_id)) if entry else None
+    found = tx.lookup(Lookup(_CONTENT, file=entry.file_id)) if entry and tx.get(File, entry.file_id) else []
+    return found[0][0] if found else None
 
 
 def text(tx: Tx, path: str) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from nightdesk.shared.base.text import Event
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.plan import Rows
 from nightdesk.shared.db.schema import Memory, Session, Step
 from nightdesk.shared.domain.history import recalled
 from nightdesk.shared.domain.team import memories
@@ -25,6 +26,10 @@ def shown(steps: Sequence[Step]) -> dict[int, Event]:
         if step.type == "events" or step.source in _MEMORY_TOOLS:
             found |= {int(line[1]): json.loads(line[0]) for line in _LINE.finditer(step.content)}
     return found
+
+
+def needs(steps: Sequence[Step]) -> list[Rows]:
+    return [Rows(Memory, id=list(shown(steps)))]
 
 
 def changed(tx: Tx, steps: Sequence[Step]) -> list[Memory]:

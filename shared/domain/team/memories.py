@@ -12,6 +12,7 @@ from nightdesk.shared.base import terms
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import Event, clean, headline, json_line, new_event, tokens
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.plan import Rows
 from nightdesk.shared.db.schema import Memory, MemoryKind, Trigger
 from nightdesk.shared.domain.history import recalled
 from nightdesk.shared.model.tools import ToolError
@@ -73,6 +74,11 @@ def find(tx: Tx, ref: str) -> Memory | None:
 def listed(tx: Tx, space: str) -> list[Memory]:
     """Return the memories that a prompt in this space may hold, oldest first."""
     return tx.rows(Memory, _CURRENT, space=list(Audience.of_prompts(space).spaces))
+
+
+def need(space: str) -> Rows:
+    """Return the query that `listed` makes, for a transaction's plan."""
+    return Rows(Memory, _CURRENT, space=list(Audience.of_prompts(space).spaces))
 
 
 def search(tx: Tx, space: str, query: str, limit: int = 10, related: Sequence[int] = ()) -> list[Memory]:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import AgentFile
 from nightdesk.shared.domain.team import agent_files
 from nightdesk.shared.model.models import CostEstimator, Models, Prompt
 
@@ -53,9 +55,17 @@ class PromptBuilder:
         self._models, self._choices = models, choices or []
         self._built_in = replace(built_in, system=built_in.system.replace("Nightdesk", name))
         self._made: dict[str, tuple[Prompt, CostEstimator]] = {}
+        self._last: tuple[object, str] = None, ""  # the files' digests, and the team's text in them
 
     def read(self, tx: Tx, changes: Changes | None = None) -> tuple[Prompt, CostEstimator]:
-        text = added(tx, self._built_in.role, changes)
+        role = self._built_in.role
+        version = [(entry.path, entry.digest) for entry in tx.rows(AgentFile, path=FILES[role])]
+        if changes or (tx.audience and not tx.audience.sees(spaces.TEAM)):
+            text = added(tx, role, changes)
+        elif version == (last := self._last)[0]:
+            text = last[1]
+        else:
+            self._last = version, (text := added(tx, role))
         if made := self._made.get(text):
             return made
         prompt = replace(self._built_in, system=self._built_in.system + text)

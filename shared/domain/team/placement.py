@@ -1,5 +1,9 @@
 """Which machines a session may use, and which it gets."""
 
+from collections import Counter
+
+from sqlalchemy import func, select
+
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Machine, Session
@@ -29,7 +33,13 @@ def least_loaded(tx: Tx) -> Machine | None:
     """
     machines = [machine for machine in pool(tx) if machine.online(tx.now)]
     if len(machines) > 1:
-        with tx.everywhere():
-            load = {m.id: tx.count(Session, Session.state.in_(LIVE), Session.machine_id == m.id) for m in machines}
+        load = tx.once(_live_sessions)
         machines.sort(key=lambda machine: (machine.sandbox is None, load[machine.id]))
+        load[machines[0].id] += 1  # for the next that this transaction places
     return machines[0] if machines else None
+
+
+def _live_sessions(tx: Tx) -> Counter[str | None]:
+    query = select(Session.machine_id, func.count()).where(Session.state.in_(LIVE)).group_by(Session.machine_id)
+    with tx.everywhere():
+        return Counter(dict(tx.execute(query).all()))

@@ -12,6 +12,7 @@ from nightdesk.shared.db.schema import AgentFile, File
 from nightdesk.shared.domain.team import agent_files, skill_format
 from nightdesk.shared.domain.team.skill_format import MAIN, MAX_MAIN_BYTES, Member, Skill
 
+FOLDER = "skills/"
 MAX_LIST_CHARS = 6000
 _DESCRIPTION_CHARS = (1024, 400, 200, 100, 50)
 
@@ -45,9 +46,9 @@ def names(ready: list[Skill]) -> str:
 
 
 def _of_team(tx: Tx) -> list[Skill]:
-    if not agent_files.files(tx, "skills/"):
+    if not agent_files.files(tx, FOLDER):
         return []
-    stored = select(AgentFile, File).join(File).where(AgentFile.path.startswith("skills/"))
+    stored = select(AgentFile, File).join(File).where(AgentFile.path.startswith(FOLDER))
     mains = stored.where(AgentFile.path.endswith(f"/{MAIN}"), File.size <= MAX_MAIN_BYTES)
     loaded = dict(tx.execute(mains.with_only_columns(File.id, File.content)).all())
     folders: dict[str, list[Member]] = defaultdict(list)
@@ -56,7 +57,7 @@ def _of_team(tx: Tx) -> list[Skill]:
         return Member(path, file.size, executable, lambda: loaded.get(file.id) or file.content)
 
     for entry, file in tx.execute(stored.order_by(AgentFile.path)):
-        name, _, path = entry.path.removeprefix("skills/").partition("/")
+        name, _, path = entry.path.removeprefix(FOLDER).partition("/")
         if (path and not name.startswith(".")) or name == MAIN:  # a README beside the folders is no fault
             folders[name].append(member(path, file, entry.executable))
     stray = f"each skill needs a folder of its own: move this to skills/NAME/{MAIN}"

@@ -12,6 +12,7 @@ from sqlalchemy import select
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.plan import Rows
 from nightdesk.shared.db.schema import Owner, Session, Tally, Thread, Usage
 from nightdesk.shared.domain.work import messages
 from nightdesk.shared.model.models import Estimate
@@ -63,6 +64,13 @@ def tally(tx: Tx, day: str, scope: str) -> Tally:
     return row or tx.insert(Tally(day=day, scope=scope, usd=0, tokens=0, unpriced_tokens=0, messages=0))
 
 
+def needs(person: str | None = None, root: int | None = None) -> list[Rows]:
+    """Return the tallies that a call will probably count against, for a transaction's plan."""
+    day = datetime.now(UTC).date().isoformat()
+    daily = Rows(Tally, day=day, scope=["", f"person:{person}"] if person else "")
+    return [daily, Rows(Tally, day="", scope=f"session:{root}")] if root else [daily]
+
+
 def reserve(tx: Tx, payer: Payer, caps: Budget, estimate: Estimate) -> Usage | Refusal:
     """Reserve a call's estimated cost, or return which cap refuses it."""
     usage = Usage(day=today(tx), space=payer.space, role=payer.role, owner_id=payer.name, generation=payer.generation)
@@ -77,6 +85,8 @@ def reserve(tx: Tx, payer: Payer, caps: Budget, estimate: Estimate) -> Usage | R
             spent = _is_full(caps, cap, scale, row, _in_flight(tx, usage, cap))
             _wake_next(tx, tallies.values() if spent else [])
             return Refusal(cap, spent, row)
+        if tx.family:  # others add to the tally meanwhile
+            tx.family.room[row] = _room(caps, cap, scale, row)
     usage.tokens, usage.usd, usage.priced = estimate.tokens, estimate.usd or 0, estimate.usd is not None
     _count(usage, tallies, 1)
     _wake_next(tx, [row for cap, row in tallies.items() if row.awaited and not _is_full(caps, cap, 1, row, [])])
@@ -164,12 +174,18 @@ def _count(usage: Usage, tallies: dict[str, Tally], sign: int) -> None:
         row.unpriced_tokens += 0 if usage.priced else sign * usage.tokens
 
 
-def _is_full(caps: Budget, cap: str, scale: float, row: Tally, without: list[Usage]) -> bool:
-    if row.usd - sum(usage.usd for usage in without) >= getattr(caps, f"{cap}_usd") * scale:
-        return True
+def _room(caps: Budget, cap: str, scale: float, row: Tally) -> dict[str, float]:
+    """Return what is left under the cap, for each of the tally's sums that it applies to."""
+    room = {"usd": getattr(caps, f"{cap}_usd") * scale - row.usd}
     if (tokens := getattr(caps, f"{cap}_tokens")) is not None:
-        return bool(row.tokens - sum(usage.tokens for usage in without) >= tokens * scale)
-    return row.unpriced_tokens - sum(u.tokens for u in without if not u.priced) >= UNPRICED_TOKENS[cap] * scale
+        return room | {"tokens": tokens * scale - row.tokens}
+    return room | {"unpriced_tokens": UNPRICED_TOKENS[cap] * scale - row.unpriced_tokens}
+
+
+def _is_full(caps: Budget, cap: str, scale: float, row: Tally, without: list[Usage]) -> bool:
+    spare = {"usd": sum(usage.usd for usage in without), "tokens": sum(usage.tokens for usage in without)}
+    spare["unpriced_tokens"] = sum(usage.tokens for usage in without if not usage.priced)
+    return any(left + spare[name] <= 0 for name, left in _room(caps, cap, scale, row).items())
 
 
 def _in_flight(tx: Tx, like: Usage, cap: str) -> list[Usage]:

@@ -1,13 +1,15 @@
 """Each space's list of allowed hosts, and how answers to questions about hosts change it."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import func, select
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.host_patterns import matches
 from nightdesk.shared.base.text import new_event
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.plan import Rows
 from nightdesk.shared.db.schema import Approval, Connection, Host, Pull, Secret, Session
 from nightdesk.shared.domain.work import inbox, pulls
 from nightdesk.shared.settings.main import Sandbox, Tcp
@@ -19,10 +21,15 @@ _ANOTHERS = "That was for another task only. Connect again to ask for this one."
 
 def of_session(tx: Tx, session: Session) -> list[Host]:
     """Return the entries that apply to the session: its space's and the team's, with its task's and projects'."""
-    task = or_(Host.session_id.is_(None), Host.session_id == session.root.id)
-    project = or_(Host.project.is_(None), Host.project.in_(projects_of(tx, session)))
-    listed = select(Host).where(Host.space.in_((session.space, spaces.TEAM)), task, project, ~Host.suspended)
-    return list(tx.scalars(listed))
+    where: dict[str, Any] = {"space": (session.space, spaces.TEAM), "suspended": False}
+    listed = [*tx.rows(Host, session_id=None, **where), *tx.rows(Host, session_id=session.root.id, **where)]
+    projects = [None, *projects_of(tx, session)]
+    return [row for row in listed if row.project in projects]
+
+
+def needs(space: str) -> list[Rows]:
+    """Return what a new session's `briefing` reads, for a transaction's plan."""
+    return [Rows(Host, session_id=None, space=(space, spaces.TEAM))]
 
 
 def projects_of(tx: Tx, session: Session) -> list[str]:

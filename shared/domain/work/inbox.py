@@ -1,7 +1,11 @@
 """A session's inbox: the events that its model has yet to read."""
 
 import re
-from typing import Literal
+from typing import Literal, cast
+
+from sqlalchemy import inspect
+from sqlalchemy.orm import object_session
+from sqlalchemy.orm.attributes import set_committed_value
 
 from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.text import Event, json_line, optional
@@ -90,7 +94,11 @@ def forward(tx: Tx, session: Session, trigger: Trigger, *, delay: float = 0) -> 
 def link(session: Session, thread: Thread, *, asked: bool) -> Link:
     tie = next((tie for tie in session.links if tie.thread_id == thread.id), None)
     if tie is None:
-        session.links.append(tie := Link(thread_id=thread.id, thread=thread, asked=False, attached=False, pull=False))
+        tx = cast(Tx, object_session(session))
+        if "links" in inspect(session).committed_state:  # a tie has been removed
+            tx.flush()
+        tie = tx.insert(Link(session_id=session.id, thread=thread, asked=asked))
+        set_committed_value(session, "links", [*session.links, tie])  # the ORM's own way takes a round trip
     tie.asked |= asked
     return tie
 

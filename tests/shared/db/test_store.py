@@ -130,7 +130,7 @@ def write_after_a_failed_flush(tx):
         (lambda tx: (hear(tx), 1 / 0), ZeroDivisionError),
         (lambda tx: (hear(tx), next(iter([]))), RuntimeError),
         (twin_thread, sa.exc.IntegrityError),
-        (write_after_a_failed_flush, sa.exc.IntegrityError),
+        (write_after_a_failed_flush, sa.exc.PendingRollbackError),
     ],
 )
 def test_writes_that_share_a_commit_fail_alone(address, monkeypatch, work, error):
