@@ -78,7 +78,7 @@ class Service(RuleBasedStateMachine):
         except LeaseLostError:
             del self.turns[lease]
             return
-        self.turns[lease] = move if hasattr(move, "history") else None
+        self.turns[lease] = move if hasattr(move, "events") else None
         if self.turns[lease]:
             messages = project(move.history, move.events, Reader("m"), ESTIMATOR.room).messages
             assert find_fault({"model": "m", "messages": messages}) is None
