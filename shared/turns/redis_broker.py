@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import threading
-from concurrent.futures import CancelledError
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import get_args
 
@@ -96,14 +96,13 @@ class RedisBroker(Broker):
                 self._busy[queue] -= 1
                 running.discard(task)
 
-        def run_turn(owner: str) -> None:
-            with suppress(CancelledError):
-                asyncio.run_coroutine_threadsafe(turn(owner), loop).result()
+        def start_turn(owner: str) -> Future[None]:
+            return asyncio.run_coroutine_threadsafe(turn(owner), loop)
 
         for lanes, count in ((list(Lane), slots), ([Lane.FOLLOW_UP], spare_slots(queue, slots))):
-            names, listening = [self._queues[queue, lane].name for lane in lanes], threading.Lock()
-            for _ in range(count):
-                rq_slots.Slot(self._url, names, listening, run_turn, lambda: self.draining or closed.is_set()).start()
+            names = [self._queues[queue, lane].name for lane in lanes]
+            if count:
+                rq_slots.Slots(self._url, names, count, start_turn, lambda: self.draining or closed.is_set()).start()
         try:
             await self._watch_crowd(queue, filled)
         finally:
@@ -135,11 +134,9 @@ class RedisBroker(Broker):
             if topics:
                 pipeline.publish(_CHANNEL, "\n".join([self._me, *topics]))
             for (queue, owner), lane in to_enqueue.items():
-                # The id names the owner, for `queued`. A turn has no time limit, and leaves nothing behind.
+                # The id names the owner, for `queued`.
                 name = f"{owner.encode().hex()}-{secrets.token_hex(4)}"
-                job = rq.Queue.prepare_data(
-                    rq_slots.take_turn, (owner,), job_id=name, timeout=-1, result_ttl=0, failure_ttl=60
-                )
+                job = rq.Queue.prepare_data(rq_slots.take_turn, (owner,), job_id=name)
                 self._queues[queue, lane].enqueue_many([job], pipeline=pipeline)
             pipeline.execute()
 

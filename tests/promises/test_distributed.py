@@ -88,8 +88,7 @@ def test_losing_redis_costs_only_time_and_routers_share_the_spaces(new_cluster, 
         desk.redis.client.flushall()
         desk.quiet()
         assert all(router.metrics()["nightdesk_router_batch_size_count"] for router in desk.parts["router"])
-        # A job that was running when Redis was emptied is kept as failed, for a minute.
-        eventually(lambda: -1 not in map(desk.redis.client.ttl, desk.redis.client.keys("rq:job:*")))
+        eventually(lambda: not (desk.redis.client.keys("rq:job:*") or desk.redis.client.keys("rq:*:intermediate")))
 
 
 def test_sessions_spread_over_the_pool_and_fail_visibly_when_their_machine_is_gone(new_cluster, own_model):
