@@ -1,6 +1,7 @@
-"""Takes a listening socket from a helper container that is on a sandbox's network. Runs at the sandbox's site."""
+"""Takes a listening socket from a helper that is on a sandbox's network. Runs at the sandbox's site."""
 
 import os
+import shlex
 import socket
 from pathlib import Path
 
@@ -9,16 +10,26 @@ from nightdesk.daemon.system import remove_tree
 
 PATIENCE_SECONDS = 10
 # A socket stays in the network namespace where it was made, whoever holds it.
-HELPER = """
+_HELPER = """
 import socket, sys
 listener = socket.create_server(("127.0.0.1", int(sys.argv[1])), backlog=1024)
 with socket.socket(socket.AF_UNIX) as daemon:
-    daemon.connect("/handover/socket")
+    daemon.connect(sys.argv[2] + "/socket")
     socket.send_fds(daemon, [b"."], [listener.fileno()])
 print("ready")
 """
 
 _expected: dict[Path, socket.socket] = {}
+
+
+def helper(port: int, folder: Path) -> list[str]:
+    """Return the helper's command. `folder` is where it sees the one that was given to `expect`."""
+    return ["python3", "-ISc", _HELPER, str(port), str(folder)]
+
+
+def before(command: list[str], port: int, folder: Path) -> list[str]:
+    """Return a command that runs the helper, and then becomes `command`, whether or not the helper failed."""
+    return ["/bin/sh", "-c", f'{shlex.join(helper(port, folder))} >/dev/null 2>&1; exec "$@"', "sh", *command]
 
 
 def expect(folder: Path, uid: int) -> None:

@@ -11,10 +11,12 @@ import logging
 import os
 import secrets
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nightdesk.daemon.isolation import (
+    PROXY_PORT,
     SYSTEM_PATH,
     Exposure,
     Folders,
@@ -23,7 +25,7 @@ from nightdesk.daemon.isolation import (
     environment,
     supervisor_command,
 )
-from nightdesk.daemon.sandboxes.bubblewrap import Bubblewrap, folder_problem
+from nightdesk.daemon.sandboxes.bubblewrap import OWN, Bubblewrap, folder_problem
 from nightdesk.daemon.sandboxes.docker import address, handover, volume
 from nightdesk.daemon.sandboxes.docker import mounts as docker_mounts
 from nightdesk.daemon.sandboxes.docker.relay import far_side
@@ -39,6 +41,7 @@ log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 10
 NOT_ROOT = 65532  # the jobs' user where the daemon's won't do; no distribution gives it to an account
+_HANDOVER = OWN / "handover"
 UNSEEN = (
     "Share it with the engine (in Docker Desktop, under Resources, File sharing), "
     "or take it out of sandbox.mounts or the machine's folders."
@@ -54,6 +57,7 @@ class Docker:
         self._shown = [*(mount.resolve() for mount in exposure.mounts), *exposure.folders]
         self._sees_shown = False
         self._is_near: bool | None = None
+        self._listening: dict[str, tuple[str, int]] = {}  # by new container: its listener's name, and its site's breaks
 
     def problem(self) -> str | None:
         if cause := folder_problem(self._exposure):
@@ -83,7 +87,8 @@ class Docker:
     def start(self, root: Path, prefix: str) -> str:
         outside, inside, exposure, site = Folders.under(root), self.inside(root), self._exposure, volume.site_of(root)
         with address.connect() as engine:
-            image, user = engine.image(Project.of(root).image or exposure.container.image), self._user(engine)
+            named, user = Project.of(root).image or exposure.container.image, self._user(engine)
+            image = engine.image(named)
             mount, sockets = _mounter(engine, root), list(filter(os.path.exists, address.sockets()))
             site.call(_make_empty, root / "empty")
             mounts = docker_mounts.own(outside, inside, user, mount)
@@ -93,7 +98,7 @@ class Docker:
                 site.send_control(outside.control)
             site.call(working_copy.give, root, *user)
             settings = {
-                **self._program(engine, image["Id"], supervisor_command(inside, prefix)),
+                **self._program(engine, image["Id"], command := supervisor_command(inside, prefix)),
                 "Env": self._environment(engine, inside, (image.get("Config") or {}).get("Env") or []),
                 "Hostname": "sandbox",
             }
@@ -102,7 +107,15 @@ class Docker:
             host = {"NetworkMode": "none", "ExtraHosts": ["sandbox:127.0.0.1"], **engine.limits(exposure.container)}
             if site.call(os.path.exists, "/proc/sys/net/ipv6"):  # older engines turn ::1 off, yet give it as localhost
                 host["Sysctls"] = {"net.ipv6.conf.lo.disable_ipv6": "0"}
-            container = engine.launch(volume.data_of(root), settings, mounts, host)
+            if named or not exposure.network.enabled:
+                container = engine.launch(volume.data_of(root), settings, mounts, host)
+            else:  # the built-in image can be trusted to bind the proxy's port before any job, which saves a container
+                settings["Entrypoint"] = handover.before(command, PROXY_PORT, _HANDOVER)
+                with self._handover(engine, root) as (folder, shown):
+                    container = engine.launch(volume.data_of(root), settings, [*mounts, shown], host)
+                    with contextlib.suppress(OSError):  # then `listen` uses a helper container after all
+                        site.call(handover.take, folder, name := f"{container}:{PROXY_PORT}:{folder.name}")
+                        self._listening[container] = name, site.breaks
             if not site.call(_has_reader, outside.control / "replies"):  # though the supervisor has it open
                 engine.remove(container)
                 raise RefusedError(
@@ -112,21 +125,26 @@ class Docker:
         return container
 
     def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
-        """Return a socket on the container's loopback, bound by a helper container that is sure to have Python."""
-        site, token = volume.site_of(root), secrets.token_hex(4)
-        folder, name = root / f"handover-{token}", f"{handle}:{port}:"
-        site.call(far_side.stop_listening, name)
-        with address.connect() as engine:
-            try:
-                site.call(handover.expect, folder, self._user(engine)[0])
-                command = ["python3", "-ISc", handover.HELPER, str(port)]
-                settings = self._program(engine, engine.image(None)["Id"], command)
-                mounts = [_mounter(engine, root)(folder, Path("/handover"))]
-                engine.launch(volume.data_of(root), settings, mounts, {"NetworkMode": f"container:{handle}"})
-                site.call(handover.take, folder, name + token)
-            finally:
-                site.call(handover.clear, folder)
-        return site.accepting(name + token)
+        """Return a socket on the container's loopback: the one from its start, or one that a helper container binds."""
+        site = volume.site_of(root)
+        if port == PROXY_PORT and (ready := self._listening.pop(handle, None)) and ready[1] == site.breaks:
+            return site.accepting(ready[0])
+        site.call(far_side.stop_listening, f"{handle}:{port}:")
+        with address.connect() as engine, self._handover(engine, root) as (folder, shown):
+            settings = self._program(engine, engine.image(None)["Id"], handover.helper(port, _HANDOVER))
+            engine.launch(volume.data_of(root), settings, [shown], {"NetworkMode": f"container:{handle}"})
+            site.call(handover.take, folder, name := f"{handle}:{port}:{folder.name}")
+        return site.accepting(name)
+
+    @contextlib.contextmanager
+    def _handover(self, engine: "Engine", root: Path) -> Iterator[tuple[Path, docker_mounts.Mount]]:
+        """Yield a new folder through which one helper can hand over a listener, and its mount."""
+        site, folder = volume.site_of(root), root / f"handover-{secrets.token_hex(4)}"
+        try:
+            site.call(handover.expect, folder, self._user(engine)[0])
+            yield folder, _mounter(engine, root)(folder, _HANDOVER)
+        finally:
+            site.call(handover.clear, folder)
 
     def end(self, handle: str, prefix: str) -> None:
         try:

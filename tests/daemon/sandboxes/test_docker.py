@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
@@ -64,6 +65,16 @@ def test_auto_prefers_a_container_that_is_confined_and_goes_at_release(idle):
     idle.ok(Release())
     assert not idle.supervisors()
     eventually(lambda: not idle.engine.containers(idle.data))
+
+
+def test_the_built_in_image_gets_its_proxy_without_a_second_container(idle, website):
+    began, sessions = int(time.time()), ("s1", "s2", "s3")
+    idle.start("--allow-private", website)
+    for session in sessions:
+        idle.ok(f"curl -fsS --noproxy '' http://{website}/ && test ! -e /run/session/handover/socket", session)
+    ours = {"event": "create", "label": f"nightdesk.data={idle.data}"}
+    created = list(idle.engine.client.api.events(began, int(time.time()) + 1, ours, decode=True))
+    assert len(created) - len(sessions) in (0, 1)  # one may have listed the machine's programs
 
 
 def test_memory_processes_and_cpus_are_limited(idle):
