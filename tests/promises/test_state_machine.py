@@ -21,6 +21,7 @@ from nightdesk.router.intake.incoming import Incoming
 from nightdesk.router.machines import registry
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Former, InboxItem, Job, Message, Owner, Session, Step, Trigger
+from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import approvals, halt
 from nightdesk.shared.model.context import Reader, project
 from nightdesk.shared.model.models import Answer, CostEstimator
@@ -52,6 +53,10 @@ COMMANDS = ["/stop", "/approve a1", "/deny a2", "/halt", "/resume"]
 ROUTER_ACTS = ["dispatch", "dispatch", "dispatch", "steer", "steer", "reply", "stop", "ignore", "nothing"]
 
 
+def columns_of(row):
+    return {name: getattr(row, name) for name in row.__table__.columns.keys()}  # noqa: SIM118
+
+
 class Service(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -69,7 +74,9 @@ class Service(RuleBasedStateMachine):
             return result
 
     def rows(self, table, *where):
-        return self.write(lambda tx: tx.scalars(select(table).where(*where).order_by(table.id)).all())
+        return self.write(
+            lambda tx: tx.scalars(select(table).where(*where).order_by(*table.__table__.primary_key)).all()
+        )
 
     def in_turn(self, lease, work, *args):
         """As `Turn.write` does. Then take note of the turn's next move."""
@@ -82,6 +89,8 @@ class Service(RuleBasedStateMachine):
         if self.turns[lease]:
             messages = project(move.history, move.events, Reader("m"), ESTIMATOR.room).messages
             assert find_fault({"model": "m", "messages": messages}) is None
+            stored = self.write(lambda tx: steps.history(tx, tx.get(Owner, lease.owner)))
+            assert [*map(columns_of, move.history.steps)] == [*map(columns_of, stored.steps)]
 
     def answer(self, calls, text=""):
         made = [Call(self.call_id(), name, json.dumps(arguments)) for name, arguments in calls]
@@ -192,12 +201,12 @@ class Service(RuleBasedStateMachine):
 
     @invariant()
     def steps_are_only_added(self):
-        steps = [(step.id, step.content, step.data) for step in self.rows(Step)]
+        now = [(step.id, step.content, step.data) for step in self.rows(Step)]
         withheld = {Step.number_of(former.origin) for former in self.rows(Former)}
         assert all(
-            new == old or old[0] in withheld for new, old in zip(steps[: len(self.steps)], self.steps, strict=True)
+            new == old or old[0] in withheld for new, old in zip(now[: len(self.steps)], self.steps, strict=True)
         )
-        self.steps = steps
+        self.steps = now
 
     def teardown(self):
         try:

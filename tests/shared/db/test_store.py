@@ -20,6 +20,7 @@ from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db import writer
 from nightdesk.shared.db.database import Store, create_engine
 from nightdesk.shared.db.migrate import migrate
+from nightdesk.shared.db.plan import Plan, Rows
 from nightdesk.shared.db.schema import Base, Change, Message, Owner, Thread, Trigger
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns.background import periodic
@@ -283,6 +284,52 @@ def test_direct_reads_and_writes_agree_with_the_orms(address):
         store.close()
 
     asyncio.run(scenario())
+
+
+def test_answers_from_memory_agree_with_the_database_whatever_the_transaction_has_done(address):
+    chance, spaces, recalled = random.Random(1), ["team", "private:a", "public:x"], []
+    choices = {"space": spaces, "reason": [None, "why", "a\0"], "addressed": [False, True], "thread_id": [1, 2, 3, 9]}
+
+    def some_columns():
+        names = chance.sample(sorted(choices), chance.randint(0, 2))
+        return {name: chance.choice(choices[name]) for name in names}
+
+    def change(tx):
+        incoming = Incoming("api", chance.choice(spaces), chance.choice("xyz"), "member-1", "member", "hi", False)
+        some, how = chance.choice(tx.rows(Trigger) if chance.random() < 0.2 else held), chance.randrange(12)
+        if how < 3:
+            held.append(pipeline.accept(tx, incoming, SETTINGS)[0])
+        elif how < 10:
+            some.reason, some.addressed = chance.choice(choices["reason"]), chance.random() < 0.5
+        elif how == 10:
+            tx.execute(sa.update(Trigger).where(Trigger.id % 3 == 0).values(reason="why"))
+        elif some is not held[0]:
+            tx.delete(some)
+            held[:] = [each for each in held if each is not some]
+
+    def work(tx):
+        held[:] = [hear(tx)[0]]
+        for _ in range(15):
+            tx.expect(Rows(Trigger, **some_columns()))
+            change(tx)
+            tx.audience = chance.choice([None, *map(Audience.of_prompts, spaces)])
+            where, limit, fixed = some_columns(), chance.choice([None, 1, 3]), chance.choice([(), (), (is_odd,)])
+            query = Rows(Trigger, *fixed, limit=limit, newest=True, **where)
+            recalled.append(tx._recall(query, tx.audience) is not None)
+            found = tx.rows(Trigger, *fixed, limit=limit, newest=True, **where)
+            stored = sa.select(Trigger).filter_by(**where).where(*fixed).order_by(Trigger.id.desc()).limit(limit)
+            assert found == tx.scalars(stored).all()
+            tx.audience = None
+
+    async def scenario():
+        store = open_store(address)
+        for _ in range(20):
+            await store.planned(Plan([Rows(Trigger, is_odd)], {Trigger: 1})).write(work)
+        store.close()
+
+    held, is_odd = [], Trigger.id % 2 == 1
+    asyncio.run(scenario())
+    assert 50 < sum(recalled) < len(recalled)
 
 
 def test_a_row_that_was_read_for_bookkeeping_stays_hidden(address):

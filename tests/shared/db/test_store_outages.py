@@ -17,6 +17,7 @@ import sqlalchemy as sa
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.broker import LocalBroker
+from nightdesk.shared.db import locks
 from nightdesk.shared.db.database import Store, create_engine
 from nightdesk.shared.db.migrate import migrate
 from nightdesk.shared.db.schema import Trigger
@@ -198,6 +199,40 @@ def test_a_long_query_and_a_wait_behind_a_purge_are_no_outage(postgres, caplog):
             assert not writing.done()
             purge.commit()
             assert (await writing)[0].text == "hi"
+
+    asyncio.run(main())
+    assert "database" not in caplog.text
+
+
+def test_a_process_that_stops_in_the_middle_of_a_round_trip_loses_its_locks(postgres):
+    """The server counts it as at work, so its limit on idle time does not apply."""
+
+    async def main():
+        with serving(address := postgres.new_database()) as store:
+            with create_engine(address, 3, serving=True).connect() as connection:
+                link = connection.connection.dbapi_connection.pgconn
+                link.enter_pipeline_mode()
+                for statement, values in locks.opening(connection, write=True):
+                    link.send_query_params(statement.sql.encode(), [value.encode() for value in values])
+                link.send_flush_request()
+                link.flush()
+                held = sa.text("SELECT count(*) FROM pg_locks WHERE objid = 7420 AND granted")
+                while not await store.read(lambda tx: tx.scalar(held)):  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+                assert (await store.write(hear))[0].text == "hi"
+                connection.invalidate()
+
+    asyncio.run(main())
+
+
+def test_connections_that_the_server_has_closed_are_replaced_unnoticed(postgres, caplog):
+    async def main():
+        with serving(address := postgres.new_database()) as store, psycopg.connect(address, autocommit=True) as other:
+            await asyncio.gather(*(store.read(lambda tx: tx.scalar(sa.text("SELECT pg_sleep(0.2)"))) for _ in range(4)))
+            others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+            assert len(other.execute(f"SELECT pg_terminate_backend(pid, 30000) {others}").fetchall()) >= 2
+            assert (await store.write(hear))[0].text == "hi"
+            assert await store.read(lambda tx: tx.count(Trigger)) == 1
 
     asyncio.run(main())
     assert "database" not in caplog.text
