@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import configure_mappers
 
 from nightdesk.cli import folder
-from nightdesk.cli.serve import child, connections, probes
+from nightdesk.cli.serve import child, connections, probes, purges
 from nightdesk.cli.serve.server import Server, local_url
 from nightdesk.cli.terminal import local_user
 from nightdesk.router import process as router
@@ -104,6 +104,8 @@ class Process:
 
     async def _start(self, client: httpx.AsyncClient) -> tuple[FastAPI, list[Work]]:
         try:
+            if self._local:
+                await purges.rewrite_file(self._store, self._settings, self._data)
             await self._store.write(sweeper.take_over, self._holder)
             if self._local:
                 await self._store.write(registry.keep_online, child.NAME, None, 0)
@@ -150,6 +152,7 @@ class Process:
             work.append(self._run_model_loops())
         if "router" in self._parts or "watchdog" in self._parts:
             work.append(periodic("The sweep", partial(sweeper.sweep, self._store, broker, settings), often))
+            work.append(periodic("Finishing purges", partial(purges.keep_finishing, self._store, settings, self._data)))
         if self._local and self._pool_token:
             daemon = partial(child.keep_running, url, self._pool_token, self._data, self._local, settings.sandbox)
             work.append(periodic("Running the daemon", daemon))

@@ -29,12 +29,18 @@ def name_of(engine: sa.Engine) -> str:
 
 @contextmanager
 def connected(engine: sa.Engine, *, create: bool = False) -> Iterator[sa.Connection]:
-    """Yield a connection, and turn database errors into `UserError`. What is not committed is rolled back."""
+    """Yield a connection. What is not committed is rolled back."""
+    with opened(engine, create=create), engine.connect() as connection:
+        yield connection
+
+
+@contextmanager
+def opened(engine: sa.Engine, *, create: bool = False) -> Iterator[None]:
+    """Check that the store is there, turn database errors into `UserError`, and close all connections at the end."""
     if not create and (file := file_of(engine)) and not file.exists():
         raise UserError(f"There is no store at {file}. Pass the service's --data, or set its database_url")
     try:
-        with engine.connect() as connection:
-            yield connection
+        yield
     except sa.exc.DBAPIError as error:
         raise UserError(f"The database {name_of(engine)} failed: {headline(str(error.orig), 200)}") from None
     finally:

@@ -65,6 +65,8 @@ def reinstate(spared: tuple[str, ...], dry_run: bool, yes: bool, data: Path, con
     "--text", multiple=True, metavar="WORDS", help="With --person: also remove this wherever it stands. Repeatable."
 )
 @click.option("--older-than", metavar="AGE", help="All that ended longer ago than this, such as 90d, 12w or 36h.")
+@click.option("--resume", is_flag=True, help="Only finish a purge that was cut short.")
+@click.option("--rewrite", is_flag=True, help="Rewrite a large SQLite file now, though a running service has to wait.")
 @click.option("--dry-run", is_flag=True, help="Only count.")
 @click.option("--yes", "-y", is_flag=True, help="Don't ask first.")
 @data_option
@@ -73,13 +75,17 @@ def purge(
     person: str | None,
     text: tuple[str, ...],
     older_than: str | None,
+    resume: bool,
+    rewrite: bool,
     dry_run: bool,
     yes: bool,
     data: Path,
     config: Path | None,
 ) -> None:
-    """Erase one person's words, or old ones, for good."""
-    if bool(person) == bool(older_than):
+    """Erase one person's words, or old ones, for good. Safe while the service runs."""
+    if resume and (person or older_than or dry_run):
+        raise UserError("--resume goes with none of --person, --older-than and --dry-run")
+    if not resume and bool(person) == bool(older_than):
         raise UserError("Pass either --person or --older-than")
     if text and not person:
         raise UserError("--text goes with --person")
@@ -88,7 +94,8 @@ def purge(
     age = _seconds(older_than) if older_than else None
     from nightdesk.cli.upkeep.purging import purge
 
-    purge.run(data, config, purge.Order(person, text, age), dry_run=dry_run, yes=yes)
+    order = None if resume else purge.Order(person, text, age)
+    purge.run(data, config, order, dry_run=dry_run, yes=yes, rewrite=rewrite)
 
 
 @click.command()

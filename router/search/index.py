@@ -5,7 +5,7 @@ No step waits for it. Routers bring it up to date before a search, and in the ba
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ from nightdesk.shared.domain.calls import withholding
 EVERY_SECONDS = 5
 _BEFORE_A_SEARCH_SECONDS = 5
 _AT_ONCE = 200  # rows, or passages: what one transaction adds while it holds the store's write lock
+_MERGED_PAGES = 50
+_PURGED = "purged"  # names a mark that counts the times that a purge has changed rows which were yet to be indexed
 _TERMS = sa.table("passage_terms", sa.column("rowid"), sa.column("id"))  # SQLite has the first, PostgreSQL the other
 # Talk goes first, so that of two passages with the same words the earlier is the original.
 _TABLES: dict[Any, sa.ColumnElement[bool]] = {Trigger: originals.HEARD, Message: originals.SAID, Step: originals.DONE}
@@ -32,7 +34,7 @@ class _Prepared:
     after: int
     last: int
     passages: list[tuple[Passage, list[str]]]
-    rewrites: int
+    rewrites: tuple[int, int]
 
 
 async def keep_up(store: Store) -> float | None:
@@ -112,7 +114,7 @@ def prepare(tx: Tx, table: Any, end: int) -> _Prepared | None:
 
 
 def add(tx: Tx, prepared: _Prepared) -> None:
-    """Index the prepared passages, unless another process has, or a message has been edited or deleted since."""
+    """Index the prepared passages, unless another process has, or a message has been edited or purged since."""
     if _mark(tx, prepared.table) != prepared.after or _rewrites(tx) != prepared.rewrites:
         return
     tx.merge(IndexMark(name=prepared.table, last=prepared.last))
@@ -126,30 +128,63 @@ def refresh(tx: Tx, trigger: Trigger) -> None:
         _store(tx, list(passages.of(trigger)))
 
 
+def forget(tx: Tx, table: Any, numbers: Collection[int]) -> None:
+    """Hide the passages of rows that a purge has changed or deleted, and void any that have been prepared from them."""
+    origins = [table.ref_of(number) for number in numbers]
+    for at in range(0, len(origins), 5 * _AT_ONCE):
+        withholding.hide_passages(tx, origins[at : at + 5 * _AT_ONCE])
+    if max(numbers, default=0) > _mark(tx, table.__tablename__):
+        tx.merge(IndexMark(name=_PURGED, last=_mark(tx, _PURGED) + 1))
+
+
 def add_again(tx: Tx, row: originals.Original) -> None:
-    """Make new passages for a row that a purge has changed and whose old ones it deleted. Call `rebuild` after."""
+    """Make new passages for a row whose old ones are hidden, unless its turn is yet to come."""
     table = type(row)
     if row.id <= _mark(tx, table.__tablename__) and tx.count(table, table.id == row.id, _TABLES[table]):
-        for passage, _ in passages.of(row):
-            passage.id = (tx.scalar(sa.select(sa.func.max(Passage.id))) or 0) + 1
-            tx.add(passage)
+        _store(tx, list(passages.of(row)))
+
+
+def hidden(tx: Tx, limit: int) -> dict[int, str]:
+    """Return hidden passages' ids. FTS5 deletes only the terms that it is told, so on SQLite each has its terms."""
+    query = sa.select(Passage.id).where(Passage.kind == withholding.HIDDEN).order_by(Passage.id).limit(limit)
+    found = dict.fromkeys(tx.scalars(query), "")
+    if found and _is_sqlite(tx):
+        tx.execute(
+            sa.text("CREATE VIRTUAL TABLE IF NOT EXISTS temp.uses USING fts5vocab(main, passage_terms, instance)")
+        )
+        uses = sa.table("uses", sa.column("doc"), sa.column("term"), schema="temp").c
+        joined = sa.select(uses.doc, sa.func.group_concat(uses.term, " ")).where(uses.doc.in_(query)).group_by(uses.doc)
+        found.update(tx.execute(joined).all())
+    return found
+
+
+def remove(tx: Tx, found: dict[int, str]) -> None:
+    """Delete passages that `hidden` has returned, with their terms."""
+    tx.execute(sa.delete(Passage).where(Passage.id.in_(found)))
+    if not _is_sqlite(tx):
+        tx.execute(sa.delete(_TERMS).where(_TERMS.c.id.in_(found)))
+    elif rows := [{"id": number, "terms": each} for number, each in found.items() if each]:
+        values = "(passage_terms, rowid, terms) VALUES ('delete', :id, :terms)"
+        tx.execute(sa.text(f"INSERT INTO passage_terms {values}"), rows)
+
+
+def merge(tx: Tx, *, first: bool) -> bool:
+    """Go on merging FTS5's segments into one, until which it keeps deleted terms. Return whether there is more."""
+    changes = sa.select(sa.func.total_changes())
+    before = tx.scalars(changes).one()
+    pages = -_MERGED_PAGES if first else _MERGED_PAGES  # a negative number takes in every segment
+    tx.execute(sa.text("INSERT INTO passage_terms (passage_terms, rank) VALUES ('merge', :pages)"), {"pages": pages})
+    return bool(tx.scalars(changes).one() - before > 1)
 
 
 def rebuild(tx: Tx) -> None:
-    """Make the terms afresh from the passages. FTS5 would keep a deleted row's terms until its next merge."""
+    """Make the terms afresh from the passages."""
     clear = "INSERT INTO passage_terms (passage_terms) VALUES ('delete-all')"
     tx.execute(sa.text(clear if _is_sqlite(tx) else "TRUNCATE passage_terms"))
     query, after = sa.select(Passage.id, Passage.text).order_by(Passage.id).limit(5 * _AT_ONCE), 0
     while rows := tx.execute(query.where(Passage.id > after)).all():
         _add_terms(tx, {number: terms.of_text(text) for number, text in rows})
         after = rows[-1].id
-
-
-def invalidate_prepared(tx: Tx) -> None:
-    """Advance the index's marks, which voids whatever another process has prepared from rows as they were."""
-    for table, end in _behind(tx):
-        if prepared := prepare(tx, table, end):
-            add(tx, prepared)
 
 
 def _store(tx: Tx, found: list[tuple[Passage, list[str]]]) -> None:
@@ -179,8 +214,8 @@ def _mark(tx: Tx, table: str) -> int:
     return mark.last if (mark := tx.get(IndexMark, table)) else 0
 
 
-def _rewrites(tx: Tx) -> int:
-    return tx.scalar(sa.select(sa.func.max(Former.id))) or 0
+def _rewrites(tx: Tx) -> tuple[int, int]:
+    return tx.scalar(sa.select(sa.func.max(Former.id))) or 0, _mark(tx, _PURGED)
 
 
 def _is_sqlite(tx: Tx) -> bool:

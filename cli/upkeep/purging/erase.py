@@ -1,327 +1,277 @@
-"""Purging rows, in one transaction. A row that others point to stays as an empty shell, and the rest are deleted."""
+"""Makes the changes that `find` has listed. A row that others point to stays as an empty shell; the rest are deleted.
 
-from collections.abc import Callable
-from itertools import filterfalse
+The service goes on between batches, so each change reads its row afresh, and each batch leaves the store fit for work.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from copy import copy
+from functools import cached_property, partial
+from math import inf
 from typing import Any
 
-from sqlalchemy import select, update
-from sqlalchemy.orm import undefer
+from sqlalchemy import bindparam, delete, exists, or_, select, update
 
-from nightdesk.cli.upkeep import access
-from nightdesk.cli.upkeep.purging import trajectories
-from nightdesk.cli.upkeep.purging.scope import Scope, is_blank
+from nightdesk.cli.upkeep.purging import find, trajectories
+from nightdesk.cli.upkeep.purging.scope import Scope
 from nightdesk.router.search import index
-from nightdesk.router.search.meaning import vectors
-from nightdesk.shared.base import spaces
 from nightdesk.shared.db import schema as s
 from nightdesk.shared.db.operations import Operation
-from nightdesk.shared.db.schema.policy import NOBODY, PURGED
-from nightdesk.shared.db.tx import Row, Tx
+from nightdesk.shared.db.schema.policy import NOBODY, PURGED, Blank
+from nightdesk.shared.db.tx import Tx
 from nightdesk.shared.domain.team import memories
-from nightdesk.shared.domain.work import approvals, budgets, jobs, messages, sessions
+from nightdesk.shared.domain.work import approvals, jobs, messages, sessions
 from nightdesk.shared.turns import owners
 
 _BY = "an operator's purge"
-_HOUSEKEEPING = ("release", "remove")
 _READERS = ("recall", "mind_branch")  # service jobs whose results quote the store. The rest act outside it
+_TABLES = {mapper.class_.__tablename__: mapper.class_ for mapper in s.Base.registry.mappers}
+_THREAD = bindparam("thread", type_=s.Thread.id.type)
+_IN_USE = select(
+    or_(
+        exists().where(s.Trigger.thread_id == _THREAD, s.Trigger.text != PURGED),
+        exists().where(s.Message.thread_id == _THREAD, s.Message.text != PURGED),
+        exists().where(s.Link.thread_id == _THREAD, s.Link.session_id == s.Session.id, s.Session.brief != PURGED),
+    )
+)
 
 
-def run(scope: Scope) -> None:
-    """Purge all that is in the scope, handling each kind of row before those that are made from it."""
-    tx = scope.tx
-    # A turn that is under way has read the old rows, and must not write what it makes of them.
+class Batch:
+    """The changes of one transaction. `finish` then sees to what was made from the changed rows."""
+
+    def __init__(self, tx: Tx, scope: Scope) -> None:
+        self.tx, self.scope = tx, scope
+        self.stale = defaultdict[Any, set[int]](set)  # rows whose passages are out of date
+        self.edited: list[Any] = []  # those of them that get new ones
+        self.positions = defaultdict[str, list[int]](list)  # of the steps that were changed, by owner
+
+    def make(self, change: str, key: Any) -> None:
+        _CHANGES[change](self, key)
+
+    def finish(self) -> None:
+        for name, positions in self.positions.items():
+            self.tx.execute(delete(s.Summary).where(trajectories.covering(name, positions)))
+            restart(self.tx, self.tx.get(s.Owner, name))
+        for table, numbers in self.stale.items():
+            index.forget(self.tx, table, numbers)
+        for row in dict.fromkeys(self.edited):
+            index.add_again(self.tx, row)
+
+    def blank(self, row: s.Numbered) -> None:
+        """Delete or blank the row, as its table's policy says."""
+        if isinstance(row.policy.purge, Blank):
+            for column, value in row.policy.purge.items():
+                setattr(row, column, copy(value))
+        else:
+            self.tx.delete(row)
+
+    def blank_where(self, table: type[s.Base], *where: Any) -> None:
+        purge = table.policy.purge
+        change = update(table).values(purge) if isinstance(purge, Blank) else delete(table)
+        self.tx.execute(change.where(*where).execution_options(synchronize_session=False))
+
+    def index_again(self, row: Any) -> None:
+        self.stale[type(row)].add(row.id)
+        self.edited.append(row)
+
+    @cached_property
+    def awaited_threads(self) -> set[int | None]:
+        """The threads in which a schedule or a post is yet to say something."""
+        places = [
+            *self.tx.scalars(select(s.Schedule.place).where(s.Schedule.next_at.is_not(None))),
+            *self.tx.scalars(select(s.Post.place).where(s.Post.trigger_id.in_(find.still_to_post(self.tx)))),
+        ]
+        return {*self.tx.scalars(select(s.Schedule.thread_id).distinct()), *(each.get("thread_id") for each in places)}
+
+
+def restart(tx: Tx, owner: s.Owner | None) -> None:
+    """Have a turn that is under way begin again. It has read the old rows, and must not use what it made of them."""
+    if owner and owner.lease_until is not None:
+        owners.park(tx, owner, tx.now)
+
+
+def restart_readers(tx: Tx) -> None:
     for owner in tx.scalars(select(s.Owner).where(s.Owner.lease_until.is_not(None), ~owners.RUNS_WHILE_HALTED)).all():
         service_job = tx.find(s.Job, owner.id)
         if service_job is None or service_job.operation.type in _READERS:
-            owners.park(tx, owner, tx.now)
-    stages: list[Callable[[Scope], None]] = [_sessions, _triggers, _posts, _approvals, _messages, _memories]
-    for stage in (
-        *stages,
-        _schedules,
-        _stream,
-        trajectories.erase,
-        _inbox,
-        _jobs,
-        _quotations,
-        _files,
-        _tell_others,
-        _threads,
-    ):
-        stage(scope)
-        access.write_change_feed(tx)
-    _network(scope)
-    _formers(scope)
-    _accounts(scope)
-    _search(scope)
-    trajectories.forget_deleted(scope)
+            restart(tx, owner)
 
 
-def _sessions(scope: Scope) -> None:
-    """Blank the sessions in scope and their pull requests. A session and its forks go together."""
-    tx, families = scope.tx, dict[int, bool]()
-    for session in scope.each(s.Session):
-        old = session.ended_at is not None and session.ended_at < scope.before
-        theirs = session.root.requester in scope.names or scope.owns(session.space)
-        families[session.root.id] = families.get(session.root.id, True) and (old or theirs)
-    for session in scope.each(s.Session):
-        if families[session.root.id]:
-            if session.live:
-                scope.stopped.append(session.ref)
-                sessions.stop(tx, session, _BY)
-            scope.erase(session, session.brief)
-            if session.workspace not in ("none", "removed") and not (session.machine and session.machine.revoked):
-                own = [job.wire_id for job in tx.scalars(select(s.Job).where(s.Job.session_id == session.id))]
-                session.workspace = "removed"
-                jobs.add(tx, session, Operation(type="remove", jobs=own))
-    for pull in scope.each(s.Pull):
-        if scope.has_session(pull.session_id):
-            scope.erase(pull, counted=False)
-            pull.state = pull.state if pull.state in ("open", "merged") else "closed"
+def _session(batch: Batch, session: s.Session) -> None:
+    """Stop and blank it, with all that its model reads, so that it can be reopened at any moment."""
+    tx, was_live = batch.tx, session.live
+    if was_live:
+        sessions.stop(tx, session, _BY)
+        _tell_others(batch, session)
+    batch.blank(session)
+    if session.workspace not in ("none", "removed") and not (session.machine and session.machine.revoked):
+        own = [job.wire_id for job in tx.copies(s.Job, session_id=session.id)]
+        session.workspace = "removed"
+        jobs.add(tx, session, Operation(type="remove", jobs=own))
+    batch.blank_where(s.InboxItem, s.InboxItem.session_id == session.id)
+    _trajectory(batch, session.ref)
 
 
-def _triggers(scope: Scope) -> None:
-    """Blank the triggers in scope. State and a digest of the key stay, so no redelivery or edit runs one again."""
-    others, needed = set[str](), _still_to_post(scope.tx)
-    for trigger in scope.each(s.Trigger, options=[undefer(s.Trigger.original)]):
-        released = (trigger.key or "").split("/")
-        old = scope.is_old(trigger.created_at, trigger.session_id) and trigger.state != "pending"
-        old &= trigger.id not in needed
-        derived = trigger.is_report and scope.has_session(trigger.session_id) and (old or bool(scope.names))
-        derived |= released[0] == "release" and len(released) > 1 and released[1] in scope.gone and bool(scope.names)
-        if not (old or derived or trigger.sender in scope.names or scope.owns(trigger.space)):
-            if scope.names & trigger.mentions.keys():
-                trigger.mentions = {who: name for who, name in trigger.mentions.items() if who not in scope.names}
-            others |= {trigger.sender, trigger.thread.name} if scope.names else set()
-            continue
-        if trigger.sender in scope.names:
-            scope.quotes.learn(trigger.original or trigger.text, trigger.created_at)
-        scope.threads.add(trigger.thread_id)
-        scope.files.update(trigger.files)
-        if trigger.key and trigger.reason != NOBODY:
-            trigger.key = s.Trigger.purged_key(trigger.key)
-        trigger.state = "ignored" if trigger.state == "pending" else trigger.state
-        trigger.router_unaware, trigger.replaced_by = False, None
-        scope.erase(trigger, trigger.text)
-    # Other people's names, and what others said first, are not theirs.
-    for name in others:
-        scope.quotes.find(name, 0)
-    for trigger in scope.each(s.Trigger, s.Trigger.text != PURGED) if scope.quotes else ():
-        scope.quotes.find(trigger.text, trigger.created_at)
-
-
-def _posts(scope: Scope) -> None:
-    """Delete the posts that purged requests asked for, and those for or about a purged person."""
-    for post in scope.each(s.Post):
-        if s.Trigger.ref_of(post.trigger_id) in scope.gone or _is_about(scope, post.place):
-            scope.erase(post)
-
-
-def _still_to_post(tx: Tx) -> set[int]:
-    """Return the requests whose posts have yet to go out."""
-    asking = tx.scalars(select(s.Approval.proposal).filter_by(kind="share", state="pending"))
-    approving = s.Post.id.in_([proposal["post"] for proposal in asking if "post" in proposal])
-    sending = s.Post.id.in_(select(s.Message.post_id).where(s.Message.state == "pending"))
-    return set(tx.scalars(select(s.Post.trigger_id).where(s.Post.session_id.is_not(None) | approving | sending)))
-
-
-def _is_about(scope: Scope, place: dict[str, Any]) -> bool:
-    return bool(scope.names & {place.get("person"), *(each["person"] for each in place.get("mentions", ()))})
-
-
-def _approvals(scope: Scope) -> None:
-    for approval in scope.each(s.Approval):
-        old = scope.is_old(approval.created_at, approval.session_id) and approval.state != "pending"
-        theirs = approval.approver in scope.names or scope.owns(approval.space)
-        draft = scope.tx.get(s.Message, approval.message_id) if approval.message_id else None
-        theirs |= scope.has_session(approval.session_id) or (draft is not None and _is_purged(scope, draft))
-        theirs |= s.Post.ref_of(approval.proposal.get("post", 0)) in scope.gone
-        if old or theirs or scope.quotes.find(approval.text, approval.created_at):
-            approvals.cancel(scope.tx, id=approval.id)
-            scope.erase(approval, approval.text)
-            approval.approver = NOBODY if approval.approver in scope.names else approval.approver
-
-
-def _is_purged(scope: Scope, message: s.Message) -> bool:
-    if not scope.names:
-        return scope.is_old(message.created_at, message.session_id) and message.state != "pending"
-    about = [*map(s.Trigger.ref_of, message.triggers), message.asks, s.Post.ref_of(message.post_id or 0)]
-    shared = message.draft == "approved" and scope.is_copy(message.text)
-    return scope.owns(message.space) or scope.has_session(message.session_id) or shared or bool(scope.gone & {*about})
-
-
-def _messages(scope: Scope) -> None:
-    for message in scope.each(s.Message):
-        if _is_purged(scope, message):
-            scope.files.update(message.files if message.post_id else ())  # its own copies
-            scope.erase(message, message.text)
-            scope.threads.add(message.thread_id)
-            message.state = "failed" if message.state == "pending" else message.state
-            message.error = NOBODY if message.state == "failed" else None
-            if message.state == "failed":
-                owners.park(scope.tx, owners.OUTBOX.of(scope.tx, message.thread), scope.tx.now)
-        elif scope.names & {*(message.key or "").split(":")}:
-            message.key = None
-
-
-def _memories(scope: Scope) -> None:
-    for memory in scope.each(s.Memory):
-        if memory.person in scope.names or scope.owns(memory.space) or memory.source in scope.gone:
-            scope.erase(memory, memory.text, counted=not memory.forgotten)
-            memories.forget(scope.tx, memory)
-
-
-def _schedules(scope: Scope) -> None:
-    for schedule in scope.each(s.Schedule):
-        over = not scope.names and schedule.next_at is None and schedule.thread_id in scope.threads
-        if over or schedule.person in scope.names or scope.owns(schedule.space) or _is_about(scope, schedule.place):
-            scope.erase(schedule)
-
-
-def _stream(scope: Scope) -> None:
-    for step in scope.each(s.StreamStep):
-        ties = [step.fields.get(key) for key in ("trigger", "reply_to", "from", "to")]
-        tied = any(isinstance(tie, str) and (tie in scope.gone or tie in scope.names) for tie in ties)
-        copied = scope.names and step.thread_id in scope.threads and scope.is_copy(step.content)
-        if tied or copied or step.created_at < scope.before:
-            scope.erase(step)
-    scope.erase_where(s.ThinkerLog, s.ThinkerLog.created_at < scope.before)
-    read = s.Receipt.created_at < (scope.tx.now + 1 if scope.names and scope.gone else scope.before)
-    scope.erase_where(s.Receipt, read)
-
-
-def _inbox(scope: Scope) -> None:
-    for item in scope.each(s.InboxItem):
-        if scope.has_session(item.session_id):
-            scope.tx.delete(item)
-        elif scope.names:
-            line = scope.quotes.remove(item.line, item.due_at, scope.is_theirs)
-            scope.touched |= {s.Session.ref_of(item.session_id)} if line != item.line else set()
-            item.line = line
-
-
-def _jobs(scope: Scope) -> None:
-    """Blank the jobs in scope, and stop any that is open: a command that lost some words would be another command."""
-    carriers = set(scope.tx.scalars(select(s.Session.id).where(s.Session.space == spaces.THINKERS)))
-    for job in scope.each(s.Job):
-        if job.operation.type in _HOUSEKEEPING or job.operation.purged:
-            continue
-        # What a thinker has read is not recorded.
-        thought = job.session_id in carriers and job.state != "open"
-        thought &= job.created_at < scope.before or bool(scope.names and scope.gone)
-        whole = thought or scope.has_session(job.session_id)
-        fields = vars(job.operation)
-        whole |= s.Approval.ref_of(fields.get("approval", 0)) in scope.gone  # a merge that lost its proposal
-        if whole or (scope.quotes and scope.quotes.remove(fields, job.created_at) != fields):
-            job.announce &= not whole
-            if job.state == "open" and job.by_service:
-                jobs.end_service_job(scope.tx, job, "stopped", "", None)
-            elif job.state == "open":
-                jobs.stop(scope.tx, job)
-                job.stopping = True
-            blank = {key: type(value)() for key, value in fields.items() if isinstance(value, str | list | dict)}
-            job.operation = job.operation.changed(**blank | {"type": job.operation.type, "purged": True})
-            scope.erase(job)
-        else:
-            scope.unquote(job, scope.tx.now if job.state == "open" else job.created_at, "output")
-
-
-def _quotations(scope: Scope) -> None:
-    """Take the person's words out of the rows that stay. Talk goes first, as it shows what others had said before."""
-    tables = [mapper.class_ for mapper in s.Base.registry.mappers if scope.quotes and mapper.class_.policy.quotes]
-    for table in sorted(tables, key=lambda table: (not table.policy.feed, table.__tablename__)):
-        for row in filterfalse(is_blank, scope.each(table, options=[undefer("*")])):
-            for column, time in table.policy.quotes.items():
-                scope.unquote(row, (time and getattr(row, time)) or scope.tx.now, column)
-
-
-def _files(scope: Scope) -> None:
-    """Empty the files in scope. Another session's file that is all that is left of its workspace is never touched."""
-    tx = scope.tx
-    saved = select(s.Job.files).where(s.Job.id.in_(select(s.Session.saved_job_id)))
-    kept = {number for numbers in tx.scalars(saved) for number in numbers}
-    for file in scope.each(s.File, s.File.name != NOBODY):
-        whole = scope.has_session(file.session_id) or scope.owns(file.space) or file.id in scope.files
-        if not whole and file.session_id and s.Session.ref_of(file.session_id) in scope.touched and file.id not in kept:
-            content = tx.scalars(select(s.File.content).where(s.File.id == file.id)).one()
-            whole = bool(scope.quotes.find(f"{file.name}\n{content.decode(errors='replace')}", tx.now))
-        if whole:
-            scope.erase(file)
-
-
-def _tell_others(scope: Scope) -> None:
+def _tell_others(batch: Batch, session: s.Session) -> None:
     """Tell others who had asked something of a stopped session. What it had not read is back with the Router."""
-    for ref in scope.stopped:
-        asked = (s.Trigger.session_id == s.Session.number_of(ref), s.Trigger.addressed, s.Trigger.sender != NOBODY)
-        read = scope.tx.scalars(select(s.Trigger).where(*asked, s.Trigger.state != "pending"))
-        for thread in {trigger.thread for trigger in read}:
-            messages.say(scope.tx, thread, f"{ref} was stopped by {_BY}. Ask again for what you still need.")
+    scope, asked = batch.scope, batch.tx.rows(s.Trigger, session_id=session.id, addressed=True)
+    read = [each for each in asked if each.state != "pending" and each.ref not in scope.gone]
+    for thread in {each.thread for each in read if each.sender not in (NOBODY, *scope.names)}:
+        messages.say(batch.tx, thread, f"{session.ref} was stopped by {_BY}. Ask again for what you still need.")
 
 
-def _threads(scope: Scope) -> None:
-    """Blank the name of each thread with nothing left, and its address, which for mail holds people and a subject."""
-    used = set[int | None]()
-    for query in (
-        select(s.Trigger.thread_id).where(s.Trigger.text != PURGED),
-        select(s.Message.thread_id).where(s.Message.text != PURGED),
-        select(s.Link.thread_id).join(s.Session).where(s.Session.brief != PURGED),
-        select(s.Schedule.thread_id),
+def _trajectory(batch: Batch, name: str) -> None:
+    """Delete it at one go, since no model can be shown a part of one."""
+    if owner := batch.tx.get(s.Owner, name):
+        restart(batch.tx, owner)
+        own = delete(s.Step).where(s.Step.owner_id == name).execution_options(synchronize_session=False)
+        batch.stale[s.Step].update(batch.tx.scalars(own.returning(s.Step.id)))
+        batch.blank_where(s.Summary, s.Summary.owner_id == name)
+        owner.shown_steps, owner.rebuild_id = 0, None
+
+
+def _step(batch: Batch, step: s.Step, *, exposed: bool = False) -> None:
+    tx = batch.tx
+    content, data = trajectories.cleaned(batch.scope, step)
+    changed = (content, data) != (step.content, step.data)
+    data = trajectories.without_hidden(step, data) if exposed or (changed and step.type == "reply") else data
+    trajectories.rewrite(tx, step, content, data)
+    batch.positions[step.owner_id] += [step.position] if changed and step.position is not None else []
+    if not changed:
+        return
+    if step.ref in batch.scope.gone:
+        batch.stale[s.Step].add(step.id)
+    else:
+        batch.index_again(step)
+    session = tx.find(s.Session, step.owner_id) if step.type == "reply" else None
+    if session and session.live and not tx.copies(s.Step, owner_id=session.ref, type="reply", after=step.id, limit=1):
+        sessions.close_calls(tx, session, *trajectories.CLOSINGS)
+        owners.wake(tx, owners.SESSION.of(tx, session))
+
+
+def _summary(batch: Batch, key: Any) -> None:
+    if summary := batch.tx.get(s.Summary, tuple(key)):
+        summary.text = batch.scope.quotes.remove(summary.text, inf)
+
+
+def _pull(batch: Batch, pull: s.Pull) -> None:
+    batch.blank(pull)
+    pull.state = pull.state if pull.state in ("open", "merged") else "closed"
+
+
+def _trigger(batch: Batch, trigger: s.Trigger) -> None:
+    """State and a digest of the key stay, so that no redelivery or edit runs it again."""
+    if trigger.key and trigger.reason != NOBODY:
+        trigger.key = s.Trigger.purged_key(trigger.key)
+    if trigger.state == "pending":
+        trigger.state = "ignored"
+        restart(batch.tx, batch.tx.get(s.Owner, owners.ROUTER.name(trigger.space)))
+    for file in batch.tx.rows(s.File, id=late) if (late := [*{*trigger.files} - batch.scope.notes.files]) else ():
+        batch.blank(file)  # fetched since the trigger was looked at
+    trigger.router_unaware, trigger.replaced_by = False, None
+    batch.blank(trigger)
+    batch.stale[s.Trigger].add(trigger.id)
+
+
+def _mentions(batch: Batch, trigger: s.Trigger) -> None:
+    trigger.mentions = {who: name for who, name in trigger.mentions.items() if who not in batch.scope.names}
+
+
+def _approval(batch: Batch, approval: s.Approval) -> None:
+    approvals.cancel(batch.tx, id=approval.id)
+    batch.blank(approval)
+
+
+def _approver(batch: Batch, approval: s.Approval) -> None:
+    for column in ("approver", "decided_by"):
+        if getattr(approval, column) in batch.scope.names:
+            setattr(approval, column, NOBODY)
+
+
+def _message(batch: Batch, message: s.Message) -> None:
+    batch.blank(message)
+    batch.stale[s.Message].add(message.id)
+    message.state = "failed" if message.state == "pending" else message.state
+    message.error = NOBODY if message.state == "failed" else None
+    if message.state == "failed":
+        owners.park(batch.tx, owners.OUTBOX.of(batch.tx, message.thread), batch.tx.now)
+
+
+def _memory(batch: Batch, memory: s.Memory) -> None:
+    batch.blank(memory)
+    memories.forget(batch.tx, memory)
+
+
+def _line(batch: Batch, item: s.InboxItem) -> None:
+    item.line = batch.scope.quotes.remove(item.line, inf, batch.scope.is_theirs)
+
+
+def _job(batch: Batch, job: s.Job) -> None:
+    if job.state == "open" and job.by_service:
+        jobs.end_service_job(batch.tx, job, "stopped", "", None)
+    elif job.state == "open":
+        jobs.stop(batch.tx, job)
+        job.stopping = True
+    blank = {key: type(value)() for key, value in vars(job.operation).items() if isinstance(value, str | list | dict)}
+    job.operation = job.operation.changed(**blank | {"type": job.operation.type, "purged": True})
+    batch.blank(job)
+
+
+def _quotations(batch: Batch, key: Any) -> None:
+    if not (row := batch.tx.get(_TABLES[key[0]], key[1])):
+        return
+    for column, value in batch.scope.unquoted(row).items():
+        setattr(row, column, value)
+    if isinstance(row, s.Trigger | s.Message):
+        batch.index_again(row)
+    if isinstance(row, s.Trigger) and row.edit_of:  # an edit's words are indexed under what it replaced
+        for earlier in [batch.tx.get_one(s.Trigger, row.edit_of), *batch.tx.rows(s.Trigger, edit_of=row.edit_of)]:
+            if earlier.replaced_by == row.id:
+                batch.index_again(earlier)
+
+
+def _thread(batch: Batch, thread: s.Thread) -> None:
+    """Blank the name of a thread with nothing left, and its address, which for mail holds people and a subject."""
+    if batch.scope.owns(thread.space) or not (
+        thread.id in batch.awaited_threads or batch.tx.columns(_IN_USE, thread=thread.id)[0][0]
     ):
-        used.update(scope.tx.scalars(query.distinct()))
-    for places in (
-        select(s.Schedule.place).where(s.Schedule.next_at.is_not(None)),
-        select(s.Post.place).where(s.Post.trigger_id.in_(_still_to_post(scope.tx))),
-    ):
-        used.update(place.get("thread_id") for place in scope.tx.scalars(places))
-    for thread in scope.each(s.Thread, s.Thread.source != messages.HOME):
-        if (thread.id in scope.threads and thread.id not in used) or scope.owns(thread.space):
-            scope.erase(thread, counted=False)
-            thread.name, thread.via = f"{NOBODY}-{thread.ref}", thread.via if thread.via == messages.API else None
+        batch.blank(thread)
+        thread.name, thread.via = f"{NOBODY}-{thread.ref}", thread.via if thread.via == messages.API else None
 
 
-def _network(scope: Scope) -> None:
-    """Delete the connections and hosts in scope. A host that the person allowed for others stays, without the name."""
-    for connection in scope.each(s.Connection):
-        if scope.has_session(connection.session_id) or scope.quotes.find(connection.host, connection.last_at):
-            scope.erase(connection)
-    for host in scope.each(s.Host):
-        if scope.has_session(host.session_id) or scope.owns(host.space):
-            scope.erase(host)
-    scope.tx.execute(update(s.Host).where(s.Host.allowed_by.in_(scope.names)).values(allowed_by=NOBODY))
-    scope.tx.execute(update(s.Approval).where(s.Approval.decided_by.in_(scope.names)).values(decided_by=NOBODY))
+def _tallies(batch: Batch, days: Iterable[str]) -> None:
+    theirs = [f"person:{name}" for name in batch.scope.names]
+    batch.blank_where(s.Tally, s.Tally.day.in_(days), s.Tally.scope.in_(theirs))
 
 
-def _formers(scope: Scope) -> None:
-    for former in scope.each(s.Former):
-        purged = former.trigger in scope.gone or former.origin in scope.gone or former.origin in scope.edited
-        if purged or scope.owns(former.space) or scope.quotes.remove(former.fields, scope.tx.now) != former.fields:
-            scope.tx.delete(former)
+def _on(table: Any, change: Callable[[Batch, Any], object]) -> Callable[[Batch, Any], object]:
+    """Return a change that takes its row's id, and does nothing if the row has gone."""
+    return lambda batch, number: (row := batch.tx.get(table, number)) and change(batch, row)
 
 
-def _accounts(scope: Scope) -> None:
-    """Take the person's name off past usage. Sums stay, and today's keep the name, so that no budget starts afresh."""
-    today, theirs = budgets.today(scope.tx), [f"person:{name}" for name in scope.names]
-    scope.erase_where(s.Usage, s.Usage.person.in_(scope.names), s.Usage.day < today)
-    scope.erase_where(s.Tally, s.Tally.scope.in_(theirs), s.Tally.day < today)
-
-
-def _search(scope: Scope) -> None:
-    tx = scope.tx
-    for passage in scope.each(s.Passage):
-        if passage.origin in scope.gone or passage.origin in scope.edited:
-            tx.delete(passage)
-            scope.counts["passages"] += 1
-    scope.erase_where(s.Vector, ~select(s.Passage.id).where(s.Passage.id == s.Vector.passage).exists())
-    vectors.rewind(tx)
-    for ref in sorted(scope.edited):
-        if row := _load_row(tx, s.Step, ref) or _load_row(tx, s.Trigger, ref) or _load_row(tx, s.Message, ref):
-            index.add_again(tx, row)
-    if scope.counts["passages"] or scope.edited:
-        scope.advance("the search index")
-        index.rebuild(tx)
-    index.invalidate_prepared(tx)
-
-
-def _load_row(tx: Tx, table: type[Row], ref: str) -> Row | None:
-    """Return the row with this public id. Unlike `tx.find`, this does not hold it until the transaction ends."""
-    number = table.number_of(ref)
-    return tx.scalar(select(table).where(table.id == number)) if number else None
+# A purge stores these names, and one that a crash has cut short may be finished by the next release.
+_CHANGES: dict[str, Callable[[Batch, Any], object]] = {
+    **{name: _on(table, Batch.blank) for name, table in _TABLES.items()},
+    "sessions": _on(s.Session, _session),
+    "pulls": _on(s.Pull, _pull),
+    "triggers": _on(s.Trigger, _trigger),
+    "mentions": _on(s.Trigger, _mentions),
+    "approvals": _on(s.Approval, _approval),
+    "approver": _on(s.Approval, _approver),
+    "messages": _on(s.Message, _message),
+    "key": _on(s.Message, lambda _, message: setattr(message, "key", None)),
+    "memories": _on(s.Memory, _memory),
+    "trajectory": _trajectory,
+    "steps": _on(s.Step, _step),
+    "exposed": _on(s.Step, partial(_step, exposed=True)),
+    "summaries": _summary,
+    "line": _on(s.InboxItem, _line),
+    "announce": _on(s.Job, lambda _, job: setattr(job, "announce", False)),
+    "jobs": _on(s.Job, _job),
+    "quotations": _quotations,
+    "threads": _on(s.Thread, _thread),
+    "allowed_by": _on(s.Host, lambda _, host: setattr(host, "allowed_by", NOBODY)),
+    "receipts": lambda batch, keys: batch.blank_where(s.Receipt, s.Receipt.key.in_(keys)),
+    "usage": lambda batch, numbers: batch.blank_where(s.Usage, s.Usage.id.in_(numbers)),
+    "tallies": _tallies,
+}

@@ -1,27 +1,35 @@
-"""`nightdesk purge`. A dry run is the purge itself, rolled back, so its counts are exact."""
+"""`nightdesk purge`. A dry run is a purge's first look through the store, so it counts the same and takes no lock."""
 
 import glob
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import click
 import sqlalchemy as sa
+from sqlalchemy.orm import configure_mappers
 
+from nightdesk.cli import folder
 from nightdesk.cli.terminal import aside, show
 from nightdesk.cli.upkeep import access
 from nightdesk.cli.upkeep.access import counted
-from nightdesk.cli.upkeep.purging import erase
-from nightdesk.cli.upkeep.purging.quotes import Quotes
-from nightdesk.cli.upkeep.purging.scope import Scope
+from nightdesk.cli.upkeep.purging import passes, scraps
+from nightdesk.cli.upkeep.purging.batches import Batches, TakenOverError
+from nightdesk.cli.upkeep.purging.notes import Notes
+from nightdesk.cli.upkeep.purging.scope import Terms
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate
-from nightdesk.shared.db.database import Tx, engine_of
+from nightdesk.shared.db.database import engine_of
+from nightdesk.shared.db.schema import Purge
 from nightdesk.shared.db.schema.policy import NOBODY
 from nightdesk.shared.settings import main as settings_file
 from nightdesk.shared.settings.main import Settings
 
 _NOUNS = {"passages": "search entries", "stream": "stream steps"}
+_QUICK_BYTES = 2**23  # a file of this size is rewritten in about the time of a few batches
+_UNFINISHED = "The purge is not finished. The service will finish it, or `nightdesk purge --resume`"
 
 
 @dataclass(frozen=True)
@@ -31,73 +39,117 @@ class Order:
     seconds: float | None
 
 
-def run(data: Path, config: Path | None, order: Order, *, dry_run: bool, yes: bool) -> None:
-    if not (dry_run or yes or sys.stdin.isatty()):
+def run(
+    data: Path, config: Path | None, order: Order | None, *, dry_run: bool, yes: bool, rewrite: bool = False
+) -> None:
+    """Carry out the order, after any purge that is unfinished. With no order, only finish those."""
+    if order and not (dry_run or yes or sys.stdin.isatty()):
         raise UserError("A purge can't be undone, and there is no terminal to ask at. Pass --yes, or --dry-run")
     settings = settings_file.load(data, config, warn=aside)
-    engine = engine_of(settings, data)
-    if dry_run or not yes:
-        found = _report("Would erase", _purge(engine, settings, order, commit=False))
-        if dry_run or not found:
+    engine, terms = engine_of(settings, data), _terms(order, settings) if order else None
+    configure_mappers()  # or the first batch would
+    if order and terms and (dry_run or not yes):
+        with _opened(engine, settings) as (store, advance):
+            notes = passes.count(store, terms, advance)
+        if not _report("Would erase", notes, order) or dry_run:
             return
         if not click.confirm("Erase these for good?", err=True):
             raise UserError("Nothing was erased")
-    _report("Erased", _purge(engine, settings, order, commit=True))
-    if file := access.file_of(engine):
-        _compact(engine)
-        for copy in sorted(file.parent.glob(f"{glob.escape(file.name)}{migrate.COPY}*")):
-            show(f"{copy}, a copy from before a migration, is not purged. Delete it.", "yellow")
+    finished, numbers = _purge(engine, settings, terms)
+    for notes in finished[:-1] if order else finished:
+        show("Finished a purge that had been cut short.")
+        _report("It erased", notes, None)
+    if order:
+        _report("Erased", finished[-1], order)
+    elif not numbers:
+        show("No purge is unfinished.")
+        return
+    _clear_file(engine, data, numbers, rewrite=rewrite)
     aside("Backups, and copies in channels and at model providers, are out of reach: see docs/how-to/back-up.md.")
 
 
-def _purge(engine: sa.Engine, settings: Settings, order: Order, *, commit: bool) -> Scope:
-    names = _names(order.person, settings) if order.person else frozenset()
-    with access.connected(engine) as connection, access.progress() as bar:
+@contextmanager
+def _opened(engine: sa.Engine, settings: Settings) -> Iterator[tuple[Batches, passes.Advance]]:
+    with (
+        access.opened(engine),
+        closing(Batches(engine, settings.watchdog.lease_seconds)) as store,
+        access.progress() as bar,
+    ):
         task = bar.add_task("Waiting for the store", total=None)
-        with Tx(connection, migrate.begin_long(connection, write=True)) as tx:
-            access.require_current(connection)
-            before = 0 if order.seconds is None else tx.now - order.seconds
-            scope = Scope(tx, names, before, Quotes(order.texts), lambda at: bar.update(task, description=f"In {at}"))
-            erase.run(scope)
-            access.write_change_feed(tx)
-            if commit:
-                connection.commit()
-    return scope
+        yield store, lambda doing: bar.update(task, description=doing)
 
 
-def _names(person: str, settings: Settings) -> frozenset[str]:
+def _purge(
+    engine: sa.Engine, settings: Settings, terms: Callable[[float], Terms] | None
+) -> tuple[list[Notes], list[int]]:
+    """Return what each purge that was finished has found, and the ids of all that have only the file left to clear."""
+    begun = False
+    try:
+        with _opened(engine, settings) as (store, advance):
+            passes.begin(store, terms)
+            begun, finished = bool(store.read().count(Purge)), list[Notes]()
+            while begun and (notes := passes.finish_next(store, advance)):
+                finished.append(notes)
+            return finished, [*store.read().scalars(sa.select(Purge.id).where(Purge.stage == "file"))]
+    except (UserError, KeyboardInterrupt) as error:
+        if not begun or isinstance(error, TakenOverError):
+            raise
+        raise UserError(f"{str(error) or 'Interrupted'}. {_UNFINISHED}") from None
+
+
+def _terms(order: Order, settings: Settings) -> Callable[[float], Terms]:
+    names = _names(order.person, settings) if order.person else []
+    return lambda now: Terms(names, list(order.texts), 0 if order.seconds is None else now - order.seconds)
+
+
+def _names(person: str, settings: Settings) -> list[str]:
     """Return the person's name and channel ids. What they wrote before `[people]` named them is under those ids."""
     if person == NOBODY:
         raise UserError(f"{NOBODY} is what a purge leaves in place of a name")
     identities = settings.people.get(person, [])
-    return frozenset([person, *identities, *(identity.lower() for identity in identities)])
+    return sorted({person, *identities, *(identity.lower() for identity in identities)})
 
 
-def _report(verb: str, scope: Scope) -> bool:
-    counts = {_NOUNS.get(table, table): count for table, count in scope.counts.items() if count}
-    if not (counts or scope.edited):
-        show("Nothing matches." + " A name must be spelled as a trigger's `sender` is." * bool(scope.names))
+def _report(verb: str, notes: Notes, order: Order | None) -> bool:
+    counts = {_NOUNS.get(table, table): count for table, count in notes.counts.items() if count}
+    if not (counts or notes.edited):
+        if order:
+            show("Nothing matches." + " A name must be spelled as a trigger's `sender` is." * bool(order.person))
         return False
     show(f"{verb}:")
     for noun, count in counts.items():
         show(f"{count:>9,}  {noun}")
-    if scope.edited:
-        show(f"and quotations in {counted(len(scope.edited), 'other row')}.")
-    if scope.stopped:
-        show(f"Live sessions among them, which a purge stops: {', '.join(scope.stopped)}.")
+    if notes.edited:
+        show(f"and quotations in {counted(len(notes.edited), 'other row')}.")
+    if notes.stopped:
+        show(f"Live sessions among them, which a purge stops: {', '.join(notes.stopped)}.")
     return True
 
 
-def _compact(engine: sa.Engine) -> None:
-    """Rewrite the SQLite file, which keeps deleted text in free pages and in its write-ahead log."""
+def _clear_file(engine: sa.Engine, data: Path, numbers: list[int], *, rewrite: bool) -> None:
+    """Clear a SQLite file of what was erased, and then forget these purges. `up` sees to one that is put off."""
+    file = access.file_of(engine)
+    put_off = file and not rewrite and file.stat().st_size > _QUICK_BYTES and folder.is_locked(data)
     try:
         with access.connected(engine) as connection, access.progress() as bar:
-            bar.add_task("Rewriting the file", total=None)
-            connection.exec_driver_sql("PRAGMA temp_store=FILE")  # the new copy may not fit in memory
-            connection.exec_driver_sql("VACUUM")
-            if connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]:
-                raise UserError("Something, such as a backup, is still reading the old pages")
+            if file and not put_off:
+                bar.add_task("Rewriting the file", total=None)
+                scraps.rewrite(connection)
+            if file:
+                scraps.empty_log(connection)
+            if not put_off:
+                migrate.begin_long(connection, write=True)
+                connection.execute(sa.delete(Purge).where(Purge.id.in_(numbers)))
+                connection.commit()
     except UserError as error:
         raise UserError(
-            f"The rows are erased, but their text is still in the file. {error}. Repeat this purge with --yes"
+            f"The rows are erased, but their text is still in the file. {error}. Run `nightdesk purge --resume`"
         ) from None
+    if put_off:
+        show(
+            "Scraps of the text may be left in unused parts of the file. Rewriting it holds up every write, so that is "
+            "left for the service's next start. To do it now: nightdesk purge --resume --rewrite",
+            "yellow",
+        )
+    for copy in sorted(file.parent.glob(f"{glob.escape(file.name)}{migrate.COPY}*")) if file else ():
+        show(f"{copy}, a copy from before a migration, is not purged. Delete it.", "yellow")

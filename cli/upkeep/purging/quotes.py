@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from hashlib import blake2b
 from typing import Any
 
 from nightdesk.shared.base.text import Event
@@ -17,8 +18,9 @@ _CODE = re.compile(r"(?=.{8})(?=.*[0-9]).*[^\W\d_]|.*\w@\w|.*[0-9]{7}")  # such 
 class Quotes:
     """A person's runs of words and codes. Each counts as theirs from when they wrote it, unless found in older text."""
 
-    def __init__(self, literals: Sequence[str] = ()) -> None:
-        self._since: dict[int, float] = {}
+    def __init__(self, literals: Sequence[str] = (), since: dict[int, float] | None = None) -> None:
+        self.settled = False  # if so, an older text is passed over, and no longer shows that the words are not theirs
+        self._since = {} if since is None else since
         spaced = (r"\s+".join(map(re.escape, literal.split())) for literal in literals)
         self._literal = re.compile("|".join(spaced), re.IGNORECASE) if literals else None
 
@@ -32,10 +34,10 @@ class Quotes:
     def find(self, text: str, when: float) -> list[tuple[int, int]]:
         spans = [match.span() for match in self._literal.finditer(text)] if self._literal else []
         for mark, span in _marks(text) if self._since else ():
-            if mark in self._since and when < self._since[mark]:
-                del self._since[mark]
-            elif mark in self._since:
+            if mark in self._since and when >= self._since[mark]:
                 spans.append(span)
+            elif mark in self._since and not self.settled:
+                del self._since[mark]
         return spans
 
     def remove(self, value: Any, when: float, theirs: Callable[[Event], bool] = lambda event: False) -> Any:
@@ -59,11 +61,16 @@ class Quotes:
         return self._literal.sub(PURGED, value) if self._literal and isinstance(value, str) else value
 
 
+def digest(text: str) -> int:
+    """Return a hash that is the same in every process, as Python's own is not."""
+    return int.from_bytes(blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
 def _marks(text: str) -> Iterator[tuple[int, tuple[int, int]]]:
     """Yield the hash and span of each run of words, and of each code, in the text."""
     for run, span in located_runs(text, _WORD):
-        yield hash(run), span
-    yield from ((hash(run[1]), run.span(1)) for run in _UNSPACED_RUN.finditer(text))
+        yield digest(" ".join(run)), span
+    yield from ((digest(run[1]), run.span(1)) for run in _UNSPACED_RUN.finditer(text))
     for token in _TOKEN.finditer(text):
         if len(token[0]) <= 200 and _CODE.match(token[0]):
-            yield hash(token[0].casefold()), token.span()
+            yield digest(token[0].casefold()), token.span()

@@ -1,20 +1,19 @@
-"""What one purge is about, and what it has found so far."""
+"""What one purge is about, and how it looks through the store."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from copy import copy
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import ColumnElement, delete, select, update
+from sqlalchemy import ColumnElement, select
 
-from nightdesk.cli.upkeep.purging.quotes import Quotes
+from nightdesk.cli.upkeep.purging.marks import Changed, Marks, changed, chunks
+from nightdesk.cli.upkeep.purging.notes import Notes
+from nightdesk.cli.upkeep.purging.quotes import Quotes, digest
 from nightdesk.shared.base.text import Event, headline
-from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Base, Numbered, Session
+from nightdesk.shared.db.schema import Numbered, Session
 from nightdesk.shared.db.schema.policy import NOBODY, PURGED, Blank
-
-Row = TypeVar("Row", bound=Numbered)
+from nightdesk.shared.db.tx import Row, Tx
 
 _AT_ONCE = 200
 _HEAD = 150  # characters, which even a shortened copy has
@@ -22,21 +21,60 @@ _IDS = ("trigger", "id", "memory", "step_id")
 _COPIES = ("earlier", "steer", "fact", "preference", "goal", "session")  # lines that may name no id
 
 
-@dataclass
-class Scope:
-    tx: Tx
-    names: frozenset[str]  # empty in a purge by age
+@dataclass(frozen=True)
+class Terms:
+    names: list[str]  # empty in a purge by age
+    texts: list[str]
     before: float  # 0 in a purge by person
-    quotes: Quotes
-    advance: Callable[[str], None]
-    gone: set[str] = field(default_factory=set)  # public ids, such as t7 and s2
-    edited: set[str] = field(default_factory=set)  # of what stays, less a quotation
-    touched: set[str] = field(default_factory=set)  # the other trajectories that had read some of it
-    threads: set[int] = field(default_factory=set)
-    files: set[int] = field(default_factory=set)
-    stopped: list[str] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
-    _heads: set[int] = field(default_factory=set)
+
+
+class Scope:
+    """A purge's terms and notes. A *pass* looks at the rows between two marks, and lists what is to be changed."""
+
+    tx: Tx  # the snapshot that is being read. `each` replaces it again and again
+    until: Marks
+
+    def __init__(self, terms: Terms, notes: Notes, read: Callable[[], Tx], advance: Callable[[str], None]) -> None:
+        self.names, self.before, self.notes = frozenset(terms.names), terms.before, notes
+        self.gone, self.quotes = notes.gone, Quotes(terms.texts, notes.quotes)
+        self.since: Marks | None = None  # in the first pass
+        self.again: Changed = defaultdict(set)  # rows from before `since` that this pass looks at too
+        self._read, self._advance = read, advance
+        self._listed: set[tuple[str, Any]] = set()
+
+    def begin_pass(self, until: Marks) -> None:
+        self.since, self.until, self.tx = self.notes.marks, until, self._read()
+        self.again = changed(self.tx, self.since, until) if self.since else defaultdict(set)
+        self.notes.marks, self.notes.todo, self._listed = until, [], set()
+
+    def plan(self, change: str, key: Any) -> None:
+        """List a change of `erase`, once in a pass."""
+        if (change, key) not in self._listed:
+            self._listed.add((change, key))
+            self.notes.todo.append((change, key))
+
+    def erase(self, row: Numbered, *texts: str | None, counted: bool = True) -> None:
+        """Have the row deleted or blanked, unless an earlier purge has blanked it."""
+        if not is_blank(row):
+            self.notes.counts[row.__tablename__] += counted and row.ref not in self.gone
+            self.plan(row.__tablename__, row.id)
+        self.gone.add(row.ref)
+        self.note(*texts)
+
+    def edit(self, row: Numbered) -> None:
+        """Have the person's words taken out of a row that stays, if it holds any."""
+        if row.ref not in self.gone and not is_blank(row) and self.unquoted(row):
+            self.notes.edited.add(row.ref)
+            self.plan("quotations", (row.__tablename__, row.id))
+
+    def unquoted(self, row: Numbered) -> dict[str, Any]:
+        """Return the columns that quote the person, as they would be without that."""
+        kept = {}
+        for column, time in row.policy.quotes.items() if self.quotes else ():
+            value, when = getattr(row, column), (time and getattr(row, time)) or float("inf")
+            if (new := self.quotes.remove(value, when, self.is_theirs)) != value:
+                kept[column] = new
+        return kept
 
     def owns(self, space: str) -> bool:
         return space.startswith("private:") and space.removeprefix("private:") in self.names
@@ -48,27 +86,12 @@ class Scope:
         """Return whether a row is old enough to purge. What belongs to a session stays for as long as that does."""
         return moment < self.before and (session is None or self.has_session(session))
 
-    def erase(self, row: Numbered, *texts: str | None, counted: bool = True) -> None:
-        """Delete or blank the row, as its table's policy says. It is counted unless an earlier purge blanked it."""
-        self.gone.add(row.ref)
-        self.counts[row.__tablename__] += counted and not is_blank(row)
-        self.note(*texts)
-        if isinstance(row.policy.purge, Blank):
-            for column, value in row.policy.purge.items():
-                setattr(row, column, copy(value))
-        else:
-            self.tx.delete(row)
-
-    def erase_where(self, table: type[Base], *where: ColumnElement[bool]) -> None:
-        purge = table.policy.purge
-        self.tx.execute((update(table).values(purge) if isinstance(purge, Blank) else delete(table)).where(*where))
-
     def note(self, *texts: str | None) -> None:
         """Remember these texts, so that `is_copy` recognises them."""
-        self._heads |= {_head(text) for text in texts if text}
+        self.notes.heads.update(_head(text) for text in texts if text)
 
     def is_copy(self, text: object) -> bool:
-        return isinstance(text, str) and _head(text) in self._heads
+        return isinstance(text, str) and _head(text) in self.notes.heads
 
     def is_theirs(self, event: Event) -> bool:
         """Return whether this line of a prompt stands for something that is purged."""
@@ -82,20 +105,21 @@ class Scope:
             or (kind in _COPIES and not any(ids) and self.is_copy(event.get("text") or event.get("brief")))
         )
 
-    def unquote(self, row: Numbered, when: float, column: str) -> None:
-        """Take the person's words out of a row that stays."""
-        value: Any = getattr(row, column)
-        if self.quotes and (kept := self.quotes.remove(value, when, self.is_theirs)) != value:
-            setattr(row, column, kept)
-            self.edited.add(row.ref)
-
     def each(self, table: type[Row], *where: ColumnElement[bool], options: Any = ()) -> Iterator[Row]:
-        """Yield a table's rows in order, with few in memory. They may be changed or deleted on the way."""
-        query, after = select(table).where(*where).options(*options).order_by(table.id).limit(_AT_ONCE), 0
-        while rows := self.tx.scalars(query.where(table.id > after)).all():
-            after = rows[-1].id
-            self.advance(f"{table.__tablename__}, at {rows[-1].ref}")
+        """Yield this pass's rows of a table in order, with few in memory, and no snapshot held for long."""
+        query = select(table).where(*where).options(*options).order_by(table.id)
+        after, last = self.since.last(table) if self.since else 0, self.until.last(table)
+        for numbers in chunks(number for number in self.again[table] if number <= after):
+            yield from self.look().scalars(query.where(table.id.in_(numbers))).all()
+        while after < last:
+            rows = self.look().scalars(query.where(table.id > after, table.id <= last).limit(_AT_ONCE)).all()
+            after = rows[-1].id if len(rows) == _AT_ONCE else last
+            self._advance(f"Looking in {table.__tablename__}, at {table.ref_of(after)}")
             yield from rows
+
+    def look(self) -> Tx:
+        self.tx = self._read()
+        return self.tx
 
 
 def is_blank(row: Numbered) -> bool:
@@ -106,4 +130,4 @@ def is_blank(row: Numbered) -> bool:
 
 
 def _head(text: str) -> int:
-    return hash(headline(text[: 20 * _HEAD], _HEAD))
+    return digest(headline(text[: 20 * _HEAD], _HEAD))

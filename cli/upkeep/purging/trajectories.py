@@ -1,97 +1,132 @@
 """Purging steps. One that stays in a trajectory keeps its id, position and calls, so its context still projects."""
 
 import json
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection
+from math import inf
 from typing import Any
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import ColumnElement, bindparam, false, or_, select, tuple_, update
+from sqlalchemy.orm import load_only
 from sqlalchemy.orm.attributes import set_committed_value
 
+from nightdesk.cli.upkeep.purging.marks import chunks
+from nightdesk.cli.upkeep.purging.notes import Trail
 from nightdesk.cli.upkeep.purging.scope import Scope
 from nightdesk.shared.base.text import Event, json_line
-from nightdesk.shared.db.schema import Change, Owner, Session, Step, Summary
+from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.schema import Session, Step, Summary
 from nightdesk.shared.db.schema.policy import PURGED
 from nightdesk.shared.domain.history.quotes import objects
-from nightdesk.shared.domain.work import sessions
+from nightdesk.shared.model.tiers import FAN
 from nightdesk.shared.turns import owners
 
+# How the results begin that a purge gives to calls that it has changed: to one that is running, and to the rest.
+CLOSINGS = "Its arguments were purged", "Not run: an operator's purge removed its arguments."
 _LINE = json_line({"kind": "purged"})
-_NOT_RUN = "Not run: an operator's purge removed its arguments."
+_SIZES = [FAN**power for power in range(1, 9)]  # of summaries
+_REWRITE = update(Step).where(Step.id == bindparam("number"))
 
 
-@dataclass
-class _Trail:
-    """What has been met so far in one trajectory."""
-
-    answering: bool = False  # its next reply, with that reply's results, answers their words
-    replied: bool = False
-    last_reply_changed: bool = False
-    positions: list[int] = field(default_factory=list)  # of the steps that were changed
-
-
-def erase(scope: Scope) -> None:
-    tx = scope.tx
-    for owner in tx.scalars(select(Owner).where(Owner.id.in_(select(Step.owner_id)))).all():
-        if (owner.queue == owners.SESSION.queue and owner.id in scope.gone) or scope.owns(owner.space):
-            _delete_all(scope, owner)
-    trails: dict[str, _Trail] = {}
-    spared = [] if scope.names else [Step.owner_id.in_(select(Owner.id).where(Owner.queue != owners.SESSION.queue))]
-    for step in scope.each(Step, *spared):
-        _clean(scope, step, trails.setdefault(step.owner_id, _Trail()))
-    for name, trail in trails.items():
-        if trail.positions:
-            scope.touched.add(name)
-            _drop_summaries(scope, name, trail.positions)
-        if trail.last_reply_changed and (session := tx.find(Session, name)) and session.live:
-            sessions.close_calls(tx, session, "Its arguments were purged", _NOT_RUN)
-            owners.wake(tx, owners.SESSION.of(tx, session))
-    for summary in tx.scalars(select(Summary).execution_options(yield_per=200)) if scope.quotes else ():
-        summary.text = scope.quotes.remove(summary.text, tx.now)
+def find(scope: Scope) -> None:
+    """List the trajectories that go whole, and then the steps of the others that change, each owner's together."""
+    _find_whole(scope)
+    listed, positions = defaultdict[str, list[tuple[str, int]]](list), defaultdict[str, list[int]](list)
+    for step in scope.each(Step, *([] if scope.names else [Step.owner_id.contains(":")])):  # by age, no session's
+        if _goes_whole(scope, step):
+            continue
+        exposed = step.owner_id in scope.notes.touched
+        if changed := _changes(scope, step):
+            scope.notes.edited.update(() if step.ref in scope.gone else [step.ref])
+            scope.notes.counts["steps"] += step.ref in scope.gone
+        if changed and step.position is not None:
+            scope.notes.touched.add(step.owner_id)
+            positions[step.owner_id].append(step.position)
+        if changed or (exposed and without_hidden(step, step.data) != step.data):
+            listed[step.owner_id].append(("exposed" if exposed else "steps", step.id))
+    for changes in listed.values():
+        for change, number in changes:
+            scope.plan(change, number)
+    for name, changed_at in positions.items():
+        made = set[Any]()
+        for some in chunks(changed_at):
+            made.update(scope.look().execute(select(Summary.size, Summary.start).where(covering(name, some))))
+        scope.notes.counts["summaries"] += len(made)
+    if scope.quotes and not scope.since:  # a later one is made from steps, and goes when they change
+        _find_quoting_summaries(scope)
 
 
-def forget_deleted(scope: Scope) -> None:
-    """Delete the change feed's entries for deleted steps, since it must name no missing row."""
-    missing = ~select(Step.id).where(Step.id == Change.row_id).exists()
-    scope.tx.execute(delete(Change).where(Change.kind == "step", missing).execution_options(synchronize_session=False))
+def cleaned(scope: Scope, step: Step) -> tuple[str, dict[str, Any]]:
+    return _blank(scope, step) if step.ref in scope.gone else _unquoted(scope, step)
 
 
-def _delete_all(scope: Scope, owner: Owner) -> None:
-    numbers = scope.tx.scalars(delete(Step).where(Step.owner_id == owner.id).returning(Step.id)).all()
-    scope.gone.update(map(Step.ref_of, numbers))
-    scope.counts["steps"] += len(numbers)
-    made = delete(Summary).where(Summary.owner_id == owner.id).returning(Summary.size)
-    scope.counts["summaries"] += len(scope.tx.scalars(made).all())
-    owner.shown_steps, owner.rebuild_id = 0, None
+def without_hidden(step: Step, data: dict[str, Any]) -> dict[str, Any]:
+    """Return the step's data without what may hold anything that its model had read, and can't be searched."""
+    if step.type == "reply" and any(each.get("reasoning") for each in (data, *data["calls"])):
+        return data | {"reasoning": {}, "calls": [call | {"reasoning": {}} for call in data["calls"]]}
+    return data | {"summaries": ""} if step.type == "rebuild" else data
 
 
-def _clean(scope: Scope, step: Step, trail: _Trail) -> None:
+def rewrite(tx: Tx, step: Step, content: str, data: dict[str, Any]) -> None:
+    """Change a step past the ORM, which takes steps never to change."""
+    tx.connection().execute(_REWRITE, {"number": step.id, "content": content, "data": data})
+    set_committed_value(step, "content", content)
+    set_committed_value(step, "data", data)
+
+
+def covering(owner: str, positions: Collection[int]) -> ColumnElement[bool]:
+    """Return a condition for the summaries that cover these positions. The next rebuild makes them again."""
+    blocks = (
+        (Summary.owner_id == owner) & (Summary.size == size) & Summary.start.in_({at - at % size for at in positions})
+        for size in _SIZES
+    )
+    return or_(*blocks) if positions else false()
+
+
+def _goes_whole(scope: Scope, step: Step) -> bool:
+    return (step.owner_id in scope.gone and Session.number_of(step.owner_id) is not None) or scope.owns(step.space)
+
+
+def _find_whole(scope: Scope) -> None:
+    names = dict[str, None]()
+    for step in scope.each(Step, options=[load_only(Step.owner_id, Step.space)]):
+        if _goes_whole(scope, step):
+            scope.notes.counts["steps"] += 1
+            scope.gone.add(step.ref)
+            names[step.owner_id] = None
+    for name in names:
+        scope.plan(*(("sessions", number) if (number := Session.number_of(name)) else ("trajectory", name)))
+    for some in chunks(names):
+        scope.notes.counts["summaries"] += scope.look().count(Summary, Summary.owner_id.in_(some))
+
+
+def _find_quoting_summaries(scope: Scope) -> None:
+    columns = Summary.owner_id, Summary.size, Summary.start
+    query, after = select(*columns, Summary.text).order_by(*columns).limit(200), ("", 0, 0)
+    while rows := scope.look().execute(query.where(tuple_(*columns) > after)).all():
+        for owner, size, start, text in rows:
+            after = owner, size, start
+            if scope.quotes.remove(text, inf) != text:
+                scope.plan("summaries", after)
+
+
+def _changes(scope: Scope, step: Step) -> bool:
+    """Decide whether the step goes whole, and return whether anything that it shows is to change."""
+    trail = scope.notes.trails.pop(step.owner_id, None) or Trail()
     if step.type == "events" or (step.type == "reply" and trail.replied):
-        trail.answering = trail.replied = False
-    trail.replied |= step.type == "reply"
+        trail = Trail()
     judged = step.owner_id == owners.WATCHDOG.name(step.space) and step.type == "events" and _judges_them(scope, step)
-    if judged or step.created_at < scope.before or (trail.answering and step.type in ("reply", "result")):
-        trail.answering |= judged
-        content, data = _blank(scope, step)
+    answers = step.type == "reply" or (step.type == "result" and not step.content.startswith(CLOSINGS))
+    if judged or step.created_at < scope.before or (trail.answering and answers):
         scope.gone.add(step.ref)
-    else:
-        content, data = _unquoted(scope, step)
-        trail.answering |= step.type == "events" and content != step.content and _hears_them(scope, step)
-    changed = (content, data) != (step.content, step.data)
-    if step.type == "reply":
-        trail.last_reply_changed = changed
-        if trail.positions or changed:  # reasoning may hold anything that the model had read, and can't be searched
-            data = data | {"reasoning": {}, "calls": [call | {"reasoning": {}} for call in data["calls"]]}
-    elif step.type == "rebuild" and trail.positions:
-        data = data | {"summaries": ""}
-    if changed:
-        scope.edited.update(() if step.ref in scope.gone else [step.ref])
-        scope.counts["steps"] += step.ref in scope.gone
-        trail.positions += [] if step.position is None else [step.position]
-    if (content, data) != (step.content, step.data):
-        # Past the ORM, which takes steps never to change.
-        scope.tx.connection().execute(update(Step).where(Step.id == step.id).values(content=content, data=data))
-        set_committed_value(step, "content", content)
-        set_committed_value(step, "data", data)
+    content, data = cleaned(scope, step)
+    trail.replied |= step.type == "reply"
+    trail.answering |= judged
+    if step.type == "events" and content != step.content and step.ref not in scope.gone:
+        trail.answering |= _hears_them(scope, step)
+    if trail.answering:
+        scope.notes.trails[step.owner_id] = trail
+    return (content, data) != (step.content, step.data)
 
 
 def _blank(scope: Scope, step: Step) -> tuple[str, dict[str, Any]]:
@@ -136,13 +171,3 @@ def _judges_them(scope: Scope, step: Step) -> bool:
     """Return whether a judge's step is about the person. Its lines are shortened, so it can only go whole."""
     subjects = {str(event.get("session")) for event in _events(step) if event.get("kind") == "brief"}
     return bool(subjects & scope.gone) or any(map(scope.is_theirs, _events(step)))
-
-
-def _drop_summaries(scope: Scope, owner: str, positions: list[int]) -> None:
-    """Delete the summaries that cover these positions. The next rebuild makes them again from what is left."""
-    summaries = scope.tx.scalars(select(Summary).where(Summary.owner_id == owner)).all()
-    covering = {(size, at - at % size) for size in {summary.size for summary in summaries} for at in positions}
-    for summary in summaries:
-        if (summary.size, summary.start) in covering:
-            scope.tx.delete(summary)
-            scope.counts["summaries"] += 1

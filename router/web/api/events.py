@@ -62,13 +62,17 @@ async def _follow(request: Request, service: Service, cursor: int) -> AsyncItera
 
 def _after(tx: Tx, cursor: int) -> tuple[int, list[ServerSentEvent], bool]:
     events, size = [], 0
-    for change in tx.scalars(select(Change).where(Change.id > cursor).order_by(Change.id).limit(_PAGE)).all():
+    changes = tx.scalars(select(Change).where(Change.id > cursor).order_by(Change.id).limit(_PAGE)).all()
+    for change in changes:
         table, view = _KINDS[change.kind]
-        data = view(tx, tx.get_one(table, change.row_id)).model_dump(mode="json")
+        cursor = change.id
+        if not (row := tx.get(table, change.row_id)):  # a purge has deleted it
+            continue
+        data = view(tx, row).model_dump(mode="json")
         if change.state:
             data["state"] = change.state  # as it was then: the row may have moved on
         events.append(ServerSentEvent(line := json_line(data), event=change.kind, id=str(change.id)))
-        cursor, size = change.id, size + len(line)
+        size += len(line)
         if size > _PAGE_CHARS:
             return cursor, events, True
-    return cursor, events, len(events) == _PAGE
+    return cursor, events, len(changes) == _PAGE

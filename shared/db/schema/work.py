@@ -352,7 +352,7 @@ class Job(InSpace, Numbered):
         Index("jobs_errand_id_ix", "step_of", sqlite_where=_IS_STEP, postgresql_where=_IS_STEP),
     )
     prefix = "j"
-    policy = Policy(Blank(output=""))
+    policy = Policy(Blank(output=""), quotes={"output": None})
 
     nonce: Mapped[str] = mapped_column(default=new_nonce)
     session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"))

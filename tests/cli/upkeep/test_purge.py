@@ -8,9 +8,11 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from nightdesk.cli.upkeep.purging import erase
+from nightdesk.cli.upkeep.purging import find
+from nightdesk.cli.upkeep.purging.marks import Marks
+from nightdesk.cli.upkeep.purging.notes import Notes
 from nightdesk.cli.upkeep.purging.quotes import Quotes
-from nightdesk.cli.upkeep.purging.scope import Scope
+from nightdesk.cli.upkeep.purging.scope import Scope, Terms
 from nightdesk.router.intake.incoming import Attachment
 from nightdesk.router.web.api import events
 from nightdesk.shared.db import operations
@@ -52,10 +54,11 @@ def in_bytes(story, text):
 
 
 def test_every_table_is_purged_unless_its_policy_keeps_it():
-    code = "".join(path.read_text() for path in (ROOT / "cli/upkeep/purging").glob("*.py"))
+    files = [*(ROOT / "cli/upkeep/purging").glob("*.py"), ROOT / "shared/domain/calls/withholding.py"]  # for vectors
+    code = "".join(path.read_text() for path in files)
     tables = [mapper.class_ for mapper in Base.registry.mappers if not isinstance(mapper.class_.policy.purge, Keep)]
     missed = [table.__name__ for table in tables if not re.search(rf"\((s\.)?{table.__name__}[,)]", code)]
-    assert not missed, "choose their rows in cli/upkeep/purging/erase.py, or give their policy `Keep` and a reason"
+    assert not missed, "choose their rows in cli/upkeep/purging/find.py, or give their policy `Keep` and a reason"
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
@@ -273,12 +276,12 @@ def test_steps_that_lose_a_quotation_are_not_all_held_in_memory(story):
     story.hears("member-1", CODE)
     story.write(lambda tx: [steps.append(tx, owners.ROUTER.of(tx, "team"), "result", "bash", CODE) for _ in range(50)])
 
-    def purge(tx):
-        erase.run(scope := Scope(tx, frozenset(["member-1"]), 0, Quotes(), lambda at: None))
+    def look(tx):
+        find.run(scope := Scope(Terms(["member-1"], [], 0), Notes(), lambda: tx, lambda at: None), Marks.of(tx))
         gc.collect()
-        return len(scope.edited), sum(isinstance(row, Step) for row in tx)
+        return len(scope.notes.edited), sum(isinstance(row, Step) for row in tx)
 
-    assert story.write(purge) == (50, 0)
+    assert story.write(look) == (50, 0)
 
 
 def test_a_trigger_that_was_only_a_quotation_is_still_found_when_its_own_sender_is_purged(story, command):
