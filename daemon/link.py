@@ -120,6 +120,7 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
             match frame:
                 case frames.Welcome():
                     welcomed.set()
+                    jobs.keep_results(frame.results_days)
                     jobs.on_result = results.put_nowait
                     jobs.bridges.connect(results.put_nowait)
                     jobs.network_access.connect(results.put_nowait)

@@ -121,6 +121,10 @@ class Client:
             with suppress(UnreachableError), self._reaching() as url:
                 headers = {"Last-Event-ID": str(after)}
                 with connect_sse(self._http, "GET", url + path("events"), headers=headers) as source:
+                    if source.response.status_code == 410 and after:  # all that is kept comes after it
+                        tell("Some events are too old to be shown: the service no longer has them.")
+                        after = 0
+                        continue
                     if source.response.status_code < 500:
                         self._checked(source.response)
                         lost_at = None

@@ -46,7 +46,7 @@ from nightdesk.shared.turns import halt_state, heartbeats
 from nightdesk.shared.turns.background import Work, periodic
 from nightdesk.shared.turns.runner import Turns
 from nightdesk.watchdog.judge import loop as judge
-from nightdesk.watchdog.sweep import sweeper
+from nightdesk.watchdog.sweep import old_rows, sweeper
 from nightdesk.worker import loop as worker
 
 Part = Literal["router", "worker", "watchdog"]
@@ -152,6 +152,7 @@ class Process:
             work.append(self._run_model_loops())
         if "router" in self._parts or "watchdog" in self._parts:
             work.append(periodic("The sweep", partial(sweeper.sweep, self._store, broker, settings), often))
+            work.append(periodic("Retention", partial(old_rows.sweep, self._store, settings), old_rows.EVERY_SECONDS))
             work.append(periodic("Finishing purges", partial(purges.keep_finishing, self._store, settings, self._data)))
         if self._local and self._pool_token:
             daemon = partial(child.keep_running, url, self._pool_token, self._data, self._local, settings.sandbox)

@@ -61,6 +61,7 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         *(outside.mcp(name, server) for name, server in settings.mcp.items()),
         *notes.defaults(settings),
         notes.backups(settings, data),
+        notes.old_rows(settings, data),
         *notes.approvals(settings),
         jobs.secrets(settings, data),
         stores.service(data),

@@ -2,14 +2,17 @@
 
 `open/JOB.start` is written before a job can have any effect, and `open/JOB.result` when it ends.
 An acknowledged result moves to `done/JOB`, so that starting up reads only unsettled jobs. If `open/JOB.secret`
-says that its output may hold a secret, the result moves without its output.
+says that its output may hold a secret, the result moves without its output. In the end only the job's id is left,
+as a line of a file in `ended/`. That stays for good, so that not even a restored store can run the job again.
 """
 
 import asyncio
 import contextlib
 import json
 import logging
+import os
 import secrets
+import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -29,11 +32,13 @@ class Start:
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        self._open, self._done = folder / "open", folder / "done"
+        self._open, self._done, self._ended = folder / "open", folder / "done", folder / "ended"
+        self._shrinking = threading.Lock()
         self._unsaved: dict[Id, str] = {}
         self._saving: dict[Id, asyncio.Task[None]] = {}
         self._open.mkdir(parents=True, exist_ok=True)
         self._done.mkdir(exist_ok=True)
+        self._ended.mkdir(exist_ok=True)
         if not (folder / "id").exists():
             write_durably(folder / "id", secrets.token_hex(16))
         self.id = (folder / "id").read_text()
@@ -85,17 +90,31 @@ class Journal:
         discard(*self._open.glob("*.draft"))
 
     def shrink(self, jobs: list[Id]) -> None:
-        """Drops these jobs' output. Their ids stay, so that not even a restored store can run them again."""
+        """Keep only the ids of these jobs, if they are acknowledged. An id is on disk before its result goes."""
+        by_file: dict[Path, list[Id]] = {}
         for job in jobs:
             if (self._done / job).exists():
-                (self._done / job).write_text(encode(Result(job, "unknown", output="This job ended long ago.")))
+                by_file.setdefault(self._list_for(job), []).append(job)
+        for path, listed in by_file.items():
+            with self._shrinking:
+                write_durably(path, (_read(path) or "\n") + "".join(f"{job}\n" for job in listed))
+            discard(*(self._done / job for job in listed))
+
+    def older_than(self, moment: float) -> list[Id]:
+        """Return the acknowledged jobs that ended before this time."""
+        found = []
+        for entry in os.scandir(self._done):
+            with contextlib.suppress(FileNotFoundError):
+                found += [Id(entry.name)] if entry.stat().st_mtime < moment else []
+        return found
 
     def has_ended(self, job: Id) -> bool:
-        return job in self._unsaved or any(path.exists() for path in self._results(job))
+        has_result = job in self._unsaved or any(path.exists() for path in self._results(job))
+        return has_result or f"\n{job}\n" in _read(self._list_for(job))
 
     def result_frame(self, job: Id) -> str:
-        pending, acknowledged = self._results(job)
-        return self._unsaved.get(job) or (pending if pending.exists() else acknowledged).read_text()
+        found = self._unsaved.get(job) or next(filter(None, map(_read, self._results(job))), None)
+        return found or encode(Result(job, "unknown", output="This job ended long ago."))
 
     def unacknowledged(self) -> list[Id]:
         saved = sorted(self._open.glob("*.result"), key=lambda path: path.stat().st_mtime_ns)
@@ -107,6 +126,17 @@ class Journal:
 
     def _results(self, job: Id) -> tuple[Path, Path]:
         return self._open / f"{job}.result", self._done / job
+
+    def _list_for(self, job: Id) -> Path:
+        """Jobs with numbers close together share a file, so that one is small and a session has few."""
+        return self._ended / f"{job.partition('-')[0][:-3]}___"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except FileNotFoundError:
+        return ""
 
 
 def _without_output(job: Id, frame: str) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nightdesk.daemon.isolation import Exposure, OperationError, RefusedError, Sandbox
-from nightdesk.daemon.jobs import disk, files, upgrade
+from nightdesk.daemon.jobs import disk, files, old_files, upgrade
 from nightdesk.daemon.jobs.environments import programs
 from nightdesk.daemon.jobs.environments.environment import Environment
 from nightdesk.daemon.jobs.environments.store import Store
@@ -63,6 +63,7 @@ class Jobs:
         self._tasks: set[asyncio.Task[None]] = set()
         self._masked_later: set[Session] = set()
         self._survey: asyncio.Task[frames.Programs | None] | None = None
+        self._tidying: tuple[int, asyncio.Task[None]] | None = None
         upgrade.run(sessions, journal)
         if not isinstance(sandbox, str):
             self._store = Store(sessions.with_name("environments"), sandbox, self._machine)
@@ -95,6 +96,14 @@ class Jobs:
             job.stop.set()
             if job.cancelled:
                 self._background(self._finish(job, frames.Result(job.id, "stopped")))
+
+    def keep_results(self, days: int | None) -> None:
+        """From now on, drop what is left of jobs that ended this long ago. None drops nothing."""
+        if self._tidying and self._tidying[0] != days:
+            self._tidying[1].cancel()
+            self._tidying = None
+        if days and not self._tidying:
+            self._tidying = days, asyncio.create_task(old_files.keep_dropping(self.journal, self._folder, days))
 
     async def programs(self) -> frames.Programs | None:
         if isinstance(self._sandbox, str):

@@ -191,6 +191,7 @@ class Programs(Tagged):
 
 class Welcome(Tagged):
     machine: str
+    results_days: int | None = None  # after which the machine keeps of an acknowledged job only that it has ended
 
 
 class Strays(Tagged):

@@ -20,6 +20,7 @@ from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.outage import OutageError
 from nightdesk.shared.db.schema import Machine
+from nightdesk.shared.domain.history import retention
 from nightdesk.shared.domain.work import jobs
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ async def _serve(socket: WebSocket, service: Service) -> None:
     hello = await _hello(socket)
     name, connection = await store.write(registry.connect, hello, personal, lease_seconds)
     try:
-        await _send(socket, frames.Welcome(name))
+        await _send(socket, frames.Welcome(name, await store.read(retention.results_days, service.settings)))
         if hello.sessions and (found := await store.read(strays.find, name, hello)):
             await _send(socket, found)
         sent: registry.Sent = {}

@@ -200,6 +200,13 @@ class Daemon(Section):
     keep_seconds: Seconds = 7 * 86400  # How long an ended session's workspace is kept.
 
 
+class Retention(Section):
+    enabled: bool | None = None  # Deletes old bookkeeping. Unset: on, unless the store is from before this setting.
+    events_days: int = Field(30, ge=1, le=3660)  # How long `/v1/events` can replay, and copies of results are kept.
+    jobs_days: int = Field(90, ge=1, le=3660)  # How long jobs outlast their workspace, and thinkers' logs are kept.
+    usage_days: int = Field(90, ge=14, le=3660)  # How long each model call has a row. Their sums stay.
+
+
 class Backup(Section):
     recipients: list[Annotated[str, AfterValidator(age.checked)]] = []  # Public keys to encrypt backups for.
 
@@ -228,6 +235,7 @@ class Settings(BaseSettings):
     thinkers: Thinkers = Thinkers()
     outbox: Outbox = Outbox()
     daemon: Daemon = Daemon()
+    retention: Retention = Retention()
     backup: Backup = Backup()
     zone: str = "UTC"  # The team's time zone, for schedules and commands.
     home: Place | None = None  # The thread for alerts, held messages and drafts, such as `slack:C0123ABCD`.

@@ -2,9 +2,13 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 from urllib.request import getproxies
+
+import sqlalchemy as sa
 
 from nightdesk.cli.setup.checks.checking import Check, FaultError, check
 from nightdesk.cli.upkeep import access
@@ -12,9 +16,13 @@ from nightdesk.cli.upkeep.backups import suspension
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import Tx, engine_of
+from nightdesk.shared.db.schema import Purge, Retention
+from nightdesk.shared.domain.history import retention
 from nightdesk.shared.settings.channel_registry import CHANNELS, channel_names, has_repositories
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.settings.mcp import McpServer
+
+T = TypeVar("T")
 
 _PULLS = (
     "One from a private space, or for a public repository, waits for its asker, who is shown the diff and answers "
@@ -49,15 +57,41 @@ def backups(settings: Settings, data: Path) -> str:
     return f"They {encrypted}. A restore leaves tokens, machines and approvals off until `nightdesk reinstate`."
 
 
+@check("retention", "Run `nightdesk purge --resume`, unless a purge or the service is running.")
+def old_rows(settings: Settings, data: Path) -> str:
+    kept = settings.retention
+    if _read(settings, data, lambda tx: tx.count(Purge, Purge.stage != "file")):
+        raise FaultError("A purge is not finished.", state="warning")
+    if _read(settings, data, lambda tx: tx.count(Purge)):
+        remedy = "Restart the service, or run `nightdesk purge --resume --rewrite`, for which its writes wait."
+        raise FaultError("The store's file may hold scraps of purged text.", remedy, state="warning")
+    if kept.enabled is False:
+        return "It is off, so events, jobs and usage are kept for good."
+    if kept.enabled is None and _is_upgraded(settings, data):
+        return "It is off, as the store is from before it. To delete old bookkeeping, set retention.enabled = true."
+    return f"Events are kept for {kept.events_days} days, and jobs for {kept.jobs_days}. All that was said stays."
+
+
+def _is_upgraded(settings: Settings, data: Path) -> bool:
+    with suppress(UserError), access.connected(engine_of(settings, data)) as connection:
+        if migrate.revision_of(connection) and not sa.inspect(connection).has_table(Retention.__tablename__):
+            return True
+    return bool(_read(settings, data, lambda tx: retention.state(tx).upgraded))
+
+
 def _suspended(settings: Settings, data: Path) -> list[str]:
+    return _read(settings, data, lambda tx: list(dict.fromkeys(entry.id for entry in suspension.listed(tx)))) or []
+
+
+def _read(settings: Settings, data: Path, look: Callable[[Tx], T]) -> T | None:
     try:
         with access.connected(engine_of(settings, data)) as connection:
             now = migrate.begin_long(connection, write=False)
             access.require_current(connection)
             with Tx(connection, now) as tx:
-                return list(dict.fromkeys(entry.id for entry in suspension.listed(tx)))
+                return look(tx)
     except UserError:  # the database's own check says why
-        return []
+        return None
 
 
 def approvals(settings: Settings) -> list[Check]:

@@ -25,8 +25,10 @@ def clear_index(store: Batches) -> None:
         while left:
             with store.write() as tx:
                 deadline = time.monotonic() + batches.SECONDS
-                while left and time.monotonic() < deadline:
+                while left:
                     index.remove(tx, {number: hidden[number] for number in left.pop()})
+                    if time.monotonic() > deadline:
+                        break
                 vectors.rewind(tx)
         if len(hidden) < _PASSAGES_IN_MEMORY:
             break

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Request
+from fastapi import APIRouter, Header, HTTPException, Request
 from pydantic import BaseModel
 from sqlalchemy import func, select
 from sqlalchemy.exc import DBAPIError
@@ -15,6 +15,7 @@ from nightdesk.shared.base.text import json_line
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Change, Message, Numbered, Session, Step, Trigger
 from nightdesk.shared.db.writer import CHANGES
+from nightdesk.shared.domain.history import retention
 
 _PAGE = 200
 _PAGE_CHARS = 2**18  # a stream holds its page until the client has read it
@@ -35,21 +36,31 @@ async def stream_events(
 ) -> EventSourceResponse:
     """Stream events named `trigger`, `message`, `session`, `step` and `approval`, when made and at each new state.
 
-    The stream starts from now, or after `Last-Event-ID`; 0 replays everything.
+    The stream starts from now, or after `Last-Event-ID`; 0 replays all that is kept. If events after it have been
+    deleted for their age, the answer is 410.
     """
+    if last_event_id and await service.store.read(_is_too_old, last_event_id):
+        raise HTTPException(410, "Events after this Last-Event-ID have been deleted. Send 0 for all that are kept")
     cursor = await service.store.read(latest) if last_event_id is None else last_event_id
     return EventSourceResponse(_follow(request, service, cursor), send_timeout=60, sep="\n")
 
 
 def latest(tx: Tx) -> int:
-    return tx.scalar(select(func.max(Change.id))) or 0
+    return tx.scalar(select(func.max(Change.id))) or retention.state(tx).changes
+
+
+def _is_too_old(tx: Tx, cursor: int) -> bool:
+    return cursor < retention.state(tx).changes
 
 
 async def _follow(request: Request, service: Service, cursor: int) -> AsyncIterator[ServerSentEvent]:
     with service.broker.subscribe(CHANGES) as wakeup:
+        more = False
         while True:
             try:
-                cursor, events, more = await service.store.read(_after, cursor)
+                behind, (cursor, events, more) = more and cursor, await service.store.read(_after, cursor)
+                if behind and await service.store.read(_is_too_old, behind):  # retention has overtaken a replay
+                    return
                 if await identify(service, request) != service.caller:  # the token has been revoked or replaced
                     return
             except DBAPIError:  # the client comes back with its last id, and is told

@@ -11,6 +11,7 @@ from nightdesk.router.web.deps import found
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Message, Step, Trigger, TriggerState
 
+SEARCHED = 10_000  # triggers that one page of a search reads
 _MESSAGES = 50
 
 
@@ -22,8 +23,20 @@ def load_all(tx: Tx, visit: Visit) -> Values:
         query = query.where(Trigger.reason == "outsider" if chosen == "held" else Trigger.state == chosen)
     if words:
         query = query.where(Trigger.text.icontains(words, autoescape=True) | (Trigger.sender == words))
-    rows, older = visit.newest(tx, Trigger, query)
-    return {"triggers": rows, "older": older, "filters": filters, "chosen": chosen, "words": words}
+    oldest = _search_ends_at(tx, visit) if words else None
+    rows, older = visit.newest(tx, Trigger, query.where(Trigger.id >= oldest) if oldest else query)
+    further = visit.link_before(Trigger.ref_of(oldest)) if oldest and not older else None
+    found = {"triggers": rows, "older": older, "further": further, "searched": SEARCHED}
+    return found | {"filters": filters, "chosen": chosen, "words": words}
+
+
+def _search_ends_at(tx: Tx, visit: Visit) -> int | None:
+    """Return the oldest trigger that this page searches, if there are older ones. No index finds a part of a word."""
+    query = select(Trigger.id).order_by(Trigger.id.desc()).offset(SEARCHED - 1).limit(2)
+    before = Trigger.number_of(visit.asked.get("before", ""))
+    with tx.everywhere():  # or it would read any number of other spaces' rows
+        ends = tx.scalars(query.where(Trigger.id < before) if before else query).all()
+    return ends[0] if len(ends) == 2 else None
 
 
 def load(tx: Tx, visit: Visit) -> Values:

@@ -26,5 +26,7 @@ class Visit:
         if before := table.number_of(self.asked.get("before", "")):
             query = query.where(table.id < before)
         found = list(tx.scalars(query.order_by(table.id.desc()).limit(rows + 1)))
-        kept = {name: value for name, value in self.asked.items() if name != "id"}
-        return found[:rows], "?" + urlencode(kept | {"before": found[rows - 1].ref}) if len(found) > rows else None
+        return found[:rows], self.link_before(found[rows - 1].ref) if len(found) > rows else None
+
+    def link_before(self, ref: str) -> str:
+        return "?" + urlencode({name: value for name, value in self.asked.items() if name != "id"} | {"before": ref})

@@ -80,12 +80,8 @@ def test_a_deleted_message_stays_stored_until_it_is_purged(story, command, postg
     assert not story.holding(CODE) | story.holding(MARKER)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-def test_a_person(story, command, postgres, kind):
-    env = {"NIGHTDESK_DATABASE_URL": postgres.new_database()} if kind == "postgresql" else {}
-    if env:
-        story.move_to(*env.values())
-        story.machine_connects("journal")
+def spread_their_words(story):
+    """Returns their private and running sessions, a job of that, another's session, and a turn that is under way."""
     (story.data / "nightdesk.toml").write_text('[people]\nmember-1 = ["slack:U1"]\n')
 
     # Their own work: done, private, and still running.
@@ -122,7 +118,16 @@ def test_a_person(story, command, postgres, kind):
     story.hears("member-1", f"Another {MARKER}", "late")
     overtaken, _ = story.next_request("router:team")
     story.catches_up()
+    return private, running, watch, other, overtaken
 
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_a_person(story, command, postgres, kind):
+    env = {"NIGHTDESK_DATABASE_URL": postgres.new_database()} if kind == "postgresql" else {}
+    if env:
+        story.move_to(*env.values())
+        story.machine_connects("journal")
+    private, running, watch, other, overtaken = spread_their_words(story)
     before = story.dump()
     assert len(story.holding(MARKER)) == 14, story.holding(MARKER)
     purge = "purge", "--person", "member-1", "--data", story.data
@@ -221,6 +226,7 @@ def test_named_text_goes_wherever_it_stands(story, command):
         (("--older-than", "90"), "such as 90d"),
         (("--person", "member-1", "--text", "a"), "at least 4"),
         (("--person", "member-1"), "no store"),
+        (("--resume", "--older-than", "9d"), "goes with none"),
     ],
 )
 def test_bad_orders(command, tmp_path, flags, cause):

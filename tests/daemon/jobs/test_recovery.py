@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from nightdesk.daemon.protocol.frames import Command, Edit, Read, Run, Stop, Write
+from nightdesk.daemon.protocol.frames import Command, Edit, Read, Remove, Run, Stop, Welcome, Write
 from tests.daemon.machine import eventually, every_engine, every_kind, linux_only, running
 
 GATED = "echo ran >> count; echo before; until [ -e go ]; do sleep 0.02; done; echo after; exit 7"
@@ -154,3 +154,28 @@ def test_a_host_supervisor_is_not_reused_once_a_sandbox_is_asked_for(idle):
     idle.kill()
     idle.start()
     assert idle.ok("uname -n") == "sandbox\n"
+
+
+def test_a_job_of_which_only_the_id_is_left_never_runs_again(idle):
+    idle.start()
+    removed, aged, recent = jobs = [idle.submit(f"echo {name} >> count; echo {name}") for name in ("a", "b", "c")]
+    for job in jobs:
+        idle.result(job)
+    idle.ok(Remove([removed.job]), "s2")
+    done, (session,) = idle.data / "journal/done", idle.data.glob("sessions/s1")
+    assert not (done / removed.job).exists()
+    os.utime(done / aged.job, (0, 0))
+    os.mkfifo(session / "control/calls")  # which makes it a thinker's
+    idle.kill()
+    idle.start()
+    idle.ok("true")
+    assert (done / aged.job).exists()
+    idle.kill()
+    idle.greeting = Welcome("m1", results_days=30)
+    idle.start()
+    eventually(lambda: not (done / aged.job).exists())
+    assert [bool(list(session.glob(f"*/{job.job}.*"))) for job in (aged, recent)] == [False, True]
+    for job, output in zip(jobs, ["This job ended long ago."] * 2 + ["c\n"], strict=True):
+        idle.send(job)
+        assert idle.result(job).output == output
+    assert sorted(idle.ok("cat count").split()) == ["a", "b", "c"]
