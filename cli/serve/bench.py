@@ -35,6 +35,7 @@ _PARTS = {
     "soak": "overhead.soak",
     "context": "memory.long_context",
     "pages": "pages",
+    "purge": "memory.purging",
     "environment": "overhead.environment",
     "checkout": "overhead.large_checkout",
     "recall": "memory.locomo",

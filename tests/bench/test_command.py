@@ -28,6 +28,12 @@ def test_a_part_prints_and_writes_each_repeats_ratio(tmp_path, part):
         assert ratio["values"] == [other["values"][repeat] / base["values"][repeat] for repeat in range(2)]
 
 
+def test_writes_are_timed_during_a_purge_and_without_one(tmp_path):
+    (table,) = bench(tmp_path, "purge", "--scale", "0.005", "--repeats", "1")[1]["purge"]
+    name, quiet, purging, ratio = table["rows"][0]
+    assert (name, ratio["values"]) == ("Longest", [purging["values"][0] / quiet["values"][0]])
+
+
 def test_overhead_is_measured_on_every_arm_and_a_first_request_is_small(tmp_path, postgres):
     redis = Redis()
     try:

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from alembic import command as alembic
 
 from nightdesk.cli.client.http import Client
+from nightdesk.cli.setup.checks import notes
 from nightdesk.daemon.protocol.frames import Hello
 from nightdesk.router.machines import strays
 from nightdesk.shared.base.broker import LocalBroker
@@ -17,6 +18,7 @@ from nightdesk.shared.db.database import Store, create_engine
 from nightdesk.shared.domain.history import retention
 from nightdesk.shared.domain.work import jobs, sessions
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import owners
 from nightdesk.watchdog.sweep import old_jobs, old_rows
 from tests.cli.upkeep.conftest import command, story  # noqa: F401
 from tests.support.service import Service, eventually
@@ -53,6 +55,8 @@ def sweep(story, **settings):  # noqa: F811
 def work(story, thread, commands=2):  # noqa: F811
     session = story.starts("member-1", "Look around", thread)
     for _ in range(commands):
+        story.write(lambda tx: owners.park(tx, tx.get_one(s.Owner, session), tx.now))  # a lease lasts only 3 steps
+        story.turns.clear()
         story.works(session, ("start", {"command": "ls"}))
         story.job_ends(story.open_jobs(session)[-1], "a b")
     story.hears("member-1", "And the rest", thread)
@@ -68,6 +72,8 @@ def add_job(story, session, operation, **columns):  # noqa: F811
         job = (jobs.create_service_job if columns.pop("by_service", False) else jobs.add)(tx, own, operation)
         for name, value in ({"state": "exited", "exit_code": 0} | columns).items():
             setattr(job, name, value)
+        if job.by_service:
+            owners.park(tx, owners.of_service_job(tx, job))
         return job.id
 
     return story.write(add)
@@ -169,7 +175,7 @@ def test_an_upgraded_store_keeps_all_until_its_operator_says(story, command, tmp
         migrate.begin_long(connection, write=True)
         alembic.upgrade(migrate.alembic_config(connection), "2")
         connection.exec_driver_sql("INSERT INTO heartbeats VALUES ('worker', 1)")
-        connection.exec_driver_sql("INSERT INTO tallies VALUES ('2001-01-01', '', 1, 1, 0, 0, 0)")
+        connection.exec_driver_sql("INSERT INTO tallies VALUES ('2001-01-01', '', 1, 1, 0, 0)")
         connection.commit()
     engine.dispose()
     assert "set retention.enabled = true" in asyncio.run(doctor_says(data))
@@ -187,8 +193,6 @@ def test_an_upgraded_store_keeps_all_until_its_operator_says(story, command, tmp
 
 
 async def doctor_says(data):
-    from nightdesk.cli.setup.checks import notes
-
     return await notes.old_rows(Settings(), data).run()
 
 
@@ -212,7 +216,7 @@ def test_a_service_sweeps_by_itself_and_its_totals_and_clients_hold(past):
         assert totals(desk) == before
         refusal = desk.http.get("/v1/events", headers={"Last-Event-ID": str(old - 1)})
         assert (refusal.status_code, "Send 0" in refusal.json()["detail"]) == (410, True)
-        for after, notes in ((old - 1, 1), (old, 0), (0, 0)):
+        for after, warnings in ((old - 1, 1), (old, 0), (0, 0)):
             told = []
             number, _, item = next(Client(past.data).follow(after, told.append))
-            assert (number, item["text"], len(told)) == (old + 1, "Hello", notes)
+            assert (number, item["text"], len(told)) == (old + 1, "Hello", warnings)

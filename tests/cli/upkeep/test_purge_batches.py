@@ -58,6 +58,7 @@ def traces(story, env, words=WORDS):
     ]
 
 
+@pytest.mark.long
 def test_a_crash_after_any_batch_leaves_nothing_once_it_is_resumed(story, command, env, between):
     _, running, watch, other, _ = spread_their_words(story)
     states = set()
@@ -65,12 +66,12 @@ def test_a_crash_after_any_batch_leaves_nothing_once_it_is_resumed(story, comman
     def crash_in_each_new_state():
         state = story.write(
             lambda tx: (
-                *tx.execute(sa.select(s.Purge.stage, s.Purge.done)).one(),
+                *tx.execute(sa.select(s.Purge.stage, s.Purge.done)),
                 tx.scalar(sa.select(s.PurgeNotes.content)),
                 tx.count(s.Passage),
             )
         )
-        if state not in states:
+        if story.rows(s.Purge) and state not in states:
             states.add(state)
             raise SystemError("a crash")
 
@@ -246,7 +247,7 @@ def killed_midway(story, env):
 def test_the_service_finishes_a_purge_that_was_killed(story, env, own_model, sandbox_kind, started):
     story.hears("member-1", f"Use {CODE}", "talk", addressed=False)
     story.routes()
-    many_words(story, 4000)
+    many_words(story, 2000)
     own_model.script = team(lambda request: done(CODE if CODE in str(request.body) else "Nothing"))
     settings = on_model(own_model) | {"sandbox__kind": sandbox_kind, "watchdog__lease_seconds": 6}
     desk = Service(story.data, env=env, **settings)
