@@ -34,7 +34,8 @@ def measure(run: Run) -> list[Table]:
         found = run.repeated(lambda seed: _repeat(run, running, seed, lambda: _write(running, next(numbers))))
 
     def row(name: str, of: Callable[[list[float]], float]) -> list[str | Figure]:
-        quiet, purging = (Figure([1000 * of(each[arm]) for each in found], "ms") for arm in (0, 1))
+        quiet = Figure([1000 * of(times) for times, _, _ in found], "ms")
+        purging = Figure([1000 * of(times) for _, times, _ in found], "ms")
         return compared(name, quiet, purging, None)[:-1]
 
     rows = [row("Longest", max), row("p99", lambda times: percentile(times, 0.99))]

@@ -62,6 +62,7 @@ def work(story, thread, commands=2):  # noqa: F811
     story.hears("member-1", "And the rest", thread)
     story.finishes(session, "Looked")
     story.jobs_end(99)
+    story.now += DAY
     story.write(old_rows._mark_feed)
     return story.write(lambda tx: tx.find(s.Session, session))
 
@@ -103,13 +104,14 @@ def test_old_bookkeeping_goes_and_the_rest_stays(past):
     cloned = add_job(past, removed, operations.Command(command="clone", checks_out="r"), step_of=checkout)
     page = add_job(past, removed, operations.Page(url="http://example.com", offset=0), by_service=True)
     add_job(past, removed, operations.Command(command="a step"), step_of=page)
-    unanswered = add_job(past, removed, operations.Operation(type="release"), state="open")
+    unanswered = add_job(past, removed, operations.Operation(type="release"))
     saved = remove_workspace(past, removed)
     past.write(lambda tx: tx.execute(sa.update(s.Usage).values(usd=0.25, cached_tokens=7, priced=s.Usage.id > 4)))
     past.now = time.time() - 10 * DAY
     remove_workspace(past, lately)
     first_new = past.rows(s.Change)[-1].id + 1
     work(past, "d")
+    past.write(lambda tx: tx.execute(sa.update(s.Job).filter_by(id=unanswered).values(state="open")))
     before, spent, calls = past.dump(), spending(past), len(past.rows(s.Usage))
     kept = {each.id: job_ids(past, each) for each in (present, lately)}
     asked = [item.id for item in past.rows(s.InboxItem, s.InboxItem.kind != "job")]
