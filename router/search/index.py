@@ -137,11 +137,15 @@ def forget(tx: Tx, table: Any, numbers: Collection[int]) -> None:
         tx.merge(IndexMark(name=_PURGED, last=_mark(tx, _PURGED) + 1))
 
 
-def add_again(tx: Tx, row: originals.Original) -> None:
-    """Make new passages for a row whose old ones are hidden, unless its turn is yet to come."""
-    table = type(row)
-    if row.id <= _mark(tx, table.__tablename__) and tx.count(table, table.id == row.id, _TABLES[table]):
-        _store(tx, list(passages.of(row)))
+def add_again(tx: Tx, rows: Collection[originals.Original]) -> None:
+    """Make new passages for rows whose old ones are hidden, unless their turn is yet to come."""
+    found = list[tuple[Passage, list[str]]]()
+    for table, is_indexed in _TABLES.items():
+        if own := {row.id: row for row in rows if isinstance(row, table)}:
+            passed = table.id.in_(own), table.id <= _mark(tx, table.__tablename__), is_indexed
+            for number in tx.scalars(sa.select(table.id).where(*passed).order_by(table.id)).all():
+                found += passages.of(own[number])
+    _store(tx, found)
 
 
 def hidden(tx: Tx, limit: int) -> dict[int, str]:

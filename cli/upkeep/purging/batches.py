@@ -13,7 +13,7 @@ from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Purge
 
-SECONDS = 0.015  # of work in one batch
+SECONDS = 0.01  # of changes in one batch. Bringing the search index in line takes about as long again
 # SQLite has no queue for its lock. One who has waited for a time tries again within that time, but after at least the
 # first of these and at most the second. So a pause of that length lets every such writer in.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.026, 0.105

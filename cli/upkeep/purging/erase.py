@@ -54,8 +54,7 @@ class Batch:
             restart(self.tx, self.tx.get(s.Owner, name))
         for table, numbers in self.stale.items():
             index.forget(self.tx, table, numbers)
-        for row in dict.fromkeys(self.edited):
-            index.add_again(self.tx, row)
+        index.add_again(self.tx, self.edited)
 
     def blank(self, row: s.Numbered) -> None:
         """Delete or blank the row, as its table's policy says."""
