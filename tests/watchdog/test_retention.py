@@ -124,7 +124,8 @@ def test_old_bookkeeping_goes_and_the_rest_stays(past):
     assert past.write(lambda tx: [bool(tx.get(s.Owner, f"j{job}")) for job in (checkout, page)]) == [True, False]
     assert past.rows(s.Change)[0].id == first_new
     assert [item.id for item in past.rows(s.InboxItem, s.InboxItem.kind != "job")] == asked
-    assert [item.session_id for item in past.rows(s.InboxItem, s.InboxItem.kind == "job")] == [lately.id + 1] * 2
+    results = [(item.session_id, item.unread) for item in past.rows(s.InboxItem, s.InboxItem.kind == "job")]
+    assert results == [(1, True), (2, True), (3, True), (4, False), (4, True)]  # each finished before reading its last
     assert spending(past) == spent
     old = past.rows(s.Usage, s.Usage.day == min(row[0] for row in spent))
     assert len(old) == len({old_rows._likeness(row) for row in old}) < calls / 2
