@@ -46,7 +46,8 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n $(WORKERS) -m 'not long and not model' $(ARGS)
 
 test-long: $(INSTALLED)
-	@sh scripts/install-programs.sh $(PROGRAMS) docker.io debootstrap podman uidmap gitea git-lfs openssh-server
+	@sh scripts/install-programs.sh $(PROGRAMS) docker.io debootstrap podman uidmap gitea git-lfs openssh-server \
+		haproxy pgbouncer
 	$(BIN)/pytest -n $(WORKERS) -m long $(ARGS)
 
 test-model: $(INSTALLED)

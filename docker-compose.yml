@@ -77,7 +77,7 @@ services:
     networks: [service, store, pool]
     healthcheck:
       <<: *probe
-      # A load balancer needs /healthz too. A router's /readyz also fails during a halt, or while no machine is connected.
+      # A load balancer needs /servingz. A router's /readyz also fails during a halt, or while no machine is connected.
       test: [CMD, curl, -fsS, --noproxy, "*", "http://127.0.0.1:7420/healthz"]
 
   worker:
@@ -92,11 +92,12 @@ services:
   daemon:
     <<: *image
     command: >-
-      daemon --url=http://router:7420 --insecure --name=compose --sandbox=docker --workspace=/project
+      daemon --insecure --name=compose --sandbox=docker --workspace=/project
       "--data=${MACHINE_DATA:-/var/lib/nightdesk-machine}" ${DAEMON_OPTIONS:-}
     user: root # to use the engine, and to give workspaces to the sandboxes' user
     environment:
       <<: *proxy
+      NIGHTDESK_DAEMON__URL: ${NIGHTDESK_DAEMON__URL:-http://router:7420}
       NIGHTDESK_DAEMON__FOLLOW_SERVICE: "true"
       NIGHTDESK_DAEMON__POOL_TOKEN: ${NIGHTDESK_DAEMON__POOL_TOKEN:?run sh deploy/make-env.sh}
       NIGHTDESK_SANDBOX__NETWORK: ${NIGHTDESK_SANDBOX__NETWORK:-}

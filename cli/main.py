@@ -199,7 +199,9 @@ def machine() -> None:
 @click.option(
     "--allow", multiple=True, metavar="COMMAND", help="A command that it may run unasked, such as 'pytest *'."
 )
-@click.option("--url", help="The service's address, as that machine reaches it.  [default: public_url]")
+@click.option(
+    "--url", multiple=True, help="The service's address, or several, as that machine reaches it.  [default: public_url]"
+)
 @click.option("--insecure", is_flag=True, help="Allow plain http:// to another machine.")
 @with_client
 def add_machine(
@@ -207,7 +209,7 @@ def add_machine(
     owner: str | None,
     folder: tuple[str, ...],
     allow: tuple[str, ...],
-    url: str | None,
+    url: tuple[str, ...],
     insecure: bool,
     client: Client,
 ) -> None:

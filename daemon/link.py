@@ -1,12 +1,13 @@
-"""The connection to the service. Jobs never depend on it: a result waits in the journal."""
+"""The connection to the service, at one of its addresses. Jobs never depend on it: a result waits in the journal."""
 
 import asyncio
 import ipaddress
+import itertools
 import logging
 import random
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 2.0
 WARN_AFTER_SECONDS = 30
 LOOK_SECONDS = 1
+# How long an address may be silent. It is short while there is another to try, and grows if that was too short.
+LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS = 4, 40
+SETTLED_SECONDS = 120  # a connection that has lasted this long shows that the patience was enough
 
 Outgoing = frames.FromMachine | frames.Id  # a job's id stands for its result
 
@@ -35,15 +39,48 @@ class NotYetError(OSError):
     """The service turned us away, and may not next time."""
 
 
+class UnwelcomeError(FatalError):
+    """This router will not have us. Another, with other settings or of another version, may."""
+
+
 class RevokedError(FatalError):
     pass
 
 
 @dataclass(frozen=True)
 class Dial:
-    url: str
+    addresses: list[str]
     token: str
     code: str | None = None
+
+
+class _Socket(ClientConnection):
+    """Any byte is a sign of life here. On a slow link, a ping's answer would wait behind a large frame."""
+
+    heard_at = 0.0
+    fell_silent = False
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = time.monotonic()
+        super().data_received(data)
+
+    async def drop_when_silent(self, patience: float) -> None:
+        unsent = 0
+        while time.monotonic() - self.heard_at < patience:
+            await asyncio.sleep(patience / 8)
+            before, unsent = unsent, self.transport.get_write_buffer_size()
+            if unsent < before:
+                self.heard_at = time.monotonic()
+        self.fell_silent = True
+        self.transport.abort()
+
+
+def addresses(given: Iterable[str], *, insecure: bool) -> list[str]:
+    """Return the checked addresses, each once. Each string may hold several, with commas between them."""
+    found = list(dict.fromkeys(url.strip().rstrip("/") for urls in given for url in urls.split(",") if url.strip()))
+    for url in found:
+        socket_url(url, insecure=insecure)
+    return found
 
 
 def socket_url(url: str, *, insecure: bool) -> str:
@@ -67,46 +104,99 @@ def is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
-async def stay_connected(dial: Dial, hello: frames.Hello, jobs: Jobs, instructions: Callable[[], str]) -> None:
-    """Keep a connection to the service and serve its frames. Ends only by raising `FatalError`."""
-    pause, last_seen, warned = FIRST_PAUSE_SECONDS, time.monotonic(), False
-    headers = {"Authorization": f"Bearer {dial.token}"} | ({frames.CODE_HEADER: dial.code} if dial.code else {})
-    while True:
-        welcomed = asyncio.Event()
+class Link:
+    """Stays with an address for as long as it serves, and then tries the others in turn."""
+
+    def __init__(self, dial: Dial, hello: frames.Hello, jobs: Jobs, instructions: Callable[[], str]) -> None:
+        self._dial, self._hello, self._jobs, self._instructions = dial, hello, jobs, instructions
+        self._least_patience = LEAST_PATIENCE_SECONDS if len(dial.addresses) > 1 else MOST_PATIENCE_SECONDS
+        self._patience = dict.fromkeys(dial.addresses, self._least_patience)
+        self._serving: str | None = None
+        self._seen_at = time.monotonic()
+        self._warned: set[str] = set()
+        self._unwelcome: set[str] = set()
+
+    async def keep(self) -> None:
+        """Keep a connection to the service and serve its frames. Ends only by raising `FatalError`."""
+        pause, tried = FIRST_PAUSE_SECONDS, 0
+        for address in itertools.cycle(self._dial.addresses):
+            try:
+                await self._visit(address)
+            except UnwelcomeError as error:
+                self._unwelcome.add(address)
+                if self._unwelcome == set(self._dial.addresses):
+                    raise
+                self._warn(address, error)
+            except (OSError, EOFError, WebSocketException) as error:
+                is_news = isinstance(error, ssl.SSLError | NotYetError)
+                if not self._serving and (is_news or time.monotonic() - self._seen_at > WARN_AFTER_SECONDS):
+                    self._warn(address, error)
+            if self._serving:
+                pause, tried, self._serving, self._seen_at = FIRST_PAUSE_SECONDS, 0, None, time.monotonic()
+            if (tried := tried + 1) % len(self._dial.addresses) == 0:
+                await asyncio.sleep(pause * random.uniform(0.8, 1.2))
+                pause = min(pause * 1.15, LONGEST_PAUSE_SECONDS)
+
+    async def _visit(self, address: str) -> None:
+        patience, began = self._patience[address], time.monotonic()
         try:
-            async with connect(
-                dial.url,
-                additional_headers=headers,
-                proxy=None if is_loopback(dial.url) else True,
+            socket = await self._connect(address, patience)
+        except TimeoutError:
+            self._patience[address] = min(2 * patience, MOST_PATIENCE_SECONDS)
+            raise
+        assert isinstance(socket, _Socket)
+        hello = replace(self._hello, instructions=self._instructions(), sessions=self._jobs.at_work())
+        listener = asyncio.create_task(socket.drop_when_silent(patience))
+        watcher = asyncio.create_task(_watch(socket, hello, self._instructions))
+        try:
+            async with socket:
+                await socket.send(frames.encode(hello))
+                await _serve(socket, self._jobs, lambda: self._on_welcome(address))
+        finally:
+            listener.cancel()
+            watcher.cancel()
+            if time.monotonic() - began > SETTLED_SECONDS:
+                self._patience = dict.fromkeys(self._patience, self._least_patience)
+            elif socket.fell_silent:
+                self._patience[address] = min(2 * patience, MOST_PATIENCE_SECONDS)
+
+    async def _connect(self, address: str, patience: float) -> ClientConnection:
+        code = {frames.CODE_HEADER: self._dial.code} if self._dial.code else {}
+        try:
+            return await connect(
+                socket_url(address, insecure=True),  # `addresses` has checked it
+                additional_headers={"Authorization": f"Bearer {self._dial.token}"} | code,
+                proxy=None if is_loopback(address) else True,
+                create_connection=_Socket,
                 max_size=frames.MAX_FRAME_BYTES,
                 compression=None,
+                open_timeout=min(patience, 10),
+                ping_interval=patience / 3,
+                ping_timeout=None,
                 close_timeout=1,
-            ) as socket:
-                hello = replace(hello, instructions=instructions(), sessions=jobs.at_work())
-                await socket.send(frames.encode(hello))
-                watcher = asyncio.create_task(_watch(socket, hello, instructions))
-                try:
-                    await _serve(socket, jobs, welcomed)
-                finally:
-                    watcher.cancel()
-        except (OSError, EOFError, WebSocketException) as error:
-            if isinstance(error, InvalidStatus) and (status := error.response.status_code) in (401, 403):
-                reason = " ".join(error.response.body.decode(errors="replace").split())[:300]
-                raise FatalError(
-                    f"The service refused this machine's token (HTTP {status}). {visible(reason)}"
-                ) from None
-            refused = isinstance(error, ssl.SSLError | NotYetError)
-            overdue = refused or time.monotonic() - last_seen > WARN_AFTER_SECONDS
-            if overdue and not (warned or welcomed.is_set()):
-                log.warning("Can't reach the service, and will keep trying: %s", visible(str(error)))
-                warned = True
-        if welcomed.is_set():
-            pause, last_seen, warned = FIRST_PAUSE_SECONDS, time.monotonic(), False
-        await asyncio.sleep(pause * random.uniform(0.8, 1.2))
-        pause = min(pause * 1.15, LONGEST_PAUSE_SECONDS)
+            )
+        except InvalidStatus as error:
+            if (status := error.response.status_code) not in (401, 403):
+                raise
+            reason = visible(" ".join(error.response.body.decode(errors="replace").split())[:300])
+            raise UnwelcomeError(f"The service refused this machine's token (HTTP {status}). {reason}") from None
+
+    def _on_welcome(self, address: str) -> None:
+        self._serving = address
+        self._warned.clear()
+        self._unwelcome.clear()
+        if service := self._jobs.network_access.service:
+            service.url, service.is_local = address, is_loopback(address)
+
+    def _warn(self, address: str, error: Exception) -> None:
+        if address not in self._warned:
+            self._warned.add(address)
+            where = f" at {urlsplit(address).netloc.rpartition('@')[2]}" if len(self._dial.addresses) > 1 else ""
+            log.warning("Can't reach the service%s, and will keep trying: %s", where, visible(str(error)))
 
 
-async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) -> None:
+async def _serve(socket: ClientConnection, jobs: Jobs, on_welcome: Callable[[], None]) -> None:
+    welcomed = False
     results: asyncio.Queue[Outgoing] = asyncio.Queue()
     sender = asyncio.create_task(_send(socket, jobs, results))
     finder = asyncio.create_task(_describe_machine(jobs, results))
@@ -119,7 +209,8 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
                 continue
             match frame:
                 case frames.Welcome():
-                    welcomed.set()
+                    on_welcome()
+                    welcomed = True
                     jobs.keep_results(frame.results_days)
                     jobs.on_result = results.put_nowait
                     jobs.bridges.connect(results.put_nowait)
@@ -134,7 +225,7 @@ async def _serve(socket: ClientConnection, jobs: Jobs, welcomed: asyncio.Event) 
                 case frames.Refused(retry=True):
                     raise NotYetError(frame.reason[:500])
                 case frames.Refused():
-                    refusal = RevokedError if frame.revoked else FatalError
+                    refusal = RevokedError if frame.revoked else FatalError if welcomed else UnwelcomeError
                     raise refusal(f"The service refused this machine: {visible(frame.reason[:500])}")
                 case frames.Strays():
                     jobs.end_strays(frame)

@@ -8,7 +8,6 @@ import logging
 import os
 import platform
 import resource
-import secrets
 import signal
 import sys
 import threading
@@ -34,6 +33,7 @@ from nightdesk.daemon.system import in_thread
 from nightdesk.daemon.workspace import instructions
 
 LOCK_WAIT_SECONDS = 4
+LAST_STARTS_SECONDS = 3  # less than the next daemon waits for the lock
 OPEN_FILES = 4096  # a session needs two, and a running job one more
 
 
@@ -64,22 +64,22 @@ def _answer(options: argparse.Namespace) -> None:
 def _run(options: argparse.Namespace) -> None:
     """Run the daemon. Only this machine's own files and flags decide whether a personal policy applies."""
     is_personal = options.code is not None or pairing.is_paired(options.data)
-    if not (address := options.url or pairing.saved_url(options.data)):
+    if not (addresses := command_line.addresses(options)):
         raise FatalError("Give the service's address with --url.")
-    url, exposure = link.socket_url(address, insecure=options.insecure), command_line.exposure(options)
+    exposure = command_line.exposure(options)
     if is_personal and options.workspace:
         raise FatalError("A personal machine works in its allowed folders, so it takes no --workspace.")
     if not is_personal and (options.folder or options.allow):
         raise FatalError("--folder and --allow are for a personal machine. Pair this one with --code.")
     if not all(char.isascii() and char.isprintable() for char in options.code or ""):
         raise FatalError("That is not a pairing code. Copy it again from `nightdesk machine add`.")
-    dial, policy = None if is_personal else Dial(url, _pool_token()), None
+    dial, policy = None if is_personal else Dial(addresses, _pool_token()), None
     _allow_open_files()
     lock = _lock(options.data)
     try:
         if dial is None:
             policy = pairing.load_policy(options.data, options.folder, options.allow)
-            dial = Dial(url, pairing.token(options.data, address), options.code)
+            dial = Dial(addresses, pairing.token(options.data, ",".join(addresses)), options.code)
             os.chdir("/")  # so that /proc/self/cwd can't make an outside path look like an allowed one
             exposure = replace(exposure, folders=policy.folders)
         asyncio.run(_serve(options, dial, exposure, policy, lock))
@@ -119,11 +119,11 @@ async def _serve(options: argparse.Namespace, dial: Dial, exposure: Exposure, po
     chosen = _sandbox(options.sandbox, exposure, policy)
     jobs = Jobs(journal, sessions, chosen, exposure, _gate(options, policy) if policy else None)
     if not policy:
-        jobs.network_access.service = Service(options.url, dial.token, link.is_loopback(options.url))
+        jobs.network_access.service = Service(dial.addresses[0], dial.token, link.is_loopback(dial.addresses[0]))
     hello = frames.Hello(
         version=frames.VERSION,
         name=options.name or f"{command_line.host_name()}-{journal.id[:4]}",
-        instance=secrets.token_hex(8),
+        instance=f"{time.time_ns():016x}",  # a later daemon's sorts after an earlier one's
         journal=journal.id,
         system=f"{platform.system()} {platform.machine()}",
         sandbox=None if isinstance(chosen, str) else chosen.kind,
@@ -145,7 +145,7 @@ async def _serve(options: argparse.Namespace, dial: Dial, exposure: Exposure, po
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    connected = link.stay_connected(dial, hello, jobs, lambda: instructions.read(exposure))
+    connected = link.Link(dial, hello, jobs, lambda: instructions.read(exposure)).keep()
     endings = [connected, signalled.wait(), _until_deleted(lock)]
     if options.exit_with_stdin:
         endings.append(in_thread(_drain_stdin))
@@ -156,6 +156,8 @@ async def _serve(options: argparse.Namespace, dial: Dial, exposure: Exposure, po
     except RevokedError:
         await jobs.end_all()  # nobody is left to stop them
         raise
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(jobs.stop_starting(), LAST_STARTS_SECONDS)
 
 
 def _sandbox(kind: str, exposure: Exposure, policy: Policy | None) -> Sandbox | str:

@@ -7,13 +7,16 @@ import platform
 import re
 from pathlib import Path
 
+from nightdesk.daemon import link
 from nightdesk.daemon.isolation import Container, Exposure, Network
 from nightdesk.daemon.link import FatalError
 from nightdesk.daemon.network import targets
+from nightdesk.daemon.personal import pairing
 from nightdesk.daemon.sandboxes import sandbox_kinds
 from nightdesk.daemon.system import write_durably
 
 TOKEN_VARIABLE = "NIGHTDESK_DAEMON__POOL_TOKEN"
+URL_VARIABLE = "NIGHTDESK_DAEMON__URL"
 DEFAULT_DATA = "~/.nightdesk-machine"
 _REMEMBERED = "options.json"
 _LIMITS = ("memory_mb", "cpus", "processes", "disk_mb", "environments_mb")
@@ -26,7 +29,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         f"machine, under a policy of your own; {TOKEN_VARIABLE} joins the service's shared pool instead.",
     )
     add = parser.add_argument
-    add("--url", help="the service's address (a paired machine remembers it)")
+    where = "the service's address, or several: repeat it, or use commas (a paired machine remembers them)"
+    add("--url", action="append", default=[], help=where)
     add("--data", default=DEFAULT_DATA, type=_resolved, metavar="DIR", help=f"default: {DEFAULT_DATA}")
     add("--name", help="a pool machine's name (default: its host name, and a suffix)")
     add("--insecure", action="store_true", help="allow plain http:// to another machine")
@@ -88,6 +92,12 @@ def remember(options: argparse.Namespace) -> None:
         key: sorted(set(map(str, getattr(options, key)))) for key in ("mount", "hide", "allow_host", "allow_private")
     }
     write_durably(options.data / _REMEMBERED, json.dumps({"format": 2} | kept | lists, indent=2))
+
+
+def addresses(options: argparse.Namespace) -> list[str]:
+    """Return the service's addresses. A variable never sends a paired machine's token to another service."""
+    given = options.url or [pairing.saved_url(options.data) or os.environ.get(URL_VARIABLE, "")]
+    return link.addresses(given, insecure=options.insecure)
 
 
 def exposure(options: argparse.Namespace) -> Exposure:

@@ -46,7 +46,7 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
         turns.serve(outbox, sender.SLOTS),
         turns.serve(jobs, service_jobs.SLOTS),
         turns.serve(mcp, mcp.slots),
-        periodic("Running the channels", partial(channels.run, turns.holder)),
+        periodic("Running the channels", partial(channels.run, turns.holder, broker)),
         agent_folder.keep_copying(store, data),
         periodic("Running thinkers", partial(run_thinkers, store, broker, settings), lease, edited),
         periodic("Indexing", partial(index.keep_up, store), 4 * lease, broker.subscribe(CHANGES)),

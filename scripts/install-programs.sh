@@ -17,6 +17,7 @@ present() {
     uidmap) [ "$(uname)$(id -u)" != Linux0 ] || command -v newuidmap ;;
     dovecot-imapd) ls /usr/lib/dovecot/imap || ls /usr/libexec/dovecot/imap ;;
     gitea) command -v gitea || ls "$programs/gitea/bin/gitea" ;;
+    haproxy | pgbouncer) command -v "$1" || ls "/usr/sbin/$1" ;;
     iproute2) [ "$(uname)" != Linux ] || command -v ip ;;
     openssh-server) command -v ssh && { command -v sshd || ls /usr/sbin/sshd; } ;;
     postgresql) command -v initdb || ls /usr/lib/postgresql/*/bin/initdb ;;

@@ -18,11 +18,14 @@ _CONNECTIONS = 1000
 _HEAD_SECONDS = 10
 _DEAF_SECONDS = 60
 _READ_BYTES = 2**16
-_BUSY = b'{"detail": "The service has too many connections; try again"}'
-_REFUSAL = (
-    b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 5\r\nConnection: close\r\n"
-    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(_BUSY), _BUSY)
-)
+
+
+def _refusal(detail: bytes) -> bytes:
+    body = b'{"detail": "%b"}' % detail
+    return (
+        b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 5\r\nConnection: close\r\n"
+        b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    )
 
 
 def raise_file_limit() -> None:
@@ -67,7 +70,7 @@ class Http(H11Protocol):
         spare = (each for each in self.connections if isinstance(each, Http | Socket) and each.spare)
         oldest = min(spare, key=lambda each: each.heard_at)
         if oldest is self:
-            transport.write(_REFUSAL)
+            transport.write(_refusal(b"The service has too many connections; try again"))
         oldest.transport.abort()
         if isinstance(oldest, Http):  # it is gone only at the loop's next turn, and others may come in this one
             self.connections.discard(oldest)
@@ -82,6 +85,13 @@ class Http(H11Protocol):
             self._head_timer = None
         elif self._idle and not self._head_timer:  # part of a head, or the rest of a body that was refused
             self._head_timer = self.loop.call_later(_HEAD_SECONDS, self.transport.abort)
+
+    def handle_websocket_upgrade(self, event: Any) -> None:
+        if self.server_state.lame_duck:
+            self.transport.write(_refusal(b"This router is shutting down; try another"))
+            self.transport.close()
+        else:
+            super().handle_websocket_upgrade(event)
 
     def pause_writing(self) -> None:
         super().pause_writing()

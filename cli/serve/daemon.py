@@ -26,6 +26,8 @@ def run(arguments: list[str]) -> None:
             raise UserError(f"--allow-host: {error}") from None
     outbound.prepare()
     settings = settings_file.load(given.data, warn=aside)
+    if settings.daemon.url:
+        os.environ[options.URL_VARIABLE] = settings.daemon.url
     flags = sandbox_flags(_followed(given, settings) if settings.daemon.follow_service else settings.sandbox)
     flags += [f"--sandbox={settings.sandbox.kind}"] if "kind" in settings.sandbox.model_fields_set else []
     if token := settings.daemon.pool_token:
@@ -35,11 +37,10 @@ def run(arguments: list[str]) -> None:
 
 def _followed(given: argparse.Namespace, settings: Settings) -> Sandbox:
     """Return the service's `[sandbox]` settings, overridden by this machine's own."""
-    if not (given.url and settings.daemon.pool_token):
-        raise UserError("daemon.follow_service is for a pool machine, with --url and daemon.pool_token")
     try:
-        link.socket_url(given.url, insecure=given.insecure)
-        theirs = Sandbox.model_validate_json(_fetch(given.url, settings.daemon.pool_token.get_secret_value()))
+        if not ((urls := options.addresses(given)) and settings.daemon.pool_token):
+            raise UserError("daemon.follow_service is for a pool machine, with --url and daemon.pool_token")
+        theirs = Sandbox.model_validate_json(_fetch(urls, settings.daemon.pool_token.get_secret_value()))
     except link.FatalError as error:
         raise UserError(str(error)) from None
     except ValueError:
@@ -51,22 +52,25 @@ def _followed(given: argparse.Namespace, settings: Settings) -> Sandbox:
     return Sandbox(**theirs.model_dump(exclude_unset=True) | {"mounts": mounts} | own)
 
 
-def _fetch(url: str, token: str) -> bytes:
+def _fetch(urls: list[str], token: str) -> bytes:
     """Fetch the service's sandbox settings, waiting while it is down: without them jobs would have no limits."""
     import httpx
 
-    headers, told = {"Authorization": f"Bearer {token}"}, False
+    headers, told, refusing = {"Authorization": f"Bearer {token}"}, False, set()
     while True:
-        try:
-            answer = httpx.get(url.rstrip("/") + SANDBOX_PATH, headers=headers, trust_env=not link.is_loopback(url))
-        except httpx.TransportError as error:
-            problem = str(error)
-        else:
+        for url in urls:
+            try:
+                answer = httpx.get(url + SANDBOX_PATH, headers=headers, trust_env=not link.is_loopback(url))
+            except httpx.TransportError as error:
+                problem = str(error)
+                continue
             if answer.is_success:
                 return answer.content
             if answer.status_code == 401:
-                raise UserError("The service refused this machine's token. Set daemon.pool_token alike on both sides")
+                refusing.add(url)
             problem = f"HTTP {answer.status_code}"
+        if refusing == set(urls):
+            raise UserError("The service refused this machine's token. Set daemon.pool_token alike on both sides")
         if not told:
             aside(f"Waiting for the service's [sandbox] settings: {problem}")
             told = True

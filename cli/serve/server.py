@@ -14,6 +14,8 @@ from nightdesk.cli.serve import connections
 from nightdesk.daemon.protocol import frames
 from nightdesk.shared.base.broker import Signal
 
+_LAST_REQUESTS_SECONDS = 3
+
 
 class Server(uvicorn.Server):
     def __init__(self, app: FastAPI) -> None:
@@ -28,7 +30,7 @@ class Server(uvicorn.Server):
             ws_max_size=frames.MAX_FRAME_BYTES,
             ws_per_message_deflate=False,
             timeout_keep_alive=75,  # longer than clients keep a connection, so we never close one as they use it
-            timeout_graceful_shutdown=3,
+            timeout_graceful_shutdown=_LAST_REQUESTS_SECONDS,
         )
         super().__init__(config)
         self._exiting = Signal()
@@ -51,6 +53,19 @@ class Server(uvicorn.Server):
         """Install no handlers. uvicorn's raise the signal again, which would end the process before turns park."""
         return nullcontext()
 
+    def turn_away(self) -> None:
+        """Have clients go to another router: machines now, and the others after their next answer."""
+        self.server_state.lame_duck = True
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, connections.Socket):
+                connection.shutdown()
+            else:
+                connection.retire(within=0)
+
+    def allow_last_requests(self, seconds: float) -> None:
+        """Give the requests that are under way when the port closes this long, if that is longer than usual."""
+        self.config.timeout_graceful_shutdown = max(_LAST_REQUESTS_SECONDS, round(seconds))
+
     async def until_signalled(self, listener: socket.socket, drain: Callable[[], Coroutine[None, None, None]]) -> None:
         """Serve until a signal. The first SIGTERM runs `drain` while still serving; any other stops at once."""
         draining: list[asyncio.Task[None]] = []
@@ -60,6 +75,7 @@ class Server(uvicorn.Server):
                 draining.append(asyncio.create_task(drain()))
                 draining[0].add_done_callback(lambda _: self.handle_exit(number, None))
             else:
+                self.force_exit = self.should_exit
                 self.handle_exit(number, None)
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from functools import partial
@@ -39,6 +40,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Store, engine_of
 from nightdesk.shared.db.migrate import migrate
+from nightdesk.shared.domain.work import listeners
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
@@ -93,14 +95,25 @@ class Process:
                 greet(url + self._first_page)
                 async with asyncio.TaskGroup() as tasks:
                     background = [tasks.create_task(each) for each in (*work, *self._work(url))]
-                    seconds = self._settings.worker.drain_seconds
-                    await server.until_signalled(listener, lambda: self._turns.drain(seconds))
+                    await server.until_signalled(listener, partial(self._drain, server))
                     for task in background:
                         task.cancel()
             await asyncio.sleep(0)  # lets the last transactions' enqueues reach the broker
             await self._broker.flush()
         finally:
             self._store.close()
+
+    async def _drain(self, server: Server) -> None:
+        """Let turns end. A router that may be one of several also serves on, until a load balancer has noticed."""
+        seconds, began = self._settings.worker.drain_seconds, time.monotonic()
+        if self._local or not self._service:
+            await self._turns.drain(seconds)
+            return
+        self._broker.draining = True
+        self._broker.publish(listeners.TOPIC)
+        server.turn_away()
+        await asyncio.gather(self._turns.drain(seconds), asyncio.sleep(self._settings.router.linger_seconds))
+        server.allow_last_requests(began + seconds - time.monotonic())
 
     async def _start(self, client: httpx.AsyncClient) -> tuple[FastAPI, list[Work]]:
         try:

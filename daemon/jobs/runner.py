@@ -62,6 +62,8 @@ class Jobs:
         self._active: dict[frames.Id, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._masked_later: set[Session] = set()
+        self._starting: set[frames.Id] = set()
+        self._closing = False
         self._survey: asyncio.Task[frames.Programs | None] | None = None
         self._tidying: tuple[int, asyncio.Task[None]] | None = None
         upgrade.run(sessions, journal)
@@ -141,6 +143,12 @@ class Jobs:
         for session in self._with_a_sandbox():
             await session.release()
 
+    async def stop_starting(self) -> None:
+        """Leave new jobs to the next daemon, and wait for those being started. Cut short, they'd end as unknown."""
+        self._closing = True
+        while self._starting:  # noqa: ASYNC110 (it happens once, and is short)
+            await asyncio.sleep(0.02)
+
     async def _perform(self, job: Job, frame: frames.Run) -> frames.Result | None:
         async with job.session.turn:
             if job.cancelled:
@@ -217,14 +225,21 @@ class Jobs:
         return self._sandbox
 
     async def _spawn(self, job: Job, frame: frames.Run, script: bytes, seconds: float | None) -> Process | None:
+        if self._closing:
+            await asyncio.Event().wait()
         if job.cancelled:
             return None
         job.begun = True
         job.session.stage(job.id, script)
         deadline = None if seconds is None else time.time() + min(seconds, LONGEST_TIMEOUT_SECONDS)
-        await self.journal.start(Start(job.id, frame.session, deadline, isinstance(frame.operation, frames.Command)))
-        job.spawned = True
-        return await job.session.spawn(job.id, deadline)
+        start = Start(job.id, frame.session, deadline, isinstance(frame.operation, frames.Command))
+        self._starting.add(job.id)
+        try:
+            await self.journal.start(start)
+            job.spawned = True
+            return await job.session.spawn(job.id, deadline)
+        finally:
+            self._starting.remove(job.id)
 
     async def _recover(self, job: Job, start: Start) -> frames.Result:
         async with job.session.turn:

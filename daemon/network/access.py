@@ -45,9 +45,9 @@ class Passage:
     addresses: list[Address]  # the checked ones: connect to no other. Empty if only a company's proxy knows them
 
 
-@dataclass(frozen=True)
+@dataclass
 class Service:
-    """Where a pool machine's sessions fetch their repositories."""
+    """Where a pool machine's sessions fetch their repositories. It follows the daemon from one router to another."""
 
     url: str
     token: str = field(repr=False)

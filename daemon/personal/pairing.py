@@ -17,6 +17,7 @@ def is_paired(data: Path) -> bool:
 
 
 def saved_url(data: Path) -> str | None:
+    """Return the service's addresses, with commas between them."""
     return str(json.loads((data / _PAIRING).read_text())["url"]) if is_paired(data) else None
 
 

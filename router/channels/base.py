@@ -111,6 +111,7 @@ class Channel:
     """The base class of every channel. A channel overrides only the methods that its service supports."""
 
     takes_hooks = False  # whether `/hooks/NAME` is served, by `screen` and `receive`
+    listens_to_the_end = False  # whether `listen` goes on in a router that is shutting down, beside its successor's
     max_hook_bytes: ClassVar[int] = 2**20
     can_mention: ClassVar[bool] = False  # whether `deliver` heeds `Outgoing.mentions`
 

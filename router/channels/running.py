@@ -13,6 +13,7 @@ from nightdesk.router.channels.forge.mirrors import Mirrors
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake import handover
 from nightdesk.router.intake.incoming import Incoming
+from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.db.database import Store
@@ -48,7 +49,7 @@ class Channels:
         for hub in self._hubs.values():
             hub.mirrors = mirrors
 
-    async def run(self, holder: str) -> None:
+    async def run(self, holder: str, broker: Broker) -> None:
         try:
             with surviving("Moving members' held mail"):  # even if email is no longer set up
                 await self._store.write(held_mail.move, self._hubs["email"].person)
@@ -58,7 +59,7 @@ class Channels:
                 await self._store.write(listeners.try_again, [API, *self._hubs])
             async with asyncio.TaskGroup() as tasks:
                 for source in self.open:
-                    tasks.create_task(self._listen_with_lease(source, holder))
+                    tasks.create_task(self._listen_with_lease(source, holder, broker))
             await asyncio.Event().wait()
         finally:
             for channel in self.open.values():
@@ -83,18 +84,27 @@ class Channels:
         self._acknowledgements.add(task := asyncio.create_task(acknowledge()))
         task.add_done_callback(self._acknowledgements.discard)
 
-    async def _listen_with_lease(self, source: str, holder: str) -> None:
+    async def _listen_with_lease(self, source: str, holder: str, broker: Broker) -> None:
         """Listen to the channel while this router holds its lease, so that only one router listens at a time."""
         listening: asyncio.Task[None] | None = None
         try:
-            while not (listening and listening.done()):
-                with surviving(f"Listening to {source}"):
-                    if await self._store.write(listeners.hold, source, holder, self._lease_seconds):
-                        listening = listening or asyncio.create_task(self._listen(source))
-                    elif listening:
-                        listening.cancel()
-                        listening = None
-                await asyncio.sleep(self._lease_seconds / 3)
+            with broker.subscribe(listeners.TOPIC) as wakeup:
+                while not broker.draining:
+                    if listening and listening.done():
+                        return
+                    with surviving(f"Listening to {source}"):
+                        if await self._store.write(listeners.hold, source, holder, self._lease_seconds):
+                            listening = listening or asyncio.create_task(self._listen(source))
+                        elif listening:
+                            listening.cancel()
+                            listening = None
+                    await wakeup.next(self._lease_seconds / 3)
+            if listening and not self.open[source].listens_to_the_end:
+                listening.cancel()
+            with surviving(f"Handing over {source}"):
+                await self._store.write(listeners.release, source, holder)
+            if listening:
+                await asyncio.wait([listening])
         finally:
             if listening:
                 listening.cancel()

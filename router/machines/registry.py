@@ -107,8 +107,8 @@ def due(
     if machine.revoked:
         raise RefusalError(REVOKED, revoked=True)
     if machine.connection != connection:
-        # A router that was frozen may have read this same daemon's older hello only now.
-        itself = (machine.connection or "").rpartition(" ")[0] == connection.rpartition(" ")[0]
+        # A router that was frozen may have read an older hello only now: this daemon's, or that of one before it.
+        itself = (machine.connection or "").rpartition(" ")[0] <= connection.rpartition(" ")[0]
         raise RefusalError(f"a newer connection is serving {name}; give each machine its own data", retry=itself)
     found = tx.lookup(Lookup(_OPEN, machine=name))
     news = {number: session for number, stop, session in found if number not in sent or sent[number].stop != stop}

@@ -1,4 +1,4 @@
-"""`/healthz`, `/readyz`, `/metrics` and `/v1/status`: whether the service is alive and ready, and what it is doing."""
+"""The probes, `/metrics` and `/v1/status`: whether the service is alive and ready, and what it is doing."""
 
 import asyncio
 from collections.abc import Callable
@@ -64,6 +64,7 @@ class Status(Readiness):
 
 NO_DATABASE = "The database is not answering, or is locked, so work waits."
 LOADING = "The model client is still loading."
+_DRAINING = "This process is shutting down."
 _NO_WORKER = "No worker is running yet, so tasks wait."
 _NO_MACHINE = "No machine is connected yet, so commands wait."
 
@@ -72,6 +73,17 @@ _NO_MACHINE = "No machine is connected yet, so commands wait."
 async def healthz() -> dict[str, bool]:
     """Say that the process is alive. This needs no token."""
     return {"alive": True}
+
+
+@routes.get("/servingz", responses={503: {"model": Readiness}})
+async def servingz(service: Served, response: Response) -> Readiness:
+    """Say whether a load balancer should send requests to this router. This needs no token."""
+    problems = [_DRAINING] if service.broker.draining else [LOADING] if service.model_problem() == LOADING else []
+    # Only a read is tried. A write may be waiting for a lock, as it would be on any other router.
+    if not problems and await probe(service.store, lambda tx: tx.now, writes=False) is None:
+        problems = [NO_DATABASE]
+    response.status_code = 503 if problems else 200
+    return Readiness(ready=not problems, problems=problems)
 
 
 @routes.get("/readyz", responses={503: {"model": Readiness}})
@@ -118,11 +130,12 @@ async def status(service: Served, thread: Filter = None) -> Status:
     return await service.store.read(status_of, service, thread)
 
 
-async def probe(store: Store, read: Callable[[Tx], T]) -> T | None:
+async def probe(store: Store, read: Callable[[Tx], T], *, writes: bool = True) -> T | None:
     """Return the result of `read`, or None if the database fails or is too slow for a health check."""
     with suppress(DBAPIError, TimeoutError):
         async with asyncio.timeout(_PROBE_SECONDS):
-            await store.check()
+            if writes:
+                await store.check()
             return await store.read(read)
     return None
 
@@ -168,7 +181,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
 
 
 def own_problems(broker: Broker, model_problem: Callable[[], str | None]) -> list[str]:
-    draining = "This process is shutting down." if broker.draining else None
+    draining = _DRAINING if broker.draining else None
     return [problem for problem in (model_problem(), broker.problem, draining) if problem]
 
 

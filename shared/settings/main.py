@@ -140,6 +140,7 @@ class Router(Section):
     batch_seconds: float = Field(3, ge=0, le=3600)  # How long overheard talk waits, to be read in one batch.
     sender_per_minute: int = Field(120, ge=1)  # One sender's triggers a minute. Commands get twice as many.
     mirrors_mb: int = Field(51200, gt=0)  # Each router's disk for mirrors of repositories that are not in use.
+    linger_seconds: float = Field(5, ge=0, le=3600)  # How long `nightdesk router` takes requests after SIGTERM.
 
 
 class Worker(Section):
@@ -149,7 +150,7 @@ class Worker(Section):
     fork_count: int = Field(10, ge=1)  # Forks that one task may have.
     propose: bool = False  # Lets Workers propose changes to the agent files.
     remind_seconds: Seconds = 3600  # When a waiting session gets its one reminder.
-    drain_seconds: float = Field(25, ge=0, le=3600)  # How long model calls may go on after SIGTERM.
+    drain_seconds: float = Field(25, ge=0, le=3600)  # How long model calls and requests may go on after SIGTERM.
 
 
 class Watchdog(Section):
@@ -194,6 +195,7 @@ class Outbox(Section):
 
 class Daemon(Section):
     pool_token: SecretStr | None = None  # Lets a daemon join the pool. Unset: `up` makes one at each start.
+    url: str | None = None  # Where `nightdesk daemon` finds the service if it has no `--url`. Commas separate several.
     follow_service: bool = False  # Makes `nightdesk daemon` take `[sandbox]`, except `kind`, from the service.
     offline_seconds: Seconds = 20  # How long a machine is away before those who wait for it are told.
     gone_seconds: Seconds = 3600  # How long a pool machine is away before its sessions fail.

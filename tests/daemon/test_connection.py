@@ -1,7 +1,11 @@
+import socket
+from contextlib import closing
+
 import pytest
 
 from nightdesk.daemon.protocol.frames import REFUSED, Refused
-from tests.daemon.machine import linux_only
+from tests.daemon.machine import Machine, eventually, linux_only
+from tests.support.programs import free_port
 
 
 @pytest.fixture
@@ -30,6 +34,48 @@ def test_a_refusal_ends_the_daemon_with_its_reason(idle):
 )
 def test_a_bad_argument_gets_one_line(idle, arguments, cause):
     assert cause in last_line(idle, idle.launch(*arguments))
+
+
+@pytest.fixture
+def other(tmp_path):
+    """A second router."""
+    with closing(Machine(tmp_path / "other", "host")) as router:
+        yield router
+
+
+def test_a_result_goes_to_the_next_address_when_a_router_leaves(idle, other):
+    idle.start("--url", f"http://127.0.0.1:{free_port()}, {other.url}/")
+    job = idle.submit("touch begun; until [ -e go ]; do sleep 0.1; done; echo fine")
+    eventually((idle.workspace() / "begun").exists)
+    idle.socket.close()
+    assert job.job in other.hello().sessions["s1"]
+    (idle.workspace() / "go").touch()
+    assert other.result(job).output == "fine\n"
+    assert idle.errors.read_text() == ""
+
+
+@pytest.mark.long
+def test_an_address_that_never_answers_is_passed_over(idle):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        idle.url = f"http://127.0.0.1:{silent.getsockname()[1]},{idle.url}"
+        idle.start()
+        assert idle.ok("echo fine") == "fine\n"
+
+
+def test_a_refusal_ends_the_daemon_only_once_every_router_has_given_one(idle, other):
+    idle.greeting = Refused("Update this machine.")
+    idle.start("--url", other.url)
+    other.hello()
+    assert other.ok("echo fine") == "fine\n"
+    assert "Update this machine." in idle.errors.read_text()
+    other.greeting = idle.greeting
+    other.socket.close()
+    assert idle.process.wait(30) == 1
+    idle.process.stdin.close()
+
+
+def test_every_address_must_be_encrypted(idle):
+    assert "not encrypted" in last_line(idle, idle.launch("--url", "http://nightdesk.invalid"))
 
 
 def test_a_second_daemon_on_one_folder_gives_way(machine):

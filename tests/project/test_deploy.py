@@ -13,7 +13,7 @@ import psutil
 import pytest
 import yaml
 
-from nightdesk.daemon import link, options
+from nightdesk.daemon import options
 from nightdesk.shared.settings import main as settings_file
 from tests.cli.command import complaint, nightdesk
 from tests.support.cluster import METRICS_TOKEN, POOL_TOKEN
@@ -307,9 +307,10 @@ def words(service):
     return shlex.split(command) if isinstance(command := service["command"], str) else command
 
 
-def test_the_daemon_accepts_its_command_and_sees_its_data_where_the_engine_does(services):
+def test_the_daemon_accepts_its_command_and_sees_its_data_where_the_engine_does(services, monkeypatch):
+    monkeypatch.setenv(options.URL_VARIABLE, services["daemon"]["environment"][options.URL_VARIABLE])
     given = options.parse(words(services["daemon"])[1:])
-    assert link.socket_url(given.url, insecure=given.insecure).startswith("ws://router:7420/")
+    assert options.addresses(given) == ["http://router:7420"]
     assert (given.name, given.sandbox, given.allow_host, given.cpus) == ("compose", "docker", ["example.com"], 1)
     assert mounts(services["daemon"])[str(given.data)] == "/srv/a machine"
     assert str(given.workspace) in mounts(services["daemon"])

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import time
+from collections import ChainMap
 
 import httpx
 
@@ -87,14 +88,25 @@ class Cluster(Service):
     def add(self, kind):
         number = len(self.parts[kind])
         if kind == "daemon":
-            name, router = f"local{number or ''}", self.parts["router"][number % len(self.parts["router"])]
-            arguments = ["daemon", "--url", router.url, "--name", name, "--data", self.data / f"machine{number or ''}"]
+            name, routers, first = f"local{number or ''}", self.parts["router"], number % len(self.parts["router"])
+            urls = ",".join(self.route(name, "router", router.url) for router in routers[first:] + routers[:first])
+            arguments = ["daemon", "--url", urls, "--name", name, "--data", self.data / f"machine{number or ''}"]
             own = {key: self.settings[key] for key in ("daemon__pool_token", "sandbox__kind")}
             part = Part(name, [*arguments, *self.arguments], own, self.log_path, listens=False)
         else:
-            part = Part(f"{kind}{number}", [kind, "--data", self.data], self.settings, self.log_path)
+            name, stores = f"{kind}{number}", {"database_url": "postgres", "redis_url": "redis"}
+            own = {
+                key: self.route(name, peer, self.settings[key])
+                for key, peer in stores.items()
+                if self.settings.get(key)
+            }
+            part = Part(name, [kind, "--data", self.data], ChainMap(own, self.settings), self.log_path)
         self.parts[kind].append(part)
         return part
+
+    def route(self, name, peer, url):
+        """The address at which the process of this name reaches a peer. Replace it to put something between them."""
+        return url
 
     def everything(self):
         return [part for parts in self.parts.values() for part in parts]

@@ -2,18 +2,22 @@
 
 import glob
 import os
+import re
 import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 import redis
 
+from tests.support.paths import ROOT
 from tests.support.service import eventually
 
 
@@ -24,6 +28,12 @@ def missing(remedy):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def _signal(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class Redis:
@@ -76,6 +86,17 @@ class Postgres:
         self.process.send_signal(signal.SIGINT)
         self.process.wait(30)
 
+    @contextmanager
+    def frozen(self):
+        """Each connection has a process of its own. The first is stopped first, so that it starts no more."""
+        self.process.send_signal(signal.SIGSTOP)
+        everything = [first := psutil.Process(self.process.pid), *first.children()]
+        try:
+            _signal(everything, signal.SIGSTOP)
+            yield
+        finally:
+            _signal([*first.children(), first], signal.SIGCONT)
+
     def remove(self):
         self.stop()
         shutil.rmtree(self._folder)
@@ -95,3 +116,34 @@ class Postgres:
         except psycopg.OperationalError:
             return False
         return True
+
+
+def _program(name):
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or missing(
+        f"apt install {name}, or brew install {name}"
+    )
+
+
+@contextmanager
+def _listening(command, port, **options):
+    def listens():
+        assert process.poll() is None
+        with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    with subprocess.Popen(command, cwd="/", **options) as process:
+        try:
+            eventually(listens)
+            yield
+        finally:
+            process.kill()
+
+
+@contextmanager
+def haproxy(folder, port, router_ports):
+    """Run HAProxy on the file that the manual gives, with only its addresses changed and no TLS."""
+    ports = iter(router_ports)
+    text = re.sub(r"bind :443 .*", f"bind 127.0.0.1:{port}", (ROOT / "deploy/haproxy.cfg").read_text())
+    (folder / "haproxy.cfg").write_text(re.sub(r"10\.0\.0\.\d:7420", lambda _: f"127.0.0.1:{next(ports)}", text))
+    with _listening([_program("haproxy"), "-db", "-f", folder / "haproxy.cfg"], port):
+        yield

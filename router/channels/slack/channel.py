@@ -61,6 +61,7 @@ class Slack(Channel):
     def __init__(self, hub: Hub, api: Api, app_token: str, verifier: SignatureVerifier | None) -> None:
         self._hub, self._api, self._app_token, self._verifier = hub, api, app_token, verifier
         self.takes_hooks = verifier is not None
+        self.listens_to_the_end = True  # Slack allows several sockets, and a command that finds none is lost
         self._directory = Directory(api, hub)
         self._intake = Intake(hub, api, self._directory)
         self._commands = Commands(hub, api, self._intake)

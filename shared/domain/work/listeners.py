@@ -9,6 +9,8 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Listener, Owner
 from nightdesk.shared.turns import owners
 
+TOPIC = "listeners"  # a router is leaving, so its leases are about to change hands
+
 
 def hold(tx: Tx, source: str, holder: str, seconds: float) -> bool:
     """Take or renew the lease. Two listeners for a moment do no harm, since triggers have keys."""
@@ -16,6 +18,13 @@ def hold(tx: Tx, source: str, holder: str, seconds: float) -> bool:
     if listener.holder == holder or listener.lease_until <= tx.now:
         listener.holder, listener.lease_until = holder, tx.now + seconds
     return listener.holder == holder
+
+
+def release(tx: Tx, source: str, holder: str) -> None:
+    """Give up the lease, so that another router takes it at once."""
+    if (listener := tx.get(Listener, source)) and listener.holder == holder and listener.lease_until:
+        listener.lease_until = 0
+        tx.topics.add(TOPIC)
 
 
 def cursors(tx: Tx, source: str) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from nightdesk.bench.model import call
 from nightdesk.daemon.protocol import frames
 from nightdesk.daemon.protocol.frames import Hello, Result
 from tests.support.paths import SUPPORT
-from tests.support.programs import missing
+from tests.support.programs import free_port, missing
 from tests.support.scripts import done, finish_with_output, play, requests_of, route, run_and_report, team, until_file
 from tests.support.service import environment, eventually
 
@@ -94,6 +94,16 @@ def laptop(desk, empty_home):
     laptop = Laptop(empty_home, desk)
     yield laptop
     laptop.close()
+
+
+def test_a_machine_is_paired_at_the_address_that_answers_and_remembers_them_all(desk, laptop):
+    dead = f"http://127.0.0.1:{free_port()}"
+    laptop.paste(laptop.invite("--url", dead, "--url", desk.url))
+    laptop.process.kill()
+    eventually(lambda: laptop.state == "offline")
+    laptop.env["NIGHTDESK_DAEMON__URL"] = dead  # as for a pool machine on the same computer
+    laptop.paste("true && python3 ~/.nightdesk-machine/daemon.pyz")
+    assert json.loads((laptop.data / "pairing.json").read_text())["url"] == f"{dead},{desk.url}"
 
 
 def test_a_pasted_line_pairs_a_machine_that_works_in_place_and_asks_for_the_rest(desk, model, laptop):

@@ -25,7 +25,7 @@ def test_every_v1_route_needs_the_token_and_is_in_openapi(desk):
             for token in ("", "Bearer wrong", "Bearer é".encode(), f"Basic {desk.token}"):
                 response = desk.http.request(method, re.sub("{.*?}", "s1", route), headers={"Authorization": token})
                 expected = 404 if route.startswith("/hooks/") else 401  # no channel is called s1
-                is_open = route in ("/healthz", "/readyz", "/machines/daemon.pyz")
+                is_open = route in ("/healthz", "/servingz", "/readyz", "/machines/daemon.pyz")
                 assert response.status_code == (200 if is_open else expected), route
 
 

@@ -385,5 +385,21 @@ def test_a_separate_daemon_fetches_into_an_older_checkout_and_across_a_restart(n
         assert "refs/tags/v1" in service.hears("restart", seconds=120)[-1]
 
 
+def test_a_fetch_follows_its_daemon_away_from_a_frozen_router(new_cluster, own_model, forge, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "nightdesk.toml").write_text(forge.app.settings(hooks=False, poll_seconds=60))
+    with new_cluster(routers=2, watchdog__lease_seconds=5) as service:
+        (daemon,), (first, second) = service.parts["daemon"], service.parts["router"]
+        daemon.kill()
+        daemon.start()  # both routers are up by now, so it takes the first
+        service.connect(second.url)
+        late = f"touch begun; until [ -e go ]; do sleep 0.2; done; git ls-remote {forge.app.url}/acme/app v1"
+        go = service.workspace_file(service.session_of(service.say(late)), "go")
+        eventually(go.with_name("begun").exists)
+        first.freeze()
+        go.touch()
+        assert "refs/tags/v1" in service.hears()[-1]
+
+
 def _login(repository):
     return f"http.extraHeader={repository.git('config', 'http.extraHeader')}"
