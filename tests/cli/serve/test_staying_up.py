@@ -53,10 +53,12 @@ class Traffic:
                 body = {"thread": f"task-{number}", "text": command, "sender": "member-1"}
                 http.post("/v1/triggers", json=body).raise_for_status()
                 self.tasks[f"task-{number}"] = str(number * 3)
+                # On a busy machine, a steady pace would only build a backlog.
+                eventually(lambda: http.get("/v1/status").raise_for_status().json()["working_sessions"] < 6)
 
     def _look(self):
         with client(self._url, self._token) as http:
-            for _ in self._rounds(0.1):
+            for _ in self._rounds(0.2):
                 http.get("/v1/machines", headers={"Connection": "close"}).raise_for_status()
 
     def _upload(self):

@@ -15,9 +15,15 @@ class Havoc:
     def inflict(self, fault):
         """Returns once the target is back."""
         target = self._targets[fault.kind][fault.index]
-        match fault.action, fault.kind:
+        match *fault.action.split(), fault.kind:
             case "empty", _:
                 target.client.flushall()
+            case "cut", "from", peer, _:
+                with self._cluster.cut(target.name, peer, forget=fault.forgets):
+                    self._over.wait(fault.lasts)
+            case "freeze", "postgres":
+                with target.frozen():
+                    self._over.wait(fault.lasts)
             case "freeze", _:
                 target.process.send_signal(signal.SIGSTOP)
                 self._over.wait(fault.lasts)

@@ -25,6 +25,14 @@ WEIGHTS = {
     ("restart", "postgres"): 5,
     ("crash", "postgres"): 5,
     ("kill", "watchdog"): 2,
+    ("freeze", "postgres"): 5,
+    ("cut from postgres", "router"): 6,
+    ("cut from postgres", "worker"): 6,
+    ("cut from postgres", "watchdog"): 1,
+    ("cut from redis", "router"): 4,
+    ("cut from redis", "worker"): 4,
+    ("cut from redis", "watchdog"): 1,
+    ("cut from router", "daemon"): 8,
 }
 _SLOW_TO_START = ("router", "worker", "watchdog")
 
@@ -54,6 +62,12 @@ class Fault:
     kind: str
     index: int
     lasts: float
+    forgets: bool  # whether a link that was cut has forgotten its connections when it is mended
+
+    @property
+    def name(self):
+        verb, _, rest = self.action.partition(" ")
+        return f"{verb} {self.kind} {rest}".strip()
 
 
 @dataclass(frozen=True)
@@ -95,6 +109,7 @@ def _faults(chance, count, targets):
         action, kind = sort = next((sort for sort in sorts if sort[1] in dict(well)), sorts[0])
         sorts.remove(sort)
         index = chance.choice([index for other, index in well if other == kind] or range(targets[kind]))
-        lasts = {"freeze": chance.uniform(0.5, 1.75 * LEASE), "empty": 0}.get(action, chance.uniform(0, 2))
+        is_silent = action == "freeze" or action.startswith("cut")
+        lasts = chance.uniform(0.5, 1.75 * LEASE) if is_silent else 0 if action == "empty" else chance.uniform(0, 2)
         rests_until[kind, index] = number + (16 if action == "kill" and kind in _SLOW_TO_START else 3)
-        yield Fault(action, kind, index, round(lasts, 2))
+        yield Fault(action, kind, index, round(lasts, 2), action.startswith("cut") and chance.random() < 0.5)

@@ -10,9 +10,9 @@ from nightdesk.bench.model import ScriptedModel
 from nightdesk.daemon.sandboxes import sandbox_kinds
 from tests.promises.chaos import plan
 from tests.promises.chaos.havoc import Havoc
+from tests.promises.chaos.network import PartedCluster
 from tests.promises.chaos.outside import Client, Webhook, script
 from tests.promises.chaos.tally import Evidence, unanswered
-from tests.support.cluster import Cluster
 from tests.support.programs import Postgres
 from tests.support.service import on_model
 
@@ -51,7 +51,7 @@ class Run:
         own = {"database_url": postgres.new_database(), "outbox__webhook_url": self._webhook.url}
         own["outbox__webhook_spaces"] = '["team", "private:*", "public:*"]'
         settings = on_model(model) | SETTINGS | own | {"sandbox__kind": self.sandbox}
-        self.cluster = Cluster(self._folder / "data", **counts, **settings).start()
+        self.cluster = PartedCluster(self._folder / "data", **counts, **settings).start()
         stack.callback(self.cluster.close)
         stack.callback(self.cluster.end)
         self._havoc = Havoc(self.cluster, postgres, self._over)
@@ -75,11 +75,11 @@ class Run:
             sending += [self._threads.submit(self.client.send, task) for task in this.tasks]
             time.sleep(this.pause)
             waiting = len(self._open())
-            self.inflicted[f"{fault.action} {fault.kind}"] += 1
+            self.inflicted[fault.name] += 1
             self.amid_work += bool(waiting)
             print(
-                f"{time.strftime('%T')} fault {number + 1}: {fault.action} {fault.kind} {fault.index} "
-                f"for {fault.lasts} s, with {waiting} of {len(self._expected)} tasks open",
+                f"{time.strftime('%T')} fault {number + 1}: {fault.name} (number {fault.index}) "
+                f"for {fault.lasts} s{', forgetting' * fault.forgets}, with {waiting} of {len(self._expected)} tasks open",
                 flush=True,
             )
             under_way[target] = self._threads.submit(self._havoc.inflict, fault)
