@@ -74,14 +74,19 @@ def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) ->
     machine.connection = connection = f"{_brief(hello.instance)} {secrets.token_hex(8)}"
     machine.online_until = tx.now + lease_seconds
     save_instructions(tx, machine.id, hello.instructions)
-    if not personal:
+    _take_unplaced(tx, machine)
+    tx.topics.add(jobs.machine_topic(machine.id))
+    return machine.id, connection
+
+
+def _take_unplaced(tx: Tx, machine: Machine) -> None:
+    """Give a pool machine the jobs that were made while none was online."""
+    if machine.owner is None:
         unplaced = (Job.state == "open", Job.machine_id.is_(None), ~Job.by_service)
         tx.execute(
             update(Session).where(Session.id.in_(select(Job.session_id).where(*unplaced))).values(machine_id=machine.id)
         )
         tx.execute(update(Job).where(*unplaced).values(machine_id=machine.id))
-    tx.topics.add(jobs.machine_topic(machine.id))
-    return machine.id, connection
 
 
 def save_instructions(tx: Tx, name: str, text: str) -> None:
@@ -92,6 +97,9 @@ def keep_online(tx: Tx, name: str, connection: str | None, seconds: float) -> No
     """Mark the machine online for `seconds` (0: offline), unless it is revoked or `connection` was replaced."""
     machine = tx.get(Machine, name)
     if machine and connection in (None, machine.connection) and not machine.revoked:
+        if seconds and not machine.online(tx.now):  # the renewal is late, though the connection has held
+            _take_unplaced(tx, machine)
+            tx.topics.add(jobs.machine_topic(name))
         machine.online_until = tx.now + seconds
 
 

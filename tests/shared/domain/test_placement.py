@@ -39,6 +39,15 @@ def test_with_no_machine_online_the_requester_is_told_and_the_next_to_connect_ta
     world.write(registry.record, "replacement", Result(world.rows(Job)[0].wire_id, "exited", 0), VAULT)
 
 
+def test_a_machine_whose_renewal_is_late_takes_the_work_that_found_it_offline(world):
+    world.write(registry.keep_online, "local", None, 0)
+    start(world)
+    step(world, "start")
+    assert open_on(world, "local") == []
+    world.write(registry.keep_online, "local", None, 15)
+    assert open_on(world, "local") == ["command"]
+
+
 def test_a_session_whose_machine_is_gone_can_be_reopened_on_another(world):
     start(world)
     step(world, "start")
@@ -57,8 +66,8 @@ def test_a_name_in_use_is_not_taken_over_and_a_daemon_survives_its_own_stale_hel
     with pytest.raises(registry.RefusalError, match="another machine named local") as refused:
         join(world, "local", "another journal")
     assert refused.value.retry
-    for newcomer, retry in (("same", True), ("a copy", False)):
-        connection = join(world, "local", "journal", "same")
+    for newcomer, retry in (("2", True), ("1", True), ("3", False)):  # itself, the daemon before it, and a later copy
+        connection = join(world, "local", "journal", "2")
         join(world, "local", "journal", newcomer)
         with pytest.raises(registry.RefusalError) as refused:
             world.write(registry.due, "local", connection, {}, VAULT, Settings())
