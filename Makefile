@@ -19,7 +19,7 @@ help:
 	@echo 'make test-long   run the tests that need PostgreSQL, Docker or a browser, or take long'
 	@echo 'make test-model  run the service against a real model endpoint'
 	@echo 'make bench       measure overhead in every sandbox, and distributed (needs root)'
-	@echo 'make chaos       run 500 tasks while processes are killed at random (options: ARGS="--seed 1")'
+	@echo 'make chaos       run tasks while processes are killed, frozen and cut off (ten seeds: ARGS="--seeds 1-10")'
 	@echo 'make lint        check style, types and the layout'
 	@echo 'make format      fix style'
 	@echo 'make docs        rewrite the pages of commands, settings and routes from the code'

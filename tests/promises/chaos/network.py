@@ -18,7 +18,7 @@ class Link:
     def __init__(self, port):
         self._port, self._whole, self._era = port, asyncio.Event(), 0
         self._whole.set()
-        self.in_use = 0
+        self.in_use, self._carrying = 0, set()
 
     def cut(self):
         self._whole.clear()
@@ -28,6 +28,8 @@ class Link:
         self._whole.set()
 
     async def carry(self, reader, writer):
+        self._carrying.add(task := asyncio.current_task())  # or one whose end is gone would be collected
+        task.add_done_callback(self._carrying.discard)
         with contextlib.suppress(OSError, asyncio.CancelledError), contextlib.closing(writer):
             era = self._era
             await self._whole.wait()

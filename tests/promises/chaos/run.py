@@ -78,8 +78,8 @@ class Run:
             self.inflicted[fault.name] += 1
             self.amid_work += bool(waiting)
             print(
-                f"{time.strftime('%T')} fault {number + 1}: {fault.name} (number {fault.index}) "
-                f"for {fault.lasts} s{', forgetting' * fault.forgets}, with {waiting} of {len(self._expected)} tasks open",
+                f"{time.strftime('%T')} fault {number + 1}: {fault.name} (number {fault.index}) for {fault.lasts} s"
+                f"{', forgetting' * fault.forgets}, with {waiting} of {len(self._expected)} tasks open",
                 flush=True,
             )
             under_way[target] = self._threads.submit(self._havoc.inflict, fault)

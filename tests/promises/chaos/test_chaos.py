@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.promises.chaos import __main__ as command
-from tests.promises.chaos import plan
+from tests.promises.chaos import plan, series
 from tests.promises.chaos.run import Run
 from tests.promises.chaos.tally import UNKNOWN, Evidence, tally
 from tests.support.paths import ROOT
@@ -25,7 +25,7 @@ GAVE_UP = (
 @pytest.mark.timeout(600)
 @pytest.mark.usefixtures("postgres")  # which skips if it is not installed
 def test_a_short_run_keeps_every_promise():
-    options = ["--seed", "1", "--tasks", "12", "--faults", "12", "--small"]
+    options = ["--seeds", "0-0", "--tasks", "12", "--faults", str(len(plan.WEIGHTS)), "--small"]
     with subprocess.Popen(
         [sys.executable, "-m", "tests.promises.chaos", *options],
         cwd=ROOT,
@@ -37,8 +37,39 @@ def test_a_short_run_keeps_every_promise():
         finally:
             run.terminate()  # not a kill, so that it ends its cluster
     assert run.returncode == 0, output
-    for line in ("fault 12: ", " 12  triggers acknowledged", "Every promise held.", " ".join(options)):
-        assert line in output
+    for words in (
+        "Seed 0: held",
+        "12 tasks",
+        f"{len(plan.WEIGHTS)} faults",
+        "freeze postgres 1",
+        "cut daemon from router 1",
+    ):
+        assert words in output
+
+
+def test_a_series_reports_every_seed_and_fails_if_one_breaks_a_promise_or_leaves_no_result(monkeypatch, tmp_path):
+    counts = tally(CLEAN)[0] | dict.fromkeys(tally(CLEAN)[1], 0)
+    good = {"faults": {"kill router": 2}, "amid_work": 2, "counts": counts, "held": True}
+    results = {"1": good, "2": good | {"counts": counts | {"commands started twice": 1}, "held": False}}
+    script = (
+        f"import json, sys; a = sys.argv; r = {results}[a[2]]; json.dump(r, open(a[4], 'w')); sys.exit(not r['held'])"
+    )
+    monkeypatch.setattr(series, "ONE_SEED", [sys.executable, "-c", script])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert CliRunner().invoke(command.main, ["--seeds", "1-1"]).exit_code == 0
+    assert CliRunner().invoke(command.main, ["--seeds", "3-3"]).exit_code == 1
+    result = CliRunner().invoke(command.main, ["--seeds", "1-3", "--at-once", "1"])
+    assert result.exit_code == 1
+    for words in (
+        "Seed 1: held",
+        "Seed 2: BROKEN",
+        "1 run twice",
+        "Seed 3: NO RESULT",
+        "1 of 3 seeds held",
+        "kill router 4",
+    ):
+        assert words in result.output
 
 
 def test_the_seed_decides_the_plan_and_a_full_one_has_every_sort_of_fault():
