@@ -14,7 +14,7 @@ Json = dict[str, Any]
 _ENDED = re.compile(
     r"(?P<job>j\d+) (?P<state>exited|stopped|timed_out|unknown)(?: with code (?P<code>-?\d+))?(,.*)?(\n|$)"
 )
-ROLE_BY_TOOL = {"dispatch": "router", "bash": "worker", "verdict": "watchdog"}
+ROLE_BY_TOOL = {"dispatch": "router", "bash": "worker", "verdict": "watchdog", "pass_over": "sift"}
 
 
 @dataclass(frozen=True)
@@ -119,6 +119,11 @@ class Request:
         return [event for event in self.fresh if "trigger" in event]
 
     @property
+    def talk(self) -> list[Json]:
+        """The messages that the sift is shown."""
+        return [event for event in self.fresh if "n" in event]
+
+    @property
     def results(self) -> list[str]:
         """The tool results after the last assistant message."""
         return [text_of(message) for message in self._unanswered if message["role"] == "tool"]
@@ -159,3 +164,8 @@ class Request:
 
 Answer = Reply | Call | list[Call] | str | Failure
 Script = Callable[[Request], Answer]
+
+
+def pass_over(request: Request, is_idle: Callable[[str], bool]) -> Call:
+    """Answer the sift: pass over the messages whose text is idle talk."""
+    return call("pass_over", small_talk=[event["n"] for event in request.talk if is_idle(event["text"])])

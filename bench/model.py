@@ -10,23 +10,36 @@ from nightdesk.bench.wire import Response, Server, error, render
 __all__ = ["Answer", "Call", "Failure", "Reply", "Request", "Script", "ScriptedModel", "call"]
 
 
+def pass_nothing(request: Request) -> Call:
+    return call("pass_over")
+
+
 class ScriptedModel:
     """Serves `script` on a free loopback port for the length of a `with` block.
 
     The script runs on many threads at once. If it raises, the client gets a 500 and the first such
     exception is raised again when the block ends. `script`, `context_tokens` and `api_key` may be
     replaced while it runs.
+
+    The sift has a script of its own, `sift`, which by default passes over nothing. Its requests are kept in `sifts`.
     """
 
     url: str
 
     def __init__(
-        self, script: Script, context_tokens: int = 100_000, api_key: str | None = None, *, keep: bool = True
+        self,
+        script: Script,
+        context_tokens: int = 100_000,
+        api_key: str | None = None,
+        *,
+        keep: bool = True,
+        sift: Script = pass_nothing,
     ) -> None:
-        self.script = script
+        self.script, self.sift = script, sift
         self.context_tokens = context_tokens
         self.api_key = api_key
         self.requests: list[Request] = []
+        self.sifts: list[Request] = []
         self._keep = keep  # whether to record `requests`, which a long run has no room for
         self.rejected: list[str] = []
         self.oversize = 0
@@ -48,12 +61,13 @@ class ScriptedModel:
             return self._reject("The request body is not a JSON object.")
         with self._lock:
             request = Request(body)
+            is_sift = request.role == "sift"
             if self._keep:
-                self.requests.append(request)
+                (self.sifts if is_sift else self.requests).append(request)
         if refusal := self._refusal(authorization, request):
             return refusal
         try:
-            return render(request, self.script(request))
+            return render(request, (self.sift if is_sift else self.script)(request))
         except BaseException as raised:  # pytest.fail raises outside Exception.
             self._raised.append(raised)
             return error(500, f"The script raised {raised!r}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nightdesk.bench import plans
-from nightdesk.bench.exchange import Answer, Call, Failure, Json, Request, call
+from nightdesk.bench.exchange import Answer, Call, Failure, Json, Request, call, pass_over
 from nightdesk.bench.project import create_project
 from nightdesk.bench.replay import Conclusion, Plan, Waiting, replay
 
@@ -118,6 +118,8 @@ TASK_BY_BRIEF = {task.brief: task for task in TASK_BY_TEXT.values()}
 def script(request: Request) -> Answer:
     if request.role == "router":
         return [_route(trigger) for trigger in request.triggers] or "Nothing to decide."
+    if request.role == "sift":
+        return pass_over(request, lambda text: any(text == line.text and not line.task for line in CONVERSATION))
     if request.role == "worker":
         return _work(request)
     return Failure(400, f"The team's script has no part for the {request.role}.")

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from hypothesis import settings
 
-from nightdesk.bench.model import ScriptedModel
+from nightdesk.bench.model import ScriptedModel, pass_nothing
 from nightdesk.daemon.sandboxes import sandbox_kinds
 from nightdesk.shared.base.imports import uncollected
 from tests.support import programs
@@ -145,7 +145,9 @@ def desk(shared_service):
     service, model = shared_service
     service.space = f"private:{secrets.token_hex(4)}"
     model.script, model.context_tokens = team(run_and_report), 100_000
+    model.sift = pass_nothing
     model.requests.clear()
+    model.sifts.clear()
     model.rejected.clear()
     yield service
     rejected = list(model.rejected)

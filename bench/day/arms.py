@@ -68,7 +68,7 @@ def play(run: Run, arm: Arm, seed: int) -> Played:
     provider = Provider(
         scripts.SingleSession(lines, SPEED, longest) if arm.single else scripts.Team(lines, SPEED), SPEED
     )
-    with ScriptedModel(provider, context_tokens=200_000) as model, stage.chat() as (webhook, messages):
+    with ScriptedModel(provider, context_tokens=200_000, sift=provider) as model, stage.chat() as (webhook, messages):
         settings = {**stage.scaled(model.url, SPEED), "outbox__webhook_url": webhook, **arm.settings}
         with stage.serving(Path(tempfile.mkdtemp(dir=run.folder)), settings) as running:
             desk = _Desk(arm, lines, running, provider, messages)

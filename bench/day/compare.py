@@ -12,7 +12,7 @@ from nightdesk.bench.results import Figure, Row, Run, Table, percentile, verdict
 TARGET = 1.05
 _WAITS: dict[str, Sequence[Kind]] = {"Completion": ("task",), "First response": QUICK}
 _SHARES = {"p50": 0.5, "p95": 0.95}
-_ROLES = ("router", "main", "worker", "watchdog", "summary")
+_ROLES = ("router", "sift", "main", "worker", "watchdog", "summary")
 _DECIDERS = ("router", "main")
 _NOTE = "A scripted model measures coordination, not judgement. The arms' ratios rest on assumed latency and prices."
 
@@ -29,7 +29,8 @@ def measure(run: Run, arms: Sequence[str] = tuple(ARMS)) -> list[Table]:
     tables = [_by_arm(title, days, _times(_wait), "s", _NOTE), _by_arm("Over the ideal", days, _times(_over_ideal))]
     tables += [_by_arm("Decisions, messages and cost", days, _COUNTS), _by_role(days)]
     if ours := days.pop(ARMS["nightdesk"].title, None):
-        tables += [_over_nightdesk(days, ours), _target(ours)] if days else [_target(ours)]
+        tables += [_over_nightdesk(days, ours)] if days else []
+        tables.append(_target(ours, days.get(ARMS["single"].title)))
     return tables
 
 
@@ -59,18 +60,26 @@ def _over_ideal(kinds: Sequence[Kind], share: float, day: Played) -> float:
     )
 
 
-def _target(days: list[Played]) -> Table:
+def _target(days: list[Played], single: list[Played] | None) -> Table:
     tasks = _WAITS["Completion"]
     ratios = {
         "p95 of each task's completion over its own ideal": [_over_ideal(tasks, 0.95, day) for day in days],
         "p95 of completion over p95 of the ideal": [_wait(tasks, 0.95, day) / _ideal(tasks, 0.95, day) for day in days],
     }
     rows: list[Row] = [[name, Figure(v), verdict(Figure(v), TARGET)] for name, v in ratios.items()]
+    if single:
+        cost = Figure(list(map(_at_one_price, days))).over(Figure(list(map(_at_one_price, single))))
+        met = "met" if cost.median < 1 else "MISSED"
+        rows.append(["Cost over the single session's, with both models at one price", cost, f"< 1: {met}"])
     return Table(f"Nightdesk at {SPEED} times real speed", ["Measure", "Ratio", "Target"], rows)
 
 
 def _total(of: Callable[[Charge], float], roles: Sequence[str], day: Played) -> float:
     return sum(of(charge) for charge in day.charges if charge.role in roles)
+
+
+def _at_one_price(day: Played) -> float:
+    return _total(lambda charge: replace(charge, tier=TIERS["strong"]).usd, _ROLES, day)
 
 
 _COUNTS: dict[str, Measure] = {
@@ -98,7 +107,7 @@ _COMPARED: dict[str, Measure] = {
     "Uncached tokens": _COUNTS["Uncached tokens"],
     "All tokens": partial(_total, lambda charge: charge.uncached + charge.cached + charge.written, _ROLES),
     "Cost": _COUNTS["Cost, USD"],
-    "Cost, all at strong prices": partial(_total, lambda charge: replace(charge, tier=TIERS["strong"]).usd, _ROLES),
+    "Cost, all at strong prices": _at_one_price,
 }
 
 

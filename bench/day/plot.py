@@ -15,9 +15,9 @@ _DAY = {
     "Cost of the day, USD": ["Cost, USD"],
 }
 _STRESS = {
-    "Router: triggers in a batch": ["Batch size"],
-    "Router: model time, seconds": ["Per request", "Per decision"],
-    "Router: backlog when the flood ends": ["Backlog"],
+    "Flood: a direct request's wait, seconds": ["Wait p50", "Wait p95"],
+    "Flood: model calls": ["Sift calls", "Router calls"],
+    "Flood: triggers left when it ends": ["Undecided", "Backlog"],
 }
 
 
@@ -41,7 +41,7 @@ def _arms(axes: Axes, tables: list[Table], measures: list[str]) -> None:
 
 
 def _rates(axes: Axes, tables: list[Table], measures: list[str]) -> None:
-    (table,) = tables
+    table = tables[0]
     series = {name: [row[table.columns.index(name)] for row in table.rows] for name in measures}
     _bars(axes, [str(row[0]) for row in table.rows], series)
     axes.set_xlabel(table.columns[0])

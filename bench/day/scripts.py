@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from nightdesk.bench.day.provider import Move, Response
-from nightdesk.bench.day.workload import WARM_UP, Line
-from nightdesk.bench.exchange import Call, Json, Request, call, text_of
+from nightdesk.bench.day.workload import WARM_UP, WORTH_KNOWING, Line
+from nightdesk.bench.exchange import Call, Json, Request, call, pass_over, text_of
 
 THOUGHT_TOKENS = 200  # before each command, and before a task's conclusion
 WAITING = "Still working."
@@ -23,17 +23,20 @@ def line_answered(text: str) -> str:
 
 
 class Team:
-    """Nightdesk's Router, Workers, Watchdog and summaries."""
+    """Nightdesk's Router, sift, Workers, Watchdog and summaries."""
 
     def __init__(self, lines: Sequence[Line], speed: float) -> None:
         self._speed = speed
         self._by_text = {line.text: line for line in (WARM_UP, *lines) if line.asks or line.steps}
+        self._idle = {line.text for line in lines if line.kind in ("chatter", "aside")} - set(WORTH_KNOWING)
         self._by_brief = {_brief(line): line for line in self._by_text.values()}
 
     def __call__(self, request: Request) -> Response:
         match request.role:
             case "router":
                 moves = self._route(request)
+            case "sift":
+                moves = [Move(pass_over(request, self._idle.__contains__))]
             case "worker":
                 moves = self._work(request)
             case "watchdog":

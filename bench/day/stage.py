@@ -18,6 +18,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings import main as defaults
 
 _CLIENTS = 32
+_PAGE = 1000
 _UNCAPPED: Settings = {f"budget__{cap}_tokens": 10**12 for cap in ("daily", "person_daily", "session")}
 
 
@@ -52,8 +53,16 @@ def serving(data: Path, settings: Settings) -> Iterator[Service]:
 
 def listed(running: Service, what: str, **filters: str | list[str]) -> list[Json]:
     """Return the first 1,000 items of a listing."""
-    page = running.http.get(f"/v1/{what}", params={"limit": "1000", **filters}).raise_for_status()
+    page = running.http.get(f"/v1/{what}", params={"limit": str(_PAGE), **filters}).raise_for_status()
     return list(page.json()["items"])
+
+
+def pending(running: Service) -> set[str]:
+    """Return the ids of all the triggers that are undecided."""
+    found = page = listed(running, "triggers", state="pending")
+    while len(page) == _PAGE:
+        found = found + (page := listed(running, "triggers", state="pending", after=found[-1]["id"]))
+    return {trigger["id"] for trigger in found}
 
 
 def live_sessions(running: Service) -> list[Json]:

@@ -23,6 +23,7 @@ QUICK: tuple[Kind, ...] = ("follow-up", "question", "direct")
 ARRIVAL_SECONDS = 24 * 60
 QUICK_SECONDS, SLOW_SECONDS = (0.5, 3.0), (20.0, 90.0)
 OUTPUT_CHARACTERS = 2400
+ROOMS, _PEOPLE, _ASKING_SECONDS = 50, 1000, 4  # of a flood
 
 _SUBJECTS = [
     f"{product} {part}"
@@ -58,6 +59,8 @@ _CHATTER = (
     "member-5, do you prefer the blue logo or the green one?",
     "Back from lunch.",
 )
+# The Router ignores these too, but they state facts that may matter later, so the sift leaves them to it.
+WORTH_KNOWING = (_CHATTER[4], _CHATTER[6])
 _NOISE: tuple[Json, ...] = (
     {"role": "bot", "sender": "deploy-bot", "text": "Deployed to staging."},
     {"role": "bot", "sender": "ci", "kind": "ci", "status": "success", "text": "All checks passed."},
@@ -149,13 +152,22 @@ def day(seed: int, scale: float = 1) -> list[Line]:
 
 
 def flood(seed: int, count: int, seconds: float) -> list[Line]:
-    """Return lines that the Router settles by itself: one direct question to nine lines of chatter."""
+    """Return `count` lines of a company's chatter, and direct questions, which are the same whatever the count.
+
+    Half of the chatter begins a thread, and the rest goes on in the first of its room.
+    """
     draw = _Draw(seed, 1, seconds)
+
+    def somebody() -> Json:
+        return {"room": f"room-{draw.random.randrange(ROOMS)}", "sender": f"member-{draw.random.randint(1, _PEOPLE)}"}
+
+    asked = max(1, round(seconds / _ASKING_SECONDS))
+    for index in range(asked):
+        question = somebody() | {"thread": f"direct-{index}", "text": draw.random.choice(_DIRECT)}
+        draw.add("direct", question, at=(index + draw.random.uniform(0.25, 0.75)) * seconds / asked)
     for index in range(count):
-        if index % 10 == 9:
-            draw.add("direct", {"thread": f"direct-{index}", "text": draw.random.choice(_DIRECT)})
-        else:
-            draw.chatter()
+        said = somebody() | {"text": draw.random.choice(_CHATTER)}
+        draw.add("chatter", said | {"thread": f"talk-{index}" if index % 2 else said["room"]})
     return sorted(draw.lines, key=lambda line: line.at)
 
 

@@ -54,6 +54,10 @@ def replies(tx: Tx, owner: str, since: Marks) -> list[tuple[str, list[Made]]]:
     ]
 
 
+def sifted_out(tx: Tx) -> list[str]:
+    return [f"{trigger.ref}: {trigger.reason}" for trigger in tx.rows(Trigger, sifted="passed")]
+
+
 def wanted(stage: Stage) -> list[str]:
     scene = stage.scene
     found = [f"the verdict {' or '.join(scene.verdict)}"] if scene.verdict else []

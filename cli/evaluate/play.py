@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 
 from nightdesk.cli.evaluate import marking
@@ -13,12 +13,13 @@ from nightdesk.cli.evaluate.scene import Scene
 from nightdesk.cli.evaluate.scratch import Scratch
 from nightdesk.cli.evaluate.stage import Stage
 from nightdesk.router.decide.loop import RouterLoop
+from nightdesk.router.decide.sift import call as sift_call
 from nightdesk.router.outbox.address_book import AddressBook
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Signal
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Owner
-from nightdesk.shared.model.context import ChatMessage
+from nightdesk.shared.db.schema import Owner, Trigger
+from nightdesk.shared.model.context import NO_HISTORY, ChatMessage
 from nightdesk.shared.model.provider import Bill, Provider
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import Turn
@@ -36,6 +37,8 @@ class Result:
     wanted: list[str]
     calls: int
     bill: Bill
+    sift_calls: int  # the sift's share of those
+    sift_bill: Bill
     baselines: dict[str, bool] = field(default_factory=dict)  # whether each passes this scene
 
     @property
@@ -54,7 +57,9 @@ async def play_all(
             with closing((stage := Stage(scene)).store):
                 blind = {name: Player(provider, role, policy) for name, policy in BASELINES[role].items()}
                 baselines = {name: (await _play(stage, role, each)).passed for name, each in blind.items()}
-                result = await _play(stage, role, player := Player(provider, role))
+                passed = await _sift_earlier(stage, player := Player(provider, role))
+                with closing((heard := Stage(scene, passed)).store) if passed else nullcontext():
+                    result = await _play(heard if passed else stage, role, player)
                 if player.timed_out:
                     late.append(scene)
                     if len(late) >= _MOST_TIME_OUTS:
@@ -72,6 +77,23 @@ async def play_all(
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
 
+async def _sift_earlier(stage: Stage, player: Player) -> dict[int, str]:
+    """Return the earlier talk that the model passes over. The Router may miss it when the new lines come."""
+    if not stage.overheard:
+        return {}
+    prompt, estimator = stage.store.run(sift_call.prompt_builder(player, SETTINGS).read)
+
+    def parts(tx: Tx) -> list[sift_call.Part]:
+        talk = tx.rows(Trigger, id=stage.overheard)
+        by_space = [[each for each in talk if each.space == space] for space in sorted({each.space for each in talk})]
+        return [part for own in by_space for part in sift_call.parts(tx, own, estimator.room, SETTINGS.name)]
+
+    passed: dict[int, str] = {}
+    for part in stage.store.run(parts):
+        passed |= sift_call.verdicts(part, await player.ask(prompt, part.request, NO_HISTORY)).passed
+    return passed
+
+
 async def _play(stage: Stage, role: str, player: Player) -> Result:
     routing = role == "router"
     with closing(Scratch(NOW, stage.store)) as store:
@@ -85,13 +107,15 @@ async def _play(stage: Stage, role: str, player: Player) -> Result:
             failure = [f"the call failed: {error}"]
         replies = store.run(marking.replies, owner.id, since)
         made = [each for _, calls in replies for each in calls]
+        sifted = store.run(marking.sifted_out)
         if routing:
             faults = store.run(marking.router_faults, stage, made, since)
         else:
             faults = marking.judge_faults(stage.scene, made)
-    did = [line for text, calls in replies for line in _describe(text, calls)]
+    did = sifted + [line for text, calls in replies for line in _describe(text, calls)]
     faults = failure or list(dict.fromkeys(faults))
-    return Result(stage.scene, faults, player.seen, did, marking.wanted(stage), player.calls, player.bill)
+    spent = player.calls, player.bill, player.sift_calls, player.sift_bill
+    return Result(stage.scene, faults, player.seen, did, marking.wanted(stage), *spent)
 
 
 def _claim(tx: Tx, kind: owners.OwnerKind[str], space: str) -> Owner:

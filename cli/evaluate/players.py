@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from nightdesk.router.decide.sift.call import TOOLS as SIFT_TOOLS
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.model.context import ChatMessage, History
@@ -43,8 +44,13 @@ def too_slow(cause: object) -> UserError:
     return UserError(f"{cause}. If it is only slow, raise --timeout or lower --parallel")
 
 
+def _count(bill: Bill, call: Reply | ModelError) -> None:
+    bill.usage.update(call.usage)
+    bill.cost_usd += call.cost_usd
+
+
 class _Witness(Provider):
-    """Stands in a provider's place for one scene, and keeps the last request that had tools."""
+    """Stands in a provider's place for one scene, and keeps the last request that had tools, but for the sift's."""
 
     def __init__(self, provider: Provider, policy: Policy | None) -> None:
         vars(self).update(vars(provider))
@@ -52,12 +58,14 @@ class _Witness(Provider):
         self.seen: list[ChatMessage] = []
 
     async def complete(self, messages: list[ChatMessage], tools: Tools, bill: Bill, *, stream: bool = False) -> Json:
-        self.seen = messages if tools else self.seen
+        sifts = tools == SIFT_TOOLS.definitions
+        self.seen = messages if tools and not sifts else self.seen
         if not self._policy:
             return await self._provider.complete(messages, tools, bill, stream=stream)
         lines = str(messages[-1]["content"]).split("\n")
         refs = [json.loads(line)["trigger"] for line in lines if line.startswith('{"trigger"')]
-        calls = [{"function": {"name": name, "arguments": json.dumps(each)}} for name, each in self._policy(refs)]
+        made = [("pass_over", {})] if sifts else self._policy(refs)
+        calls = [{"function": {"name": name, "arguments": json.dumps(each)}} for name, each in made]
         return {"choices": [{"message": {"tool_calls": calls}}]}
 
     async def probe(self, system: str, tools: Tools, bill: Bill) -> None:
@@ -72,15 +80,26 @@ class Player(Models):
         self._provider, self._witness = provider, _Witness(provider, policy)
         super().__init__({role: [self._witness], "summary": [self._witness]})
         self.bill, self.calls = Bill(), 0
+        self.sift_bill, self.sift_calls = Bill(), 0  # the sift's share of those
+        self.sifted: list[ChatMessage] = []  # what it was shown
         self.timed_out = False  # whether that is why it gave no answer
 
     @property
     def seen(self) -> list[ChatMessage]:
-        """The last request, without the system prompt. It holds the earlier ones."""
-        return self._witness.seen[1:]
+        """The sift's requests and then the last other one, which holds those before it, without system prompts."""
+        return [*self.sifted, *self._witness.seen[1:]]
 
     async def ask(self, prompt: Prompt, request: str | list[ChatMessage], history: History) -> Reply | ModelError:
-        return (await self.answer(Question(prompt, history, str(request)))).reply
+        if isinstance(request, str):
+            return (await self.answer(Question(prompt, history, request))).reply
+        self.sifted += request
+        try:
+            reply = (await self.answer(Question(prompt, history, "", messages=request))).reply
+        except NoAnswerError as error:  # as in the service, the Router then gets the talk
+            return ModelError("unavailable", str(error))
+        self.sift_calls += 1
+        _count(self.sift_bill, reply)
+        return reply
 
     async def answer(self, question: Question, bill: Bill | None = None) -> Answer:
         tries = count(1)
@@ -89,16 +108,12 @@ class Player(Models):
                 answer = await super().answer(replace(question, probe=False))
             except ModelError as error:
                 if not error.timed_out:  # a time-out's usage is only an upper bound
-                    self._count(error)
+                    _count(self.bill, error)
                 await self._after(error, next(tries), question.prompt)
                 continue
             self.calls += 1
-            self._count(answer.reply)
+            _count(self.bill, answer.reply)
             return answer
-
-    def _count(self, call: Reply | ModelError) -> None:
-        self.bill.usage.update(call.usage)
-        self.bill.cost_usd += call.cost_usd
 
     async def _after(self, error: ModelError, tries: int, prompt: Prompt) -> None:
         """Return when it is time for another try, or raise whose fault the failure is."""

@@ -64,9 +64,19 @@ def _cost(role: str, provider: Provider, results: Sequence[Result]) -> Json:
     scale = 1000 / sum(len(result.scene.new) or 1 for result in results)
     found: Json = {"calls": calls, "tokens": tokens, "usd": usd or None}
     found["per_thousand"] = {"tokens": round((tokens["input"] + tokens["output"]) * scale), "usd": usd * scale or None}
-    if role == "router" and usd:
+    if role != "router":
+        return found
+    sifted = sum((result.sift_bill.usage for result in results), Counter[str]())
+    sifts, sift_usd = sum(r.sift_calls for r in results), sum(r.sift_bill.cost_usd for r in results)
+    found["sift"] = {
+        "calls": sifts,
+        "tokens": sifted["input_tokens"] + sifted["output_tokens"],
+        "usd": sift_usd or None,
+    }
+    if usd:
         window = provider.context_tokens or min(provider.known_context_tokens, CONTEXT_TOKENS)
-        most = calls * window * provider.prices[0] + tokens["output"] * provider.prices[1]
+        read = (calls - sifts) * window + sifted["input_tokens"]
+        most = read * provider.prices[0] + tokens["output"] * provider.prices[1]
         found["per_thousand"] |= {"usd_at_full_context": most * scale or None}
     return found
 
@@ -118,6 +128,9 @@ def _cost_in_words(found: Json) -> Iterator[str]:
     price = f"${found['usd']:.4f}" if found["usd"] else "unknown"
     read = f"{tokens['input']:,} in ({tokens['cached']:,} cached), {tokens['output']:,} out"
     yield f"Calls: {found['calls']:,}. Tokens: {read}. Price: {price}."
+    if (sift := found.get("sift")) and sift["calls"]:
+        price = f", ${sift['usd']:.4f}" if sift["usd"] else ""
+        yield f"The sift's share of that: {sift['calls']:,} of the calls, {sift['tokens']:,} tokens{price}."
     what = "messages like these" if found["role"] == "router" else "judgements like these"
     yield f"A thousand {what} take {each['tokens']:,} tokens" + (f", or ${each['usd']:,.2f}." if each["usd"] else ".")
     if most := each.get("usd_at_full_context"):

@@ -5,7 +5,7 @@ written down directly, since no Worker runs.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import count
 
@@ -15,6 +15,7 @@ from nightdesk.cli.evaluate.scene import Line, Scene, Step, Work
 from nightdesk.cli.evaluate.scratch import Scratch
 from nightdesk.router.decide import loop, state
 from nightdesk.router.decide.decision import Decision
+from nightdesk.router.decide.sift import state as sift
 from nightdesk.router.decide.tools.catalog import TOOLS
 from nightdesk.router.intake import handover, pipeline
 from nightdesk.shared.db import operations
@@ -38,8 +39,10 @@ Moment = tuple[float, Callable[[Tx], object]]  # how many minutes ago, and what 
 
 
 class Stage:
-    def __init__(self, scene: Scene) -> None:
-        self.scene = scene
+    def __init__(self, scene: Scene, passed: Mapping[int, str] | None = None) -> None:
+        """`passed` has the sift's reasons for the `overheard` triggers that the Router never saw."""
+        self.scene, self._passed = scene, passed or {}
+        self.overheard: list[int] = []  # the earlier lines that a service would have sifted
         self.sessions: dict[str, str] = {}  # ids, by their names in the scene
         self.triggers: dict[str, Line] = {}  # the new lines, by id
         self.space = ""  # of the new lines
@@ -109,6 +112,11 @@ class Stage:
             return
         tx.now += SETTINGS.router.batch_seconds
         router = owners.ROUTER.of(tx, trigger.space)
+        parts = sift.take(tx, router, SETTINGS, CostEstimator(loop.CONTEXT_TOKENS))
+        self.overheard += [number for part in parts for number in part.triggers]
+        sift.commit(tx, router, [(part, Reply("", [], "earlier")) for part in parts])
+        if reason := self._passed.get(trigger.id):
+            sift.pass_over(trigger, reason)
         if batch := state.next_batch(tx, router, SETTINGS, CostEstimator(loop.CONTEXT_TOKENS)):
             state.commit(tx, router, batch, Answer(Reply("", [call], "earlier"), None), SETTINGS)
 

@@ -31,7 +31,10 @@ It works in a scratch folder, needs no key, and talks to no channel."""
 def run() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the service and its folder go too
     show(_INTRODUCTION, "yellow")
-    with tempfile.TemporaryDirectory(prefix="nightdesk-demo-") as scratch, ScriptedModel(team.script) as model:
+    with (
+        tempfile.TemporaryDirectory(prefix="nightdesk-demo-") as scratch,
+        ScriptedModel(team.script, sift=team.script) as model,
+    ):
         team.create_project(project := Path(scratch, "tally"))
         with _service(Path(scratch, "data"), project, model.url) as client:
             show(f"Watch it on the dashboard: {client.link()}")

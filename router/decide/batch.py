@@ -8,6 +8,7 @@ from itertools import chain, islice
 from sqlalchemy import ColumnElement, case, func, or_, select
 
 from nightdesk.router.decide import remembering
+from nightdesk.router.decide.sift.state import UNSIFTED
 from nightdesk.router.decide.view import abilities, roster, talk, times
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, clip, json_line, json_lines, new_event, optional, steer_event, tokens
@@ -35,7 +36,8 @@ _PRIVATE = (
 )
 _URGENT_PER_OVERHEARD = 3
 _URGENT = or_(Trigger.addressed, Trigger.kind == "report")
-_OVERHEARD = ~_URGENT
+_OVERHEARD = ~_URGENT & ~UNSIFTED
+_AWAITED = (_URGENT | Trigger.page) & (Trigger.failures == 0)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Batch:
     bare: str = ""  # the events with no context but the time
     threads: Sequence[int] = ()
     suspect: bool = False  # its triggers were in a call that failed
+    aside: bool = False  # it is only talk from the sift, so other triggers need not wait for its call
     probe: bool = False  # if its call fails, find out whether the model answers other requests
     usage: int = 0  # the id of the budget reservation for its call
 
@@ -56,11 +59,13 @@ def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigge
     """Return the candidates for the next batch, and the time at which the first trigger that awaits a retry is due.
 
     Urgent triggers go first, with every fourth place kept for an overheard one. Triggers that were in a failed call are
-    tried apart from the rest, and in turn with it.
+    tried apart from the rest, and in turn with it. Talk from the sift has one call at a time.
     """
     taken = {number for batch in slow for number in batch.triggers}
     held = {thread for batch in slow if not batch.suspect for thread in batch.threads}  # to keep their order
     found = [[t for t in _round_robin(tx, space, sort) if t.id not in taken] for sort in (_URGENT, _OVERHEARD)]
+    if any(batch.aside for batch in slow):
+        found = [[t for t in sort if not t.sifted] for sort in found]
     retry_at = min((t.not_before for sort in found for t in sort if t.not_before > tx.now), default=None)
     urgent, overheard = ((t for t in sort if t.not_before <= tx.now and t.thread_id not in held) for sort in found)
     ordered: list[Trigger] = []
@@ -71,6 +76,12 @@ def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigge
         alike = [t for t in ordered if (t.failures, t.urgent) == (first.failures, first.urgent)]
         return alike[: max(1, MAX_TRIGGERS // _PARTS**first.failures) if not first.urgent else 1], retry_at
     return [trigger for trigger in ordered if not trigger.failures][:MAX_TRIGGERS], retry_at
+
+
+def is_awaited(tx: Tx, space: str, under_way: Sequence[Batch]) -> bool:
+    """Return whether a request, report or page has come that is in none of these batches. It is one cheap query."""
+    taken = {number for batch in under_way for number in batch.triggers}
+    return any(t.id not in taken for t in tx.copies(Trigger, _AWAITED, state="pending", space=space, limit=_LOOKED_AT))
 
 
 def _round_robin(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]:
@@ -101,11 +112,13 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     triggers = sorted(lines, key=lambda trigger: trigger.id)
     forwarded = tx.rows(Trigger, router_unaware=True, space=owner.space, limit=_FORWARDS)
     context = _setting(tx, owner.space, triggers, settings)
-    context += roster.events(tx, owner.space, triggers, min(_SESSIONS, max(3, budget // 400)), settings.zone)
+    history = steps.history(tx, owner)
+    recent = remembering.newest(history.steps, room - budget // 4)  # which a rebuild would keep
+    context += roster.events(tx, owner.space, triggers, min(_SESSIONS, max(3, budget // 400)), settings.zone, recent)
     if forwarded:
         counts = Counter(Session.ref_of(trigger.session_id) for trigger in forwarded if trigger.session_id)
         context.append(new_event("forwarded", messages_by_session=dict(counts)))
-    context += talk.before(tx, triggers, history := steps.history(tx, owner), settings.zone)
+    context += talk.around(tx, triggers, history, budget // 8, settings.zone)
     used = budget // 2 - room + tokens(json_lines(context))
     context += remembering.lines(tx, owner.space, triggers, history, budget, used)
     if again := ", ".join(trigger.ref for trigger in triggers if trigger.corrected):
@@ -114,7 +127,15 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     events = "\n".join([json_lines(context), *(lines[trigger] for trigger in triggers)])
     bare = "\n".join([json_line(context[0]), *(lines[trigger] for trigger in triggers)])
     numbers, noted, threads = [t.id for t in triggers], [t.id for t in forwarded], [t.thread_id for t in triggers]
-    return Batch(owner.space, history, events, numbers, noted, bare, threads, any(t.failures for t in triggers))
+    suspect, aside = any(t.failures for t in triggers), all(t.sifted and not t.failures for t in triggers)
+    return Batch(owner.space, history, events, numbers, noted, bare, threads, suspect, aside)
+
+
+def alone(tx: Tx, numbers: list[int], settings: Settings) -> str:
+    """Return the events for these triggers of one space, with no context but the setting."""
+    triggers = tx.rows(Trigger, id=numbers)
+    setting = _setting(tx, triggers[0].space, triggers, settings)
+    return json_lines([*setting, *(_event(tx, trigger, settings.zone) for trigger in triggers)])
 
 
 def _setting(tx: Tx, space: str, triggers: list[Trigger], settings: Settings) -> list[Event]:

@@ -2,26 +2,37 @@
 
 There is one call at a time, unless one is slow while the model answers others. A slow call about several triggers is
 given up, and they are tried apart. A slow call about one goes on beside the next.
+
+Overheard talk is sifted first, by calls that run beside all others. So does a call about nothing but such talk.
 """
 
 import asyncio
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.resources import files
+from typing import Any, Concatenate
+
+from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.decide import related, state
-from nightdesk.router.decide.batch import Batch
+from nightdesk.router.decide.batch import Batch, is_awaited
+from nightdesk.router.decide.sift import call as sift_call
+from nightdesk.router.decide.sift import state as sift
+from nightdesk.router.decide.sift.call import Part
 from nightdesk.router.decide.tools.catalog import TOOLS, find_places, look_up
 from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.shared.base.broker import Lane, Queue
-from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.database import P, Tx
 from nightdesk.shared.db.schema import Owner
 from nightdesk.shared.domain.calls.summarizer import Summarizer
 from nightdesk.shared.domain.team.persona import PromptBuilder
 from nightdesk.shared.domain.team.places import FindPlace
+from nightdesk.shared.model.context import NO_HISTORY
 from nightdesk.shared.model.models import Answer, Models, Prompt, Question
 from nightdesk.shared.model.provider import Bill, ModelError
+from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
@@ -32,7 +43,9 @@ SLOW = 1 / 20  # of the model's time-out: 15 s by default
 _ORDER_SECONDS = 60  # how long a slow call keeps later triggers of its thread waiting
 _SHORTEST_SLOW_SECONDS = 5
 _MOST_SLOW_CALLS = 8
+_SIFT_SHARE = 1 / 5  # of the model's time-out, after which the Router gets the talk
 _LOOK_SECONDS = 1
+_PEEK_SECONDS = 0.05  # each overheard message wakes the turn, so in a flood it looks for a request only this often
 
 
 @dataclass(eq=False)
@@ -57,42 +70,62 @@ class RouterLoop:
     def __init__(self, models: Models, settings: Settings, find_place: FindPlace, finder: Finder | None = None) -> None:
         self._models, self._settings, self._find_place, self._finder = models, settings, find_place, finder
         self._prompt_builder = prompt_builder(models, settings)
+        self._sift_builder = sift_call.prompt_builder(models, settings)
         self._summarizer = Summarizer(models, settings.budget, settings.models.summary_seconds)
 
     async def run(self, turn: Turn) -> None:
         calls: dict[asyncio.Task[Answer | ModelError], _Call] = {}
-        space = turn.lease.owner.removeprefix(owners.ROUTER.name(""))
+        sifts: dict[asyncio.Task[Reply | ModelError], Part] = {}
+        space, crowded = turn.lease.owner.removeprefix(owners.ROUTER.name("")), False
         try:
             while True:
-                if len(calls) < _MOST_SLOW_CALLS and all(call.slow.is_set() for call in calls.values()):
-                    close = await related.to_pending(turn.store, self._finder, space)
-                    prompt, batch, parked = await turn.write(self._next, [c.batch for c in calls.values()], close)
+                if not crowded and await _peek(turn, sift.is_due, space, self._settings, list(sifts.values())):
+                    prompt, parts = await turn.write(self._next_talk, list(sifts.values()))
+                    sifts |= {asyncio.create_task(self._sift(prompt, part)): part for part in parts}
+                if _has_room(calls.values(), crowded=crowded):
+                    under_way = [call.batch for call in calls.values()]
+                    close = await related.to_pending(turn.store, self._finder, space, under_way)
+                    prompt, batch, parked = await turn.write(self._next, under_way, close, bool(sifts))
                     if parked:
                         return
                     if batch:
                         call = _Call(batch)
                         calls[asyncio.create_task(self._watched(turn, prompt, call))] = call
-                done, _ = await asyncio.wait(calls, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
+                await _wait(turn, space, [*calls, *sifts], calls.values(), crowded=crowded)
+                if sifted := [(sifts.pop(task), task.result()) for task in list(sifts) if task.done()]:
+                    await turn.write(sift.commit, sifted)
+                for task in [task for task in calls if task.done()]:
                     if not await self._conclude(turn, calls.pop(task).batch, task.result()):
                         return
-                if not calls and turn.crowded(Lane.ASKED):
+                if (crowded := turn.crowded(Lane.ASKED)) and not (calls or sifts):
                     await turn.write(lambda tx, owner: owners.park(tx, owner, tx.now))
                     return
         finally:
-            for task in calls:
-                task.cancel()
+            for unfinished in (*calls, *sifts):
+                unfinished.cancel()
 
     def give_up(self, tx: Tx, owner: Owner) -> None:
         state.abandon(tx, owner, GAVE_UP)
 
     def _next(
-        self, tx: Tx, owner: Owner, slow: list[Batch], close: related.Related
+        self, tx: Tx, owner: Owner, slow: list[Batch], close: related.Related, sifting: bool
     ) -> tuple[Prompt, Batch | None, bool]:
         related.note(tx, close)
         prompt, estimator = self._prompt_builder.read(tx)
-        batch = state.next_batch(tx, owner, self._settings, estimator, slow)
+        batch = state.next_batch(tx, owner, self._settings, estimator, slow, sifting=sifting)
         return prompt, batch, owner.lease_until is None
+
+    def _next_talk(self, tx: Tx, owner: Owner, under_way: list[Part]) -> tuple[Prompt, list[Part]]:
+        prompt, estimator = self._sift_builder.read(tx)
+        return prompt, sift.take(tx, owner, self._settings, estimator, under_way)
+
+    async def _sift(self, prompt: Prompt, part: Part) -> Reply | ModelError:
+        seconds = max(self._models.first(prompt).timeout * _SIFT_SHARE, _SHORTEST_SLOW_SECONDS)
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._models.ask(prompt, part.request, NO_HISTORY)
+        except TimeoutError:
+            return ModelError("unavailable", f"it gave no answer in {seconds:g} s", timed_out=True, abandoned=True)
 
     async def _conclude(self, turn: Turn, batch: Batch, outcome: Answer | ModelError) -> bool:
         """Commit the call's answer or failure, and return whether the turn goes on."""
@@ -151,9 +184,39 @@ class RouterLoop:
             if time.monotonic() - asked <= patience:
                 break
         if len(call.batch.triggers) == 1:
+            call.batch = replace(call.batch, aside=False)  # or other talk would wait for it
             call.slow.set()
             await asyncio.sleep(_ORDER_SECONDS)
             call.batch = replace(call.batch, threads=())
             await asyncio.Event().wait()
         detail = f"{provider.name} is slow to answer this batch, though it answers other requests"
         return ModelError("unavailable", detail, timed_out=True, isolated=True, abandoned=True)
+
+
+def _has_room(calls: Collection[_Call], *, crowded: bool) -> bool:
+    """Return whether another call may begin. A turn that is to give up its slot lets its calls run out."""
+    return len(calls) < _MOST_SLOW_CALLS and all(c.slow.is_set() or (c.batch.aside and not crowded) for c in calls)
+
+
+async def _wait(
+    turn: Turn, space: str, tasks: list[asyncio.Task[Any]], calls: Collection[_Call], *, crowded: bool
+) -> None:
+    """Return when a task is done, when someone waits for a call that could begin, or when it is time to look anyway."""
+    deadline, under_way = time.monotonic() + _LOOK_SECONDS, [call.batch for call in calls]
+    listens = _has_room(calls, crowded=crowded)
+    while time.monotonic() < deadline:
+        seconds = _PEEK_SECONDS if listens else _LOOK_SECONDS
+        if (await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]:
+            return
+        if listens and turn.wakeup.is_set():
+            turn.wakeup.clear()
+            if await _peek(turn, is_awaited, space, under_way):
+                return
+
+
+async def _peek(turn: Turn, ask: Callable[Concatenate[Tx, P], bool], *args: P.args, **kwargs: P.kwargs) -> bool:
+    """Ask the store without taking the write lock. If it is down, the calls under way go on, and a write waits."""
+    try:
+        return await turn.store.read(ask, *args, **kwargs)
+    except DBAPIError:
+        return False

@@ -22,11 +22,11 @@ _FEW_TOKENS = memories.PROMPT_TOKENS // 2  # so few memories all fit, and there 
 Related = Mapping[int, list[int]]  # memories' ids, by a trigger's id
 
 
-async def to_pending(store: Store, finder: Finder | None, space: str) -> Related:
+async def to_pending(store: Store, finder: Finder | None, space: str, slow: Sequence[batches.Batch] = ()) -> Related:
     """Return the memories for the triggers of the next batch."""
     if not (finder and (known := await store.read(_to_choose_from, space))):
         return {}
-    triggers, _ = await store.read(batches.pending, space)
+    triggers, _ = await store.read(batches.pending, space, slow)
     return await _closest(finder, known, {trigger: [trigger.wording] for trigger in triggers})
 
 

@@ -19,7 +19,7 @@ def lines(tx: Tx, space: str, triggers: Sequence[Trigger], history: History, bud
     """
     stale, room = corrections.changed(tx, history.steps), budget // 8
     chosen, left_out = memories.chosen(tx, space, triggers, room)
-    recent = corrections.shown(_newest(history.steps, budget // 2 - used - room)) if chosen else {}
+    recent = corrections.shown(newest(history.steps, budget // 2 - used - room)) if chosen else {}
     wanted = [memory for memory in chosen if recent.get(memory.id) != memories.event(memory)]
     return [*map(memories.event, dict.fromkeys([*stale, *wanted])), *lists.unlisted("memories", left_out)]
 
@@ -31,7 +31,8 @@ def check_overheard(trigger: Trigger, text: str) -> None:
         raise ToolError(f"{trigger.ref} does not say that. Keep to its words.")
 
 
-def _newest(steps: Sequence[Step], room: int) -> Sequence[Step]:
+def newest(steps: Sequence[Step], room: int) -> Sequence[Step]:
+    """Return the last steps that fit `room` tokens."""
     count = 0
     while count < len(steps) and (room := room - weight(steps[-count - 1])) >= 0:
         count += 1

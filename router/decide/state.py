@@ -9,6 +9,7 @@ from nightdesk.router.decide import batch as batches
 from nightdesk.router.decide import decision
 from nightdesk.router.decide.batch import Batch
 from nightdesk.router.decide.decision import Decision, Found, Places, end_without_model
+from nightdesk.router.decide.sift import state as sift
 from nightdesk.router.decide.tools.catalog import TOOLS
 from nightdesk.shared.base import metrics
 from nightdesk.shared.db.database import Tx
@@ -25,15 +26,23 @@ from nightdesk.shared.turns import owners
 
 
 def next_batch(
-    tx: Tx, owner: Owner, settings: Settings, estimator: CostEstimator, slow: Sequence[Batch] = ()
+    tx: Tx,
+    owner: Owner,
+    settings: Settings,
+    estimator: CostEstimator,
+    slow: Sequence[Batch] = (),
+    *,
+    sifting: bool = False,
 ) -> Batch | None:
-    """Return the batch to decide now. If there is none, and no `slow` call is under way, park the Router."""
+    """Return the batch to decide now. If there is none, and no `slow` call or sift is under way, park the Router."""
     candidates, retry_at = batches.pending(tx, owner.space, slow)
-    batch_delay = settings.router.batch_seconds
-    times = [tx.now if t.urgent or t.page or t.failures else t.created_at + batch_delay for t in candidates]
+    batch_delay, may_park = settings.router.batch_seconds, not (slow or sifting)
+    times = [tx.now if t.urgent or t.page or t.failures or t.sifted else t.created_at + batch_delay for t in candidates]
     if (due_at := min(times, default=None)) is None or due_at > tx.now:
-        if not slow:
-            owners.park(tx, owner, min(filter(None, (due_at, retry_at)), default=None))
+        if may_park:
+            owner.recoveries = 0  # a turn that only sifts gets no reply, which would reset this
+            talk_at = sift.due_at(tx, owner.space, settings)
+            owners.park(tx, owner, min(filter(None, (due_at, retry_at, talk_at)), default=None))
         return None
     batch = batches.compose(tx, owner, candidates, estimator.room, settings)
     asked = any(t.urgent or t.page for t in candidates)
@@ -44,8 +53,8 @@ def next_batch(
     if granted.spent and not asked:  # requests that wait for another try still have their share
         for trigger in tx.scalars(_pending(owner).where(~Trigger.addressed, Trigger.kind != "report")).all():
             _pass_over(trigger)
-        return next_batch(tx, owner, settings, estimator, slow)
-    if not slow:
+        return next_batch(tx, owner, settings, estimator, slow, sifting=sifting)
+    if may_park:
         if granted.spent:
             _handle_without_budget(tx, owner)
         budgets.wait(tx, owner, granted)

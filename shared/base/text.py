@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Literal, get_args
 
 Event = Mapping[str, object]  # one line of what a model reads
 # The kinds of event that code makes. A trigger's event has the trigger's own kind.
@@ -14,6 +14,7 @@ _Overview = Literal["clock", "readers", "workers", "repositories", "machine", "s
 _Remembered = Literal["memory", "fact", "preference", "goal", "summary", "omitted", "purged"]
 _ForJudge = Literal["said", "step", "running", "status"]
 EventKind = _Setting | _News | _Overview | _Remembered | _ForJudge
+OVERVIEW: tuple[EventKind, ...] = get_args(_Overview)  # what the Router is told anew with its batches
 
 QUOTE = "> "  # begins each line of a stored text that a model is shown outside JSON
 

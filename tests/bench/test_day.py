@@ -61,6 +61,13 @@ def test_what_is_labelled_forward_comes_while_its_task_must_still_be_running(see
             assert line.kind == "task" or line.thread not in tasks
 
 
+def test_a_flood_covers_fifty_rooms_and_has_the_requests_of_the_quiet():
+    quiet, flood = workload.flood(1, 0, 60), workload.flood(1, 4000, 60)
+    assert quiet == [line for line in flood if line.asks]
+    assert len({line.trigger["room"] for line in flood if not line.asks}) == 50
+    assert len(flood) == 4000 + len(quiet)
+
+
 def test_the_cache_holds_prefixes_of_one_model_while_they_are_used():
     cache = Cache()
     first, cached = cache.read(chat("a"), 0)
@@ -117,17 +124,21 @@ def test_a_small_day_through_the_command(tmp_path):
     assert all(over_ours["Cost"][title] == pytest.approx(cost[title] / cost[ours]) for title in titles[1:])
     # Only the single session reads the talk with the strong model already, so one price favours it.
     assert over_ours["Cost, all at strong prices"]["Single session"] < over_ours["Cost"]["Single session"]
-    assert len(target) == 2
+    assert len(target) == 3
+    one_price = target["Cost over the single session's, with both models at one price"]["Ratio"]
+    assert one_price == pytest.approx(1 / over_ours["Cost, all at strong prices"]["Single session"])
     with Image.open(tmp_path / "day.png") as picture:
         assert picture.format == "PNG"
 
 
 def test_a_small_flood_through_the_command(tmp_path):
     done = bench(tmp_path, "stress", "--scale", "0.02", "--repeats", "1", "--plot", "stress.svg")
-    (stress,) = tables(tmp_path, done, "stress")
-    assert list(stress) == ["1", "40", "400", "4,000"]
-    assert stress["1"]["Batch size"] == 1
-    assert "triggers in a batch" in (tmp_path / "stress.svg").read_text()
+    stress, targets = tables(tmp_path, done, "stress")
+    quiet, flood = stress["0"], stress["4,000"]
+    assert (quiet["Sift calls"], quiet["Router decisions"], quiet["Stored a minute"]) == (0, 1, 0)
+    assert flood["Stored a minute"] > 0
+    assert targets["p95 of the same"]["Found"] == pytest.approx(flood["Wait p95"] / quiet["Wait p95"])
+    assert "triggers left when it ends" in (tmp_path / "stress.svg").read_text()
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from nightdesk.bench.strict import find_fault
 from nightdesk.daemon.protocol.frames import Hello, Result
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.decide import state as router
+from nightdesk.router.decide.sift import state as sift
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.router.machines import registry
@@ -55,6 +56,13 @@ ROUTER_ACTS = ["dispatch", "dispatch", "dispatch", "steer", "steer", "reply", "s
 
 def columns_of(row):
     return {name: getattr(row, name) for name in row.__table__.columns.keys()}  # noqa: SIM118
+
+
+def sift_and_next_batch(tx, owner, settings, estimator):
+    """The Router's next move, after a sift that passes over nothing."""
+    if sift.is_due(tx, owner.space, settings, ()):
+        sift.commit(tx, owner, [(part, Reply("", [], "m")) for part in sift.take(tx, owner, settings, estimator)])
+    return router.next_batch(tx, owner, settings, estimator)
 
 
 class Service(RuleBasedStateMachine):
@@ -137,7 +145,7 @@ class Service(RuleBasedStateMachine):
             if owner := self.write(owners.claim, due.id, "test", LEASE_SECONDS):
                 self.turns[Lease(owner.id, owner.generation)] = None
         for lease in [lease for lease, move in self.turns.items() if move is None]:
-            step = router.next_batch if lease.owner.startswith("router") else worker.next_move
+            step = sift_and_next_batch if lease.owner.startswith("router") else worker.next_move
             self.in_turn(lease, step, SETTINGS, ESTIMATOR)
 
     @precondition(lambda self: self.asked("router"))

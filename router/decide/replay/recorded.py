@@ -45,12 +45,27 @@ def request(tx: Tx, number: int, dropped: Collection[str]) -> Request:
     rebuild = tx.scalars(rebuilds.limit(1)).first()
     window = Window(**rebuild.data) if rebuild else Window()
     shown = own.where(Step.position.is_not(None), Step.id >= window.start, Step.id < number).order_by(Step.id)
-    lines = [line for line in events.content.split("\n") if _ref(line) not in dropped]
-    triggers = [trigger for line in lines if (trigger := tx.find(Trigger, _ref(line)))]
+    lines = without(events.content, dropped)
+    triggers = [trigger for line in lines.split("\n") if (trigger := tx.find(Trigger, _ref(line)))]
     history, calls = History(list(tx.scalars(shown)), False, window, number), calls_of(reply.data)
     if any(call.name == RECALL for call in calls):  # it put some off, and the call that follows decides those
         triggers = [trigger for trigger in triggers if trigger.decided_in == reply.id]
-    return Request(history, "\n".join(lines), triggers, calls)
+    return Request(history, lines, triggers, calls)
+
+
+def without(events: str, triggers: Collection[str]) -> str:
+    return "\n".join(line for line in events.split("\n") if _ref(line) not in triggers)
+
+
+def sifted(tx: Tx, triggers: Collection[str], most: int) -> dict[str, list[int]]:
+    """Return the last of these triggers that the sift was given, by space."""
+    numbers = sorted(filter(None, map(Trigger.number_of, triggers)))
+    query = select(Trigger.id, Trigger.space).where(Trigger.id >= min(numbers, default=0), Trigger.withheld.is_(None))
+    rows = tx.execute(query.where(Trigger.sifted.in_(("passed", "flagged"))).order_by(Trigger.id.desc()))
+    found: dict[str, list[int]] = {}
+    for number, space in [row for row in rows if Trigger.ref_of(row.id) in triggers][:most]:
+        found.setdefault(space, []).append(number)
+    return found
 
 
 def _ref(line: str) -> str:

@@ -1,14 +1,16 @@
-"""One replay: rules for every trigger, then the model for the latest batches, if the model or its prompt changes."""
+"""One replay: rules for every trigger, then the sift and the latest batches, if the model or its prompt changes."""
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from sqlalchemy import select
 
+from nightdesk.router.decide import batch as batches
 from nightdesk.router.decide import loop
 from nightdesk.router.decide.replay import acts, recorded, under_rules
 from nightdesk.router.decide.replay.report import Difference, Progress, Report, Trial
+from nightdesk.router.decide.sift import call as sift_call
 from nightdesk.router.intake.filtering import rule_files
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
@@ -20,9 +22,10 @@ from nightdesk.shared.domain.calls import metered
 from nightdesk.shared.domain.team import persona
 from nightdesk.shared.domain.team.persona import Changes
 from nightdesk.shared.domain.work.budgets import Payer, Refusal
-from nightdesk.shared.model.models import Models
+from nightdesk.shared.model.context import NO_HISTORY, ChatMessage, History
+from nightdesk.shared.model.models import Models, Prompt
 from nightdesk.shared.model.provider import ModelError
-from nightdesk.shared.model.replies import Reply
+from nightdesk.shared.model.replies import Call, Reply
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Model, Settings
 from nightdesk.shared.settings.rules import Rule
@@ -42,6 +45,10 @@ def check(changes: Changes) -> None:
             raise UserError(fault)
 
 
+class _StoppedError(Exception):
+    """No more calls can be made."""
+
+
 class Replay:
     def __init__(self, store: Store, settings: Settings, trial: Trial, payer: int | None = None) -> None:
         """`store` shows what the caller may see. `payer` is the session whose budget it counts against too."""
@@ -51,6 +58,7 @@ class Replay:
         self._chain = _chain(settings, trial.model) if trial.calls and (trial.model or self._prompts) else []
         self._heard: dict[str, str] = {}  # the space of each trigger that the changed rules let through
         self._dropped: set[str] = set()
+        self._passed: dict[str, str] = {}  # the changed sift's reasons
         self.report = Report()
 
     async def run(self) -> AsyncIterator[Progress]:
@@ -86,31 +94,86 @@ class Replay:
                 self._heard[trigger.ref] = trigger.space
 
     async def _model(self) -> AsyncIterator[Progress]:
-        report, models = self.report, await Models.load({"router": self._chain})
-        prompt_builder = loop.prompt_builder(models, self._settings)
-        batches = await self._store.read(recorded.latest, self._heard, set(self._heard.values()), self._trial.calls)
-        for done, (space, number) in enumerate(batches):
-            yield Progress(stage="model calls", done=done, total=len(batches))
+        models = await Models.load({"router": self._chain})
+        try:
+            async for progress in self._sift(models):
+                yield progress
+            async for progress in self._router(models):
+                yield progress
+        except _StoppedError as error:
+            self.report.stopped = str(error)
+
+    async def _sift(self, models: Models) -> AsyncIterator[Progress]:
+        """Sift the latest talk again. What only now gets through was in no call, and is decided with no history."""
+        builder, left = sift_call.prompt_builder(models, self._settings), self._trial.calls
+        talk = await self._store.read(recorded.sifted, self._heard, left * sift_call.MOST_MESSAGES)
+        for space, numbers in talk.items():
+            own = self._store.seen_by(Audience.of_prompts(space))
+            prompt, estimator = await own.read(builder.read, self._prompts_in(space))
+            for part, triggers in (await own.read(_parts, numbers, estimator.room, self._settings.name))[:left]:
+                yield Progress(stage="sift calls", done=self._trial.calls - left, total=self._trial.calls)
+                left -= 1
+                passed = sift_call.verdicts(part, await self._ask(models, space, prompt, part.request)).passed
+                self._passed |= {trigger.ref: passed[trigger.id] for trigger in triggers if trigger.id in passed}
+                self.report.asked += sum(trigger.sifted == "passed" for trigger in triggers)
+                if through := [t for t in triggers if t.sifted == "passed" and t.id not in passed]:
+                    router, _ = await own.read(
+                        loop.prompt_builder(models, self._settings).read, self._prompts_in(space)
+                    )
+                    events = await own.read(batches.alone, [trigger.id for trigger in through], self._settings)
+                    reply = await self._ask(models, space, router, events)
+                    for trigger in through:
+                        self._compare(trigger, acts.IGNORE, *acts.decision(trigger, reply.calls))
+
+    async def _router(self, models: Models) -> AsyncIterator[Progress]:
+        calls = await self._store.read(recorded.latest, self._heard, set(self._heard.values()), self._trial.calls)
+        for done, (space, number) in enumerate(calls):
+            yield Progress(stage="model calls", done=done, total=len(calls))
             own = self._store.seen_by(Audience.of_prompts(space))
             request = await own.read(recorded.request, number, self._dropped)
-            if not any(trigger.ref in self._heard for trigger in request.triggers):  # a look-up, or a correction
-                continue
-            prompt, _ = await own.read(prompt_builder.read, {} if spaces.is_public(space) else self._prompts)
-            payer = Payer("replay", "replay", space, session_id=self._payer, unasked=True)
-            caps = self._settings.budget
-            reply = await metered.ask(own, models, caps, payer, prompt, request.events, request.history)
-            if not isinstance(reply, Reply):
-                report.stopped = _why_stopped(reply)
-                return
-            report.calls, report.usd = report.calls + 1, report.usd + reply.cost_usd
-            report.tokens += reply.usage["input_tokens"] + reply.usage["output_tokens"]
-            for trigger in (trigger for trigger in request.triggers if self._heard.pop(trigger.ref, None)):
-                report.asked += 1
-                before, _ = acts.decision(trigger, request.calls)
-                after, words = acts.decision(trigger, reply.calls)
-                if before != after:
-                    report.differences.append(Difference.of(trigger, before, after, words=words))
-        yield Progress(stage="model calls", done=len(batches), total=len(batches))
+            if not (triggers := [each for each in request.triggers if self._heard.pop(each.ref, None)]):
+                continue  # a look-up, or a correction
+            answered: Sequence[Call] = ()
+            if any(trigger.ref not in self._passed for trigger in triggers):
+                prompt, _ = await own.read(loop.prompt_builder(models, self._settings).read, self._prompts_in(space))
+                events = recorded.without(request.events, self._passed)
+                answered = (await self._ask(models, space, prompt, events, request.history)).calls
+            for trigger in triggers:
+                reason = self._passed.get(trigger.ref)
+                after = (acts.IGNORE, reason) if reason else acts.decision(trigger, answered)
+                self._compare(trigger, acts.decision(trigger, request.calls)[0], *after)
+            self.report.asked += len(triggers)
+        yield Progress(stage="model calls", done=len(calls), total=len(calls))
+
+    def _prompts_in(self, space: str) -> Changes:
+        return {} if spaces.is_public(space) else self._prompts
+
+    async def _ask(
+        self,
+        models: Models,
+        space: str,
+        prompt: Prompt,
+        request: str | list[ChatMessage],
+        history: History = NO_HISTORY,
+    ) -> Reply:
+        own, report = self._store.seen_by(Audience.of_prompts(space)), self.report
+        payer = Payer("replay", "replay", space, session_id=self._payer, unasked=True)
+        reply = await metered.ask(own, models, self._settings.budget, payer, prompt, request, history)
+        if not isinstance(reply, Reply):
+            raise _StoppedError(_why_stopped(reply))
+        report.calls, report.usd = report.calls + 1, report.usd + reply.cost_usd
+        report.tokens += reply.usage["input_tokens"] + reply.usage["output_tokens"]
+        return reply
+
+    def _compare(self, trigger: Trigger, before: str, after: str, words: str | None) -> None:
+        if before != after:
+            self.report.differences.append(Difference.of(trigger, before, after, words=words))
+
+
+def _parts(tx: Tx, numbers: list[int], room: int, name: str) -> list[tuple[sift_call.Part, list[Trigger]]]:
+    talk = {trigger.id: trigger for trigger in _load(tx, numbers)}
+    parts = sift_call.parts(tx, list(talk.values()), room, name) if talk else ()
+    return [(part, [talk[number] for number in part.triggers]) for part in parts]
 
 
 def _why_stopped(outcome: ModelError | Refusal | Halt) -> str:

@@ -3,6 +3,7 @@
 A space may have thousands that are parked, so only a few from the end of an index are looked at.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,7 +14,7 @@ from nightdesk.router.intake import alerts
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, headline, new_event, optional
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Link, Session, Thread, Trigger
+from nightdesk.shared.db.schema import Link, Session, Step, Thread, Trigger
 from nightdesk.shared.domain.team import lists
 
 _THREADS = 5
@@ -21,6 +22,7 @@ _OF_TEAM = 10  # live sessions of the team's that a private space is shown, and 
 _INVESTIGATIONS = 3  # that have ended. Their reports do not pass the Router, and signs of their incidents may follow
 _ENDED = 5  # that triggers follow up on
 _LATELY_SECONDS = 24 * 3600
+_LINE = re.compile(r'^{"kind": "session", "session": "s([0-9]+)"', re.MULTILINE)
 
 _TASKS = (Session.space == bindparam("space"), Session.parent_id.is_(None))
 _LIVE = (*_TASKS, Session.ended_at.is_(None))
@@ -59,10 +61,14 @@ _OWN_NAME = select(Trigger.name).where(Trigger.session_id == Session.id, Trigger
 _NAMES = select(Session.id, _OWN_NAME.limit(1).label("name")).where(Session.id.in_(bindparam("ids")))
 
 
-def events(tx: Tx, space: str, triggers: Sequence[Trigger], most: int, zone: str) -> list[Event]:
+def events(
+    tx: Tx, space: str, triggers: Sequence[Trigger], most: int, zone: str, recent: Sequence[Step] = ()
+) -> list[Event]:
     """Return events for up to `most` live sessions: first the batch's threads', then its senders', then the newest.
 
     Only a request can be about any one of them, so only with a request is each followed by what was last said to it.
+    Reports and sifted talk don't depend on how other work stands, so for them a session that the `recent` steps show is
+    not repeated. Every later call would pay to read it again.
     """
     near, senders = list({t.thread_id for t in triggers}), list({t.sender for t in triggers})
     ids = [number for (number,) in tx.columns(_NEAREST, space=space, most=most, threads=near, senders=senders)]
@@ -70,14 +76,22 @@ def events(tx: Tx, space: str, triggers: Sequence[Trigger], most: int, zone: str
     askers = list({t.sender for t in triggers if t.addressed or t.follows})
     if askers and spaces.person_of(space):
         ids += _in_team(tx, askers, min(most, _OF_TEAM))
+    is_routine = all(t.is_report or t.sifted in ("flagged", "failed") for t in triggers)
+    familiar = _shown(recent) & set(ids) if is_routine else set()
+    familiar -= {number for t in triggers for number in (t.session_id, t.thread.session_id)}
     ids += [number for (number,) in tx.columns(_INVESTIGATED, space=space, since=tx.now - alerts.LATELY_SECONDS)]
     named = (t.session or t.thread.session for t in triggers if not t.is_report)
     ids += [session.id for session in named if session and not session.live][:_ENDED]
     if not ids:
         return []
     said = talk.to_sessions(tx, ids, most, zone, only_news=not askers)
-    lines = (line for number, own in _lines(tx, space, ids).items() for line in (own, *said[number]))
+    own = _lines(tx, space, fresh) if (fresh := [number for number in ids if number not in familiar]) else {}
+    lines = (line for number in sorted(set(ids)) for line in (own.get(number), *said[number]) if line)
     return [*lines, *lists.unlisted("sessions", others)]
+
+
+def _shown(steps: Sequence[Step]) -> set[int]:
+    return {int(number) for step in steps if step.type == "events" for number in _LINE.findall(step.content)}
 
 
 def _in_team(tx: Tx, askers: list[str], most: int) -> list[int]:

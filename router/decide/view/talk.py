@@ -1,16 +1,17 @@
-"""Talk that the Router did not decide, in brief: what went straight to a session, and what came before a request.
+"""Talk that the Router did not decide, in brief: what went straight to a session, and what was said around a trigger.
 
 Each line names its trigger as `id`, by which a deletion or a purge finds it.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import ColumnElement, Select, bindparam, func, select, union_all
 
 from nightdesk.router.decide.view import times
 from nightdesk.router.intake.earlier import NOT_FOR_US
-from nightdesk.shared.base.text import Event, headline, new_event, optional
+from nightdesk.shared.base.text import Event, headline, json_line, new_event, optional, tokens
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Session, Thread, Trigger
 from nightdesk.shared.domain.work import inbox
@@ -18,8 +19,8 @@ from nightdesk.shared.model.context import History
 
 _CHARS = 200
 _TO_EACH = 3  # messages to one session
-_BEFORE_EACH = 6  # messages before one request
-_REQUESTS = 5
+_BEFORE_EACH, _AFTER_EACH = 6, 3  # messages around one trigger
+_THREADS = 20
 _ROOM_SECONDS = 3600  # a thread is one subject from its start, but a room is not
 
 _PLACE = func.row_number().over(partition_by=Trigger.session_id, order_by=Trigger.id.desc()).label("place")
@@ -38,6 +39,21 @@ _LATEST = (
 )
 
 
+def _neighbours(*where: ColumnElement[bool]) -> Select[int]:
+    said = select(Trigger.id).where(Trigger.kind == "message", Trigger.withheld.is_(None), *where)
+    before = said.where(Trigger.id < bindparam("at")).order_by(Trigger.id.desc()).limit(_BEFORE_EACH)
+    after = said.where(Trigger.id > bindparam("at")).order_by(Trigger.id).limit(_AFTER_EACH)
+    return select(union_all(before.subquery().select(), after.subquery().select()).subquery().c.id)
+
+
+_SAME_ROOM = select(Thread.id).filter_by(**{name: bindparam(name) for name in ("space", "source", "room")})
+_IN_THREAD = _neighbours(Trigger.thread_id == bindparam("thread"))
+_IN_ROOM = _neighbours(
+    Trigger.thread_id.in_(_SAME_ROOM.order_by(Thread.id.desc()).limit(10 * _BEFORE_EACH)),
+    Trigger.created_at > bindparam("since"),
+)
+
+
 def to_sessions(tx: Tx, sessions: list[int], most: int, zone: str, *, only_news: bool) -> defaultdict[int, list[Event]]:
     """Return lines for the latest messages to each session, `most` in all. `only_news` leaves out older ones."""
     latest = [number for (number,) in tx.columns(_LATEST, ids=sessions, most=most)]
@@ -49,30 +65,44 @@ def to_sessions(tx: Tx, sessions: list[int], most: int, zone: str, *, only_news:
     return found
 
 
-def before(tx: Tx, triggers: Sequence[Trigger], history: History, zone: str) -> list[Event]:
-    """Return lines for the talk that rules kept from the Router just before these requests, which they may be about."""
-    asking = [trigger for trigger in triggers if trigger.addressed and trigger.kind != "reminder"]
-    found = {unheard for request in asking[:_REQUESTS] for unheard in _unheard(tx, request)}
-    found = {each for each in found if not any(f'"id": "{each.ref}"' in step.content for step in history.steps)}
-    return [
-        new_event("earlier", thread=each.thread.name, **optional(room=each.thread.room_name))
-        | _fields(each, tx.now, zone)
-        for each in sorted(found, key=lambda each: (each.said_at, each.id))
-    ]
+def around(tx: Tx, triggers: Sequence[Trigger], history: History, room: int, zone: str) -> list[Event]:
+    """Return lines, of about `room` tokens, for the talk around these messages that was kept from the Router.
+
+    That is what the sift has passed over or that waits for another call, and for a request also what rules dropped.
+    """
+    said = [t for t in triggers if t.kind == "message" or (t.addressed and t.kind != "reminder")]
+    said.sort(key=lambda trigger: (not trigger.addressed, trigger.sifted == "failed"))
+    first = {trigger.thread_id: trigger for trigger in reversed(said)}
+    near = {t: _near(tx, t) for t in [t for t in said if first[t.thread_id] is t][:_THREADS]}
+    wanted = {number for numbers in near.values() for number in numbers} - {trigger.id for trigger in triggers}
+    rows = {each.id: each for each in tx.rows(Trigger, id=list(wanted))}
+    unheard = [[rows[n] for n in numbers if n in rows and _is_unheard(rows[n], t)] for t, numbers in near.items()]
+    lines: dict[Trigger, Event] = {}
+    for each in filter(None, dict.fromkeys(chain(*zip_longest(*unheard)))):  # the nearest to each go first
+        if not any(f'"id": "{each.ref}"' in step.content for step in history.steps):
+            place = {"thread": each.thread.name, **optional(room=each.thread.room_name)}
+            line = new_event("earlier", **place) | _fields(each, tx.now, zone)
+            if (room := room - tokens(json_line(line))) < 0 and lines:
+                break
+            lines[each] = line
+    return [lines[each] for each in sorted(lines, key=lambda each: (each.said_at, each.id))]
 
 
-def _unheard(tx: Tx, request: Trigger) -> list[Trigger]:
-    """Return the unheard ones among the latest messages in the request's thread, or in its room if it begins one."""
-    thread = request.thread
-    said = select(Trigger).where(Trigger.id < request.id, Trigger.kind == "message", Trigger.withheld.is_(None))
-    said = said.order_by(Trigger.id.desc()).limit(_BEFORE_EACH)
-    latest = tx.scalars(said.where(Trigger.thread_id == thread.id)).all()
-    if thread.room and not latest:
-        same = select(Thread.id).filter_by(space=thread.space, source=thread.source, room=thread.room)
-        newest = same.order_by(Thread.id.desc()).limit(10 * _BEFORE_EACH)
-        lately = Trigger.created_at > request.created_at - _ROOM_SECONDS
-        latest = tx.scalars(said.where(Trigger.thread_id.in_(newest), lately)).all()
-    return [each for each in latest if each.state == "dropped" and each.reason in NOT_FOR_US]
+def _near(tx: Tx, trigger: Trigger) -> list[int]:
+    """Return the ids of the messages around it, nearest first: in its thread, or in its room if it begins one."""
+    thread = trigger.thread
+    found = [number for (number,) in tx.columns(_IN_THREAD, at=trigger.id, thread=thread.id)]
+    if thread.room and all(number > trigger.id for number in found):
+        place = {"space": thread.space, "source": thread.source, "room": thread.room}
+        since = trigger.created_at - _ROOM_SECONDS
+        found += [number for (number,) in tx.columns(_IN_ROOM, at=trigger.id, since=since, **place)]
+    return sorted(set(found), key=lambda number: abs(number - trigger.id))
+
+
+def _is_unheard(message: Trigger, by: Trigger) -> bool:
+    if message.state == "dropped":
+        return by.addressed and message.reason in NOT_FOR_US
+    return message.sifted == "passed" or (message.state == "pending" and not message.addressed)
 
 
 def _fields(trigger: Trigger, now: float, zone: str) -> dict[str, object]:

@@ -20,6 +20,8 @@ Standing = Literal[
     "heard", "noise", "barred"
 ]  # without the operator's rules, which can keep noise but not what is barred
 Withheld = Literal["deleted", "refused"]  # by its author, or by a model's provider
+# The Router gets all but what is passed: talk that the sift flagged, failed on, or was not given.
+Sifted = Literal["passed", "flagged", "failed", "spared"]
 SessionState = Literal["queued", "running", "waiting", "done", "failed", "stopped"]
 MessageState = Literal["pending", "sent", "failed"]
 
@@ -112,6 +114,7 @@ class Trigger(InSpace, Numbered):
     reason: Mapped[str | None]
     standing: Mapped[Standing | None]  # for replays. None for what no rule is asked about, such as a report
     session_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"), index=True)
+    sifted: Mapped[Sifted | None]
     decided_in: Mapped[int | None]  # the step in which the Router last answered with it in view
     corrected: Mapped[bool] = mapped_column(default=False)  # the Router has left it unhandled once
     recalls: Mapped[int] = mapped_column(default=0)  # times that the Router put it off to look something up

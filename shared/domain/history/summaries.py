@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from sqlalchemy import select
 
-from nightdesk.shared.base.text import clip, headline, json_lines
+from nightdesk.shared.base.text import OVERVIEW, clip, headline, json_lines
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Step, Summary
 from nightdesk.shared.domain.history.steps import text_of
 from nightdesk.shared.model.tiers import FAN, Block, Line
 
 _EXCERPT_CHARS = 140
+_OVERVIEW = tuple(f'{{"kind": "{kind}", ' for kind in OVERVIEW)
 
 
 def omitted(tx: Tx, owner: Owner, start: int) -> int:
@@ -43,12 +44,21 @@ def material(tx: Tx, owner: Owner, block: Block, chars: int) -> str:
         return json_lines({"steps": f"{p.first}-{p.last}", "summary": clip(p.text, chars // FAN)} for p in parts)
     query = select(Step).where(Step.owner_id == owner.id, Step.position >= block.start, Step.position < block.end)
     steps = tx.scalars(query.order_by(Step.position)).all()
-    share = _fair_share([len(text_of(step)) for step in steps], chars)
-    return json_lines({"step": step.ref, "type": step.type, "text": clip(text_of(step), share)} for step in steps)
+    texts = {step: _what_happened(step) for step in steps}
+    share = _fair_share([len(text) for text in texts.values()], chars)
+    return json_lines({"step": step.ref, "type": step.type, "text": clip(text, share)} for step, text in texts.items())
+
+
+def _what_happened(step: Step) -> str:
+    """Return the step's text without the Router's overview, which is most of its history and is soon out of date."""
+    if step.type != "events":
+        return text_of(step)
+    return "\n".join(line for line in step.content.split("\n") if not line.startswith(_OVERVIEW))
 
 
 def save(tx: Tx, owner: Owner, block: Block, text: str) -> None:
-    tx.add(Summary(owner_id=owner.id, space=owner.space, size=block.size, start=block.start, text=text))
+    if not known(tx, owner, [block]):  # two of a Router's calls may rebuild its context at once
+        tx.add(Summary(owner_id=owner.id, space=owner.space, size=block.size, start=block.start, text=text))
 
 
 def lines(tx: Tx, owner: Owner, blocks: Sequence[Block]) -> list[Line]:

@@ -1,5 +1,6 @@
 """Scripted models for the scenes. They tell a scene by its words, and take the decision from its label."""
 
+from nightdesk.bench.exchange import pass_over
 from nightdesk.bench.model import call
 from nightdesk.cli.evaluate import scene
 
@@ -17,9 +18,18 @@ def scene_of(request):
         return found
     heard = [event["text"] for event in request.events if "trigger" in event]
     heard = [text.replace("\n  ", "\n") for text in heard]
-    fits = [each for each in ROUTER if all(any(words_of(line) in text for text in heard) for line in each.new)]
+    new = [trigger["text"].replace("\n  ", "\n") for trigger in request.triggers]
+    fits = [each for each in ROUTER if all(any(words_of(line) in text for line in each.new) for text in new)]
+    if len(fits) > 1:  # talk comes in a later call than a request, or not at all
+        fits = [each for each in fits if all(line.say or any(words_of(line) in t for t in heard) for line in each.new)]
     assert len(fits) == 1, heard
     return fits[0]
+
+
+def sifts(request):
+    """Pass over the talk that is to be ignored."""
+    idle = {line.say for each in ROUTER for line in each.new if line.want == ["ignore"]}
+    return pass_over(request, idle.__contains__)
 
 
 def wanted_for(found, trigger):

@@ -62,6 +62,23 @@ def test_a_model_is_scored_and_priced_and_its_misses_are_shown(run, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"nightdesk.toml", "found.json"}
 
 
+def test_talk_goes_through_the_sift_which_is_scored_and_priced(run):
+    def careless(request):
+        return call("pass_over", small_talk=[event["n"] for event in request.talk[:-1]])
+
+    priced = 'router = {name = "openai/small", options = {input_cost_per_token = 1e-6, output_cost_per_token = 4e-6}}'
+    scenes = only("ignore-1", "silent-3", "silent-10")
+    done, found, requests = run(players.right, *scenes, models=priced, sift=careless)
+
+    assert faults(found) == {"silent-3": "t1: it did not dispatch"}
+    assert "t1: sifted out as small talk" in done.stdout
+    (failed_build,) = requests
+    assert "on purpose" not in failed_build.text  # which was said earlier in that scene
+    assert (found["calls"], found["sift"]["calls"]) == (4, 3)
+    assert 0 < found["sift"]["usd"] < found["usd"]
+    assert "The sift's share of that: 3 of the calls" in done.stdout
+
+
 def test_the_scenes_are_many_and_varied_and_a_third_of_each_kind_is_held_out():
     every = [*ROUTER, *JUDGE]
     assert len(ROUTER) >= 120
@@ -91,7 +108,7 @@ def test_the_interval_is_wilsons():
 @long
 @BY_ROLE
 def test_every_scene_can_be_passed_and_no_blind_policy_does_well(run, role, scenes):
-    done, found, _ = run(players.right, "--role", role)
+    done, found, _ = run(players.right, "--role", role, sift=players.sifts)
     assert (faults(found), found["scenes"], found["good_enough"]) == ({}, len(scenes), True)
     assert max(found["baselines"].values()) < (0.3 if role == "router" else 0.5)
     assert "Good enough to be" in done.stdout

@@ -9,7 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from nightdesk.bench.model import Failure, ScriptedModel, call
+from nightdesk.bench.exchange import pass_over
+from nightdesk.bench.model import Failure, ScriptedModel, call, pass_nothing
 from tests.support.scripts import acts, done, requests_of, route, team
 from tests.support.service import Service, eventually, on_model
 
@@ -41,6 +42,7 @@ def running(tmp_path_factory, sandbox_kind):
 def desk(running):
     running[0].space = "team"
     running[1].requests.clear()
+    running[1].sift = pass_nothing
     return running[0]
 
 
@@ -252,7 +254,23 @@ def test_a_decision_that_follows_a_look_up_is_the_one_that_is_compared(desk, mod
     looked_up, plain = ask(desk, "Pears?")["id"], ask(desk, "Plums?", addressed=False)["id"]
     desk.quiet()
     cheap = replay(desk, model="openai/cheap", space=desk.space)
-    assert (changed(cheap), cheap["calls"]) == (dict.fromkeys([looked_up, plain], ("reply", "ignore")), 2)
+    assert (changed(cheap), cheap["calls"]) == (dict.fromkeys([looked_up, plain], ("reply", "ignore")), 3)
     curious = replay(desk, model="openai/curious", space=desk.space)
     assert changed(curious) == dict.fromkeys([looked_up, plain], ("reply", "recall"))
     assert changed(replay(desk, model="light", space=desk.space)) == {}
+
+
+def test_a_replay_sifts_talk_again(desk, model):
+    def sift(request):
+        idle = "Figs?" if "Mind the dates." in request.messages[0]["content"] else "Dates?"
+        return pass_over(request, idle.__eq__)
+
+    desk.space, model.script, model.sift = f"private:{secrets.token_hex(3)}", team(None, router), sift
+    passed, answered = (ask(desk, text, addressed=False) for text in ("Dates?", "Figs?"))
+    desk.quiet()
+    assert (passed["reason"], answered["state"]) == ("sifted out as small talk", "answered")
+    before = stored(desk)
+    assert changed(replay(desk, model="light", space=desk.space)) == {}
+    report = replay(desk, files={"prompts/router.md": "Mind the dates."}, space=desk.space)
+    assert changed(report) == {passed["id"]: ("ignore", "reply"), answered["id"]: ("reply", "ignore")}
+    assert (report["asked"], report["calls"], stored(desk)) == (2, 2, before)

@@ -13,7 +13,7 @@ from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import halt_state, owners
 from nightdesk.shared.turns.owners import Lease
 from nightdesk.worker import state as worker
-from tests.promises.test_state_machine import ESTIMATOR
+from tests.promises.test_state_machine import ESTIMATOR, sift_and_next_batch
 
 ON_CALL = Policy(mode="investigate")
 BUSY = [("start", {"command": "sleep 600"})]
@@ -91,7 +91,7 @@ class Night:
             if owner := world.write(owners.claim, each.id, "test", 10**6):
                 world.turns[Lease(owner.id, owner.generation)] = None
         for lease in [lease for lease, move in world.turns.items() if move is None]:
-            step = router.next_batch if lease.owner.startswith("router") else worker.next_move
+            step = sift_and_next_batch if lease.owner.startswith("router") else worker.next_move
             world.in_turn(lease, step, self.settings, ESTIMATOR)
 
     def work(self, calls=(), text="", session="s1"):

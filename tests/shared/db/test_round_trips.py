@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 
+from nightdesk.bench.exchange import pass_over
 from nightdesk.bench.model import call
 from tests.support.round_trips import Counter
 from tests.support.scripts import done, route, team
@@ -76,6 +77,17 @@ def test_intake_takes_at_most_4(service, wire, own_model):
         counts = wire.taken_by("FROM halts", "INSERT INTO triggers", f"A {sort}.")
         assert len(counts) >= 5
         assert statistics.median(counts) <= 4, sort
+
+
+def test_sifting_50_messages_takes_at_most_30(service, wire, own_model):
+    own_model.sift = lambda request: pass_over(request, lambda text: text.startswith("Talk"))
+    service.http.post("/v1/halt").raise_for_status()
+    for number in range(50):
+        service.say(f"Talk {number}", f"talk-{number}", room=f"room-{number}", addressed=False)
+    service.http.post("/v1/resume").raise_for_status()
+    service.quiet()
+    (taking,), (committing,) = wire.taken_by("INSERT INTO usage", "sift"), wire.taken_by("sifted out as")
+    assert taking + committing <= 30
 
 
 def test_a_routers_commit_of_50_dispatches_takes_at_most_20(service, wire, own_model):
