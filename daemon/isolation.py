@@ -86,8 +86,11 @@ class Sandbox(Protocol):
     def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
         """Return a socket listening on the running sandbox's loopback, or None if jobs use the machine's network."""
 
-    def end(self, handle: str, prefix: str) -> None:
-        """Kills whatever is left, even if an earlier daemon started it. A repeat does nothing."""
+    def end(self, handle: str, prefix: str, *, swept: bool = False) -> None:
+        """Kills whatever is left, even if an earlier daemon started it. A repeat does nothing.
+
+        It is `swept` if its supervisor has said that no job's process is left.
+        """
 
     def copy(self, source: Path, root: Path, script: str) -> None:
         """Run a script that copies from the ended session at `source`, which it can only read, or raise `OSError`.

@@ -34,7 +34,7 @@ from nightdesk.daemon.workspace import instructions
 
 LOCK_WAIT_SECONDS = 4
 LAST_STARTS_SECONDS = 3  # less than the next daemon waits for the lock
-OPEN_FILES = 4096  # a session needs two, and a running job one more
+OPEN_FILES = 10240  # a session needs three, and a running job one more. macOS may refuse more
 
 
 def main(argv: list[str]) -> int:

@@ -58,7 +58,7 @@ class Supervisor:
         self._breaks: int | None = None  # the site's, when the pipes were last opened
         self._ending: asyncio.Task[None] | None = None
         self._proxy: Proxy | None = None
-        self._listened = False
+        self._listened = self._swept = False
         self._network: tuple[Sandbox, NetworkAccess] | None = None
         self.guard: Guard | None = None
         self._watch: Watch | None = None
@@ -172,7 +172,7 @@ class Supervisor:
         return await self._ask(f"halt {job} {state}")
 
     async def quit(self) -> None:
-        await self._ask("quit")
+        self._swept = await self._ask("quit")
         await self.end()
 
     async def end(self) -> None:
@@ -185,7 +185,7 @@ class Supervisor:
         if self._watch and self.guard:
             self._watch.remove(self.guard)
         sandbox = KINDS[self.kind](Exposure())
-        await in_thread(lambda: sandbox.end(self._record.handle, self._record.prefix))
+        await in_thread(lambda: sandbox.end(self._record.handle, self._record.prefix, swept=self._swept))
         await in_thread(lambda: remove_tree(self._root / f"tmp-{self._record.prefix}"))
         discard(self._root / "sandbox.json")
 

@@ -111,7 +111,7 @@ class Bubblewrap:
             raise ProcessLookupError("the sandbox has ended")
         return proxy_socket.listen_beside(int(children[0]), port)
 
-    def end(self, handle: str, prefix: str) -> None:
+    def end(self, handle: str, prefix: str, *, swept: bool = False) -> None:
         processes.end_group(int(handle), prefix)
         cgroups.remove(prefix)
 

@@ -34,8 +34,7 @@ class Host:
 
     def start(self, root: Path, prefix: str) -> str:
         inside = self.inside(root)
-        # Not in the data folder, where the path of a socket would be too long. The supervisor removes it.
-        (tmp := Path(f"/tmp/nightdesk-{prefix}")).mkdir(mode=0o700)
+        (tmp := _tmp(prefix)).mkdir(mode=0o700)
         variables = environment(inside, self._exposure) | {"TMPDIR": str(tmp)}
         if sys.platform == "darwin":
             variables["LANG"] = "en_US.UTF-8"
@@ -45,8 +44,10 @@ class Host:
     def listen(self, root: Path, handle: str, port: int) -> socket.socket | None:
         return None
 
-    def end(self, handle: str, prefix: str) -> None:
+    def end(self, handle: str, prefix: str, *, swept: bool = False) -> None:
         processes.end_group(int(handle), prefix)
+        if swept and not _tmp(prefix).exists():  # another sweep would read every process of the machine again
+            return
         sweep = ["/bin/sh", "-c", script("supervisor.sh"), "supervisor.sh", "sweep", prefix]
         subprocess.run(sweep, env={"PATH": SYSTEM_PATH}, stdin=subprocess.DEVNULL)
 
@@ -58,3 +59,8 @@ class Host:
 
     def remove(self, root: Path) -> None:
         volume.remove(root)
+
+
+def _tmp(prefix: str) -> Path:
+    """Not in the data folder, where the path of a socket would be too long. The supervisor removes it."""
+    return Path(f"/tmp/nightdesk-{prefix}")

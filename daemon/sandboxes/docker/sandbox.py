@@ -146,7 +146,7 @@ class Docker:
         finally:
             site.call(handover.clear, folder)
 
-    def end(self, handle: str, prefix: str) -> None:
+    def end(self, handle: str, prefix: str, *, swept: bool = False) -> None:
         try:
             with address.connect() as engine:
                 engine.remove(handle)
