@@ -1,5 +1,7 @@
 """When the judge is paid for, and how far it may go, on a made-up clock."""
 
+from sqlalchemy import update
+
 from nightdesk.daemon.protocol.frames import Asking
 from nightdesk.router.machines import registry
 from nightdesk.shared.db.schema import Job, Message, Session, Trigger
@@ -82,3 +84,18 @@ def test_a_wait_for_a_machine_or_its_owner_is_not_judged(world):
     world.write(registry.asking, "local", Asking(world.rows(Job)[0].wire_id))
     world.now += 100 * PERIOD
     assert judge(world, "stuck") == []
+
+
+def test_of_many_sessions_only_those_that_are_asked_for_are_read(world):
+    for thread in "abc":
+        world.someone_speaks(thread, True, "hi")
+        world.the_router_answers("dispatch")
+    world.write(lambda tx: tx.execute(update(Session).values(acted_at=tx.now + 1)))
+    world.now += PERIOD + 2
+
+    def look(tx):
+        first, spaces = next(cases.due(tx, PERIOD)), cases.spaces_due(tx, PERIOD)
+        read = [row for row in tx.identity_map.values() if isinstance(row, Session)]
+        return spaces, read == [first], len(list(cases.due(tx, PERIOD))), list(cases.due(tx, PERIOD, "team"))
+
+    assert world.write(look) == (["private:member-1"], True, 3, [])

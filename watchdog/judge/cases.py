@@ -1,12 +1,12 @@
 """Which sessions the judge looks at, what it is shown, and what follows from its verdict."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
-from sqlalchemy import Select, bindparam, exists, func, select
-from sqlalchemy.orm import aliased
+from sqlalchemy import Row, bindparam, exists, func, select
 
 from nightdesk.shared.base import metrics
 from nightdesk.shared.base.text import Event, clip, headline, json_line, json_lines, new_event, steer_event, tokens
@@ -22,6 +22,17 @@ OVERDUE_PERIODS = 12
 _STEPS = 40
 _STEP_CHARS = 800
 _REQUESTS = 8
+_CHILD = Session.__table__.alias().c
+_HAS_JOB = exists().where(Job.session_id == Session.id, Job.state == "open")
+_HAS_CHILD = exists().where(_CHILD.parent_id == Session.id, _CHILD.ended_at.is_(None))
+# Thousands may be waiting for their reviews or their jobs, so those are not even read.
+_UNJUDGED = (
+    select(Session.id, Session.space)
+    .where(Session.state.in_(LIVE), Session.question.is_(None), Session.judged_at <= bindparam("since"))
+    .where((Session.acted_at > Session.judged_at) | (Session.judged_at <= bindparam("overdue")))
+    .where(~Session.following | (Session.state != "waiting") | Session.continues | _HAS_JOB | _HAS_CHILD)
+    .order_by(Session.judged_at)
+)
 
 
 class Verdict(Tool):
@@ -39,24 +50,31 @@ class Case:
     quiet: bool  # it has only been waiting for a job
 
 
-def due(tx: Tx, period: float, space: str | None = None) -> list[Session]:
-    """Return the sessions that have done something since their last judgement, and quiet ones that are overdue."""
-    query = _unjudged().where(Session.space == space) if space else _unjudged()
-    if not (found := tx.scalars(query, {"since": tx.now - period}).all()):
-        return []
-    awaited = sessions.waits(tx)
-    return [session for session in found if not awaited(session) and _is_due(tx, session, period)]
+def due(tx: Tx, period: float, space: str | None = None) -> Iterator[Session]:
+    """Yield the sessions that have done something since their last judgement, and quiet ones that are overdue.
+
+    The one that has waited longest comes first. Each is read only when it is asked for, as there may be thousands.
+    """
+    numbers = [number for number, within in _unjudged(tx, period) if space in (None, within)]
+    return _due_of(tx, numbers, period)
 
 
-@cache
-def _unjudged() -> Select[Session]:
-    query = select(Session).where(Session.state.in_(LIVE), Session.question.is_(None))
-    child = aliased(Session)
-    has_job = exists().where(Job.session_id == Session.id, Job.state == "open")
-    has_child = exists().where(child.parent_id == Session.id, child.ended_at.is_(None))
-    # Thousands may be waiting for their reviews, so those are not even read.
-    query = query.where(~Session.following | (Session.state != "waiting") | Session.continues | has_job | has_child)
-    return query.where(Session.judged_at <= bindparam("since")).order_by(Session.judged_at)
+def spaces_due(tx: Tx, period: float) -> list[str]:
+    """Return the spaces that have a session to look at."""
+    numbers = defaultdict[str, list[int]](list)
+    for number, space in _unjudged(tx, period):
+        numbers[space].append(number)
+    return [space for space in numbers if next(_due_of(tx, numbers[space], period), None)]
+
+
+def _unjudged(tx: Tx, period: float) -> Sequence[Row[*tuple[Any, ...]]]:
+    return tx.columns(_UNJUDGED, since=tx.now - period, overdue=tx.now - OVERDUE_PERIODS * period)
+
+
+def _due_of(tx: Tx, numbers: list[int], period: float) -> Iterator[Session]:
+    for number in numbers:
+        if not tx.once(sessions.waits)(session := tx.get_one(Session, number)) and _is_due(tx, session, period):
+            yield session
 
 
 def _is_due(tx: Tx, session: Session, period: float) -> bool:

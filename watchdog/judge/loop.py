@@ -4,10 +4,11 @@ import asyncio
 import logging
 from functools import partial
 from importlib.resources import files
+from itertools import islice
 
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Owner, Session
+from nightdesk.shared.db.schema import Owner
 from nightdesk.shared.domain.calls import metered
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work.budgets import Payer
@@ -38,12 +39,12 @@ def prompt() -> Prompt:
 async def wake_judges(store: Store, settings: Watchdog) -> None:
     """Wake the judge of each space that has a session to look at. A repeat changes nothing."""
 
-    def wake(tx: Tx, due: list[Session]) -> None:
+    def wake(tx: Tx, spaces: list[str]) -> None:
         heartbeats.beat(tx, "watchdog")
-        for space in {session.space for session in due}:
+        for space in spaces:
             owners.wake(tx, owners.WATCHDOG.of(tx, space))
 
-    await store.write(wake, await store.read(cases.due, settings.judge_seconds))
+    await store.write(wake, await store.read(cases.spaces_due, settings.judge_seconds))
 
 
 class JudgeLoop:
@@ -65,7 +66,7 @@ class JudgeLoop:
         owners.back_off(tx, owner, self._period)
 
     def _open_cases(self, tx: Tx, owner: Owner) -> tuple[list[Case], Payer]:
-        due = cases.due(tx, self._period, owner.space)[:_AT_ONCE]
+        due = islice(cases.due(tx, self._period, owner.space), _AT_ONCE)
         return [cases.open_case(tx, session, self._period, self._room) for session in due], Payer.of(owner)
 
 

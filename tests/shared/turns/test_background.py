@@ -3,6 +3,9 @@
 import sqlite3
 import time
 from contextlib import closing
+from functools import partial
+
+import pytest
 
 from tests.support.service import Service, eventually
 
@@ -36,3 +39,15 @@ def test_rows_that_cannot_be_read_cost_only_their_own_work(tmp_path, sandbox_kin
     finally:
         service.kill()
         service.close()
+
+
+@pytest.mark.long
+def test_an_idle_service_wakes_to_index_a_message_that_nobody_searches_for(new_service):
+    def indexed(word):
+        with closing(sqlite3.connect(service.data / "nightdesk.db", timeout=30)) as connection:
+            return connection.execute("SELECT 1 FROM passages WHERE text LIKE ?", [f"%{word}%"]).fetchone()
+
+    with new_service(watchdog__lease_seconds=3600) as service:  # so that no look in case of a lost signal comes
+        for word in ("quince", "medlar"):
+            service.say(f"echo {word}")
+            eventually(partial(indexed, word))
