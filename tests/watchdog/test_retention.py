@@ -213,7 +213,7 @@ def test_a_service_sweeps_by_itself_and_its_totals_and_clients_hold(past):
     kinds, rows = ("day", "person", "role", "session"), len(past.rows(s.Usage))
     with Service(past.data, database_url=url, sandbox__kind="host", retention__enabled=False) as desk:
         before = totals(desk)
-        assert '"calls": 3' in before[-1]
+        assert '"key": "s1", "calls": 4' in before[-1]
     with Service(past.data, database_url=url, sandbox__kind="host") as desk:
         eventually(lambda: len(past.rows(s.Usage)) < rows)
         assert totals(desk) == before
