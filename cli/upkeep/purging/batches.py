@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import sqlalchemy as sa
@@ -13,7 +13,8 @@ from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Purge
 
-SECONDS = 0.01  # of changes in one batch. Bringing the search index in line takes about as long again
+SECONDS = 0.01  # of work in one batch. Bringing the search index in line takes about as long again
+_WITH_WAITS = 5  # times as long, with those for the processor and the database, which slow other writes alike
 # SQLite has no queue for its lock. One who has waited for a time tries again within that time, but after at least the
 # first of these and at most the second. So a pause of that length lets every such writer in.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.026, 0.105
@@ -90,6 +91,12 @@ class Batches:
                 except sa.exc.OperationalError as error:
                     if getattr(error.orig, "sqlite_errorname", None) != "SQLITE_BUSY" or time.monotonic() > deadline:
                         raise
+
+
+def timer() -> Callable[[], bool]:
+    """Return a function that says whether the batch that begins now is full."""
+    worked, waited = time.thread_time() + SECONDS, time.monotonic() + _WITH_WAITS * SECONDS
+    return lambda: time.thread_time() >= worked or time.monotonic() >= waited
 
 
 @contextmanager

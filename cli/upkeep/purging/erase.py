@@ -4,7 +4,7 @@ The service goes on between batches, so each change reads its row afresh, and ea
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from functools import cached_property, partial
 from math import inf
@@ -46,7 +46,15 @@ class Batch:
         self.positions = defaultdict[str, list[int]](list)  # of the steps that were changed, by owner
 
     def make(self, change: str, key: Any) -> None:
-        _CHANGES[change](self, key)
+        if change in _OTHERS:
+            _OTHERS[change](self, key)
+        elif row := self.tx.get(_OF_ROWS[change][0], key):  # unless it has gone meanwhile
+            _OF_ROWS[change][1](self, row)
+
+    def read_ahead(self, changes: Sequence[tuple[str, Any]]) -> None:
+        """Read the rows for the changes that are like the first in one round trip."""
+        if (first := changes[0][0]) not in _OTHERS:
+            self.tx.rows(_OF_ROWS[first][0], id=[key for change, key in changes if change == first])
 
     def finish(self) -> None:
         for name, positions in self.positions.items():
@@ -216,9 +224,7 @@ def _job(batch: Batch, job: s.Job) -> None:
     batch.blank(job)
 
 
-def _quotations(batch: Batch, key: Any) -> None:
-    if not (row := batch.tx.get(_TABLES[key[0]], key[1])):
-        return
+def _quotations(batch: Batch, row: s.Numbered) -> None:
     for column, value in batch.scope.unquoted(row).items():
         setattr(row, column, value)
     if isinstance(row, s.Trigger | s.Message):
@@ -243,33 +249,31 @@ def _tallies(batch: Batch, days: Iterable[str]) -> None:
     batch.blank_where(s.Tally, s.Tally.day.in_(days), s.Tally.scope.in_(theirs))
 
 
-def _on(table: Any, change: Callable[[Batch, Any], object]) -> Callable[[Batch, Any], object]:
-    """Return a change that takes its row's id, and does nothing if the row has gone."""
-    return lambda batch, number: (row := batch.tx.get(table, number)) and change(batch, row)
-
-
-# A purge stores these names, and one that a crash has cut short may be finished by the next release.
-_CHANGES: dict[str, Callable[[Batch, Any], object]] = {
-    **{name: _on(table, Batch.blank) for name, table in _TABLES.items()},
-    "sessions": _on(s.Session, _session),
-    "pulls": _on(s.Pull, _pull),
-    "triggers": _on(s.Trigger, _trigger),
-    "mentions": _on(s.Trigger, _mentions),
-    "approvals": _on(s.Approval, _approval),
-    "approver": _on(s.Approval, _approver),
-    "messages": _on(s.Message, _message),
-    "key": _on(s.Message, lambda _, message: setattr(message, "key", None)),
-    "memories": _on(s.Memory, _memory),
+# The changes by name, each with the table whose id it takes. A purge stores these names, and one that a crash has cut
+# short may be finished by the next release.
+_OF_ROWS: dict[str, tuple[Any, Callable[[Batch, Any], object]]] = {
+    **{name: (table, Batch.blank) for name, table in _TABLES.items()},
+    **{f"quotations in {name}": (table, _quotations) for name, table in _TABLES.items()},
+    "sessions": (s.Session, _session),
+    "pulls": (s.Pull, _pull),
+    "triggers": (s.Trigger, _trigger),
+    "mentions": (s.Trigger, _mentions),
+    "approvals": (s.Approval, _approval),
+    "approver": (s.Approval, _approver),
+    "messages": (s.Message, _message),
+    "key": (s.Message, lambda _, message: setattr(message, "key", None)),
+    "memories": (s.Memory, _memory),
+    "steps": (s.Step, _step),
+    "exposed": (s.Step, partial(_step, exposed=True)),
+    "line": (s.InboxItem, _line),
+    "announce": (s.Job, lambda _, job: setattr(job, "announce", False)),
+    "jobs": (s.Job, _job),
+    "threads": (s.Thread, _thread),
+    "allowed_by": (s.Host, lambda _, host: setattr(host, "allowed_by", NOBODY)),
+}
+_OTHERS: dict[str, Callable[[Batch, Any], object]] = {
     "trajectory": _trajectory,
-    "steps": _on(s.Step, _step),
-    "exposed": _on(s.Step, partial(_step, exposed=True)),
     "summaries": _summary,
-    "line": _on(s.InboxItem, _line),
-    "announce": _on(s.Job, lambda _, job: setattr(job, "announce", False)),
-    "jobs": _on(s.Job, _job),
-    "quotations": _quotations,
-    "threads": _on(s.Thread, _thread),
-    "allowed_by": _on(s.Host, lambda _, host: setattr(host, "allowed_by", NOBODY)),
     "receipts": lambda batch, keys: batch.blank_where(s.Receipt, s.Receipt.key.in_(keys)),
     "usage": lambda batch, numbers: batch.blank_where(s.Usage, s.Usage.id.in_(numbers)),
     "tallies": _tallies,

@@ -5,7 +5,6 @@ Meanwhile the service may copy the words into new rows, so each further pass loo
 before. The last is small enough for one transaction, which also has every running turn begin again.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import asdict
 
@@ -22,6 +21,7 @@ from nightdesk.shared.db.schema import Purge, PurgeNotes
 
 Advance = Callable[[str], None]
 
+_READ_AHEAD = 16  # rows
 _LAST_PASS_ROWS = 50
 _FEWEST_PASSES = 2  # before the last, which then has no statement left to compile
 _MOST_PASSES = 12  # so that a purge ends even if the service writes faster than it reads
@@ -85,11 +85,13 @@ def _make_changes(store: Batches, number: int, scope: Scope, done: int, advance:
     todo, scope.quotes.settled = scope.notes.todo, True
     while done < len(todo):
         with store.write() as tx:
-            batch, deadline = erase.Batch(tx, scope), time.monotonic() + batches.SECONDS
-            for at in range(done, len(todo)):
+            batch, is_full = erase.Batch(tx, scope), batches.timer()
+            for count, at in enumerate(range(done, len(todo))):
+                if count % _READ_AHEAD == 0:
+                    batch.read_ahead(todo[at : at + _READ_AHEAD])
                 batch.make(*todo[at])
                 done += 1
-                if time.monotonic() > deadline:
+                if is_full():
                     break
             batch.finish()
             tx.get_one(Purge, number).done = done

@@ -65,7 +65,7 @@ class Scope:
         """Have the person's words taken out of a row that stays, if it holds any."""
         if row.ref not in self.gone and not is_blank(row) and self.unquoted(row):
             self.notes.edited.add(row.ref)
-            self.plan("quotations", (row.__tablename__, row.id))
+            self.plan(f"quotations in {row.__tablename__}", row.id)
 
     def unquoted(self, row: Numbered) -> dict[str, Any]:
         """Return the columns that quote the person, as they would be without that."""

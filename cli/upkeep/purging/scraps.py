@@ -24,10 +24,10 @@ def clear_index(store: Batches) -> None:
         left = chunks(hidden, 20)[::-1]
         while left:
             with store.write() as tx:
-                deadline = time.monotonic() + batches.SECONDS
+                is_full = batches.timer()
                 while left:
                     index.remove(tx, {number: hidden[number] for number in left.pop()})
-                    if time.monotonic() > deadline:
+                    if is_full():
                         break
                 vectors.rewind(tx)
         if len(hidden) < _PASSAGES_IN_MEMORY:

@@ -18,7 +18,7 @@ from nightdesk.shared.model.tiers import Block
 from tests.cli.upkeep.test_purge import CODE, MARKER, SENTENCE, in_bytes, prompt_of, remember, spread_their_words
 from tests.support import launch
 from tests.support.scripts import done, team
-from tests.support.service import NIGHTDESK, Service, environment, eventually, on_model
+from tests.support.service import NIGHTDESK, Service, environment, on_model
 
 WORDS = (MARKER, CODE, "landlord")
 
@@ -234,7 +234,9 @@ def killed_midway(story, env):
     arguments = [NIGHTDESK, "purge", "--person", "member-1", "--yes", "--data", story.data]
     process = launch.start(arguments, env=environment(watchdog__lease_seconds=3) | env, stdin=subprocess.DEVNULL)
     try:
-        eventually(lambda: [record for record in story.rows(s.Purge) if record.done])
+        while not any(record.done for record in story.rows(s.Purge)):  # `eventually` would look too seldom
+            assert process.poll() is None
+            time.sleep(0.02)
     finally:
         process.kill()
         process.wait()
@@ -261,6 +263,8 @@ def test_the_service_finishes_a_purge_that_was_killed(story, env, own_model, san
         while "The purge is finished" not in desk.log:
             desk.say("What was said?", "talk")
             desk.hears("talk", asked := asked + 1)
+            assert asked < 300, "the purge is not finished"
+            time.sleep(0.5)
         desk.quiet()
         own_model.requests.clear()
         desk.say("And now?", "talk")
