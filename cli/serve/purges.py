@@ -35,7 +35,8 @@ async def rewrite_file(store: Store, settings: Settings, data: Path) -> None:
 
 
 def _seconds_left(tx: Tx) -> float | None:
-    until = tx.scalar(select(func.max(Purge.lease_until)).where(Purge.stage != "file"))
+    for_the_next_start = ["file"] if tx.get_bind().dialect.name == "sqlite" else []
+    until = tx.scalar(select(func.max(Purge.lease_until)).where(Purge.stage.not_in(for_the_next_start)))
     return None if until is None else until - tx.now
 
 

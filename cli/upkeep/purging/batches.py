@@ -29,7 +29,7 @@ class TakenOverError(UserError):
 class Batches:
     def __init__(self, engine: sa.Engine, lease_seconds: float) -> None:
         self.sqlite = engine.dialect.name == "sqlite"
-        self._engine, self._lease_seconds = engine, lease_seconds
+        self._engine, self.lease_seconds = engine, lease_seconds
         self._holder: str | None = None  # a dry run holds nothing
         self._renewed_at = self._next_at = 0.0
         self._reading = ExitStack()
@@ -40,7 +40,7 @@ class Batches:
         if self._writing:
             return self._writing
         self.close()
-        if self._holder and time.monotonic() - self._renewed_at > self._lease_seconds / 3:
+        if self._holder and time.monotonic() - self._renewed_at > self.lease_seconds / 3:
             self.renew()
         connection = self._reading.enter_context(self._engine.connect())
         return self._reading.enter_context(Tx(connection, migrate.begin_long(connection, write=False)))
@@ -60,7 +60,7 @@ class Batches:
             finally:
                 self._writing = None
             access.write_change_feed(tx)
-            until = tx.now + time.monotonic() - began + max(lease_seconds, self._lease_seconds)
+            until = tx.now + time.monotonic() - began + max(lease_seconds, self.lease_seconds)
             connection.execute(sa.update(Purge).where(Purge.holder == self._holder).values(lease_until=until))
             connection.commit()
         self._renewed_at = ended = time.monotonic()

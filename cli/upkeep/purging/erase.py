@@ -3,6 +3,7 @@
 The service goes on between batches, so each change reads its row afresh, and each batch leaves the store fit for work.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
@@ -59,10 +60,24 @@ class Batch:
     def finish(self) -> None:
         for name, positions in self.positions.items():
             self.tx.execute(delete(s.Summary).where(trajectories.covering(name, positions)))
-            restart(self.tx, self.tx.get(s.Owner, name))
+            self.restart(name)
         for table, numbers in self.stale.items():
             index.forget(self.tx, table, numbers)
         index.add_again(self.tx, self.edited)
+
+    def restart(self, name: str) -> None:
+        """Have a turn that is under way begin again. It must not use what it has made of the old rows."""
+        if (owner := self.tx.get(s.Owner, name)) and owner.lease_until is not None:
+            if owner.lease_until > self.tx.now:
+                self.scope.restarted_at = time.monotonic()
+            owners.park(self.tx, owner, self.tx.now)
+
+    def restart_readers(self) -> None:
+        running = select(s.Owner).where(s.Owner.lease_until.is_not(None), ~owners.RUNS_WHILE_HALTED)
+        for owner in self.tx.scalars(running).all():
+            service_job = self.tx.find(s.Job, owner.id)
+            if service_job is None or service_job.operation.type in _READERS:
+                self.restart(owner.id)
 
     def blank(self, row: s.Numbered) -> None:
         """Delete or blank the row, as its table's policy says."""
@@ -91,23 +106,11 @@ class Batch:
         return {*self.tx.scalars(select(s.Schedule.thread_id).distinct()), *(each.get("thread_id") for each in places)}
 
 
-def restart(tx: Tx, owner: s.Owner | None) -> None:
-    """Have a turn that is under way begin again. It has read the old rows, and must not use what it made of them."""
-    if owner and owner.lease_until is not None:
-        owners.park(tx, owner, tx.now)
-
-
-def restart_readers(tx: Tx) -> None:
-    for owner in tx.scalars(select(s.Owner).where(s.Owner.lease_until.is_not(None), ~owners.RUNS_WHILE_HALTED)).all():
-        service_job = tx.find(s.Job, owner.id)
-        if service_job is None or service_job.operation.type in _READERS:
-            restart(tx, owner)
-
-
 def _session(batch: Batch, session: s.Session) -> None:
     """Stop and blank it, with all that its model reads, so that it can be reopened at any moment."""
-    tx, was_live = batch.tx, session.live
-    if was_live:
+    tx = batch.tx
+    if session.live:
+        batch.restart(session.ref)
         sessions.stop(tx, session, _BY)
         _tell_others(batch, session)
     batch.blank(session)
@@ -130,7 +133,7 @@ def _tell_others(batch: Batch, session: s.Session) -> None:
 def _trajectory(batch: Batch, name: str) -> None:
     """Delete it at one go, since no model can be shown a part of one."""
     if owner := batch.tx.get(s.Owner, name):
-        restart(batch.tx, owner)
+        batch.restart(name)
         own = delete(s.Step).where(s.Step.owner_id == name).execution_options(synchronize_session=False)
         batch.stale[s.Step].update(batch.tx.scalars(own.returning(s.Step.id)))
         batch.blank_where(s.Summary, s.Summary.owner_id == name)
@@ -172,7 +175,7 @@ def _trigger(batch: Batch, trigger: s.Trigger) -> None:
         trigger.key = s.Trigger.purged_key(trigger.key)
     if trigger.state == "pending":
         trigger.state = "ignored"
-        restart(batch.tx, batch.tx.get(s.Owner, owners.ROUTER.name(trigger.space)))
+        batch.restart(owners.ROUTER.name(trigger.space))
     for file in batch.tx.rows(s.File, id=late) if (late := [*{*trigger.files} - batch.scope.notes.files]) else ():
         batch.blank(file)  # fetched since the trigger was looked at
     trigger.router_unaware, trigger.replaced_by = False, None

@@ -66,7 +66,7 @@ def _look_again(scope: Scope, sessions: list[int]) -> None:
 
 
 def _triggers(scope: Scope) -> None:
-    others, needed = set[str](), still_to_post(scope.tx)
+    others, needed = set[str](), set[int]() if scope.names else still_to_post(scope.tx)
     for trigger in scope.each(s.Trigger, options=[undefer(s.Trigger.original)]):
         released = (trigger.key or "").split("/")
         old = scope.is_old(trigger.created_at, trigger.session_id) and trigger.state != "pending"
@@ -199,12 +199,11 @@ def _inbox(scope: Scope) -> None:
 
 def _jobs(scope: Scope) -> None:
     """A job that quotes them goes whole: a command that lost some words would be another command."""
-    carriers = set(scope.look().scalars(select(s.Session.id).where(s.Session.space == spaces.THINKERS)))
     for job in scope.each(s.Job):
         if job.operation.type in _HOUSEKEEPING or job.operation.purged:
             continue
         # What a thinker has read is not recorded.
-        thought = job.session_id in carriers and job.state != "open"
+        thought = job.space == spaces.THINKERS and job.state != "open"
         thought &= job.created_at < scope.before or bool(scope.names and scope.gone)
         whole = thought or scope.has_session(job.session_id)
         fields = vars(job.operation)

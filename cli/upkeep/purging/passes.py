@@ -5,6 +5,7 @@ Meanwhile the service may copy the words into new rows, so each further pass loo
 before. The last is small enough for one transaction, which also has every running turn begin again.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 
@@ -52,7 +53,10 @@ def finish_next(store: Batches, advance: Advance) -> Notes | None:
         terms, done = Terms(**purge.terms), purge.done
         if stored := store.read().get(PurgeNotes, number):
             notes = Notes.unpacked(stored.content)
-        _erase_rows(store, number, Scope(terms, notes, store.read, advance), done, advance)
+        _erase_rows(store, number, scope := Scope(terms, notes, store.read, advance), done, advance)
+        # A turn learns that it is over when its lease is next renewed. Until then, it may try its request again.
+        advance("Waiting for turns to end")
+        time.sleep(max(0, scope.restarted_at + store.lease_seconds / 2 - time.monotonic()))
     advance("Clearing the search index")
     scraps.clear_index(store)
     with store.write() as tx:
@@ -111,7 +115,7 @@ def _last_pass(tx: Tx, number: int, scope: Scope, marks: Marks) -> None:
             break
         marks = later
     if scope.gone or scope.notes.edited:
-        erase.restart_readers(tx)
+        batch.restart_readers()
     tx.execute(delete(PurgeNotes).where(PurgeNotes.purge_id == number))
     purge = tx.get_one(Purge, number)
     purge.stage, purge.terms = "index", {}

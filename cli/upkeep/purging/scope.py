@@ -39,6 +39,7 @@ class Scope:
         self.gone, self.quotes = notes.gone, Quotes(terms.texts, notes.quotes)
         self.since: Marks | None = None  # in the first pass
         self.again: Changed = defaultdict(set)  # rows from before `since` that this pass looks at too
+        self.restarted_at = float("-inf")  # when a running turn was last ended, by this process's clock
         self._read, self._advance = read, advance
         self._listed: set[tuple[str, Any]] = set()
 

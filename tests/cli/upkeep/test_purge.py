@@ -30,6 +30,7 @@ from tests.support.paths import ROOT
 MARKER = "quokka"  # an ordinary word, which only its origin can give away
 CODE = "xk7-41b9-zz"
 SENTENCE = "my landlord lives above the old bakery"
+SHORT_LEASE = {"NIGHTDESK_WATCHDOG__LEASE_SECONDS": "1"}  # a purge waits for half of one after it has ended a turn
 
 
 def summarise(story, owner, text):
@@ -260,7 +261,7 @@ def test_a_service_job_that_has_read_their_words_begins_again(story, command, ki
     ).ref
     story.now = time.time()
     lease = owners.Lease(service_job, story.write(owners.claim, service_job, "test", 600).generation)
-    command("purge", "--person", "member-1", "--yes", "--data", story.data)
+    command("purge", "--person", "member-1", "--yes", "--data", story.data, env=SHORT_LEASE)
     with pytest.raises(owners.LeaseLostError):
         story.write(owners.check, lease)
     story.now = time.time() + 1

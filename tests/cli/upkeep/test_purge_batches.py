@@ -4,12 +4,13 @@ import random
 import subprocess
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 
 from nightdesk.bench import filling
-from nightdesk.cli.upkeep.purging import batches, purge
+from nightdesk.cli.upkeep.purging import batches, passes, purge
 from nightdesk.cli.upkeep.purging.batches import Batches
 from nightdesk.router.search import index
 from nightdesk.shared.db import schema as s
@@ -36,6 +37,7 @@ def env(request, story):
 @pytest.fixture
 def between(monkeypatch):
     """Makes each change a batch of its own. The function that it is given is called after each commit."""
+    monkeypatch.setattr(passes, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: None))
     monkeypatch.setattr(batches, "SECONDS", 0)
     monkeypatch.setattr(batches, "_SHORTEST_PAUSE", 0)
     monkeypatch.setattr(batches, "_LONGEST_PAUSE", 0)
