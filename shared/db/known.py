@@ -9,9 +9,8 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from nightdesk.shared.base.spaces import Audience
-from nightdesk.shared.base.text import clean
 from nightdesk.shared.db import direct
-from nightdesk.shared.db.plan import Rows
+from nightdesk.shared.db.plan import Rows, stored
 from nightdesk.shared.db.schema import Base, InSpace, Numbered, Owner
 
 Where = Mapping[str, frozenset[object]]  # the values that each column may have
@@ -30,10 +29,12 @@ class Known:
 
     def read(self, query: Rows, audience: Audience | None, tables: Collection[str], rows: list[Any]) -> None:
         self._rows[query.table] |= dict.fromkeys(rows)
+        if rows and tuple(query.where) == direct.shape_of(query.table).key and query.limit:
+            return  # `Tx.get` finds a row that is held
         if query.fixed or "after" in query.where or len(rows) == query.limit:
             self.answered(_key(query, audience), tables, rows)
         else:
-            self._whole[query.table].append((_where(query), audience))
+            self._whole[query.table].append((query.allowed, audience))
 
     def answered(self, question: Hashable, tables: Collection[str], answer: object) -> None:
         self._answers[question] = tables, answer
@@ -52,9 +53,9 @@ class Known:
 
     def find(self, query: Rows, audience: Audience | None) -> list[Any] | None:
         """Return the query's rows, or None if only the database can tell."""
-        if not query.fixed and self._covers(query.table, where := _where(query), audience):
+        if not query.fixed and self._covers(query, audience):
             after: Any = query.where.get("after")
-            rows: list[Any] = [row for row in self._rows[query.table] if _fits(row, where, audience)]
+            rows: list[Any] = [row for row in self._rows[query.table] if _fits(row, query.allowed, audience)]
             rows = [row for row in rows if after is None or row.id > after]
             return sorted(rows, key=direct.shape_of(query.table).key_of, reverse=query.newest)[: query.limit]
         if not self._answers:
@@ -63,10 +64,11 @@ class Known:
             return [row for row in everyones if _fits(row, {}, audience)]
         return self.answer(_key(query, audience))
 
-    def _covers(self, table: type[Base], where: Where, audience: Audience | None) -> bool:
-        if len(self._rows[table]) > _MOST:
+    def _covers(self, query: Rows, audience: Audience | None) -> bool:
+        if not ((table := query.table) in self._whole or self._new) or len(self._rows[table]) > _MOST:
             return False
-        for whole, seen_by in self._whole[table]:
+        where = query.allowed
+        for whole, seen_by in self._whole.get(table, ()):
             if seen_by in (None, audience) and all(name in where and where[name] <= whole[name] for name in whole):
                 return True
         if table is Owner:  # which is named after its subject
@@ -75,21 +77,12 @@ class Known:
         return any(name in where and {(to, key) for key in where[name]} <= self._new for name, to in parents)
 
 
-def _where(query: Rows) -> Where:
-    listed = ((name, value if isinstance(value, list | tuple) else [value]) for name, value in query.where.items())
-    return {name: frozenset(map(_stored, values)) for name, values in listed if name != "after"}
-
-
 def _key(query: Rows, audience: Audience | None) -> Hashable:
-    where = frozenset(_where(query).items())
+    where = frozenset(query.allowed.items())
     return query.table, query.fixed, where, query.where.get("after"), query.limit, query.newest, audience
 
 
 def _fits(row: Base, where: Where, audience: Audience | None) -> bool:
     if audience and isinstance(row, InSpace) and not audience.sees(row.space):
         return False
-    return all(_stored(getattr(row, name)) in values for name, values in where.items())
-
-
-def _stored(value: object) -> object:
-    return clean(value) if isinstance(value, str) else value
+    return all(stored(getattr(row, name)) in values for name, values in where.items())

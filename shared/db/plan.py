@@ -6,10 +6,12 @@ with no space filter, and the queries that they answer still see only their audi
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
+from nightdesk.shared.base.text import clean
 from nightdesk.shared.db.schema import Base, Numbered
 
 Condition = sa.ColumnElement[bool]
@@ -22,6 +24,19 @@ class Rows:
         self, table: type[Base], *fixed: Condition, limit: int | None = None, newest: bool = False, **where: object
     ) -> None:
         self.table, self.fixed, self.limit, self.newest, self.where = table, fixed, limit, newest, where
+
+    @cached_property
+    def allowed(self) -> Mapping[str, frozenset[object]]:
+        """The values that each column may have, as they are stored."""
+        return {
+            name: frozenset(map(stored, value) if isinstance(value, list | tuple) else [stored(value)])
+            for name, value in self.where.items()
+            if name != "after"
+        }
+
+
+def stored(value: object) -> object:
+    return clean(value) if isinstance(value, str) else value
 
 
 class Lookup:
