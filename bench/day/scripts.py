@@ -34,7 +34,7 @@ class Team:
     def __call__(self, request: Request) -> Response:
         match request.role:
             case "router":
-                moves = self._route(request)
+                moves = self._route(request) or [Move("OK")]  # to the check that follows a slow call
             case "sift":
                 moves = [Move(pass_over(request, self._idle.__contains__))]
             case "worker":
