@@ -17,6 +17,9 @@ RATE = 4000  # overheard triggers a minute
 SECONDS = 120
 LATE_SECONDS = 10  # talk waits 3 s for its batch, and then for up to two calls
 TARGET = 1.5
+# What the sift flags is the Router's work. In the day's overheard talk, these are the shares of problems and of facts.
+FLOODS = {"1 in 30 flagged": 30, "1 in 6 flagged": 6}
+_QUIET = "None"
 
 
 @dataclass(frozen=True)
@@ -45,37 +48,40 @@ _MEASURES: dict[str, Callable[[_Played], float]] = {
 
 
 def measure(run: Run) -> list[Table]:
-    repeats = run.repeated(lambda seed: {rate: _play(run, rate, seed) for rate in (0, RATE)})
+    repeats = run.repeated(lambda seed: {name: _play(run, name, seed) for name in (_QUIET, *FLOODS)})
     rows: list[Row] = [
-        [f"{rate:,}", *(Figure([of(repeat[rate]) for repeat in repeats]) for of in _MEASURES.values())]
-        for rate in (0, RATE)
+        [name, *(Figure([of(repeat[name]) for repeat in repeats]) for of in _MEASURES.values())] for name in repeats[0]
     ]
-    title = f"Router stress: {SECONDS * run.scale:g} s of overheard talk in {workload.ROOMS} rooms"
+    title = (
+        f"Router stress: {RATE:,} overheard triggers a minute in {workload.ROOMS} rooms, for {SECONDS * run.scale:g} s"
+    )
     note = (
         f"Undecided is what is pending when the flood ends, and the backlog is the part that is over {LATE_SECONDS} s "
         "old. A wait is a direct request's, in seconds, until its answer is received."
     )
-    slower = [[a / b for a, b in zip(repeat[RATE].waits, repeat[0].waits, strict=True)] for repeat in repeats]
-    targets = {
-        "Backlog": (Figure([repeat[RATE].backlog for repeat in repeats]), 0),
-        "p50 of each request's wait over its wait in the quiet": (Figure([percentile(s, 0.5) for s in slower]), TARGET),
-        "p95 of the same": (Figure([percentile(s, 0.95) for s in slower]), TARGET),
-    }
-    verdicts: list[Row] = [[name, found, verdict(found, most)] for name, (found, most) in targets.items()]
+    verdicts: list[Row] = []
+    for name in FLOODS:
+        slower = [[a / b for a, b in zip(each[name].waits, each[_QUIET].waits, strict=True)] for each in repeats]
+        backlog = Figure([repeat[name].backlog for repeat in repeats])
+        verdicts.append([f"{name}: backlog", backlog, verdict(backlog, 0)])
+        for label, share in (("p50", 0.5), ("p95", 0.95)):
+            found = Figure([percentile(ratios, share) for ratios in slower])
+            verdicts.append([f"{name}: {label} of each wait over its own in the quiet", found, verdict(found, TARGET)])
     return [
-        Table(title, ["Overheard a minute", *_MEASURES], rows, note),
-        Table(f"At {RATE:,} overheard triggers a minute", ["Measure", "Found", "Target"], verdicts),
+        Table(title, ["Talk", *_MEASURES], rows, note),
+        Table("Under the flood", ["Measure", "Found", "Target"], verdicts),
     ]
 
 
-def _play(run: Run, rate: int, seed: int) -> _Played:
-    run.progress(name := f"Repeat {seed}, {rate:,} overheard a minute")
+def _play(run: Run, talk: str, seed: int) -> _Played:
+    run.progress(name := f"Repeat {seed}, {talk}")
     seconds = SECONDS * run.scale
-    lines = workload.flood(seed, round(rate * seconds / 60), seconds)
+    count = round(RATE * seconds / 60) if talk in FLOODS else 0
+    lines = workload.flood(seed, count, seconds, FLOODS.get(talk, 1))
     asking, provider = [line for line in lines if line.asks], Provider(scripts.Team(lines, 1), 1)
     with ScriptedModel(provider, keep=False, sift=provider) as model, stage.chat() as (webhook, messages):
         settings = {**stage.scaled(model.url, 1), "outbox__webhook_url": webhook}
-        with stage.serving(run.folder / f"{seed}-{rate}", settings) as running:
+        with stage.serving(run.folder / f"{seed}-{FLOODS.get(talk, 0)}", settings) as running:
             stage.post(running, asking[0].trigger | {"thread": "warm-up"})
             service.until(lambda: messages, "the Router's first answer")
             messages.clear()

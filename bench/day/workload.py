@@ -151,12 +151,13 @@ def day(seed: int, scale: float = 1) -> list[Line]:
     return sorted(draw.lines, key=lambda line: line.at)
 
 
-def flood(seed: int, count: int, seconds: float) -> list[Line]:
+def flood(seed: int, count: int, seconds: float, one_in: int = 6) -> list[Line]:
     """Return `count` lines of a company's chatter, and direct questions, which are the same whatever the count.
 
-    Half of the chatter begins a thread, and the rest goes on in the first of its room.
+    Half of the chatter begins a thread, and the rest goes on in the first of its room. `one_in` so many lines of it is
+    worth knowing.
     """
-    draw = _Draw(seed, 1, seconds)
+    draw, idle = _Draw(seed, 1, seconds), [text for text in _CHATTER if text not in WORTH_KNOWING]
 
     def somebody() -> Json:
         return {"room": f"room-{draw.random.randrange(ROOMS)}", "sender": f"member-{draw.random.randint(1, _PEOPLE)}"}
@@ -166,7 +167,7 @@ def flood(seed: int, count: int, seconds: float) -> list[Line]:
         question = somebody() | {"thread": f"direct-{index}", "text": draw.random.choice(_DIRECT)}
         draw.add("direct", question, at=(index + draw.random.uniform(0.25, 0.75)) * seconds / asked)
     for index in range(count):
-        said = somebody() | {"text": draw.random.choice(_CHATTER)}
+        said = somebody() | {"text": draw.random.choice(idle if draw.random.randrange(one_in) else WORTH_KNOWING)}
         draw.add("chatter", said | {"thread": f"talk-{index}" if index % 2 else said["room"]})
     return sorted(draw.lines, key=lambda line: line.at)
 

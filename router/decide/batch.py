@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Literal
 
 from sqlalchemy import ColumnElement, case, func, or_, select
 
@@ -22,6 +23,7 @@ from nightdesk.shared.settings import repositories
 from nightdesk.shared.settings.main import Settings
 
 MAX_TRIGGERS = 50
+TALK_SHARE = 0.8  # of the context. So it is a call about talk that waits for a rebuild, and not a request
 _LOOKED_AT = 2 * MAX_TRIGGERS
 _PARTS = 7  # overheard triggers are split this many ways after a failed call. Urgent ones go one by one
 _TEXT_CHARS = 6000  # enough to route by; a Worker gets the whole text, and a report is passed on whole
@@ -36,7 +38,8 @@ _PRIVATE = (
 )
 _URGENT_PER_OVERHEARD = 3
 _URGENT = or_(Trigger.addressed, Trigger.kind == "report")
-_OVERHEARD = ~_URGENT & ~UNSIFTED
+_OVERHEARD = ~_URGENT & ~UNSIFTED & (Trigger.sifted.is_(None) | (Trigger.sifted == "spared"))
+_TALK = (Trigger.sifted == "flagged") | (Trigger.sifted == "failed")
 _AWAITED = (_URGENT | Trigger.page) & (Trigger.failures == 0)
 
 
@@ -50,7 +53,8 @@ class Batch:
     bare: str = ""  # the events with no context but the time
     threads: Sequence[int] = ()
     suspect: bool = False  # its triggers were in a call that failed
-    aside: bool = False  # it is only talk from the sift, so other triggers need not wait for its call
+    # Talk from the sift has one call at a time, and so has all the rest. A slow call holds up neither.
+    lane: Literal["main", "talk", "slow"] = "main"
     probe: bool = False  # if its call fails, find out whether the model answers other requests
     usage: int = 0  # the id of the budget reservation for its call
 
@@ -59,15 +63,20 @@ def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigge
     """Return the candidates for the next batch, and the time at which the first trigger that awaits a retry is due.
 
     Urgent triggers go first, with every fourth place kept for an overheard one. Triggers that were in a failed call are
-    tried apart from the rest, and in turn with it. Talk from the sift has one call at a time.
+    tried apart from the rest, and in turn with it. Talk from the sift comes last, and would slow a request, so it
+    goes with one only if they share a thread.
     """
     taken = {number for batch in slow for number in batch.triggers}
     held = {thread for batch in slow if not batch.suspect for thread in batch.threads}  # to keep their order
-    found = [[t for t in _round_robin(tx, space, sort) if t.id not in taken] for sort in (_URGENT, _OVERHEARD)]
-    if any(batch.aside for batch in slow):
-        found = [[t for t in sort if not t.sifted] for sort in found]
+    found = [[t for t in _round_robin(tx, space, sort) if t.id not in taken] for sort in (_URGENT, _OVERHEARD, _TALK)]
     retry_at = min((t.not_before for sort in found for t in sort if t.not_before > tx.now), default=None)
-    urgent, overheard = ((t for t in sort if t.not_before <= tx.now and t.thread_id not in held) for sort in found)
+    asked, other, sifted = ([t for t in sort if t.not_before <= tx.now and t.thread_id not in held] for sort in found)
+    busy, threads = {batch.lane for batch in slow}, {t.thread_id for t in (*asked, *other)}
+    if "main" in busy:
+        asked, other, sifted = [], [], [t for t in sifted if t.thread_id not in threads and not t.failures]
+    elif "talk" in busy or asked or any(t.page for t in other):
+        sifted = [t for t in sifted if t.thread_id in threads]
+    urgent, overheard = iter(asked), chain(other, sifted)
     ordered: list[Trigger] = []
     while more := list(chain(islice(urgent, _URGENT_PER_OVERHEARD), islice(overheard, 1))):
         ordered += more
@@ -76,6 +85,10 @@ def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigge
         alike = [t for t in ordered if (t.failures, t.urgent) == (first.failures, first.urgent)]
         return alike[: max(1, MAX_TRIGGERS // _PARTS**first.failures) if not first.urgent else 1], retry_at
     return [trigger for trigger in ordered if not trigger.failures][:MAX_TRIGGERS], retry_at
+
+
+def has_talk(tx: Tx, space: str) -> bool:
+    return bool(tx.copies(Trigger, _TALK, state="pending", space=space, limit=1))
 
 
 def is_awaited(tx: Tx, space: str, under_way: Sequence[Batch]) -> bool:
@@ -103,6 +116,8 @@ def _round_robin(tx: Tx, space: str, sort: ColumnElement[bool]) -> list[Trigger]
 def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settings: Settings) -> Batch:
     """Build a batch of the candidates that fit half the token budget (at least one), in their order of arrival."""
     lines: dict[Trigger, str] = {}
+    is_talk = all(t.sifted in ("flagged", "failed") and not t.failures for t in candidates)
+    budget = int(budget * TALK_SHARE) if is_talk else budget
     room = budget // 2
     for trigger in candidates:
         line = json_line(_event(tx, trigger, settings.zone))
@@ -127,8 +142,8 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     events = "\n".join([json_lines(context), *(lines[trigger] for trigger in triggers)])
     bare = "\n".join([json_line(context[0]), *(lines[trigger] for trigger in triggers)])
     numbers, noted, threads = [t.id for t in triggers], [t.id for t in forwarded], [t.thread_id for t in triggers]
-    suspect, aside = any(t.failures for t in triggers), all(t.sifted and not t.failures for t in triggers)
-    return Batch(owner.space, history, events, numbers, noted, bare, threads, suspect, aside)
+    suspect = any(t.failures for t in triggers)
+    return Batch(owner.space, history, events, numbers, noted, bare, threads, suspect, "talk" if is_talk else "main")
 
 
 def alone(tx: Tx, numbers: list[int], settings: Settings) -> str:

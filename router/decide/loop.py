@@ -17,7 +17,7 @@ from typing import Any, Concatenate
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.decide import related, state
-from nightdesk.router.decide.batch import Batch, is_awaited
+from nightdesk.router.decide.batch import TALK_SHARE, Batch, has_talk, is_awaited
 from nightdesk.router.decide.sift import call as sift_call
 from nightdesk.router.decide.sift import state as sift
 from nightdesk.router.decide.sift.call import Part
@@ -52,7 +52,6 @@ _PEEK_SECONDS = 0.05  # each overheard message wakes the turn, so in a flood it 
 class _Call:
     batch: Batch
     bill: Bill = field(default_factory=Bill)
-    slow: asyncio.Event = field(default_factory=asyncio.Event)  # set when others need not wait for it
 
 
 def prompt(settings: Settings) -> Prompt:
@@ -82,15 +81,16 @@ class RouterLoop:
                 if not crowded and await _peek(turn, sift.is_due, space, self._settings, list(sifts.values())):
                     prompt, parts = await turn.write(self._next_talk, list(sifts.values()))
                     sifts |= {asyncio.create_task(self._sift(prompt, part)): part for part in parts}
-                if _has_room(calls.values(), crowded=crowded):
+                while await _may_call(turn, space, calls.values(), crowded=crowded):
                     under_way = [call.batch for call in calls.values()]
                     close = await related.to_pending(turn.store, self._finder, space, under_way)
                     prompt, batch, parked = await turn.write(self._next, under_way, close, bool(sifts))
                     if parked:
                         return
-                    if batch:
-                        call = _Call(batch)
-                        calls[asyncio.create_task(self._watched(turn, prompt, call))] = call
+                    if not batch:
+                        break
+                    call = _Call(batch)
+                    calls[asyncio.create_task(self._watched(turn, prompt, call))] = call
                 await _wait(turn, space, [*calls, *sifts], calls.values(), crowded=crowded)
                 if sifted := [(sifts.pop(task), task.result()) for task in list(sifts) if task.done()]:
                     await turn.write(sift.commit, sifted)
@@ -154,7 +154,8 @@ class RouterLoop:
     async def _ask(self, turn: Turn, prompt: Prompt, batch: Batch, bill: Bill) -> Answer | ModelError:
         """Call the model. If it refuses a lone trigger, ask once more without the history, which may be the cause."""
         summaries = partial(self._summarizer.lines, turn)
-        question = Question(prompt, batch.history, batch.events, summaries, probe=batch.probe)
+        share = TALK_SHARE if batch.lane == "talk" else 1
+        question = Question(prompt, batch.history, batch.events, summaries, probe=batch.probe, share=share)
         try:
             return await self._models.answer(question, bill)
         except ModelError as error:
@@ -184,8 +185,7 @@ class RouterLoop:
             if time.monotonic() - asked <= patience:
                 break
         if len(call.batch.triggers) == 1:
-            call.batch = replace(call.batch, aside=False)  # or other talk would wait for it
-            call.slow.set()
+            call.batch = replace(call.batch, lane="slow")
             await asyncio.sleep(_ORDER_SECONDS)
             call.batch = replace(call.batch, threads=())
             await asyncio.Event().wait()
@@ -194,8 +194,16 @@ class RouterLoop:
 
 
 def _has_room(calls: Collection[_Call], *, crowded: bool) -> bool:
-    """Return whether another call may begin. A turn that is to give up its slot lets its calls run out."""
-    return len(calls) < _MOST_SLOW_CALLS and all(c.slow.is_set() or (c.batch.aside and not crowded) for c in calls)
+    """Return whether a request's call may begin. A turn that is to give up its slot lets its calls run out."""
+    beside = ("slow",) if crowded else ("slow", "talk")
+    return len(calls) < _MOST_SLOW_CALLS and all(call.batch.lane in beside for call in calls)
+
+
+async def _may_call(turn: Turn, space: str, calls: Collection[_Call], *, crowded: bool) -> bool:
+    if _has_room(calls, crowded=crowded):
+        return True
+    is_full = crowded or len(calls) >= _MOST_SLOW_CALLS or any(call.batch.lane == "talk" for call in calls)
+    return not is_full and await _peek(turn, has_talk, space)
 
 
 async def _wait(

@@ -51,7 +51,8 @@ def next_batch(
     if not isinstance(granted, Refusal):
         return replace(batch, usage=granted.id, probe=model_retries.is_worth_a_probe(owner, settings.models.attempts))
     if granted.spent and not asked:  # requests that wait for another try still have their share
-        for trigger in tx.scalars(_pending(owner).where(~Trigger.addressed, Trigger.kind != "report")).all():
+        unasked = _pending(owner).where(~Trigger.addressed, ~Trigger.page, Trigger.kind != "report")
+        for trigger in tx.scalars(unasked).all():
             _pass_over(trigger)
         return next_batch(tx, owner, settings, estimator, slow, sifting=sifting)
     if may_park:

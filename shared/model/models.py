@@ -97,6 +97,7 @@ class Question:
     images: ImageUrls | None = None
     stream: bool = False  # the last try timed out, so the reply may just be slow
     probe: bool = True  # if the call fails, find out whether the model answers other requests
+    share: float = 1  # of the context that it may fill before that is rebuilt
     afresh: bool = False  # show no history, since the model refuses something in it
     messages: list[context.ChatMessage] | None = None  # to send as they are, in place of the history and events
 
@@ -196,7 +197,7 @@ async def _ask(question: Question, provider: Provider, bill: Bill) -> Answer:
         lines = await question.summaries(projection.rebuilt.start, context.summary_room(projection, budget))
         return context.rebuilt(history, events, reader, replace(projection.rebuilt, summaries=lines))
 
-    projection = await fitted(_budget(provider, prompt))
+    projection = await fitted(int(_budget(provider, prompt) * question.share))
     for _ in range(_SHRINKS):
         try:
             return await _complete(question, projection, provider, bill)

@@ -134,10 +134,11 @@ def test_a_small_day_through_the_command(tmp_path):
 def test_a_small_flood_through_the_command(tmp_path):
     done = bench(tmp_path, "stress", "--scale", "0.02", "--repeats", "1", "--plot", "stress.svg")
     stress, targets = tables(tmp_path, done, "stress")
-    quiet, flood = stress["0"], stress["4,000"]
+    quiet, flood = stress["None"], stress["1 in 6 flagged"]
     assert (quiet["Sift calls"], quiet["Router decisions"], quiet["Stored a minute"]) == (0, 1, 0)
     assert flood["Stored a minute"] > 0
-    assert targets["p95 of the same"]["Found"] == pytest.approx(flood["Wait p95"] / quiet["Wait p95"])
+    slower = targets["1 in 6 flagged: p95 of each wait over its own in the quiet"]
+    assert slower["Found"] == pytest.approx(flood["Wait p95"] / quiet["Wait p95"])
     assert "triggers left when it ends" in (tmp_path / "stress.svg").read_text()
 
 

@@ -49,9 +49,7 @@ _WAITING = (
     .order_by(Trigger.id)
     .limit(bindparam("most"))
 )
-_UNDECIDED = select(Trigger.thread_id).where(
-    *_PENDING, ~UNSIFTED, Trigger.sifted.is_(None) | (Trigger.sifted == "flagged")
-)
+_UNDECIDED = select(Trigger.thread_id).where(*_PENDING, ~UNSIFTED, Trigger.sifted.is_(None))
 _BEFORE = aliased(Trigger)
 _OURS = select(Message.created_at).where(Message.thread_id == Trigger.thread_id).order_by(Message.id.desc()).limit(1)
 _THEIRS = (
@@ -132,7 +130,7 @@ def commit(tx: Tx, owner: Owner, outcomes: Sequence[tuple[Part, Reply | ModelErr
                 passed[trigger] = found.passed[number]
             else:
                 trigger.sifted = "failed" if found.fault else "flagged"
-    for trigger in _for_router(tx, list(passed)) if passed else ():  # such as the rest of a thread that is flagged
+    for trigger in _for_router(tx, list(passed)) if passed else ():  # a request may have come meanwhile
         trigger.sifted = "spared"
     for trigger, reason in passed.items():
         if not trigger.sifted:

@@ -13,14 +13,15 @@ from nightdesk.router.decide.view import times
 from nightdesk.router.intake.earlier import NOT_FOR_US
 from nightdesk.shared.base.text import Event, headline, json_line, new_event, optional, tokens
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.plan import Lookup
 from nightdesk.shared.db.schema import Session, Thread, Trigger
 from nightdesk.shared.domain.work import inbox
 from nightdesk.shared.model.context import History
 
 _CHARS = 200
 _TO_EACH = 3  # messages to one session
-_BEFORE_EACH, _AFTER_EACH = 6, 3  # messages around one trigger
-_THREADS = 20
+_BEFORE_EACH, _AFTER_EACH = 6, 3  # messages around one request
+_NEAR_TALK = 4  # the nearest of those, for a message that is only overheard
 _ROOM_SECONDS = 3600  # a thread is one subject from its start, but a room is not
 
 _PLACE = func.row_number().over(partition_by=Trigger.session_id, order_by=Trigger.id.desc()).label("place")
@@ -71,9 +72,7 @@ def around(tx: Tx, triggers: Sequence[Trigger], history: History, room: int, zon
     That is what the sift has passed over or that waits for another call, and for a request also what rules dropped.
     """
     said = [t for t in triggers if t.kind == "message" or (t.addressed and t.kind != "reminder")]
-    said.sort(key=lambda trigger: (not trigger.addressed, trigger.sifted == "failed"))
-    first = {trigger.thread_id: trigger for trigger in reversed(said)}
-    near = {t: _near(tx, t) for t in [t for t in said if first[t.thread_id] is t][:_THREADS]}
+    near = _near(tx, sorted(said, key=lambda trigger: not trigger.addressed))
     wanted = {number for numbers in near.values() for number in numbers} - {trigger.id for trigger in triggers}
     rows = {each.id: each for each in tx.rows(Trigger, id=list(wanted))}
     unheard = [[rows[n] for n in numbers if n in rows and _is_unheard(rows[n], t)] for t, numbers in near.items()]
@@ -88,15 +87,20 @@ def around(tx: Tx, triggers: Sequence[Trigger], history: History, room: int, zon
     return [lines[each] for each in sorted(lines, key=lambda each: (each.said_at, each.id))]
 
 
-def _near(tx: Tx, trigger: Trigger) -> list[int]:
-    """Return the ids of the messages around it, nearest first: in its thread, or in its room if it begins one."""
-    thread = trigger.thread
-    found = [number for (number,) in tx.columns(_IN_THREAD, at=trigger.id, thread=thread.id)]
-    if thread.room and all(number > trigger.id for number in found):
-        place = {"space": thread.space, "source": thread.source, "room": thread.room}
-        since = trigger.created_at - _ROOM_SECONDS
-        found += [number for (number,) in tx.columns(_IN_ROOM, at=trigger.id, since=since, **place)]
-    return sorted(set(found), key=lambda number: abs(number - trigger.id))
+def _near(tx: Tx, triggers: Sequence[Trigger]) -> dict[Trigger, list[int]]:
+    """Return the ids of the messages around each, nearest first: in its thread, or in its room if it begins one."""
+    in_threads = tx.lookups([Lookup(_IN_THREAD, at=t.id, thread=t.thread_id) for t in triggers])
+    found = {t: {number for (number,) in rows} for t, rows in zip(triggers, in_threads, strict=True)}
+    first = [t for t in triggers if t.thread.room and all(number > t.id for number in found[t])]
+    for trigger, rows in zip(first, tx.lookups([_in_room(t) for t in first]), strict=True):
+        found[trigger] |= {number for (number,) in rows}
+    nearest = {t: [n for _, n in sorted((abs(n - t.id), n) for n in numbers)] for t, numbers in found.items()}
+    return {t: numbers if t.addressed or t.follows else numbers[:_NEAR_TALK] for t, numbers in nearest.items()}
+
+
+def _in_room(trigger: Trigger) -> Lookup:
+    thread, since = trigger.thread, trigger.created_at - _ROOM_SECONDS
+    return Lookup(_IN_ROOM, at=trigger.id, since=since, space=thread.space, source=thread.source, room=thread.room)
 
 
 def _is_unheard(message: Trigger, by: Trigger) -> bool:

@@ -221,6 +221,18 @@ def test_talk_is_not_passed_over_once_its_thread_has_a_request_or_its_text_has_c
     assert "the export is broken" in decide(world)
 
 
+def test_flagged_talk_has_a_call_of_its_own_unless_it_is_in_a_requests_thread(world, hear):
+    apart, beside = hear(TALK, thread="a", sender="member-2"), hear(TALK, thread="b", sender="member-2")
+    parts = take(world)
+    world.write(lambda tx: sift.commit(tx, owners.ROUTER.of(tx, "team"), [(parts[0], world.answer([]).reply)]))
+    asked, batches = hear(TALK, thread="b", addressed=True), []
+    for _ in range(2):
+        batches.append(
+            world.write(lambda tx: router.next_batch(tx, owners.ROUTER.of(tx, "team"), SETTINGS, ESTIMATOR, batches))
+        )
+    assert [(each.lane, each.triggers) for each in batches] == [("main", [beside.id, asked.id]), ("talk", [apart.id])]
+
+
 def test_deleted_talk_is_not_shown_around_a_request(world, hear):
     for name in ("kept", "taken back"):
         hear(TALK, thread=name, text=name, ref=name, sender="member-2")
