@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import psycopg
@@ -147,3 +148,19 @@ def haproxy(folder, port, router_ports):
     (folder / "haproxy.cfg").write_text(re.sub(r"10\.0\.0\.\d:7420", lambda _: f"127.0.0.1:{next(ports)}", text))
     with _listening([_program("haproxy"), "-db", "-f", folder / "haproxy.cfg"], port):
         yield
+
+
+@contextmanager
+def pgbouncer(url):
+    """Run PgBouncer in transaction mode, with its defaults for all else, and yield its address for this database."""
+    port, server = free_port(), urlsplit(url)
+    with tempfile.TemporaryDirectory(prefix="nightdesk-pgbouncer-") as folder:
+        Path(folder).chmod(0o755)
+        Path(folder, "users").write_text(f'"{server.username}" "{(password := "made-up")}"\n')
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port}\n[pgbouncer]\npool_mode = transaction\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_file = {folder}/users\n"
+        )
+        user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to run as root
+        with _listening([_program("pgbouncer"), "--quiet", f"{folder}/pgbouncer.ini"], port, **user):
+            yield f"postgresql://{server.username}:{password}@127.0.0.1:{port}{server.path}"

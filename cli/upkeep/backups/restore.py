@@ -1,15 +1,17 @@
 """`nightdesk restore`: the store is built in one transaction, which commits once the files are in place."""
 
+import math
 import os
 import shutil
 import stat
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import sqlalchemy as sa
 from alembic import command
@@ -34,6 +36,7 @@ from nightdesk.shared.settings.main import Settings
 _BATCH_BYTES = 2**19
 _OTHER_CLIENTS = """SELECT count(*) FROM pg_stat_activity
     WHERE datname = current_database() AND pid <> pg_backend_pid() AND usename = current_user"""
+_ACTIVE_SINCE_WE_BEGAN = " AND (state <> 'idle' OR state_change > now())"
 
 
 def run(data: Path, config: Path | None, source: Path, identity: Path | None, *, latest: bool) -> None:
@@ -95,7 +98,7 @@ def _restore(
     settings = _backups_settings(unpacked, data) if theirs.exists() else settings_file.load(data, config, warn=aside)
     engine = engine_of(settings, data)
     with _no_store_on_failure(engine), access.connected(engine, create=True) as connection:
-        now = _begin_alone(connection)
+        now = _begin_alone(connection, settings.watchdog.lease_seconds)
         _load(connection, file, manifest, gap=not latest)
         with Tx(connection, now) as tx:
             index.rebuild(tx)
@@ -138,13 +141,32 @@ def _no_store_on_failure(engine: sa.Engine) -> Iterator[None]:
         undo.pop_all()
 
 
-def _begin_alone(connection: sa.Connection) -> float:
+def _has_company(connection: sa.Connection, lease_seconds: float) -> bool:
+    """Return whether another process uses the PostgreSQL database.
+
+    A pooler keeps connections that nobody uses, so behind one they are watched. No running process rests for a lease.
+    """
+    if not connection.exec_driver_sql(_OTHER_CLIENTS).scalar():
+        return False
+    told = cast(Any, connection.connection.dbapi_connection).info.backend_pid  # a pooler makes this up
+    if told == connection.exec_driver_sql("SELECT pg_backend_pid()").scalar():
+        return True
+    aside(f"Making sure that nothing else uses the pooler's connections. This takes {lease_seconds:g} s.")
+    for _ in range(math.ceil(lease_seconds)):
+        time.sleep(1)
+        connection.exec_driver_sql("SELECT pg_stat_clear_snapshot()")
+        if connection.exec_driver_sql(_OTHER_CLIENTS + _ACTIVE_SINCE_WE_BEGAN).scalar():
+            return True
+    return False
+
+
+def _begin_alone(connection: sa.Connection, lease_seconds: float) -> float:
     """Leaves the database with none of our tables, or refuses."""
     name = access.name_of(connection.engine)
     if connection.dialect.name == "sqlite":
         connection.exec_driver_sql("PRAGMA foreign_keys=OFF")  # they are checked at the end
     now = migrate.begin_long(connection, write=True)
-    if connection.dialect.name == "postgresql" and connection.exec_driver_sql(_OTHER_CLIENTS).scalar():
+    if connection.dialect.name == "postgresql" and _has_company(connection, lease_seconds):
         raise UserError(f"Something is connected to {name}. Stop every router, worker and watchdog first")
     revision, tables = migrate.revision_of(connection), archive.tables_of(connection)
     if any(connection.scalar(sa.select(table.select().exists())) for table in tables):

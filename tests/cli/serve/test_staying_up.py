@@ -18,7 +18,7 @@ from tests.support.cluster import POOL_TOKEN
 from tests.support.programs import free_port, haproxy
 from tests.support.scripts import until_file
 from tests.support.service import NIGHTDESK, client, environment, eventually, on_model
-from tests.support.services.slack_server import MEMBER, SlackServer
+from tests.support.services.slack_server import SlackServer
 
 pytestmark = pytest.mark.long
 
@@ -26,11 +26,11 @@ pytestmark = pytest.mark.long
 class Traffic:
     """Clients that never try a request again. Any failure ends its thread, and is raised by `end`."""
 
-    def __init__(self, url, token, slack):
-        self._url, self._token, self._slack = url, token, slack
+    def __init__(self, url, token):
+        self._url, self._token = url, token
         self._over, self._threads = threading.Event(), ThreadPoolExecutor(5)
-        self.tasks, self.events, self.streams, self.commands = {}, [], 0, []
-        self._running = [self._threads.submit(work) for work in (self._send, self._look, self._upload, self._command)]
+        self.tasks, self.events, self.streams = {}, [], 0
+        self._running = [self._threads.submit(work) for work in (self._send, self._look, self._upload)]
         self._follower, self._last_event = self._threads.submit(self._follow), None
 
     def end(self):
@@ -58,7 +58,7 @@ class Traffic:
 
     def _look(self):
         with client(self._url, self._token) as http:
-            for _ in self._rounds(0.2):
+            for _ in self._rounds(0.3):
                 http.get("/v1/machines", headers={"Connection": "close"}).raise_for_status()
 
     def _upload(self):
@@ -78,18 +78,6 @@ class Traffic:
         with ThreadPoolExecutor(16) as uploads:
             for each in [uploads.submit(upload, number) for number in self._rounds(2)]:
                 each.result()
-
-    def _command(self):
-        """Slack sends a slash command once, on a socket that is open just then."""
-        for number in self._rounds(1):
-            fields = {
-                "command": "/nightdesk",
-                "text": "status",
-                "channel_id": self._slack.add_room(),
-                "user_id": MEMBER,
-            }
-            fields |= {"trigger_id": str(number), "response_url": f"{self._slack.url}/respond"}
-            self.commands.append(self._slack.offer("slash_commands", fields))
 
     def _follow(self):
         """A stream may end, but whole, and the next one must open at the first try."""
@@ -130,16 +118,15 @@ def test_a_rolling_restart_loses_nothing_and_refuses_no_request(new_cluster, own
     port, script = free_port(), own_model.script
     own_model.script = lambda request: time.sleep(0.5) or script(request)  # so that calls are under way
     with ExitStack() as stack:
-        slack = stack.enter_context(SlackServer())
         settings = {"router__sender_per_minute": 10**6, "budget__person_daily_tokens": 10**9}
-        desk = new_cluster(routers=2, workers=2, watchdogs=1, **slack.settings(), **settings)
+        desk = new_cluster(routers=2, workers=2, watchdogs=1, **settings)
         stack.enter_context(desk)
         stack.enter_context(haproxy(tmp_path, port, [router.port for router in desk.parts["router"]]))
         desk.route = lambda *_: f"http://127.0.0.1:{port}"  # a second daemon knows only the balancer
         desk.add("daemon")
         desk.connect(f"http://127.0.0.1:{port}")
-        eventually(lambda: len(desk.items("/v1/machines")) == 2 and slack.connections)
-        traffic = Traffic(desk.url, desk.token, slack)
+        eventually(lambda: len(desk.items("/v1/machines")) == 2)
+        traffic = Traffic(desk.url, desk.token)
         try:
             for part in desk.everything():
                 sent = len(traffic.tasks)
@@ -159,7 +146,6 @@ def test_a_rolling_restart_loses_nothing_and_refuses_no_request(new_cluster, own
         assert sorted(line for ledger in ledgers for line in ledger.read_text().split()) == sorted(traffic.tasks)
         assert {session["machine"] for session in desk.items("/v1/sessions")} == {"local", "local1"}
         assert not any(map(recoveries, desk.everything()))
-        assert set(traffic.commands) <= slack.acknowledged.keys()
 
         last_event = desk.get("/v1/status")["last_event"]
         follower = traffic.follow_to(last_event)
@@ -168,6 +154,24 @@ def test_a_rolling_restart_loses_nothing_and_refuses_no_request(new_cluster, own
         follower.result()
         assert traffic.streams > 1
         assert seen == list(replayed(desk, last_event))
+
+
+def test_a_router_that_is_leaving_hands_slack_over_and_keeps_its_socket_to_the_end(new_cluster):
+    """Slack sends a command once, on any socket that is open. The lease is too long to run out."""
+    settings = {"watchdog__lease_seconds": 3000, "router__linger_seconds": 600}
+    with SlackServer() as slack, new_cluster(**slack.settings(), **settings) as desk:
+        eventually(lambda: slack.connections)
+        (leaving,), staying = desk.parts["router"], desk.add("router")
+        eventually(lambda: serves(staying))
+        desk.connect(staying.url, ready=False)
+        leaving.process.terminate()
+        eventually(lambda: slack.connections == 2)
+        assert slack.open_sockets == 2
+        leaving.process.terminate()
+        assert leaving.process.wait(60) == 0
+        eventually(lambda: slack.open_sockets == 1)
+        slack.command("status")
+        assert slack.connections == 2
 
 
 @contextmanager

@@ -47,7 +47,7 @@ class SlackServer:
         self.allowance = {}  # by method: the calls that it takes in a row, before a 429
         self.responses, self.tokens_seen = [], []  # to a response_url; and the header of each download
         self.acknowledged = {}  # by envelope
-        self.connections, self.refuses_sockets = 0, False
+        self.connections, self.open_sockets, self.refuses_sockets = 0, 0, False
         self.hook = None  # the service's address. If set, events go there and not over the socket
         self._socket, self._stalled, self._credit = None, None, {}
         self._numbers, self._last_ts, self._lock = itertools.count(1), 0, threading.Lock()
@@ -238,12 +238,14 @@ class SlackServer:
         socket = web.WebSocketResponse(autoping=False)
         await socket.prepare(request)
         await socket.send_json({"type": "hello", "num_connections": 1})
+        self.open_sockets += 1
         self._socket, self.connections = socket, self.connections + 1
         async for frame in socket:
             if frame.type == WSMsgType.PING and socket is not self._stalled:
                 await socket.pong(frame.data)
             elif frame.type == WSMsgType.TEXT:
                 self.acknowledged[frame.json()["envelope_id"]] = frame.json()
+        self.open_sockets -= 1
         if self._socket is socket:
             self._socket = None
         return socket
