@@ -161,7 +161,7 @@ def test_a_router_that_is_leaving_hands_slack_over_and_keeps_its_socket_to_the_e
     settings = {"watchdog__lease_seconds": 3000, "router__linger_seconds": 600}
     with SlackServer() as slack, new_cluster(**slack.settings(), **settings) as desk:
         eventually(lambda: slack.connections)
-        (leaving,), staying = desk.parts["router"], desk.add("router")
+        leaving, staying = desk.parts["router"][0], desk.add("router")
         eventually(lambda: serves(staying))
         desk.connect(staying.url, ready=False)
         leaving.process.terminate()

@@ -27,7 +27,7 @@ def seed_range(context, parameter, text):
 @click.command(context_settings={"show_default": True})
 @click.option("--seed", type=int, default=lambda: random.randrange(10**6), show_default="random")
 @click.option("--seeds", callback=seed_range, metavar="FIRST-LAST", help="Run each of these, and print a line for it.")
-@click.option("--at-once", type=click.IntRange(1), default=4, help="How many of --seeds run at the same time.")
+@click.option("--at-once", type=click.IntRange(1), default=5, help="How many of --seeds run at the same time.")
 @click.option("--tasks", type=click.IntRange(1), default=200, help="For each seed.")
 @click.option("--faults", type=click.IntRange(1), default=200, help="For each seed.")
 @click.option("--minutes", type=click.FloatRange(0), help="Begin no round after this long, and count what was played.")

@@ -93,14 +93,14 @@ def test_a_service_runs_and_is_looked_after_through_pgbouncer(
         assert purged.returncode == 0, purged.stderr
         saved = nightdesk(desk.settings, desk.data, "backup", tmp_path / "desk.zip")
         assert saved.returncode == 0, saved.stderr
+        refused = nightdesk(desk.settings, tmp_path / "elsewhere", "restore", tmp_path / "desk.zip")
+        assert "Stop every router" in refused.stderr
     assert left_on_connections(pooled) == set()
 
     with pgbouncer(postgres.new_database()) as fresh:
         settings = {"database_url": fresh, "watchdog__lease_seconds": LEASE}
-        restore = (settings, tmp_path / "restored", "restore", tmp_path / "desk.zip")
-        with new_service(name="early", **settings):
-            assert "Stop every router" in nightdesk(*restore).stderr
-        restored = nightdesk(*restore)  # the pooler still has the stopped service's connections
+        assert left_on_connections(fresh) == set()  # which leaves the pooler with spare connections
+        restored = nightdesk(settings, tmp_path / "restored", "restore", tmp_path / "desk.zip")
         assert restored.returncode == 0, restored.stderr
         with new_service(name="restored", **settings) as desk:
             assert desk.texts("thread-1") == ["walrus 1"]
