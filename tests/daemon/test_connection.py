@@ -74,6 +74,20 @@ def test_a_refusal_ends_the_daemon_only_once_every_router_has_given_one(idle, ot
     idle.process.stdin.close()
 
 
+def test_a_daemon_that_is_told_to_stop_leaves_no_command_half_started(idle):
+    idle.start()
+    jobs = [idle.submit("echo ran >> runs; cat runs", f"s{number}") for number in range(8)]
+    while not any(idle.data.glob("sessions/*/**/j*.sh")):  # with no pause, since a start is short
+        assert idle.process.poll() is None
+    idle.process.terminate()
+    assert idle.process.wait(30) == 0
+    idle.kill()
+    idle.start()
+    for job in jobs:
+        idle.send(job)
+    assert [(result.state, result.output) for result in map(idle.result, jobs)] == [("exited", "ran\n")] * 8
+
+
 def test_every_address_must_be_encrypted(idle):
     assert "not encrypted" in last_line(idle, idle.launch("--url", "http://nightdesk.invalid"))
 

@@ -89,7 +89,7 @@ class Traffic:
                     self.streams += 1
                     for event in source.iter_sse():
                         self.events += [int(event.id)] if event.data else []
-                        if self._last_event:
+                        if self._last_event and self.events[-1] >= self._last_event:
                             return
 
 
@@ -108,7 +108,7 @@ def recoveries(part):
 def replayed(desk, last_event):
     with connect_sse(desk.http, "GET", "/v1/events", headers={"Last-Event-ID": "0"}) as source:
         for event in source.iter_sse():
-            yield int(event.id)
+            yield from [int(event.id)] if event.data else []
             if int(event.id) >= last_event:
                 return
 
