@@ -21,7 +21,7 @@ import sqlalchemy as sa
 from nightdesk.shared.base.broker import Broker
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
-from nightdesk.shared.db.locks import LIMITS, LOCK_SECONDS
+from nightdesk.shared.db.driver.locks import LIMITS, LOCK_SECONDS
 from nightdesk.shared.db.outage import CONNECTIONS, FAMILY_WRITERS, READERS, Outages
 from nightdesk.shared.db.plan import NO_PLAN, Plan
 from nightdesk.shared.db.tx import Tx as Tx
@@ -136,7 +136,7 @@ def create_engine(address: str | Path, lease_seconds: float, *, serving: bool = 
         raise UserError("database_url is not an address such as postgresql://user@host/nightdesk") from None
     options: dict[str, Any] = {"pool_size": CONNECTIONS, "hide_parameters": True}
     if url.get_backend_name() in ("postgresql", "postgres"):
-        from nightdesk.shared.db import postgres  # its driver is slow to import
+        from nightdesk.shared.db.driver import postgres  # its driver is slow to import
 
         # The server ends the transaction of a frozen process, which would otherwise hold its locks.
         limits = {"idle": str(max(500, round(lease_seconds * 1000 / 3))), "lock": "0", "statement": "0"}

@@ -12,9 +12,9 @@ from functools import cache
 
 import sqlalchemy as sa
 
+from nightdesk.shared.db.driver.statement import Request, Statement
 from nightdesk.shared.db.plan import Rows
 from nightdesk.shared.db.schema import Base, Connection, File, InboxItem, Job, Owner, Session, Step, Tally, Usage
-from nightdesk.shared.db.statement import Request, Statement
 
 # The column that says whose a row is, in each table that a family's write may change.
 _WHOSE: dict[type[Base], str] = {Session: "id", Owner: "id", Step: "owner_id", Tally: "scope"}

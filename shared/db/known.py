@@ -9,7 +9,7 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from nightdesk.shared.base.spaces import Audience
-from nightdesk.shared.db import direct
+from nightdesk.shared.db.driver import direct
 from nightdesk.shared.db.plan import Rows, stored
 from nightdesk.shared.db.schema import Base, InSpace, Numbered, Owner
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.base.text import headline
-from nightdesk.shared.db import locks
+from nightdesk.shared.db.driver import locks
 from nightdesk.shared.db.family import Family
 from nightdesk.shared.db.plan import Plan
 from nightdesk.shared.db.tx import Tx

@@ -1,36 +1,32 @@
-"""An open transaction: its rows, the one space filter, and what it has to tell once it has committed."""
+"""An open transaction: its rows, its unsent statements, and what it has to tell once it has committed."""
 
-import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, cast
 
 import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.orm.attributes import set_committed_value
 
-from nightdesk.shared.base import metrics
 from nightdesk.shared.base.broker import Lane, Queue
-from nightdesk.shared.base.spaces import THINKERS, Audience
-from nightdesk.shared.db import direct, locks
-from nightdesk.shared.db.direct import Stored
+from nightdesk.shared.base.spaces import Audience
+from nightdesk.shared.db import feed, space_filter
+from nightdesk.shared.db.driver import direct, locks
+from nightdesk.shared.db.driver.direct import Stored
+from nightdesk.shared.db.driver.statement import Records, Request, compiled, send
 from nightdesk.shared.db.family import Family, WidenError
 from nightdesk.shared.db.known import Known
 from nightdesk.shared.db.plan import Condition, Lookup, Need, Plan, Rows
-from nightdesk.shared.db.schema import Base, Change, InSpace, Numbered, Session, Tally
-from nightdesk.shared.db.statement import Records, Request, compiled, send
-
-log = logging.getLogger(__name__)
+from nightdesk.shared.db.schema import Base, Change, InSpace, Numbered, Tally
 
 Row = TypeVar("Row", bound=Numbered)
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 ToEnqueue = dict[tuple[Queue, str], tuple[Lane, float]]  # each owner's lane and delay
 
-IN_SPACES = frozenset(each.tables[0].name for each in Base.registry.mappers if issubclass(each.class_, InSpace))
 _MOST_KEYS = 4096  # in one statement
 
 
@@ -146,7 +142,9 @@ class Tx(orm.Session):
         """Run a constant query for columns, with these values for its `bindparam`s. Its space filter is cached."""
         self._leave_to_orm()
         self.flush()
-        return self._connection.execute(_with_criteria(query, self.audience) if self.audience else query, values).all()
+        return self._connection.execute(
+            space_filter.applied(query, self.audience) if self.audience else query, values
+        ).all()
 
     def lookup(self, query: Lookup) -> Records:
         self._stage()
@@ -286,9 +284,8 @@ class Tx(orm.Session):
             self.family.check_query(need)
         if not (audience and issubclass(need.table, InSpace)):
             return direct.select(self._dialect, need, (), {})
-        named, wild = _terms(audience)
-        values: dict[str, object] = {"wild": wild, **{f"seen_{index}": name for index, name in enumerate(named)}}
-        return direct.select(self._dialect, need, (_condition(need.table, len(named)),), values)
+        condition, values = space_filter.on_table(need.table, audience)
+        return direct.select(self._dialect, need, (condition,), values)
 
     def _checked(self, rows: list[Stored]) -> list[Stored]:
         for row in rows if self.family else ():
@@ -346,82 +343,26 @@ def _descending(records: Records) -> list[int]:
     return sorted((number for (number,) in records), reverse=True)
 
 
-def _visible(space: Any, named: list[Any], wild: Any) -> Condition:
-    """Return the one space filter's condition on a `space` column."""
-    return sa.or_(space.in_(named), space.like(wild))
-
-
-def _terms(audience: Audience) -> tuple[list[str], str]:
-    return sorted(audience.spaces), "public:%" if audience.public else ""
-
-
-@lru_cache(500)
-def _condition(table: type[Base], spaces: int) -> Condition:
-    column = direct.shape_of(table).table.c.space
-    named = [sa.bindparam(f"seen_{index}", type_=column.type) for index in range(spaces)]
-    return _visible(column, named, sa.bindparam("wild"))
-
-
-@lru_cache(200)
-def _criteria(audience: Audience) -> orm.LoaderCriteriaOption:
-    named, wild = _terms(audience)
-    return orm.with_loader_criteria(InSpace, lambda row: _visible(row.space, named, wild), include_aliases=True)
-
-
-@lru_cache(500)
-def _with_criteria(query: sa.Select[*tuple[Any, ...]], audience: Audience) -> sa.Select[*tuple[Any, ...]]:
-    return query.options(_criteria(audience))
+def _age(row: object) -> int:
+    return row.id if isinstance(row, Numbered) else 0
 
 
 @sa.event.listens_for(Tx, "do_orm_execute")
-def _make_way(query: orm.ORMExecuteState) -> None:
-    cast(Tx, query.session)._leave_to_orm(changing=not query.is_select)
-
-
-@sa.event.listens_for(Tx, "do_orm_execute")
-def _filter_spaces(query: orm.ORMExecuteState) -> None:
-    """Add the space filter to an ORM statement, with its joins, subqueries and related rows.
-
-    A change to a single row needs no filter, since the row had to be read first.
-    """
-    if not (audience := cast(Tx, query.session).audience) or query.is_column_load:
-        return
-    statement = query.statement
-    if isinstance(statement, sa.Update | sa.Delete):
-        if query.is_executemany:  # by key, to which the ORM adds no condition
-            raise sa.exc.InvalidRequestError("A list of changes would go around the space filter")
-        if not isinstance(statement.table, sa.Table):
-            raise sa.exc.InvalidRequestError("A change through an alias would go around the space filter")
-        if statement.table.description in IN_SPACES:  # named by its class or not
-            statement = statement.where(_visible(statement.table.c.space, *_terms(audience)))
-    if query.is_select or query.is_update or query.is_delete:
-        query.statement = statement.options(_criteria(audience))
+def _before_orm_statement(query: orm.ORMExecuteState) -> None:
+    tx = cast(Tx, query.session)
+    tx._leave_to_orm(changing=not query.is_select)
+    if tx.audience:
+        space_filter.apply(query, tx.audience)
 
 
 @sa.event.listens_for(Tx, "after_flush")
-def _feed_flushed(tx: Tx, _: object) -> None:
+def _after_orm_flush(tx: Tx, _: object) -> None:
     for row in (*tx.new, *tx.dirty):
         if row.policy.feed and (row in tx.new or sa.inspect(row).attrs.state.history.has_changes()):
             _feed(tx, row)
 
 
-def _feed(tx: Tx, row: Any) -> None:
-    """Add a row that is new, or whose state has changed, to the change feed."""
-    if not row.policy.feed or (isinstance(row, Session) and row.space == THINKERS):
-        return
-    kind, state = row.policy.feed, getattr(row, "state", None)
-    tx.changes.append({"kind": kind, "row_id": row.id, "state": state, "space": row.space})
-    if state:
-        ids = {kind: row.ref, "state": state}
-        if session := getattr(row, "session_id", None):
-            ids["session"] = Session.ref_of(session)
-        tx.after_commit(_tell, kind, ids)
-
-
-def _age(row: object) -> int:
-    return row.id if isinstance(row, Numbered) else 0
-
-
-def _tell(kind: str, ids: dict[str, str]) -> None:
-    metrics.ENTERED.labels(kind, ids["state"]).inc()
-    log.info("%s is %s", ids[kind], ids["state"], extra={"ids": ids})
+def _feed(tx: Tx, row: Base) -> None:
+    if change := feed.change_of(row):
+        tx.changes.append(change)
+        tx.afterwards += feed.notices(row)

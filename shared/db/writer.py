@@ -18,10 +18,10 @@ import sqlalchemy as sa
 
 from nightdesk.shared.base import metrics
 from nightdesk.shared.base.spaces import Audience
+from nightdesk.shared.db.driver.statement import Request, compiled, send
 from nightdesk.shared.db.family import WidenError, has_lost_at_a_cap
 from nightdesk.shared.db.outage import Outages
 from nightdesk.shared.db.plan import Plan
-from nightdesk.shared.db.statement import Request, compiled, send
 from nightdesk.shared.db.tx import Tx
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import cast
 from sqlalchemy import or_
 
 from nightdesk.shared.base.text import clean
-from nightdesk.shared.db import direct
 from nightdesk.shared.db.database import Tx
+from nightdesk.shared.db.driver import direct
 from nightdesk.shared.db.schema import Owner, Step, StepType
 from nightdesk.shared.model.context import History, Window
 from nightdesk.shared.model.replies import Call, Reply, calls_of

@@ -510,7 +510,7 @@ def two_sweeps_tell_of_an_absence(world):
 
 @kept_apart_by("gate")
 def two_sweeps_save_a_workspace(world):
-    lease, job = awaiting(world)
+    lease, _ = awaiting(world)
     world.write(lambda tx: sessions.stop(tx, tx.find(s.Session, lease.owner), "member-1"))
     world.jobs_end(99)
     world.database.ahead += SETTINGS.daemon.keep_seconds + 1

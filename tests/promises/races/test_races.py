@@ -12,8 +12,9 @@ import sqlalchemy as sa
 
 from nightdesk.router.intake import pipeline
 from nightdesk.router.search import index
-from nightdesk.shared.db import locks, migrate
+from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import create_engine
+from nightdesk.shared.db.driver import locks
 from nightdesk.shared.db.family import Family
 from nightdesk.shared.db.schema import Change, Message, Passage, Session, Step, Tally, Trigger, Usage
 from nightdesk.shared.db.tx import Tx

@@ -17,8 +17,8 @@ import sqlalchemy as sa
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.broker import LocalBroker
-from nightdesk.shared.db import locks
 from nightdesk.shared.db.database import Store, create_engine
+from nightdesk.shared.db.driver import locks
 from nightdesk.shared.db.migrate import migrate
 from nightdesk.shared.db.schema import Trigger
 from tests.shared.db.test_store import SETTINGS, hear
@@ -208,19 +208,19 @@ def test_a_process_that_stops_in_the_middle_of_a_round_trip_loses_its_locks(post
     """The server counts it as at work, so its limit on idle time does not apply."""
 
     async def main():
-        with serving(address := postgres.new_database()) as store:
-            with create_engine(address, 3, serving=True).connect() as connection:
-                link = connection.connection.dbapi_connection.pgconn
-                link.enter_pipeline_mode()
-                for statement, values in locks.opening(connection, write=True):
-                    link.send_query_params(statement.sql.encode(), [value.encode() for value in values])
-                link.send_flush_request()
-                link.flush()
-                held = sa.text("SELECT count(*) FROM pg_locks WHERE objid = 7420 AND granted")
-                while not await store.read(lambda tx: tx.scalar(held)):  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-                assert (await store.write(hear))[0].text == "hi"
-                connection.invalidate()
+        address = postgres.new_database()
+        with serving(address) as store, create_engine(address, 3, serving=True).connect() as connection:
+            link = connection.connection.dbapi_connection.pgconn
+            link.enter_pipeline_mode()
+            for statement, values in locks.opening(connection, write=True):
+                link.send_query_params(statement.sql.encode(), [value.encode() for value in values])
+            link.send_flush_request()
+            link.flush()
+            held = sa.text("SELECT count(*) FROM pg_locks WHERE objid = 7420 AND granted")
+            while not await store.read(lambda tx: tx.scalar(held)):  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            assert (await store.write(hear))[0].text == "hi"
+            connection.invalidate()
 
     asyncio.run(main())
 

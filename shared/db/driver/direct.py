@@ -13,9 +13,9 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.orm.attributes import instance_state
 
+from nightdesk.shared.db.driver.statement import Records, Request, Statement, compiled
 from nightdesk.shared.db.plan import Condition, Rows
 from nightdesk.shared.db.schema import Base
-from nightdesk.shared.db.statement import Records, Request, Statement, compiled
 
 Stored = TypeVar("Stored", bound=Base)
 

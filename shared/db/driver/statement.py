@@ -51,7 +51,7 @@ def send(connection: sa.Connection, requests: Sequence[Request]) -> list[Records
         if dialect.name == "sqlite":
             cursors = ((statement, driver.execute(statement.sql, values)) for statement, values in requests)
             return [statement.decode(c.fetchall(), [None] * len(c.description or ())) for statement, c in cursors]
-        from nightdesk.shared.db import postgres  # its driver is slow to import
+        from nightdesk.shared.db.driver import postgres  # its driver is slow to import
 
         results = postgres.exchange(driver, [(statement.sql, values) for statement, values in requests])
         return [statement.decode(*result) for (statement, _), result in zip(requests, results, strict=True)]

@@ -12,7 +12,7 @@ Nothing outlasts a transaction, neither a setting nor a prepared statement, so a
 
 import sqlalchemy as sa
 
-from nightdesk.shared.db.statement import Request, compiled
+from nightdesk.shared.db.driver.statement import Request, compiled
 
 LOCK_SECONDS = 5  # the longest that the database lets one of a service's statements wait for a lock
 LIMITS = "nightdesk_limits"  # the execution option with the values for `_LIMIT`
