@@ -9,7 +9,7 @@ import pytest
 
 from nightdesk.bench.exchange import pass_over
 from nightdesk.bench.model import call
-from tests.support.round_trips import Counter
+from tests.shared.db.wire import Counter
 from tests.support.scripts import done, route, team
 from tests.support.service import eventually
 
