@@ -18,7 +18,7 @@ help:
 	@echo 'make test        run the tests (options for pytest: ARGS="-k router")'
 	@echo 'make test-long   run the tests that need PostgreSQL, Docker or a browser, or take long'
 	@echo 'make test-model  run the service against a real model endpoint'
-	@echo 'make bench       measure overhead in every sandbox, and distributed (needs root)'
+	@echo 'make bench       measure overhead in every sandbox, distributed, and at scale (needs root)'
 	@echo 'make chaos       run tasks while processes are killed, frozen and cut off (ten seeds: ARGS="--seeds 1-10")'
 	@echo 'make lint        check style, types and the layout'
 	@echo 'make format      fix style'
