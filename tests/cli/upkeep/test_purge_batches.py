@@ -201,6 +201,15 @@ def test_a_session_that_is_reopened_or_becomes_theirs_meanwhile_goes_too(story, 
     assert story.rows(s.Message, s.Message.text.contains(f"{ended} was stopped"))
 
 
+def test_passages_that_were_prepared_before_a_batch_are_not_indexed_after_it(story, command):
+    trigger, _ = story.hears("member-1", MARKER, addressed=False)
+    prepared = story.write(index.prepare, s.Trigger, trigger.id)
+    assert prepared.passages
+    command("purge", "--person", "member-1", "--yes", "--data", story.data)
+    story.write(index.add, prepared)
+    assert traces(story, {}) == []
+
+
 def test_a_quotation_in_an_edit_leaves_the_search_index(story, command):
     story.hears("member-1", SENTENCE, addressed=False)
     story.hears("member-2", "I wonder", addressed=False, ref="1")
