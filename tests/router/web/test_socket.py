@@ -35,7 +35,7 @@ def test_a_machine_that_leaves_while_several_results_are_acknowledged_is_no_erro
             if "gone" in message.get("text", ""):
                 raise ConnectionResetError
 
-        slow = SimpleNamespace(read=store.read, write=write)
+        slow = SimpleNamespace(read=store.read, write=write, planned=lambda plan: slow)
         service = SimpleNamespace(store=slow, broker=broker, settings=SETTINGS, pool_token="pool", vault=None)
         app = SimpleNamespace(state=SimpleNamespace(service=service))
         scope = {"type": "websocket", "app": app, "headers": [(b"authorization", b"Bearer pool")]}
