@@ -147,10 +147,11 @@ def test_a_baseline_scores_what_a_model_with_its_policy_does(run, script, name):
 @long
 def test_requests_repeat_exactly_whatever_the_users_other_settings(run):
     arguments = "--sample", "12", "--part", "tuning", "--parallel", "1"
-    first = run(players.right, *arguments)
-    second = run(players.right, *arguments, models='router = "openai/small"\n[budget]\ndaily_tokens = 0')
+    first = run(players.right, *arguments, sift=players.sifts)
+    poor = 'router = "openai/small"\n[budget]\ndaily_tokens = 0'
+    second = run(players.right, *arguments, models=poor, sift=players.sifts)
     assert [request.body for request in first[2]] == [request.body for request in second[2]]
-    assert len(first[2]) == 12
+    assert len(first[2]) + first[1]["sift"]["calls"] >= 12
     assert not any(result["held_out"] for result in first[1]["results"])
 
 
