@@ -122,6 +122,7 @@ def test_a_rolling_restart_loses_nothing_and_refuses_no_request(new_cluster, own
         desk = new_cluster(routers=2, workers=2, watchdogs=1, **settings)
         stack.enter_context(desk)
         stack.enter_context(haproxy(tmp_path, port, [router.port for router in desk.parts["router"]]))
+        stack.callback(desk.connect, desk.url, ready=False)
         desk.route = lambda *_: f"http://127.0.0.1:{port}"  # a second daemon knows only the balancer
         desk.add("daemon")
         desk.connect(f"http://127.0.0.1:{port}")
