@@ -74,18 +74,19 @@ def test_a_refusal_ends_the_daemon_only_once_every_router_has_given_one(idle, ot
     idle.process.stdin.close()
 
 
-def test_a_daemon_that_is_told_to_stop_leaves_no_command_half_started(idle):
-    idle.start()
-    jobs = [idle.submit("echo ran >> runs; cat runs", f"s{number}") for number in range(8)]
-    while not any(idle.data.glob("sessions/*/**/j*.sh")):  # with no pause, since a start is short
-        assert idle.process.poll() is None
+@pytest.mark.long
+def test_a_daemon_that_is_told_to_stop_leaves_no_command_half_started(idle, tmp_path):
+    """Its disk is slow, so the signal comes between a command's entry in the journal and its start."""
+    (tmp_path / "sitecustomize.py").write_text("import os, time\nos.fsync = lambda _: time.sleep(1)\n")
+    idle.start(env={"PYTHONPATH": str(tmp_path)})
+    job = idle.submit("echo ran >> runs; cat runs")
+    eventually((idle.data / "journal" / "open" / f"{job.job}.start").exists)
     idle.process.terminate()
     assert idle.process.wait(30) == 0
     idle.kill()
     idle.start()
-    for job in jobs:
-        idle.send(job)
-    assert [(result.state, result.output) for result in map(idle.result, jobs)] == [("exited", "ran\n")] * 8
+    idle.send(job)
+    assert ((result := idle.result(job)).state, result.output) == ("exited", "ran\n")
 
 
 def test_every_address_must_be_encrypted(idle):
