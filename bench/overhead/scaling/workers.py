@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import sqlalchemy as sa
@@ -36,7 +37,7 @@ def measure(run: Run, cluster: tuple[str, str]) -> list[Table]:
         stage.opened() as played,
         Arms(run, played) as arms,
     ):
-        delay = _delay(run, database, delayed)
+        delay = _delay(replace(run, scale=1), database, delayed)  # which takes no time to speak of
         base, take = arms.without_workers(delayed, cluster[1]), partial(_take, database)
         for repeat in range(run.repeats):
             run.progress(f"Repeat {repeat + 1} of {run.repeats}")
