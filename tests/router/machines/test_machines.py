@@ -180,7 +180,7 @@ def paired(desk, laptop, first=None):
     code = desk.http.post("/v1/machines", json={"name": laptop.name, "owner": laptop.owner}).json()["code"]
     with dial(desk, secrets.token_hex(32), code) as socket:
         socket.send(first or frames.encode(HELLO))
-        assert first or json.loads(socket.recv(30)) == {"type": "welcome", "machine": laptop.name}
+        assert first or frames.from_service(socket.recv(30)).machine == laptop.name
         yield socket
 
 
