@@ -36,8 +36,9 @@ _THREAD, _ROOM = (
     (Thread.space == bindparam("space")) & (Thread.room == bindparam("room")),
 )
 _IN_THREAD, _IN_ROOM = (
-    [query.where(where).limit(bindparam("most", type_=Integer)) for query in (_HEARD, _SAID, _HEARD.where(_HAS_FILES))]
-    for where in (_THREAD, _ROOM)
+    [query.where(where).limit(bindparam("most", type_=Integer)) for query in queries]
+    # Of a room only the latest messages bring their files, so the rest of it is not searched for any.
+    for where, queries in ((_THREAD, (_HEARD, _SAID, _HEARD.where(_HAS_FILES))), (_ROOM, (_HEARD, _SAID)))
 )
 
 
@@ -52,15 +53,15 @@ def before_each(tx: Tx, requests: Sequence[Sequence[Trigger]]) -> list[Talk]:
     """Return the talk before each request's triggers. Many requests take no more round trips than one."""
     found = _ids(tx, requests, in_rooms=False)
     new = [place for place, (heard, said, _) in enumerate(found) if not (heard or said)]
-    for place, (heard, said, posts) in zip(new, _ids(tx, [requests[n] for n in new], in_rooms=True), strict=True):
-        found[place] = [heard, said, [number for number in posts if number in heard[:_MESSAGES]]]
+    for place, (heard, said, _) in zip(new, _ids(tx, [requests[n] for n in new], in_rooms=True), strict=True):
+        found[place] = [heard, said, heard[:_MESSAGES]]
     triggers = {row.id: row for row in tx.rows(Trigger, id=[*{n for ids in found for n in (*ids[0], *ids[2])}])}
     messages = {row.id: row for row in tx.rows(Message, id=[*{n for ids in found for n in ids[1]}])}
     tx.expect(Rows(File, id=[file for row in chain(triggers.values(), *requests) for file in row.files]))
     return [
         Talk(
             sorted(filter(None, [*map(triggers.get, heard), *map(messages.get, said)]), key=_age, reverse=True),
-            [triggers[number] for number in posts[:_WITH_FILES] if number in triggers],
+            [row for row in map(triggers.get, posts) if row and row.files][:_WITH_FILES],
         )
         for heard, said, posts in found
     ]

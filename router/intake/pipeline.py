@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
-from sqlalchemy import Integer, bindparam, select
+from sqlalchemy import BigInteger, bindparam, select
 
 from nightdesk.router.intake import alerts, briefing, commands, earlier, edits, handover, idle_clock, threads, unheard
 from nightdesk.router.intake.filtering import rule_files, rules
@@ -27,7 +27,7 @@ Limit = Literal["refuse", "drop"]  # what is done past a sender's rate: a client
 
 _SENT = select(Trigger.created_at).where(Trigger.sender == bindparam("sender"))
 _LAST_MINUTE = _SENT.where(Trigger.created_at > threads.LAST_HEARD - 60).order_by(Trigger.created_at.desc())
-_NTH_LAST = {"refuse": _LAST_MINUTE.limit(1).offset(bindparam("skipped", type_=Integer))}
+_NTH_LAST = {"refuse": _LAST_MINUTE.limit(1).offset(bindparam("skipped", type_=BigInteger))}
 _NTH_LAST["drop"] = _NTH_LAST["refuse"].where(Trigger.state != "dropped")
 
 

@@ -61,7 +61,8 @@ class Outages:
                 raise OutageError(full) from None
             # One connection may be lost alone. Then the next transaction finds out whether there is more to it.
             waited = error.connection_invalidated and time.monotonic() - started > 1
-            if error.orig is None or (begun and not waited and not _is_locked(error)):
+            is_own = begun or isinstance(error, sa.exc.DataError | sa.exc.ProgrammingError)  # those are its plan's
+            if error.orig is None or (is_own and not waited and not _is_locked(error)):
                 raise
             self._note(write, error.orig)
             raise OutageError(error.orig) from None

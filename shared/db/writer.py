@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -115,14 +116,19 @@ class Writer:
         save, undo = (compiled(each, connection.dialect).given({}) for each in (_SAVE, _UNDO))
         while (taken := time.monotonic() - started) < _SHARE_SECONDS and (write := self._next()):
             group.append(write)
+            opened = False
             try:
                 with Tx(connection, now + taken, write.audience, nested=True) as tx:
                     tx.open([save], write.plan)
+                    opened = True
                     write.run(tx)
                     _finish(tx)
                     tx.commit()  # which releases the ORM's own savepoint, if it has made one
             except Exception as error:
                 write.error = error
+                if not opened:  # if its savepoint was never sent, the undoing would reach the write before it
+                    with suppress(sa.exc.SQLAlchemyError):  # if it was, the database may refuse this one
+                        send(connection, [save])
                 try:
                     send(connection, [undo])
                 except sa.exc.SQLAlchemyError as lost:  # the whole group is, as with a lost connection or a full disk

@@ -12,15 +12,15 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from nightdesk.router.decide.loop import RouterLoop
-from nightdesk.router.intake import pipeline
-from nightdesk.router.intake.incoming import Incoming
+from nightdesk.router.intake import earlier, pipeline
+from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base.broker import LocalBroker
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db import writer
 from nightdesk.shared.db.database import Store, create_engine
 from nightdesk.shared.db.migrate import migrate
-from nightdesk.shared.db.plan import Plan, Rows
+from nightdesk.shared.db.plan import NO_PLAN, Plan, Rows
 from nightdesk.shared.db.schema import Base, Change, Message, Owner, Thread, Trigger
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns.background import periodic
@@ -89,7 +89,7 @@ def test_a_read_that_raises_stop_iteration_is_answered(tmp_path):
         asyncio.run(main())
 
 
-def in_one_commit(address, monkeypatch, *works, cancel=None):
+def in_one_commit(address, monkeypatch, *works, cancel=None, plans=None):
     """What each of these gave, the texts then stored, and the number of commits. The write "first" leads them."""
     monkeypatch.setattr(writer, "_SHARE_SECONDS", 60)
     queued, commits = threading.Event(), []
@@ -98,7 +98,8 @@ def in_one_commit(address, monkeypatch, *works, cancel=None):
         store = open_store(address)
         sa.event.listen(store._engine, "commit", commits.append)
         first = lambda tx: (hear(tx, "first"), queued.wait(60))  # noqa: E731
-        writes = [asyncio.create_task(store.write(work)) for work in (first, *works)]
+        planned = ((store.planned((plans or {}).get(work, NO_PLAN)), work) for work in (first, *works))
+        writes = [asyncio.create_task(view.write(work)) for view, work in planned]
         await asyncio.sleep(0)
         if cancel:
             writes[cancel].cancel()
@@ -137,6 +138,77 @@ def write_after_a_failed_flush(tx):
 def test_writes_that_share_a_commit_fail_alone(address, monkeypatch, work, error):
     found = in_one_commit(address, monkeypatch, lambda tx: hear(tx, "cancelled"), hear, work, cancel=1)
     assert found == ([tuple, asyncio.CancelledError, tuple, error], ["first", "hi"], 1)
+
+
+@pytest.mark.parametrize(
+    ("need", "error"),
+    [
+        (Rows(Thread, name=5), TypeError),  # before anything is sent
+        (Rows(Thread, id=object()), sa.exc.ProgrammingError),  # the same, from the driver
+        (Rows(Thread, id=2**70), sa.exc.DataError),  # from the server
+    ],
+)
+def test_a_plan_that_fails_in_a_shared_commit_undoes_no_other_write(postgres, monkeypatch, need, error):
+    def unreached(tx):
+        hear(tx, "unreached")
+
+    found = in_one_commit(postgres.new_database(), monkeypatch, hear, unreached, plans={unreached: Plan([need])})
+    assert found == ([tuple, tuple, error], ["first", "hi"], 1)
+
+
+@pytest.mark.parametrize("number", [2**70, object()])
+def test_a_bad_value_in_a_plan_is_no_outage(postgres, number):
+    async def main():
+        store = open_store(postgres.new_database())
+        views = store.planned(Plan([Rows(Thread, id=number)])), store
+        bad, behind = await asyncio.gather(*(view.write(hear) for view in views), return_exceptions=True)
+        store.close()
+        return isinstance(bad, sa.exc.DataError | sa.exc.ProgrammingError), type(behind), store.stuck
+
+    assert asyncio.run(main()) == (True, tuple, False)
+
+
+def test_a_rate_limit_may_be_so_high_that_it_is_none(address):
+    settings = Settings.model_validate({"router": {"sender_per_minute": 10**10}})
+    incoming = Incoming("api", "team", "main", "member-1", "member", "hi", True)
+
+    async def main():
+        store = open_store(address).planned(pipeline.plan(incoming, limit="refuse", settings=settings))
+        trigger, _ = await store.write(pipeline.accept, incoming, settings, limit="refuse")
+        store.close()
+        return trigger.state
+
+    assert asyncio.run(main()) == "pending"
+
+
+def test_the_talk_before_a_new_thread_is_found_without_reading_all_of_its_room(postgres):
+    def say(tx, thread, *files):
+        incoming = Incoming("api", "team", thread, "member-1", "member", "hi", False, room="general", files=files)
+        return pipeline.accept(tx, incoming, SETTINGS)[0]
+
+    def fill(tx):
+        say(tx, "old", Attachment("old.txt", b"x"))
+        columns = [column for column in Trigger.__table__.c if column.key != "id"]
+        copies = sa.select(*columns).join(sa.func.generate_series(1, 3000).table_valued("n"), sa.true())
+        tx.execute(sa.insert(Trigger.__table__).from_select(columns, copies.where(Trigger.id == say(tx, "old").id)))
+        posted, asked = say(tx, "old", Attachment("new.txt", b"x")), say(tx, "new")
+        tx.execute(sa.text("ANALYZE triggers, threads"))
+        return posted.id, asked.id
+
+    def look(tx, number):
+        read = sa.text("SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'triggers'")
+        before, (talk,) = tx.scalar(read), earlier.before_each(tx, [[tx.get(Trigger, number)]])
+        return [trigger.id for trigger in talk.with_files], tx.scalar(read) - before
+
+    async def main():
+        store = open_store(postgres.new_database())
+        posted, asked = await store.write(fill)
+        with_files, rows_read = await store.read(look, asked)
+        store.close()
+        assert with_files == [posted]
+        assert 20 < rows_read < 300
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("flushed", [False, True])
