@@ -4,7 +4,9 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+
+import httpx
 
 from nightdesk.bench.model import ScriptedModel
 from nightdesk.daemon.sandboxes import sandbox_kinds
@@ -14,7 +16,7 @@ from tests.promises.chaos.network import PartedCluster
 from tests.promises.chaos.outside import Client, Webhook, script
 from tests.promises.chaos.tally import Evidence, unanswered
 from tests.support.programs import Postgres
-from tests.support.service import on_model
+from tests.support.service import eventually, on_model
 
 FAULTS_AT_ONCE = 3
 ROUNDS_OPEN = 8  # a round waits for the answers to all tasks but those of this many rounds before it
@@ -113,13 +115,22 @@ class Run:
         self._tend(under_way)
         if under_way or self._open() or not all(future.done() for future in sending):
             return False
-        status = self.cluster.get("/v1/status")
+        status = self._get("/v1/status")
         return not any(status[count] for count in ("pending_triggers", "working_sessions", "pending_messages"))
+
+    def _get(self, route, **params):
+        """Just after the last fault, a router may still answer 503 once, or have closed the connection."""
+
+        def attempt():
+            with suppress(httpx.HTTPError):
+                return self.cluster.get(route, **params)
+
+        return eventually(attempt)
 
     def _evidence(self):
         triggers, page = [], {"more": True}
         while page["more"]:
-            page = self.cluster.get("/v1/triggers", limit=1000, **({"after": triggers[-1]["id"]} if triggers else {}))
+            page = self._get("/v1/triggers", limit=1000, **({"after": triggers[-1]["id"]} if triggers else {}))
             triggers += page["items"]
         ledgers = self.cluster.data.glob("machine*/sessions/*/*/workspace/ledger")
         return Evidence(
