@@ -57,16 +57,6 @@ def locked(data: Path) -> Iterator[None]:
             (data / ADDRESS).unlink(missing_ok=True)
 
 
-def is_locked(data: Path) -> bool:
-    """Return whether `up` is running on the folder."""
-    try:
-        with (data / "service.lock").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
 def option(data: Path) -> list[str]:
     """Return the flags that a command needs in order to find this folder, from any terminal."""
     return [] if data == (Path.home() / ".nightdesk").resolve() else ["--data", str(data)]

@@ -11,6 +11,7 @@ from sqlalchemy import func, select
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Purge
+from nightdesk.shared.db.schema.upkeep import ERASING
 from nightdesk.shared.settings.main import PREFIX, Settings
 
 log = logging.getLogger(__name__)
@@ -29,19 +30,19 @@ async def keep_finishing(store: Store, settings: Settings, data: Path) -> float:
 
 async def rewrite_file(store: Store, settings: Settings, data: Path) -> None:
     """Before `up` serves anyone, rewrite a SQLite file that a purge has left to it."""
-    if await store.read(lambda tx: set(tx.scalars(select(Purge.stage)))) == {"file"}:
+    stages = await store.read(lambda tx: set(tx.scalars(select(Purge.stage))))
+    if stages and stages.isdisjoint(ERASING):
         log.warning("Clearing the store's file after a purge")
-        await _resume(settings, data, "--rewrite")
+        await _resume(settings, data)
 
 
 def _seconds_left(tx: Tx) -> float | None:
-    for_the_next_start = ["file"] if tx.get_bind().dialect.name == "sqlite" else []
-    until = tx.scalar(select(func.max(Purge.lease_until)).where(Purge.stage.not_in(for_the_next_start)))
+    until = tx.scalar(select(func.max(Purge.lease_until)).where(Purge.stage != "later"))
     return None if until is None else until - tx.now
 
 
-async def _resume(settings: Settings, data: Path, *flags: str) -> None:
-    command = [sys.executable, "-P", "-m", "nightdesk.cli", "purge", "--resume", f"--data={data}", *flags]
+async def _resume(settings: Settings, data: Path) -> None:
+    command = [sys.executable, "-P", "-m", "nightdesk.cli", "purge", "--resume", f"--data={data}"]
     environment = {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
     environment[f"{PREFIX}WATCHDOG__LEASE_SECONDS"] = str(settings.watchdog.lease_seconds)
     if settings.database_url:

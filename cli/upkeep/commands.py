@@ -66,7 +66,7 @@ def reinstate(spared: tuple[str, ...], dry_run: bool, yes: bool, data: Path, con
 )
 @click.option("--older-than", metavar="AGE", help="All that ended longer ago than this, such as 90d, 12w or 36h.")
 @click.option("--resume", is_flag=True, help="Only finish a purge that was cut short.")
-@click.option("--rewrite", is_flag=True, help="Rewrite a large SQLite file now, though a running service has to wait.")
+@click.option("--rewrite-later", is_flag=True, help="Leave scraps in a SQLite file until the service's next start.")
 @click.option("--dry-run", is_flag=True, help="Only count.")
 @click.option("--yes", "-y", is_flag=True, help="Don't ask first.")
 @data_option
@@ -76,7 +76,7 @@ def purge(
     text: tuple[str, ...],
     older_than: str | None,
     resume: bool,
-    rewrite: bool,
+    rewrite_later: bool,
     dry_run: bool,
     yes: bool,
     data: Path,
@@ -95,7 +95,7 @@ def purge(
     from nightdesk.cli.upkeep.purging import purge
 
     order = None if resume else purge.Order(person, text, age)
-    purge.run(data, config, order, dry_run=dry_run, yes=yes, rewrite=rewrite)
+    purge.run(data, config, order, dry_run=dry_run, yes=yes, later=rewrite_later)
 
 
 @click.command()

@@ -60,10 +60,10 @@ def backups(settings: Settings, data: Path) -> str:
 @check("retention", "Run `nightdesk purge --resume`, unless a purge or the service is running.")
 def old_rows(settings: Settings, data: Path) -> str:
     kept = settings.retention
-    if _read(settings, data, lambda tx: tx.count(Purge, Purge.stage != "file")):
+    if _read(settings, data, lambda tx: tx.count(Purge, Purge.stage != "later")):
         raise FaultError("A purge is not finished.", state="warning")
     if _read(settings, data, lambda tx: tx.count(Purge)):
-        remedy = "Restart the service, or run `nightdesk purge --resume --rewrite`, for which its writes wait."
+        remedy = "Restart the service, or run `nightdesk purge --resume`, for which its writes wait."
         raise FaultError("The store's file may hold scraps of purged text.", remedy, state="warning")
     if kept.enabled is False:
         return "It is off, so events, jobs and usage are kept for good."

@@ -19,6 +19,7 @@ from nightdesk.cli.upkeep.purging.notes import Notes
 from nightdesk.cli.upkeep.purging.scope import Scope, Terms
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Purge, PurgeNotes
+from nightdesk.shared.db.schema.upkeep import ERASING
 
 Advance = Callable[[str], None]
 
@@ -46,7 +47,8 @@ def begin(store: Batches, terms: Callable[[float], Terms] | None) -> None:
 
 def finish_next(store: Batches, advance: Advance) -> Notes | None:
     """Finish the oldest unfinished purge, and return what it found; or None if there is none."""
-    if not (purge := store.read().scalar(select(Purge).where(Purge.stage != "file").order_by(Purge.id).limit(1))):
+    oldest = select(Purge).where(Purge.stage.in_(ERASING)).order_by(Purge.id).limit(1)
+    if not (purge := store.read().scalar(oldest)):
         return None
     number, notes = purge.id, Notes()
     if purge.stage == "rows":

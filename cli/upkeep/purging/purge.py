@@ -11,7 +11,6 @@ import click
 import sqlalchemy as sa
 from sqlalchemy.orm import configure_mappers
 
-from nightdesk.cli import folder
 from nightdesk.cli.terminal import aside, show
 from nightdesk.cli.upkeep import access
 from nightdesk.cli.upkeep.access import counted
@@ -24,11 +23,12 @@ from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import engine_of
 from nightdesk.shared.db.schema import Purge
 from nightdesk.shared.db.schema.policy import NOBODY
+from nightdesk.shared.db.schema.upkeep import ERASING
 from nightdesk.shared.settings import main as settings_file
 from nightdesk.shared.settings.main import Settings
 
 _NOUNS = {"passages": "search entries", "stream": "stream steps"}
-_QUICK_BYTES = 2**23  # a file of this size is rewritten in about the time of a few batches
+_REWRITE_SECONDS = 120  # allowed for clearing the file, before a running service takes this process for dead
 _UNFINISHED = "The purge is not finished. The service will finish it, or `nightdesk purge --resume`"
 
 
@@ -39,9 +39,7 @@ class Order:
     seconds: float | None
 
 
-def run(
-    data: Path, config: Path | None, order: Order | None, *, dry_run: bool, yes: bool, rewrite: bool = False
-) -> None:
+def run(data: Path, config: Path | None, order: Order | None, *, dry_run: bool, yes: bool, later: bool = False) -> None:
     """Carry out the order, after any purge that is unfinished. With no order, only finish those."""
     if order and not (dry_run or yes or sys.stdin.isatty()):
         raise UserError("A purge can't be undone, and there is no terminal to ask at. Pass --yes, or --dry-run")
@@ -64,7 +62,7 @@ def run(
     elif not numbers:
         show("No purge is unfinished.")
         return
-    _clear_file(engine, data, numbers, rewrite=rewrite)
+    _clear_file(engine, numbers, later=later)
     aside("Backups, and copies in channels and at model providers, are out of reach: see docs/how-to/back-up.md.")
 
 
@@ -90,7 +88,7 @@ def _purge(
             begun, finished = bool(store.read().count(Purge)), list[Notes]()
             while begun and (notes := passes.finish_next(store, advance)):
                 finished.append(notes)
-            return finished, [*store.read().scalars(sa.select(Purge.id).where(Purge.stage == "file"))]
+            return finished, [*store.read().scalars(sa.select(Purge.id).where(Purge.stage.not_in(ERASING)))]
     except (UserError, KeyboardInterrupt) as error:
         if not begun or isinstance(error, TakenOverError):
             raise
@@ -126,30 +124,38 @@ def _report(verb: str, notes: Notes, order: Order | None) -> bool:
     return True
 
 
-def _clear_file(engine: sa.Engine, data: Path, numbers: list[int], *, rewrite: bool) -> None:
+def _clear_file(engine: sa.Engine, numbers: list[int], *, later: bool) -> None:
     """Clear a SQLite file of what was erased, and then forget these purges. `up` sees to one that is put off."""
-    file = access.file_of(engine)
-    put_off = file and not rewrite and file.stat().st_size > _QUICK_BYTES and folder.is_locked(data)
+    file, these = access.file_of(engine), Purge.id.in_(numbers)
+    put_off, update = file and later, sa.update(Purge).where(these)
     try:
         with access.connected(engine) as connection, access.progress() as bar:
-            if file and not put_off:
+            now = migrate.begin_long(connection, write=True)
+            is_due = connection.scalar(sa.select(sa.exists().where(these, Purge.stage != "log")))
+            connection.execute(update.values(lease_until=now + _REWRITE_SECONDS))
+            connection.commit()
+            if file and is_due and not put_off:
                 bar.add_task("Rewriting the file", total=None)
                 scraps.rewrite(connection)
+                _commit(connection, update.values(stage="log"))
             if file:
                 scraps.empty_log(connection)
-            if not put_off:
-                migrate.begin_long(connection, write=True)
-                connection.execute(sa.delete(Purge).where(Purge.id.in_(numbers)))
-                connection.commit()
+            _commit(connection, update.values(stage="later") if put_off else sa.delete(Purge).where(these))
     except UserError as error:
         raise UserError(
             f"The rows are erased, but their text is still in the file. {error}. Run `nightdesk purge --resume`"
         ) from None
     if put_off:
         show(
-            "Scraps of the text may be left in unused parts of the file. Rewriting it holds up every write, so that is "
-            "left for the service's next start. To do it now: nightdesk purge --resume --rewrite",
+            "Scraps of the text may be left in unused parts of the file until the service's next start. To clear them "
+            "now: nightdesk purge --resume",
             "yellow",
         )
     for copy in sorted(file.parent.glob(f"{glob.escape(file.name)}{migrate.COPY}*")) if file else ():
         show(f"{copy}, a copy from before a migration, is not purged. Delete it.", "yellow")
+
+
+def _commit(connection: sa.Connection, change: sa.Executable) -> None:
+    migrate.begin_long(connection, write=True)
+    connection.execute(change)
+    connection.commit()

@@ -8,6 +8,8 @@ from sqlalchemy.orm import Mapped, mapped_column
 from nightdesk.shared.db.schema.base import Base, Numbered
 from nightdesk.shared.db.schema.policy import Keep, Policy
 
+ERASING = ("rows", "index")  # a purge's stages before only the database's files are left to clear
+
 
 class Retention(Base):
     """At most one row: the last id of each table that retention has dealt with."""
@@ -41,7 +43,8 @@ class Purge(Numbered):
     policy = Policy(Keep("a purge deletes its own"), unfiltered="a purge reaches every space")
 
     terms: Mapped[dict[str, Any]]  # what is to go. Emptied once the rows are erased
-    stage: Mapped[Literal["rows", "index", "file"]]  # what is left to erase it from
+    # What it is to be erased from next. "later" is the file too, but put off until the service's next start.
+    stage: Mapped[Literal["rows", "index", "file", "later", "log"]]
     done: Mapped[int] = mapped_column(default=0)  # of the changes that its notes list
     holder: Mapped[str]
     lease_until: Mapped[float]

@@ -1,25 +1,37 @@
 """A purge's batches: a crash after any of them, and a service that goes on between them."""
 
 import random
+import sqlite3
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 
 from nightdesk.bench import filling
-from nightdesk.cli.upkeep.purging import batches, passes, purge
+from nightdesk.cli.serve import purges
+from nightdesk.cli.upkeep.purging import batches, passes, purge, scraps
 from nightdesk.cli.upkeep.purging.batches import Batches
+from nightdesk.router.intake.incoming import Attachment
 from nightdesk.router.search import index
 from nightdesk.shared.db import schema as s
 from nightdesk.shared.domain.history import steps, summaries
 from nightdesk.shared.model.tiers import Block
-from tests.cli.upkeep.test_purge import CODE, MARKER, SENTENCE, in_bytes, prompt_of, remember, spread_their_words
+from tests.cli.upkeep.test_purge import (
+    CODE,
+    MARKER,
+    SENTENCE,
+    SHORT_LEASE,
+    in_bytes,
+    prompt_of,
+    remember,
+    spread_their_words,
+)
 from tests.support import launch
 from tests.support.scripts import done, team
-from tests.support.service import NIGHTDESK, Service, environment, on_model
+from tests.support.service import NIGHTDESK, Service, environment, eventually, on_model
 
 WORDS = (MARKER, CODE, "landlord")
 
@@ -285,17 +297,61 @@ def test_the_service_finishes_a_purge_that_was_killed(story, env, own_model, san
         assert (story.holding(MARKER) | story.holding(CODE), story.rows(s.Purge)) == (set(), [])
 
 
+def scattered_in_a_large_file(story):
+    """Rows that grow are moved between pages, and SQLite leaves old copies there in spite of `secure_delete`."""
+    story.hears("member-2", "Hello", addressed=False, files=[Attachment("large", bytes(9 * 2**20))])
+    many_words(story, 1200)
+
+    def grow(tx):
+        tx.execute(sa.update(s.Trigger).where(s.Trigger.id % 4 > 0).values(sender="member-2", text="plain " * 30))
+        for number in random.Random(1).sample(range(1, 1200), 1000):
+            tx.execute(sa.update(s.Trigger).where(s.Trigger.id == number).values(reason="x" * (number % 90)))
+
+    story.write(grow)
+
+
 @pytest.mark.long
-def test_a_large_file_is_rewritten_at_the_next_start_or_when_asked(story, command, monkeypatch):
-    monkeypatch.setattr(purge, "_QUICK_BYTES", 0)
+def test_no_scrap_is_left_in_a_large_file_beside_a_running_service(story, command):
+    scattered_in_a_large_file(story)
+    with Service(story.data, sandbox__kind="host"):
+        command("purge", "--person", "member-1", "--yes", "--data", story.data)
+        assert not story.holding(MARKER)
+        assert (in_bytes(story, MARKER), story.rows(s.Purge)) == ([], [])
+
+
+@pytest.mark.long
+def test_the_service_clears_the_file_of_a_purge_that_died_just_before_that(story, command, monkeypatch):
+    story.hears("member-1", MARKER, addressed=False)
+    monkeypatch.setattr(purge, "_clear_file", lambda *arguments, **flags: None)
+    with Service(story.data, sandbox__kind="host", watchdog__lease_seconds=3) as desk:
+        command("purge", "--person", "member-1", "--yes", "--data", story.data, env=SHORT_LEASE)
+        eventually(lambda: "The purge is finished" in desk.log)
+        assert (story.rows(s.Purge), in_bytes(story, MARKER)) == ([], [])
+
+
+def test_a_reader_that_holds_the_log_does_not_have_the_file_rewritten_again(story, command, monkeypatch):
+    story.hears("member-1", MARKER, addressed=False)
+    monkeypatch.setattr(scraps, "_READER_SECONDS", 0)
+    with closing(sqlite3.connect(story.data / "nightdesk.db")) as reader:
+        reader.executescript("BEGIN; SELECT count(*) FROM triggers")
+        assert "still reading" in command("purge", "--person", "member-1", "--yes", "--data", story.data, refused=True)
+    monkeypatch.delattr(scraps, "rewrite")
+    command("purge", "--resume", "--data", story.data)
+    assert (story.rows(s.Purge), in_bytes(story, MARKER)) == ([], [])
+
+
+@pytest.mark.long
+def test_a_rewrite_that_is_put_off_is_done_at_the_next_start_or_when_asked(story, command):
     for person in ("member-1", "member-2", "member-3"):
         story.hears(person, MARKER, addressed=False)
+    later = "--rewrite-later", "--yes", "--data", story.data
     with Service(story.data, sandbox__kind="host"):
-        assert "next start" in command("purge", "--person", "member-1", "--yes", "--data", story.data)
-        assert "next start" not in command("purge", "--resume", "--rewrite", "--data", story.data)
+        assert "next start" in command("purge", "--person", "member-1", *later)
+        assert "next start" not in command("purge", "--resume", "--data", story.data)
         assert not story.rows(s.Purge)
         for person in ("member-2", "member-3"):
-            command("purge", "--person", person, "--yes", "--data", story.data)
-        assert [(record.stage, record.terms) for record in story.rows(s.Purge)] == [("file", {})] * 2
+            command("purge", "--person", person, *later)
+        assert [(record.stage, record.terms) for record in story.rows(s.Purge)] == [("later", {})] * 2
+        assert story.write(purges._seconds_left) is None
     with Service(story.data, sandbox__kind="host"):
         assert (story.rows(s.Purge), in_bytes(story, MARKER)) == ([], [])
