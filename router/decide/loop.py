@@ -45,6 +45,7 @@ _SHORTEST_SLOW_SECONDS = 5
 _MOST_SLOW_CALLS = 8
 _SIFT_SHARE = 1 / 5  # of the model's time-out, after which the Router gets the talk
 _LOOK_SECONDS = 1
+_LAST_SECONDS = 3  # for the other calls to end, once one fails the turn. One that is cut off stays charged for
 _PEEK_SECONDS = 0.05  # each overheard message wakes the turn, so in a flood it looks for a request only this often
 
 
@@ -92,11 +93,13 @@ class RouterLoop:
                     call = _Call(batch)
                     calls[asyncio.create_task(self._watched(turn, prompt, call))] = call
                 await _wait(turn, space, [*calls, *sifts], calls.values(), crowded=crowded)
+                if any(task.done() and state.ends_turn(call.batch, task.result()) for task, call in calls.items()):
+                    await asyncio.wait([*calls, *sifts], timeout=_LAST_SECONDS)
                 if sifted := [(sifts.pop(task), task.result()) for task in list(sifts) if task.done()]:
                     await turn.write(sift.commit, sifted)
-                for task in [task for task in calls if task.done()]:
-                    if not await self._conclude(turn, calls.pop(task).batch, task.result()):
-                        return
+                ended = [(calls.pop(task).batch, task.result()) for task in list(calls) if task.done()]
+                if not await self._conclude_all(turn, ended):
+                    return
                 if (crowded := turn.crowded(Lane.ASKED)) and not (calls or sifts):
                     await turn.write(lambda tx, owner: owners.park(tx, owner, tx.now))
                     return
@@ -126,6 +129,17 @@ class RouterLoop:
                 return await self._models.ask(prompt, part.request, NO_HISTORY)
         except TimeoutError:
             return ModelError("unavailable", f"it gave no answer in {seconds:g} s", timed_out=True, abandoned=True)
+
+    async def _conclude_all(self, turn: Turn, ended: list[tuple[Batch, Answer | ModelError]]) -> bool:
+        """A failure that ends the turn goes last, and only once, so that no answer is lost and no reservation kept."""
+        fatal = [each for each in ended if state.ends_turn(*each)]
+        for batch, outcome in fatal[1:]:
+            assert isinstance(outcome, ModelError)
+            await turn.write(state.settle, batch, outcome)
+        for batch, outcome in [*(each for each in ended if not state.ends_turn(*each)), *fatal[:1]]:
+            if not await self._conclude(turn, batch, outcome):
+                return False
+        return True
 
     async def _conclude(self, turn: Turn, batch: Batch, outcome: Answer | ModelError) -> bool:
         """Commit the call's answer or failure, and return whether the turn goes on."""

@@ -111,11 +111,22 @@ def commit(
         tx.execute(update(Trigger).where(Trigger.id.in_(batch.noted)).values(router_unaware=False))
 
 
+def ends_turn(batch: Batch, outcome: Answer | ModelError) -> bool:
+    """Return whether the call failed in a way for which the whole Router backs off."""
+    return isinstance(outcome, ModelError) and (
+        model_retries.holds_up_everyone(outcome) or (outcome.isolated is None and len(batch.triggers) > 1)
+    )
+
+
+def settle(tx: Tx, _: Owner, batch: Batch, error: ModelError) -> None:
+    budgets.settle(tx, batch.usage, error)
+
+
 def model_failed(tx: Tx, owner: Owner, batch: Batch, error: ModelError, settings: Settings) -> bool:
     """Handle a failed call, and return whether the turn goes on."""
     budgets.settle(tx, batch.usage, error)
     model_retries.note(tx, owner, error)
-    if model_retries.holds_up_everyone(error) or (error.isolated is None and len(batch.triggers) > 1):
+    if ends_turn(batch, error):
         owners.back_off(tx, owner, pause_for_provider(tx, owner, error))
         return False
     if error.isolated is not None:

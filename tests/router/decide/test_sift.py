@@ -1,7 +1,8 @@
 """The sift of overheard talk: on a real service, and then its transactions with no process around them."""
 
+import sqlite3
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import pytest
@@ -161,6 +162,20 @@ def test_talk_outlasts_a_killed_process_and_a_sift_that_hangs(new_service, own_m
         assert fate(desk, said) == ("ignored", "overheard")
         assert "the sift failed, so the Router gets its talk: it gave no answer in 5 s" in desk.log
         gate.open()
+
+
+@pytest.mark.long
+def test_calls_that_fail_together_in_an_outage_use_up_no_budget(new_service, own_model):
+    together = threading.Barrier(2)
+    own_model.script = lambda request: (together.wait(60), Failure(401, "Incorrect API key provided."))[1]
+    with new_service() as desk, closing(sqlite3.connect(desk.data / "nightdesk.db")) as store:
+        talk(desk, "the export is broken")
+        eventually(lambda: requests_of(own_model, "router"))
+        desk.say("are you there?", sender="member-2")
+        assert "paused" in desk.hears()[0]
+        dead = "SELECT tokens FROM usage JOIN owners ON owners.id = owner_id AND usage.generation < owners.generation"
+        assert not store.execute(f"{dead} WHERE NOT settled").fetchall()
+        together.abort()
 
 
 def take(world, settings=SETTINGS, space="team"):
