@@ -134,7 +134,10 @@ class Scrub:
             self._follow(set(self._tx.scalars(select(s.Step.owner_id).where(*recent, hinted).distinct())))
             self._talk()
         self._passages()
-        for name in self.shown | ({owners.IDLE.name(spaces.TEAM)} if spaces.TEAM in self._spaces else set()):
+        # These calls are shown talk that no step has yet: a Router's has what was said around its triggers.
+        readers = {owners.IDLE.name(spaces.TEAM)} if spaces.TEAM in self._spaces else set()
+        readers |= {owners.ROUTER.name(self._first.space)} if self._first.role == "member" else set()
+        for name in self.shown | readers:
             owner = self._tx.get(s.Owner, name)
             if owner and owner.lease_until is not None and owner is not self._by:
                 owners.park(self._tx, owner, self._tx.now)  # or it would store what it makes of the old rows

@@ -257,6 +257,21 @@ def test_deleted_talk_is_not_shown_around_a_request(world, hear):
     assert [line["text"] for line in shown(world, kind="earlier")] == ["kept"]
 
 
+@pytest.mark.parametrize("policy", [TALK.policy, Policy(mode="mention")], ids=["passed over", "not mentioned"])
+@pytest.mark.parametrize(
+    "change", [{"drop": "deleted", "role": "bot", "address": None}, {"kind": "edit"}], ids=["deleted", "edited"]
+)
+def test_a_call_that_was_shown_talk_is_made_again_once_that_is_taken_back(world, hear, policy, change):
+    hear(TALK, text="the password is xk7-41b9-zz", ref="a", sender="member-2", policy=policy)
+    pass_all(world, take(world))
+    hear(TALK, addressed=True)
+    generation = world.write(lambda tx: owners.claim(tx, "router:team", "here", 600).generation)
+    batch = world.write(lambda tx: router.next_batch(tx, owners.ROUTER.of(tx, "team"), SETTINGS, ESTIMATOR))
+    assert "xk7-41b9-zz" in batch.events
+    hear(TALK, ref="a", sender="member-2", policy=policy, **change)
+    assert world.rows(Owner, Owner.id == "router:team")[0].generation > generation
+
+
 def test_the_sift_sees_its_own_spaces_talk_and_preferences(world, hear):
     for space, kind, text in [("team", "goal", "Ship it"), ("team", "fact", "Blue"), ("private:x", "goal", "Leave")]:
         world.write(lambda tx: memories.add(tx, space, kind, text, source="api", person="member-1"))  # noqa: B023
