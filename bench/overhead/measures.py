@@ -21,6 +21,7 @@ TASKS, CLIENTS = 100, 32
 _STEPS, _FIRST_STEPS, _MESSAGES, _TRIGGERS = 20, 3, 10, 960
 _SETTLE_SECONDS = 0.15  # for what follows an answer, such as ending its sandbox
 _HELD = ["sleep", "3600"]
+_SUCCESS = "exited with code 0", '"exit_code": 0'  # in a call's result, or in the event of a job that outlasted it
 
 Send = Callable[..., float]
 
@@ -82,7 +83,7 @@ class Subject:
         sent = self._send_all(tasks)
         seconds = [task.heard() - at for task, at in zip(tasks, sent, strict=True)]
         results = (result for task in tasks for result in task.outcomes)
-        if failed := [result for result in results if result and "exited with code 0" not in result]:
+        if failed := [result for result in results if result and not any(sign in result for sign in _SUCCESS)]:
             raise UserError(f"{len(failed)} commands failed or were refused: {failed[0]}")
         return percentile(seconds, 0.95)
 
