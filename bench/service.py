@@ -71,5 +71,9 @@ def running(data: Path, settings: Settings, command: Sequence[str] = (*NIGHTDESK
 
 
 def ready(service: Service) -> Service:
-    until(lambda: service.http.get("/readyz").is_success, "the service to be ready")
+    try:
+        until(lambda: service.http.get("/readyz").is_success, "the service to be ready")
+    except UserError as error:
+        said = (service.data / "output").read_text()[-3000:]
+        raise UserError(f"{error}: {service.http.get('/readyz').text}\nIt said:\n{said}") from None
     return service

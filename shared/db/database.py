@@ -147,7 +147,7 @@ def create_engine(address: str | Path, lease_seconds: float, *, serving: bool = 
             url.set(drivername="postgresql+psycopg"), execution_options={LIMITS: limits}, **options
         )
         if serving:
-            sa.event.listen(engine, "do_connect", postgres.Connector().connect)
+            sa.event.listen(engine, "do_connect", postgres.connect)
         return engine
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise UserError("database_url must name a PostgreSQL database or a SQLite file")

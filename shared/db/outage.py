@@ -36,7 +36,7 @@ class Outages:
         self._engine = engine
         self._failed: dict[bool, tuple[float, BaseException]] = {}  # when and why, by whether it was a write
         self._changing = threading.Lock()
-        self.up_since = time.monotonic()
+        self.up_since = self._back_at = time.monotonic()
 
     @property
     def stop_writes(self) -> bool:
@@ -64,7 +64,8 @@ class Outages:
             is_own = begun or isinstance(error, sa.exc.DataError | sa.exc.ProgrammingError)  # those are its plan's
             if error.orig is None or (is_own and not waited and not _is_locked(error)):
                 raise
-            self._note(write, error.orig)
+            if started > self._back_at:  # or it is the last of an outage that has ended
+                self._note(write, error.orig)
             raise OutageError(error.orig) from None
         if write in self._failed:
             self._note(write, None)
@@ -80,6 +81,7 @@ class Outages:
                 if write:
                     self._failed.clear()
                 if not self._failed:
+                    self._back_at = self.up_since
                     log.warning("The database is answering again")
 
 

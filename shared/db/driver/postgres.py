@@ -23,7 +23,6 @@ T = TypeVar("T")
 CONNECT_SECONDS = 3
 STATEMENT_SECONDS = 30
 _QUIET_SECONDS = 1
-_PAUSE_SECONDS = 0.2
 _AT_WORK = "SELECT 1 FROM pg_stat_activity WHERE application_name = %s AND state NOT LIKE 'idle%%'"
 
 
@@ -102,42 +101,36 @@ class _Connection(psycopg.Connection[Any]):
             return result
 
 
-class Connector:
-    def __init__(self) -> None:
-        self._silent_at = float("-inf")
+def connect(_dialect: object, _record: object, _arguments: object, options: dict[str, Any]) -> _Connection:
+    """Connect, for SQLAlchemy's `do_connect`."""
+    # A name, since a pooler hides the server's process ids. PostgreSQL keeps 63 bytes of it.
+    name = f"{options.get('application_name', 'nightdesk')[:40]} {secrets.token_hex(6)}"
 
-    def connect(self, _dialect: object, _record: object, _arguments: object, options: dict[str, Any]) -> _Connection:
-        """Connect, for SQLAlchemy's `do_connect`. Fail at once just after a silence, or the pool would wait twice."""
-        if time.monotonic() - self._silent_at < _PAUSE_SECONDS:
-            raise SilenceError
-        # A name, since a pooler hides the server's process ids. PostgreSQL keeps 63 bytes of it.
-        name = f"{options.get('application_name', 'nightdesk')[:40]} {secrets.token_hex(6)}"
+    def on_quiet(connection: _Connection, seconds: float) -> None:
+        lost = seconds > STATEMENT_SECONDS + CONNECT_SECONDS or _is_lost(options, name, seconds)
+        if lost and not _has_news(connection):
+            connection.give_up()
 
-        def on_quiet(connection: _Connection, seconds: float) -> None:
-            lost = seconds > STATEMENT_SECONDS + CONNECT_SECONDS or self._is_lost(options, name, seconds)
-            if lost and not _has_news(connection):
-                connection.give_up()
+    connection = _Connection.connect(**dict[str, Any](options, application_name=name))
+    connection.on_quiet = on_quiet
+    return connection
 
-        connection = _Connection.connect(**dict[str, Any](options, application_name=name))
-        connection.on_quiet = on_quiet
-        return connection
 
-    def _is_lost(self, options: dict[str, Any], name: str, quiet_seconds: float) -> bool:
-        patience = float(options["connect_timeout"])
+def _is_lost(options: dict[str, Any], name: str, quiet_seconds: float) -> bool:
+    patience = float(options["connect_timeout"])
 
-        def on_quiet(second: _Connection, seconds: float) -> None:
-            if seconds > patience:
-                second.give_up()
+    def on_quiet(second: _Connection, seconds: float) -> None:
+        if seconds > patience:
+            second.give_up()
 
-        try:
-            with _Connection.connect(**options, autocommit=True) as second:
-                second.on_quiet = on_quiet
-                return not second.execute(_AT_WORK, [name]).fetchone() and quiet_seconds > patience
-        except (ConnectionTimeout, SilenceError):
-            self._silent_at = time.monotonic()
-            return True
-        except psycopg.Error:  # a refusal, such as for too many clients, tells nothing of the first connection
-            return False
+    try:
+        with _Connection.connect(**options, autocommit=True) as second:
+            second.on_quiet = on_quiet
+            return not second.execute(_AT_WORK, [name]).fetchone() and quiet_seconds > patience
+    except (ConnectionTimeout, SilenceError):
+        return True
+    except psycopg.Error:  # a refusal, such as for too many clients, tells nothing of the first connection
+        return False
 
 
 def _has_news(connection: _Connection) -> bool:
