@@ -164,7 +164,7 @@ class Hello(Tagged):
     workspace: str | None = None  # the folder that sessions get a copy of
     folders: list[str] = field(default_factory=list)  # a personal machine's policy, so that Workers can keep to it
     commands: list[str] = field(default_factory=list)
-    instance: str = ""  # random for each daemon process
+    instance: str = ""  # names the daemon process, and sorts by when that started
     trusts_server: bool = False  # its policy takes an `Answer` as the owner's own
     instructions: str = ""  # the start of the workspace's `AGENTS_FILE`
     sessions: dict[Id, list[Id]] = field(default_factory=dict)  # those at work, with the jobs that may have processes
