@@ -1,10 +1,10 @@
 """Gives a session the messages and files from before its request, so that "fix that" and "look at that" work."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Integer, Select, Text, bindparam, cast, or_, select
+from sqlalchemy import Integer, Select, Text, bindparam, cast, or_, select
 
 from nightdesk.shared.base.text import clip, new_event, optional
 from nightdesk.shared.db.database import Tx
@@ -17,6 +17,7 @@ TEXT_CHARS = 4000  # of one message
 _MESSAGES = 20
 _CHARS = 12_000
 _WITH_FILES = 10  # messages
+_LAST_ID = 2**62
 
 _HAS_FILES = cast(Trigger.files, Text) != "[]"
 _UNFETCHED = cast(Trigger.unfetched, Text).like("{%")
@@ -31,67 +32,58 @@ _SAID = (
     .where(~Message.quotes_outsider, ~Message.quotes_withheld)
     .order_by(Message.id.desc())
 )
-_THREAD, _ROOM = (
-    Thread.id == bindparam("thread"),
-    (Thread.space == bindparam("space")) & (Thread.room == bindparam("room")),
-)
-_IN_THREAD, _IN_ROOM = (
-    [query.where(where).limit(bindparam("most", type_=Integer)) for query in queries]
-    # Of a room only the latest messages bring their files, so the rest of it is not searched for any.
-    for where, queries in ((_THREAD, (_HEARD, _SAID, _HEARD.where(_HAS_FILES))), (_ROOM, (_HEARD, _SAID)))
-)
+_MOST = bindparam("most", type_=Integer)
+_IN_THREAD = {
+    name: query.where(Thread.id == bindparam("thread")).limit(_MOST)
+    for name, query in (("heard", _HEARD), ("said", _SAID), ("posts", _HEARD.where(_HAS_FILES | _UNFETCHED)))
+}
+_IN_ROOM = {
+    name: query.where(Thread.space == bindparam("space"), Thread.room == bindparam("room")).limit(_MOST)
+    for name, query in (("heard", _HEARD), ("said", _SAID))
+}
+
+_Ask = tuple[str, Select[int], Mapping[str, object]]  # a field of `_Ids`, its query, and where that looks
 
 
 class Talk(NamedTuple):
     """What was last said before some triggers, newest first: in their threads, or in their rooms if those are new."""
 
     said: list[Trigger | Message]
-    with_files: list[Trigger]
+    posts: list[Trigger]  # those with files, fetched or not
+
+
+class _Place(NamedTuple):
+    """Where to look for talk: before the `own` triggers, or with none, up to now."""
+
+    threads: set[int]
+    rooms: set[tuple[str, str]]  # each with its space first
+    own: set[int]
+
+    @classmethod
+    def of(cls, triggers: Sequence[Trigger]) -> "_Place":
+        rooms = {(t.thread.space, t.thread.room) for t in triggers if t.thread.room}
+        return cls({t.thread.id for t in triggers}, rooms, {t.id for t in triggers})
+
+
+class _Ids(NamedTuple):
+    """The latest triggers, messages of our own, and triggers with files, each newest first."""
+
+    heard: list[int]
+    said: list[int]
+    posts: list[int]
 
 
 def before_each(tx: Tx, requests: Sequence[Sequence[Trigger]]) -> list[Talk]:
     """Return the talk before each request's triggers. Many requests take no more round trips than one."""
-    found = _ids(tx, requests, in_rooms=False)
-    new = [place for place, (heard, said, _) in enumerate(found) if not (heard or said)]
-    for place, (heard, said, _) in zip(new, _ids(tx, [requests[n] for n in new], in_rooms=True), strict=True):
-        found[place] = [heard, said, heard[:_MESSAGES]]
-    triggers = {row.id: row for row in tx.rows(Trigger, id=[*{n for ids in found for n in (*ids[0], *ids[2])}])}
-    messages = {row.id: row for row in tx.rows(Message, id=[*{n for ids in found for n in ids[1]}])}
-    tx.expect(Rows(File, id=[file for row in chain(triggers.values(), *requests) for file in row.files]))
-    return [
-        Talk(
-            sorted(filter(None, [*map(triggers.get, heard), *map(messages.get, said)]), key=_age, reverse=True),
-            [row for row in map(triggers.get, posts) if row and row.files][:_WITH_FILES],
-        )
-        for heard, said, posts in found
-    ]
-
-
-def _ids(tx: Tx, requests: Sequence[Sequence[Trigger]], *, in_rooms: bool) -> list[list[list[int]]]:
-    """Return, for each request, the ids of the latest triggers, of our own messages, and of the triggers with files."""
-    asked: list[tuple[int, int, Lookup]] = []
-    for place, triggers in enumerate(requests):
-        values = {"before": max(trigger.id for trigger in triggers), "most": _MESSAGES + len(triggers)}
-        for thread in {
-            t.thread.room if in_rooms else t.thread: t.thread for t in triggers if t.thread.room or not in_rooms
-        }.values():
-            where = {"thread": thread.id, "space": thread.space, "room": thread.room}
-            queries = enumerate(_IN_ROOM if in_rooms else _IN_THREAD)
-            asked += [(place, sort, Lookup(query, **values, **where)) for sort, query in queries]
-    found = [[set[int]() for _ in _IN_THREAD] for _ in requests]
-    for (place, sort, _), records in zip(asked, tx.lookups([query for *_, query in asked]), strict=True):
-        found[place][sort] |= {number for (number,) in records}
-    for (heard, _, posts), triggers in zip(found, requests, strict=True):
-        heard -= (own := {trigger.id for trigger in triggers})
-        posts -= own
-    return [
-        [sorted(ids, reverse=True)[: _MESSAGES + 1] for ids in each] for each in found
-    ]  # one more shows that there are more
+    found = _talk(tx, [_Place.of(triggers) for triggers in requests])
+    triggers = chain(*requests, *(talk.posts for talk in found))
+    tx.expect(Rows(File, id=[*{file for trigger in triggers for file in trigger.files}]))
+    return found
 
 
 def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence[Trigger], talk: Talk | None) -> None:
     """Put into a new session's inbox the talk before its triggers."""
-    rows, with_files = talk or before_each(tx, [triggers])[0]
+    rows, posts = talk or before_each(tx, [triggers])[0]
     chosen: list[Trigger | Message] = []
     room, versions = _CHARS, {trigger.current for trigger in triggers}
     for row in dict.fromkeys([*(each for each in quoted if not each.withheld), *rows]):
@@ -103,6 +95,7 @@ def give(tx: Tx, session: Session, triggers: Sequence[Trigger], quoted: Sequence
             inbox.put(tx, session, "task", new_event("unlisted_earlier", recall={"open": row.thread.ref}))
             break
         chosen.append(row)
+    with_files = [post for post in posts if post.files][:_WITH_FILES]
     _put(tx, session, [*chosen, *with_files], {trigger.thread for trigger in triggers}, "task")
 
 
@@ -110,48 +103,66 @@ def give_files(tx: Tx, session: Session, triggers: Sequence[Trigger]) -> None:
     """Give a steered session the files that it lacks from these threads, or from their rooms since it began."""
     if not triggers:
         return
-    given = select(InboxItem.trigger_id).where(InboxItem.session_id == session.id, InboxItem.trigger_id.is_not(None))
-    missed = _talk(triggers).where(_HAS_FILES, Trigger.id.not_in(given))
-    threads = {trigger.thread for trigger in triggers}
-    where = _in_threads(threads)
-    if not _newest(tx, _talk(triggers), where, 1):
-        where = _lately(tx, _talk(triggers), _in_rooms(threads)) & (Trigger.created_at >= session.created_at)
-    _put(tx, session, _newest(tx, missed, where, _WITH_FILES), threads, "steer")
+    (talk,), threads = before_each(tx, [triggers]), {trigger.thread for trigger in triggers}
+    posts = [
+        post for post in talk.posts if post.files and (post.thread in threads or post.created_at >= session.created_at)
+    ]
+    given = {
+        item.trigger_id for item in tx.rows(InboxItem, session_id=session.id, trigger_id=[post.id for post in posts])
+    }
+    _put(tx, session, [post for post in posts if post.id not in given][:_WITH_FILES], threads, "steer")
 
 
 def unfetched(tx: Tx, thread: Thread | None, space: str, room: str | None) -> list[Trigger]:
     """Return the messages, newest first, with unfetched files that a request in this thread would bring along."""
-    talk = _talk([])
-    where = _in_threads({thread} if thread else set())
-    if room and not _newest(tx, talk, where, 1):
-        where = _lately(tx, talk, (Thread.space == space) & (Thread.room == room))
-    posted = _newest(tx, talk.where(_HAS_FILES | _UNFETCHED), where, _WITH_FILES)
-    return [trigger for trigger in posted if trigger.unfetched]
+    (talk,) = _talk(tx, [_Place({thread.id} if thread else set(), {(space, room)} if room else set(), set())])
+    return [post for post in talk.posts[:_WITH_FILES] if post.unfetched]
 
 
-def _talk(triggers: Sequence[Trigger]) -> Select[Trigger]:
-    """Return a query for the messages before these triggers."""
-    query = select(Trigger).join(Thread).where(_TALK)
-    ids = [trigger.id for trigger in triggers]
-    return query.where(Trigger.id < max(ids), Trigger.id.not_in(ids)) if ids else query
+def _talk(tx: Tx, places: Sequence[_Place]) -> list[Talk]:
+    found = _ids(tx, places, _in_threads)
+    new = [number for number, ids in enumerate(found) if not (ids.heard or ids.said)]
+    for number, ids in zip(new, _ids(tx, [places[number] for number in new], _in_rooms), strict=True):
+        # A thread is one subject from its start, but a room is not, so only its latest messages bring their files.
+        found[number] = ids._replace(posts=ids.heard[:_MESSAGES])
+    triggers = {row.id: row for row in tx.rows(Trigger, id=[*{n for ids in found for n in (*ids.heard, *ids.posts)}])}
+    messages = {row.id: row for row in tx.rows(Message, id=[*{n for ids in found for n in ids.said}])}
+    return [
+        Talk(
+            sorted(filter(None, [*map(triggers.get, ids.heard), *map(messages.get, ids.said)]), key=_age, reverse=True),
+            [row for row in map(triggers.get, ids.posts) if row and (row.files or row.unfetched)],
+        )
+        for ids in found
+    ]
 
 
-def _in_threads(threads: set[Thread]) -> ColumnElement[bool]:
-    return Thread.id.in_([thread.id for thread in threads])
+def _in_threads(place: _Place) -> list[_Ask]:
+    return [(name, query, {"thread": thread}) for thread in place.threads for name, query in _IN_THREAD.items()]
 
 
-def _in_rooms(threads: set[Thread]) -> ColumnElement[bool]:
-    rooms = [thread.room for thread in threads if thread.room]
-    return Thread.space.in_([thread.space for thread in threads]) & Thread.room.in_(rooms)
+def _in_rooms(place: _Place) -> list[_Ask]:
+    rooms = [{"space": space, "room": room} for space, room in place.rooms]
+    return [(name, query, where) for where in rooms for name, query in _IN_ROOM.items()]
 
 
-def _lately(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool]) -> ColumnElement[bool]:
-    """Return a condition for only the latest messages. A thread is one subject from its start, but a room is not."""
-    return Trigger.id.in_([trigger.id for trigger in _newest(tx, talk, where, _MESSAGES)])
+def _ids(tx: Tx, places: Sequence[_Place], asks: Callable[[_Place], list[_Ask]]) -> list[_Ids]:
+    """Run all the places' queries in one round trip. Each list has one id too many, if there are more to be had."""
+    found = [{name: set[int]() for name in _Ids._fields} for _ in places]
+    asked = [
+        (ids[name], Lookup(query, before=max(place.own, default=_LAST_ID), most=_MESSAGES + len(place.own), **where))
+        for place, ids in zip(places, found, strict=True)
+        for name, query, where in asks(place)
+    ]
+    for (ids, _), records in zip(asked, tx.lookups([lookup for _, lookup in asked]), strict=True):
+        ids.update(number for (number,) in records)
+    return [
+        _Ids(_latest(each["heard"] - place.own), _latest(each["said"]), _latest(each["posts"] - place.own))
+        for place, each in zip(places, found, strict=True)
+    ]
 
 
-def _newest(tx: Tx, talk: Select[Trigger], where: ColumnElement[bool], most: int) -> Sequence[Trigger]:
-    return tx.scalars(talk.where(where).order_by(Trigger.id.desc()).limit(most)).all()
+def _latest(ids: set[int]) -> list[int]:
+    return sorted(ids, reverse=True)[: _MESSAGES + 1]
 
 
 def _put(tx: Tx, session: Session, rows: Sequence[Trigger | Message], own: set[Thread], kind: inbox.Kind) -> None:

@@ -198,7 +198,7 @@ def test_the_talk_before_a_new_thread_is_found_without_reading_all_of_its_room(p
     def look(tx, number):
         read = sa.text("SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'triggers'")
         before, (talk,) = tx.scalar(read), earlier.before_each(tx, [[tx.get(Trigger, number)]])
-        return [trigger.id for trigger in talk.with_files], tx.scalar(read) - before
+        return [trigger.id for trigger in talk.posts], tx.scalar(read) - before
 
     async def main():
         store = open_store(postgres.new_database())
