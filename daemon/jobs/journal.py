@@ -16,7 +16,7 @@ import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from nightdesk.daemon.protocol.frames import Id, ProtocolError, Result, encode, from_machine
+from nightdesk.daemon.protocol.frames import Id, ProtocolError, Result, encode, from_machine, ref_in
 from nightdesk.daemon.system import discard, in_thread, write_durably
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ class Journal:
 
     def _list_for(self, job: Id) -> Path:
         """Jobs with numbers close together share a file, so that one is small and a session has few."""
-        return self._ended / f"{job.partition('-')[0][:-3]}___"
+        return self._ended / f"{ref_in(job)[:-3]}___"
 
 
 def _read(path: Path) -> str:

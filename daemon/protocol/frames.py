@@ -49,6 +49,11 @@ class Id(str):
     PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 
+def ref_in(wire_id: str) -> str:
+    """Return a job's or a session's id as people know it, without its nonce."""
+    return wire_id.partition("-")[0]
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Tagged:
     """Makes each subclass a frozen dataclass. In JSON, its `type` is its name in lower case, or in `_SPELLINGS`."""

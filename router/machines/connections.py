@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS, Connections, Indexes, ProtocolError, Result
+from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS, Connections, Indexes, ProtocolError, Result, ref_in
 from nightdesk.router.access import masking
 from nightdesk.router.access.vault import Vault
 from nightdesk.shared.base import spaces
@@ -20,7 +20,7 @@ _TOLD = 5
 
 
 def session_on(tx: Tx, machine: str, wire_id: str) -> Session | None:
-    session = tx.find(Session, wire_id.partition("-")[0])
+    session = tx.find(Session, ref_in(wire_id))
     return session if session and (session.wire_id, session.machine_id) == (wire_id, machine) else None
 
 
@@ -74,7 +74,7 @@ def with_refusals(tx: Tx, result: Result) -> Result:
 
     Among the steps of service jobs only a checkout's get this, since the Worker reads no others.
     """
-    job = tx.find(Job, result.job.partition("-")[0])
+    job = tx.find(Job, ref_in(result.job))
     if not job or (job.step_of and tx.get_one(Job, job.step_of).operation.type != "checkout"):
         return result
     reasons = [*result.refusals, *(_asked_meanwhile(tx, job) if job.operation.type == "command" else ())]

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from nightdesk.daemon.protocol.frames import Run
+from nightdesk.daemon.protocol.frames import Run, ref_in
 from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Session
@@ -24,7 +24,7 @@ def added_to(run: Run, session: Session, settings: Settings) -> Run:
 
 def repositories_of(tx: Tx, wire_id: str, settings: Settings) -> tuple[dict[str, str], bool]:
     """Return the forge of each repository that a machine may fetch for this session, and whether that is public."""
-    session = tx.find(Session, wire_id.partition("-")[0])
+    session = tx.find(Session, ref_in(wire_id))
     if not session or session.wire_id != wire_id or session.workspace != "present":
         return {}, True
     return _repositories(session, settings), spaces.is_public(session.space)

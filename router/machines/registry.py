@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, select, update
 
 from nightdesk.daemon.protocol import frames as protocol
-from nightdesk.daemon.protocol.frames import Answer, Asking, Hello, Id, ProtocolError, Result, Run, Stop
+from nightdesk.daemon.protocol.frames import Answer, Asking, Hello, Id, ProtocolError, Result, Run, Stop, ref_in
 from nightdesk.router.access import masking
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.machines import offers
@@ -167,7 +167,7 @@ def _operation(tx: Tx, job: Job) -> protocol.Operation:
 
 
 def plan_for_result(name: str, result: Result, sent: Sent) -> Plan:
-    if (told := sent.get(job := Job.number_of(result.job.partition("-")[0]) or 0)) is None:
+    if (told := sent.get(job := Job.number_of(ref_in(result.job)) or 0)) is None:
         return NO_PLAN  # a repeat
     own = Rows(Job, id=job), Rows(Session, id=told.family), Rows(Owner, id=Session.ref_of(told.family[-1]))
     about = Rows(Connection, session_id=told.family[-1]), Rows(Approval, state="pending", job_id=job)
@@ -176,7 +176,7 @@ def plan_for_result(name: str, result: Result, sent: Sent) -> Plan:
 
 def plan_for_count(frame: protocol.Connections, sent: Sent) -> Plan:
     """Name the session's family if it has an open job, so that its connections are counted before that job's result."""
-    session = Session.number_of(frame.session.partition("-")[0])
+    session = Session.number_of(ref_in(frame.session))
     return Plan(family=next((told.family for told in sent.values() if told.family[-1] == session), ()))
 
 
@@ -226,7 +226,7 @@ def _decode(encoded: str) -> bytes:
 
 
 def _own_open_job(tx: Tx, name: str, wire_id: str) -> Job | None:
-    job = tx.find(Job, wire_id.partition("-")[0])
+    job = tx.find(Job, ref_in(wire_id))
     return job if job and (job.wire_id, job.machine_id, job.state) == (wire_id, name, "open") else None
 
 

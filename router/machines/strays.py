@@ -2,7 +2,7 @@
 
 from sqlalchemy import select
 
-from nightdesk.daemon.protocol.frames import Hello, Id, Strays
+from nightdesk.daemon.protocol.frames import Hello, Id, Strays, ref_in
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Session
 from nightdesk.shared.domain.history import retention
@@ -15,7 +15,7 @@ def find(tx: Tx, name: str, hello: Hello) -> Strays | None:
     release: list[Id] = []
     halted = halt_state.current(tx) is not None
     for wire_id, reported in hello.sessions.items():
-        session = tx.find(Session, wire_id.partition("-")[0])
+        session = tx.find(Session, ref_in(wire_id))
         if session is None or session.wire_id != wire_id:
             stop += reported
             release.append(wire_id)
@@ -34,5 +34,5 @@ def find(tx: Tx, name: str, hello: Hello) -> Strays | None:
 
 def _is_forgotten(tx: Tx, wire_id: str) -> bool:
     """Return whether the job is so old that retention may have deleted it. A thinker's sandbox lives that long."""
-    number = Job.number_of(wire_id.partition("-")[0])
+    number = Job.number_of(ref_in(wire_id))
     return number is not None and number <= retention.state(tx).jobs

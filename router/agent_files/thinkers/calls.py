@@ -9,7 +9,7 @@ from functools import partial
 from sqlalchemy import delete
 from sqlalchemy.exc import DBAPIError
 
-from nightdesk.daemon.protocol.frames import MAX_CALL_BYTES, Call, Return
+from nightdesk.daemon.protocol.frames import MAX_CALL_BYTES, Call, Return, ref_in
 from nightdesk.router.agent_files.thinkers import acts, llm, traj
 from nightdesk.router.agent_files.thinkers.words import Arguments, WantsInputError, parse
 from nightdesk.shared.base import spaces
@@ -108,7 +108,7 @@ class Calls:
 
 def _caller(tx: Tx, machine: str, call: Call) -> Thinker:
     with tx.everywhere():
-        thinker = tx.first(Thinker, session_id=Session.number_of(call.session.partition("-")[0]) or 0)
+        thinker = tx.first(Thinker, session_id=Session.number_of(ref_in(call.session)) or 0)
         session = thinker.session if thinker else None
     if not (thinker and session and (session.wire_id, session.machine_id) == (call.session, machine)):
         raise UserError("this is no thinker's sandbox")
