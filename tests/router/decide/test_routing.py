@@ -106,14 +106,14 @@ def test_a_burst_of_fifty_costs_a_few_router_calls(desk, model):
     assert len(model.requests) <= 2
 
 
-def test_requests_go_first_in_a_full_batch_without_starving_chatter(desk, model):
+def test_requests_go_first_in_a_full_batch_without_starving_the_overheard(desk, model):
     gate = Gate()
     model.script = gate.holding(lambda request: call("ignore", triggers=ids(request)))
     desk.say("first")
     gate.wait()
-    for addressed in (False, True):
+    for fields in ({"addressed": False, "kind": "reminder"}, {"addressed": True}):  # plain talk would wait for the sift
         for _ in range(55):
-            desk.say("text", addressed=addressed)
+            desk.say("text", **fields)
     gate.open()
     desk.quiet()
     addressed = [trigger["addressed"] for trigger in model.requests[1].triggers]
