@@ -2,11 +2,13 @@
 
 Between rebuilds a projection only grows at its end, so provider caches hit. A rebuild keeps the brief and
 the recent whole steps that fill half the budget, with summaries of all the others, which leaves room to grow again.
+Of what those steps tell the Router again and again, such as how a session stands, it keeps only the last.
 An image stays in the requests until a rebuild leaves it out.
 """
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +27,10 @@ _SHORTEST_CLIP = 200
 _MESSAGE_TOKENS = 8  # what a provider wraps around each message
 _AS_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _WITH_IMAGES = ('{"trigger"', '{"kind": "earlier"', '{"kind": "read"')  # how the lines that may name images begin
+# What a line of overview is about: a session or a machine, or else all that it says.
+_SUBJECT = re.compile(
+    r'{"kind": "(session|machine)", "\1": "[^"]*"|{"kind": "(said|workers|repositories|schedule)", .*'
+)
 _PLAIN_KEYS = {"role", "content", "tool_calls", "tool_call_id", "id", "type", "function"}
 _OMITTED = json_line(new_event("omitted", text="Earlier steps are left out here to save space."))
 
@@ -190,6 +196,7 @@ def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int
     messages: list[ChatMessage] = []
     call_ids: Iterator[str] = iter(())
     image_support, digest, used_ids = reader.image_support, Digest(reader), set[str]()
+    current = _without_repeats([step for step in rest if step.type == "events" and step.id < rebuilt_at])
 
     def is_native(reply: Step) -> bool:
         """Return whether a reply's reasoning and call ids still hold: only for the same model and context."""
@@ -209,7 +216,7 @@ def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int
             messages[-1]["content"] += "\n" + lines
 
     def tell(step: Step, limit: int | None) -> None:
-        say(_clip_lines(step.content, limit))
+        say(_clip_lines(current.get(step.id, step.content), limit))
         shown, sees = _shown(step, window, rebuilt_at), image_support and image_support.sees
         for path, file in (image for images in _images(step.content) if image_support for image in images):
             if not (sees and file in shown):
@@ -236,6 +243,17 @@ def _render(brief: list[Step], rest: list[Step], window: Window, rebuilt_at: int
             content = _clip_json(step.content, limit) or "(empty)"
             messages.append({"role": "tool", "tool_call_id": next(call_ids), "content": content})
     return messages
+
+
+def _without_repeats(steps: list[Step]) -> dict[int, str]:
+    """Return each step's events, less the Router's lines of overview that a later step repeats or brings up to date."""
+    texts, later = {}, set[str]()
+    for step in reversed(steps):
+        lines = step.content.split("\n")
+        subjects = [found[0] if (found := _SUBJECT.match(line)) else None for line in lines]
+        texts[step.id] = "\n".join(line for line, subject in zip(lines, subjects, strict=True) if subject not in later)
+        later.update(filter(None, subjects))
+    return texts
 
 
 def unseen(path: str, cause: str) -> str:

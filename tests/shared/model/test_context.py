@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nightdesk.bench.strict import find_fault
 from nightdesk.shared.base.text import clean, json_line
 from nightdesk.shared.db.schema import Step
-from nightdesk.shared.model.context import History, Reader, Window, project
+from nightdesk.shared.model.context import History, Reader, Window, project, rebuilt
 from nightdesk.shared.model.replies import Call, Reply
 
 BRIEF = json_line({"kind": "brief", "text": "the brief"})
@@ -84,3 +84,29 @@ def test_a_rebuild_leaves_room_so_that_the_next_is_far_off():
     rebuilds = [projection for projection in played if projection.rebuilt]
     assert 5 < len(rebuilds) < 20
     assert all(projection.rebuilt.clip is None and 3000 < projection.tokens < 5000 for projection in rebuilds)
+
+
+def test_a_rebuild_keeps_only_the_last_word_on_each_session_and_then_only_grows():
+    def batch(number, **states):
+        sessions = [{"kind": "session", "session": name, "state": state} for name, state in states.items()]
+        said = {"kind": "said", "to": "s1", "id": "t1", "text": "Use the blue one."}
+        trigger = {"trigger": f"t{number}", "text": json_line({"kind": "session", "session": "s1"})}
+        return "\n".join(map(json_line, [*sessions, said, trigger]))
+
+    def shown(messages):
+        events = [json.loads(line) for m in messages if m["role"] == "user" for line in m["content"].split("\n")]
+        return [e.get("trigger") or e.get("id") or f"{e['session']} {e['state']}" for e in events]
+
+    def answered(number, events):
+        reply = Step(id=number + 1, type="reply", content="", data=asdict(Reply("", [], "first")))
+        return [Step(id=number, type="events", content=events), reply]
+
+    steps = answered(1, batch(2, s1="queued", s10="running", s2="waiting")) + answered(3, batch(3, s1="running"))
+    history, third = History(steps, False, Window(), 0), batch(4, s1="waiting", s2="done")
+    first = rebuilt(history, third, Reader("first"), Window()).messages
+    assert shown(first) == ["s10 running", "t2", "t3", "s1 waiting", "s2 done", "t1", "t4"]
+
+    steps += [Step(id=5, type="events", content=third), answered(6, "")[1]]
+    later = project(History(steps, False, Window(), 6), batch(5, s1="done"), Reader("first"), 10**6).messages
+    assert later[: len(first)] == first
+    assert shown(later[len(first) :]) == ["s1 done", "t1", "t5"]
