@@ -80,4 +80,4 @@ def show(title, counts):
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m tests.chaos")
+    main(prog_name="python -m tests.promises.chaos")
