@@ -16,7 +16,7 @@ from tests.support.scripts import run_and_report, team
 from tests.support.service import Service, on_model
 from tests.support.services.gitea_server import Gitea
 
-pytest.register_assert_rewrite("tests.cli.command")
+pytest.register_assert_rewrite("tests.cli.command", "tests.router.web.dashboard.browsing")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A run in the background ignores SIGINT, and would pass that on to the commands that tests interrupt.

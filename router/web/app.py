@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from importlib.metadata import version
-from pkgutil import iter_modules
+from pkgutil import walk_packages
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -12,7 +12,8 @@ from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.intake.pipeline import TooFastError
 from nightdesk.router.web import api, health, hooks, mirrors, socket
-from nightdesk.router.web.api import machines, triggers
+from nightdesk.router.web.api import triggers
+from nightdesk.router.web.api.grants import machines
 from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
@@ -28,7 +29,8 @@ def create_app(service: Service, connections: int) -> FastAPI:
     app = FastAPI(title="Nightdesk", version=version("nightdesk"), docs_url=None, redoc_url=None)
     app.state.service = service
     bearer = Depends(HTTPBearer(auto_error=False))  # describes to OpenAPI what Guard enforces
-    resources = [import_module(each.name) for each in iter_modules(api.__path__, f"{api.__name__}.")]
+    found = walk_packages(api.__path__, f"{api.__name__}.")
+    resources = [import_module(each.name) for each in found if not each.ispkg]
     resources.sort(key=lambda module: module is not triggers)  # routes are tried in turn, and these are the busiest
     for routes in (*(module.routes for module in resources), health.status_routes, login.api_routes):
         app.include_router(routes, prefix="/v1", dependencies=[bearer])

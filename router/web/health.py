@@ -16,7 +16,8 @@ from sqlalchemy.orm import aliased
 from nightdesk.router.intake.filtering import rule_files
 from nightdesk.router.outbox import views
 from nightdesk.router.web import channel_faults, gauges
-from nightdesk.router.web.api import events, machines
+from nightdesk.router.web.api import events
+from nightdesk.router.web.api.grants import machines
 from nightdesk.router.web.deps import Filter, Served, Service, has_token
 from nightdesk.shared.base.broker import CONNECTING, Broker
 from nightdesk.shared.db.database import Store, Tx

@@ -7,7 +7,9 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from nightdesk.router.web.dashboard import home, login, overview, session_page, trigger_page
+from nightdesk.router.web.dashboard import login
+from nightdesk.router.web.dashboard.pages import home, mind, session, session_list, spend, timeline, triggers
+from nightdesk.router.web.dashboard.pages import service as service_page
 from nightdesk.router.web.dashboard.render import HEADERS, html
 from nightdesk.router.web.dashboard.visit import Values, Visit
 from nightdesk.router.web.deps import Service
@@ -20,14 +22,14 @@ Page = Callable[[Tx, Visit], Values]
 
 PAGES: dict[str, tuple[str, Page]] = {
     "/": ("home", home.load),
-    "/sessions": ("sessions", session_page.load_all),
-    "/sessions/{id}": ("session", session_page.load),
-    "/triggers": ("triggers", trigger_page.load_all),
-    "/triggers/{id}": ("trigger", trigger_page.load),
-    "/timeline": ("timeline", overview.timeline),
-    "/spend": ("spend", overview.spend),
-    "/mind": ("mind", overview.mind),
-    "/service": ("service", overview.service),
+    "/sessions": ("sessions", session_list.load),
+    "/sessions/{id}": ("session", session.load),
+    "/triggers": ("triggers", triggers.load_all),
+    "/triggers/{id}": ("trigger", triggers.load),
+    "/timeline": ("timeline", timeline.load),
+    "/spend": ("spend", spend.load),
+    "/mind": ("mind", mind.load),
+    "/service": ("service", service_page.load),
 }
 
 

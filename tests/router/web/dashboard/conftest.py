@@ -4,6 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.router.web.dashboard.browsing import SCREENS
 from tests.support.programs import missing
 
 expect.set_options(timeout=60_000)
@@ -15,6 +16,12 @@ def browser():
         missing("Chromium is not installed: apt install chromium, or set CHROMIUM to its path")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture(params=SCREENS)
+def screen(request):
+    """Runs a test at a desktop's width and at a phone's. Pass it to `visit` as `viewport`."""
+    return SCREENS[request.param]
 
 
 @pytest.fixture

@@ -6,22 +6,12 @@ import pytest
 from playwright.sync_api import expect
 
 from nightdesk.bench.model import call
+from tests.router.web.dashboard.browsing import HOSTILE, is_usable, link, write
 from tests.support.programs import free_port
 from tests.support.scripts import done, play, route, run_and_report, team, until_file
 from tests.support.service import client
 
 pytestmark = pytest.mark.xdist_group("browser")
-
-HOSTILE = "<img src=x onerror=alert(1)></textarea></pre></title><script>alert(2)</script>\"'{{7*7}}"
-
-
-def link(person):
-    return person.url + person.http.post("/v1/links").raise_for_status().json()["path"]
-
-
-def write(page, label, text):
-    page.get_by_label(label, exact=True).and_(page.locator("textarea")).fill(text)
-    page.keyboard.press("Enter")
 
 
 def test_the_link_that_up_prints_leads_to_a_chat_that_goes_on_across_a_restart(new_service, visit):
@@ -147,5 +137,4 @@ def test_hostile_text_stays_text_on_every_page(desk, model, people, visit):
     page.get_by_role("button", name="Show the diff").click()
     expect(page.locator("#diff")).to_contain_text(HOSTILE)
     assert page.locator("main img, main script").count() == 0
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.locator("html").evaluate("root => root.scrollWidth") == 360
+    is_usable(page)

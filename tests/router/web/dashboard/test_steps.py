@@ -2,7 +2,7 @@
 
 import json
 
-from nightdesk.router.web.dashboard.steps import pieces
+from nightdesk.router.web.dashboard.pages.steps import pieces
 from nightdesk.shared.base.text import clip
 from nightdesk.shared.db.schema import Step
 

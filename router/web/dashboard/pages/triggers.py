@@ -5,7 +5,7 @@ from typing import get_args
 
 from sqlalchemy import select
 
-from nightdesk.router.web.dashboard.steps import Piece, pieces
+from nightdesk.router.web.dashboard.pages.steps import Piece, pieces
 from nightdesk.router.web.dashboard.visit import Values, Visit
 from nightdesk.router.web.deps import found
 from nightdesk.shared.db.database import Tx

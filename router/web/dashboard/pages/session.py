@@ -1,29 +1,15 @@
-"""The pages that list sessions, and show one session with its steps."""
+"""The page that shows one session with its steps."""
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import select
 
-from nightdesk.router.web.dashboard.steps import pieces
+from nightdesk.router.web.dashboard.pages.steps import pieces
 from nightdesk.router.web.dashboard.visit import Values, Visit
 from nightdesk.router.web.deps import found
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import LIVE, Approval, Connection, Job, Pull, Session, Step, Tally, Trigger
-from nightdesk.shared.domain.work import forks, sessions
+from nightdesk.shared.db.schema import Approval, Connection, Job, Pull, Session, Step, Tally, Trigger
+from nightdesk.shared.domain.work import forks
 
 _STEPS = 60
-_FILTERS: dict[str, tuple[ColumnElement[bool], ...]] = {
-    "all": (),
-    "live": (Session.state.in_(LIVE),),
-    "done": (Session.state == "done",),
-    "failed": (Session.state == "failed", ~Session.speculative),
-    "failed in silence": (Session.state == "failed", Session.speculative.is_(True)),
-    "stopped": (Session.state == "stopped",),
-}
-
-
-def load_all(tx: Tx, visit: Visit) -> Values:
-    chosen = show if (show := visit.asked.get("show")) in _FILTERS and show else "all"
-    rows, older = visit.newest(tx, Session, select(Session).where(*sessions.TASKS, *_FILTERS[chosen]))
-    return {"sessions": rows, "older": older, "filters": list(_FILTERS), "chosen": chosen}
 
 
 def load(tx: Tx, visit: Visit) -> Values:

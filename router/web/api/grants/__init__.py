@@ -1,0 +1,1 @@
+"""Routes for what is let in or handed out: people, secrets, machines and hosts."""
