@@ -5,17 +5,19 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import sqlalchemy as sa
 from rich.console import Console
 from rich.progress import Progress
 
+from nightdesk.cli.terminal import local_user
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Change
+from nightdesk.shared.domain.history import audit
 
 
 def file_of(engine: sa.Engine) -> Path | None:
@@ -50,6 +52,12 @@ def opened(engine: sa.Engine, *, create: bool = False) -> Iterator[None]:
 def require_current(connection: sa.Connection) -> None:
     if migrate.revision_of(connection) != migrate.head():
         raise UserError("The store's schema is older than this version's. Start the service once, which migrates it")
+
+
+def record(tx: Tx, action: str, target: str | None = None, **detail: Any) -> None:
+    """Record in the audit log what this command does, under the name of the user who runs it."""
+    with audit.coming_from(audit.Origin("command", local_user())):
+        audit.record(tx, action, target, **detail)
 
 
 def write_change_feed(tx: Tx) -> None:

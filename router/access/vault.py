@@ -14,6 +14,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.host_patterns import matches
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Secret, Session
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.team import grants
 from nightdesk.shared.domain.work import hosts
 
@@ -49,8 +50,9 @@ class Vault:
         self, tx: Tx, name: str, value: str, spaces: list[str], patterns: Sequence[str] = (), investigate: bool = False
     ) -> None:
         self.check(tx)
-        retire(tx, name)
-        sealed = self._fernet.encrypt(value.encode()).decode()
+        _retire(tx, name)
+        audit.record(tx, "secret-set", name, spaces=spaces, hosts=list(patterns), investigate=investigate or None)
+        sealed = self.seal(value)
         tx.add(
             Secret(
                 name=name, sealed=sealed, spaces=spaces, hosts=list(dict.fromkeys(patterns)), investigate=investigate
@@ -88,6 +90,18 @@ class Vault:
     def values(self, tx: Tx) -> list[str]:
         return [self._open(secret) for secret in tx.rows(Secret)]
 
+    def seal(self, text: str) -> str:
+        return self._fernet.encrypt(text.encode()).decode()
+
+    def unseal(self, sealed: str) -> str | None:
+        """Return what was sealed, or None if this key did not seal it."""
+        from cryptography.fernet import InvalidToken
+
+        try:
+            return self._fernet.decrypt(sealed.encode()).decode()
+        except InvalidToken:
+            return None
+
     def _placeholder(self, secret: Secret) -> str:
         """Return the secret's placeholder. It depends only on the name, so running jobs get a new value at once."""
         return f"nightdesk_placeholder_{self._derived(f'placeholder {secret.name}').hex()[:24]}"
@@ -96,17 +110,18 @@ class Vault:
         return hmac.digest(self._key, purpose.encode(), "sha256")
 
     def _open(self, secret: Secret) -> str:
-        from cryptography.fernet import InvalidToken
-
-        try:
-            return self._fernet.decrypt(secret.sealed).decode()
-        except InvalidToken:
-            raise UserError(
-                "The stored secrets were encrypted with another key. Give every router the same secret_key"
-            ) from None
+        if (value := self.unseal(secret.sealed)) is None:
+            raise UserError("The stored secrets were encrypted with another key. Give every router the same secret_key")
+        return value
 
 
 def retire(tx: Tx, name: str) -> bool:
+    if existed := _retire(tx, name):
+        audit.record(tx, "secret-removed", name)
+    return existed
+
+
+def _retire(tx: Tx, name: str) -> bool:
     current = tx.rows(Secret, name=name, retired=False)
     for secret in current:
         secret.retired = True

@@ -18,6 +18,7 @@ from nightdesk.router.intake.commands import COMMAND
 from nightdesk.router.intake.incoming import MAX_FILES_BYTES, Attachment, Incoming
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Pull
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import listeners, pulls
 from nightdesk.shared.settings.main import Settings
 
@@ -77,7 +78,8 @@ class Hub:
         """Store the triggers in order, and any `cursors` (JSON; None removes one), in one transaction."""
 
         def store(tx: Tx) -> list[Incoming]:
-            stored = [(each, *pipeline.accept(tx, each, self.settings, limit="drop")) for each in triggers]
+            with audit.coming_from(audit.Origin(self.source)):
+                stored = [(each, *pipeline.accept(tx, each, self.settings, limit="drop")) for each in triggers]
             if cursors:
                 listeners.save(tx, self.source, cursors)
             return [

@@ -6,6 +6,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import File, Pull, Thread, Trigger
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import messages
 
 
@@ -36,4 +37,7 @@ def as_request(tx: Tx, ref: str, member: str, thread: Thread | None) -> Incoming
     files = [Attachment(file.name, file.content) for file in (tx.get_one(File, number) for number in held.files)]
     key = f"release/{held.ref}/{space}"
     text += f"\n\n{held.text}"
+    with tx.everywhere():
+        if not tx.first(Trigger, source=place.source, key=[key, Trigger.purged_key(key)]):  # or it is a repeat
+            audit.record(tx, "released", held.ref, by=member, space=space)
     return Incoming(place.source, space, place.name, member, "member", text, addressed=True, key=key, files=files)

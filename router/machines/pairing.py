@@ -7,6 +7,7 @@ from nightdesk.router.machines.registry import REVOKED, RefusalError
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Machine, Session
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import jobs, sessions
 
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
@@ -25,6 +26,7 @@ def invite(tx: Tx, name: str, owner: str) -> str:
     code = "-".join(secrets.token_hex(2) for _ in range(6))
     machine.owner, machine.code_hash, machine.code_until = owner, digest(code), tx.now + CODE_SECONDS
     machine.suspended = False
+    audit.record(tx, "machine-invited", name, owner=owner)
     tx.add(machine)
     return code
 
@@ -44,6 +46,7 @@ def identify(tx: Tx, token: str, code: str | None) -> str:
             known.token_hash = None
             tx.flush()
         invited.token_hash, invited.code_hash, invited.revoked = digest(token), None, False
+        audit.record(tx, "machine-paired", invited.id, by=invited.owner)
         return invited.id
     if known:
         raise RefusalError(REVOKED, revoked=True)
@@ -54,6 +57,7 @@ def identify(tx: Tx, token: str, code: str | None) -> str:
 
 def revoke(tx: Tx, machine: Machine) -> None:
     """Revoke the machine and fail its sessions. Its token's hash is kept, so that it can be told why it is refused."""
+    audit.record(tx, "machine-revoked", machine.id, owner=machine.owner)
     machine.revoked, machine.code_hash, machine.online_until = True, None, min(machine.online_until, tx.now)
     for session in tx.rows(Session, machine_id=machine.id, state=LIVE):
         sessions.fail(tx, session, f"its machine, {machine.id}, was revoked", resumable=False)

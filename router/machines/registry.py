@@ -19,6 +19,7 @@ from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import NO_PLAN, Lookup, Plan, Rows
 from nightdesk.shared.db.schema import Approval, Connection, File, Job, Machine, Owner, Secret, Session
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import approvals, files, jobs, messages
 from nightdesk.shared.settings.main import Settings
 
@@ -61,6 +62,8 @@ def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) ->
         raise RefusalError(REVOKED, revoked=True)
     if machine.journal not in (None, hello.journal) and machine.online(tx.now):
         raise RefusalError(f"another machine named {machine.id} is online; give each its own --name", retry=True)
+    if machine.journal is None and not personal:
+        audit.record(tx, "machine-joined", machine.id)
     tx.add(machine)
     if machine.journal != hello.journal:
         # Only the journal keeps a job from starting twice.

@@ -38,6 +38,7 @@ def run(data: Path, config: Path | None, spared: Collection[str], *, dry_run: bo
     with _transaction(engine, write=True) as tx:
         for entry in suspension.listed(tx):
             entry.row.suspended = entry.id in spared
+        access.record(tx, "reinstated", grants=list(dict.fromkeys(entry.id for entry in chosen)))
     show("They are on again." + (f" Still off: {', '.join(sorted(set(spared)))}." if spared else ""))
 
 

@@ -102,6 +102,7 @@ def _restore(
         _load(connection, file, manifest, gap=not latest)
         with Tx(connection, now) as tx:
             index.rebuild(tx)
+            access.record(tx, "restored", as_of=manifest.created_at.isoformat(timespec="seconds"))
             if not latest:
                 notes += lost_time.allow_for(tx, manifest.created_at, settings)
                 suspension.suspend(tx)

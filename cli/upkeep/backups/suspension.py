@@ -34,9 +34,9 @@ def lines(entries: list[Entry]) -> list[str]:
 
 def _in_force(tx: Tx) -> Iterator[Entry]:
     """Yield each grant that is in force. A pool machine has none: it is let in by the token in the settings."""
-    for person in tx.scalars(select(Person).where(Person.token_hash.is_not(None)).order_by(Person.name)):
+    for person in tx.scalars(select(Person).where(~Person.revoked).order_by(Person.name)):
         spaces = f", also for {', '.join(person.spaces)}" if person.spaces else ""
-        yield Entry(f"token:{person.name}", f"their token{spaces}", person)
+        yield Entry(f"token:{person.name}", f"their {'token' if person.token_hash else 'sign-on'}{spaces}", person)
     for sign_in in tx.scalars(select(SignIn).where(SignIn.expires_at > tx.now).order_by(SignIn.person)):
         yield Entry(f"sign-in:{sign_in.person}", "their browsers and links to the dashboard", sign_in)
     for machine in tx.rows(Machine):

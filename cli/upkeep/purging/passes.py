@@ -8,6 +8,7 @@ before. The last is small enough for one transaction, which also has every runni
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from datetime import UTC, datetime
 
 from sqlalchemy import delete, insert, select
 
@@ -41,7 +42,10 @@ def begin(store: Batches, terms: Callable[[float], Terms] | None) -> None:
     access.require_current(store.read().connection())
     with store.write() as tx:
         if terms:
-            tx.insert(Purge(terms=asdict(terms(tx.now)), stage="rows", holder="", lease_until=0))
+            tx.insert(Purge(terms=asdict(asked := terms(tx.now)), stage="rows", holder="", lease_until=0))
+            before = datetime.fromtimestamp(asked.before, UTC).isoformat(timespec="seconds") if asked.before else None
+            person = min(asked.names, key=lambda name: ":" in name, default=None)  # rather than one of their accounts
+            access.record(tx, "purged", person, before=before, texts=len(asked.texts) or None)
         store.take_over(tx)
 
 

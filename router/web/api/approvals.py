@@ -9,6 +9,7 @@ from nightdesk.router.outbox import views
 from nightdesk.router.web.deps import Acting, Page, Paged, Served, found, matching, page
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, ApprovalState
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import approvals
 
 routes = APIRouter(tags=["approvals"])
@@ -73,6 +74,7 @@ async def end_standing(id: str, service: Served) -> None:
     def end(tx: Tx) -> None:
         if (approval := found(tx, Approval, id)) not in approvals.standing(tx):
             raise HTTPException(409, f"{approval.ref} is not a standing approval of a tool")
+        audit.record(tx, "approval-ended", approval.ref, space=approval.space)
         approval.always = False
 
     await service.store.write(end)

@@ -1,4 +1,4 @@
-"""People, secrets, approvals and spending."""
+"""People, secrets, approvals, spending and the audit log."""
 
 from typing import Any, Literal
 
@@ -20,10 +20,33 @@ class Person(Grant, Base):
     name: Mapped[str] = mapped_column(primary_key=True)
     token_hash: Mapped[str | None]
     spaces: Mapped[list[str]] = mapped_column(default=list)  # private ones, besides their own
+    revoked: Mapped[bool] = mapped_column(default=False)  # neither a token nor single sign-on lets them in
+    account: Mapped[int | None]  # the one that signs on as them. No other can take the name
+    sponsor: Mapped[int | None]  # the account that issued their token, which holds only while that is an operator's
+
+
+class Account(Numbered):
+    """Someone at the provider of single sign-on, and what the provider last said of them."""
+
+    __tablename__ = "accounts"
+    __table_args__ = table(UniqueConstraint("issuer", "subject"))
+    prefix = "ac"
+    policy = Policy(Keep("it keeps a revoked person out"), unfiltered="it is read to find out who is calling")
+
+    issuer: Mapped[str]
+    subject: Mapped[str]
+    person: Mapped[str]
+    role: Mapped[Literal["member", "operator"] | None]  # None once their access has ended
+    sealed: Mapped[str | None]  # the provider's tokens, encrypted, with which it is asked again
+    good_until: Mapped[float]  # unless the provider confirms the role before then
+    check_at: Mapped[float | None]
+
+    def role_at(self, now: float) -> str | None:
+        return self.role if self.good_until > now else None
 
 
 class SignIn(Grant, Base):
-    """A one-time link, or a browser's cookie. It holds only while the token that it was made with does."""
+    """A one-time link, or a browser's cookie. It holds only while the token or account behind it does."""
 
     __tablename__ = "sign_ins"
     policy = Policy(Keep("it holds hashes, which expire"), unfiltered="it is read to find out who is calling")
@@ -33,6 +56,25 @@ class SignIn(Grant, Base):
     token_hash: Mapped[str]
     person: Mapped[str]  # whom it speaks as
     expires_at: Mapped[float]
+    account: Mapped[int | None]  # with single sign-on, in place of a token
+
+
+class AuditEntry(Numbered):
+    """One act in the audit log. The database refuses to change or delete it."""
+
+    __tablename__ = "audit"
+    __table_args__ = table(Index(None, "created_at"), Index(None, "action", "id"))
+    prefix = "e"
+    policy = Policy(Keep("it is append-only, and holds no words"), unfiltered="only operators are shown it")
+
+    created_at: Mapped[float]
+    actor: Mapped[str]
+    acting_as: Mapped[str | None]  # whom the operator's token spoke for
+    via: Mapped[str]
+    action: Mapped[str]
+    target: Mapped[str | None]
+    space: Mapped[str | None]
+    detail: Mapped[dict[str, Any]]
 
 
 class Secret(Grant, Numbered):

@@ -10,6 +10,7 @@ from nightdesk.shared.base.text import headline, new_event, quoted
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Mcp, Merge, Publish
 from nightdesk.shared.db.schema import Approval, File, Job, Message, Post, Pull, Schedule, Session, Thread, Trigger
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.work import hosts, inbox, jobs, messages
 from nightdesk.shared.domain.work.files import store
@@ -195,6 +196,8 @@ def refusal(tx: Tx, approval: Approval, person: str, *, approve: bool = True, al
 
 
 def decide(tx: Tx, approval: Approval, state: Verdict, *, by: str | None = None, always: bool = False) -> None:
+    if state in ("approved", "denied"):
+        audit.record(tx, state, approval.ref, by=by, space=approval.space, kind=approval.kind, always=always or None)
     approval.decided_by, approval.always = by, always
     with tx.everywhere():  # what is approved at home may belong to a public space
         _carry_out(tx, approval, state)

@@ -5,7 +5,7 @@ from sqlalchemy import select
 from nightdesk.shared.base.text import steer_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Halt, Job, Owner, Session, Trigger
-from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.history import audit, steps
 from nightdesk.shared.domain.work import inbox, jobs, messages
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.halt_state import TOPIC, current
@@ -17,6 +17,7 @@ def halt(tx: Tx, by: str) -> None:
     """Halt all work. Running turns lose their leases, so replies on their way change nothing. A repeat does nothing."""
     if current(tx):
         return
+    audit.record(tx, "halted", by=by)
     tx.add(Halt(id=1, by=by, since=tx.now))
     tx.topics.add(TOPIC)
     with tx.everywhere():
@@ -34,6 +35,7 @@ def halt(tx: Tx, by: str) -> None:
 
 def resume(tx: Tx) -> None:
     if halted := current(tx):
+        audit.record(tx, "resumed")
         tx.delete(halted)
         tx.topics.add(TOPIC)
         for owner in tx.scalars(select(Owner).where(Owner.due_at <= tx.now)):

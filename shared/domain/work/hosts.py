@@ -11,6 +11,7 @@ from nightdesk.shared.base.text import new_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import Rows
 from nightdesk.shared.db.schema import Approval, Connection, Host, Pull, Secret, Session
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import inbox, pulls
 from nightdesk.shared.settings.main import Sandbox, Tcp
 
@@ -100,11 +101,12 @@ def version(tx: Tx) -> object:
 def allow(tx: Tx, new: Host) -> Host:
     """Add an entry, replacing any for the same host, task and project."""
     for row in tx.rows(Host, space=new.space, pattern=new.pattern, session_id=new.session_id, project=new.project):
-        remove(tx, row)
+        tx.delete(row)
     new.created_at = tx.now
     tx.topics.add(TOPIC)
     tx.insert(new)
     if new.session_id is None and new.project is None:
+        audit.record(tx, "host-allowed", new.pattern, by=new.allowed_by, space=new.space, access=new.access)
         with tx.everywhere():
             _settle(tx, new.allowed_by)
     return new
@@ -116,11 +118,15 @@ def _settle(tx: Tx, person: str | None) -> None:
         listed = of_session(tx, tx.get_one(Session, question.session_id))
         for_all = [row for row in listed if row.session_id is None and row.project is None]
         if (names := question.proposal.get("hosts")) and all(covering(for_all, name) for name in names):
+            audit.record(tx, "approved", question.ref, by=person, space=question.space, kind="host", always=True)
             question.state, question.always, question.decided_by = "approved", True, person
             _wake(tx, question)
 
 
 def remove(tx: Tx, row: Host) -> None:
+    """Remove an entry. The audit log names no host that only a task or a project had: a model may have made it up."""
+    is_standing = row.session_id is None and row.project is None
+    audit.record(tx, "host-removed", row.pattern if is_standing else row.ref, space=row.space)
     tx.delete(row)
     tx.topics.add(TOPIC)
 

@@ -8,6 +8,7 @@ import tracemalloc
 import zipfile
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import ANY
 
 import psycopg
 import pytest
@@ -90,7 +91,8 @@ def test_every_row_comes_back_through_postgresql_and_ids_go_on(story, command, s
         command("restore", file, "--latest", "--data", data, env=env)
         command("backup", file := tmp_path / f"{name}.zip", "--data", data, env=env)
         story.move_to(url or data / "nightdesk.db")
-        assert story.dump() == before
+        assert story.dump() == before | {"audit": ANY}
+        assert set(before["audit"]) < set(story.dump()["audit"])  # and the restore's own entry
         assert story.finds("zebra") == found
         assert story.write(lambda tx: tx.insert(File(space="team", name="new", size=0, content=b"")).id) == deleted + 1
         with pytest.raises(sa.exc.IntegrityError):
@@ -114,7 +116,7 @@ def test_it_is_one_snapshot_while_the_service_writes(story, command, postgres, t
     assert len(story.rows(Thread)) > 20
     command("restore", tmp_path / "backup.zip", "--latest", "--data", tmp_path / "new")
     story.move_to(tmp_path / "new" / "nightdesk.db")
-    assert story.dump() == before
+    assert story.dump() == before | {"audit": ANY}
 
 
 def test_memory_does_not_grow_with_the_store(story, command, saved, tmp_path):

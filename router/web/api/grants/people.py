@@ -94,7 +94,7 @@ async def list_people(service: Served, paging: Paged) -> Page[PersonView]:
     """List everyone who has been given a token."""
 
     def view(tx: Tx, row: Person) -> PersonView:
-        return PersonView(name=row.name, spaces=row.spaces, revoked=row.token_hash is None)
+        return PersonView(name=row.name, spaces=row.spaces, revoked=row.revoked)
 
     return await service.store.read(page_by_name, select(Person), Person.name, view, paging)
 
