@@ -40,6 +40,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Store, engine_of
 from nightdesk.shared.db.migrate import migrate
+from nightdesk.shared.domain.standing.base import Setup
 from nightdesk.shared.domain.work import listeners
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings import roles
@@ -79,6 +80,8 @@ class Process:
         engine.dispose()
         configure_mappers()  # or the first query would, in a transaction that has a time limit
         self._store = Store(engine_of(settings, data, serving=True), self._broker)
+        patience = settings.watchdog.lease_seconds if settings.redis_url else None
+        self._store.notes[Setup] = Setup(has_model=bool(self._chains), worker_seconds=patience)
         self._thinkers = Calls(self._store, settings, self._chains)
         # The lock makes `up` the only process of its name, so it can take its predecessor's leases at once.
         self._holder = f"{socket.gethostname()}:{data if local else secrets.token_hex(4)}"

@@ -12,6 +12,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Approval, Link, Session, Thread, Trigger
+from nightdesk.shared.domain.standing import sessions as standings
 from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.work import approvals, halt, messages, pulls, sessions
 from nightdesk.shared.turns import halt_state
@@ -84,8 +85,7 @@ def _on_pull(tx: Tx, trigger: Trigger, session: Session, name: str, ref: str | N
 
 
 def _state(tx: Tx, session: Session) -> str:
-    awaited = sessions.waiting_for(tx, session)
-    return f"waiting for {awaited}" if awaited else session.state
+    return standings.of(tx, session).label
 
 
 def _decide(tx: Tx, trigger: Trigger, words: str, *, approve: bool) -> str:

@@ -35,6 +35,7 @@ class Incoming:
     status: str | None = None
     written_at: float | None = None  # if the channel vouches for the time, which a sender can't choose
     follows: int | None = None  # set on intake: the request that its sender made just before, in another thread
+    release_of: int | None = None  # set by a release: the outsider's message that it passes on
     name: str | None = None  # the sender's display name
     mentions: Mapping[str, str] = field(default_factory=dict)  # the names of the accounts that it mentions, by sender
     original: str | None = None  # the whole text, if `text` is trimmed for the prompt

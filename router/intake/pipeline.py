@@ -166,6 +166,7 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
         reason=reason,
         standing="barred" if reason == "too_fast" else rules.standing(incoming, owned=thread.live_session is not None),
         follows=incoming.follows,
+        release_of=incoming.release_of,
         written_at=incoming.written_at if 0 < (incoming.written_at or 0) < tx.now else None,
         created_at=tx.now,
     )

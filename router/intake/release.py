@@ -40,4 +40,6 @@ def as_request(tx: Tx, ref: str, member: str, thread: Thread | None) -> Incoming
     with tx.everywhere():
         if not tx.first(Trigger, source=place.source, key=[key, Trigger.purged_key(key)]):  # or it is a repeat
             audit.record(tx, "released", held.ref, by=member, space=space)
-    return Incoming(place.source, space, place.name, member, "member", text, addressed=True, key=key, files=files)
+    return Incoming(
+        place.source, space, place.name, member, "member", text, True, key=key, files=files, release_of=held.id
+    )

@@ -7,10 +7,19 @@ from pydantic import BaseModel, Field
 
 from nightdesk.shared.db import schema
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.domain.work import sessions
+from nightdesk.shared.domain.standing import base, sessions, triggers
 from nightdesk.shared.model.replies import calls_of
 
 View = TypeVar("View", bound=BaseModel)
+
+
+class Standing(BaseModel):
+    """How something stands now, in the words that the dashboard shows."""
+
+    code: str = Field(description="A short name for programs, such as `machine` or `halted`")
+    label: str
+    tone: base.Tone = Field(description="`waiting` if it is held up, and `running` if it goes on by itself")
+    detail: str = Field(description="Why, and what to do about it. It may be empty")
 
 
 class Trigger(BaseModel):
@@ -25,6 +34,8 @@ class Trigger(BaseModel):
     addressed: bool
     state: schema.TriggerState
     reason: str | None = Field(description="The rule that dropped it, or why it is in its state")
+    standing: Standing
+    dismissed: bool
     session: str | None
     ts: datetime
 
@@ -47,6 +58,7 @@ class Message(BaseModel):
     files: list[File]
     state: schema.MessageState
     error: str | None = Field(description="Why the last try to deliver it failed")
+    dismissed: bool
     ts: datetime
 
 
@@ -63,6 +75,8 @@ class Session(BaseModel):
     state: schema.SessionState
     question: str | None = Field(description="What it is waiting for a person to answer")
     waiting_for: str | None = Field(description="What it needs from a person: an answer, an approval, budget, review")
+    standing: Standing
+    dismissed: bool
     result: str | None
     ts: datetime
 
@@ -165,7 +179,7 @@ def machine(tx: Tx, row: schema.Machine) -> Machine:
 
 
 def trigger(tx: Tx, row: schema.Trigger) -> Trigger:
-    return of(Trigger, row)
+    return of(Trigger, row, standing=of(Standing, triggers.of(tx, row)))
 
 
 def file(tx: Tx, number: int) -> File:
@@ -174,13 +188,14 @@ def file(tx: Tx, number: int) -> File:
 
 
 def message(tx: Tx, row: schema.Message) -> Message:
-    triggers, files = list(map(schema.Trigger.ref_of, row.triggers)), [file(tx, number) for number in row.files]
-    return of(Message, row, source=row.thread.source, triggers=triggers, files=files)
+    answered, files = list(map(schema.Trigger.ref_of, row.triggers)), [file(tx, number) for number in row.files]
+    return of(Message, row, source=row.thread.source, triggers=answered, files=files)
 
 
 def session(tx: Tx, row: schema.Session) -> Session:
-    threads = [link.thread.name for link in row.links]
-    return of(Session, row, threads=threads, machine=row.machine_id, waiting_for=sessions.waiting_for(tx, row))
+    threads, facts = [link.thread.name for link in row.links], sessions.facts_of(tx, [row]).get(row.id)
+    standing, waiting_for = of(Standing, sessions.derive(tx, row, facts)), sessions.waiting_for(row, facts)
+    return of(Session, row, threads=threads, machine=row.machine_id, waiting_for=waiting_for, standing=standing)
 
 
 def step(tx: Tx, row: schema.Step) -> Step:

@@ -48,6 +48,7 @@ class Store:
         self._readers = ThreadPoolExecutor(READERS, "store-read")
         self._audience: Audience | None = None
         self._plan = NO_PLAN
+        self.notes: dict[object, Any] = {}  # what each transaction's `notes` start with
 
     @property
     def busy(self) -> bool:
@@ -82,7 +83,7 @@ class Store:
 
         def run() -> T:
             with self._outages.transaction(asked_at, self._audience, self._plan, write=False) as (_, tx):
-                return _call(work, tx, *args, **kwargs)
+                return self._call(work, tx, *args, **kwargs)
 
         async with read_share.get() or nullcontext():
             return await asyncio.get_running_loop().run_in_executor(self._readers, run)
@@ -91,7 +92,7 @@ class Store:
         """Run `work` and commit, or change nothing if it raises. One family's writes run in the order asked."""
         family, writers = self._plan.family, self._family_writers
         writer = writers[family[0] % len(writers)] if family and writers else self._writer
-        result: T = await writer.submit(lambda tx: _call(work, tx, *args, **kwargs), self._audience, self._plan)
+        result: T = await writer.submit(lambda tx: self._call(work, tx, *args, **kwargs), self._audience, self._plan)
         return result
 
     async def check(self) -> None:
@@ -114,12 +115,12 @@ class Store:
             elif delay <= _LONGEST_TIMER:
                 asyncio.get_running_loop().call_later(delay, self._broker.enqueue, queue, owner, lane)
 
-
-def _call(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    try:
-        return work(*args, **kwargs)
-    except StopIteration as error:  # a future refuses this one, and its caller would wait for ever
-        raise RuntimeError("a transaction raised StopIteration") from error
+    def _call(self, work: Callable[Concatenate[Tx, P], T], tx: Tx, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        tx.notes |= self.notes
+        try:
+            return work(tx, *args, **kwargs)
+        except StopIteration as error:  # a future refuses this one, and its caller would wait for ever
+            raise RuntimeError("a transaction raised StopIteration") from error
 
 
 def engine_of(settings: Settings, data: Path, *, serving: bool = False) -> sa.Engine:

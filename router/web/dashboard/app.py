@@ -7,7 +7,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from nightdesk.router.web.dashboard import login
+from nightdesk.router.web.dashboard import login, standings
 from nightdesk.router.web.dashboard.pages import home, mind, session, session_list, spend, timeline, triggers
 from nightdesk.router.web.dashboard.pages import service as service_page
 from nightdesk.router.web.dashboard.render import HEADERS, html
@@ -16,7 +16,6 @@ from nightdesk.router.web.deps import Service
 from nightdesk.router.web.health import problems_of
 from nightdesk.shared.base.text import clean
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.domain.work import sessions
 
 Page = Callable[[Tx, Visit], Values]
 
@@ -44,7 +43,7 @@ def _endpoint(template: str, load: Page) -> Callable[[Request], Awaitable[Respon
     def render(tx: Tx, visit: Visit) -> Response:
         problems = problems_of(tx, visit.service, detailed=visit.service.caller.is_operator)
         frame = {"visitor": visit.visitor, "now": tx.now, "page": template, "problems": problems}
-        frame["waiting_for"] = sessions.waits(tx)
+        frame |= standings.for_templates(tx)
         try:
             return html(template, 200, **frame, **load(tx, visit))
         except HTTPException as error:

@@ -38,6 +38,7 @@ class Owner(Base):
     rests: Mapped[int] = mapped_column(default=0)  # wakes in a row with no news: idle ones, or for overheard talk
     shown_steps: Mapped[int] = mapped_column(default=0)  # of the types that its model is shown
     rebuild_id: Mapped[int | None]  # the step that says where its context starts
+    marks: Mapped[list[Any] | None] = mapped_column(sa.JSON(none_as_null=True))  # since its last step
 
     @classmethod
     def has_work_for(cls, queue: InstrumentedAttribute[str]) -> sa.Exists:
@@ -58,6 +59,8 @@ class Step(InSpace, Numbered):
     source: Mapped[str]
     content: Mapped[str]
     data: Mapped[dict[str, Any]]
+    # What its session did since the step before: see `shared/domain/history/marks.py`.
+    marks: Mapped[list[Any] | None] = mapped_column(sa.JSON(none_as_null=True))
     created_at: Mapped[float]
 
 

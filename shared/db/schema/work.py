@@ -76,6 +76,7 @@ class Trigger(InSpace, Numbered):
         Index(None, "router_unaware", "space"),
         Index(None, "sender", "created_at"),
         sparse("edit_of"),
+        sparse("release_of"),
         sparse("due_at"),
     )
     prefix = "t"
@@ -128,6 +129,8 @@ class Trigger(InSpace, Numbered):
     # Forwarded, and the Router is yet to hear of it.
     router_unaware: Mapped[bool] = mapped_column("unnoted", key="router_unaware", default=False)
     edit_of: Mapped[int | None]  # the trigger that first brought the message which this one edits
+    release_of: Mapped[int | None]  # the outsider's message that a member passes on with this one
+    dismissed: Mapped[bool] = mapped_column(default=False)  # it failed or is held, and no longer needs anyone
     replaced_by: Mapped[int | None]  # the edit that models read in its place
     withheld: Mapped[Withheld | None]  # why no model may be shown its text or files
     follows: Mapped[int | None]  # its sender's request just before, in another thread of its room
@@ -222,6 +225,7 @@ class Session(InSpace, Numbered):
     workspace: Mapped[Literal["none", "present", "saving", "removed", "kept"]] = mapped_column(default="none")
     saved_job_id: Mapped[int | None]  # the diff that was made before its workspace was removed
     told_offline: Mapped[float | None]  # which of its machine's absences its requester has heard of
+    dismissed: Mapped[bool] = mapped_column(default=False)  # it failed, and no longer needs anyone
     applied: Mapped[str | None]  # the state of its workspace that was last brought back
     created_at: Mapped[float]
     began_at: Mapped[float]  # when it began or was last reopened
@@ -423,6 +427,7 @@ class Message(InSpace, Numbered):
     parts_sent: Mapped[int] = mapped_column(default=0)
     state: Mapped[MessageState]
     error: Mapped[str | None]
+    dismissed: Mapped[bool] = mapped_column(default=False)  # it failed, and no longer needs anyone
     created_at: Mapped[float]
 
     thread: Mapped[Thread] = relationship(lazy="joined", innerjoin=True)

@@ -271,6 +271,7 @@ def stop_notice(tx: Tx, session: Session, by: str) -> str:
 def reopen(tx: Tx, session: Session) -> None:
     session.state, session.result, session.ended_at = "queued", None, None
     session.strikes = session.steps = session.warnings = 0
+    session.dismissed = False
     session.judged_at = session.began_at = tx.now
     session.allowances += session.investigating  # it can't wait for a /resume
     for link in session.links:
