@@ -50,9 +50,13 @@ class Chat:
     links_images: bool
 
 
+def has_too_many_brackets(markdown: str) -> bool:
+    return _WHOLE_LINK.sub("", markdown).count("[") >= _MAX_BRACKETS
+
+
 def read(markdown: str, chat: Chat) -> list[Span]:
     """Return the text's spans. Only a blank text has none, since chats refuse an empty message."""
-    parser = _PARSER if _WHOLE_LINK.sub("", markdown).count("[") < _MAX_BRACKETS else _LINKLESS
+    parser = _LINKLESS if has_too_many_brackets(markdown) else _PARSER
     spans = _trimmed(list(_blocks(iter(parser.parse(markdown)), re.split(r"\r\n?|\n", markdown), chat)))
     return spans or _trimmed([Span(markdown)])
 

@@ -6,6 +6,7 @@ from functools import cache
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from nightdesk.router.web.dashboard import markdown
 from nightdesk.shared.base.text import clean, clip, headline
 
 HEADERS = {
@@ -38,6 +39,7 @@ def _environment() -> Environment:
     environment.filters |= {
         "headline": lambda text, limit=120: headline((text or "")[: limit * 4], limit),
         "clip": clip,
+        "markdown": markdown.render,
         "duration": duration,
         "iso": lambda seconds: datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds"),
         "usd": lambda amount: f"${amount:,.2f}" if amount >= 0.005 or not amount else "under $0.01",
