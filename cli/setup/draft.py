@@ -15,7 +15,7 @@ from nightdesk.cli import folder
 from nightdesk.cli.setup import questions
 from nightdesk.cli.setup.questions import Answers
 from nightdesk.cli.terminal import local_user
-from nightdesk.shared.base.errors import UserError, describe_invalid
+from nightdesk.shared.base.errors import UserError, describe_invalid, in_plain_words
 from nightdesk.shared.settings.main import PERSON, PREFIX, Settings
 
 _MAIL = f"{PREFIX}EMAIL__"
@@ -92,7 +92,7 @@ def validate(answers: Answers, key: str) -> None:
     except ValidationError as error:
         path = tuple(key.split("."))
         if own := [fault for fault in error.errors() if fault["loc"][: len(path)] == path]:
-            cause = "at most 40 characters, on one line" if key == "name" else own[0]["msg"]
+            cause = "at most 40 characters, on one line" if key == "name" else in_plain_words(own[0])
             raise UserError(f"{key}: {cause}") from None
 
 

@@ -11,7 +11,7 @@ from fastapi.security import HTTPBearer
 from sqlalchemy.exc import DBAPIError
 
 from nightdesk.router.intake.pipeline import TooFastError
-from nightdesk.router.web import api, health, hooks, mirrors, socket
+from nightdesk.router.web import api, health, hooks, invalid, mirrors, socket
 from nightdesk.router.web.api import triggers
 from nightdesk.router.web.api.grants import machines
 from nightdesk.router.web.dashboard import app as dashboard
@@ -19,7 +19,7 @@ from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
 from nightdesk.router.web.guard import Guard, store_down
 from nightdesk.router.web.shares import Quotas
-from nightdesk.shared.base.errors import UserError, describe_invalid
+from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean
 
 
@@ -41,21 +41,11 @@ def create_app(service: Service, connections: int) -> FastAPI:
     app.include_router(socket.routes)
     app.include_router(mirrors.routes)
     app.add_middleware(Guard, service=service, shares=Quotas(connections))
-    app.exception_handler(RequestValidationError)(_invalid)
+    app.exception_handler(RequestValidationError)(invalid.answer)
     app.exception_handler(DBAPIError)(store_down)
     app.exception_handler(UserError)(_conflict)
     app.exception_handler(TooFastError)(_too_fast)
     return app
-
-
-async def _invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-    first = error.errors()[0]
-    if first["type"] == "json_invalid":
-        return JSONResponse({"detail": f"The body is not valid JSON: {first['ctx']['error']}"}, 400)
-    if isinstance(error.body, bytes) and error.body:
-        return JSONResponse({"detail": "The body must be JSON, sent with Content-Type: application/json"}, 415)
-    errors = [item | {"loc": item["loc"][1:] or item["loc"]} for item in error.errors()]
-    return JSONResponse({"detail": clean(describe_invalid(errors, "no such field"))}, 422)
 
 
 async def _conflict(request: Request, error: UserError) -> JSONResponse:

@@ -24,7 +24,7 @@ def parse(text: str) -> re.Pattern[str]:
         _compile(re.sub(r"\{\d+(?=,?\d*\})", "{0", text))  # without its counts, which are yet to be checked
     except (re.error, regex.error, OverflowError, RecursionError) as error:
         hint = ". For any text, write .* and not *" if text.startswith("*") else ""
-        raise ValueError(f"Input should be a valid regular expression: {error}{hint}") from None
+        raise ValueError(f"must be a valid regular expression: {error}{hint}") from None
     if size(pattern) > MAX_SIZE:
         raise ValueError("its counts of repeats are too large")
     return pattern

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.errors import UserError, in_plain_words
 
 Keys = Sequence[str | int]
 
@@ -22,7 +22,6 @@ _PLAIN = {
     "dict_type": "must be a table",
     "model_type": "must be a table",
     "string_type": "must be text, in quotes",
-    "missing": "is missing",
 }
 
 
@@ -138,4 +137,4 @@ def cause_of(error: Mapping[str, Any], unknown: str) -> str:
         return odd
     if kind in ("list_type", "tuple_type") and isinstance(given, dict) and len(error["loc"]) == 1:
         return f"each entry needs double brackets, as in [[{dotted(error['loc'])}]]"
-    return _PLAIN.get(kind) or str(error["msg"]).removeprefix("Value error, ")
+    return _PLAIN.get(kind) or in_plain_words(error)

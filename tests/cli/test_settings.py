@@ -49,9 +49,9 @@ def test_an_endpoint_is_not_given_a_providers_model_names(tmp_path):
 MISTAKES = {
     "key": ('api_tokn = "x"', "nightdesk.toml: api_tokn: no such setting"),
     "nested key": ('[models]\nruter = "x"', "nightdesk.toml: models.ruter: no such setting"),
-    "type": ('[worker]\nslots = "many"', "worker.slots: Input should be a valid integer"),
+    "type": ('[worker]\nslots = "many"', "worker.slots: must be a whole number"),
     "TOML": ("[models]\nrouter = openai/light", "not valid TOML: Invalid value (at line 2"),
-    "regex": ('[[rules]]\nname = "noise"\ntext = "(open"', "text: Input should be a valid regular expression"),
+    "regex": ('[[rules]]\nname = "noise"\ntext = "(open"', "text: must be a valid regular expression"),
     "database_url": ('database_url = "user:hush@db"', "database_url is not an address"),
     "redis_url": ('redis_url = "user:hush@cache"', "redis_url is not an address"),
 }

@@ -12,6 +12,7 @@ from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.payloads import json_digest
 from nightdesk.router.channels.slack import message_text
 from nightdesk.router.intake.commands import COMMAND
+from nightdesk.shared.base.errors import in_plain_words
 
 Payload = Mapping[str, Any]
 Id = Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
@@ -158,7 +159,8 @@ def read(payload: Payload, us: OwnIds) -> Event:
                 event = Event(json_digest(payload, 12), str(payload.get("type")), kind="other", drop=drop)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise UnreadableError(f"Slack's `{'.'.join(map(str, fault['loc']))}` is wrong: {fault['msg']}") from error
+        where = ".".join(map(str, fault["loc"]))
+        raise UnreadableError(f"Slack's `{where}` is wrong: it {in_plain_words(fault)}") from error
     except RecursionError as error:
         raise UnreadableError("This Slack payload's blocks are nested too deeply") from error
     return replace(event, shared=payload.get("is_ext_shared_channel") is True)

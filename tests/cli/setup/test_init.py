@@ -97,7 +97,7 @@ def test_the_interview_asks_again_until_answers_work_and_the_service_runs_on_its
             ("xoxb", BOT_TOKEN),
             ("xapp", ""),
             ("@nightdesk in Example", "-1"),
-            ("greater than or equal to 0", "inf"),
+            ("must be at least 0", "inf"),
             ("budget.daily_usd", "7.5"),
             ("one person", ""),
             ("one session", ""),

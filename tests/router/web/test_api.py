@@ -10,6 +10,7 @@ import httpx
 import pytest
 from httpx_sse import connect_sse
 
+from nightdesk.router.web import invalid
 from tests.support.scripts import done, play, requests_of, team
 
 pytestmark = pytest.mark.both_ways
@@ -37,17 +38,17 @@ def test_every_v1_route_needs_the_token_and_is_in_openapi(desk):
         (b"[" * 100_000, 400, "body"),
         (b"", 422, "body"),
         (b"[]", 422, "body"),
-        (b'{"thread": "a"}', 422, "text: Field required"),
+        (b'{"thread": "a"}', 422, "text: is missing"),
         (b'{"thread": "a", "text": " \\n"}', 422, "text: must not be empty"),
         (b'{"thread": "", "text": "hi"}', 422, "thread: must not be empty"),
-        (b'{"thread": 7, "text": "hi"}', 422, "thread: Input should be a valid string"),
+        (b'{"thread": 7, "text": "hi"}', 422, "thread: must be text"),
         (b'{"thread": "a", "text": "hi", "addressed": "no"}', 422, "addressed"),
         (b'{"thread": "a", "text": "hi", "adressed": false}', 422, "adressed: no such field"),
         (b'{"thread": "a", "text": "hi", "\\ud800": 1}', 422, ""),
         (b'{"thread": "a", "text": "hi", "role": "admin"}', 422, "role"),
         (b'{"thread": "a", "text": "hi", "space": "everyone"}', 422, "space"),
         (b'{"thread": "a", "text": "hi", "kind": "report"}', 422, "kind"),
-        (b'{"thread": "a", "text": "' + b"x" * 100_001 + b'"}', 422, "100000"),
+        (b'{"thread": "a", "text": "' + b"x" * 100_001 + b'"}', 422, "at most 100,000 characters"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -58,6 +59,35 @@ def test_a_bad_trigger_is_refused_with_its_cause(desk, body, status, cause):
     assert cause in response.json()["detail"]
     assert len(response.content) < 500
     assert desk.get("/v1/status")["last_event"] == before
+
+
+def test_every_pattern_of_a_route_is_put_in_words(desk):
+    found = re.findall(r'"pattern": ?("(?:[^"\\]|\\.)*")', desk.http.get("/openapi.json").text)
+    assert {*map(json.loads, found)} == invalid.FORMS.keys(), "say what each asks for in router/web/invalid.py"
+
+
+def test_no_route_answers_a_wrong_value_in_the_validators_own_words(desk):
+    """Each field and parameter gets each wrong value, beside an unknown field, so that no body is ever acted on."""
+    described, details = desk.get("/openapi.json"), set()
+    wrong = [None, True, -1, 0.5, 10**30, "", "not valid!", "x" * 3000, [], [7], ["not valid!"] * 101, {}]
+    for route, methods in described["paths"].items():
+        address = re.sub("{.*?}", "not valid!", route)
+        for method, about in methods.items():
+            requests = []
+            if named := re.search(r'schemas/(\w+)"', json.dumps(about.get("requestBody"))):
+                fields = described["components"]["schemas"][named[1]]["properties"]
+                requests += [{"json": {name: value, "unknown": 1}} for name in fields for value in wrong]
+                requests += [{"json": value} for value in ([], "text", 7)]
+            if method == "get":
+                typed = [each["name"] for each in about.get("parameters", ()) if each["in"] == "query"]
+                requests += [{"params": {name: value}} for name in typed for value in ("not valid!", -1, "")]
+            for request in requests if route.startswith("/v1/") else ():
+                if (response := desk.http.request(method, address, **request)).status_code == 422:
+                    details.add(response.json()["detail"])
+    raw = r"Input|Field required|should|Value error|pattern|valid (string|integer|list|dict)|\^|\w\[|pydantic|[{}]"
+    assert len(details) > 100
+    assert not [detail for detail in details if re.search(raw, detail)]
+    assert "space: must be team, private:NAME or public:NAME, with no blanks" in "\n".join(details)
 
 
 def test_a_form_is_told_to_be_json(desk):
