@@ -220,6 +220,7 @@ async def _serve(socket: ClientConnection, jobs: Jobs, on_welcome: Callable[[], 
                     if jobs.gate:
                         print(f"Connected as {visible(frame.machine[:64])}.", flush=True)
                         jobs.gate.on_asking = lambda job: results.put_nowait(frames.Asking(job))
+                        jobs.gate.on_allowed = lambda job: results.put_nowait(frames.Allowed(job))
                         for job in jobs.gate.waiting:
                             jobs.gate.on_asking(job)
                 case frames.Refused(retry=True):

@@ -9,7 +9,7 @@ from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.text import headline, json_line, steer_event
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import InboxItem, Owner, Session
+from nightdesk.shared.db.schema import Approval, InboxItem, Job, Owner, Session
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.team import corrections
@@ -21,7 +21,7 @@ from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.provider_errors import REMEDIES
 from nightdesk.shared.model.replies import INNER_TEXT, Reply
 from nightdesk.shared.settings.main import Settings
-from nightdesk.shared.turns import owners
+from nightdesk.shared.turns import marks, owners
 from nightdesk.worker import calls, refusals, talk
 from nightdesk.worker.tools.catalog import TOOLS
 
@@ -61,7 +61,35 @@ def next_move(
     tx: Tx, owner: Owner, settings: Settings, estimator: CostEstimator, crowded: Crowded | None = None
 ) -> Move:
     """Return what the session does next. If its lane is `crowded`, it goes to the back instead of calling a model."""
-    session, generation = owners.SESSION.subject(tx, owner), owner.generation
+    session = owners.SESSION.subject(tx, owner)
+    move = _choose_move(tx, owner, session, settings, estimator, crowded)
+    if session.live:
+        marks.begin(tx, owner, "model" if isinstance(move, Ask) else _awaited(tx, owner, session))
+    return move
+
+
+def _awaited(tx: Tx, owner: Owner, session: Session) -> marks.Doing:
+    """Return what a session waits for that is not calling its model. What holds that up is marked when it ends."""
+    if owner.held_by or owner.next_at_cap is not None:
+        return "budget"
+    if session.state == "queued":
+        return "queue"
+    if session.awaited_job_id:
+        return "tool" if tx.get_one(Job, session.awaited_job_id).by_service else "command"
+    with tx.everywhere():
+        if any(each.kind not in marks.APPROVALS for each in tx.rows(Approval, session_id=session.id, state="pending")):
+            return "approval"
+    if session.question:
+        return "answer"
+    if running := jobs.running(tx, session):
+        return "tool" if all(job.by_service for job in running) else "command"
+    return "forks" if forks.live(tx, session) else "review" if session.following else "idle"
+
+
+def _choose_move(
+    tx: Tx, owner: Owner, session: Session, settings: Settings, estimator: CostEstimator, crowded: Crowded | None
+) -> Move:
+    generation = owner.generation
     if forks.awaits_workspace(tx, session):
         owners.park(tx, owner)
         return None
@@ -185,6 +213,7 @@ def model_failed(tx: Tx, owner: Owner, ask: Ask, error: ModelError, settings: Se
         owners.back_off(tx, owner, model_retries.retry(tx, error, owner.faults, attempts, waiting))
     if session.live:
         session.state = "queued"
+        marks.begin(tx, owner, "retry" if owner.not_before > tx.now else "queue")
 
 
 def _lane(session: Session, unread: list[InboxItem]) -> Lane:

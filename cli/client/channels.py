@@ -50,9 +50,9 @@ def parse(source: str, file: BinaryIO, event: str | None, start: datetime | None
 @json_option
 @with_client
 def held(as_json: bool, client: Client) -> None:
-    """List outsiders' messages that no model has read. `release` passes one on."""
+    """List outsiders' messages that nobody has released or dismissed. `release` passes one on."""
     listing(
-        client.items(path("triggers"), state="dropped", reason="outsider"),
+        client.items(path("triggers"), held=True),
         lambda one: f"{one['id']:<7}{one['ts'][:10]}  {one['sender']}: {headline(one['text'], 80)}",
         as_json=as_json,
     )

@@ -40,7 +40,7 @@ def list_trajectories(space: str | None, as_json: bool, client: Client) -> None:
     width = max((len(one["id"]) for one in found), default=0)
 
     def line(one: Json) -> str:
-        about = f"{one['state']:<8} {headline(one['brief'], 60)}" if one["state"] else ""
+        about = f"{one['standing']['label']}: {headline(one['brief'], 60)}" if one["standing"] else ""
         return f"{one['id']:<{width}}  {_local(one['ts'])} {one['steps']:>6} steps  {about}".rstrip()
 
     listing(found, line, as_json=as_json, hint="There are no trajectories.")
@@ -111,7 +111,7 @@ def tree(session: str | None, as_json: bool, client: Client) -> None:
         if as_json:
             show_json(one)
         else:
-            show(f"{branch}{one['id']} {one['state']}: {headline(one['brief'], 70)}")
+            show(f"{branch}{one['id']} {one['standing']['label']}: {headline(one['brief'], 70)}")
         for child in children[one["id"]]:
             last = child is children[one["id"]][-1]
             draw(child, below + ("└─ " if last else "├─ "), below + ("   " if last else "│  "))
@@ -172,7 +172,7 @@ def _show_episode(episode: Json) -> None:
     show(f"{_local(episode['ts'])}  {episode['thread']} ({episode['space']})", "cyan")
     show(f"    {episode['sender']}: {episode['text']}")
     for work in episode["work"]:
-        show(f"    {work['session']} {work['state']}: {work['brief']}")
+        show(f"    {work['session']} {work['label']}: {work['brief']}")
     if episode["answer"]:
         show(f"    nightdesk: {episode['answer']}")
 

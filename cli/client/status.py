@@ -56,9 +56,10 @@ def _tag(session: Json) -> str:
 def _show_lines(status: Json) -> None:
     for approval in status["approvals"]:
         show(f"{approval['id']:<6}{_decision(approval)}", "yellow")
+    width = max((len(session["standing"]["label"]) for session in status["sessions"]), default=0)
     for session in status["sessions"]:
-        tag = _tag(session)
-        show(f"{session['id']:<6}{session['state']:<9}{session['requester']:<14} {tag}{headline(session['brief'], 70)}")
+        label, brief = session["standing"]["label"], _tag(session) + headline(session["brief"], 70)
+        show(f"{session['id']:<6}{label:<{width}}  {session['requester']:<14} {brief}")
         if need := _need(session):
             show(f"{'':<6}{need}", "yellow")
 
@@ -70,8 +71,8 @@ def _show_tables(status: Json) -> None:
     rows = []
     for one in status["sessions"]:
         brief = _tag(one) + headline(one["brief"])
-        style = "dim" if one["speculative"] else "green" if one["state"] == "running" else ""
-        rows.append((style, (one["id"], one["state"], headline(one["requester"], 24), brief)))
+        style = "dim" if one["speculative"] else "green" if one["standing"]["tone"] == "running" else ""
+        rows.append((style, (one["id"], one["standing"]["label"], headline(one["requester"], 24), brief)))
     _table("Sessions", rows)
 
 
@@ -94,9 +95,12 @@ def _decision(approval: Json) -> str:
 
 
 def _need(session: Json) -> str | None:
+    """Return what holds the session up, unless that is one of the whole service's problems, which are shown above."""
     if session["question"]:
         return f"asks in {session['threads'][0]}: {headline(session['question'])}"
-    return f"waits for {session['waiting_for']}" if session["waiting_for"] else None
+    standing = session["standing"]
+    is_told = standing["code"] in ("halted", "no_model", "no_worker")
+    return standing["detail"] if standing["tone"] == "waiting" and not is_told else None
 
 
 def show_session(client: Client, ref: str, *, as_json: bool) -> None:
@@ -105,7 +109,10 @@ def show_session(client: Client, ref: str, *, as_json: bool) -> None:
     if as_json:
         show_json(session | {"steps": list(client.items(path("sessions", ref, "steps"))), "connections": connections})
         return
-    show(f"{session['id']} is {session['state']}, for {session['requester']} in {', '.join(session['threads'])}")
+    standing = session["standing"]
+    show(f"{session['id']} is {standing['label']}, for {session['requester']} in {', '.join(session['threads'])}")
+    if standing["detail"]:
+        show(standing["detail"], "yellow")
     for step in client.items(path("sessions", ref, "steps")):
         show_step(step)
     for one in connections:

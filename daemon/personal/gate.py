@@ -26,6 +26,7 @@ class Gate:
     def __init__(self, policy: Policy, questions: Questions, audit: Path) -> None:
         self.waiting: dict[frames.Id, str] = {}  # the jobs that the owner is being asked about, and their questions
         self.on_asking: Callable[[frames.Id], None] = lambda job: None
+        self.on_allowed: Callable[[frames.Id], None] = lambda job: None
         self._policy, self._questions, self._audit = policy, questions, audit
 
     async def admit(self, frame: frames.Run, stop: asyncio.Event) -> frames.Run:
@@ -66,6 +67,7 @@ class Gate:
             raise RefusedError(_NOT_DONE[answer])
         if self._policy.as_approved(spelled_out) != spelled_out and not isinstance(request, frames.Command):
             raise RefusedError("The path became a link while the machine's owner was being asked.")
+        self.on_allowed(frame.job)
         return replace(frame, operation=spelled_out)
 
     def hear(self, answer: frames.Answer) -> None:

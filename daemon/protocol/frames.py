@@ -261,6 +261,12 @@ class Asking(Tagged):
     job: Id
 
 
+class Allowed(Tagged):
+    """The machine's owner has approved the job that it was `Asking` about."""
+
+    job: Id
+
+
 class Answer(Tagged):
     """The owner's answer to `Asking`, given on the service. It counts only if the machine's policy says so."""
 
@@ -325,7 +331,7 @@ class Connections(Tagged):
     setup: str | None = None  # the project whose setup made them, if the host is public. "" is the workspace
 
 
-FromMachine = Hello | Instructions | Indexes | Programs | Result | Asking | Call | HostQuestion | Connections
+FromMachine = Hello | Instructions | Indexes | Programs | Result | Asking | Allowed | Call | HostQuestion | Connections
 FromService = Welcome | Strays | Refused | Run | Stop | Answer | Ack | Return | HostDecision | ForgetDecisions
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, select, update
+from sqlalchemy import bindparam, func, select, update
 
 from nightdesk.daemon.protocol import frames as protocol
 from nightdesk.daemon.protocol.frames import Answer, Asking, Hello, Id, ProtocolError, Result, Run, Stop, ref_in
@@ -18,10 +18,11 @@ from nightdesk.shared.base.text import clean, clip, headline
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import NO_PLAN, Lookup, Plan, Rows
-from nightdesk.shared.db.schema import Approval, Connection, File, Job, Machine, Owner, Secret, Session
+from nightdesk.shared.db.schema import LIVE, Approval, Connection, File, Job, Machine, Owner, Secret, Session
 from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import approvals, files, jobs, messages
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.turns import marks
 
 _NOTE_CHARS = 500
 _LISTED = 50
@@ -75,9 +76,12 @@ def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) ->
     machine.folders, machine.commands = ([*map(_brief, notes[:_LISTED])] for notes in (hello.folders, hello.commands))
     machine.trusts_server = hello.trusts_server and personal is not None
     machine.connection = connection = f"{_brief(hello.instance)} {secrets.token_hex(8)}"
-    machine.online_until = tx.now + lease_seconds
+    last_seen, machine.online_until = machine.online_until or 0, tx.now + lease_seconds
     save_instructions(tx, machine.id, hello.instructions)
     _take_unplaced(tx, machine)
+    _mark_absence(tx, machine.id, last_seen)
+    for job in tx.rows(Job, state="open", machine_id=machine.id, asked=True) if personal else ():
+        _end_asking(tx, job)  # it asks again about those that still wait
     tx.topics.add(jobs.machine_topic(machine.id))
     return machine.id, connection
 
@@ -92,6 +96,13 @@ def _take_unplaced(tx: Tx, machine: Machine) -> None:
         tx.execute(update(Job).where(*unplaced).values(machine_id=machine.id))
 
 
+def _mark_absence(tx: Tx, name: str, last_seen: float) -> None:
+    """Mark how long each session has waited for a machine that is back."""
+    waiting = select(Job.session_id, func.min(Job.created_at)).join(Job.session).group_by(Job.session_id)
+    found = tx.execute(waiting.where(Job.state == "open", Job.machine_id == name, Session.state.in_(LIVE)))
+    marks.all_held_up(tx, "machine", {session: max(since, last_seen) for session, since in found})
+
+
 def save_instructions(tx: Tx, name: str, text: str) -> None:
     tx.get_one(Machine, name).instructions = clean(text[: protocol.MAX_OUTPUT_CHARS]) or None
 
@@ -102,6 +113,7 @@ def keep_online(tx: Tx, name: str, connection: str | None, seconds: float) -> No
     if machine and connection in (None, machine.connection) and not machine.revoked:
         if seconds and not machine.online(tx.now):  # the renewal is late, though the connection has held
             _take_unplaced(tx, machine)
+            _mark_absence(tx, name, machine.online_until)
             tx.topics.add(jobs.machine_topic(name))
         machine.online_until = tx.now + seconds
 
@@ -202,6 +214,7 @@ def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
             job.exit_code, job.output, fetched = 1, f"A file holds the secret {leaked}. Take it out first.", {}
     named = ((PurePosixPath(path).name[:200] or "file", content) for path, content in fetched.items())
     job.files = [files.store(tx, job.space, *each, job.session_id).id for each in named]
+    _end_asking(tx, job)
     approvals.cancel(tx, job_id=job.id)
     jobs.ended(tx, job)
 
@@ -219,6 +232,19 @@ def asking(tx: Tx, name: str, frame: Asking) -> None:
         text = f"{name} needs your approval, on that machine, to {verb}: {clip(subject, 500)}"
         for thread in job.session.audience:
             messages.say_once(tx, thread, text, key=f"asking:{job.ref}:{thread.ref}")
+
+
+def allowed(tx: Tx, name: str, frame: protocol.Allowed) -> None:
+    """Note that a job no longer waits for its machine's owner, who may have answered there. A repeat does nothing."""
+    if job := _own_open_job(tx, name, frame.job):
+        _end_asking(tx, job)
+        approvals.cancel(tx, job_id=job.id)
+
+
+def _end_asking(tx: Tx, job: Job) -> None:
+    if job.asked:
+        job.asked = False
+        marks.all_held_up(tx, "owner", {job.session_id: job.created_at})
 
 
 def _decode(encoded: str) -> bytes:

@@ -30,7 +30,7 @@ class ApiChannel:
         headers = {"Idempotency-Key": message.id}
         if token:
             headers["Authorization"] = f"Bearer {token.get_secret_value()}"
-        body = message.model_dump(mode="json", exclude={"state", "error"})
+        body = message.model_dump(mode="json", exclude={"state", "error", "standing", "dismissed"})
         try:
             async with (
                 asyncio.timeout(_TIMEOUT_SECONDS),

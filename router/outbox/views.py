@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from nightdesk.shared.db import schema
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.domain.standing import base, sessions, triggers
+from nightdesk.shared.domain.standing import base, rows, sessions
 from nightdesk.shared.model.replies import calls_of
 
 View = TypeVar("View", bound=BaseModel)
@@ -58,6 +58,7 @@ class Message(BaseModel):
     files: list[File]
     state: schema.MessageState
     error: str | None = Field(description="Why the last try to deliver it failed")
+    standing: Standing
     dismissed: bool
     ts: datetime
 
@@ -178,8 +179,12 @@ def machine(tx: Tx, row: schema.Machine) -> Machine:
     return of(Machine, row, name=row.id, state=state, online=online)
 
 
+def standing(tx: Tx, row: schema.Session | schema.Trigger | schema.Message) -> Standing:
+    return of(Standing, rows.of(tx, row))
+
+
 def trigger(tx: Tx, row: schema.Trigger) -> Trigger:
-    return of(Trigger, row, standing=of(Standing, triggers.of(tx, row)))
+    return of(Trigger, row, standing=standing(tx, row))
 
 
 def file(tx: Tx, number: int) -> File:
@@ -189,13 +194,13 @@ def file(tx: Tx, number: int) -> File:
 
 def message(tx: Tx, row: schema.Message) -> Message:
     answered, files = list(map(schema.Trigger.ref_of, row.triggers)), [file(tx, number) for number in row.files]
-    return of(Message, row, source=row.thread.source, triggers=answered, files=files)
+    return of(Message, row, source=row.thread.source, triggers=answered, files=files, standing=standing(tx, row))
 
 
 def session(tx: Tx, row: schema.Session) -> Session:
-    threads, facts = [link.thread.name for link in row.links], sessions.facts_of(tx, [row]).get(row.id)
-    standing, waiting_for = of(Standing, sessions.derive(tx, row, facts)), sessions.waiting_for(row, facts)
-    return of(Session, row, threads=threads, machine=row.machine_id, waiting_for=waiting_for, standing=standing)
+    threads, facts = [link.thread.name for link in row.links], sessions.facts_about(tx, row)
+    stands, waiting_for = of(Standing, sessions.derive(tx, row, facts)), sessions.waiting_for(row, facts)
+    return of(Session, row, threads=threads, machine=row.machine_id, waiting_for=waiting_for, standing=stands)
 
 
 def step(tx: Tx, row: schema.Step) -> Step:

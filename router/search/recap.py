@@ -16,6 +16,7 @@ from nightdesk.shared.base.text import headline, json_lines
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Halt, Message, Session, SessionState, Thread, Trigger
 from nightdesk.shared.domain.calls import metered, model_retries, summarizer
+from nightdesk.shared.domain.standing import sessions
 from nightdesk.shared.domain.work.budgets import Payer
 from nightdesk.shared.model.context import size_of
 from nightdesk.shared.model.models import Models, Prompt
@@ -41,6 +42,7 @@ class Period(BaseModel):
 class Work(BaseModel):
     session: str
     state: SessionState
+    label: str = Field(description="How it stands, in the dashboard's words")
     brief: str
     result: str | None
 
@@ -115,6 +117,11 @@ def _gather(tx: Tx, period: Period) -> tuple[Recap, list[Episode]]:
     return Recap(episodes=sorted(ranked, key=lambda episode: episode.ts), omitted=len(counts) - len(ranked)), ranked
 
 
+def _work(tx: Tx, session: Session) -> Work:
+    label, result = sessions.of(tx, session).label, session.result and headline(session.result, _CHARS)
+    return Work(session=session.ref, state=session.state, label=label, brief=headline(session.brief), result=result)
+
+
 def _episode(tx: Tx, thread: Thread, count: int, heard: ColumnElement[bool], said: ColumnElement[bool]) -> Episode:
     here = heard & (Trigger.thread_id == thread.id)
     first = tx.scalars(select(Trigger).where(here).order_by(Trigger.addressed.desc(), Trigger.id).limit(1)).one()
@@ -122,10 +129,7 @@ def _episode(tx: Tx, thread: Thread, count: int, heard: ColumnElement[bool], sai
     answer = tx.scalar(answers.order_by(Message.id.desc()).limit(1))
     told = ~Session.speculative | (Session.state == "done")  # of speculation, only its success is told
     worked = select(Session).where(Session.id.in_(select(Trigger.session_id).where(here)), told)
-    work = [
-        Work(session=s.ref, state=s.state, brief=headline(s.brief), result=s.result and headline(s.result, _CHARS))
-        for s in reversed(tx.scalars(worked.order_by(Session.id.desc()).limit(_SESSIONS)).all())
-    ]
+    work = [_work(tx, each) for each in reversed(tx.scalars(worked.order_by(Session.id.desc()).limit(_SESSIONS)).all())]
     return Episode(
         thread=thread.name,
         space=thread.space,

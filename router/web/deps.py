@@ -26,6 +26,7 @@ from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Job, Thread
 from nightdesk.shared.db.tx import Row
+from nightdesk.shared.domain.standing import rows as standings
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings.main import Settings
 
@@ -154,6 +155,7 @@ def page(
     while True:
         wanted = min(_ROWS_AT_ONCE, paging.limit + 1 - len(items))
         rows = tx.scalars(select(table).where(table.id > after, *where).order_by(table.id).limit(wanted)).all()
+        standings.read_ahead(tx, rows)
         for row in rows:
             if len(items) == paging.limit or size > _PAGE_CHARS:
                 return Page(items=items, more=True)

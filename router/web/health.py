@@ -23,6 +23,7 @@ from nightdesk.shared.base.broker import CONNECTING, Broker
 from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import LIVE, Approval, Job, Link, Message, Owner, Session, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries
+from nightdesk.shared.domain.standing.messages import IS_UNDELIVERED
 from nightdesk.shared.domain.team import persona, placement
 from nightdesk.shared.domain.work import budgets, listeners
 from nightdesk.shared.domain.work.messages import API
@@ -59,7 +60,7 @@ class Status(Readiness):
     pending_triggers: int
     working_sessions: int = Field(description="Live, and not waiting for a person")
     pending_messages: int
-    failed_messages: int
+    failed_messages: int = Field(description="Not delivered, and not dismissed")
     last_event: int = Field(description="As Last-Event-ID, gives all that happens after this status")
 
 
@@ -176,7 +177,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
         pending_triggers=tx.count(Trigger, Trigger.state == "pending", *triggers),
         working_sessions=tx.count(Session, working, *sessions),
         pending_messages=tx.count(Message, Message.state == "pending", ~behind_draft, *messages),
-        failed_messages=tx.count(Message, Message.state == "failed", *messages),
+        failed_messages=tx.count(Message, IS_UNDELIVERED, *messages),
         last_event=events.latest(tx),
     )
 

@@ -145,6 +145,8 @@ async def _take_results(
                 tasks.create_task(host_questions.answer(frame))
             case frames.Asking():
                 await service.store.write(registry.asking, name, frame)
+            case frames.Allowed():
+                await service.store.write(registry.allowed, name, frame)
             case frames.Indexes():
                 await service.store.write(connections.note_indexes, name, frame)
             case frames.Programs():

@@ -14,11 +14,23 @@ import sqlalchemy as sa
 
 from nightdesk.shared.db.driver.statement import Request, Statement
 from nightdesk.shared.db.plan import Rows
-from nightdesk.shared.db.schema import Base, Connection, File, InboxItem, Job, Owner, Session, Step, Tally, Usage
+from nightdesk.shared.db.schema import (
+    Base,
+    Connection,
+    File,
+    InboxItem,
+    Job,
+    Owner,
+    Session,
+    Step,
+    Stretch,
+    Tally,
+    Usage,
+)
 
 # The column that says whose a row is, in each table that a family's write may change.
 _WHOSE: dict[type[Base], str] = {Session: "id", Owner: "id", Step: "owner_id", Tally: "scope"}
-_WHOSE |= dict.fromkeys((Job, InboxItem, Usage, File, Connection), "session_id")
+_WHOSE |= dict.fromkeys((Job, InboxItem, Usage, File, Connection, Stretch), "session_id")
 _TABLES = frozenset(kind.__tablename__ for kind in _WHOSE)
 _SUMS = ("usd", "tokens", "unpriced_tokens")
 

@@ -7,6 +7,7 @@ from nightdesk.shared.base import metrics
 from nightdesk.shared.base.broker import Lane, Queue
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner, Session, Thread
+from nightdesk.shared.turns import marks
 
 Subject = TypeVar("Subject", Session, Thread, Job, str)
 Row = TypeVar("Row", Session, Thread, Job)
@@ -65,6 +66,8 @@ def wake(tx: Tx, owner: Owner, delay: float = 0) -> None:
     if owner.due_at is None or due_at < owner.due_at:
         owner.due_at = due_at
         enqueue(tx, owner)
+        if due_at <= tx.now:
+            marks.begin(tx, owner, "queue")
 
 
 def promote(tx: Tx, owner: Owner, lane: Lane) -> None:
@@ -89,6 +92,7 @@ def claim(tx: Tx, name: str, holder: str, seconds: float) -> Owner | None:
             return None
         owner.recoveries += 1
         tx.after_commit(metrics.RECOVERIES.labels(owner.queue).inc)
+        marks.begin(tx, owner, "recovery", since=owner.lease_until - seconds)  # when it was last renewed
     elif owner.due_at is None:
         return None
     elif owner.due_at > tx.now:

@@ -84,7 +84,7 @@ class Machine:
                         self.send(decision)
                 elif isinstance(frame, Connections):
                     self.connections.append(frame)
-                elif not isinstance(frame, Indexes | frames.Programs):
+                elif not isinstance(frame, Indexes | frames.Programs | frames.Allowed):
                     self._results.put(frame)
 
     def launch(self, *arguments, env=None, under=(), **options):

@@ -14,6 +14,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, InboxItem, Job, Session, Step
 from nightdesk.shared.domain.calls import withholding
 from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.standing import sessions as standings
 from nightdesk.shared.domain.work import inbox, jobs, sessions
 from nightdesk.shared.model.tools import Text, Tool
 from nightdesk.shared.turns import owners
@@ -22,6 +23,7 @@ OVERDUE_PERIODS = 12
 _STEPS = 40
 _STEP_CHARS = 800
 _REQUESTS = 8
+_AT_ONCE = 32  # sessions that are read together
 _CHILD = Session.__table__.alias().c
 _HAS_JOB = exists().where(Job.session_id == Session.id, Job.state == "open")
 _HAS_CHILD = exists().where(_CHILD.parent_id == Session.id, _CHILD.ended_at.is_(None))
@@ -53,7 +55,7 @@ class Case:
 def due(tx: Tx, period: float, space: str | None = None) -> Iterator[Session]:
     """Yield the sessions that have done something since their last judgement, and quiet ones that are overdue.
 
-    The one that has waited longest comes first. Each is read only when it is asked for, as there may be thousands.
+    The one that has waited longest comes first. They are read only as they are asked for, as there may be thousands.
     """
     numbers = [number for number, within in _unjudged(tx, period) if space in (None, within)]
     return _due_of(tx, numbers, period)
@@ -72,9 +74,13 @@ def _unjudged(tx: Tx, period: float) -> Sequence[Row[*tuple[Any, ...]]]:
 
 
 def _due_of(tx: Tx, numbers: list[int], period: float) -> Iterator[Session]:
-    for number in numbers:
-        if not tx.once(sessions.waits)(session := tx.get_one(Session, number)) and _is_due(tx, session, period):
-            yield session
+    for at in range(0, len(numbers), _AT_ONCE):
+        some = numbers[at : at + _AT_ONCE]
+        facts = standings.facts_of(tx, resting := tx.copies(Session, id=some, state="waiting"))
+        for_people = {each.id for each in resting if standings.waiting_for(each, facts[each.id])}
+        for number in some:
+            if number not in for_people and _is_due(tx, session := tx.get_one(Session, number), period):
+                yield session
 
 
 def _is_due(tx: Tx, session: Session, period: float) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import delete, func, select, tuple_
 
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Change, FeedMark, InboxItem, Purge, Retention, Tally, ThinkerLog, Usage
+from nightdesk.shared.db.schema import Change, FeedMark, InboxItem, Purge, Retention, Stretch, Tally, ThinkerLog, Usage
 from nightdesk.shared.domain.history import retention
 from nightdesk.shared.settings.main import Settings
 from nightdesk.watchdog.sweep import old_jobs
@@ -37,6 +37,7 @@ async def sweep(store: Store, settings: Settings) -> None:
         (kept.jobs_days, old_jobs.find, old_jobs.delete_found),
         (kept.usage_days, _old_usage, lambda tx, last: _add_up(tx, last, totals)),
         (kept.usage_days, _old_tallies, _delete_tallies),
+        (kept.usage_days, _old_stretches, _delete_stretches),
     ]
     for days, find, act in kinds:
         while found := await store.read(_look, settings, find, days):
@@ -139,6 +140,15 @@ def _old_tallies(tx: Tx, before: float) -> Sequence[Any]:
 
 def _delete_tallies(tx: Tx, keys: Sequence[Any]) -> None:
     _delete(tx, Tally, Tally.day.in_({day for day, _ in keys}), tuple_(Tally.day, Tally.scope).in_(keys))
+
+
+def _old_stretches(tx: Tx, before: float) -> float | None:
+    old = select(Stretch.ended_at).where(Stretch.ended_at < before).order_by(Stretch.ended_at).limit(_AT_ONCE)
+    return max(tx.scalars(old), default=None)
+
+
+def _delete_stretches(tx: Tx, last: float) -> None:
+    _delete(tx, Stretch, Stretch.ended_at <= last)
 
 
 def _delete(tx: Tx, table: Any, *where: Any) -> None:

@@ -16,6 +16,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Change, Message, Numbered, Session, Step, Trigger
 from nightdesk.shared.db.writer import CHANGES
 from nightdesk.shared.domain.history import retention
+from nightdesk.shared.domain.standing import sessions
 
 _PAGE = 200
 _PAGE_CHARS = 2**18  # a stream holds its page until the client has read it
@@ -74,6 +75,7 @@ async def _follow(request: Request, service: Service, cursor: int) -> AsyncItera
 def _after(tx: Tx, cursor: int) -> tuple[int, list[ServerSentEvent], bool]:
     events, size = [], 0
     changes = tx.scalars(select(Change).where(Change.id > cursor).order_by(Change.id).limit(_PAGE)).all()
+    sessions.read_ahead(tx, tx.rows(Session, id=[*{each.row_id for each in changes if each.kind == "session"}]))
     for change in changes:
         table, view = _KINDS[change.kind]
         cursor = change.id

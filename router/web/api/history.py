@@ -26,6 +26,7 @@ class Trajectory(BaseModel):
     ts: datetime = Field(description="Of its last step")
     parent: str | None = Field(description="The session that forked it")
     state: SessionState | None
+    standing: views.Standing | None
     brief: str | None
 
 
@@ -116,6 +117,7 @@ def _trajectory(tx: Tx, owner: Owner) -> Trajectory:
         ts=views.utc(tx.get_one(Step, last).created_at),
         parent=Session.ref_of(session.parent_id) if session and session.parent_id else None,
         state=session.state if session else None,
+        standing=views.standing(tx, session) if session else None,
         brief=session.brief if session else None,
     )
 

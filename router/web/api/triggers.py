@@ -14,6 +14,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clean
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import SenderRole, Trigger, TriggerState
+from nightdesk.shared.domain.standing.triggers import IS_HELD
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.model.tools import Text
 
@@ -94,10 +95,15 @@ async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
 
 @routes.get("/triggers")
 async def list_triggers(
-    service: Served, paging: Paged, thread: Filter = None, state: TriggerState | None = None, reason: Filter = None
+    service: Served,
+    paging: Paged,
+    thread: Filter = None,
+    state: TriggerState | None = None,
+    reason: Filter = None,
+    held: bool = False,
 ) -> Page[views.Trigger]:
-    """List triggers, with what became of each."""
-    where = matching(Trigger, state=state, reason=reason, thread=thread)
+    """List triggers, with what became of each. With `held`, only outsiders' messages that wait for a member."""
+    where = [*matching(Trigger, state=state, reason=reason, thread=thread), *([IS_HELD] if held else [])]
     return await service.store.read(page, Trigger, views.trigger, paging, *where)
 
 

@@ -38,7 +38,7 @@ class Owner(Base):
     rests: Mapped[int] = mapped_column(default=0)  # wakes in a row with no news: idle ones, or for overheard talk
     shown_steps: Mapped[int] = mapped_column(default=0)  # of the types that its model is shown
     rebuild_id: Mapped[int | None]  # the step that says where its context starts
-    marks: Mapped[list[Any] | None] = mapped_column(sa.JSON(none_as_null=True))  # since its last step
+    marks: Mapped[list[Any] | None] = mapped_column(sa.JSON(none_as_null=True))  # a session's, since its last stretch
 
     @classmethod
     def has_work_for(cls, queue: InstrumentedAttribute[str]) -> sa.Exists:
@@ -59,9 +59,19 @@ class Step(InSpace, Numbered):
     source: Mapped[str]
     content: Mapped[str]
     data: Mapped[dict[str, Any]]
-    # What its session did since the step before: see `shared/domain/history/marks.py`.
-    marks: Mapped[list[Any] | None] = mapped_column(sa.JSON(none_as_null=True))
     created_at: Mapped[float]
+
+
+class Stretch(InSpace, Base):
+    """How a part of a long session's time was spent: see `shared/turns/marks.py`."""
+
+    __tablename__ = "stretches"
+    policy = Policy(Keep("it holds only times"))
+
+    session_id: Mapped[int] = mapped_column(ForeignKey("sessions.id"), primary_key=True)
+    ended_at: Mapped[float] = mapped_column(primary_key=True, index=True)
+    began_at: Mapped[float]  # the earliest time that its marks tell of
+    marks: Mapped[list[Any]] = mapped_column(sa.JSON())
 
 
 class Summary(InSpace, Base):

@@ -369,7 +369,7 @@ class Job(InSpace, Numbered):
     by_service: Mapped[bool] = mapped_column("errand", key="by_service", default=False)
     # The service job that it is a step of.
     step_of: Mapped[int | None] = mapped_column("errand_id", ForeignKey("jobs.id"), key="step_of")
-    asked: Mapped[bool] = mapped_column(default=False)  # it was put to the machine's owner
+    asked: Mapped[bool] = mapped_column(default=False)  # it waits for the machine's owner
     operation: Mapped[operations.Operation] = mapped_column(operations.Column)
     state: Mapped[Literal["open", "exited", "stopped", "timed_out", "unknown"]]
     stopping: Mapped[bool] = mapped_column(default=False)

@@ -3,6 +3,8 @@
 from nightdesk.shared.db.schema import Message
 from nightdesk.shared.domain.standing.base import Standing, sentence
 
+IS_UNDELIVERED = (Message.state == "failed") & Message.draft.is_distinct_from("asked") & ~Message.dismissed
+
 
 def of(message: Message) -> Standing:
     cause = sentence(message.error or "")
@@ -17,4 +19,4 @@ def of(message: Message) -> Standing:
         return Standing("draft", "waiting for an approval", "waiting", "Outsiders would read it, so a member decides.")
     if cause:
         return Standing("delayed", "not delivered yet", "waiting", f"{cause} It is tried again.")
-    return Standing("sending", "sending", "running")
+    return Standing("sending", "not sent yet", "running")

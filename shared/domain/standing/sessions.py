@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import BindParameter, Row, bindparam, exists, select, union_all
 from sqlalchemy.orm import aliased
@@ -13,9 +13,9 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Job, Machine, Owner, Pause, Session
 from nightdesk.shared.domain.standing import base
 from nightdesk.shared.domain.standing.base import Setup, Standing
-from nightdesk.shared.domain.work.sessions import Awaited
-from nightdesk.shared.turns import heartbeats, owners
+from nightdesk.shared.turns import heartbeats, marks, owners
 
+Awaited = Literal["an answer", "an approval", "budget", "review"]
 Record = Row[*tuple[Any, ...]]
 
 _IDS: BindParameter[list[int]] = bindparam("ids", expanding=True)
@@ -33,17 +33,16 @@ _OWN = (
     .outerjoin(Owner, Owner.id == Session.prefix + Session.id.cast(Owner.id.type))
     .where(Session.id.in_(_IDS))
 )
-_ASKED = select(Approval.id, Approval.space, Approval.summary, Approval.approver, Approval.created_at)
-_PENDING = _ASKED.where(Approval.state == "pending")
+_ASKED = select(Approval.id, Approval.space, Approval.kind, Approval.job_id, Approval.summary, Approval.approver)
+_PENDING = _ASKED.add_columns(Approval.created_at).where(Approval.state == "pending")
 _APPROVALS = select(
     union_all(
         _PENDING.add_columns(Approval.session_id).where(Approval.session_id.in_(_IDS)),
         _PENDING.add_columns(Connection.session_id).join(Connection).where(Connection.session_id.in_(_IDS)),
     ).subquery()
-)
+).order_by("id")
 _JOBS = (
-    select(Job.session_id, Job.id, Job.by_service, Job.announce, Job.step_of, Job.created_at)
-    .add_columns((Job.asked & ~exists().where(Approval.job_id == Job.id)).label("asked_there"))
+    select(Job.session_id, Job.id, Job.by_service, Job.announce, Job.step_of, Job.asked, Job.created_at)
     .where(Job.session_id.in_(_IDS), Job.state == "open")
     .order_by(Job.id)
 )
@@ -54,7 +53,7 @@ class Facts:
     """What bears on a live session, besides its own row."""
 
     own: Record
-    approval: Record | None
+    approvals: list[Record]  # those that are pending, oldest first
     jobs: list[Record]  # those that it waits for, oldest first. Housekeeping, such as a diff, is left out
 
 
@@ -62,18 +61,30 @@ def facts_of(tx: Tx, sessions: Sequence[Session]) -> dict[int, Facts]:
     """Return the facts of those that are live. The queries are made once, for any number of sessions."""
     if not (live := {session.id: session for session in sessions if session.live}):
         return {}
-    jobs = defaultdict(list)
+    jobs, approvals = defaultdict(list), defaultdict(list)
     with tx.everywhere():  # a public session's approval is asked in the team's space
         own = tx.columns(_OWN, ids=[*live])
-        approvals = {row.session_id: row for row in tx.columns(_APPROVALS, ids=[*live])}
+        for approval in tx.columns(_APPROVALS, ids=[*live]):
+            approvals[approval.session_id].append(approval)
         for job in tx.columns(_JOBS, ids=[*live]):
-            if job.announce or job.step_of or job.asked_there or job.id == live[job.session_id].awaited_job_id:
+            if job.announce or job.step_of or job.asked or job.id == live[job.session_id].awaited_job_id:
                 jobs[job.session_id].append(job)
-    return {row.id: Facts(row, approvals.get(row.id), jobs[row.id]) for row in own}
+    return {row.id: Facts(row, approvals[row.id], jobs[row.id]) for row in own}
+
+
+def read_ahead(tx: Tx, sessions: Sequence[Session]) -> None:
+    """Read the facts of many sessions at once, in a transaction that goes on to change nothing."""
+    known = tx.notes.setdefault(Facts, {})
+    known |= facts_of(tx, [session for session in sessions if session.id not in known])
+
+
+def facts_about(tx: Tx, session: Session) -> Facts | None:
+    known: dict[int, Facts] = tx.notes.get(Facts, {})
+    return known.get(session.id) or facts_of(tx, [session]).get(session.id)
 
 
 def of(tx: Tx, session: Session) -> Standing:
-    return derive(tx, session, facts_of(tx, [session]).get(session.id))
+    return derive(tx, session, facts_about(tx, session))
 
 
 def derive(tx: Tx, session: Session, facts: Facts | None) -> Standing:
@@ -96,7 +107,7 @@ def waiting_for(session: Session, facts: Facts | None) -> Awaited | None:
         return None
     if facts.own.held_by:
         return "budget"
-    if facts.approval:
+    if facts.approvals:
         return "an approval"
     if session.question:
         return "an answer"
@@ -121,7 +132,9 @@ def _for_person(tx: Tx, session: Session, facts: Facts) -> Standing | None:
     need = waiting_for(session, facts)
     if facts.own.held_by:
         return base.at_cap(facts.own.held_by, session.requester)
-    if (approval := facts.approval) and (need or session.awaited_job_id):  # a short wait keeps it `running`
+    awaited = session.awaited_job_id  # a short wait for a job keeps it `running`
+    holding = (each for each in facts.approvals if need or (awaited and each.kind in marks.APPROVALS))
+    if approval := next(holding, None):
         what = f": may it {headline(approval.summary, 100)}?" if approval.space == session.space else "."
         detail = f"It has asked {approval.approver}, in {Approval.ref_of(approval.id)}{what}"
         return Standing("approval", "waiting for an approval", "waiting", detail)
@@ -133,7 +146,8 @@ def _for_person(tx: Tx, session: Session, facts: Facts) -> Standing | None:
 
 
 def _for_machine(tx: Tx, session: Session, facts: Facts) -> Standing | None:
-    is_offline = offline_since(tx, facts) is not None
+    waits = session.state == "waiting" or session.awaited_job_id is not None  # or its model has more to do meanwhile
+    is_offline = waits and offline_since(tx, facts) is not None
     is_offline |= _awaits_copy(session) and (facts.own.online_until or 0) <= tx.now
     if is_offline and session.machine_id:
         detail = f"The machine {session.machine_id} is offline. It goes on when that is back."
@@ -141,10 +155,8 @@ def _for_machine(tx: Tx, session: Session, facts: Facts) -> Standing | None:
     if is_offline:
         detail = "No machine is online. It goes on when one connects."
         return Standing("machine", "waiting for a machine", "waiting", detail)
-    if any(job.asked_there for job in facts.jobs):
-        detail = (
-            f"It needs an approval on {session.machine_id} itself. If that was given, this stays until the job ends."
-        )
+    if waits and any(job.asked for job in facts.jobs):
+        detail = f"It needs an approval on {session.machine_id} itself, where the daemon shows the question."
         return Standing("owner", "waiting for its machine's owner", "waiting", detail)
     return None
 

@@ -207,6 +207,7 @@ def decide(tx: Tx, approval: Approval, state: Verdict, *, by: str | None = None,
 def _carry_out(tx: Tx, approval: Approval, state: Verdict) -> None:
     approval.state = state
     session = tx.get(Session, approval.session_id) if approval.session_id else None
+    jobs.mark_decided(tx, approval)
     if approval.kind == "job":
         if session and session.machine_id:
             tx.topics.add(jobs.machine_topic(session.machine_id))

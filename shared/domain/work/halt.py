@@ -7,7 +7,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Halt, Job, Owner, Session, Trigger
 from nightdesk.shared.domain.history import audit, steps
 from nightdesk.shared.domain.work import inbox, jobs, messages
-from nightdesk.shared.turns import owners
+from nightdesk.shared.turns import marks, owners
 from nightdesk.shared.turns.halt_state import TOPIC, current
 
 _WHY = "All work was halted for a time, which ended your jobs and background processes. Check before you repeat any."
@@ -38,8 +38,9 @@ def resume(tx: Tx) -> None:
         audit.record(tx, "resumed")
         tx.delete(halted)
         tx.topics.add(TOPIC)
-        for owner in tx.scalars(select(Owner).where(Owner.due_at <= tx.now)):
+        for owner in tx.scalars(select(Owner).where(Owner.due_at <= tx.now)).all():
             owners.enqueue(tx, owner)
+            marks.held_up(tx, owner, "halt", halted.since)
 
 
 def tell(tx: Tx, trigger: Trigger) -> None:

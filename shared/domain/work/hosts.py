@@ -14,6 +14,7 @@ from nightdesk.shared.db.schema import Approval, Connection, Host, Pull, Secret,
 from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import inbox, pulls
 from nightdesk.shared.settings.main import Sandbox, Tcp
+from nightdesk.shared.turns import marks
 
 TOPIC = "hosts"  # published whenever a decision on a connection may have changed
 _BRIEFED = 20
@@ -148,7 +149,9 @@ def _wake(tx: Tx, question: Approval) -> None:
     event = new_event("approval", approval=question.ref, state=question.state, hosts=question.proposal.get("hosts", []))
     is_for_its_task = question.state == "cancelled" or (question.state == "approved" and not question.always)
     waited = Session.id.in_(select(Connection.session_id).filter_by(approval_id=question.id))
-    for session in tx.scalars(select(Session).where(waited | (Session.id == question.session_id))).all():
+    concerned = tx.scalars(select(Session).where(waited | (Session.id == question.session_id))).all()
+    marks.all_held_up(tx, "command_approval", {session.id: question.created_at for session in concerned})
+    for session in concerned:
         advice = {"text": _ANOTHERS} if is_for_its_task and session.root.id != question.session_id else {}
         if session.live:
             inbox.put(tx, session, "job", event | advice)

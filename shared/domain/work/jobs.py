@@ -13,7 +13,7 @@ from nightdesk.shared.db.schema import Approval, File, Job, Pull, Session
 from nightdesk.shared.domain.history import stream
 from nightdesk.shared.domain.team import placement
 from nightdesk.shared.domain.work import inbox
-from nightdesk.shared.turns import owners
+from nightdesk.shared.turns import marks, owners
 
 Ending = Literal["exited", "stopped", "timed_out", "unknown"]
 
@@ -89,9 +89,16 @@ def end_service_job(tx: Tx, service_job: Job, state: Ending, output: str, exit_c
         pull.state = "new"  # the approval is used up, and nothing is left to wait for
     for approval in tx.rows(Approval, job_id=service_job.id, state="pending"):
         approval.state = "cancelled"
+        mark_decided(tx, approval)
     service_job.state, service_job.output, service_job.exit_code = state, output, exit_code
     owners.park(tx, owners.of_service_job(tx, service_job))
     ended(tx, service_job)
+
+
+def mark_decided(tx: Tx, approval: Approval) -> None:
+    """Mark how long a job was held up by its approval."""
+    if approval.job_id and approval.session_id:
+        marks.all_held_up(tx, marks.APPROVALS[approval.kind], {approval.session_id: approval.created_at})
 
 
 def approved_pull(tx: Tx, job: Job) -> Pull | None:

@@ -13,7 +13,7 @@ from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Job, Owner, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import approvals, budgets, forks, inbox, jobs, messages, posts, pulls
-from nightdesk.shared.turns import owners
+from nightdesk.shared.turns import halt_state, marks, owners
 
 Outcome = Literal["progress", "question", "done", "failed"]
 Ending = Literal["done", "failed", "stopped"]
@@ -195,11 +195,6 @@ def end_if_idle(tx: Tx, session: Session) -> None:
         _end(tx, session, "done", session.result or "")
 
 
-def waiting_for(tx: Tx, session: Session) -> Awaited | None:
-    """Return what the session needs from a person (answer, approval, budget, review), or None."""
-    return waits(tx)(session) if session.state == "waiting" else None
-
-
 def waits(tx: Tx) -> Callable[[Session], Awaited | None]:
     """Return a function like `waiting_for` whose queries are made once, for any number of sessions."""
     with tx.everywhere():
@@ -292,6 +287,7 @@ def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bo
     session.continues, session.following, session.owed = False, False, []
     session.question = session.remind_at = None
     owners.park(tx, owner)
+    _mark_end(tx, session, owner, state)
     owners.reset_failures(owner)
     owner.held_by = None
     _stop_children(tx, session)
@@ -306,6 +302,18 @@ def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bo
             if item.trigger and item.trigger.state == "forwarded" and not item.trigger.is_report:
                 _return_unread(tx, session, item.trigger)
     _call_off(tx, session, "dispatched")  # its report can't be overdue now
+
+
+def _mark_end(tx: Tx, session: Session, owner: Owner, state: Ending) -> None:
+    """Mark the end, and any hold-up that it cuts short."""
+    doing, machine = marks.doing(owner), session.machine
+    if doing == "queue" and (halted := halt_state.current(tx)):
+        marks.held_up(tx, owner, "halt", halted.since)
+    elif doing == "command":
+        marks.held_up(tx, owner, "machine", machine.online_until if machine else session.began_at)
+        for job in tx.rows(Job, session_id=session.id, state="open", asked=True):
+            marks.held_up(tx, owner, "owner", job.created_at)
+    marks.begin(tx, owner, state)
 
 
 def _call_off(tx: Tx, session: Session, state: Literal["dispatched", "forwarded"]) -> None:

@@ -20,7 +20,7 @@ def test_status_lists_a_live_session_until_stop_ends_it_and_the_say_that_waits(d
         stopped = desk.run("stop", session)
     assert headline == f"Nightdesk at {desk.url} is ready."
     assert machine.startswith("Machine local")
-    assert live.split()[:2] == [session, "waiting"]
+    assert live.split()[:4] == [session, "running", "a", "command"]
     assert live.endswith("watch the build")
     assert (stopped.returncode, stopped.stdout) == (0, f"{session} is stopped.\n")
     assert saying.result().returncode == 1

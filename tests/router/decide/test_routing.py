@@ -313,7 +313,7 @@ def test_stop_and_status_are_answered_by_code(desk, model):
     desk.say("/status", "other")
     desk.say(f"/stop {session}", "other", sender="member-2")
     desk.say("/stop")
-    assert desk.texts("other") == [f"{session} is waiting: a long task", f"Stopped {session} (a long task)."]
+    assert desk.texts("other") == [f"{session} is running a command: a long task", f"Stopped {session} (a long task)."]
     assert desk.texts("main") == [f"member-2 stopped {session} (a long task).", "Nothing is running in this thread."]
     desk.quiet()
     assert (desk.reaches(session, *ENDED)["state"], len(model.requests)) == ("stopped", calls)

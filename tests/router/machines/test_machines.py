@@ -128,6 +128,18 @@ def test_a_pasted_line_pairs_a_machine_that_works_in_place_and_asks_for_the_rest
     assert requests_of(model, "worker")[0].events[1]["commands"] == ["cat *"]
 
 
+def test_a_session_waits_for_the_machines_owner_only_until_they_allow_its_command(desk, model, laptop):
+    def standing():
+        return desk.get(f"/v1/sessions/{session}")["standing"]["code"]
+
+    laptop.paste(laptop.invite())
+    model.script = team(play(call("start", command=until_file("never", "true")), "Waiting."), onto(laptop.name))
+    session = desk.session_of(laptop.say("task"))
+    eventually(lambda: standing() == "owner")
+    assert laptop.daemon("--approve", laptop.question()[0]).returncode == 0
+    eventually(lambda: standing() == "command")
+
+
 def test_only_its_owners_own_private_request_reaches_a_personal_machine(desk, model, laptop):
     with paired(desk, laptop):
         model.script = team(run_and_report, onto(laptop.name, speculative=False))
