@@ -1,54 +1,59 @@
-"""The pages that list triggers, and show one trigger's whole path from arrival to delivery."""
+"""The pages that list and search triggers, and show one trigger's whole path from arrival to delivery."""
 
 import json
-from typing import get_args
 
-from sqlalchemy import select
+from sqlalchemy import exists, or_, select
+from sqlalchemy.orm import aliased
 
+from nightdesk.router.search.substrings import contains
+from nightdesk.router.web.dashboard.listing import Condition, Listing, Tab, in_id
 from nightdesk.router.web.dashboard.pages.steps import Piece, pieces
 from nightdesk.router.web.dashboard.visit import Values, Visit
-from nightdesk.router.web.deps import found
+from nightdesk.router.web.deps import found, matching
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Message, Step, Trigger, TriggerState
+from nightdesk.shared.db.schema import Session, Step, Thread, Trigger
+from nightdesk.shared.domain.standing import triggers
+from nightdesk.shared.domain.work.messages import API
 
-SEARCHED = 10_000  # triggers that one page of a search reads
-_MESSAGES = 50
+_THREAD = aliased(Thread)  # a trigger is read with its thread, under another name
+_STARTED = Trigger.state == "dispatched"
+_FAILED_WORK = select(Session.id).where(Session.state == "failed", ~Session.speculative, ~Session.dismissed)
+_FAILED = (Trigger.state == "failed") & ~Trigger.dismissed
+_TABS = {
+    "all": Tab("All"),
+    "held": Tab("Held", [triggers.IS_HELD]),
+    "pending": Tab("Undecided", [Trigger.state == "pending"]),
+    "dispatched": Tab("Started work", [_STARTED]),
+    "forwarded": Tab("Joined work", [Trigger.state == "forwarded"]),
+    "answered": Tab("Answered", [Trigger.state == "answered"]),
+    "ignored": Tab("Ignored", [Trigger.state == "ignored"]),
+    "dropped": Tab("Dropped", [Trigger.state == "dropped"]),
+    "failed": Tab("Failed", [_FAILED | (_STARTED & Trigger.session_id.in_(_FAILED_WORK))]),
+    "dismissed": Tab("Dismissed", [Trigger.dismissed.is_(True)]),
+}
 
 
 def load_all(tx: Tx, visit: Visit) -> Values:
-    filters, words = ["all", *get_args(TriggerState), "held"], visit.asked.get("q", "").strip()[:200]
-    chosen = show if (show := visit.asked.get("show")) in filters else "all"
-    query = select(Trigger)
-    if chosen != "all":
-        query = query.where(Trigger.reason == "outsider" if chosen == "held" else Trigger.state == chosen)
-    if words:
-        query = query.where(Trigger.text.icontains(words, autoescape=True) | (Trigger.sender == words))
-    oldest = _search_ends_at(tx, visit) if words else None
-    rows, older = visit.newest(tx, Trigger, query.where(Trigger.id >= oldest) if oldest else query)
-    further = visit.link_before(Trigger.ref_of(oldest)) if oldest and not older else None
-    found = {"triggers": rows, "older": older, "further": further, "searched": SEARCHED}
-    return found | {"filters": filters, "chosen": chosen, "words": words}
+    sender = visit.visitor.person if visit.asked.get("who") == "me" else None
+    where = matching(Trigger, sender=sender, **{name: visit.asked.get(name) or None for name in ("source", "reason")})
+    sources = dict.fromkeys(filter(None, (API, *visit.service.channels, "worker", visit.asked.get("source"))))
+    return Listing(Trigger, _TABS, _has).load(tx, visit, *where) | {"sources": {name: name for name in sources}}
 
 
-def _search_ends_at(tx: Tx, visit: Visit) -> int | None:
-    """Return the oldest trigger that this page searches, if there are older ones. No index finds a part of a word."""
-    query = select(Trigger.id).order_by(Trigger.id.desc()).offset(SEARCHED - 1).limit(2)
-    before = Trigger.number_of(visit.asked.get("before", ""))
-    with tx.everywhere():  # or it would read any number of other spaces' rows
-        ends = tx.scalars(query.where(Trigger.id < before) if before else query).all()
-    return ends[0] if len(ends) == 2 else None
+def _has(tx: Tx, word: str) -> Condition:
+    session = Session.number_of(word.lower())
+    return or_(
+        *in_id(Trigger, word),
+        *([Trigger.session_id == session] if session else []),
+        contains(tx, word, Trigger.text, Trigger.sender, Trigger.name),
+        exists().where(_THREAD.id == Trigger.thread_id, contains(tx, word, _THREAD.name, _THREAD.room_name)),
+    )
 
 
 def load(tx: Tx, visit: Visit) -> Values:
     trigger = found(tx, Trigger, visit.asked["id"])
-    later = select(Message).where(Message.thread_id == trigger.thread_id, Message.created_at >= trigger.created_at)
-    messages = [
-        message
-        for message in tx.scalars(later.order_by(Message.id).limit(_MESSAGES))
-        if trigger.id in message.triggers
-        or (message.session_id == trigger.session_id is not None and not trigger.is_report)
-    ]
-    return {"trigger": trigger, "decision": _decision(tx, trigger), "messages": messages}
+    shown: Values = {"trigger": trigger, "decision": _decision(tx, trigger), "why": triggers.why(trigger)}
+    return shown | {"messages": triggers.said_about(tx, trigger), "release": triggers.release_of(tx, trigger)}
 
 
 def _decision(tx: Tx, trigger: Trigger) -> list[Piece] | None:
