@@ -12,10 +12,12 @@ from typing import Any
 from sqlalchemy import func, insert, select
 
 from nightdesk.shared.base.text import json_line, new_event
+from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx, create_engine
 from nightdesk.shared.db.migrate import migrate
-from nightdesk.shared.db.schema import IndexMark, Link, Message, Owner, Session, Step, Thread, Trigger
+from nightdesk.shared.db.schema import IndexMark, Job, Link, Machine, Message, Owner, Session, Step, Thread, Trigger
 from nightdesk.shared.db.tx import begin
+from nightdesk.shared.domain.work import files
 from nightdesk.shared.model.replies import Call, Reply
 
 _WORDS = ("the", "export", "build", "fails", "invoice", "deploy", "since", "test", "review", "please", "date", "fix")
@@ -87,6 +89,20 @@ def add_work(tx: Tx, sessions: int, triggers: int, chance: random.Random, parked
         rows[Message].append(here | {"text": words(chance, 40), "triggers": [], "files": [], "state": "sent"})
     for table, values in rows.items():
         tx.execute(insert(table).execution_options(render_nulls=True), values)
+
+
+def add_diff(tx: Tx, number: int, lines: int, chance: random.Random) -> None:
+    """Give a session a current diff, of files with 100 lines each."""
+    patch = ""
+    for index in range(lines // 100):
+        patch += f"diff --git a/src/{index}.py b/src/{index}.py\n--- a/src/{index}.py\n+++ b/src/{index}.py\n"
+        patch += "@@ -1,75 +1,75 @@\n" + "".join(f"{sign}{words(chance, 8)}\n" for sign in " -+ " * 25)
+    session, last = tx.get_one(Session, number), tx.first(Step, owner_id=Session.ref_of(number), newest=True)
+    session.machine, session.workspace = tx.get(Machine, "away") or tx.insert(Machine(id="away")), "present"
+    job = Job(session=session, space="team", state="exited", exit_code=0, output="0" * 40, created_at=tx.now)
+    job.operation = operations.Diff(seen=[last.id if last else 0])
+    job.files = [files.store(tx, "team", "changes.patch", patch.encode(), number).id]
+    session.diff_job_id = tx.insert(job).id
 
 
 def skip_indexing(tx: Tx) -> None:

@@ -12,6 +12,8 @@ from nightdesk.shared.base.errors import UserError
 
 T = TypeVar("T")
 
+SAMPLES = 15  # of each arm in one repeat of `side_by_side`, at full scale
+
 
 @dataclass(frozen=True)
 class Run:
@@ -91,7 +93,7 @@ def side_by_side(run: Run, arms: Mapping[str, Callable[[], object]]) -> dict[str
     found = {name: Figure([], "ms") for name in arms}
     for _ in range(run.repeats):
         samples: dict[str, list[float]] = {name: [] for name in arms}
-        for _ in range(run.scaled(15, least=2)):
+        for _ in range(run.scaled(SAMPLES, least=2)):
             for name, arm in arms.items():
                 started = time.perf_counter()
                 arm()

@@ -28,6 +28,7 @@ def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float
         return None
     calls, results = steps.last_calls(tx, owner)
     for number, call in enumerate(calls[len(results) :], len(results) + 1):
+        job = None
         try:
             awaited = session.awaited_job_id
             tool = TOOLS.parse(call) if awaited else _usable(call, session, settings)
@@ -41,13 +42,13 @@ def advance(tx: Tx, owner: Owner, session: Session, settings: Settings) -> float
                     return None
                 result = (tool.still_running if result.state == "open" else tool.conclude)(tx, session, result)
         except ToolError as error:
-            steps.record_result(tx, owner, call, error.result)
+            steps.record_result(tx, owner, call, error.result, **optional(job=job and job.id, failed=True))
             continue
         running = job and job.state == "open" and tool.blocks_finish and job.ref
-        steps.record_result(tx, owner, call, result, **optional(running=running))
+        steps.record_result(tx, owner, call, result, **optional(running=running, job=job and job.id))
         if job and job.state == "open" and _waits_long(tool):  # the later calls were meant to come after its end
             for later in calls[number:]:
-                steps.record_result(tx, owner, later, _OVERTAKEN.format(job.ref))
+                steps.record_result(tx, owner, later, _OVERTAKEN.format(job.ref), failed=True)
             break
         if tool.afterwards(tx, session, job):
             break

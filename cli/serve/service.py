@@ -154,6 +154,7 @@ class Process:
             lambda: self._models,
             Mirrors(self._data, settings, channels.forges),
             finder.of(store, settings, self._data),
+            workspaces={child.NAME: self._local.workspace} if self._local and self._local.workspace else {},
         )
         return create_app(service, connections.most()), router.work(service, channels, self._turns, self._data, client)
 

@@ -48,6 +48,9 @@ async def output(session: Session, job: frames.Id, operation: frames.Output) -> 
     if (operation.offset or 0) < 0:
         raise OperationError("The offset can't be negative.")
     log = await (await session.log(operation.job)).shown()
+    if operation.bare:
+        page, span = log.bare_page(operation.offset, backwards=operation.backwards)
+        return frames.Result(job, "exited", 0, output=page, spliced=log.spliced, span=span)
     page, more = log.page(operation.offset, running=(control / f"{operation.job}.alive").exists())
     return frames.Result(job, "exited", 0, output=page, truncated=more, spliced=log.spliced)
 

@@ -30,6 +30,7 @@ AGENTS_FILE = "AGENTS.md"
 REFUSED = 126  # the exit code of a job that the machine would not or could not start
 PATCH = "changes.patch"  # the name of a `Diff` result's file
 LEFT_OUT = "left-out.txt"  # and of a second, if the patch leaves out changed files: a line for each, with the cause
+GAP = "\n[{} bytes left out. To read on, call `output` with offset {}.]\n"  # in a `truncated` command's output
 
 JobState = Literal["exited", "stopped", "timed_out", "unknown"]
 # What the machine itself knows in a host's favour: its own flags allow it, a project's setup is running, or its package
@@ -107,6 +108,8 @@ class Output(Tagged):
 
     job: str
     offset: int | None = None
+    bare: bool = False  # for a person: the page has no notes, and `Result.span` says where it lies
+    backwards: bool = False  # with `bare`, the page ends at the offset
 
 
 class Fetch(Tagged):
@@ -252,6 +255,7 @@ class Result(Tagged):
     truncated: bool = False
     files: dict[str, str] = field(default_factory=dict)  # base64
     spliced: bool = False  # a line of the output was drawn over in part, so a piece of a secret may stand anywhere
+    span: list[int] = field(default_factory=list)  # of a bare `Output`: its start and end, and the size of the whole
     refusals: list[str] = field(default_factory=list)  # why its session's connections were refused while it ran
 
 

@@ -207,6 +207,8 @@ def record(tx: Tx, name: str, result: Result, vault: Vault) -> None:
         result = replace(result, output="", files={})
     job.state, job.exit_code, job.signal = result.state, result.exit_code, result.signal
     job.output, job.truncated = clip(result.output, protocol.MAX_OUTPUT_CHARS), result.truncated
+    if result.span and job.operation.type == "output":
+        job.operation = job.operation.changed(span=result.span[:3])
     fetched = {path: _decode(content) for path, content in result.files.items()}
     if hidden := vault.to_mask(tx, job.session.space):
         job.output = masking.mask(job.output, hidden, spliced=result.spliced)

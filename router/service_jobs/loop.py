@@ -11,7 +11,7 @@ from nightdesk.router.search import recall
 from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.router.service_jobs import page
 from nightdesk.router.service_jobs.base import Runners, ServiceJob
-from nightdesk.router.service_jobs.forge import issues, post, publish, rerun
+from nightdesk.router.service_jobs.forge import by_hand, issues, post, publish, rerun
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.errors import ServiceJobError
@@ -77,6 +77,8 @@ class ServiceJobLoop:
         output = masking.mask(clip(output, MAX_OUTPUT_CHARS), self._vault.to_mask(tx, owner.space))
         job = owners.SERVICE_JOB.subject(tx, owner)
         jobs.end_service_job(tx, job, "exited", output, exit_code)
+        if isinstance(job.operation, operations.Propose) and job.operation.by:
+            by_hand.ended(tx, job)
         if exit_code and job.session.following and (pull := jobs.approved_pull(tx, job)):  # after its last report
             cause = "." if spaces.is_public(owner.space) else f": {headline(output, 300)}"
             act = "pushed to" if pull.number or "onto" in pull.wishes else "opened"

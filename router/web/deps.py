@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
 
 from fastapi import Depends, HTTPException, Query
@@ -50,6 +51,7 @@ class Service:
     models: Callable[[], Models | None]  # returns None until the models are loaded
     mirrors: Mirrors
     finder: Finder | None  # if an embedding model is set
+    workspaces: Mapping[str, Path] = field(default_factory=dict)  # by machine, those that are this process's to write
     caller: Caller = field(default_factory=Caller)
 
     def seen_by(self, caller: Caller) -> "Service":

@@ -29,7 +29,7 @@ _FORM = Limit(2**14, _API.values)
 _GIT = Limit(MAX_MIRROR_REQUEST_BYTES, 10_000)
 _HOOK_BYTES_A_VALUE = 32
 _MOST_VALUES = 500_000  # of a webhook, or a machine's frame
-_SLOW = re.compile(r"/v1/(search|recap|replay|usage|sessions/.*/(diff|output))")
+_SLOW = re.compile(r"/v1/(search|recap|replay|usage|sessions/.*/(diff|changes|apply|pull|output))")
 _PAGES = {path.split("/")[1] for path in dashboard.PAGES}
 _NO_TOKEN = "The bearer token is missing, wrong or revoked. The operator's is in api_token in the data folder"
 

@@ -91,6 +91,7 @@ class Fetch(Operation, type="fetch"):
 class Diff(Operation, type="diff"):
     since: str | None = None
     wakes: int | None = None  # the fork that waits for it
+    seen: list[int] | None = None  # how far the session had got, in a diff that is made for people to look at
 
 
 class Restore(Operation, type="restore"):
@@ -113,6 +114,8 @@ class Propose(Operation, type="propose"):
     reviewers: list[str] | None = None
     labels: list[str] | None = None
     images: list[str] | None = None  # paths in the sandbox
+    by: str | None = None  # the person who opens it, if the Worker does not
+    commits: str = ""  # for them, the paths to commit first: base64, each ended by NUL
     result: str | None = None  # kept while the last step brings the checkout in line with what was sent
 
 

@@ -21,9 +21,9 @@ def bench(folder, *arguments):
 @pytest.mark.parametrize("part", ["context", "pages"])
 def test_a_part_prints_and_writes_each_repeats_ratio(tmp_path, part):
     printed, found = bench(tmp_path, part, "--scale", "0.01", "--repeats", "2")
-    (table,) = found[part]
-    assert table["rows"]
-    for measure, base, other, ratio, _ in table["rows"]:
+    assert found[part]
+    assert all(table["rows"] for table in found[part])
+    for measure, base, other, ratio, _ in (row for table in found[part] for row in table["rows"]):
         assert measure in printed
         assert ratio["values"] == [other["values"][repeat] / base["values"][repeat] for repeat in range(2)]
 

@@ -128,6 +128,12 @@ class Service:
     def get(self, route, **params):
         return self.http.get(route, params=params).raise_for_status().json()
 
+    def page(self, path):
+        """A page of the dashboard, as this person gets it."""
+        with client(self.url) as browser:
+            browser.post("/signin", data={"token": self.token})
+            return browser.get(path).raise_for_status().text
+
     def items(self, route, **params):
         found = []
         while True:

@@ -71,7 +71,8 @@ def _pointed_to(tx: Tx, jobs: list[Job]) -> set[int | None]:
     found = set[int | None]()
     for column in (Approval.job_id, ThinkerLog.job_id, Thinker.job_id):
         found.update(tx.scalars(select(column).where(column.in_(numbers))))
+    kept = Session.saved_job_id, Session.awaited_job_id, Session.diff_job_id
     for among in (Session.id, Session.parent_id):  # a fork starts from a diff that is its parent's job
-        for row in tx.execute(select(Session.saved_job_id, Session.awaited_job_id).where(among.in_(sessions))):
+        for row in tx.execute(select(*kept).where(among.in_(sessions))):
             found.update(row)
     return found

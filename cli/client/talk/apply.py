@@ -1,8 +1,5 @@
 """`nightdesk apply`: brings a session's changes back, all of them or none."""
 
-import os
-import stat
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,8 +7,8 @@ import click
 
 from nightdesk.cli.client.http import Client, path
 from nightdesk.cli.terminal import aside, show
+from nightdesk.router.changes.folder import change, misfit
 from nightdesk.shared.base.errors import UserError
-from nightdesk.shared.base.text import headline
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -31,7 +28,7 @@ def run(client: Client, session: str, target: Path | None, *, yes: bool, dry_run
     if target is None and (client.remote or not diff["workspace"]):
         raise UserError("Say where to apply these changes, with --to DIR")
     target = target or Path(diff["workspace"])
-    if problem := _git_apply(target, patch, "--check"):
+    if problem := misfit(target, patch):
         save = client.command("apply", session, "--dry-run", *(["--all"] if everything else []))
         raise UserError(
             f"Nothing was changed, because the patch does not fit {target} as it is now ({problem}). "
@@ -63,40 +60,3 @@ def _confirmed(target: Path) -> bool:
         return click.confirm(f"Apply these changes to {target}?", err=True)
     except click.Abort:
         return False
-
-
-def change(target: Path, patch: bytes) -> str | None:
-    """Apply the patch, or return git's complaint. git makes each file anew, so their permissions are put back."""
-    listing = _git(target, patch, "--numstat", "-z").stdout
-    paths = [target / os.fsdecode(entry.split(b"\t", 2)[-1]) for entry in listing.split(b"\0") if entry]
-    before = {file: file.stat().st_mode for file in paths if _is_plain(file)}
-    if problem := _git_apply(target, patch):
-        return problem
-    for file, mode in before.items():
-        if _is_plain(file):
-            if (file.stat().st_mode ^ mode) & stat.S_IXUSR:
-                mode = mode & ~0o111 if mode & stat.S_IXUSR else mode | (mode & 0o444) >> 2
-            file.chmod(stat.S_IMODE(mode))
-    return None
-
-
-def _is_plain(file: Path) -> bool:
-    return os.path.isfile(file) and not os.path.islink(file)
-
-
-def _git_apply(target: Path, patch: bytes, *flags: str) -> str | None:
-    """Run `git apply`, and return its complaint, if any. It refuses paths via `..`, `.git` or a link."""
-    done = _git(target, patch, *flags)
-    return headline(done.stderr.decode(errors="replace"), 300) if done.returncode else None
-
-
-def _git(target: Path, patch: bytes, *flags: str) -> subprocess.CompletedProcess[bytes]:
-    # The patch holds the files' own bytes, with paths from the target, so git must see no repository and no
-    # settings: it would convert line ends, run filters, and in a subfolder skip our paths without a word.
-    alone = {"GIT_DIR": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
-    environment = {"PATH": os.environ.get("PATH", os.defpath)} | alone
-    command = ["git", "apply", "--whitespace=nowarn", *flags]
-    try:
-        return subprocess.run(command, input=patch, cwd=target, env=environment, capture_output=True)
-    except OSError as error:
-        raise UserError(f"Cannot run git in {target}: {error.strerror}") from None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nightdesk.daemon.jobs.logs import terminal
-from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS
+from nightdesk.daemon.protocol.frames import GAP, MAX_OUTPUT_CHARS
 from nightdesk.daemon.system import in_thread, read_untrusted
 
 PAGE_BYTES = MAX_OUTPUT_CHARS - 500  # leaves room for the notes
@@ -89,8 +89,17 @@ class Log:
         head = self.head[: _boundary(self.head, HEAD_BYTES)]
         tail = self.tail[_boundary(self.tail, max(0, len(self.tail) - PAGE_BYTES + HEAD_BYTES)) :]
         missing = self.size - len(head) - len(tail)
-        note = f"[{missing} bytes left out. To read on, call `output` with offset {len(head)}.]"
-        return f"{text(head)}\n{note}\n{text(tail)}{warning}", True
+        return text(head) + GAP.format(missing, len(head)) + text(tail) + warning, True
+
+    def bare_page(self, offset: int | None, *, backwards: bool) -> tuple[str, list[int]]:
+        """Return the page that starts or ends at the offset, or nearest to it, with its start, end and the size."""
+        backwards, offset = backwards or offset is None, self.size if offset is None else min(offset, self.size)
+        in_head = 0 < self.tail_offset >= offset if backwards else offset < min(len(self.head), self.tail_offset)
+        data, base = (self.head, 0) if in_head else (self.tail, self.tail_offset)
+        at = min(max(offset - base, 0), len(data))
+        ends = (max(at - PAGE_BYTES, 0), at) if backwards else (at, min(at + PAGE_BYTES, len(data)))
+        start, end = (_boundary(data, index) for index in ends)
+        return text(data[start:end]), [base + start, base + end, self.size]
 
     def page(self, offset: int | None, *, running: bool) -> tuple[str, bool]:
         """Return one page of the output, and whether there is more than it shows."""

@@ -10,7 +10,7 @@ from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.scratch import Scratch
 from nightdesk.router.intake import handover
 from nightdesk.router.service_jobs.base import SPOOL, ServiceJob, folder, script, take_steps
-from nightdesk.router.service_jobs.forge import branches, changes, credit, details, filtered, task, writing
+from nightdesk.router.service_jobs.forge import branches, by_hand, changes, credit, details, filtered, task, writing
 from nightdesk.router.service_jobs.forge.writing import paragraphs
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import ServiceJobError
@@ -79,7 +79,9 @@ async def propose(service_job: ServiceJob) -> str | None:
     service_job.check_steps()
     if not steps:
         pull = await turn.write(lambda tx, owner: tx.get_one(Pull, asked.pull))
-        await turn.write(take_steps, script(_PACK, folder=folder(pull.repository)))
+        first = {"paths": asked.commits, "message": asked.title or ""} if asked.by else {}
+        pack = by_hand.COMMIT + _PACK if asked.by else _PACK
+        await turn.write(take_steps, script(pack, folder=folder(pull.repository), **first))
     elif len(steps) == 1:
         await turn.write(take_steps, Fetch(paths=[_BUNDLE, *(asked.images or ())]))
     else:

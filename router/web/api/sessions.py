@@ -1,4 +1,4 @@
-"""`/v1/sessions`: watching and stopping Workers, and fetching their changes."""
+"""`/v1/sessions`: watching and stopping Workers, and reading their commands' output."""
 
 from typing import Annotated
 
@@ -6,29 +6,27 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
 from sqlalchemy import select
 
+from nightdesk.daemon.protocol import frames
 from nightdesk.router.outbox import views
 from nightdesk.router.web.deps import Filter, Page, Paged, Served, found, job_ended, page
 from nightdesk.shared.base.spaces import THINKERS
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, Job, Link, Machine, Session, SessionState, Step, Thread
+from nightdesk.shared.db.schema import Job, Link, Session, SessionState, Step, Thread
 from nightdesk.shared.domain.work import jobs, sessions
 from nightdesk.shared.turns import owners
 
-_DIFF_SECONDS = 120
+_OUTPUT_SECONDS = 20
+Bytes = Annotated[int | None, Query(ge=0, lt=2**53)]
 
 routes = APIRouter(tags=["sessions"])
 
 
-class Diff(BaseModel):
-    patch: views.File | None = Field(description="In `git diff --binary` form; null if nothing changed")
-    workspace: str | None = Field(description="The folder that the session has a copy of")
-    state: str | None = Field(description="Send this to `applied` once the patch is applied")
-    left_out: list[str] = Field(default=[], description="Changed files that the patch leaves out, each with the cause")
-
-
-class Applied(BaseModel):
-    state: str = Field(pattern="^[0-9a-f]{40,64}$")
+class JobOutput(BaseModel):
+    output: str
+    start: int = Field(description="Where this page begins, in bytes. Of very long output, the middle is not kept")
+    end: int
+    size: int = Field(description="Of all the output so far")
 
 
 @routes.get("/sessions")
@@ -89,50 +87,30 @@ async def resume_session(id: str, service: Served) -> views.Session:
     return await service.store.write(resume)
 
 
-@routes.post("/sessions/{id}/diff")
-async def diff_session(id: str, service: Served, everything: bool = False) -> Diff:
-    """Return what the session changed since its changes were last applied, or with `everything` since it began."""
-    number = await service.store.write(_start_diff, id, everything)
-    if number is None:
-        return Diff(patch=None, workspace=None, state=None)
-    await job_ended(service, number, _DIFF_SECONDS, f"The session's machine gave no diff in {_DIFF_SECONDS} s")
-    return await service.store.read(_finished_diff, number)
+@routes.post("/sessions/{id}/jobs/{job}/output")
+async def job_output(id: str, job: str, service: Served, after: Bytes = None, before: Bytes = None) -> JobOutput:
+    """Return a page of what a command has printed, masked as its result is: the last, or one next to an offset."""
 
+    def ask(tx: Tx) -> int:
+        session, command = found(tx, Session, id), found(tx, Job, job)
+        if command.session_id != session.id or command.operation.type != "command":
+            raise HTTPException(409, f"{job} is not a command of {session.ref}")
+        if session.workspace == "removed" or command.operation.purged:
+            raise HTTPException(410, "The rest of this output was removed with the session's workspace")
+        if not (session.machine and session.machine.online(tx.now)):
+            raise HTTPException(503, "The machine that has this output is offline")
+        offset = before if after is None else after
+        look = frames.Output(command.wire_id, offset, bare=True, backwards=after is None)
+        return jobs.add(tx, session, operations.load(frames.to_json(look))).id
 
-@routes.post("/sessions/{id}/applied", status_code=204)
-async def mark_applied(id: str, applied: Applied, service: Served) -> None:
-    """Record that a diff was applied, so that later diffs start from this state."""
+    def take(tx: Tx) -> Job:
+        tx.delete(look := tx.get_one(Job, number))  # nothing refers to it, and a page asks every few seconds
+        return look
 
-    def mark(tx: Tx) -> None:
-        found(tx, Session, id).applied = applied.state
-
-    await service.store.write(mark)
-
-
-def _start_diff(tx: Tx, ref: str, everything: bool) -> int | None:
-    session = found(tx, Session, ref)
-    if not session.machine_id or session.workspace == "none":
-        return None
-    machine = tx.get_one(Machine, session.machine_id)
-    if machine.owner:
-        raise HTTPException(409, f"{session.ref} worked directly in the folders of {machine.id}, so it has no diff")
-    if session.workspace == "removed" and session.saved_job_id:
-        brought_back = session.applied == tx.get_one(Job, session.saved_job_id).output.strip()
-        return None if brought_back and not everything else session.saved_job_id
-    if not machine.online(tx.now):
-        raise HTTPException(503, f"The machine {session.machine_id}, which has this workspace, is offline")
-    job = jobs.create(tx, session, operations.Diff(since=None if everything else session.applied))
-    if not session.live:
-        jobs.release(tx, session)
-    return job.id
-
-
-def _finished_diff(tx: Tx, number: int) -> Diff:
-    job = tx.get_one(Job, number)
-    if not job.succeeded or not job.files:
-        raise HTTPException(502, f"The machine could not make the diff: {job.output or job.state}")
-    patch, machine = views.file(tx, job.files[0]), tx.get_one(Machine, job.session.machine_id)
-    notes = [line for file in job.files[1:] for line in tx.get_one(File, file).content.decode().splitlines()]
-    state = job.output.strip()
-    is_empty = b"diff --git " not in tx.get_one(File, job.files[0]).content  # it may still name a checkout's commit
-    return Diff(patch=None if is_empty else patch, workspace=machine.workspace, state=state, left_out=notes)
+    number = await service.store.write(ask)
+    await job_ended(service, number, _OUTPUT_SECONDS, "The machine that has this output is busy")
+    if not (look := await service.store.write(take)).succeeded:
+        raise HTTPException(409, f"The machine has no output of {job}")
+    if len(span := vars(look.operation).get("span", ())) != 3:
+        raise HTTPException(502, "The daemon that has this output is of an earlier release. Upgrade it")
+    return JobOutput(output=look.output, start=span[0], end=span[1], size=span[2])

@@ -8,7 +8,7 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
 from nightdesk.router.web.dashboard import login, standings
-from nightdesk.router.web.dashboard.pages import home, mind, session, session_list, spend, timeline, triggers
+from nightdesk.router.web.dashboard.pages import changes, home, mind, session, session_list, spend, timeline, triggers
 from nightdesk.router.web.dashboard.pages import service as service_page
 from nightdesk.router.web.dashboard.render import HEADERS, html
 from nightdesk.router.web.dashboard.visit import Values, Visit
@@ -23,6 +23,7 @@ PAGES: dict[str, tuple[str, Page]] = {
     "/": ("home", home.load),
     "/sessions": ("sessions", session_list.load),
     "/sessions/{id}": ("session", session.load),
+    "/sessions/{id}/changes": ("changes", changes.load),
     "/triggers": ("triggers", triggers.load_all),
     "/triggers/{id}": ("trigger", triggers.load),
     "/timeline": ("timeline", timeline.load),

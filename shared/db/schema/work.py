@@ -189,7 +189,7 @@ class Session(InSpace, Numbered):
     )
     prefix = "s"
     policy = Policy(
-        Blank(brief=PURGED, result=PURGED, question=None, requester=NOBODY, saved_job_id=None),
+        Blank(brief=PURGED, result=PURGED, question=None, requester=NOBODY, saved_job_id=None, diff_job_id=None),
         quotes={"brief": "created_at", "result": "ended_at", "question": "ended_at"},
         feed="session",
     )
@@ -224,6 +224,7 @@ class Session(InSpace, Numbered):
     warnings: Mapped[int] = mapped_column(default=0)  # the judge's bad verdicts in a row
     workspace: Mapped[Literal["none", "present", "saving", "removed", "kept"]] = mapped_column(default="none")
     saved_job_id: Mapped[int | None]  # the diff that was made before its workspace was removed
+    diff_job_id: Mapped[int | None]  # the latest diff that was made for people to look at
     told_offline: Mapped[float | None]  # which of its machine's absences its requester has heard of
     dismissed: Mapped[bool] = mapped_column(default=False)  # it failed, and no longer needs anyone
     applied: Mapped[str | None]  # the state of its workspace that was last brought back

@@ -157,12 +157,31 @@ def ended(tx: Tx, job: Job) -> None:
     elif isinstance(job.operation, operations.Diff) and job.operation.wakes:
         if (waiting := tx.get_one(Session, job.operation.wakes)).live:
             owners.wake(tx, owners.SESSION.of(tx, waiting))
+    elif isinstance(job.operation, operations.Diff) and job.operation.seen is not None:
+        _keep_one_patch(tx, job)
     elif job.announce or (job.operation.type == "restore" and not job.succeeded):
         inbox.put(tx, job.session, "job", event(job))
         if job.operation.type == "fetch" and job.succeeded:  # a `read` of an image that outlasted its wait
             inbox.put(tx, job.session, "note", image_event(job))
     elif job.session.awaited_job_id == job.id:
         owners.wake(tx, owners.SESSION.of(tx, job.session))
+
+
+def _keep_one_patch(tx: Tx, job: Job) -> None:
+    """Make this the diff that people see. The patch before it goes, unless this one is the same or has failed."""
+    session = job.session
+    last = tx.get(Job, session.diff_job_id) if session.diff_job_id else None
+    session.diff_job_id = job.id
+    if last is None:
+        return
+    spare, last.files = last.files, []
+    if not job.succeeded or _contents(tx, spare) == _contents(tx, job.files):
+        spare, job.files = job.files, spare
+    tx.execute(delete(File).where(File.id.in_(spare)))
+
+
+def _contents(tx: Tx, files: list[int]) -> list[bytes]:
+    return list(tx.scalars(select(File.content).where(File.id.in_(files)).order_by(File.id)))
 
 
 def _discard_temporary(tx: Tx, job: Job) -> None:

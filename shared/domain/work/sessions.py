@@ -360,11 +360,11 @@ def close_calls(tx: Tx, session: Session, cause: str, unbegun: str) -> None:
     owner = owners.SESSION.of(tx, session)
     calls, results = steps.last_calls(tx, owner)
     for call in calls[len(results) :]:
-        result = unbegun
+        result, facts = unbegun, {"job": session.awaited_job_id} if session.awaited_job_id else {"cut": True}
         if session.awaited_job_id:
             job = tx.get_one(Job, session.awaited_job_id)
             result = f"{cause} while this ran as {job.ref}; an event says how that job ended."
             job.announce, session.awaited_job_id = True, None
             if job.state != "open":
                 jobs.ended(tx, job)
-        steps.record_result(tx, owner, call, result)
+        steps.record_result(tx, owner, call, result, **facts)

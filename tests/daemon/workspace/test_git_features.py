@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from nightdesk.cli.client.talk.apply import change
 from nightdesk.daemon.protocol.frames import LEFT_OUT, Diff, Restore
+from nightdesk.router.changes.folder import change
 from tests.daemon.workspace.test_workspace import changed, shell
 from tests.support.programs import missing
 from tests.support.services.github_server import GitHubServer

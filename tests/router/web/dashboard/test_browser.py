@@ -82,7 +82,7 @@ def test_a_question_is_answered_and_an_approval_given_from_home(desk, model, peo
     expect(page.get_by_label("Your token")).to_be_visible()
 
 
-def test_a_session_shows_live_output_and_its_diff_and_is_steered_and_stopped(desk, model, people, visit):
+def test_a_session_shows_live_output_and_is_steered_and_stopped(desk, model, people, visit):
     me = people[0]
     command = f"echo three >> notes.txt; echo $((6 * 7)) so far; {until_file('never', 'true')}"
     model.script = team(play(call("start", command=command), "Waiting.", "It is at 42."))
@@ -91,8 +91,6 @@ def test_a_session_shows_live_output_and_its_diff_and_is_steered_and_stopped(des
     page = visit(link(me))
     page.get_by_role("link", name="Build it").click()
     expect(page.locator("[data-output]")).to_contain_text("42 so far")
-    page.get_by_role("button", name="Show the diff").click()
-    expect(page.locator("#diff")).to_contain_text("+three")
     write(page, "Steer, answer or follow up", "How far along?")
     expect(page.locator("#steps")).to_contain_text("It is at 42.")
     assert me.hears() == ["It is at 42."]
@@ -134,7 +132,7 @@ def test_hostile_text_stays_text_on_every_page(desk, model, people, visit):
         page.goto(desk.url + path)
         expect(page.locator("main")).to_contain_text(HOSTILE[:40])
         assert page.locator("main img, main script").count() == 0, path
-    page.get_by_role("button", name="Show the diff").click()
+    page.get_by_role("link", name="Files changed").click()
     expect(page.locator("#diff")).to_contain_text(HOSTILE)
     assert page.locator("main img, main script").count() == 0
     is_usable(page)
