@@ -47,7 +47,7 @@ test: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	@sh scripts/install-programs.sh $(PROGRAMS) docker.io debootstrap podman uidmap gitea git-lfs openssh-server \
-		haproxy pgbouncer
+		haproxy pgbouncer glewlwyd
 	$(BIN)/pytest -n $(WORKERS) -m long $(ARGS)
 
 test-model: $(INSTALLED)

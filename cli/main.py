@@ -6,7 +6,19 @@ from pathlib import Path
 
 import click
 
-from nightdesk.cli.client import channels, history, machines, mcp, memory, network, replay, skills, thinkers, trust
+from nightdesk.cli.client import (
+    audit,
+    channels,
+    history,
+    machines,
+    mcp,
+    memory,
+    network,
+    replay,
+    skills,
+    thinkers,
+    trust,
+)
 from nightdesk.cli.client.http import Client, path, with_client
 from nightdesk.cli.client.talk import conversation
 from nightdesk.cli.evaluate.command import evaluate
@@ -292,6 +304,7 @@ GROUPS: dict[str, list[click.Command]] = {
         trust.release,
         trust.halt,
         trust.resume,
+        audit.audit,
     ],
     "Serve": [up, demo, router, worker, watchdog, daemon],
     "Set up": [

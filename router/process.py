@@ -5,6 +5,7 @@ from pathlib import Path
 
 import httpx
 
+from nightdesk.router.access.sso import rechecks
 from nightdesk.router.agent_files import agent_folder
 from nightdesk.router.agent_files.proposals.service_jobs import Proposals
 from nightdesk.router.agent_files.thinkers.loop import run_thinkers
@@ -51,6 +52,7 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
         periodic("Running thinkers", partial(run_thinkers, store, broker, settings), lease, edited),
         periodic("Indexing", partial(index.keep_up, store), 4 * lease, broker.subscribe(CHANGES)),
         *([periodic("Embedding", service.finder.keep_up, index.EVERY_SECONDS)] if service.finder else []),
+        *([rechecks.keep_asking(store, service.vault, settings)] if settings.sso.issuer else []),
         periodic("Evicting mirrors", service.mirrors.evict, 4 * lease),
         periodic("Firing schedules", partial(reminders.fire_due, store, settings), lease, scheduled),
         periodic(

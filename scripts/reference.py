@@ -44,7 +44,7 @@ ROUTES = """\
 # Routes
 
 [HTTP API](api.md) explains tokens, paging and errors. A running service describes every field at `/openapi.json`.
-Only the operator may manage people and secrets, end a halt, or start a thinker."""
+Only an operator may manage people and secrets, read the audit log, end a halt, or start a thinker."""
 
 
 def pages() -> dict[Path, str]:

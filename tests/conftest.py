@@ -35,6 +35,7 @@ HEAVY = {
     "docker_engine",
     "browser",
     "gitea",
+    "glewlwyd",
 }
 
 RULES = """

@@ -16,7 +16,7 @@ from nightdesk.shared.base.text import headline
 space_option = click.option("--space", help="[default: all of yours]")
 
 
-def _moment(value: str) -> datetime:
+def moment(value: str) -> datetime:
     with suppress(ValueError, OverflowError):
         if ago := re.fullmatch("([0-9]+)([mhdw])", value):
             unit = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}[ago[2]]
@@ -135,13 +135,13 @@ def export(trajectories: tuple[str, ...], space: str | None, client: Client) -> 
 @click.command()
 @click.option(
     "--since",
-    type=_moment,
+    type=moment,
     metavar="WHEN",
     default="1d",
     show_default=True,
     help="A date, a time, or an age such as 7d.",
 )
-@click.option("--until", type=_moment, metavar="WHEN", help="[default: now]")
+@click.option("--until", type=moment, metavar="WHEN", help="[default: now]")
 @space_option
 @click.option("--plain", is_flag=True, help="List the episodes, and call no model.")
 @json_option

@@ -12,7 +12,7 @@ from nightdesk.cli.terminal import aside, listing, show, show_json
 
 @click.group()
 def person() -> None:
-    """Give people API tokens of their own."""
+    """Give people API tokens of their own, and revoke their access."""
 
 
 @person.command("add")
@@ -30,21 +30,32 @@ def add_person(name: str, space: tuple[str, ...], client: Client) -> None:
 @json_option
 @with_client
 def list_people(as_json: bool, client: Client) -> None:
-    """Show everyone who has been given a token."""
-    listing(
-        client.items(path("people"), id="name"),
-        lambda one: " ".join([one["name"], *one["spaces"], *(["(revoked)"] if one["revoked"] else [])]),
-        as_json=as_json,
-    )
+    """Show everyone who has been given a token, or has signed on."""
+    listing(client.items(path("people"), id="name"), _person_line, as_json=as_json)
+
+
+def _person_line(one: Json) -> str:
+    notes = {"member": "signs on", "operator": "signs on as an operator", "ended": "their sign-on has ended"}
+    note = "revoked" if one["revoked"] else notes.get(one["sign_on"], None if one["token"] else "has no token")
+    return " ".join([one["name"], *one["spaces"], *([f"({note})"] if note else [])])
 
 
 @person.command("revoke")
 @click.argument("name")
 @with_client
 def revoke_person(name: str, client: Client) -> None:
-    """End NAME's token at once."""
+    """End NAME's token and sign-ins at once, and keep them from signing on."""
     client.post(path("people", name, "revoke"))
-    show(f"{name}'s token is revoked.")
+    show(f"{name} is revoked.")
+
+
+@person.command("admit")
+@click.argument("name")
+@with_client
+def admit_person(name: str, client: Client) -> None:
+    """Let NAME sign on again: after `revoke`, or with a new account at the provider."""
+    client.post(path("people", name, "admit"))
+    show(f"{name} may sign on, if [sso] in the settings lets them in.")
 
 
 @click.group()

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nightdesk.cli import screen
-from nightdesk.cli.setup.checks import checking, embedding, jobs, machine, models, notes, outside, stores
+from nightdesk.cli.setup.checks import checking, embedding, jobs, machine, models, notes, outside, sign_on, stores
 from nightdesk.cli.setup.checks.checking import Check, Finding
 from nightdesk.cli.terminal import show, show_json
 from nightdesk.shared.base.errors import UserError
@@ -58,6 +58,7 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         *([stores.redis(settings.redis_url.get_secret_value())] if settings.redis_url else []),
         *(outside.channel(settings, source) for source, spec in CHANNELS.items() if spec.is_set(settings)),
         outside.home(settings),
+        *([sign_on.provider(settings)] if settings.sso.issuer else []),
         *(outside.mcp(name, server) for name, server in settings.mcp.items()),
         *notes.defaults(settings),
         notes.backups(settings, data),

@@ -54,10 +54,10 @@ def require_current(connection: sa.Connection) -> None:
         raise UserError("The store's schema is older than this version's. Start the service once, which migrates it")
 
 
-def record(tx: Tx, action: str, target: str | None = None, **detail: Any) -> None:
+def record(tx: Tx, action: audit.Action, subject: str | None = None, **detail: Any) -> None:
     """Record in the audit log what this command does, under the name of the user who runs it."""
     with audit.coming_from(audit.Origin("command", local_user())):
-        audit.record(tx, action, target, **detail)
+        audit.record(tx, action, subject, **detail)
 
 
 def write_change_feed(tx: Tx) -> None:

@@ -3,10 +3,13 @@
 import secrets
 from dataclasses import dataclass
 
+from sqlalchemy import delete
+
 from nightdesk.router.access.tokens import digest
+from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.spaces import Audience
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Person
+from nightdesk.shared.db.schema import Account, Person, SignIn
 from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import approvals
 
@@ -16,7 +19,7 @@ OPERATOR = "operator"
 @dataclass(frozen=True)
 class Caller:
     name: str = OPERATOR
-    audience: Audience | None = None  # None for the operator, who sees every space
+    audience: Audience | None = None  # None for an operator, who sees every space
 
     @property
     def is_operator(self) -> bool:
@@ -26,6 +29,11 @@ class Caller:
 def issue(tx: Tx, name: str, spaces: list[str] | None) -> str:
     """Return a new token, which replaces any that the person had. With no `spaces`, they keep the ones they have."""
     person, token = tx.get(Person, name) or Person(name=name), f"nd_{secrets.token_urlsafe(32)}"
+    if person.account and not role_of(tx, person):
+        raise UserError(
+            f"{name} signs on, and has no access now, so a token would not work. "
+            f"Have them sign on again, or first run `nightdesk person admit {name}`"
+        )
     person.token_hash, person.suspended, person.revoked = digest(token), False, False
     if spaces is not None:
         person.spaces = spaces
@@ -38,8 +46,47 @@ def revoke(tx: Tx, person: Person) -> None:
     audit.record(tx, "person-revoked", person.name)
     person.token_hash, person.revoked = None, True
     approvals.cancel(tx, approver=person.name)
+    if person.account:
+        end_sign_on(tx, tx.get_one(Account, person.account))
+
+
+def admit(tx: Tx, person: Person) -> None:
+    """Lift a revocation, and forget which account signed on as the person, so that a new one can.
+
+    A token that held only while that account had access goes too, or it would now hold for good.
+    """
+    audit.record(tx, "person-admitted", person.name)
+    if person.account:
+        end_sign_on(tx, account := tx.get_one(Account, person.account))
+        tx.delete(account)
+        person.token_hash = None
+    person.revoked, person.account = False, None
+
+
+def end_sign_on(tx: Tx, account: Account) -> None:
+    """Sign the account's browsers out, and stop asking the provider about it."""
+    account.role = account.sealed = account.check_at = None
+    tx.execute(delete(SignIn).where(SignIn.account == account.id))
+
+
+def role_of(tx: Tx, person: Person) -> str | None:
+    """Return the role that the provider of single sign-on has confirmed lately enough, or None."""
+    account = tx.get(Account, person.account) if person.account else None
+    return account.role if account and account.person == person.name and account.good_until > tx.now else None
 
 
 def identify(tx: Tx, token_hash: str) -> Caller | None:
+    """Return whose token this is. It is always a member's, and if they sign on, it holds only while that does."""
     person = tx.first(Person, token_hash=token_hash, suspended=False)
-    return Caller(person.name, Audience.of_person(person.name, person.spaces)) if person else None
+    return _member(person) if person and (not person.account or role_of(tx, person)) else None
+
+
+def identify_signed_on(tx: Tx, name: str, account: int) -> Caller | None:
+    person = tx.first(Person, name=name, account=account, suspended=False)
+    if not person or not (role := role_of(tx, person)):
+        return None
+    return Caller(name) if role == "operator" else _member(person)
+
+
+def _member(person: Person) -> Caller:
+    return Caller(person.name, Audience.of_person(person.name, person.spaces))

@@ -12,7 +12,8 @@ from nightdesk.router.access import people
 from nightdesk.router.access.people import Caller
 from nightdesk.router.access.tokens import digest
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import SignIn
+from nightdesk.shared.db.schema import Account, SignIn
+from nightdesk.shared.domain.history import audit
 
 SECONDS = {"link": 3600, "cookie": 30 * 86400}
 CSRF_HEADER = "X-CSRF-Token"
@@ -30,34 +31,54 @@ def cookie_name(connection: HTTPConnection) -> str:
     return f"nightdesk-{connection.url.port or 0}"
 
 
-def issue(tx: Tx, kind: Literal["link", "cookie"], token_hash: str, person: str) -> str:
+def issue(tx: Tx, kind: Literal["link", "cookie"], token_hash: str, person: str, account: int | None = None) -> str:
     tx.execute(delete(SignIn).where(SignIn.expires_at < tx.now))
     secret, expires_at = secrets.token_urlsafe(32), tx.now + SECONDS[kind]
-    tx.add(SignIn(secret_hash=digest(secret), kind=kind, token_hash=token_hash, person=person, expires_at=expires_at))
+    behind = {"token_hash": token_hash, "account": account}
+    tx.add(SignIn(secret_hash=digest(secret), kind=kind, person=person, expires_at=expires_at, **behind))
     return secret
 
 
 def with_token(tx: Tx, token: str, operator_token: str) -> str | None:
     """Return a new cookie if the token is good, and otherwise None."""
-    caller = _caller(tx, digest(token), operator_token)
-    return issue(tx, "cookie", digest(token), caller.name) if caller else None
+    if not (caller := _caller(tx, digest(token), operator_token)):
+        return None
+    _record(tx, caller.name, caller.name, means="token")
+    return issue(tx, "cookie", digest(token), caller.name)
 
 
-def with_link(tx: Tx, code: str) -> str | None:
-    if not (link := _find(tx, code, "link")):
+def with_link(tx: Tx, code: str, operator_token: str) -> str | None:
+    if not (link := _find(tx, code, "link")) or not (caller := _caller(tx, link.token_hash, operator_token)):
         return None
     tx.delete(link)
+    _record(tx, caller.name, link.person, means="link")
     return issue(tx, "cookie", link.token_hash, link.person)
 
 
+def with_account(tx: Tx, account: Account) -> str:
+    _record(tx, account.person, account.person, means="sso", role=account.role)
+    return issue(tx, "cookie", "", account.person, account.id)
+
+
 def identify(tx: Tx, cookie: str, operator_token: str) -> Visitor | None:
-    if not (found := _find(tx, cookie, "cookie")) or not (caller := _caller(tx, found.token_hash, operator_token)):
+    if not (found := _find(tx, cookie, "cookie")):
         return None
-    return Visitor(caller, found.person, hmac.new(cookie.encode(), b"csrf", "sha256").hexdigest())
+    if found.account:
+        caller = people.identify_signed_on(tx, found.person, found.account)
+    else:
+        caller = _caller(tx, found.token_hash, operator_token)
+    return Visitor(caller, found.person, hmac.new(cookie.encode(), b"csrf", "sha256").hexdigest()) if caller else None
 
 
 def end(tx: Tx, cookie: str) -> None:
-    tx.execute(delete(SignIn).where(SignIn.secret_hash == digest(cookie)))
+    if found := tx.get(SignIn, digest(cookie)):
+        audit.record(tx, "signed-out", found.person)
+        tx.delete(found)
+
+
+def _record(tx: Tx, actor: str, person: str, *, means: str, role: str | None = None) -> None:
+    with audit.coming_from(audit.Origin("dashboard", actor, person)):
+        audit.record(tx, "signed-in", person, means=means, role=role)
 
 
 def _find(tx: Tx, secret: str, kind: str) -> SignIn | None:

@@ -46,7 +46,7 @@ def read(tx: Tx, number: int) -> Request:
         words="\n".join(each.wording for each in own),
         tagged=trigger.mentions if trigger.is_members_own else {},
         speakers={each.sender: each.name or each.sender for each in spoken},
-        token_holders=[each.name for each in tx.rows(Person, suspended=False) if each.token_hash],
+        token_holders=[each.name for each in tx.rows(Person, suspended=False) if each.is_let_in],
         author=Someone(first.sender, first.name or first.sender) if first and first.role != "bot" else None,
         overheard=not trigger.addressed,
         scheduled=posts.place_of(tx, trigger),

@@ -45,7 +45,7 @@ async def keep_up(store: Store) -> float | None:
 
 async def catch_up(store: Store, seconds: float = _BEFORE_A_SEARCH_SECONDS, *, giving_way: bool = False) -> bool:
     """Index new rows, and return whether all were done in time. Processes may do this at once, or die midway."""
-    store, deadline = store.seen_by(None), time.monotonic() + seconds
+    store, deadline = store.seen_by(None).watched_by(None), time.monotonic() + seconds
     # Under the gate no step is on its way, so none can turn up later with a lower id.
     for table, end in await store.read(_behind) and await store.write(_behind):
         while prepared := await store.read(prepare, table, end):

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -14,6 +15,7 @@ from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import InstrumentedAttribute
 
 from nightdesk.router.access import people, sign_in
+from nightdesk.router.access.openings import Openings
 from nightdesk.router.access.people import Caller
 from nightdesk.router.access.sign_in import Visitor
 from nightdesk.router.access.tokens import digest
@@ -53,24 +55,29 @@ class Service:
     finder: Finder | None  # if an embedding model is set
     workspaces: Mapping[str, Path] = field(default_factory=dict)  # by machine, those that are this process's to write
     caller: Caller = field(default_factory=Caller)
-
-    def seen_by(self, caller: Caller) -> "Service":
-        return replace(self, store=self.store.seen_by(caller.audience), caller=caller)
+    openings: Openings = field(default_factory=Openings)
 
 
-async def _service(connection: HTTPConnection) -> Service:
-    """Return the service as this caller may see it. `Guard` has identified everyone who reaches `/v1`."""
+async def served(connection: HTTPConnection) -> Service:
+    """Return the service as this caller may see it. `Guard` has identified everyone who reaches `/v1`.
+
+    An operator's store has no space filter. In its place, the audit log is told of each private space that is read.
+    """
     service: Service = connection.app.state.service
-    caller: Caller | None = connection.scope.get("caller")
-    return service.seen_by(caller) if caller else service
+    if not (caller := connection.scope.get("caller")):
+        return service
+    store = service.store.seen_by(caller.audience)
+    if caller.is_operator:
+        store = store.watched_by(partial(service.openings.record, service.store, caller, connection.scope["path"]))
+    return replace(service, store=store, caller=caller)
 
 
-Served = Annotated[Service, Depends(_service)]
+Served = Annotated[Service, Depends(served)]
 
 
 async def operator_only(service: Served) -> None:
     if not service.caller.is_operator:
-        raise HTTPException(403, "Only the operator's token may do this")
+        raise HTTPException(403, "Only an operator may do this")
 
 
 def acting_as(caller: Caller, sender: str | None) -> str:

@@ -1,6 +1,7 @@
 """Middleware that identifies each caller, and holds them to their quotas, before a request's body is read."""
 
 import re
+import time
 from collections.abc import Hashable
 from contextlib import ExitStack
 from functools import partial
@@ -13,6 +14,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nightdesk.daemon.protocol.frames import MAX_MIRROR_REQUEST_BYTES, MIRROR_PATH, ProtocolError
+from nightdesk.router.access.people import Caller
+from nightdesk.router.access.sign_in import Visitor
 from nightdesk.router.web import bodies, hooks
 from nightdesk.router.web.api import triggers
 from nightdesk.router.web.bodies import SMALL_BYTES, Limit
@@ -22,6 +25,7 @@ from nightdesk.router.web.deps import Service, bearer, has_token, identify, visi
 from nightdesk.router.web.shares import MIB, Quotas
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import read_share
+from nightdesk.shared.domain.history import audit
 
 _API = Limit(MIB, 2000)
 _TRIGGER = Limit(triggers.MAX_BODY_BYTES, _API.values)
@@ -31,7 +35,11 @@ _HOOK_BYTES_A_VALUE = 32
 _MOST_VALUES = 500_000  # of a webhook, or a machine's frame
 _SLOW = re.compile(r"/v1/(search|recap|replay|usage|sessions/.*/(diff|changes|apply|pull|output))")
 _PAGES = {path.split("/")[1] for path in dashboard.PAGES}
-_NO_TOKEN = "The bearer token is missing, wrong or revoked. The operator's is in api_token in the data folder"
+_STREAM_CHECK_SECONDS = 5
+_NO_TOKEN = (
+    "The bearer token is missing, wrong or revoked, or its person has to sign on to the dashboard again. "
+    "The operator's is in api_token in the data folder"
+)
 
 
 class Guard:
@@ -41,6 +49,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with ExitStack() as held:
             if scope["type"] == "websocket":
+                held.enter_context(audit.coming_from(audit.Origin("machine")))
                 return await self._socket(held, HTTPConnection(scope), receive, send)
             request = Request(scope, receive)
             try:
@@ -49,19 +58,22 @@ class Guard:
                 return await _refused(refusal)(scope, receive, send)
             except DBAPIError as error:
                 return await store_down(request, error)(scope, receive, send)
-            return await self._app(scope, self._receiver(held, request, who), self._sender(held, request, who, send))
+            send = self._while_allowed(request, self._sender(held, request, who, send))
+            return await self._app(scope, self._receiver(held, request, who), send)
 
     async def _admit(self, held: ExitStack, request: Request) -> Hashable:
         """Identify the caller and take their quotas. Return their name, or for a stranger their address and route."""
         scope, shares, path = request.scope, self._shares, request.scope["path"]
         held.callback(read_share.reset, read_share.set(shares.reads(None)))
-        if path.startswith("/v1"):
+        is_api = path.startswith("/v1")
+        if is_api and bearer(request):
             scope["caller"] = await identify(self._service, request)
-            if not scope["caller"]:
-                raise HTTPException(401, _NO_TOKEN, {"WWW-Authenticate": "Bearer"})
-        elif _is_page(request) and (visitor := await visitor_of(self._service, request)):
+        elif (is_api or _is_page(request)) and (visitor := await visitor_of(self._service, request)):
             scope["caller"], scope["visitor"] = visitor.caller, visitor
-        known = scope.get("caller")
+        if known := scope.get("caller"):
+            held.enter_context(audit.coming_from(_origin(known, scope.get("visitor"))))
+        elif is_api:
+            raise HTTPException(401, _NO_TOKEN, {"WWW-Authenticate": "Bearer"})
         place = path.split("/")[1 : 3 if path.startswith(hooks.PREFIX) else 2]
         who: Hashable = known.name if known else (request.client and request.client.host, *place)
         read_share.set(shares.reads(who))
@@ -121,6 +133,28 @@ class Guard:
 
         return in_pieces
 
+    def _while_allowed(self, request: Request, send: Send) -> Send:
+        """Return a `send` that ends a stream, in place of its next piece, once its caller's access has changed."""
+        caller, checked_at, is_stream, ended = request.scope.get("caller"), time.monotonic(), False, False
+
+        async def checking(message: Message) -> None:
+            nonlocal checked_at, is_stream, ended
+            if message["type"] == "http.response.start":
+                is_stream = "content-length" not in Headers(raw=message.get("headers", []))
+            elif is_stream and message.get("body") and time.monotonic() - checked_at > _STREAM_CHECK_SECONDS:
+                try:
+                    is_allowed = await identify(self._service, request) == caller
+                except DBAPIError:
+                    is_allowed = False
+                checked_at = time.monotonic()
+                if not (is_allowed or ended):
+                    ended = True
+                    await send({"type": "http.response.body"})
+            if not ended:
+                await send(message)
+
+        return checking if caller else send
+
     async def _socket(self, held: ExitStack, socket: HTTPConnection, receive: Receive, send: Send) -> None:
         async def receive_frame() -> Message:
             message = await receive()
@@ -142,6 +176,10 @@ def store_down(request: Request, error: DBAPIError) -> Response:
         return html("unavailable", 503)
     cause = f": {headline(str(error.orig), 200)}" if request.scope.get("caller") else ""
     return JSONResponse({"detail": f"The database failed; try again{cause}"}, 503, {"Retry-After": "5"})
+
+
+def _origin(caller: Caller, visitor: Visitor | None) -> audit.Origin:
+    return audit.Origin("dashboard", caller.name, visitor.person) if visitor else audit.Origin("api", caller.name)
 
 
 def _is_page(request: Request) -> bool:

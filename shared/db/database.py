@@ -9,7 +9,7 @@ import asyncio
 import copy
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -30,6 +30,7 @@ from nightdesk.shared.settings.main import Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Witness = Callable[[set[str]], Awaitable[None]]
 
 _LONGEST_TIMER = 60  # seconds. The sweep enqueues any turn that is due later
 
@@ -48,6 +49,7 @@ class Store:
         self._readers = ThreadPoolExecutor(READERS, "store-read")
         self._audience: Audience | None = None
         self._plan = NO_PLAN
+        self._witness: Witness | None = None
         self.notes: dict[object, Any] = {}  # what each transaction's `notes` start with
 
     @property
@@ -71,6 +73,15 @@ class Store:
         view._audience = audience
         return view
 
+    def watched_by(self, witness: Witness | None) -> "Store":
+        """Return a view of the store that tells `witness` which spaces' rows each transaction was given.
+
+        It does so before the transaction's result is returned, so if the witness fails, nothing is shown.
+        """
+        view = copy.copy(self)
+        view._witness = witness
+        return view
+
     def planned(self, plan: Plan) -> "Store":
         """Return a view of the store for a transaction that says beforehand what it needs."""
         view = copy.copy(self)
@@ -79,20 +90,27 @@ class Store:
 
     async def read(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` on one snapshot of the store."""
-        asked_at = time.monotonic()
+        asked_at, spaces = time.monotonic(), set[str]()
 
         def run() -> T:
             with self._outages.transaction(asked_at, self._audience, self._plan, write=False) as (_, tx):
-                return self._call(work, tx, *args, **kwargs)
+                return self._call(work, tx, spaces, *args, **kwargs)
 
         async with read_share.get() or nullcontext():
-            return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+            result = await asyncio.get_running_loop().run_in_executor(self._readers, run)
+        if self._witness:
+            await self._witness(spaces)
+        return result
 
     async def write(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `work` and commit, or change nothing if it raises. One family's writes run in the order asked."""
-        family, writers = self._plan.family, self._family_writers
+        family, writers, spaces = self._plan.family, self._family_writers, set[str]()
         writer = writers[family[0] % len(writers)] if family and writers else self._writer
-        result: T = await writer.submit(lambda tx: self._call(work, tx, *args, **kwargs), self._audience, self._plan)
+        result: T = await writer.submit(
+            lambda tx: self._call(work, tx, spaces, *args, **kwargs), self._audience, self._plan
+        )
+        if self._witness:
+            await self._witness(spaces)
         return result
 
     async def check(self) -> None:
@@ -115,8 +133,11 @@ class Store:
             elif delay <= _LONGEST_TIMER:
                 asyncio.get_running_loop().call_later(delay, self._broker.enqueue, queue, owner, lane)
 
-    def _call(self, work: Callable[Concatenate[Tx, P], T], tx: Tx, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def _call(
+        self, work: Callable[Concatenate[Tx, P], T], tx: Tx, spaces: set[str], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         tx.notes |= self.notes
+        tx.spaces_read = spaces if self._witness else None
         try:
             return work(tx, *args, **kwargs)
         except StopIteration as error:  # a future refuses this one, and its caller would wait for ever

@@ -56,6 +56,7 @@ class Tx(orm.Session):
         self.afterwards: list[Callable[[], object]] = []
         self.notes: dict[object, Any] = {}  # for callers, about what they have worked out in this transaction
         self.family: Family | None = None  # while it runs beside other writes
+        self.spaces_read: set[str] | None = None  # if it is watched: the spaces of the rows that it has been given
         self._connection, self._dialect = connection, connection.dialect
         self._known = Known()
         self._kept: dict[object, bool] = {}  # the ORM holds rows weakly. True once those that it points to are held
@@ -97,11 +98,16 @@ class Tx(orm.Session):
     @contextmanager
     def everywhere(self) -> Iterator[None]:
         """Lift the space filter, for bookkeeping that shows its reader nothing."""
-        audience, self.audience = self.audience, None
+        before, self.audience, self.spaces_read = (self.audience, self.spaces_read), None, None
         try:
             yield
         finally:
-            self.audience = audience
+            self.audience, self.spaces_read = before
+
+    def note_spaces(self, rows: list[T]) -> list[T]:
+        if self.spaces_read is not None:
+            self.spaces_read.update(row.space for row in rows if isinstance(row, InSpace))
+        return rows
 
     def expect(self, *needs: Need) -> None:
         """Add to the plan: read all this in one round trip, for the queries that will follow."""
@@ -113,7 +119,7 @@ class Tx(orm.Session):
         """Like `rows`, but without the rows that they point to, so that those can be `expect`ed along with more."""
         self._stage(table)
         found: list[Stored] = self._answer(Rows(table, **where), self.audience)
-        return found
+        return self.note_spaces(found)
 
     def rows(
         self, table: type[Stored], *fixed: Condition, limit: int | None = None, newest: bool = False, **where: object
@@ -128,7 +134,7 @@ class Tx(orm.Session):
         found: list[Stored] = self._answer(query, self.audience)
         if len(found) > 1:
             self._read_targets(found)
-        return [row for row in found if self._keep(row)]
+        return self.note_spaces([row for row in found if self._keep(row)])
 
     def copies(
         self, table: type[Stored], *fixed: Condition, limit: int | None = None, newest: bool = False, **where: object
@@ -136,7 +142,7 @@ class Tx(orm.Session):
         """Return detached rows, quicker still than `rows`, for reading their own columns. Changes are not stored."""
         self._stage()
         request = self._request(Rows(table, *fixed, limit=limit, newest=newest, **where), self.audience)
-        return self._checked(direct.copies(table, self._send(request)[0])) if request else []
+        return self.note_spaces(self._checked(direct.copies(table, self._send(request)[0]))) if request else []
 
     def columns(self, query: sa.Select[*tuple[Any, ...]], **values: object) -> Sequence[sa.Row[*tuple[Any, ...]]]:
         """Run a constant query for columns, with these values for its `bindparam`s. Its space filter is cached."""
@@ -165,6 +171,7 @@ class Tx(orm.Session):
             return self.first(table, **dict[str, Any](zip(direct.shape_of(table).key, key, strict=True)))
         if self.audience and isinstance(row, InSpace) and not self.audience.sees(row.space):
             return None
+        self.note_spaces([row])
         return row if self._kept.get(row, True) or self._keep(row) else None
 
     def find(self, table: type[Row], ref: str) -> Row | None:
@@ -353,6 +360,11 @@ def _before_orm_statement(query: orm.ORMExecuteState) -> None:
     tx._leave_to_orm(changing=not query.is_select)
     if tx.audience:
         space_filter.apply(query, tx.audience)
+
+
+@sa.event.listens_for(Tx, "loaded_as_persistent")
+def _after_orm_load(tx: Tx, row: Base) -> None:
+    tx.note_spaces([row])
 
 
 @sa.event.listens_for(Tx, "after_flush")

@@ -18,6 +18,7 @@ from pydantic import (
     SecretStr,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -36,6 +37,7 @@ from nightdesk.shared.settings import mcp as mcp_settings
 from nightdesk.shared.settings.channel_registry import channel_names
 from nightdesk.shared.settings.rules import Rule
 from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
+from nightdesk.shared.settings.sso import Sso
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,9 @@ _ROLES = ("router", "worker", "watchdog", "summary")
 _WITH_PEOPLE = channel_names("chat", "forge")
 _CHANNELS = f"{', '.join(_WITH_PEOPLE[:-1])} or {_WITH_PEOPLE[-1]}, then a colon and"
 _PLACE = rf"({'|'.join(_WITH_PEOPLE)}):\S+"
-Identity = Annotated[str, shaped(_PLACE, f"{_CHANNELS} an account, with no spaces, as in slack:U0123ABCD")]
+Identity = Annotated[
+    str, shaped(rf"sso:\S+|{_PLACE}", f"sso, {_CHANNELS} an account, with no spaces, as in slack:U0123ABCD")
+]
 Place = Annotated[str, shaped(_PLACE, f"{_CHANNELS} a place, with no spaces, as in slack:C0123ABCD")]
 Person = Annotated[str, shaped(PERSON[:-1], "a name of up to 64 ASCII letters, digits and . _ @ -, as in member-1")]
 Variable = Annotated[str, shaped(r"[A-Za-z_][A-Za-z0-9_]{0,63}", "letters, digits and underscores, as in NODE_ENV")]
@@ -242,6 +246,7 @@ class Settings(BaseSettings):
     zone: str = "UTC"  # The team's time zone, for schedules and commands.
     home: Place | None = None  # The thread for alerts, held messages and drafts, such as `slack:C0123ABCD`.
     people: dict[Person, list[Identity]] = {}  # Each member's accounts, such as `member-1 = ["slack:U0123ABCD"]`.
+    sso: Sso = Sso()
     slack: channels.Slack = channels.Slack()
     telegram: channels.Telegram = channels.Telegram()
     github: channels.GitHub = channels.GitHub()
@@ -275,6 +280,13 @@ class Settings(BaseSettings):
                 if owners.setdefault(identity.lower(), name) != name:
                     raise ValueError(f"{identity} is listed for both {owners[identity.lower()]} and {name}")
         return people
+
+    @field_validator("sso")
+    @classmethod
+    def _has_a_way_back(cls, sso: Sso, info: ValidationInfo) -> Sso:
+        if sso.issuer and not info.data.get("public_url", True):  # a bad one is missing here, and has its own error
+            raise ValueError("needs public_url, to which the provider sends browsers back")
+        return sso
 
     @field_validator("api_token", "metrics_token")
     @classmethod

@@ -89,6 +89,7 @@ async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
     # The operator can name any sender, so a limit on the members and bots that it relays would hold nobody back.
     limit: pipeline.Limit | None = None if caller.is_operator and new.role != "outsider" else "refuse"
     store = service.store.planned(pipeline.plan(incoming, limit=limit, settings=service.settings))
+    store = store.watched_by(None)  # the answer shows nothing of the space
     trigger, duplicate = await store.write(pipeline.accept, incoming, service.settings, limit=limit)
     return Accepted(id=trigger.ref, duplicate=duplicate)
 

@@ -4,15 +4,24 @@ from collections.abc import Awaitable, Callable
 from importlib.resources import files
 
 from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from nightdesk.router.web.dashboard import login, standings
-from nightdesk.router.web.dashboard.pages import changes, home, mind, session, session_list, spend, timeline, triggers
+from nightdesk.router.web.dashboard import login, sign_on, standings
+from nightdesk.router.web.dashboard.pages import (
+    audit,
+    changes,
+    home,
+    mind,
+    session,
+    session_list,
+    spend,
+    timeline,
+    triggers,
+)
 from nightdesk.router.web.dashboard.pages import service as service_page
-from nightdesk.router.web.dashboard.render import HEADERS, html
+from nightdesk.router.web.dashboard.render import html
 from nightdesk.router.web.dashboard.visit import Values, Visit
-from nightdesk.router.web.deps import Service
+from nightdesk.router.web.deps import served
 from nightdesk.router.web.health import problems_of
 from nightdesk.shared.base.text import clean
 from nightdesk.shared.db.database import Tx
@@ -30,11 +39,13 @@ PAGES: dict[str, tuple[str, Page]] = {
     "/spend": ("spend", spend.load),
     "/mind": ("mind", mind.load),
     "/service": ("service", service_page.load),
+    "/audit": ("audit", audit.load),
 }
 
 
 def mount(app: FastAPI) -> None:
     app.include_router(login.routes)
+    app.include_router(sign_on.routes)
     app.mount("/static", StaticFiles(directory=str(files(__package__) / "static")))
     for path, (template, load) in PAGES.items():
         app.add_route(path, _endpoint(template, load), include_in_schema=False)
@@ -48,12 +59,12 @@ def _endpoint(template: str, load: Page) -> Callable[[Request], Awaitable[Respon
         try:
             return html(template, 200, **frame, **load(tx, visit))
         except HTTPException as error:
-            return html("error", error.status_code, **frame, problem=error.detail)
+            return html("error", error.status_code, **frame, problem=error.detail, forbidden=error.status_code == 403)
 
     async def endpoint(request: Request) -> Response:
         if not (visitor := request.scope.get("visitor")):
-            return RedirectResponse(login.PATH, 303, HEADERS)
-        service: Service = request.app.state.service.seen_by(visitor.caller)
+            return login.ask_to_sign_in(request)
+        service = await served(request)
         asked = {name: clean(value) for name, value in {**request.query_params, **request.path_params}.items()}
         return await service.store.read(render, Visit(service, visitor, asked))
 

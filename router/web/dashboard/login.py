@@ -1,6 +1,8 @@
 """The dashboard's login: signing in by link or token, and signing out."""
 
+import re
 from typing import Annotated
+from urllib.parse import unquote, urlencode
 
 from fastapi import APIRouter, Form, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
@@ -13,6 +15,8 @@ from nightdesk.router.web.deps import Acting, Served, Service, bearer
 from nightdesk.shared.base.text import clean
 
 PATH = "/signin"
+SSO_PATH = f"{PATH}/sso"
+_LONGEST_PAGE = 2000
 
 routes = APIRouter(include_in_schema=False)
 api_routes = APIRouter(tags=["dashboard"])
@@ -26,6 +30,23 @@ class Link(BaseModel):
 
 def link_path(code: str) -> str:
     return f"{PATH}?code={code}"
+
+
+def own_page(address: str) -> str:
+    """Return the address if it is a path on this site, and else Home's. Browsers read a backslash as a slash."""
+    parts = unquote(address.partition("?")[0]).rstrip("/").split("/")[1:]
+    is_plain = re.fullmatch(r"/(?!/)[!-\[\]-~]*", address) and not {"", ".", "..", PATH[1:]} & {*parts}
+    return address if is_plain and len(address) <= _LONGEST_PAGE else "/"
+
+
+def ask_to_sign_in(request: Request) -> Response:
+    path, query = (request.scope[name].decode("latin-1") for name in ("raw_path", "query_string"))
+    page = f"{path}?{query}".removesuffix("?").replace("\\", "%5C")
+    return RedirectResponse(_returning_to(page, PATH), 303, HEADERS)
+
+
+def _returning_to(page: str, path: str) -> str:
+    return path if own_page(page) == "/" else f"{path}?{urlencode({'next': page})}"
 
 
 @api_routes.post("/links", status_code=201)
@@ -46,29 +67,43 @@ async def sign_out(request: Request, response: Response, service: Served) -> Non
 
 
 @routes.get(PATH)
-async def by_link(request: Request, service: Served, code: str | None = None) -> Response:
+async def by_link(request: Request, service: Served, code: str | None = None, next: str = "/") -> Response:
     if code is None:
-        return html("signin", problem=None)
-    cookie = await service.store.write(sign_in.with_link, clean(code))
-    return _enter(request, service, cookie, "That link has been used, or is over an hour old.")
+        return form(service, next)
+    if cookie := await service.store.write(sign_in.with_link, clean(code), service.api_token):
+        return enter(request, service, cookie, next)
+    return form(service, next, 401, "That link has been used, or is over an hour old.")
 
 
 @routes.post(PATH)
-async def by_token(request: Request, service: Served, token: Annotated[str, Form()] = "") -> Response:
+async def by_token(
+    request: Request, service: Served, token: Annotated[str, Form()] = "", next: Annotated[str, Form()] = "/"
+) -> Response:
     if request.headers.get("sec-fetch-site", "same-origin") not in ("same-origin", "none"):
-        return html("signin", 403, problem="That form was sent by another site.")
-    cookie = await service.store.write(sign_in.with_token, clean(token), service.api_token)
-    return _enter(request, service, cookie, "That token is wrong, or has been revoked.")
+        return form(service, "/", 403, "That form was sent by another site.")
+    if cookie := await service.store.write(sign_in.with_token, clean(token), service.api_token):
+        return enter(request, service, cookie, next)
+    return form(service, next, 401, "That token is wrong, or has been revoked.")
 
 
-def _enter(request: Request, service: Service, cookie: str | None, problem: str) -> Response:
-    if cookie is None:
-        return html("signin", 401, problem=problem)
+def form(service: Service, page: str, status: int = 200, problem: str | None = None) -> Response:
+    """Return the sign-in page. Single sign-on begins at `public_url`, since its cookie has to be there at the end."""
+    settings = service.settings
+    sso_url = _returning_to(page, str(settings.public_url).rstrip("/") + SSO_PATH) if settings.sso.issuer else None
+    return html("signin", status, problem=problem, next=own_page(page), sso_url=sso_url, label=settings.sso.label)
+
+
+def enter(request: Request, service: Service, cookie: str, page: str) -> Response:
+    response = RedirectResponse(own_page(page), 303, HEADERS)
+    set_cookie(request, service, response, sign_in.cookie_name(request), cookie, sign_in.SECONDS["cookie"])
+    return response
+
+
+def set_cookie(
+    request: Request, service: Service, response: Response, name: str, value: str, seconds: int, path: str = "/"
+) -> None:
     public = service.settings.public_url  # behind a TLS proxy, the request itself is plain
     secure = request.url.scheme == "https" or bool(
         public and (public.scheme, public.host) == ("https", request.url.hostname)
     )
-    response = RedirectResponse("/", 303, HEADERS)
-    name, age = sign_in.cookie_name(request), sign_in.SECONDS["cookie"]
-    response.set_cookie(name, cookie, age, secure=secure, httponly=True, samesite="lax")
-    return response
+    response.set_cookie(name, value, seconds, path=path, secure=secure, httponly=True, samesite="lax")

@@ -22,7 +22,10 @@ class Person(Grant, Base):
     spaces: Mapped[list[str]] = mapped_column(default=list)  # private ones, besides their own
     revoked: Mapped[bool] = mapped_column(default=False)  # neither a token nor single sign-on lets them in
     account: Mapped[int | None]  # the one that signs on as them. No other can take the name
-    sponsor: Mapped[int | None]  # the account that issued their token, which holds only while that is an operator's
+
+    @property
+    def is_let_in(self) -> bool:
+        return not self.revoked and bool(self.token_hash or self.account)
 
 
 class Account(Numbered):
@@ -37,12 +40,9 @@ class Account(Numbered):
     subject: Mapped[str]
     person: Mapped[str]
     role: Mapped[Literal["member", "operator"] | None]  # None once their access has ended
-    sealed: Mapped[str | None]  # the provider's tokens, encrypted, with which it is asked again
+    sealed: Mapped[str | None]  # the refresh token, encrypted, with which the provider is asked again
     good_until: Mapped[float]  # unless the provider confirms the role before then
-    check_at: Mapped[float | None]
-
-    def role_at(self, now: float) -> str | None:
-        return self.role if self.good_until > now else None
+    check_at: Mapped[float | None]  # when it is asked next
 
 
 class SignIn(Grant, Base):
@@ -69,10 +69,10 @@ class AuditEntry(Numbered):
 
     created_at: Mapped[float]
     actor: Mapped[str]
-    acting_as: Mapped[str | None]  # whom the operator's token spoke for
+    acting_as: Mapped[str | None]  # whom an operator spoke for
     via: Mapped[str]
     action: Mapped[str]
-    target: Mapped[str | None]
+    subject: Mapped[str | None]
     space: Mapped[str | None]
     detail: Mapped[dict[str, Any]]
 

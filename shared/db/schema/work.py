@@ -332,7 +332,6 @@ class Machine(Grant, Base):
     code_hash: Mapped[str | None]
     code_until: Mapped[float] = mapped_column(default=0.0)
     revoked: Mapped[bool] = mapped_column(default=False)
-    sponsor: Mapped[int | None]  # the account of single sign-on that paired it. It serves only while that has access
     connection: Mapped[str | None]  # names its latest socket, after the daemon process behind it
     online_until: Mapped[float] = mapped_column(default=0.0)  # renewed by the process that holds that socket
     # The rest is what it said of itself when it last connected.

@@ -4,11 +4,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Literal
 
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import AuditEntry
 
 SERVICE = "service"
+
+Action = Literal[
+    "signed-in",
+    "signed-out",
+    "private-space-opened",
+    "approved",
+    "denied",
+    "approval-ended",
+    "released",
+    "halted",
+    "resumed",
+    "purged",
+    "restored",
+    "reinstated",
+    "secret-set",
+    "secret-removed",
+    "host-allowed",
+    "host-removed",
+    "token-issued",
+    "person-revoked",
+    "person-admitted",
+    "role-changed",
+    "access-ended",
+    "machine-joined",
+    "machine-invited",
+    "machine-paired",
+    "machine-revoked",
+]
 
 
 @dataclass(frozen=True)
@@ -18,7 +47,6 @@ class Origin:
     via: str = SERVICE
     name: str | None = None  # who proved to be there. In a channel, each message has a sender of its own
     speaks_as: str | None = None  # in a browser with the operator's token, the user who asked for the link
-    path: str = ""  # of a request
 
 
 _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
@@ -39,7 +67,13 @@ def coming_from(source: Origin) -> Iterator[None]:
 
 
 def record(
-    tx: Tx, action: str, target: str | None = None, *, by: str | None = None, space: str | None = None, **detail: object
+    tx: Tx,
+    action: Action,
+    subject: str | None = None,
+    *,
+    by: str | None = None,
+    space: str | None = None,
+    **detail: object,
 ) -> None:
     """Record an act, such as `record(tx, "secret-removed", name)`. Give only ids, names and numbers.
 
@@ -47,7 +81,7 @@ def record(
     """
     source = origin()
     actor, named = source.name or by or SERVICE, by or source.speaks_as
-    entry = AuditEntry(created_at=tx.now, actor=actor, via=source.via, action=action, target=target, space=space)
+    entry = AuditEntry(created_at=tx.now, actor=actor, via=source.via, action=action, subject=subject, space=space)
     entry.acting_as = None if named == actor else named
     entry.detail = {key: value for key, value in detail.items() if value not in (None, [])}
     tx.insert(entry)

@@ -450,7 +450,8 @@ def a_thinkers_repeated_call(world):
 
 @kept_apart_by("gate")
 def a_sign_in_link_used_twice(world):
-    cookies = yield twice(alone(sign_in.with_link, world.write(sign_in.issue, "link", "hash", "member-1")))
+    code = world.write(sign_in.issue, "link", sign_in.digest("token"), "member-1")
+    cookies = yield twice(alone(sign_in.with_link, code, "token"))
     assert sum(map(bool, cookies)) == 1
 
 

@@ -1,6 +1,6 @@
 """`/v1/people` and `/v1/secrets`: the tokens and secrets that the operator grants."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Path
 from pydantic import BaseModel, Field, ValidationInfo, field_validator
@@ -36,6 +36,15 @@ class PersonView(BaseModel):
     name: str
     spaces: list[str]
     revoked: bool
+    token: bool = Field(description="They have one. If they sign on, it holds only while that does")
+    sign_on: Literal["member", "operator", "ended"] | None = Field(
+        description="Their role by single sign-on; `ended` until they sign on again; null if they never have"
+    )
+
+
+def person_view(tx: Tx, row: Person) -> PersonView:
+    sign_on = (people.role_of(tx, row) or "ended") if row.account else None
+    return views.of(PersonView, row, token=bool(row.token_hash), sign_on=sign_on)
 
 
 class NewSecret(Body):
@@ -79,24 +88,32 @@ async def issue_token(name: PersonName, service: Served, new: NewToken | None = 
 
 @routes.post("/people/{name}/revoke", status_code=204)
 async def revoke_token(name: PersonName, service: Served) -> None:
-    """End a person's token. Their machines stay paired."""
+    """End a person's token and sign-ins, and keep them from signing on. Their machines stay paired."""
 
     def revoke(tx: Tx) -> None:
-        if (person := tx.get(Person, name)) is None:
-            raise HTTPException(404, f"There is no person {name}")
-        people.revoke(tx, person)
+        if name in service.settings.people and not tx.get(Person, name):  # before they first sign on
+            tx.insert(Person(name=name))
+        people.revoke(tx, _person(tx, name))
 
     await service.store.write(revoke)
 
 
+@routes.post("/people/{name}/admit", status_code=204)
+async def admit_person(name: PersonName, service: Served) -> None:
+    """Let a person sign on again: after a revocation, or with a new account at the provider."""
+    await service.store.write(lambda tx: people.admit(tx, _person(tx, name)))
+
+
+def _person(tx: Tx, name: str) -> Person:
+    if (person := tx.get(Person, name)) is None:
+        raise HTTPException(404, f"There is no person {name}")
+    return person
+
+
 @routes.get("/people")
 async def list_people(service: Served, paging: Paged) -> Page[PersonView]:
-    """List everyone who has been given a token."""
-
-    def view(tx: Tx, row: Person) -> PersonView:
-        return PersonView(name=row.name, spaces=row.spaces, revoked=row.revoked)
-
-    return await service.store.read(page_by_name, select(Person), Person.name, view, paging)
+    """List everyone who has been given a token, or has signed on."""
+    return await service.store.read(page_by_name, select(Person), Person.name, person_view, paging)
 
 
 @routes.put("/secrets/{name}", status_code=204)

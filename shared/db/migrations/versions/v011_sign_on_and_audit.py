@@ -13,13 +13,8 @@ REFUSAL = "'The audit log is append-only'"
 def upgrade() -> None:
     op.add_column("people", sa.Column("revoked", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.execute("UPDATE people SET revoked = (token_hash IS NULL)")
-    for table, column in (
-        ("people", "account"),
-        ("people", "sponsor"),
-        ("machines", "sponsor"),
-        ("sign_ins", "account"),
-    ):
-        op.add_column(table, sa.Column(column, NUMBER))
+    for table in ("people", "sign_ins"):
+        op.add_column(table, sa.Column("account", NUMBER))
     op.create_table(
         "accounts",
         sa.Column("id", NUMBER, nullable=False),
@@ -42,7 +37,7 @@ def upgrade() -> None:
         sa.Column("acting_as", sa.Text()),
         sa.Column("via", sa.Text(), nullable=False),
         sa.Column("action", sa.Text(), nullable=False),
-        sa.Column("target", sa.Text()),
+        sa.Column("subject", sa.Text()),
         sa.Column("space", sa.Text()),
         sa.Column("detail", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("id", name=op.f("audit_pk")),

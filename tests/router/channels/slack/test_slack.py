@@ -197,6 +197,8 @@ def test_a_members_post_through_another_app_is_heard_and_decides_nothing(desk, s
         assert "type it yourself" in slack.hears(ts, room, count)[-1]
     slack.say(f"{MENTION} /deny {approval}", room, thread=ts)
     eventually(lambda: slack.hears(ts, room)[-1] == "denied")
+    (entry,) = desk.get("/v1/audit", subject=approval)["items"]
+    assert (entry["actor"], entry["via"], entry["action"]) == (f"slack:{MEMBER}", "slack", "denied")
 
 
 def test_outsiders_are_told_once_how_to_join_unless_listed_or_in_a_public_room(desk, slack):
