@@ -19,6 +19,8 @@ Action = Literal[
     "denied",
     "approval-ended",
     "released",
+    "changes-applied",
+    "pull-requested",
     "halted",
     "resumed",
     "purged",

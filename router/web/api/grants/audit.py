@@ -29,7 +29,7 @@ class Entry(BaseModel):
     id: str
     ts: datetime
     actor: str = Field(description="A person, `operator` for the operator's token, or `service`")
-    action: Action
+    action: str  # entries are kept for good, so an older version may have written one that `Action` lacks
     subject: str | None = Field(description="The id or name of what was acted on")
     acting_as: str | None = Field(description="Whom an operator spoke for")
     via: str = Field(description="`dashboard`, `api`, `command`, `machine`, `service`, or a channel")

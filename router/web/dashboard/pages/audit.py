@@ -25,6 +25,8 @@ WORDS: dict[Action, str] = {
     "denied": "denied",
     "approval-ended": "ended the standing approval",
     "released": "released",
+    "changes-applied": "applied the changes of",
+    "pull-requested": "asked for a pull request of",
     "halted": "halted all work",
     "resumed": "resumed all work",
     "purged": "purged",
