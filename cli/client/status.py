@@ -95,11 +95,11 @@ def _decision(approval: Json) -> str:
 
 
 def _need(session: Json) -> str | None:
-    """Return what holds the session up, unless that is one of the whole service's problems, which are shown above."""
+    """Return what holds the session up, unless it is shown above: an approval, or a problem of the whole service."""
     if session["question"]:
         return f"asks in {session['threads'][0]}: {headline(session['question'])}"
     standing = session["standing"]
-    is_told = standing["code"] in ("halted", "no_model", "no_worker")
+    is_told = standing["code"] in ("approval", "halted", "no_model", "no_worker")
     return standing["detail"] if standing["tone"] == "waiting" and not is_told else None
 
 

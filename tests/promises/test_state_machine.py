@@ -23,6 +23,8 @@ from nightdesk.router.machines import registry
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Former, InboxItem, Job, Message, Owner, Session, Step, Trigger
 from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.standing import sessions as standings
+from nightdesk.shared.domain.standing import times
 from nightdesk.shared.domain.work import approvals, halt
 from nightdesk.shared.model.context import Reader, project
 from nightdesk.shared.model.models import Answer, CostEstimator
@@ -206,6 +208,17 @@ class Service(RuleBasedStateMachine):
             elif session.ref not in awake:
                 assert session.id not in unread
                 assert session.question or session.id in expected or self.write(approvals.awaited_by, session)
+
+    @invariant()
+    def all_of_a_sessions_time_is_marked_and_what_holds_it_up_now_ends_its_bar(self):
+        def check(tx):
+            tx.now += 0.5
+            for session, spent in times.of(tx, tx.rows(Session), 0, tx.now).items():
+                assert "unknown" not in spent.totals
+                if (code := standings.of(tx, session).code) in ("answer", "halted", "budget", "idle"):
+                    assert spent.parts[-1].kind == code.removesuffix("ed")
+
+        self.write(check)
 
     @invariant()
     def steps_are_only_added(self):

@@ -97,5 +97,5 @@ def test_status_puts_what_needs_a_person_first(desk, model, thread):
         needs, sessions = " ".join(" ".join(terminal.lines).split()).split("Needs you")[1].split("Sessions")
     assert f"{approval['id']} for member-1 to approve or deny" in needs
     assert f"{asking} asks in {thread}: {HARMLESS}" in needs
-    assert f"{asking} waiting member-1 [/] [bold]ask" in sessions
+    assert f"{asking} waiting for an answer member-1 [/] [bold]ask" in sessions
     assert f"{approval['id']:<6}for member-1 to approve or deny" in desk.run("status").stdout

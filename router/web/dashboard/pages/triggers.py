@@ -2,7 +2,7 @@
 
 import json
 
-from sqlalchemy import exists, or_, select
+from sqlalchemy import exists, or_, select, union_all
 from sqlalchemy.orm import aliased
 
 from nightdesk.router.search.substrings import contains
@@ -16,20 +16,28 @@ from nightdesk.shared.domain.standing import triggers
 from nightdesk.shared.domain.work.messages import API
 
 _THREAD = aliased(Thread)  # a trigger is read with its thread, under another name
-_STARTED = Trigger.state == "dispatched"
-_FAILED_WORK = select(Session.id).where(Session.state == "failed", ~Session.speculative, ~Session.dismissed)
-_FAILED = (Trigger.state == "failed") & ~Trigger.dismissed
+_FAILED_WORK = select(Session.id).where(Session.state == "failed", ~Session.speculative)
+
+
+def _failed(*, dismissed: bool) -> Condition:
+    """Return the condition that a trigger or its session has failed. Held ones that were dismissed count too."""
+    ids, work = select(Trigger.id), _FAILED_WORK.where(Session.dismissed.is_(dismissed))
+    own = (Trigger.state == "failed") | (Trigger.reason == "outsider") if dismissed else Trigger.state == "failed"
+    went = Trigger.state.in_(("dispatched", "forwarded")), Trigger.session_id.in_(work)
+    return Trigger.id.in_(union_all(ids.where(own, Trigger.dismissed.is_(dismissed)), ids.where(*went)))
+
+
 _TABS = {
     "all": Tab("All"),
     "held": Tab("Held", [triggers.IS_HELD]),
     "pending": Tab("Undecided", [Trigger.state == "pending"]),
-    "dispatched": Tab("Started work", [_STARTED]),
+    "dispatched": Tab("Started work", [Trigger.state == "dispatched"]),
     "forwarded": Tab("Joined work", [Trigger.state == "forwarded"]),
     "answered": Tab("Answered", [Trigger.state == "answered"]),
     "ignored": Tab("Ignored", [Trigger.state == "ignored"]),
     "dropped": Tab("Dropped", [Trigger.state == "dropped"]),
-    "failed": Tab("Failed", [_FAILED | (_STARTED & Trigger.session_id.in_(_FAILED_WORK))]),
-    "dismissed": Tab("Dismissed", [Trigger.dismissed.is_(True)]),
+    "failed": Tab("Failed", [_failed(dismissed=False)]),
+    "dismissed": Tab("Dismissed", [_failed(dismissed=True)]),
 }
 
 

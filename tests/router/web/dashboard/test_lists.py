@@ -149,6 +149,7 @@ def test_two_people_find_release_and_dismiss_what_needs_them(desk, model, people
     model.script = team(lambda request: failing if "Größe" in request.brief else done("Answered them."))
     session = one.session_of(one.say(f"Größe prüfen {one.name}", one.name, space="team"))
     held = desk.say(f"Refund {one.name} {HOSTILE}", f"mail-{one.name}", space="team", sender="guest", role="outsider")
+    long = desk.say("Please read on. " * 20, f"mail-{one.name}", space="team", sender="guest", role="outsider")
     noise = desk.say("Good morning", f"standup-{one.name}", space="team")
     one.reaches(session, "failed")
     mine, theirs = visit(link(one), viewport=screen), visit(link(two), viewport=screen)
@@ -165,7 +166,13 @@ def test_two_people_find_release_and_dismiss_what_needs_them(desk, model, people
     theirs.get_by_role("link", name="Dismissed").click()
     expect(theirs.locator(f"#row-{session}")).to_contain_text("dismissed")
 
+    theirs.goto(f"{desk.url}/triggers?q={one.name}&show=dismissed")
+    expect(theirs.locator("#triggers > li")).to_have_text(
+        [re.compile(f"{session}, which failed.*dismissed", re.DOTALL)]
+    )
+
     mine.goto(f"{desk.url}/triggers?q={one.name}")
+    expect(mine.locator(f"#row-{long}").get_by_role("button")).to_have_text(["Dismiss"])  # it must be read first
     expect(mine.locator(f"#row-{noise}")).to_contain_text(re.compile("rule “standup” dropped it.*change that rule"))
     is_usable(mine)
     theirs.goto(f"{desk.url}/triggers/{held}")
