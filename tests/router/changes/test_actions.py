@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from nightdesk.bench.model import ScriptedModel, call
-from tests.support.scripts import acts, done, requests_of, team
+from tests.support.scripts import acts, done, play, requests_of, team, until_file
 from tests.support.service import Service, eventually, on_model
 from tests.support.services.github_server import GitHubServer
 
@@ -50,6 +50,26 @@ def test_one_diff_is_kept_and_shared_by_those_who_may_see_it(desk, people):
     assert theirs.http.get(second["patch"]["url"]).status_code == 404
     assert post(mine, session, "apply", **state).is_client_error
     assert "No repository is connected" in post(mine, session, "pull", **asked["pull"]).json()["detail"]
+
+
+@pytest.mark.long
+def test_the_diff_follows_a_running_command_and_stays_when_a_newer_one_is_refused(desk, model):
+    desk.http.put("/v1/secrets/IN_DIFF", json={"value": secrets.token_hex(16), "spaces": [desk.space]})
+    command = until_file("one", "echo later >> notes.txt; ") + until_file("two", "echo $IN_DIFF > leak; ")
+    model.script = team(play(call("start", command=command + until_file("never", ":")), "Waiting."))
+    desk.reaches(session := desk.session_of(desk.say("Work")), "waiting")
+    assert changes(desk, session)["patch"] is None
+    desk.workspace_file(session, "one").touch()
+    eventually(lambda: changes(desk, session)["patch"] and "later" in desk.page(f"/sessions/{session}/changes"))
+    desk.workspace_file(session, "two").touch()
+    eventually(lambda: post(desk, session, "changes?again=true").status_code == 502)
+    page = desk.page(f"/sessions/{session}/changes")
+    assert ("holds the secret IN_DIFF" in page, "later" in page, "Apply to the workspace" in page) == (
+        True,
+        True,
+        False,
+    )
+    desk.http.delete("/v1/secrets/IN_DIFF").raise_for_status()
 
 
 def test_the_operator_applies_what_was_seen_and_only_where_it_fits(new_service, tmp_path):
