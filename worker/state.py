@@ -152,7 +152,7 @@ def _ask(
             text = f"{sessions.title(root)} has spent its budget, and waits. To let it go on: /resume {root.ref}"
             messages.say_once(tx, thread, text, key=f"budget:{root.ref}:{root.allowances}:{thread.ref}")
         else:
-            budgets.tell(tx, thread, session.requester)
+            budgets.tell(tx, thread, session.requester, granted)
     return None
 
 

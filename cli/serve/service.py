@@ -40,6 +40,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Store, engine_of
 from nightdesk.shared.db.migrate import migrate
+from nightdesk.shared.domain.calls import model_health
 from nightdesk.shared.domain.standing.base import Setup
 from nightdesk.shared.domain.work import listeners
 from nightdesk.shared.model.models import Models
@@ -181,10 +182,12 @@ class Process:
         models = self._models = await Models.load(self._chains)
         self._thinkers.use(models)
         work = router.model_work(models, self._service, turns) if self._service else []
+        often = settings.watchdog.lease_seconds / 3
+        work.append(periodic("Storing the models' health", partial(model_health.save, store), often))
         if "worker" in self._parts:
             if settings.redis_url:  # tells routers that there is a worker. Without Redis, the only router is here
                 beat = partial(store.write, heartbeats.beat, "worker")
-                work.append(periodic("The heartbeat", beat, settings.watchdog.lease_seconds / 3))
+                work.append(periodic("The heartbeat", beat, often))
             work.append(turns.serve(worker.WorkerLoop(models, settings), settings.worker.slots))
         if "watchdog" in self._parts:
             work.append(turns.serve(judge.JudgeLoop(models, settings), judge.SLOTS))

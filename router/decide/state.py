@@ -57,7 +57,7 @@ def next_batch(
         return next_batch(tx, owner, settings, estimator, slow, sifting=sifting)
     if may_park:
         if granted.spent:
-            _handle_without_budget(tx, owner)
+            _handle_without_budget(tx, owner, granted)
         budgets.wait(tx, owner, granted)
     return None
 
@@ -70,13 +70,13 @@ def _pass_over(trigger: Trigger) -> None:
     trigger.state, trigger.reason = "ignored", "the budget for unasked work is spent"
 
 
-def _handle_without_budget(tx: Tx, owner: Owner) -> None:
+def _handle_without_budget(tx: Tx, owner: Owner, refusal: budgets.Refusal) -> None:
     """Do what needs no budget: reports go out as written, talk is ignored, and requests are told to wait."""
     for trigger in tx.scalars(_pending(owner)).all():
         if trigger.is_report:
             end_without_model(tx, trigger, "the budget is spent")
         elif trigger.addressed:
-            budgets.tell(tx, trigger.thread, trigger.sender)
+            budgets.tell(tx, trigger.thread, trigger.sender, refusal)
         else:
             _pass_over(trigger)
 

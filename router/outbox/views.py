@@ -96,6 +96,7 @@ class Machine(BaseModel):
     owner: str | None = Field(description="Null for a machine of the shared pool")
     state: Literal["unpaired", "online", "offline", "revoked"]
     online: bool
+    last_seen: datetime | None = Field(description="Now, if it is online. Null if it never was")
     system: str | None
     sandbox: str | None
     workspace: str | None
@@ -176,7 +177,8 @@ def approval(tx: Tx, row: schema.Approval) -> Approval:
 def machine(tx: Tx, row: schema.Machine) -> Machine:
     online = row.online(tx.now)
     state = "revoked" if row.revoked else "online" if online else "offline" if row.journal else "unpaired"
-    return of(Machine, row, name=row.id, state=state, online=online)
+    last_seen = utc(min(row.online_until, tx.now)) if row.online_until else None
+    return of(Machine, row, name=row.id, state=state, online=online, last_seen=last_seen)
 
 
 def standing(tx: Tx, row: schema.Session | schema.Trigger | schema.Message) -> Standing:

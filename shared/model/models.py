@@ -17,7 +17,7 @@ from typing import Any
 from nightdesk.shared.base import metrics
 from nightdesk.shared.base.imports import load_litellm
 from nightdesk.shared.base.text import tokens
-from nightdesk.shared.model import context, replies
+from nightdesk.shared.model import context, outcomes, replies
 from nightdesk.shared.model.images import UnreadableError
 from nightdesk.shared.model.provider import Bill, ModelError, Provider, reply_tokens
 from nightdesk.shared.model.replies import Reply
@@ -110,6 +110,10 @@ class Models:
     async def load(cls, chains: Chains) -> "Models":
         litellm = await asyncio.to_thread(load_litellm)
         return cls({role: [Provider(litellm, model) for model in chain] for role, chain in chains.items()})
+
+    def names(self) -> dict[str, list[str]]:
+        """Return each role's model, and then its fallbacks."""
+        return {role: [provider.name for provider in chain] for role, chain in self._providers.items()}
 
     def first(self, prompt: Prompt) -> Provider:
         return self._providers[prompt.chain][0]
@@ -253,9 +257,9 @@ async def _complete(question: Question, projection: context.Projection, provider
     try:
         completion = await provider.complete(messages, prompt.tools, bill, stream=question.stream)
     except ModelError as error:
-        metrics.CALLS.labels(prompt.role, error.failure).inc()
+        outcomes.note(prompt.role, provider.name, error)
         raise
-    metrics.CALLS.labels(prompt.role, "ok").inc()
+    outcomes.note(prompt.role, provider.name)
     metrics.CALL_SECONDS.labels(prompt.role).observe(time.monotonic() - started)
     reply = replies.parse(completion, provider.name, [tool["function"]["name"] for tool in prompt.tools], used_ids)
     if reply.reasoning or any(call.reasoning for call in reply.calls):

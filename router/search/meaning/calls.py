@@ -16,6 +16,7 @@ from nightdesk.shared.db.database import Store, Tx
 from nightdesk.shared.db.schema import Usage
 from nightdesk.shared.domain.work import budgets
 from nightdesk.shared.domain.work.budgets import Payer
+from nightdesk.shared.model import outcomes
 from nightdesk.shared.model.models import Estimate
 from nightdesk.shared.model.provider import Bill, ModelError
 from nightdesk.shared.model.replies import Reply
@@ -72,13 +73,13 @@ class Calls:
             else:
                 found = await self._metered(self._embedder, texts, payer, backlog)
         except ModelError as error:
-            metrics.CALLS.labels(ROLE, error.failure).inc()
+            outcomes.note(ROLE, self.name, error)
             if not self._failures:
                 log.warning("Searches use words alone until the embedding model works. %s", error)
             self._failures += 1
             self._resume_at = time.monotonic() + max(error.retry_after, backoff(self._failures + 2, _LONGEST_PAUSE))
             raise UnavailableError from None
-        metrics.CALLS.labels(ROLE, "ok").inc()
+        outcomes.note(ROLE, self.name)
         self._failures = 0
         return found
 

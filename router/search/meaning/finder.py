@@ -55,7 +55,7 @@ def of(store: Store, settings: Settings, data: Path) -> "Finder | None":
 
 class Finder:
     def __init__(self, store: Store, model: Calls) -> None:
-        self._store, self._model = store, model
+        self._store, self._model, self.model_name = store, model, model.name
         # Memories are few, and change in many ways, so their vectors are made again and never stored.
         self._recent, self._memories = calls.new_cache(4), calls.new_cache(32)
         self._index: tuple[int, Index] | None = None  # with its embedder's id

@@ -13,6 +13,7 @@ from nightdesk.shared.base.spaces import THINKERS
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Link, Session, SessionState, Step, Thread
+from nightdesk.shared.domain.standing import sessions as standings
 from nightdesk.shared.domain.work import jobs, sessions
 from nightdesk.shared.turns import owners
 
@@ -81,7 +82,7 @@ async def resume_session(id: str, service: Served) -> views.Session:
 
     def resume(tx: Tx) -> views.Session:
         if not sessions.extend_budget(tx, session := found(tx, Session, id)):
-            raise HTTPException(409, f"{session.ref} is not waiting at its own budget")
+            raise HTTPException(409, f"{session.ref} is not at its own cap. {standings.of(tx, session).detail}".strip())
         return views.session(tx, session)
 
     return await service.store.write(resume)

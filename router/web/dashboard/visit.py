@@ -7,6 +7,7 @@ from sqlalchemy import Select
 
 from nightdesk.router.access.sign_in import Visitor
 from nightdesk.router.web.deps import Service
+from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.tx import Row
 
@@ -20,6 +21,14 @@ class Visit:
     service: Service
     visitor: Visitor
     asked: dict[str, str]  # the address's parameters
+
+    @property
+    def own_spaces(self) -> list[str]:
+        """The spaces that the visitor belongs to: the team's, their own, and then any that they share."""
+        audience = self.service.caller.audience
+        return list(
+            dict.fromkeys([spaces.TEAM, f"private:{self.visitor.person}", *sorted(audience.spaces if audience else ())])
+        )
 
     def newest(self, tx: Tx, table: type[Row], query: Select[Row], rows: int = ROWS) -> tuple[list[Row], str | None]:
         """Return a page of rows, newest first, and the link to older ones."""

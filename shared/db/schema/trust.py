@@ -156,4 +156,5 @@ class Tally(Base):
     tokens: Mapped[int]
     unpriced_tokens: Mapped[int]
     messages: Mapped[int]  # how many were sent that nobody asked for
+    allowances: Mapped[int] = mapped_column(default=1)  # how many times a daily cap applies, as an operator renews it
     awaited: Mapped[bool] = mapped_column(default=False)  # an owner may have it as `next_at_cap`

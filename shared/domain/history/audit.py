@@ -23,6 +23,7 @@ Action = Literal[
     "pull-requested",
     "halted",
     "resumed",
+    "budget-renewed",
     "purged",
     "restored",
     "reinstated",

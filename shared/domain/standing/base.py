@@ -48,7 +48,7 @@ def of_service(tx: Tx) -> Standing | None:
 
 
 def at_cap(cap: str, person: str) -> Standing:
-    lifted = "It goes on after midnight UTC, or when the operator raises that cap."
+    lifted = "It goes on after midnight UTC, or when an operator renews it on the page Spend."
     detail = {
         "session": "It has spent its own budget. Any member can renew that, on its page or with /resume.",
         "person_daily": f"Today's budget for {person} is spent. {lifted}",

@@ -14,6 +14,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import Rows
 from nightdesk.shared.db.schema import Owner, Session, Tally, Thread, Usage
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import messages
 from nightdesk.shared.model.models import Estimate
 from nightdesk.shared.model.provider import ModelError
@@ -60,8 +61,11 @@ def today(tx: Tx) -> str:
 
 
 def tally(tx: Tx, day: str, scope: str) -> Tally:
-    row = tx.get(Tally, (day, scope))
-    return row or tx.insert(Tally(day=day, scope=scope, usd=0, tokens=0, unpriced_tokens=0, messages=0))
+    return tx.get(Tally, (day, scope)) or tx.insert(nothing_spent(day, scope))
+
+
+def nothing_spent(day: str, scope: str) -> Tally:
+    return Tally(day=day, scope=scope, usd=0, tokens=0, unpriced_tokens=0, messages=0, allowances=1)
 
 
 def needs(person: str | None = None, root: int | None = None) -> list[Rows]:
@@ -115,13 +119,37 @@ def settle(tx: Tx, usage_id: int, outcome: Reply | ModelError | None) -> None:
 
 
 def wait(tx: Tx, owner: Owner, refusal: Refusal) -> None:
-    """Park until a call in flight ends, or until the new day. `/resume` and a start with a higher cap wake it too."""
+    """Park until a call in flight ends, or until the new day. A renewal, or a start with a higher cap, wakes it too."""
     owner.held_by = refusal.cap if refusal.spent else None
     tomorrow = (tx.now // _DAY_SECONDS + 1) * _DAY_SECONDS
     owners.park(tx, owner, tomorrow if refusal.spent else tx.now + _LOOK_AGAIN_SECONDS)
     owners.reset_failures(owner)
     if not refusal.spent:
         owner.next_at_cap, refusal.tally.awaited = refusal.tally.scope, True
+
+
+def at_daily_caps(tx: Tx, caps: Budget) -> list[str | None]:
+    """Return the people who have spent today's budget, and None for the whole service if it has."""
+    rows = [row for row in tx.rows(Tally, day=today(tx)) if row.scope.partition(":")[0] in ("", "person")]
+    full = [row for row in rows if _is_full(caps, "person_daily" if row.scope else "daily", 1, row, [])]
+    return [row.scope.removeprefix("person:") or None for row in full]
+
+
+def renew(tx: Tx, caps: Budget, person: str | None) -> bool:
+    """Give a person, or the whole service, today's budget once more. Return False if nothing is held by that cap."""
+    waiting = tx.rows(Owner, held_by="person_daily" if person else "daily")
+    held = {owner: tx.find(Session, owner.id) for owner in waiting}
+    held = {owner: its for owner, its in held.items() if not person or (its and its.root.requester == person)}
+    if not held and person not in at_daily_caps(tx, caps):
+        return False
+    tally(tx, today(tx), f"person:{person}" if person else "").allowances += 1
+    audit.record(tx, "budget-renewed", person)
+    for owner, session in held.items():
+        owner.held_by = None
+        if session and session.live:
+            session.state = "queued"
+        owners.wake(tx, owner)
+    return True
 
 
 def _wake_next(tx: Tx, tallies: Iterable[Tally]) -> None:
@@ -135,18 +163,19 @@ def _wake_next(tx: Tx, tallies: Iterable[Tally]) -> None:
                 owners.wake(tx, first)
 
 
-def tell(tx: Tx, thread: Thread, person: str) -> None:
-    """Say that the budget is reached, once a day for each person in a space, however much of their work waits."""
+def tell(tx: Tx, thread: Thread, person: str, refusal: Refusal) -> None:
+    """Say that the budget is reached, once for each person in a space, however much of their work waits at it."""
     text = (
         "I've reached a daily budget. Your requests are kept, and go on after midnight UTC, or sooner if "
         "whoever runs me raises it."
     )
-    messages.say_once(tx, thread, text, key=f"budget:{today(tx)}:{thread.space}:{person}")
+    again = f":{refusal.cap}:{refusal.tally.allowances}" if refusal.tally.allowances > 1 else ""
+    messages.say_once(tx, thread, text, key=f"budget:{today(tx)}:{thread.space}:{person}{again}")
 
 
 def is_spent(tx: Tx, caps: Budget) -> bool:
     """Return whether the whole service's budget for today is spent."""
-    row = tx.get(Tally, (today(tx), "")) or Tally(usd=0, tokens=0, unpriced_tokens=0)
+    row = tx.get(Tally, (today(tx), "")) or nothing_spent(today(tx), "")
     return _is_full(caps, "daily", 1, row, _in_flight(tx, Usage(day=today(tx)), "daily"))
 
 
@@ -176,6 +205,7 @@ def _count(usage: Usage, tallies: dict[str, Tally], sign: int) -> None:
 
 def _room(caps: Budget, cap: str, scale: float, row: Tally) -> dict[str, float]:
     """Return what is left under the cap, for each of the tally's sums that it applies to."""
+    scale *= row.allowances
     room = {"usd": getattr(caps, f"{cap}_usd") * scale - row.usd}
     if (tokens := getattr(caps, f"{cap}_tokens")) is not None:
         return room | {"tokens": tokens * scale - row.tokens}

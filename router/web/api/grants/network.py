@@ -13,7 +13,9 @@ from nightdesk.shared.base.host_patterns import Pattern, is_within
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Connection, Host, Machine, Session
 from nightdesk.shared.domain.work import hosts
+from nightdesk.shared.settings.main import Settings
 
+CURRENT = Host.session_id.is_(None) | Host.session_id.in_(select(Session.id).where(Session.state.in_(LIVE)))
 _WEEK, _REFUSED = 7 * 86400, 10
 
 routes = APIRouter(tags=["network"])
@@ -35,24 +37,23 @@ class NewHost(Body):
 @routes.get("/network")
 async def get_network(service: Served) -> Network:
     """Return the network's mode, the package indexes, and the hosts that were lately refused."""
+    return await service.store.read(describe, service.settings)
 
-    def read(tx: Tx) -> Network:
-        indexes = sorted({index for machine in tx.rows(Machine, owner=None) for index in machine.indexes})
-        latest = func.max(Connection.last_at)
-        lately = select(Connection.host).where(Connection.refused > 0, Connection.last_at > tx.now - _WEEK)
-        lately = lately.where(Connection.host.not_in(select(Host.pattern).filter_by(access="open", session_id=None)))
-        refused = tx.scalars(lately.group_by(Connection.host).order_by(latest.desc()).limit(_REFUSED)).all()
-        sandbox = service.settings.sandbox
-        return Network(mode=sandbox.network, only=sandbox.allow_hosts, indexes=indexes, refused=list(refused))
 
-    return await service.store.read(read)
+def describe(tx: Tx, settings: Settings) -> Network:
+    indexes = sorted({index for machine in tx.rows(Machine, owner=None) for index in machine.indexes})
+    latest = func.max(Connection.last_at)
+    lately = select(Connection.host).where(Connection.refused > 0, Connection.last_at > tx.now - _WEEK)
+    lately = lately.where(Connection.host.not_in(select(Host.pattern).filter_by(access="open", session_id=None)))
+    refused = tx.scalars(lately.group_by(Connection.host).order_by(latest.desc()).limit(_REFUSED)).all()
+    sandbox = settings.sandbox
+    return Network(mode=sandbox.network, only=sandbox.allow_hosts, indexes=indexes, refused=list(refused))
 
 
 @routes.get("/network/hosts")
 async def list_hosts(service: Served, paging: Paged, space: Filter = None) -> Page[views.Host]:
     """List the allowed hosts. A host that was allowed for one task is listed while that task is live."""
-    current = Host.session_id.is_(None) | Host.session_id.in_(select(Session.id).where(Session.state.in_(LIVE)))
-    return await service.store.read(page, Host, views.host, paging, current, *([Host.space == space] if space else []))
+    return await service.store.read(page, Host, views.host, paging, CURRENT, *([Host.space == space] if space else []))
 
 
 @routes.post("/network/hosts", status_code=201)

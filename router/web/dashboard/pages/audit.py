@@ -29,6 +29,7 @@ WORDS: dict[Action, str] = {
     "pull-requested": "asked for a pull request of",
     "halted": "halted all work",
     "resumed": "resumed all work",
+    "budget-renewed": "renewed the daily budget",
     "purged": "purged",
     "restored": "restored a backup",
     "reinstated": "turned on what a restore left off",

@@ -6,6 +6,7 @@
 //   data-confirm  a question to ask first
 //   data-once     to send a `key`, so that the same form sent again, after an answer that was lost, is the same request
 //   data-done     what to say afterwards, in which {name} is that field of the answer
+//   data-copy     the same, for a text to be copied. Where the answer has no `url`, {url} is this service's
 // It gets the event `sending`, whose detail has the body and a list for promises to wait for, and then `sent`.
 
 import { call } from "./calls.js";
@@ -38,7 +39,9 @@ async function send(form) {
   form.tried = null;
   form.reset();
   form.dispatchEvent(new CustomEvent("sent", { bubbles: true, detail: answer }));
-  if (form.dataset.done) tell(form, form.dataset.done.replace(NAMED, (_, name) => answer[name]), "status");
+  const filled = (text) => text.replace(NAMED, (_, name) => answer[name] ?? (name === "url" ? location.origin : ""));
+  if (form.dataset.done) tell(form, filled(form.dataset.done), "status");
+  if (form.dataset.copy) form.querySelector(".told").append(Object.assign(document.createElement("code"), { textContent: filled(form.dataset.copy) }));
   refresh();
 }
 
