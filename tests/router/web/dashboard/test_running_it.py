@@ -70,9 +70,8 @@ def test_the_services_cap_holds_requests_until_an_operator_renews_it(new_service
         assert "daily budget" in desk.hears("second")[0]
         assert desk.http.post("/v1/budget/renew").status_code == 204
         assert desk.hears("second", 2)[1] == "Hello."
-        assert [entry["actor"] for entry in desk.items("/v1/audit") if entry["action"] == "budget-renewed"] == [
-            "operator"
-        ]
+        (entry,) = desk.get("/v1/audit", action="budget-renewed")["items"]
+        assert (entry["actor"], entry["subject"]) == ("operator", None)
 
 
 def test_a_memory_is_added_found_corrected_and_forgotten(desk, people, visit, screen):

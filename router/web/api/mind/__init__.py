@@ -1,0 +1,1 @@
+"""Routes for what the agent knows, thinks and has planned."""
