@@ -86,7 +86,8 @@ def add_work(tx: Tx, sessions: int, triggers: int, chance: random.Random, parked
             trigger = {"source": "api", "kind": "message", "sender": session["requester"], "role": "member"}
             trigger |= {"text": words(chance, 15), "addressed": not index, "state": state, "reason": reason}
             rows[Trigger].append(here | trigger | ({"session_id": None} if reason else {}))
-        rows[Message].append(here | {"text": words(chance, 40), "triggers": [], "files": [], "state": "sent"})
+        answer = {"text": words(chance, 40), "triggers": [], "files": [], "state": "sent", "in_chat": True}
+        rows[Message].append(here | answer)
     for table, values in rows.items():
         tx.execute(insert(table).execution_options(render_nulls=True), values)
 

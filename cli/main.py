@@ -133,10 +133,14 @@ def say(
 @private_option
 @with_client
 def chat(thread: str | None, private: bool, client: Client) -> None:
-    """Talk in one thread, and keep typing while work runs."""
-    from nightdesk.cli.client.talk import chat
+    """Talk, and keep typing while work runs.
 
-    sys.exit(chat.run(conversation.Conversation(client, thread, private=private)))
+    Each line is a new request. `/reply s3 TEXT` answers or steers the task s3, and you may leave out its id while only
+    one is running.
+    """
+    from nightdesk.cli.client.talk import chat, flat
+
+    sys.exit(chat.run(flat.FlatChat(client, thread, private=private)))
 
 
 @nightdesk.command()

@@ -49,8 +49,8 @@ def plan(*triggers: Incoming, limit: Limit | None, settings: Settings) -> Plan:
 def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | None = None) -> tuple[Trigger, bool]:
     """Store and route a trigger. Return it, and whether it was already known, in which case nothing changes."""
     incoming = _bounded(incoming)
-    if known := _known(tx, incoming):
-        return known, True
+    if stored := known(tx, incoming):
+        return stored, True
     if pull := threads.followed(tx, incoming):
         handover.catch_up(tx, pull, settings)
     thread, incoming = threads.find(tx, incoming)
@@ -73,7 +73,7 @@ def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | Non
 def wanted(tx: Tx, incoming: Incoming, settings: Settings) -> bool:
     incoming = _bounded(incoming)
     thread, incoming = threads.find(tx, incoming)
-    return not (_known(tx, incoming) or _drop_reason(tx, incoming, thread, settings))
+    return not (known(tx, incoming) or _drop_reason(tx, incoming, thread, settings))
 
 
 def unfetched(tx: Tx, incoming: Incoming) -> dict[int, dict[str, Any]]:
@@ -105,7 +105,7 @@ def _bounded(incoming: Incoming) -> Incoming:
     )
 
 
-def _known(tx: Tx, incoming: Incoming) -> Trigger | None:
+def known(tx: Tx, incoming: Incoming) -> Trigger | None:
     if incoming.drop == "history" and (alias := threads.alias(tx, incoming, incoming.ref)) and alias.trigger_id:
         return tx.get(Trigger, alias.trigger_id)
     with tx.everywhere():  # a key is its sender's own, wherever they used it

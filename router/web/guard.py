@@ -108,7 +108,7 @@ class Guard:
             return Limit(channel.max_hook_bytes, min(channel.max_hook_bytes // _HOOK_BYTES_A_VALUE, _MOST_VALUES))
         if path.startswith(MIRROR_PATH):
             return _GIT
-        return _TRIGGER if path == "/v1/triggers" else _API if path.startswith("/v1") else _FORM
+        return _TRIGGER if path in ("/v1/triggers", "/v1/chat") else _API if path.startswith("/v1") else _FORM
 
     def _sender(self, held: ExitStack, request: Request, who: Hashable, send: Send) -> Send:
         """Return a `send` that sends a large answer in pieces, so it counts against its caller until it is read."""

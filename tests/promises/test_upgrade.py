@@ -4,10 +4,12 @@ import pytest
 import sqlalchemy as sa
 from alembic import command
 
+from nightdesk.router.web.dashboard.chat import history
 from nightdesk.shared.db import migrate
 from nightdesk.shared.db.database import Tx, create_engine
-from nightdesk.shared.db.schema import Base, InboxItem, Job, Session, Step, Trigger
+from nightdesk.shared.db.schema import Base, InboxItem, Job, Session, Step, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries
+from nightdesk.shared.domain.work import messages
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.worker import state as worker
 from tests.promises.test_bad_days import fail_all, hear, start_session, worker_calls
@@ -74,3 +76,15 @@ def test_a_reply_that_left_a_command_running_before_an_upgrade_does_not_finish_a
         if connection.dialect.name == "sqlite":  # PostgreSQL's counters were not copied
             advance(tx)
             assert "still running" in tx.first(Step, type="result", newest=True).content
+
+
+def test_what_no_channel_carried_before_an_upgrade_is_in_the_chat_after_it(world, address):  # noqa: F811
+    def speak(tx):
+        for via in ("api", "slack", None):
+            thread = tx.insert(Thread(space="team", source=via or "home", name="general", via=via))
+            messages.say(tx, thread, f"by {via}")
+
+    world.write(speak)
+    with upgraded(world, address, "2")[0].connect() as connection, Tx(connection, world.now) as tx:
+        lines, earlier = history.page(tx, "team", None)
+        assert ([line.row.text for line in lines], earlier) == (["by api", "by None"], None)

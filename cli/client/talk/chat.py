@@ -1,4 +1,4 @@
-"""`nightdesk chat`: an interactive conversation in one thread."""
+"""`nightdesk chat`: an interactive conversation, with many tasks at once."""
 
 import sys
 import threading
@@ -6,28 +6,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from nightdesk.cli import screen
-from nightdesk.cli.client.http import UnreachableError, path
+from nightdesk.cli.client.http import UnreachableError
 from nightdesk.cli.client.talk.activity import Activity
 from nightdesk.cli.client.talk.conversation import Conversation, warn
+from nightdesk.cli.client.talk.flat import FlatChat
 from nightdesk.cli.terminal import aside
 from nightdesk.shared.base.errors import UserError
 
 _SPEAKER = "nightdesk"
 
 
-def run(conversation: Conversation) -> int:
+def run(conversation: FlatChat) -> int:
     status = conversation.status()
     typed = sys.stdin.isatty()
-    keys = " /status and /stop work here. Ctrl-D leaves, and work goes on." if typed else ""
+    keys = " /reply, /status and /stop work here. Ctrl-D leaves, and work goes on." if typed else ""
     aside(f"Thread {conversation.thread}.{keys}")
     warn(status)
     if not typed:
         return _run_piped(conversation)
-    said = conversation.client.items(path("messages"), thread=conversation.thread)
-    earlier = [message for message in said if message["space"] == conversation.space]
-    for message in earlier[-5:]:
+    for message in conversation.earlier():
         conversation.print("message", message | {"state": "pending"}, f"{_SPEAKER} (earlier)")
-    for session in conversation.client.items(path("sessions"), thread=conversation.thread):
+    for session in conversation.tasks():
         conversation.hears("session", session)
     Prompt(conversation).run(status["last_event"])
     aside(f"\nTo pick it up again: {conversation.command('chat')}")

@@ -24,6 +24,8 @@ class Conversation:
         self.client = client
         self.space = f"private:{client.person}" if private else spaces.TEAM
         self.thread = clean(thread or f"cli-{secrets.token_hex(3)}")
+        self.written_in = self.thread  # where the last request went
+        self.last_event: int | None = None  # that `wait` has read
         self.failed = False
         self.activity = Activity()
         self._sessions: set[str] = set()
@@ -32,8 +34,14 @@ class Conversation:
         """Return the command line that goes on with this conversation."""
         return self.client.command(name, "--thread", self.thread, *([] if self.space == spaces.TEAM else ["--private"]))
 
+    def has(self, thread: str) -> bool:
+        return thread == self.thread
+
+    def started(self, session: str) -> str:
+        return f"{session} is working on it, in the thread {self.thread}."
+
     def status(self) -> Json:
-        status: Json = self.client.get(path("status"), thread=self.thread)
+        status: Json = self.client.get(path("status"), thread=self.written_in)
         return status
 
     def send(self, text: str, files: Sequence[Path] = ()) -> str:
@@ -45,7 +53,7 @@ class Conversation:
     def hears(self, kind: str, item: Json) -> bool:
         """Take note of any event, and return whether it is a trigger, message or session of this thread."""
         threads = item.get("threads", [item.get("thread")])
-        ours = kind != "step" and item["space"] == self.space and self.thread in threads
+        ours = kind != "step" and item["space"] == self.space and any(map(self.has, threads))
         if ours or kind == "step":
             self.activity.see(kind, item)
         return ours
@@ -60,7 +68,7 @@ class Conversation:
             return True
         if kind == "session" and item["state"] == "running" and item["id"] not in self._sessions:
             self._sessions.add(item["id"])
-            screen.note(f"{item['id']} is working on it, in the thread {self.thread}.")
+            screen.note(self.started(item["id"]))
         elif kind == "trigger" and item["kind"] != "report" and item["state"] in ("dropped", "ignored"):
             screen.note(f"No answer: {item['id']} was {item['state']} ({item['reason']}).")
         return False
@@ -72,11 +80,12 @@ class Conversation:
             self.failed = True
             return
         with screen.progress(lambda: self.activity.describe() or "Waiting"):
-            self._follow(before["last_event"], trigger, speaker)
+            self._follow(self.last_event or before["last_event"], trigger, speaker)
 
     def _follow(self, after: int, trigger: str, speaker: str | None) -> None:
         last, state, failed = None, "pending", False
         for number, kind, item in self.client.follow(after, screen.note):
+            self.last_event = number
             if self.hears(kind, item):
                 state = item["state"] if item["id"] == trigger else state
                 failed |= kind == "session" and item["state"] in ("failed", "stopped")

@@ -3,21 +3,24 @@
 from urllib.parse import quote
 
 from fastapi import APIRouter, Response
+from sqlalchemy import select
 
 from nightdesk.router.outbox import views
 from nightdesk.router.web.deps import Filter, Page, Paged, Served, found, matching, page
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import File, Message, MessageState
+from nightdesk.shared.db.schema import File, Message, MessageState, Thread
 
 routes = APIRouter(tags=["messages"])
 
 
 @routes.get("/messages")
 async def list_messages(
-    service: Served, paging: Paged, thread: Filter = None, state: MessageState | None = None
+    service: Served, paging: Paged, thread: Filter = None, room: Filter = None, state: MessageState | None = None
 ) -> Page[views.Message]:
     """List what the agent said, with the attached files."""
     where = matching(Message, state=state, thread=thread)
+    if room is not None:
+        where.append(Message.thread_id.in_(select(Thread.id).where(Thread.room == room)))
     return await service.store.read(page, Message, views.message, paging, *where)
 
 

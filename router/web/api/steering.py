@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from pydantic import Field
 
-from nightdesk.router.intake import pipeline, threads
+from nightdesk.router.intake import chat, pipeline, threads
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Incoming
 from nightdesk.router.web.api.triggers import Accepted, Name
 from nightdesk.router.web.deps import Acting, Body, Served, found
@@ -27,7 +27,7 @@ async def steer_session(id: str, steering: Steering, service: Served, person: Ac
     def steer(tx: Tx) -> Accepted:
         session, key = found(tx, Session, id).root, steering.key and f"{service.caller.name}:{steering.key}"
         incoming = Incoming(
-            API, session.space, f"session {session.ref}", person, "member", steering.text, True, key=key
+            API, session.space, chat.thread_name(session), person, "member", steering.text, True, key=key
         )
         thread = threads.find(tx, incoming)[0] or threads.create(tx, incoming)
         thread.session = session

@@ -1,12 +1,12 @@
-"""`/v1/triggers`: sending the agent a trigger, and seeing what became of it."""
+"""`/v1/triggers` and `/v1/chat`: sending the agent a trigger, and seeing what became of it."""
 
 import base64
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, Field, field_validator
+from pydantic import AfterValidator, BaseModel, Field, field_validator
 
-from nightdesk.router.intake import pipeline, release
+from nightdesk.router.intake import chat, pipeline, release
 from nightdesk.router.intake.incoming import MAX_FILES_BYTES, MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.router.outbox import views
 from nightdesk.router.web.deps import Acting, Body, Filter, Page, Paged, Served, acting_as, found, matching, page
@@ -49,6 +49,17 @@ class NewFile(_Cleaned):
         raise ValueError("must be the file's bytes in base64")
 
 
+def _within_limit(files: list[NewFile]) -> list[NewFile]:
+    if sum(len(file.content) for file in files) > MAX_FILES_BYTES:
+        raise ValueError(f"are over the limit of {MAX_FILES_BYTES // 2**20} MiB in all")
+    return files
+
+
+Files = Annotated[
+    list[NewFile], Field(max_length=MAX_FILES, description="20 MiB in all"), AfterValidator(_within_limit)
+]
+
+
 class NewTrigger(_Cleaned):
     thread: Name
     text: Text = Field(max_length=MAX_TEXT_CHARS)
@@ -62,19 +73,25 @@ class NewTrigger(_Cleaned):
     status: Literal["success", "failure", "skipped", "cancelled", "queued", "running"] | None = Field(
         None, description="Of a CI run"
     )
-    files: list[NewFile] = Field([], max_length=MAX_FILES, description="20 MiB in all")
+    files: Files = Field([])
 
-    @field_validator("files")
-    @classmethod
-    def _within_limit(cls, files: list[NewFile]) -> list[NewFile]:
-        if sum(len(file.content) for file in files) > MAX_FILES_BYTES:
-            raise ValueError(f"are over the limit of {MAX_FILES_BYTES // 2**20} MiB in all")
-        return files
+
+class ChatMessage(_Cleaned):
+    text: Text = Field(max_length=MAX_TEXT_CHARS)
+    space: str = Field(spaces.TEAM, pattern=spaces.PATTERN)
+    reply_to: Name | None = Field(None, description="A message, trigger or session of that space, such as m12 or s3")
+    conversation: Name = Field(chat.ROOM, description="Its threads have this name, or begin with it and a slash")
+    key: Name | None = Field(None, description="A message with a key that you have used before is not stored again")
+    files: Files = Field([])
 
 
 class Accepted(BaseModel):
     id: str
     duplicate: bool
+
+
+class Placed(Accepted):
+    thread: str = Field(description="Where its answers come")
 
 
 @routes.post("/triggers", status_code=202)
@@ -92,6 +109,23 @@ async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
     store = store.watched_by(None)  # the answer shows nothing of the space
     trigger, duplicate = await store.write(pipeline.accept, incoming, service.settings, limit=limit)
     return Accepted(id=trigger.ref, duplicate=duplicate)
+
+
+@routes.post("/chat", status_code=202)
+async def post_to_chat(new: ChatMessage, service: Served, person: Acting) -> Placed:
+    """Write in a flat chat. A new message goes to the Router, and one with `reply_to` straight to that task."""
+    caller = service.caller
+    if caller.audience and not caller.audience.sees(new.space):
+        raise HTTPException(403, f"{caller.name} may speak only in their own spaces")
+    key, files = new.key and f"{caller.name}:{new.key}", [Attachment(file.name, file.content) for file in new.files]
+    incoming = Incoming(API, new.space, new.conversation, person, "member", new.text, True, key=key, files=files)
+
+    def place(tx: Tx) -> Placed:
+        limit: pipeline.Limit | None = None if caller.is_operator else "refuse"
+        trigger, duplicate = chat.accept(tx, incoming, new.reply_to, service.settings, limit)
+        return Placed(id=trigger.ref, duplicate=duplicate, thread=trigger.thread.name)
+
+    return await service.store.write(place)
 
 
 @routes.get("/triggers")

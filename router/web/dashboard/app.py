@@ -1,12 +1,16 @@
 """The pages' routes. Each page is read and rendered in one snapshot, through its visitor's space filter."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.resources import files
+from urllib.parse import unquote
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.staticfiles import StaticFiles
 
+from nightdesk.router.access import sign_in
 from nightdesk.router.web.dashboard import login, sign_on, standings
+from nightdesk.router.web.dashboard.chat import audience
 from nightdesk.router.web.dashboard.pages import (
     audit,
     changes,
@@ -55,7 +59,7 @@ def _endpoint(template: str, load: Page) -> Callable[[Request], Awaitable[Respon
     def render(tx: Tx, visit: Visit) -> Response:
         problems = problems_of(tx, visit.service, detailed=visit.service.caller.is_operator)
         frame = {"visitor": visit.visitor, "now": tx.now, "page": template, "problems": problems}
-        frame |= standings.for_templates(tx)
+        frame |= standings.for_templates(tx) | {"readers": partial(audience.readers, tx, visit.visitor)}
         try:
             return html(template, 200, **frame, **load(tx, visit))
         except HTTPException as error:
@@ -66,6 +70,8 @@ def _endpoint(template: str, load: Page) -> Callable[[Request], Awaitable[Respon
             return login.ask_to_sign_in(request)
         service = await served(request)
         asked = {name: clean(value) for name, value in {**request.query_params, **request.path_params}.items()}
-        return await service.store.read(render, Visit(service, visitor, asked))
+        cookie = f"{sign_in.cookie_name(request)}-chat"
+        last_chat = clean(unquote(request.cookies.get(cookie, "")))
+        return await service.store.read(render, Visit(service, visitor, asked, cookie, last_chat))
 
     return endpoint

@@ -1,11 +1,14 @@
-"""Turns anyone's Markdown into HTML that runs nothing, loads nothing and hides none of its text."""
+"""Turns anyone's Markdown into HTML that runs nothing and loads nothing. What can not be shown as meant stays text."""
 
 import re
 import threading
 from collections.abc import Sequence
+from functools import cache
 from html import escape
+from itertools import pairwise
 from typing import Any
 
+import nh3
 from cachetools import TTLCache, cached
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
@@ -18,6 +21,13 @@ from pygments.lexers import get_lexer_by_name
 from nightdesk.router.channels.text.markup import has_too_many_brackets
 
 _ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
+_BARE_ADDRESS = re.compile(r"""(\bhttps?://[^\s<>"]*[^\s<>"'.,;:!?)\]])""")
+_BAR = re.compile(r"(?<!\\)\|")
+_HEADINGS, _CELLS = {"h3", "h4", "h5", "h6"}, {"th", "td"}
+_TAGS = _HEADINGS | _CELLS | {"p", "br", "hr", "a", "em", "strong", "s", "span", "code", "pre", "blockquote"}
+_TAGS |= {"ul", "ol", "li", "table", "thead", "tbody", "tr"}
+_ATTRIBUTES = {"a": {"href", "title", "target"}, "ol": {"start"}, "pre": {"tabindex"}, "table": {"tabindex"}}
+_ATTRIBUTES |= {tag: {"class"} for tag in ("span", *_CELLS)}
 _DEEPEST = 20  # tags within each other. Far deeper ones have no width left, or are dropped by the parser
 # A lexer's time can grow much faster than its text, so only these run, and only on so much of one answer.
 _LANGUAGES = re.compile(
@@ -26,14 +36,17 @@ _LANGUAGES = re.compile(
 )
 _COLOURED_CHARS = 20_000
 _COLOURED_LINE = 300
+_PLAIN_CHARS = 600
 _KEPT_CHARS, _KEPT_SECONDS = 2**23, 300
 
 
 @cached(TTLCache(_KEPT_CHARS, _KEPT_SECONDS, getsizeof=len), lock=threading.Lock())
 def render(text: str) -> Markup:
     """Return the HTML, for an element of the class `markdown`. It is kept, as a live page asks again at each event."""
-    parser = _LINKLESS if has_too_many_brackets(text) else _PARSER
-    tokens = parser.parse(text)
+    off = ("link", "image") if has_too_many_brackets(text) else ()
+    tokens = (parser := _parser(*off)).parse(text)
+    if _drops_cells(tokens, text):
+        tokens = _parser(*off, "table").parse(text)
     if any(token.level > _DEEPEST for token in tokens):
         return Markup('<p class="text">{}</p>').format(text)
     for token in tokens:
@@ -43,7 +56,27 @@ def render(text: str) -> Markup:
             token.attrSet("class", str(style).removeprefix("text-align:"))
         elif token.type == "table_open":
             token.attrSet("tabindex", 0)  # so that keys scroll it
-    return Markup(parser.renderer.render(tokens, parser.options, {"room": _COLOURED_CHARS}))
+    html = parser.renderer.render(tokens, parser.options, {"room": _COLOURED_CHARS, "links": 0})
+    # The renderer escapes all text. This holds even if it, or a lexer, has a fault.
+    schemes, rel = {"http", "https", "mailto"}, "noopener noreferrer nofollow"
+    return Markup(nh3.clean(html, tags=_TAGS, attributes=_ATTRIBUTES, url_schemes=schemes, link_rel=rel))
+
+
+def plain(text: str) -> str:
+    """Return the start of the text without its marks, for a line that only says what it is about."""
+    return str(render(text[:_PLAIN_CHARS]).striptags()) or text[:_PLAIN_CHARS]
+
+
+def _drops_cells(tokens: Sequence[Token], text: str) -> bool:
+    """Return whether a table's row has more cells than its head, as when one holds a command with a pipe."""
+    lines, columns = re.split(r"\r\n?|\n", text), 0
+    for before, token in pairwise(tokens):
+        if token.type == "tr_open" and token.map:
+            cells = len(_BAR.findall(lines[token.map[0]].strip("> \t").removeprefix("|").removesuffix("|")))
+            columns = cells if before.type == "thead_open" else columns
+            if cells > columns:
+                return True
+    return False
 
 
 class _Renderer(RendererHTML):
@@ -61,18 +94,27 @@ class _Renderer(RendererHTML):
         return self.fence(tokens, idx, options, env)
 
     def link_open(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
+        env["links"] += 1
         return _link(tokens[idx].attrs["href"])
+
+    def link_close(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
+        env["links"] -= 1
+        return "</a>"
+
+    def text(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
+        parts = [tokens[idx].content] if env["links"] else _BARE_ADDRESS.split(tokens[idx].content)
+        return "".join(f"{_link(part)}{escape(part)}</a>" if n % 2 else escape(part) for n, part in enumerate(parts))
 
     def image(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
         """Link to the image. Loading it would tell its host who reads this, and whatever its address spells."""
         image = tokens[idx]
         label = escape(f"Image: {image.content or image.attrs['src']}")
-        return f"{_link(image.attrs['src'])}{label}</a>"
+        return label if env["links"] else f"{_link(image.attrs['src'])}{label}</a>"
 
 
 def _link(address: object) -> str:
     quoted = escape(str(address))
-    return f'<a href="{quoted}" title="{quoted}" target="_blank" rel="noopener noreferrer nofollow">'
+    return f'<a href="{quoted}" title="{quoted}" target="_blank">'
 
 
 class _Parser(MarkdownIt):
@@ -85,4 +127,4 @@ class _Parser(MarkdownIt):
         return bool(_ADDRESS.match(url))
 
 
-_PARSER, _LINKLESS = _Parser(), _Parser("link", "image")
+_parser = cache(_Parser)

@@ -40,6 +40,7 @@ def _environment() -> Environment:
         "headline": lambda text, limit=120: headline((text or "")[: limit * 4], limit),
         "clip": clip,
         "markdown": markdown.render,
+        "plain": markdown.plain,
         "duration": duration,
         "iso": lambda seconds: datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds"),
         "usd": lambda amount: f"${amount:,.2f}" if amount >= 0.005 or not amount else "under $0.01",

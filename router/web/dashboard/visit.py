@@ -21,6 +21,8 @@ class Visit:
     service: Service
     visitor: Visitor
     asked: dict[str, str]  # the address's parameters
+    chat_cookie: str = ""  # the name of the cookie in which the page keeps which chat is open
+    last_chat: str = ""  # its value
 
     @property
     def own_spaces(self) -> list[str]:

@@ -29,6 +29,9 @@ LIVE = ("queued", "running", "waiting")
 TO_POST = "to_post"  # the `outcome` of a reminder whose answer is posted in its schedule's place
 _OPEN_TASK = sa.text("ended_at IS NULL AND parent_id IS NULL")
 _IS_STEP = sa.text("errand_id IS NOT NULL")
+# The triggers and messages that the dashboard's chat shows. A query must have these very words to use their indexes.
+ASKED_IN_CHAT = "source = 'api' AND addressed"
+SAID_IN_CHAT = "in_chat"
 
 
 class Thread(InSpace, Numbered):
@@ -78,6 +81,7 @@ class Trigger(InSpace, Numbered):
         sparse("edit_of"),
         sparse("release_of"),
         sparse("due_at"),
+        Index(None, "space", "id", sqlite_where=sa.text(ASKED_IN_CHAT), postgresql_where=sa.text(ASKED_IN_CHAT)),
     )
     prefix = "t"
     policy = Policy(
@@ -133,6 +137,7 @@ class Trigger(InSpace, Numbered):
     dismissed: Mapped[bool] = mapped_column(default=False)  # it failed or is held, and no longer needs anyone
     replaced_by: Mapped[int | None]  # the edit that models read in its place
     withheld: Mapped[Withheld | None]  # why no model may be shown its text or files
+    reply_to: Mapped[str | None]  # in a flat chat, the id of the message, trigger or session that it replies to
     follows: Mapped[int | None]  # its sender's request just before, in another thread of its room
     related: Mapped[list[int] | None]  # the memories that are close to it in meaning, closest first
     written_at: Mapped[float | None]  # by its channel's clock. After an outage, that is long before it was stored
@@ -408,7 +413,12 @@ class Message(InSpace, Numbered):
     """Something the agent says. While `pending` it is in the outbox."""
 
     __tablename__ = "messages"
-    __table_args__ = table(UniqueConstraint("key"), Index(None, "thread_id", "state"), Index(None, "state"))
+    __table_args__ = table(
+        UniqueConstraint("key"),
+        Index(None, "thread_id", "state"),
+        Index(None, "state"),
+        Index(None, "space", "id", sqlite_where=sa.text(SAID_IN_CHAT), postgresql_where=sa.text(SAID_IN_CHAT)),
+    )
     prefix = "m"
     policy = Policy(Blank(text=PURGED, key=None, address={}, files=[]), quotes={"text": "created_at"}, feed="message")
 
@@ -424,6 +434,7 @@ class Message(InSpace, Numbered):
     draft: Mapped[Literal["asked", "approved"] | None]
     quotes_outsider: Mapped[bool] = mapped_column(default=False)  # so no model may be shown it
     quotes_withheld: Mapped[bool] = mapped_column(default=False)  # the same, for a deleted or refused trigger
+    in_chat: Mapped[bool] = mapped_column(default=False)  # its thread has no channel, so the dashboard's chat shows it
     parts_sent: Mapped[int] = mapped_column(default=0)
     state: Mapped[MessageState]
     error: Mapped[str | None]

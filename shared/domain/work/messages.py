@@ -49,6 +49,7 @@ def say(tx: Tx, thread: Thread, text: str, about: Sequence[Trigger] = (), sessio
         files=[file for trigger in about if trigger.is_report for file in trigger.files],
         session_id=session.id if session else sessions[-1] if sessions else None,
         quotes_withheld=any(trigger.withheld for trigger in about),
+        in_chat=thread.via in (None, API),
         state="pending",
         created_at=tx.now,
     )

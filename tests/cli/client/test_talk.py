@@ -90,3 +90,16 @@ def test_with_no_service_say_tells_how_to_start_one(tmp_path):
     line = complaint(nightdesk("say", "hello", "--data", tmp_path))
     assert f"No service is running on {tmp_path}" in line
     assert "nightdesk up" in line
+
+
+def test_in_chat_a_new_line_is_a_new_request_and_only_a_reply_answers_a_question(desk, model, thread):
+    asks = play(call("report", text="Drop the table?", wait=True), lambda r: done(f"You said {r.triggers[0]['text']}."))
+    model.script = team(lambda request: asks(request) if request.brief == "tidy up" else done("Noon."))
+    chat = desk.run("chat", "--thread", thread, input="tidy up\nwhat time is it?\n/reply no\n")
+    answers = "nightdesk: Drop the table?\nnightdesk: Noon.\nnightdesk: You said no.\n"
+    assert (chat.returncode, chat.stdout) == (0, answers)
+    (task,) = (session["id"] for session in desk.items("/v1/sessions", thread=thread))
+    assert f"To answer: /reply {task} TEXT" in chat.stderr
+    assert f'In answer to "tidy up" ({task}):' in chat.stderr
+    assert len(desk.items("/v1/messages", room=thread)) == 3
+    assert "Say which task" in desk.run("chat", "--thread", thread, input="/reply yes\n").stderr

@@ -27,6 +27,8 @@ async function send(form) {
     delete body[name];
     return encodeURIComponent(value);
   });
+  const box = form.querySelector("textarea");
+  const typed = box?.value;
   const waits = [];
   form.dispatchEvent(new CustomEvent("sending", { bubbles: true, detail: { body, waits } }));
   await Promise.all(waits);
@@ -36,8 +38,10 @@ async function send(form) {
     body.key = form.tried.key;
   }
   const answer = await call(route, form.dataset.method, Object.keys(body).length ? body : undefined);
+  const since = box?.value.slice(box.value.startsWith(typed) ? typed.length : 0); // typed while it was on its way
   form.tried = null;
   form.reset();
+  if (since) box.value = since;
   form.dispatchEvent(new CustomEvent("sent", { bubbles: true, detail: answer }));
   const filled = (text) => text.replace(NAMED, (_, name) => answer[name] ?? (name === "url" ? location.origin : ""));
   if (form.dataset.done) tell(form, filled(form.dataset.done), "status");
@@ -61,7 +65,9 @@ document.addEventListener("submit", async (event) => {
   form.ariaBusy = null;
 });
 
+// A phone's keys have no Shift+Enter, so there Enter begins a line, and the button sends.
 document.addEventListener("keydown", (event) => {
+  if (matchMedia("(pointer: coarse)").matches) return;
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing && event.target.matches("textarea")) {
     event.preventDefault();
     event.target.form.requestSubmit();

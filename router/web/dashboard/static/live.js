@@ -10,6 +10,7 @@ function remember(region) {
 
 // Replaces only the elements that have changed, so that focus, selection and half-typed answers stay.
 function merge(old, fresh) {
+  old.dispatchEvent(new CustomEvent("merging", { detail: fresh }));
   const spare = new Set(old.children);
   const link = old.contains(document.activeElement) && document.activeElement.getAttribute("href");
   const wanted = [...fresh.children].map((child) => {
@@ -67,7 +68,7 @@ function listen() {
   };
 }
 
-function showTimes() {
+export function showTimes() {
   const words = new Intl.RelativeTimeFormat("en", { style: "short" });
   for (const element of document.querySelectorAll("time")) {
     const moment = new Date(element.dateTime);

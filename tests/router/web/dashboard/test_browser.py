@@ -19,17 +19,17 @@ def test_the_link_that_up_prints_leads_to_a_chat_that_goes_on_across_a_restart(n
         printed = re.search(r"signs you in once: (\S+)", desk.log)[1]
         page = visit(printed)
         write(page, "Message", "echo $((6 * 7))")
-        expect(page.locator(".theirs")).to_have_text("42")
+        expect(page.locator(".theirs .markdown")).to_have_text("42")
         expect(visit(printed).get_by_role("alert")).to_contain_text("has been used")
 
-        page.get_by_label("Message").fill("half typed")
+        page.get_by_label("Message", exact=True).fill("half typed")
         desk.kill()
         expect(page.locator("#offline")).to_be_visible()
         desk.start()
         desk.say("echo back again")
         expect(page.locator("#finished")).to_contain_text("back again")
         expect(page.locator("#offline")).to_be_hidden()
-        expect(page.get_by_label("Message")).to_have_value("half typed")
+        expect(page.get_by_label("Message", exact=True)).to_have_value("half typed")
 
 
 def test_a_token_signs_in_until_it_is_revoked_and_shows_only_its_own_spaces(desk, people, visit):
@@ -89,7 +89,7 @@ def test_a_session_shows_live_output_and_is_steered_and_stopped(desk, model, peo
     session = me.session_of(trigger := me.say("Build it"))
     me.reaches(session, "waiting")
     page = visit(link(me))
-    page.get_by_role("link", name="Build it").click()
+    page.locator("#running").get_by_role("link", name="Build it").click()
     expect(page.locator("[data-output]")).to_contain_text("42 so far")
     write(page, "Steer, answer or follow up", "How far along?")
     expect(page.locator("#steps")).to_contain_text("It is at 42.")
@@ -125,8 +125,8 @@ def test_hostile_text_stays_text_on_every_page(desk, model, people, visit):
     me.http.post("/v1/memories", json={"text": HOSTILE, "space": me.space}).raise_for_status()
     held = desk.say(HOSTILE, thread=HOSTILE, sender=HOSTILE, role="outsider")
     write(page, "Message", HOSTILE)
-    expect(page.locator("#needs strong.text")).to_have_text(HOSTILE)
-    asked = me.items("/v1/triggers", thread=f"chat with {me.name}")[0]
+    expect(page.locator("#needs .question")).to_have_text(HOSTILE)
+    asked = next(each for each in me.items("/v1/triggers") if each["thread"].startswith("chat/"))
     paths = ["/?chat=private", "/sessions", f"/triggers?q={HOSTILE}", f"/triggers/{held}", f"/triggers/{asked['id']}"]
     for path in [*paths, "/timeline", "/mind", "/service", f"/sessions/{asked['session']}"]:
         page.goto(desk.url + path)
