@@ -195,6 +195,21 @@ def test_access_lapses_while_the_provider_is_down_and_comes_back_with_it(service
     assert (ended["detail"], caller(browser)) == ({"cause": "the provider no longer vouches for them"}, None)
 
 
+def test_two_routers_share_a_sign_on_and_never_spend_a_refresh_token_twice(new_cluster):
+    own = {"public_url": "http://127.0.0.1", "sso__trust_seconds": 9, **GROUPS}
+    with OidcServer() as idp, new_cluster(routers=2, **idp.settings(), **own) as cluster:
+        idp.present, name = someone(idp)
+        first, second = (router.url for router in cluster.parts["router"])
+        browser, spent = client(second), set()
+        back = browser.get(browser.get(f"{first}/signin/sso").headers["location"]).headers["location"]
+        assert browser.get(back.removeprefix(own["public_url"])).status_code == 303
+        eventually(lambda: spent.update(list(idp.refresh_tokens)) or len(spent) > 4)
+        assert caller(browser) == name
+        idp.users[idp.present]["groups"] = []
+        (ended,) = eventually(lambda: cluster.get("/v1/audit", action="access-ended")["items"])
+        assert (ended["detail"], caller(browser)) == ({"cause": "no group or address lets them in"}, None)
+
+
 @pytest.mark.long
 def test_without_a_refresh_token_access_lasts_for_the_bound(service, idp):
     idp.gives_refresh_tokens, began = False, time.monotonic()

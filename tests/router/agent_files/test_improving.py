@@ -5,6 +5,7 @@ import secrets
 import shlex
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
 
 import pytest
@@ -214,6 +215,22 @@ def test_a_caller_sees_their_spaces_and_each_trigger_only_its_own(desk, model):
     seen = [[word for word in ("Apples", "Pears", "Plums", "Be dry.") if word in r.text] for r in model.requests]
     assert seen == [["Apples", "Be dry."], ["Pears", "Be dry."], ["Plums"]]
     assert model.requests[-1].text.startswith("You are Owl,")
+
+
+@pytest.mark.long
+def test_a_replay_shows_nothing_more_once_its_caller_is_revoked(desk, model):
+    def revoking(request):
+        desk.http.post("/v1/people/member-5/revoke").raise_for_status()
+        time.sleep(5.5)  # a stream's caller is identified again after five seconds
+        return router(request)
+
+    member = desk.person("member-5")
+    ask(member, "Quinces?")
+    desk.quiet()
+    model.script = team(None, revoking)
+    last = replay(member, files={"prompts/persona.md": "Be dry."}, last=1)
+    model.script = team(None, router)
+    assert list(last) == ["progress"]
 
 
 def test_a_halt_or_a_spent_budget_stops_a_replay_before_any_call(desk, model):
