@@ -22,9 +22,11 @@ class Activity:
             if item["type"] == "reply" and item["content"].strip() and item["trajectory"] in self._doing:
                 self._doing[item["trajectory"]] = f"{item['trajectory']}: {headline(item['content'], 60)}"
         elif kind == "trigger" and item["state"] == "pending":
-            self._doing[item["id"]] = _ROUTER
+            self._doing[item["id"]] = _held_up(item) or _ROUTER
         elif kind == "session" and item["state"] in ("queued", "running", "waiting") and not item["waiting_for"]:
-            self._doing.setdefault(item["id"], f"{item['id']} is working")
+            last = self._doing.get(item["id"], "")
+            working = last if last.startswith(f"{item['id']}: ") else f"{item['id']} is working"
+            self._doing[item["id"]] = _held_up(item) or working
         else:
             self._doing.pop(item["id"], None)
 
@@ -34,3 +36,7 @@ class Activity:
             return ""
         minutes, seconds = divmod(int(time.monotonic() - self._since), 60)
         return f"{minutes}:{seconds:02} {doing[-1]}" + (f" (+{len(doing) - 1})" if doing[1:] else "")
+
+
+def _held_up(item: Json) -> str | None:
+    return f"{item['id']} is {item['standing']['label']}" if item["standing"]["tone"] == "waiting" else None

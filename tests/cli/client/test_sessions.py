@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nightdesk.bench.model import call
+from nightdesk.cli.client.talk.activity import Activity
 from tests.cli.command import complaint
 from tests.support.scripts import done, play, team, until_file
 from tests.support.service import eventually
@@ -57,3 +58,20 @@ def test_download_saves_an_attachment_byte_for_byte_as_no_dotfile_and_never_over
     assert saved.read_text() == "mine"
     assert desk.run("download", file["id"], "--to", tmp_path / "other").returncode == 0
     assert (tmp_path / "other").read_bytes() == b"\0\xff\r\n"
+
+
+def test_the_progress_line_says_what_holds_the_work_up(desk, model):
+    def line(kind, ref):
+        activity.see(kind, desk.get(f"/v1/{kind}s/{ref}"))
+        return activity.describe().partition(" ")[2]
+
+    model.script, activity = (
+        team(lambda request: "Waiting." if request.step else call("start", command="sleep 99")),
+        Activity(),
+    )
+    session = desk.reaches(desk.session_of(desk.say("watch the build")), "waiting")["id"]
+    assert line("session", session) == f"{session} is working"
+    desk.http.post("/v1/halt").raise_for_status()
+    assert line("session", session) == f"{session} is halted"
+    trigger = desk.say("more", "other")
+    assert line("trigger", trigger) == f"{trigger} is halted (+1)"
