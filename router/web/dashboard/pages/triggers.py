@@ -11,7 +11,7 @@ from nightdesk.router.web.dashboard.pages.steps import Piece, pieces
 from nightdesk.router.web.dashboard.visit import Values, Visit
 from nightdesk.router.web.deps import found, matching
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Session, Step, Thread, Trigger
+from nightdesk.shared.db.schema import File, Session, Step, Thread, Trigger
 from nightdesk.shared.domain.standing import triggers
 from nightdesk.shared.domain.work.messages import API
 
@@ -61,6 +61,7 @@ def _has(tx: Tx, word: str) -> Condition:
 def load(tx: Tx, visit: Visit) -> Values:
     trigger = found(tx, Trigger, visit.asked["id"])
     shown: Values = {"trigger": trigger, "decision": _decision(tx, trigger), "why": triggers.why(trigger)}
+    shown["files"] = tx.rows(File, id=trigger.files)
     return shown | {"messages": triggers.said_about(tx, trigger), "release": triggers.release_of(tx, trigger)}
 
 

@@ -149,7 +149,8 @@ def test_two_people_find_release_and_dismiss_what_needs_them(desk, model, people
     model.script = team(lambda request: failing if "Größe" in request.brief else done("Answered them."))
     session = one.session_of(one.say(f"Größe prüfen {one.name}", one.name, space="team"))
     held = desk.say(f"Refund {one.name} {HOSTILE}", f"mail-{one.name}", space="team", sender="guest", role="outsider")
-    long = desk.say("Please read on. " * 20, f"mail-{one.name}", space="team", sender="guest", role="outsider")
+    mail = {"space": "team", "sender": "guest", "role": "outsider", "files": [{"name": "bill.txt", "content": "eA=="}]}
+    long = desk.say("Please read on. " * 20, f"mail-{one.name}", **mail)
     noise = desk.say("Good morning", f"standup-{one.name}", space="team")
     one.reaches(session, "failed")
     mine, theirs = visit(link(one), viewport=screen), visit(link(two), viewport=screen)
@@ -175,6 +176,8 @@ def test_two_people_find_release_and_dismiss_what_needs_them(desk, model, people
     expect(mine.locator(f"#row-{long}").get_by_role("button")).to_have_text(["Dismiss"])  # it must be read first
     expect(mine.locator(f"#row-{noise}")).to_contain_text(re.compile("rule “standup” dropped it.*change that rule"))
     is_usable(mine)
+    theirs.goto(f"{desk.url}/triggers/{long}")
+    expect(theirs.get_by_role("link", name="bill.txt")).to_be_visible()
     theirs.goto(f"{desk.url}/triggers/{held}")
     expect(theirs.locator("#head .badge")).to_have_text("held")
     is_usable(theirs)
