@@ -51,6 +51,12 @@ def thread_name(session: Session) -> str:
     return f"session {session.ref}"
 
 
+def written_to(name: str) -> str | None:
+    """Return the id of the session that a thread of this name was made for, if it was. Another may hold it by now."""
+    match = re.fullmatch("session (s[0-9]+)", name)
+    return match[1] if match else None
+
+
 def _for_reply(tx: Tx, incoming: Incoming, ref: str) -> Thread:
     parent = find(tx, ref)
     if parent is None or parent.space != incoming.space:
@@ -90,7 +96,7 @@ def _for_command(tx: Tx, incoming: Incoming) -> Thread | None:
 
 def _for_new(tx: Tx, incoming: Incoming) -> Thread:
     """Return a thread that forwards to no task. A named conversation stays in its own thread while that is free."""
-    if incoming.room == ROOM or re.fullmatch(r"session s[0-9]+", incoming.thread):
+    if incoming.room == ROOM or written_to(incoming.thread):
         return _unused(tx, incoming)
     thread = _named(tx, incoming) or threads.create(tx, incoming)
     thread.room = thread.room or incoming.room  # `say` makes one without, and its talk is context for the others

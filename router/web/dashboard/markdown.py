@@ -36,6 +36,7 @@ _LANGUAGES = re.compile(
 )
 _COLOURED_CHARS = 20_000
 _COLOURED_LINE = 300
+_LEAST_LINE = 20  # that a shorter one counts as, since blank lines are the slowest of all
 _PLAIN_CHARS = 600
 _KEPT_CHARS, _KEPT_SECONDS = 2**23, 300
 
@@ -83,9 +84,9 @@ class _Renderer(RendererHTML):
     def fence(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
         code, language = tokens[idx].content, "".join(tokens[idx].info.lower().split()[:1])
         shown = escape(code)
-        fits = len(code) <= env["room"] and all(len(line) <= _COLOURED_LINE for line in code.split("\n"))
-        if fits and _LANGUAGES.fullmatch(language):
-            env["room"] -= len(code)
+        lengths = [max(len(line), _LEAST_LINE) for line in code.split("\n")]
+        if sum(lengths) <= env["room"] and max(lengths) <= _COLOURED_LINE and _LANGUAGES.fullmatch(language):
+            env["room"] -= sum(lengths)
             lexer = get_lexer_by_name(language, stripnl=False, startinline=True)
             shown = highlight(code, lexer, HtmlFormatter(nowrap=True, classprefix="hl-"))
         return f'<pre tabindex="0"><code>{shown}</code></pre>\n'

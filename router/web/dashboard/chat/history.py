@@ -40,7 +40,7 @@ class Line:
     def place(self) -> str | None:
         """Its thread's name, if someone chose that."""
         name = self.row.thread.name
-        return None if name.startswith(f"{chat.ROOM}/") or _is_to_session(self.row.thread) else name
+        return None if name.startswith(f"{chat.ROOM}/") or chat.written_to(name) else name
 
 
 def latest(tx: Tx, space: str) -> int:
@@ -114,10 +114,5 @@ def _answered(tx: Tx, message: Message, about: dict[int, Trigger], given: Sequen
 
 
 def _replied_to(tx: Tx, trigger: Trigger) -> list[chat.Repliable]:
-    parent = chat.find(tx, trigger.reply_to) if trigger.reply_to else None
-    parent = parent or (trigger.thread.session if _is_to_session(trigger.thread) else None)
-    return [parent] if parent else []
-
-
-def _is_to_session(thread: Thread) -> bool:
-    return thread.source == API and thread.session is not None and thread.name == chat.thread_name(thread.session)
+    ref = trigger.reply_to or chat.written_to(trigger.thread.name)
+    return [parent] if ref and (parent := chat.find(tx, ref)) and parent.space == trigger.space else []

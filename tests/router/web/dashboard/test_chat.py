@@ -186,3 +186,22 @@ def test_all_that_no_channel_carries_is_in_the_chat_and_scrolls_back(desk, model
     assert download.value.path().read_text() == "one\ntwo\n"
 
     expect(answer(visit(link(people[1])), f"News from {me.name}")).to_contain_text(f"in {general}")
+
+
+def test_a_follow_up_in_another_space_gives_its_writer_that_chat(desk, people, visit):
+    me = people[0]
+    me.space = f"public:{me.name}"
+    task = me.session_of(desk.say("echo first", space=me.space, sender="outsider-1", role="outsider"))
+    me.reaches(task, "done")
+    page = visit(link(me))
+    page.goto(f"{desk.url}/sessions/{task}")
+    page.get_by_label("Steer, answer or follow up").fill("echo second")
+    page.reload()
+    expect(page.get_by_label("Steer, answer or follow up")).to_have_value("echo second")
+    page.get_by_label("Steer, answer or follow up").press("Enter")
+    expect(page.get_by_label("Steer, answer or follow up")).to_have_value("")
+    page.get_by_role("link", name="Home").click()
+    page.get_by_role("link", name=me.space).click()
+    expect(page.locator(".mine .quote")).to_contain_text("echo first")
+    expect(answer(page, "second")).to_be_visible()
+    expect(box(page)).to_have_accessible_description(re.compile("outside the team"))
