@@ -11,7 +11,7 @@ from nightdesk.router.search import recall
 from nightdesk.router.search.meaning.finder import Finder
 from nightdesk.router.service_jobs import page
 from nightdesk.router.service_jobs.base import Runners, ServiceJob
-from nightdesk.router.service_jobs.forge import by_hand, issues, post, publish, rerun
+from nightdesk.router.service_jobs.forge import branches, by_hand, issues, post, publish, rerun
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.errors import ServiceJobError
@@ -65,7 +65,9 @@ class ServiceJobLoop:
         try:
             if (result := await self._runners[service_job.job.operation.type](service_job)) is not None:
                 await turn.write(self._end, result, 0)
-        except (ServiceJobError, ToolError) as error:
+        except ServiceJobError as error:
+            await turn.write(self._end, str(error), 1, error.advice)
+        except ToolError as error:
             await turn.write(self._end, str(error), 1)
         except ChannelError as error:
             await turn.write(self._failed, error)
@@ -73,13 +75,17 @@ class ServiceJobLoop:
     def give_up(self, tx: Tx, owner: Owner) -> None:
         self._end(tx, owner, f"This failed: {GAVE_UP}.", 1)
 
-    def _end(self, tx: Tx, owner: Owner, output: str, exit_code: int) -> None:
-        output = masking.mask(clip(output, MAX_OUTPUT_CHARS), self._vault.to_mask(tx, owner.space))
+    def _end(self, tx: Tx, owner: Owner, output: str, exit_code: int, advice: str = "") -> None:
+        """Record the result. The `advice` is for a model, so it is left out where people are told instead."""
         job = owners.SERVICE_JOB.subject(tx, owner)
+        pull = jobs.approved_pull(tx, job) if job.session.following else None  # after its last report
+        if advice and not (pull or by_hand.asks_for(job)):
+            output += f"\n{advice}"
+        output = masking.mask(clip(output, MAX_OUTPUT_CHARS), self._vault.to_mask(tx, owner.space))
         jobs.end_service_job(tx, job, "exited", output, exit_code)
-        if isinstance(job.operation, operations.Propose) and job.operation.by:
+        if by_hand.asks_for(job):
             by_hand.ended(tx, job)
-        if exit_code and job.session.following and (pull := jobs.approved_pull(tx, job)):  # after its last report
+        if exit_code and pull:
             cause = "." if spaces.is_public(owner.space) else f": {headline(output, 300)}"
             act = "pushed to" if pull.number or "onto" in pull.wishes else "opened"
             sessions.notify(tx, job.session, f"The approved pull request could not be {act}{cause}")
@@ -102,7 +108,8 @@ class ServiceJobLoop:
             )
             log.warning("%s failed: %s", job.ref, error)
             cause = str(error) if its_own or not spaces.is_public(owner.space) else "the operator's log has the cause."
-            self._end(tx, owner, f"The forge failed: {cause}", 1)
+            advice = error.advice if isinstance(error, branches.RefusedPushError) else ""
+            self._end(tx, owner, f"The forge failed: {cause}", 1, advice)
         else:
             owners.back_off(tx, owner, max(error.retry_after, backoff(owner.failures, 60)))
 

@@ -61,4 +61,8 @@ def in_plain_words(error: Mapping[str, Any]) -> str:
 
 
 class ServiceJobError(Exception):
-    """The service job failed for good. The message becomes its result, which the model reads."""
+    """The service job failed for good. The message becomes its result, and a model is given the `advice` too."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause)
+        self.advice = advice

@@ -24,6 +24,10 @@ _MOST_CANDIDATES = 10
 _OVERTAKEN = re.compile(r"\[rejected\]|cannot lock ref")
 
 
+class RefusedPushError(ChannelError):
+    advice = "Your commits are still in your checkout. Mend what it names, or attach them to your report as a patch."
+
+
 @dataclass(frozen=True)
 class Theirs:
     """A colleague's pull request that the session may add to."""
@@ -65,8 +69,9 @@ async def built_on(forge: HostedForge, copy: Scratch, pull: Pull, numbers: list[
     published = "--glob=refs/forge/heads/*", "--glob=refs/forge/tags/*"
     if len(set(await copy.lines("log", "--format=%ce", head, "--not", *published))) > 1:
         raise ServiceJobError(
-            "Nothing was pushed: your commits build on someone else's that are on no branch, as when a pull request "
-            "has been rewritten. `checkout` it again, and move only your own commits onto it with `git rebase --onto`."
+            "Nothing was pushed: the commits build on someone else's that are on no branch, as when a pull request "
+            "has been rewritten.",
+            "`checkout` it again, and move only your own commits onto it with `git rebase --onto`.",
         )
     return None
 
@@ -74,16 +79,16 @@ async def built_on(forge: HostedForge, copy: Scratch, pull: Pull, numbers: list[
 async def check(service_job: ServiceJob, forge: HostedForge, pull: Pull, item: Item, default: str) -> Theirs:
     """Return the pull request to push to, or raise with what the Worker can do instead."""
     session, asked = await writing.asked_of(service_job)
-    nothing = f"Nothing was pushed: your commits build on {item.name}"
+    nothing = f"Nothing was pushed: the commits build on {item.name}"
     anew = f"cherry-pick what you need onto origin/{item.base}, for a pull request of your own"
     if item.state != "open":
-        raise ServiceJobError(f"{nothing}, which is {item.state}. You can {anew}.")
+        raise ServiceJobError(f"{nothing}, which is {item.state}.", f"You can {anew}.")
     if not (branch := item.branch):
-        raise ServiceJobError(f"{nothing}, whose branch is in a fork. Suggest the change in a comment, or {anew}.")
+        raise ServiceJobError(f"{nothing}, whose branch is in a fork.", f"Suggest the change in a comment, or {anew}.")
     stacked = f"For a pull request into its branch, `checkout` with the ref {branch}, and call this again."
     with forge.answers():
         if branch == default or await forge.tracker.is_protected(pull.repository, branch):
-            raise ServiceJobError(f"{nothing}, whose branch is protected or the default. {stacked}")
+            raise ServiceJobError(f"{nothing}, whose branch is protected or the default.", stacked)
     ours = (await forge.me()).same(item.author)  # any member may ask for more on one of ours
     authors = [each for each in asked if ours or each.sender == forge.sender(item.author)]
     invited = any(_is_about(each, pull.source, item) for each in authors) and authors[-1] is asked[-1]
@@ -92,7 +97,8 @@ async def check(service_job: ServiceJob, forge: HostedForge, pull: Pull, item: I
     if not (invited or may_approve):
         raise ServiceJobError(
             f"{nothing}, and only its author, {item.author.login}, can ask for a push there: on it, or from an "
-            f"account that [people] links to theirs. {stacked}"
+            "account that [people] links to theirs.",
+            stacked,
         )
     return Theirs(item, branch, invited)
 
@@ -123,12 +129,11 @@ async def push(copy: Scratch, head: str, branch: str) -> None:
             raise _overtaken(branch, "") from None
         if not error.permanent:
             raise
-        advice = "Your commits are still in your checkout. Mend what it names, or attach them to your report as a patch"
-        raise ChannelError(f"it refused the push. {advice}. {error}", permanent=True) from None
+        raise RefusedPushError(f"it refused the push. {error}", permanent=True) from None
 
 
 def _overtaken(branch: str, commits: str) -> ServiceJobError:
     return ServiceJobError(
-        f"Nothing was pushed: origin/{branch} has commits that yours lack, and nothing is ever force-pushed. Run "
-        f"`git fetch && git merge origin/{branch}`, even if you amended or rebased them, and call this again.{commits}"
+        f"Nothing was pushed: origin/{branch} has commits that these lack, and nothing is ever force-pushed.{commits}",
+        f"Run `git fetch && git merge origin/{branch}`, even if you amended or rebased them, and call this again.",
     )

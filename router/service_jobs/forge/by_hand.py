@@ -19,6 +19,11 @@ git diff --cached --quiet || git -c core.hooksPath=/dev/null commit -q -m "$mess
 """
 
 
+def asks_for(job: Job) -> bool:
+    """Return whether a person started this job."""
+    return isinstance(job.operation, Propose) and bool(job.operation.by)
+
+
 def ended(tx: Tx, job: Job) -> None:
     """Have the session follow what was opened, as if it had done that itself, and tell those who asked for the work."""
     session, asked = job.session, Propose.of(job)

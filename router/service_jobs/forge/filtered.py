@@ -18,7 +18,8 @@ async def refuse(repository: Scratch, head: str, bases: list[str]) -> None:
     if owners := await repository.run("rev-list", "--abbrev-commit", "--author=<uncommitted@localhost>", *new):
         raise ServiceJobError(
             f"Nothing was pushed: {owners.decode().split()[0]} holds changes that the workspace's owner has not "
-            "committed. Put your own commits on origin's branch, without it."
+            "committed.",
+            "Put your own commits on origin's branch, without it.",
         )
     listed = await repository.run("rev-list", "--objects", "--filter=object:type=blob", *new)
     paths = sorted({os.fsdecode(line.partition(b" ")[2]) for line in listed.split(b"\n")} - {""})
@@ -34,5 +35,6 @@ async def refuse(repository: Scratch, head: str, bases: list[str]) -> None:
                 if driver not in _NONE:
                     raise ServiceJobError(
                         f"Nothing was pushed: the repository stores {path} through the filter {driver}, which can't "
-                        "be run here and may encrypt it. Take that file out of every commit, and say what it needs."
+                        "be run here and may encrypt it.",
+                        "Take that file out of every commit, and say what it needs.",
                     )

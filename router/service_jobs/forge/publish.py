@@ -165,6 +165,10 @@ async def _take_in(sending: Sending, copy: Scratch, bundle: bytes, others: list[
     item = await branches.built_on(forge, copy, pull, others, sending.head)
     if sending.asked.approved and pull.wishes.get("onto") != (item and item.url):
         raise ServiceJobError("Nothing was pushed: this would now go elsewhere than was approved. Ask again.")
+    if item and by_hand.asks_for(sending.service_job.job):  # they were offered a new one, on a branch of its own
+        raise ServiceJobError(
+            f"Nothing was pushed: these changes build on {item.name}. Send a follow-up to have them added there."
+        )
     if item:
         sending.theirs = await branches.check(sending.service_job, forge, pull, item, sending.remote.default_branch)
 
@@ -178,7 +182,9 @@ async def _checked(sending: Sending, copy: Scratch, secrets: list[tuple[str, str
         whole = "--text", "--patch", "-m", "--format=%an %ae %cn %ce %B"
         written = await copy.run("log", *whole, sending.head, "--not", *bases)
         if leaked := masking.found_in(written + shown.encode(), secrets):
-            raise ServiceJobError(f"Nothing was pushed: this holds the secret {leaked}. Take it out of every commit.")
+            raise ServiceJobError(
+                f"Nothing was pushed: this holds the secret {leaked}.", "Take it out of every commit."
+            )
     return shown
 
 
@@ -211,7 +217,9 @@ def _record_intent(tx: Tx, owner: Owner, bundle: int, *images: int) -> Pull:
     asked = Propose.of(owners.SERVICE_JOB.subject(tx, owner))
     pull = tx.get_one(Pull, asked.pull)
     if pull.state in ("merged", "closed"):
-        raise ServiceJobError(f"{pull.url} has been {pull.state}. For more changes, checkout again and open a new one.")
+        raise ServiceJobError(
+            f"{pull.url} has been {pull.state}.", "For more changes, checkout again and open a new one."
+        )
     if pull.bundle_id != bundle:
         approvals.cancel(tx, pull_id=pull.id)
         pull.state = "open" if pull.state == "open" else "new"

@@ -71,7 +71,14 @@ async def diff_session(id: str, service: Served, everything: bool = False) -> Di
 @routes.post("/sessions/{id}/changes")
 async def latest_changes(id: str, service: Served, again: bool = False) -> Diff:
     """Return all that the session changed. The last such diff is reused while nothing has run since, unless `again`."""
-    if job := await service.store.write(lambda tx: latest.take(tx, found(tx, Session, id), again=again)):
+
+    def take(tx: Tx) -> Job | None:
+        known = latest.of(tx, session := found(tx, Session, id))
+        if known.behind and not known.can_take:
+            raise _offline(session)
+        return latest.take(tx, session, again=again)
+
+    if job := await service.store.write(take):
         await job_ended(service, job.id, _DIFF_SECONDS, _LATE)
     return await service.store.read(lambda tx: _diff_of(tx, latest.of(tx, found(tx, Session, id)).job))
 
@@ -174,11 +181,15 @@ def _start_diff(tx: Tx, ref: str, everything: bool) -> int | None:
         brought_back = session.applied == tx.get_one(Job, session.saved_job_id).output.strip()
         return None if brought_back and not everything else session.saved_job_id
     if not machine.online(tx.now):
-        raise HTTPException(503, f"The machine {session.machine_id}, which has this workspace, is offline")
+        raise _offline(session)
     job = jobs.create(tx, session, operations.Diff(since=None if everything else session.applied))
     if not session.live:
         jobs.release(tx, session)
     return job.id
+
+
+def _offline(session: Session) -> HTTPException:
+    return HTTPException(503, f"The machine {session.machine_id}, which has this workspace, is offline")
 
 
 def _diff_of(tx: Tx, job: Job | None) -> Diff:

@@ -1,6 +1,8 @@
 """A session's changes through the API, with real git. GitHub is a stand-in, and the models are scripted."""
 
+import re
 import secrets
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -116,7 +118,8 @@ def with_forge(tmp_path_factory, sandbox_kind):
     with GitHubServer(root / "github", files=FILES) as github, ScriptedModel(None) as model:
         (root / "data").mkdir()
         (root / "data" / "nightdesk.toml").write_text(github.settings())
-        with Service(root / "data", **on_model(model), sandbox__kind=sandbox_kind) as service:
+        people = '{"member-1": ["github:member-1"]}'
+        with Service(root / "data", **on_model(model), sandbox__kind=sandbox_kind, people=people) as service:
             github.hook_url = f"{service.url}/hooks/github"
             yield SimpleNamespace(service=service, github=github, model=model)
     assert not model.rejected
@@ -128,9 +131,9 @@ def started(with_forge):
     return with_forge
 
 
-def fixes(heard, last=None):
+def fixes(heard, last=None, **where):
     def story(first):
-        yield call("checkout", repository=SHOP)
+        yield call("checkout", repository=SHOP, **where)
         yield call("bash", command=f"cd ~/repos/{SHOP} && {FIX}")
         _, request = yield last or done("Fixed, and not committed.")
         heard.append(request)
@@ -184,3 +187,55 @@ def test_one_from_a_private_space_waits_for_the_work_to_stop_and_for_an_approval
     (branch,) = eventually(lambda: set(github.branches()) - set(before))
     pull = eventually(lambda: next((each for each in github.pulls() if each["head"]["ref"] == branch), None))
     assert eventually(lambda: [text for text in me.texts() if pull["html_url"] in text])
+
+
+def test_opening_one_never_pushes_to_the_pull_request_that_the_session_looked_at(started):
+    desk, github = started.service, started.github
+    github.commit("their-feature", {"feature.txt": "theirs\n"})
+    number, head = github.open_pull("their-feature", hook=False), github.head("their-feature")
+    started.model.script = fixes([], ref=f"#{number}")
+    refused = open_pull(desk.person("member-2"), ran(desk, f"Try out {SHOP}#{number}"))
+    assert github.head("their-feature") == head
+    assert f"build on #{number}" in refused.json()["detail"]
+
+
+def test_a_person_is_told_why_a_push_failed_without_the_advice_to_the_worker(started):
+    desk, github = started.service, started.github
+    started.model.script = fixes([])
+    session = ran(desk, "Fix the totals")
+    (hook := Path(github.git("rev-parse", "--absolute-git-dir"), "hooks", "pre-receive")).parent.mkdir(exist_ok=True)
+    hook.write_text("#!/bin/sh\necho Frozen. Come back on Monday; exit 1\n")
+    hook.chmod(0o755)
+    said = open_pull(desk, session).json()["detail"]
+    hook.unlink()
+    assert ("Frozen. Come back on Monday" in said, "Mend" in said) == (True, False)
+
+    branch = re.search("<code>(nightdesk/.*?)</code>", desk.page(f"/sessions/{session}/changes"))[1]
+    github.commit(branch, {"other.txt": "someone else's\n"})
+    said = open_pull(desk, session).json()["detail"]
+    assert ("nothing is ever force-pushed" in said, "git fetch" in said) == (True, False)
+
+
+@pytest.mark.long
+def test_the_last_diff_is_shown_while_its_machine_is_offline(new_cluster, own_model):
+    with new_cluster(watchdog__lease_seconds=6) as desk:
+        seen, unseen = ran(desk, "echo made-here > new.txt"), ran(desk, "echo also-made > new.txt")
+        own_model.script = team(play(call("write", path="a", content="so-far"), call("report", text="?", wait=True)))
+        desk.reaches(earlier := desk.session_of(desk.say("Begin")), "waiting")
+        desk.hears()
+        for session in (seen, earlier):
+            changes(desk, session)
+        (daemon,) = desk.parts["daemon"]
+        daemon.kill()
+        eventually(lambda: not desk.items("/v1/machines")[0]["online"])
+        page = desk.page(f"/sessions/{unseen}/changes")
+        assert ("Its changes show here when it is back" in page, "No file has changed" in page) == (True, False)
+        assert "offline" in post(desk, unseen, "changes").json()["detail"]
+        assert "made-here" in desk.page(f"/sessions/{seen}/changes")
+        assert "+made-here" in desk.http.get(changes(desk, seen)["patch"]["url"]).text
+        post(desk, earlier, "stop").raise_for_status()
+        page = desk.page(f"/sessions/{earlier}/changes")
+        assert ("These are its changes as last seen" in page, "so-far" in page) == (True, True)
+        daemon.start()
+        eventually(lambda: "data-behind" in desk.page(f"/sessions/{unseen}/changes"))
+        assert "+also-made" in desk.http.get(changes(desk, unseen)["patch"]["url"]).text
