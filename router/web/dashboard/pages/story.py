@@ -1,7 +1,8 @@
 """Tells people what a session's steps did.
 
 A step's text is written for a model. So a session is told from facts alone: what its model said and called, what people
-said, and its jobs' rows. An event of a kind that is not named here is not shown, and neither is a result's wording.
+said, and its jobs' rows. An event of a kind that is not named here is not shown, and neither is a result's wording, but
+for the first sentence of a failure. That gives the cause, and the rest tells the model what to do.
 """
 
 import json
@@ -28,6 +29,7 @@ _NAMED = re.compile(r"(?:Started |The session ended while this ran as )?j(\d{1,1
 _ENDED = re.compile(r"(j\d+) (exited|stopped|timed_out|unknown)(?: with code (\d+))?[ ,\w]*")
 _ENDINGS = {"stopped": "stopped", "timed_out": "timed out", "unknown": "outcome unknown"}
 _NOTE_ENDS = re.compile(r'(?<=^Ended as done\.)|: \{"')  # it goes on with the report, or an event that was left out
+_CAUSE = re.compile(r"(?:Error: )?(.*?(?:\.(?= )|$))", re.MULTILINE)
 _VERBS = {"output": "Look at the output of", "checkout": "Check out", "open_pull_request": "Open a pull request in"}
 _SUBJECTS = ("path", "url", "job", "repository")
 
@@ -54,6 +56,7 @@ class Entry:
     text: str = ""
     details: dict[str, str] = field(default_factory=dict)
     trouble: str = ""
+    cause: str = ""  # of the trouble
     run: Run | None = None
     files: Sequence[File] = ()
     unread: Trigger | None = None  # a follow-up that is in no step
@@ -139,9 +142,9 @@ class _Teller:
         elif step.data.get("cut"):
             entry.trouble = "interrupted"
         elif step.data.get("failed") or (not step.data and step.content.startswith("Error: ")):
-            entry.trouble = "failed" if job else "refused"
+            entry.trouble, entry.cause = "failed" if job else "refused", _cause(step.content)
         elif job and job.state != "open" and not job.succeeded and not _is_command(job):
-            entry.trouble = "failed"
+            entry.trouble, entry.cause = "failed", _cause(job.output)
         elif job and job.operation.type == "fetch":
             entry.files = self._tx.rows(File, id=job.files)
 
@@ -166,6 +169,10 @@ def _is_command(job: Job) -> bool:
     """Return whether the model ran this, and not the service on its way to something else."""
     operation = job.operation
     return isinstance(operation, operations.Command) and not (job.step_of or operation.serves or operation.purged)
+
+
+def _cause(failure: str) -> str:
+    return found[1] if (found := _CAUSE.match(failure.lstrip())) else ""
 
 
 def _job_number(step: Step) -> int | None:

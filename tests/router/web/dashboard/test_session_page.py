@@ -74,13 +74,16 @@ def test_nothing_that_is_written_for_the_model_is_shown(desk, model, people):
         lambda request: call("output", job=request.results[0].split()[1]),
     )
     me, told = people[0], ""
-    for worker, shown in ((acts(story), ["exit 3", "8999\n9000", "Looked."]), (play(*moves, done("Left.")), ["Left."])):
+    causes = ["The old text does not occur in notes.txt.", "there is no tool no_such_tool."]
+    looked = ["exit 3", "8999\n9000", *causes, "Looked."]
+    for worker, shown in ((acts(story), looked), (play(*moves, done("Left.")), ["Left."])):
         model.script = team(worker)
         session = ran(me, "Look")
         page = html.unescape(me.page(f"/sessions/{session}"))
         assert all(text in page for text in shown)
         told += "".join(step["content"] for step in me.steps(session))
         notes = ["offset", "To go on", "Error: ", "exited with code", "Started j", "Your working directory", '"kind"']
+        notes += ["It must match exactly", "The tools are"]
         assert [note for note in notes if note in page] == []
     assert [note for note in notes if note not in told] == []
 
@@ -170,6 +173,7 @@ def test_a_diff_is_commented_on_kept_current_downloaded_and_applied(new_service,
     with new_service("--workspace", project) as desk:
         path = f"/sessions/{desk.session_of(desk.say('Count'))}/changes"
         desk.hears()
+        assert desk.page(path.removesuffix("/changes")).count("It asks") == 1
         member, operator = (opened(visit, who, path, viewport=screen) for who in (desk.person("member-2"), desk))
         expect(member.locator("#total")).to_contain_text("3 files changed")
         expect(member.locator("#file-0")).to_contain_text(
