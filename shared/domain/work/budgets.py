@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from sqlalchemy import select
 
 from nightdesk.shared.base import spaces
+from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import Rows
 from nightdesk.shared.db.schema import Owner, Session, Tally, Thread, Usage
@@ -128,6 +129,13 @@ def wait(tx: Tx, owner: Owner, refusal: Refusal) -> None:
         owner.next_at_cap, refusal.tally.awaited = refusal.tally.scope, True
 
 
+def limits(caps: Budget, cap: str, row: Tally) -> dict[str, float]:
+    """Return the cap, as often as it has been renewed, for each of the tally's sums that it applies to."""
+    tokens = getattr(caps, f"{cap}_tokens")
+    once = {"unpriced_tokens": UNPRICED_TOKENS[cap]} if tokens is None else {"tokens": tokens}
+    return {name: most * row.allowances for name, most in {"usd": getattr(caps, f"{cap}_usd"), **once}.items()}
+
+
 def at_daily_caps(tx: Tx, caps: Budget) -> list[str | None]:
     """Return the people who have spent today's budget, and None for the whole service if it has."""
     rows = [row for row in tx.rows(Tally, day=today(tx)) if row.scope.partition(":")[0] in ("", "person")]
@@ -137,12 +145,15 @@ def at_daily_caps(tx: Tx, caps: Budget) -> list[str | None]:
 
 def renew(tx: Tx, caps: Budget, person: str | None) -> bool:
     """Give a person, or the whole service, today's budget once more. Return False if nothing is held by that cap."""
-    waiting = tx.rows(Owner, held_by="person_daily" if person else "daily")
-    held = {owner: tx.find(Session, owner.id) for owner in waiting}
+    cap = "person_daily" if person else "daily"
+    held = {owner: tx.find(Session, owner.id) for owner in tx.rows(Owner, held_by=cap)}
     held = {owner: its for owner, its in held.items() if not person or (its and its.root.requester == person)}
     if not held and person not in at_daily_caps(tx, caps):
         return False
-    tally(tx, today(tx), f"person:{person}" if person else "").allowances += 1
+    row = tally(tx, today(tx), f"person:{person}" if person else "")
+    if zero := next((name for name, most in limits(caps, cap, row).items() if not most), None):
+        raise UserError(f"budget.{cap}_{zero} is 0, so there is nothing to renew. Raise it, and restart")
+    row.allowances += 1
     audit.record(tx, "budget-renewed", person)
     for owner, session in held.items():
         owner.held_by = None
@@ -205,11 +216,7 @@ def _count(usage: Usage, tallies: dict[str, Tally], sign: int) -> None:
 
 def _room(caps: Budget, cap: str, scale: float, row: Tally) -> dict[str, float]:
     """Return what is left under the cap, for each of the tally's sums that it applies to."""
-    scale *= row.allowances
-    room = {"usd": getattr(caps, f"{cap}_usd") * scale - row.usd}
-    if (tokens := getattr(caps, f"{cap}_tokens")) is not None:
-        return room | {"tokens": tokens * scale - row.tokens}
-    return room | {"unpriced_tokens": UNPRICED_TOKENS[cap] * scale - row.unpriced_tokens}
+    return {name: most * scale - getattr(row, name) for name, most in limits(caps, cap, row).items()}
 
 
 def _is_full(caps: Budget, cap: str, scale: float, row: Tally, without: list[Usage]) -> bool:

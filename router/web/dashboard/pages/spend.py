@@ -25,10 +25,13 @@ def load(tx: Tx, visit: Visit) -> Values:
     by, period = _GROUPS.get(visit.asked.get("by", ""), "session"), visit.asked.get("show", "")
     period = period if period in _PERIODS else "today"
     spent = control.spent(tx, by, _PERIODS[period], ROWS)
+    full = budgets.at_daily_caps(tx, caps)
     return {
         "days": [(day, 100 * getattr(day, measure) / (max(getattr(d, measure) for d in days) or 1)) for day in days],
-        "cap": (caps.daily_usd if whole else caps.person_daily_usd) * days[0].allowances,
-        "at_daily_caps": _at_daily_caps(tx, visit),
+        "limits": budgets.limits(caps, "daily" if whole else "person_daily", days[0]),
+        "at_daily_caps": _at_daily_caps(tx, visit, full),
+        "full": full,
+        "share": budgets.LOW_PRIORITY_SHARE,
         "at_own_caps": _held(tx, "session")[:ROWS],
         "spent": [(row, tx.find(Session, row.key) if by == "session" and row.key else None) for row in spent.items],
         "more": spent.more,
@@ -49,14 +52,14 @@ def _days(tx: Tx, scope: str) -> list[Tally]:
     return days
 
 
-def _at_daily_caps(tx: Tx, visit: Visit) -> dict[str | None, list[Session]]:
+def _at_daily_caps(tx: Tx, visit: Visit, full: list[str | None]) -> dict[str | None, list[Session]]:
     """Return who is at a daily cap, None being the whole service, with the visible sessions that wait there."""
     caller, found = visit.service.caller, defaultdict[str | None, list[Session]](list)
-    for person in budgets.at_daily_caps(tx, visit.service.settings.budget):
+    for person in full:
         if caller.is_operator or person in (None, caller.name):
             found[person] = []
-    for session in _held(tx, "daily"):
-        found[None].append(session)
+    if tx.first(Owner, held_by="daily"):  # which may be only a Router
+        found[None] = _held(tx, "daily")
     for session in _held(tx, "person_daily"):
         found[session.root.requester].append(session)
     return found
