@@ -21,7 +21,7 @@ def invite(tx: Tx, name: str, owner: str) -> str:
     machine = tx.get(Machine, name) or Machine(id=name, owner=owner)
     if machine.token_hash and not machine.revoked:
         raise UserError(f"{name} is paired already. Choose another name, or revoke it first")
-    if machine.journal and machine.owner != owner:
+    if machine.owner != owner and (machine.journal or (machine.code_hash and machine.code_until > tx.now)):
         raise UserError(f"The name {name} belongs to another machine. Choose a new one")
     code = "-".join(secrets.token_hex(2) for _ in range(6))
     machine.owner, machine.code_hash, machine.code_until = owner, digest(code), tx.now + CODE_SECONDS

@@ -25,6 +25,7 @@ class NewToken(Body):
     spaces: list[Annotated[str, Field(pattern=r"^private:[^\s\x00]{1,200}$")]] | None = Field(
         None, description="Private spaces, besides their own, that they belong to. Default: unchanged"
     )
+    replace: bool = Field(True, description="False: refuse if they have a token")
 
 
 class Issued(BaseModel):
@@ -54,6 +55,7 @@ class NewSecret(Body):
         [], max_length=100, description="If any: jobs get a placeholder, and the proxy sends the value only to these"
     )
     investigate: bool = Field(False, description="It can only read, so investigations in its spaces get it too")
+    replace: bool = Field(True, description="False: refuse if a secret has this name")
 
     @field_validator("value")
     @classmethod
@@ -83,7 +85,13 @@ async def issue_token(name: PersonName, service: Served, new: NewToken | None = 
     """Issue a token, adding the person if they are new. It is shown only now, and ends any that they had."""
     if name == people.OPERATOR:
         raise HTTPException(422, f"name: {name} is the name of the operator's own token")
-    return Issued(name=name, token=await service.store.write(people.issue, name, new.spaces if new else None))
+
+    def issue(tx: Tx, new: NewToken) -> str:
+        if not new.replace and (person := tx.get(Person, name)) and person.token_hash:
+            raise HTTPException(409, f"{name} has a token already, which a new one would end")
+        return people.issue(tx, name, new.spaces)
+
+    return Issued(name=name, token=await service.store.write(issue, new or NewToken()))
 
 
 @routes.post("/people/{name}/revoke", status_code=204)
@@ -121,7 +129,13 @@ async def put_secret(name: SecretName, new: NewSecret, service: Served) -> None:
     """Store a secret. Commands in its spaces get it, or its placeholder, as `$name`. No route returns the value."""
     if name in ("PATH", "HOME"):
         raise HTTPException(422, f"name: commands need {name} for themselves")
-    await service.store.write(service.vault.put, name, new.value, new.spaces, new.hosts, new.investigate)
+
+    def put(tx: Tx) -> None:
+        if not new.replace and tx.first(Secret, name=name, retired=False):
+            raise HTTPException(409, f"{name} is stored already. Replace it, or choose another name")
+        service.vault.put(tx, name, new.value, new.spaces, new.hosts, new.investigate)
+
+    await service.store.write(put)
 
 
 @routes.delete("/secrets/{name}", status_code=204)

@@ -47,7 +47,7 @@ def load(tx: Tx, visit: Visit) -> Values:
         "secrets": tx.scalars(secrets.limit(_MOST)).all() if is_operator else [],
         "hosts": tx.scalars(select(Host).where(network.CURRENT).order_by(Host.pattern).limit(_MOST)).all(),
         "network": network.describe(tx, service.settings),
-        "host_spaces": [space for space in visit.own_spaces if is_operator or spaces.person_of(space)],
+        "host_spaces": [space for space in visit.own_spaces if spaces.person_of(space)],
         "most": _MOST,
     }
 
@@ -55,7 +55,7 @@ def load(tx: Tx, visit: Visit) -> Values:
 def _models(tx: Tx, service: Service) -> dict[str, ModelHealth]:
     found, loaded = defaultdict[str, ModelHealth](ModelHealth), service.models()
     for role, (first, *fallbacks) in loaded.names().items() if loaded else ():
-        use = role.replace("choice:", "the choice ")
+        use = role.replace("choice:", "work that asks for ")
         found[first].roles.append(use)
         for name in fallbacks:
             found[name].fallback_for.append(use)

@@ -1,6 +1,7 @@
 """The pages Spend, Mind and Service, as an operator and as members use them in real Chromium."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
@@ -9,8 +10,11 @@ from nightdesk.bench.exchange import Failure
 from nightdesk.bench.model import call
 from tests.router.machines.test_machines import Laptop
 from tests.router.web.dashboard.browsing import is_usable, link
+from tests.router.web.dashboard.test_sign_on import RULES, sign_on
+from tests.support.programs import free_port
 from tests.support.scripts import done, route, team
 from tests.support.service import client, eventually
+from tests.support.services.glewlwyd_server import Glewlwyd
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -39,6 +43,7 @@ def test_each_cap_is_shown_with_the_action_that_lifts_it(new_service, own_model,
         for page in (mine, theirs, operator):
             page.get_by_role("link", name="Spend", exact=True).click()
         expect(mine.locator("#caps")).to_contain_text("when an operator renews member-1's daily budget")
+        expect(mine.locator("#today")).to_contain_text(" of 12,000 tokens")
         expect(mine.locator("#caps button")).to_have_count(0)
         expect(mine.locator("#spent")).to_contain_text("A long private task")
         assert not any(word in theirs.locator("main").inner_text() for word in ("member-1", "private task"))
@@ -50,6 +55,7 @@ def test_each_cap_is_shown_with_the_action_that_lifts_it(new_service, own_model,
 
         operator.get_by_role("button", name="Renew member-1's daily budget").click()
         assert "daily budget" in asker.hears(count=2)[1]
+        expect(mine.locator("#today")).to_contain_text(" of 24,000 tokens")
         operator.goto(f"{desk.url}/sessions/{session}")
         operator.get_by_role("button", name="Renew member-1's daily budget").click()
         assert "/resume" in asker.hears(count=3)[2]
@@ -62,16 +68,39 @@ def test_each_cap_is_shown_with_the_action_that_lifts_it(new_service, own_model,
 
 def test_the_services_cap_holds_requests_until_an_operator_renews_it(new_service, own_model):
     own_model.script = lambda request: call("reply", thread=request.triggers[0]["thread"], text="Hello.")
-    with new_service(budget__daily_tokens=1500) as desk:
+    with new_service(budget__daily_tokens=2500) as desk:
         assert desk.http.post("/v1/budget/renew").status_code == 409
         desk.say("hi", "first")
         assert desk.hears("first") == ["Hello."]
         desk.say("hi", "second")
         assert "daily budget" in desk.hears("second")[0]
-        assert desk.http.post("/v1/budget/renew").status_code == 204
+        with ThreadPoolExecutor() as pool:
+            presses = pool.map(lambda _: desk.http.post("/v1/budget/renew").status_code, range(2))
+        assert sorted(presses) == [204, 409]
         assert desk.hears("second", 2)[1] == "Hello."
         (entry,) = desk.get("/v1/audit", action="budget-renewed")["items"]
         assert (entry["actor"], entry["subject"]) == ("operator", None)
+
+
+def test_a_public_request_that_waits_at_its_share_of_the_cap_is_shown_and_let_go(new_service, own_model):
+    own_model.script = lambda request: call("reply", thread=request.triggers[0]["thread"], text="Hello.")
+    with new_service(budget__daily_tokens=30_000) as desk:
+        while sum(day["tokens"] for day in desk.items("/v1/usage")) < 24_000:
+            desk.settled(desk.say("hi"))
+        assert "At a cap" not in desk.page("/spend")
+        desk.space = "public:forum"
+        desk.say("hi", "outside")
+        page = eventually(lambda: "Renew the service" in (page := desk.page("/spend")) and page)
+        assert ("only 80% of the budget" in page, "New requests will wait" in page) == (True, False)
+        desk.http.post("/v1/budget/renew").raise_for_status()
+        eventually(lambda: "Hello." in desk.texts("outside"))
+
+
+def test_a_cap_of_nothing_is_not_said_to_be_renewed(new_service):
+    with new_service(budget__daily_usd=0) as desk:
+        desk.say("hi")
+        desk.hears()
+        assert "budget.daily_usd is 0" in desk.http.post("/v1/budget/renew").json()["detail"]
 
 
 def test_a_memory_is_added_found_corrected_and_forgotten(desk, people, visit, screen):
@@ -114,18 +143,28 @@ def test_the_service_is_run_from_its_page(new_service, own_model, visit, screen,
         operator = visit(link(desk), viewport=screen)
         operator.get_by_role("link", name="Service", exact=True).click()
         token = fill(operator, "Add a person", "Make a token", name="member-1").locator(".told code").inner_text()
-        member = desk.person("member-1")  # which ends that token, as the page said that it would
-        assert (token[:3], client(desk.url, token).get("/v1/status").status_code) == ("nd_", 401)
+        form = fill(operator, "Add a person", "Make a token", name="member-1")
+        expect(form.get_by_role("alert")).to_contain_text("member-1 has a token already")
+        assert client(desk.url, token).get("/v1/status").status_code == 200
+        form.get_by_label("Replace the token").check()
+        expect(fill(operator, "Add a person", "Make a token").locator(".told code")).to_contain_text("nd_")
+        assert client(desk.url, token).get("/v1/status").status_code == 401
+        member = desk.person("member-1")
 
-        form = fill(operator, "Add or replace a secret", "Store", name="DEPLOY", value="short", spaces="team")
+        form = fill(operator, "Add a secret", "Store", name="DEPLOY", value="short", spaces="team")
         expect(form.get_by_role("alert")).to_contain_text("at least")
         expect(form.locator("[name=name]")).to_have_value("DEPLOY")
-        fill(
-            operator, "Add or replace a secret", "Store", value="a-made-up-value", hosts="a.example.com, b.example.com"
-        )
+        form.get_by_label("Investigations get it too").check()
+        fill(operator, "Add a secret", "Store", value="a-made-up-value", hosts="a.example.com, b.example.com")
         expect(operator.locator("#secrets")).to_contain_text("sent only to a.example.com, b.example.com")
-        fill(operator, "Allow a host", "Allow", host="*.example.org")
+        granted = desk.items("/v1/secrets")
+        fill(operator, "Add a secret", "Store", name="DEPLOY", value="a-newer-value", spaces="team")
+        expect(form.get_by_role("alert")).to_contain_text("DEPLOY is stored already")
+        expect(fill(operator, "Replace", "Store", value="a-newer-value").get_by_role("status")).to_be_visible()
+        assert (desk.items("/v1/secrets"), granted[0]["investigate"]) == (granted, True)
+        fill(operator, "Allow a host", "Allow", host="*.example.org", space=member.space)
         expect(operator.locator("#hosts")).to_contain_text("*.example.org")
+        assert [host["host"] for host in member.items("/v1/network/hosts")] == ["*.example.org"]
         assert "a-made-up-value" not in operator.content()
 
         member.settled(member.say("Each new year, remind me"))
@@ -158,3 +197,30 @@ def test_the_service_is_run_from_its_page(new_service, own_model, visit, screen,
             expect(operator.locator(f"#{name}")).not_to_contain_text("example")
         operator.locator("#people li", has_text="member-1").get_by_role("button", name="Revoke").click()
         expect(page.get_by_label("Your token")).to_be_visible()
+
+
+def test_a_name_that_waits_to_be_paired_is_not_given_to_someone_else(people):
+    def invite(person):
+        return person.http.post("/v1/machines", json={"name": name, "owner": person.name})
+
+    me, other = people
+    name = f"laptop-of-{me.name}"
+    assert [invite(person).is_success for person in (me, other, me)] == [True, False, True]
+    me.http.post(f"/v1/machines/{name}/revoke").raise_for_status()
+    assert invite(other).is_success
+
+
+def test_someone_who_signs_on_is_revoked_and_admitted_again(new_service, visit, tmp_path_factory):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with Glewlwyd(tmp_path_factory.mktemp("glewlwyd")) as provider:
+        provider.add("member-2", ["staff"])
+        with new_service("--port", str(port), **provider.register(url), **RULES) as desk:
+            member, operator = sign_on(visit(url), "member-2"), visit(f"{link(desk)}&next=/service")
+            row = operator.locator("#people li", has_text="member-2")
+            expect(row).to_contain_text("signs on as a member")
+            row.get_by_role("button", name="Revoke").click()
+            expect(sign_on(member).get_by_role("alert")).to_contain_text("revoked")
+            row.get_by_role("button", name="Admit again").click()
+            expect(row).to_contain_text("may sign on")
+            expect(sign_on(member).locator(".who")).to_contain_text("member-2")
+            expect(row).to_contain_text("signs on as a member")
