@@ -23,6 +23,8 @@ def script(tasks):
     def answer(request):
         if request.role == "watchdog":
             return call("verdict", state="progressing", reason="Its command is running.")
+        if request.role == "summary":  # of a Router's history, once that is long
+            return "Tasks were dispatched, and their answers passed on."
         if request.role == "router":
             time.sleep(0.3)
             return route(request)
