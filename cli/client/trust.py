@@ -36,6 +36,7 @@ def list_people(as_json: bool, client: Client) -> None:
 
 def _person_line(one: Json) -> str:
     notes = {"member": "signs on", "operator": "signs on as an operator", "ended": "their sign-on has ended"}
+    notes["refused"] = "refused by the provider: no access until they sign on again, or are admitted"
     note = "revoked" if one["revoked"] else notes.get(one["sign_on"], None if one["token"] else "has no token")
     return " ".join([one["name"], *one["spaces"], *([f"({note})"] if note else [])])
 
@@ -44,18 +45,20 @@ def _person_line(one: Json) -> str:
 @click.argument("name")
 @with_client
 def revoke_person(name: str, client: Client) -> None:
-    """End NAME's token and sign-ins at once, and keep them from signing on."""
+    """End NAME's access at once: their token, sign-ins, channels, machines and schedules."""
     client.post(path("people", name, "revoke"))
     show(f"{name} is revoked.")
+    aside(f"Their running sessions go on. To let them back in: {client.command('person', 'admit', name)}")
 
 
 @person.command("admit")
 @click.argument("name")
 @with_client
 def admit_person(name: str, client: Client) -> None:
-    """Let NAME sign on again: after `revoke`, or with a new account at the provider."""
+    """Give NAME their access back, or let a new account at the provider take the name."""
     client.post(path("people", name, "admit"))
-    show(f"{name} may sign on, if [sso] in the settings lets them in.")
+    show(f"{name} is admitted: their channels, machines and schedules work.")
+    aside("For the dashboard they sign on again, if [sso] lets them in, or need a new token from `person add`.")
 
 
 @click.group()

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fastapi.requests import HTTPConnection
-from sqlalchemy import delete
+from sqlalchemy import delete, select
 
 from nightdesk.router.access import people
 from nightdesk.router.access.people import Caller
 from nightdesk.router.access.tokens import digest
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Account, SignIn
+from nightdesk.shared.db.schema import Account, AuditEntry, Person, SignIn
 from nightdesk.shared.domain.history import audit
 
 SECONDS = {"link": 3600, "cookie": 30 * 86400}
 CSRF_HEADER = "X-CSRF-Token"
+REFUSALS_AN_HOUR = 20  # that are recorded for each means, since strangers could fill a log that nobody can trim
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ def issue(tx: Tx, kind: Literal["link", "cookie"], token_hash: str, person: str,
 def with_token(tx: Tx, token: str, operator_token: str) -> str | None:
     """Return a new cookie if the token is good, and otherwise None."""
     if not (caller := _caller(tx, digest(token), operator_token)):
+        refused(tx, "token", _holder(tx, digest(token)))
         return None
     _record(tx, caller.name, caller.name, means="token")
     return issue(tx, "cookie", digest(token), caller.name)
@@ -49,6 +51,7 @@ def with_token(tx: Tx, token: str, operator_token: str) -> str | None:
 
 def with_link(tx: Tx, code: str, operator_token: str) -> str | None:
     if not (link := _find(tx, code, "link")) or not (caller := _caller(tx, link.token_hash, operator_token)):
+        refused(tx, "link", link.person if link else None)
         return None
     tx.delete(link)
     _record(tx, caller.name, link.person, means="link")
@@ -58,6 +61,16 @@ def with_link(tx: Tx, code: str, operator_token: str) -> str | None:
 def with_account(tx: Tx, account: Account) -> str:
     _record(tx, account.person, account.person, means="sso", role=account.role)
     return issue(tx, "cookie", "", account.person, account.id)
+
+
+def refused(tx: Tx, means: str, person: str | None, cause: str | None = None) -> None:
+    lately = select(AuditEntry.detail).where(
+        AuditEntry.action == "sign-in-refused", AuditEntry.created_at > tx.now - 3600
+    )
+    room = REFUSALS_AN_HOUR - sum(detail["means"] == means for detail in tx.scalars(lately))
+    if room > 0:
+        with audit.coming_from(audit.Origin("dashboard")):
+            audit.record(tx, "sign-in-refused", person, means=means, cause=cause, at_limit=room == 1 or None)
 
 
 def identify(tx: Tx, cookie: str, operator_token: str) -> Visitor | None:
@@ -79,6 +92,10 @@ def end(tx: Tx, cookie: str) -> None:
 def _record(tx: Tx, actor: str, person: str, *, means: str, role: str | None = None) -> None:
     with audit.coming_from(audit.Origin("dashboard", actor, person)):
         audit.record(tx, "signed-in", person, means=means, role=role)
+
+
+def _holder(tx: Tx, token_hash: str) -> str | None:
+    return person.name if (person := tx.first(Person, token_hash=token_hash)) else None
 
 
 def _find(tx: Tx, secret: str, kind: str) -> SignIn | None:

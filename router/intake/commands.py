@@ -12,6 +12,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Approval, Link, Session, Thread, Trigger
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.standing import sessions as standings
 from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.work import approvals, halt, messages, pulls, sessions
@@ -61,12 +62,12 @@ def _run(tx: Tx, trigger: Trigger, name: str, ref: str | None, accept: Accept) -
         halt.halt(tx, trigger.sender)
         return "Halted: no model is called and no command runs until the operator runs `nightdesk resume`."
     if name == "resume":
-        resumed = [session.ref for session in _named(tx, trigger, ref) if sessions.extend_budget(tx, session)]
+        resumed = [each.ref for each in _named(tx, trigger, ref) if sessions.extend_budget(tx, each, trigger.sender)]
         return f"Resumed {', '.join(resumed)}." if resumed else "No session here is waiting at its own budget."
     if not ref:
         return f"Say which, as in /{name} {_EXAMPLES.get(name, 'a3')}."
     if name == "cancel":
-        return schedules.cancel(tx, ref, trigger.space)
+        return schedules.cancel(tx, ref, trigger.space, trigger.sender)
     if name == "release":
         _, again = accept(release.as_request(tx, ref, trigger.sender, trigger.thread))
         return f"{ref} has been released already." if again else f"Released {ref}."
@@ -80,7 +81,7 @@ def _on_pull(tx: Tx, trigger: Trigger, session: Session, name: str, ref: str | N
     if name == "stop":
         _stop(tx, trigger, session.ref)
     elif name == "resume":
-        sessions.extend_budget(tx, session)
+        sessions.extend_budget(tx, session, trigger.sender)
     return f"{session.ref} is {_state(tx, session)}."
 
 
@@ -144,6 +145,7 @@ def _stop(tx: Tx, trigger: Trigger, ref: str | None) -> str:
         if not is_theirs or len(session.audience) > 1 or session.space != trigger.space:
             sessions.notify(tx, session, sessions.stop_notice(tx, session, trigger.sender), skip=[trigger.thread])
         sessions.stop(tx, session, trigger.sender)
+        audit.record(tx, "session-stopped", session.ref, by=trigger.sender, space=session.space)
         trigger.session = session
         lines.append(f"Stopped {sessions.title(session)}.")
     for request in [] if ref else _undecided(tx, trigger):

@@ -50,7 +50,7 @@ class Incoming:
     ref: str | None = None  # the channel's id for it, unique in the source. An edit or deletion has its original's
     parents: Sequence[str] = ()  # the refs that it replies to, nearest first. A known one decides its thread
     # What to do if its sender is an outsider who is not heard: tell them how to join, or show it in the home thread.
-    unheard: Literal["tell", "show"] | None = None
+    unheard: Literal["tell", "show", "ended"] | None = None  # intake sets `ended`, for one whose access has
     # From a forge. A pull request's events carry its `number`, and CI the `branch` and `commit` that it ran on.
     repository: str | None = None
     number: int | None = None

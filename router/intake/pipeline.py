@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from sqlalchemy import BigInteger, bindparam, select
 
+from nightdesk.router.access import people
 from nightdesk.router.intake import alerts, briefing, commands, earlier, edits, handover, idle_clock, threads, unheard
 from nightdesk.router.intake.filtering import rule_files, rules
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Attachment, Incoming
@@ -14,7 +15,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clip, headline, short
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import Lookup, Need, Plan, Rows
-from nightdesk.shared.db.schema import File, Halt, InboxItem, Machine, Owner, Session, Thread, Trigger
+from nightdesk.shared.db.schema import File, Halt, InboxItem, Machine, Owner, Person, Session, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.domain.team import agent_files
 from nightdesk.shared.domain.work import halt, inbox, messages, pulls, sessions
@@ -41,6 +42,7 @@ def plan(*triggers: Incoming, limit: Limit | None, settings: Settings) -> Plan:
     for incoming in map(_bounded, triggers[:1]):  # more would change each other's answers
         readers = owners.ROUTER.name(incoming.space), owners.IDLE.name(spaces.TEAM)
         needs += [Rows(Owner, id=readers), Rows(Trigger, source=incoming.source, key=_keys(incoming))]
+        needs += [Rows(Person, name=incoming.sender)]
         needs += [*threads.needs(incoming), *([_at_limit(incoming, settings, limit)] if limit else [])]
     files = sum(len(incoming.files) for incoming in triggers)
     return Plan(needs, {Trigger: len(triggers), InboxItem: len(triggers), File: files})
@@ -48,7 +50,7 @@ def plan(*triggers: Incoming, limit: Limit | None, settings: Settings) -> Plan:
 
 def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | None = None) -> tuple[Trigger, bool]:
     """Store and route a trigger. Return it, and whether it was already known, in which case nothing changes."""
-    incoming = _bounded(incoming)
+    incoming = _as_heard(tx, _bounded(incoming))
     if stored := known(tx, incoming):
         return stored, True
     if pull := threads.followed(tx, incoming):
@@ -71,7 +73,7 @@ def accept(tx: Tx, incoming: Incoming, settings: Settings, *, limit: Limit | Non
 
 
 def wanted(tx: Tx, incoming: Incoming, settings: Settings) -> bool:
-    incoming = _bounded(incoming)
+    incoming = _as_heard(tx, _bounded(incoming))
     thread, incoming = threads.find(tx, incoming)
     return not (known(tx, incoming) or _drop_reason(tx, incoming, thread, settings))
 
@@ -103,6 +105,13 @@ def _bounded(incoming: Incoming) -> Incoming:
         text=clip(incoming.text, MAX_TEXT_CHARS),
         original=incoming.original or (incoming.text if len(incoming.text) > MAX_TEXT_CHARS else None),
     )
+
+
+def _as_heard(tx: Tx, incoming: Incoming) -> Incoming:
+    """Make an outsider of one whose access has ended, whatever their channel takes them for."""
+    if incoming.role != "member" or not people.is_shut_out(tx, incoming.sender):
+        return incoming
+    return replace(incoming, role="outsider", unheard="show" if incoming.unheard == "show" else "ended")
 
 
 def known(tx: Tx, incoming: Incoming) -> Trigger | None:

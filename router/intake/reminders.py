@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, func, select
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import TO_POST, Schedule
+from nightdesk.shared.db.schema import TO_POST, Person, Schedule
 from nightdesk.shared.domain.team import schedules
 from nightdesk.shared.domain.team.places import Place
 from nightdesk.shared.settings.main import Settings
@@ -16,6 +16,7 @@ from nightdesk.shared.turns.background import surviving
 
 LATEST_SECONDS = 3600  # a repeating one that is later than this is missed
 _RECORDED = 20  # missed times of one schedule that are recorded one by one
+_NOT_PAUSED = Schedule.person.not_in(select(Person.name).where(Person.is_shut_out))
 
 
 async def fire_due(store: Store, settings: Settings) -> float:
@@ -29,7 +30,7 @@ async def fire_due(store: Store, settings: Settings) -> float:
 
 def fire(tx: Tx, settings: Settings, *only: ColumnElement[bool]) -> None:
     for schedule in tx.scalars(
-        select(Schedule).where(Schedule.next_at <= tx.now, *only).order_by(Schedule.next_at)
+        select(Schedule).where(Schedule.next_at <= tx.now, _NOT_PAUSED, *only).order_by(Schedule.next_at)
     ).all():
         count = 0
         while (due := schedule.next_at) is not None and due <= tx.now:
@@ -43,7 +44,9 @@ def fire(tx: Tx, settings: Settings, *only: ColumnElement[bool]) -> None:
 
 def _due(tx: Tx) -> tuple[Sequence[int], float]:
     """Return the schedules to fire now, and the seconds until the first of the others."""
-    due = tx.scalars(select(Schedule.id).where(Schedule.next_at <= tx.now).order_by(Schedule.next_at)).all()
+    due = tx.scalars(
+        select(Schedule.id).where(Schedule.next_at <= tx.now, _NOT_PAUSED).order_by(Schedule.next_at)
+    ).all()
     first = tx.scalar(select(func.min(Schedule.next_at)).where(Schedule.next_at > tx.now))
     return due, inf if first is None else first - tx.now
 

@@ -21,6 +21,12 @@ def tell(tx: Tx, trigger: Trigger, incoming: Incoming) -> None:
     elif trigger.reason == "outsider" and incoming.unheard == "tell" and trigger.addressed:
         text = f"I don't know you yet. To join, ask whoever runs me to add `{trigger.sender}` under `[people]`."
         messages.say_once(tx, trigger.thread, text, key=f"join:{trigger.sender}")
+    elif trigger.reason == "outsider" and incoming.unheard == "ended" and trigger.addressed:
+        text = (
+            "Your access has ended, so I haven't read that. If it should not have, sign on to the dashboard again, "
+            "or ask an operator to admit you."
+        )
+        messages.say_once(tx, trigger.thread, text, key=f"ended:{hour}:{trigger.sender}")
     elif trigger.reason == "outsider" and _is_news(tx, trigger, incoming):
         _show(tx, trigger, hour)
 

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, func, select, update
 
 from nightdesk.daemon.protocol import frames as protocol
 from nightdesk.daemon.protocol.frames import Answer, Asking, Hello, Id, ProtocolError, Result, Run, Stop, ref_in
-from nightdesk.router.access import masking
+from nightdesk.router.access import masking, people
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.machines import offers
 from nightdesk.shared.base import spaces
@@ -59,8 +59,7 @@ def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) ->
     machine = tx.get(Machine, personal or hello.name) or Machine(id=hello.name)
     if machine.owner and not personal:
         raise RefusalError(f"the name {hello.name} belongs to a personal machine; choose another --name")
-    if machine.revoked:
-        raise RefusalError(REVOKED, revoked=True)
+    _check_allowed(tx, machine)
     if machine.journal not in (None, hello.journal) and machine.online(tx.now):
         raise RefusalError(f"another machine named {machine.id} is online; give each its own --name", retry=True)
     if machine.journal is None and not personal:
@@ -84,6 +83,13 @@ def connect(tx: Tx, hello: Hello, personal: str | None, lease_seconds: float) ->
         _end_asking(tx, job)  # it asks again about those that still wait
     tx.topics.add(jobs.machine_topic(machine.id))
     return machine.id, connection
+
+
+def _check_allowed(tx: Tx, machine: Machine) -> None:
+    if machine.revoked:
+        raise RefusalError(REVOKED, revoked=True)
+    if machine.owner and people.is_shut_out(tx, machine.owner):
+        raise RefusalError(f"{machine.owner}'s access has ended, and this machine is off until it is back", retry=True)
 
 
 def _take_unplaced(tx: Tx, machine: Machine) -> None:
@@ -127,8 +133,7 @@ def due(
 ) -> tuple[list[Run | Stop | Answer], Sent]:
     """Return the frames to send, and the new value of `sent`: what this connection has sent of each open job."""
     machine = tx.get_one(Machine, name)
-    if machine.revoked:
-        raise RefusalError(REVOKED, revoked=True)
+    _check_allowed(tx, machine)
     if machine.connection != connection:
         # A router that was frozen may have read an older hello only now: this daemon's, or that of one before it.
         itself = (machine.connection or "").rpartition(" ")[0] <= connection.rpartition(" ")[0]

@@ -164,7 +164,7 @@ class Schedule(tools.Schedule, Scheduling):
 class Unschedule(tools.Unschedule, Scheduling):
     def carry_out(self, tx: Tx, session: Session, settings: Settings) -> str:
         _check_may_schedule(session)
-        return schedules.cancel(tx, self.schedule, session.space)
+        return schedules.cancel(tx, self.schedule, session.space, session.requester)
 
 
 def _speak(tx: Tx, session: Session, ref: str | None, to: str, **what: Any) -> Job:

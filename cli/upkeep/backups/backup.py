@@ -20,8 +20,8 @@ from nightdesk.router.agent_files import agent_folder
 from nightdesk.shared.base import age
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db import migrate
-from nightdesk.shared.db.database import engine_of
-from nightdesk.shared.db.schema import Vector
+from nightdesk.shared.db.database import Tx, engine_of
+from nightdesk.shared.db.schema import AuditEntry, Vector
 from nightdesk.shared.settings import main as settings_file
 
 HISTORY = "mind.git"
@@ -47,13 +47,14 @@ def run(data: Path, config: Path | None, target: Path, *, keys: bool, named: boo
         age.encrypting(stored, recipients) if recipients else nullcontext(stored) as output,
         zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as file,
     ):
-        with access.connected(engine_of(settings, data)) as connection:
+        with access.connected(engine := engine_of(settings, data)) as connection:
             manifest = _write_store(connection, file)
         for name, source in sources.items():
             for path in _walk(source, links=2):
                 with suppress(FileNotFoundError):  # deleted meanwhile
                     file.write(path, str(Path(archive.FOLDER, name, path.relative_to(source))))
         file.writestr(archive.MANIFEST, manifest.model_dump_json(indent=1))
+    _record(engine, manifest, encrypted=bool(recipients), keys=keys)
     rows = counted(sum(listing.rows for listing in manifest.tables.values()), "row")
     show(f"Wrote {target} ({filesize.decimal(target.stat().st_size)}): {', '.join([rows, *sources])}.")
     if recipients:
@@ -64,6 +65,19 @@ def run(data: Path, config: Path | None, target: Path, *, keys: bool, named: boo
     names = sorted(name for name in os.environ if name.startswith(settings_file.PREFIX) and name not in _PLACES)
     if keys and names:
         aside(f"Settings in the environment are not in it: {', '.join(names)}.")
+
+
+def _record(engine: sa.Engine, manifest: archive.Manifest, *, encrypted: bool, keys: bool) -> None:
+    """Put the backup in the audit log. A store that can't be written to needs its backup all the more."""
+    if AuditEntry.__tablename__ not in manifest.tables:  # it is yet to be migrated
+        return
+    try:
+        with access.connected(engine) as connection, Tx(connection, migrate.begin_long(connection, write=True)) as tx:
+            access.record(tx, "backed-up", encrypted=encrypted or None, with_keys=keys or None)
+            tx.flush()
+            connection.commit()
+    except UserError as error:
+        aside(f"The backup is whole, but is not in the audit log. {error}")
 
 
 def _write_store(connection: sa.Connection, file: zipfile.ZipFile) -> archive.Manifest:

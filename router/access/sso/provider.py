@@ -21,6 +21,7 @@ CALLBACK_PATH = "/signin/callback"
 ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)] + ["EdDSA", "Ed25519"]
 _SECONDS = 10  # for each request
 _CLOCK_SKEW_SECONDS = 120
+_NOT_ABOUT_THEM = ("server_error", "temporarily_unavailable", "unsupported_grant_type", "invalid_scope")
 
 Claims = dict[str, Any]
 
@@ -156,7 +157,10 @@ class Provider:
 
 
 def _unless_refused(response: Any) -> Any:
-    """Tell a refusal of the grant from one of our client. Some providers give only a status, and no cause."""
+    """Tell a refusal of the grant from one of our client. Some providers give only 400, and no cause.
+
+    A bare 403 is more likely a firewall's, and taking it for a refusal would turn everybody away.
+    """
     if response.status_code not in (400, 401, 403):
         return response.raise_for_status()
     try:
@@ -165,6 +169,8 @@ def _unless_refused(response: Any) -> Any:
         cause = ""
     if cause in ("invalid_client", "unauthorized_client") or (response.status_code == 401 and not cause):
         raise ProviderError("The provider refuses Nightdesk's client. Check sso.client_id and sso.client_secret")
+    if cause in _NOT_ABOUT_THEM or (response.status_code == 403 and not cause):
+        raise ProviderError(f"The provider did not take the request ({cause or response.status_code})")
     raise RefusedError(f"The provider refused the request ({cause or response.status_code})")
 
 

@@ -1,6 +1,7 @@
-"""Asks the provider again about everyone who is signed on, so that losing a group ends their access.
+"""Asks the provider again about everyone who has signed on, so that losing a group ends their access.
 
-Nothing here has to run for access to end: it lapses at `good_until` unless it is confirmed.
+That goes on after they sign out, since they may use only a channel. Nothing here has to run for a cookie or a token to
+end: those lapse at `good_until` unless it is confirmed.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from nightdesk.router.access.sso.claims import Someone
 from nightdesk.router.access.sso.provider import Provider, ProviderError, RefusedError
 from nightdesk.router.access.vault import Vault
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Account, Person, SignIn
+from nightdesk.shared.db.schema import Account
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns.background import Work, periodic
 
@@ -71,7 +72,7 @@ class _Asker:
                 check.sealed = sealed
             said = await found.claims(tokens, subject=check.subject)
         except RefusedError:
-            await self._store.write(_end, check, "the provider no longer vouches for them")
+            await self._store.write(_turn_away, check, "the provider no longer vouches for them")
         except ProviderError as error:
             await self._store.write(_put_off, check, retry_seconds)
             return str(error)
@@ -96,17 +97,12 @@ def _claim(tx: Tx, settings: Settings) -> list[_Check]:
     for account in _due(tx):
         if account.issuer != settings.sso.issuer:
             accounts.end(tx, account, "the provider has been replaced")
-        elif not (account.sealed and _is_in_use(tx, account)):
+        elif not account.sealed:
             people.end_sign_on(tx, account)
         else:
             account.check_at = tx.now + _CLAIM_SECONDS
             checks.append(_Check(account.id, account.subject, account.sealed, tx.now))
     return checks
-
-
-def _is_in_use(tx: Tx, account: Account) -> bool:
-    has_token = tx.count(Person, Person.name == account.person, Person.token_hash.is_not(None))
-    return bool(has_token or tx.count(SignIn, SignIn.account == account.id, SignIn.expires_at > tx.now))
 
 
 def _unchanged(tx: Tx, check: _Check) -> Account | None:
@@ -129,11 +125,16 @@ def _end(tx: Tx, check: _Check, cause: str) -> None:
         accounts.end(tx, account, cause)
 
 
+def _turn_away(tx: Tx, check: _Check, cause: str) -> None:
+    if account := _unchanged(tx, check):
+        accounts.turn_away(tx, account, cause)
+
+
 def _settle(tx: Tx, check: _Check, someone: Someone, settings: Settings) -> None:
     if not (account := _unchanged(tx, check)):
         return
     if someone.role is None:
-        accounts.end(tx, account, "no group or address lets them in")
+        accounts.turn_away(tx, account, accounts.NO_ROLE)
     elif accounts.name_of(someone, account, settings) != account.person:
         accounts.end(tx, account, "[people] now gives them another name")
     else:

@@ -129,7 +129,7 @@ class Schedule(tools.Schedule, NamesPlace):
 class Unschedule(tools.Unschedule, RouterTool):
     def carry_out(self, tx: Tx, decision: Decision, settings: Settings) -> str:
         asker = _schedule_asker(decision, self.trigger)
-        return decision.confirm(asker, schedules.cancel(tx, self.schedule, decision.space))
+        return decision.confirm(asker, schedules.cancel(tx, self.schedule, decision.space, asker.sender))
 
 
 def _request(batch: Sequence[Trigger], refs: Sequence[str]) -> Trigger | None:

@@ -88,7 +88,8 @@ async def mark_applied(id: str, applied: Applied, service: Served) -> None:
     """Record that a diff was applied, so that later diffs start from this state."""
 
     def mark(tx: Tx) -> None:
-        found(tx, Session, id).applied = applied.state
+        (session := found(tx, Session, id)).applied = applied.state
+        audit.record(tx, "changes-applied", session.ref, space=session.space, to_own_folder=True)
 
     await service.store.write(mark)
 

@@ -13,6 +13,7 @@ from nightdesk.shared.base.spaces import THINKERS
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Link, Session, SessionState, Step, Thread
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.standing import sessions as standings
 from nightdesk.shared.domain.work import jobs, sessions
 from nightdesk.shared.turns import owners
@@ -71,6 +72,7 @@ async def stop_session(id: str, service: Served) -> views.Session:
             by = "The operator" if service.caller.is_operator else service.caller.name
             sessions.notify(tx, session, sessions.stop_notice(tx, session, by))
             sessions.stop(tx, session, service.caller.name)
+            audit.record(tx, "session-stopped", session.ref, space=session.space)
         return views.session(tx, session)
 
     return await service.store.write(stop)

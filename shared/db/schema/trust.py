@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from sqlalchemy import ForeignKey, Index, UniqueConstraint
+from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from nightdesk.shared.db.schema.base import Base, Grant, InSpace, Numbered, table
@@ -21,11 +22,17 @@ class Person(Grant, Base):
     token_hash: Mapped[str | None]
     spaces: Mapped[list[str]] = mapped_column(default=list)  # private ones, besides their own
     revoked: Mapped[bool] = mapped_column(default=False)  # neither a token nor single sign-on lets them in
+    turned_away: Mapped[bool] = mapped_column(default=False)  # by the provider, until they sign on again
     account: Mapped[int | None]  # the one that signs on as them. No other can take the name
+
+    @hybrid_property
+    def is_shut_out(self) -> bool:
+        """Their access has ended: they are an outsider in every channel, and their machines and schedules wait."""
+        return self.revoked | self.turned_away
 
     @property
     def is_let_in(self) -> bool:
-        return not self.revoked and bool(self.token_hash or self.account)
+        return not self.is_shut_out and bool(self.token_hash or self.account)
 
 
 class Account(Numbered):

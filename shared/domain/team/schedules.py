@@ -9,6 +9,7 @@ from sqlalchemy import select
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import InboxItem, Post, Schedule, Session, Thread, Trigger
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.team.places import Place
 from nightdesk.shared.model import tools
 from nightdesk.shared.model.tools import ToolError
@@ -63,14 +64,16 @@ def check_asked_by_person(tx: Tx, session: Session) -> None:
         )
 
 
-def cancel(tx: Tx, ref: str, space: str) -> str:
+def cancel(tx: Tx, ref: str, space: str, by: str | None = None) -> str:
     if (post := tx.find(Post, ref)) and post.space == space and post.session_id:
         post.session_id = None
+        audit.record(tx, "schedule-cancelled", post.ref, by=by, space=space)
         return f"Cancelled {post.ref}."
     schedule = tx.find(Schedule, ref)
     if schedule is None or schedule.space != space or schedule.next_at is None:
         raise ToolError(f"there is no schedule {headline(ref, 40)} here.")
     schedule.next_at = None
+    audit.record(tx, "schedule-cancelled", schedule.ref, by=by, space=space, owner=schedule.person)
     return f"Cancelled {schedule.ref}."
 
 

@@ -11,7 +11,7 @@ from nightdesk.shared.base.text import headline, quoted, steer_event
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Connection, Job, Owner, Pull, Session, Thread, Trigger
-from nightdesk.shared.domain.history import steps
+from nightdesk.shared.domain.history import audit, steps
 from nightdesk.shared.domain.work import approvals, budgets, forks, inbox, jobs, messages, posts, pulls
 from nightdesk.shared.turns import halt_state, marks, owners
 
@@ -231,10 +231,12 @@ def _rest(tx: Tx, session: Session) -> None:
     jobs.release(tx, session)
 
 
-def extend_budget(tx: Tx, session: Session) -> bool:
+def extend_budget(tx: Tx, session: Session, by: str | None = None) -> bool:
     """Let a session that has spent its own budget spend it once more."""
     held = [s for s in forks.family(tx, session.root) if s.live and owners.SESSION.of(tx, s).held_by == "session"]
-    session.root.allowances += bool(held)
+    if held:
+        session.root.allowances += 1
+        audit.record(tx, "budget-renewed", session.root.ref, by=by, space=session.space)
     for each in held:
         owner = owners.SESSION.of(tx, each)
         each.state, owner.held_by = "queued", None

@@ -14,12 +14,13 @@ import pytest
 import sqlalchemy as sa
 
 from nightdesk.bench.model import call
+from nightdesk.router.access import sign_in
 from nightdesk.router.web.dashboard.app import PAGES
 from nightdesk.router.web.dashboard.pages.audit import WORDS
 from nightdesk.shared.base.broker import LocalBroker
 from nightdesk.shared.db.database import Store, create_engine
 from nightdesk.shared.db.migrate import migrate
-from nightdesk.shared.db.schema import Memory
+from nightdesk.shared.db.schema import AuditEntry, Memory
 from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.team import memories
 from tests.support.paths import ROOT
@@ -59,8 +60,11 @@ def test_each_act_is_recorded_once_with_who_did_it_and_none_of_its_words(desk, m
     me.http.delete("/v1/network/hosts", params={"host": host, "space": me.space})
     me.http.post("/v1/machines", json={"name": me.name, "owner": me.name})
     me.http.post(f"/v1/machines/{me.name}/revoke")
+    for _ in range(2):
+        memory = me.http.post("/v1/memories", json={"text": "some words", "space": me.space}).json()["id"]
+    me.run("mem", "edit", memory, "other words")
+    me.run("mem", "delete", memory)
     browser = client(desk.url)
-    browser.post("/signin", data={"token": "wrong"})
     page = browser.post("/signin", data={"token": me.token}, follow_redirects=True).text
     browser.post("/v1/signout", headers={"X-CSRF-Token": re.search(r'name="csrf" content="(\w+)"', page)[1]})
     operators_browser(desk, "a-user")
@@ -79,6 +83,9 @@ def test_each_act_is_recorded_once_with_who_did_it_and_none_of_its_words(desk, m
         (me.name, "api", "host-removed", host),
         (me.name, "api", "machine-invited", me.name),
         (me.name, "api", "machine-revoked", me.name),
+        (me.name, "api", "memory-added", memory),
+        (me.name, "api", "memory-changed", memory),
+        (me.name, "api", "memory-forgotten", memory),
         (me.name, "dashboard", "signed-in", me.name),
         (me.name, "dashboard", "signed-out", me.name),
         ("operator", "dashboard", "signed-in", "a-user"),
@@ -88,6 +95,43 @@ def test_each_act_is_recorded_once_with_who_did_it_and_none_of_its_words(desk, m
     assert not re.search(f"words|a-secret-value|{me.token}", json.dumps(found))
     for route in ("/v1/audit", "/v1/audit/export"):
         assert (me.http.get(route).status_code, client(desk.url).get(route).status_code) == (403, 401)
+
+
+@pytest.mark.both_ways
+def test_stopping_cancelling_and_applying_are_recorded_whichever_way_they_are_asked_for(desk, model, people):
+    me, later = people[0], call("schedule", text="later", cron="0 9 1 1 *")
+    model.script = team(play(later, later, call("report", text="Go on?", wait=True)))
+    first, second = (me.session_of(me.say("Plan it", thread)) for thread in ("first", "second"))
+    eventually(lambda: len(me.items("/v1/schedules")) == 4)
+    one, other, *_ = (each["id"] for each in me.items("/v1/schedules"))
+    before = len(entries(desk))
+    for _ in range(2):
+        me.run("stop", first)
+        me.say(f"/stop {second}")
+        me.http.delete(f"/v1/schedules/{one}")
+        me.say(f"/cancel {other}")
+    me.http.post(f"/v1/sessions/{first}/applied", json={"state": "a" * 40}).raise_for_status()
+    assert [(each["actor"], each["action"], each["subject"]) for each in entries(desk)[before:]] == [
+        (me.name, "session-stopped", first),
+        (me.name, "session-stopped", second),
+        (me.name, "schedule-cancelled", one),
+        (me.name, "schedule-cancelled", other),
+        (me.name, "changes-applied", first),
+    ]
+
+
+def test_refused_sign_ins_are_recorded_up_to_a_limit_that_one_means_cannot_take_from_another(world):
+    def refused():
+        return [each.detail for each in world.rows(AuditEntry) if each.action == "sign-in-refused"]
+
+    for _ in range(sign_in.REFUSALS_AN_HOUR + 5):
+        assert world.write(sign_in.with_token, "wrong", "right") is None
+    assert world.write(sign_in.with_link, "wrong", "right") is None
+    token = {"means": "token"}
+    assert refused() == [*[token] * (sign_in.REFUSALS_AN_HOUR - 1), token | {"at_limit": True}, {"means": "link"}]
+    world.now += 3601
+    world.write(sign_in.with_token, "wrong", "right")
+    assert refused()[sign_in.REFUSALS_AN_HOUR + 1 :] == [token]
 
 
 @pytest.mark.both_ways

@@ -163,7 +163,7 @@ def test_a_lost_group_ends_an_operators_powers_and_then_the_cookie_the_token_and
     with token.stream("GET", "/v1/events") as stream:
         idp.users["second"]["groups"] = []
         stream.read()
-    assert (caller(browser), caller(token), listed(service, "member-2")["sign_on"]) == (None, None, "ended")
+    assert (caller(browser), caller(token), listed(service, "member-2")["sign_on"]) == (None, None, "refused")
     actions = [entry["action"] for entry in service.get("/v1/audit", subject="member-2")["items"]]
     assert actions == ["signed-in", "token-issued", "role-changed", "access-ended"]
     assert "the verified address second@example.com, no group" in alert(sign_on(service, idp, "second")[1])
@@ -176,6 +176,48 @@ def test_a_lost_group_ends_an_operators_powers_and_then_the_cookie_the_token_and
     )
     service.run("person", "admit", "member-2")
     assert caller(token) is None
+
+
+def role_in_a_channel(service, name):
+    return service.trigger(service.say("Hello", secrets.token_hex(4), sender=name, kind="join"))["role"]
+
+
+@pytest.mark.long
+def test_one_who_has_signed_out_is_still_asked_about_and_is_heard_only_while_the_provider_says_yes(service, idp):
+    subject, name = someone(idp)
+    browser, home = sign_on(service, idp, subject)
+    csrf = {"X-CSRF-Token": re.search(r'name="csrf" content="(\w+)"', home.text)[1]}
+    browser.post("/v1/signout", headers=csrf).raise_for_status()
+    spent = set()
+    eventually(lambda: spent.update(t for t, s in list(idp.refresh_tokens.items()) if s == subject) or len(spent) > 2)
+    assert role_in_a_channel(service, name) == "member"
+
+    for come_back in (lambda: sign_on(service, idp, subject), lambda: service.run("person", "admit", name)):
+        idp.users[subject]["groups"] = []
+        eventually(lambda: role_in_a_channel(service, name) == "outsider")
+        assert f"{name} (refused by the provider" in service.run("person", "list").stdout
+        assert sign_on(service, idp, subject)[1].status_code == 403
+        idp.users[subject]["groups"] = ["staff"]
+        come_back()
+        assert role_in_a_channel(service, name) == "member"
+    found = service.get("/v1/audit", subject=name)["items"]
+    assert [entry["action"] for entry in found[2:]] == [
+        *("access-ended", "sign-in-refused", "signed-in"),
+        *("access-ended", "sign-in-refused", "person-admitted"),
+    ]
+    assert found[3]["detail"] == {"means": "sso", "cause": "no group or address lets them in"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("answer", [(403, "<h1>Blocked</h1>"), (400, {"error": "temporarily_unavailable"})])
+def test_a_fault_at_the_provider_turns_nobody_away(service, idp, answer):
+    subject, name = someone(idp)
+    browser, _ = sign_on(service, idp, subject)
+    idp.broken = {"token": answer}
+    eventually(lambda: caller(browser) is None)
+    assert (listed(service, name)["sign_on"], role_in_a_channel(service, name)) == ("ended", "member")
+    idp.broken = {}
+    eventually(lambda: caller(browser) == name)
 
 
 @pytest.mark.long
@@ -193,6 +235,7 @@ def test_access_lapses_while_the_provider_is_down_and_comes_back_with_it(service
     del idp.users[subject]
     (ended,) = eventually(lambda: service.get("/v1/audit", subject=name, action="access-ended")["items"])
     assert (ended["detail"], caller(browser)) == ({"cause": "the provider no longer vouches for them"}, None)
+    assert role_in_a_channel(service, name) == "outsider"
 
 
 def test_two_routers_share_a_sign_on_and_never_spend_a_refresh_token_twice(new_cluster):

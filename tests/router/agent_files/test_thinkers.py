@@ -144,6 +144,8 @@ def test_a_new_thinker_is_edited_stopped_started_and_halted(desk, model, name):
     eventually(lambda: desk.get(f"/v1/thinkers/{name}")["queued"] == 1)
     assert desk.run("thinkers", "start", name).returncode == 0
     assert outputs(desk, name, 2)[1] == "edited\n"
+    audited = desk.get("/v1/audit", subject=name)["items"]
+    assert [each["action"] for each in audited] == ["thinker-stopped", "thinker-started"]
     shown = desk.run("thinkers", "status", name).stdout
     assert "runs 2, failed 1, queued 0" in shown
     assert all(text in shown for text in ("    bye", "operator stopped it", "(message): exit 3"))

@@ -181,6 +181,19 @@ def test_revoking_ends_its_sessions_and_jobs_and_a_new_code_brings_it_back(desk,
     laptop.paste(laptop.invite())
 
 
+def test_a_machine_is_off_while_its_owner_has_no_access(desk, laptop):
+    desk.person(laptop.owner)
+    laptop.paste(laptop.invite())
+    desk.run("person", "revoke", laptop.owner)
+    eventually(lambda: "access has ended" in laptop.log.read_text())
+    with dial(desk, json.loads((laptop.data / "pairing.json").read_text())["token"]) as socket:
+        socket.send(frames.encode(HELLO))
+        assert "access has ended" in frames.from_service(socket.recv(30)).reason
+    eventually(lambda: laptop.state == "offline")
+    desk.run("person", "admit", laptop.owner)
+    eventually(lambda: laptop.state == "online")
+
+
 def dial(desk, token, code=None):
     headers = {"Authorization": f"Bearer {token}"} | ({frames.CODE_HEADER: code} if code else {})
     return connect(desk.url.replace("http", "ws") + frames.SOCKET_PATH, additional_headers=headers, proxy=None)

@@ -84,6 +84,8 @@ def test_a_session_and_a_person_have_caps_of_their_own_and_unasked_messages_too(
         assert desk.run("resume", session).returncode == 0
         assert "daily budget" in desk.hears(count=4)[3]
         assert desk.run("resume", session).returncode == 1
+        renewals = desk.get("/v1/audit", action="budget-renewed")["items"]
+        assert [(each["subject"], each["acting_as"]) for each in renewals] == [(session, "member-1"), (session, None)]
         desk.say("cheap", "colleague", sender="member-2")
         assert desk.hears("colleague") == ["Cheap."]
 

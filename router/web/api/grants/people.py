@@ -38,13 +38,14 @@ class PersonView(BaseModel):
     spaces: list[str]
     revoked: bool
     token: bool = Field(description="They have one. If they sign on, it holds only while that does")
-    sign_on: Literal["member", "operator", "ended"] | None = Field(
-        description="Their role by single sign-on; `ended` until they sign on again; null if they never have"
+    sign_on: Literal["member", "operator", "ended", "refused"] | None = Field(
+        description="Their role by single sign-on; `ended` until they sign on again; `refused` if the provider said "
+        "no, which ends all their access; null if they never signed on"
     )
 
 
 def person_view(tx: Tx, row: Person) -> PersonView:
-    sign_on = (people.role_of(tx, row) or "ended") if row.account else None
+    sign_on = (people.role_of(tx, row) or ("refused" if row.turned_away else "ended")) if row.account else None
     return views.of(PersonView, row, token=bool(row.token_hash), sign_on=sign_on)
 
 
@@ -96,7 +97,7 @@ async def issue_token(name: PersonName, service: Served, new: NewToken | None = 
 
 @routes.post("/people/{name}/revoke", status_code=204)
 async def revoke_token(name: PersonName, service: Served) -> None:
-    """End a person's token and sign-ins, and keep them from signing on. Their machines stay paired."""
+    """End a person's token and sign-ins. Until `admit`, they are an outsider, and their machines and schedules wait."""
 
     def revoke(tx: Tx) -> None:
         if name in service.settings.people and not tx.get(Person, name):  # before they first sign on
@@ -108,7 +109,7 @@ async def revoke_token(name: PersonName, service: Served) -> None:
 
 @routes.post("/people/{name}/admit", status_code=204)
 async def admit_person(name: PersonName, service: Served) -> None:
-    """Let a person sign on again: after a revocation, or with a new account at the provider."""
+    """Give a person their access back, and let any account at the provider take their name."""
     await service.store.write(lambda tx: people.admit(tx, _person(tx, name)))
 
 

@@ -11,6 +11,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.db import schema
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import MemoryKind
+from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.team import memories
 from nightdesk.shared.domain.work.messages import API
 
@@ -58,7 +59,10 @@ async def add_memory(new: NewMemory, service: Served, person: Acting) -> Memory:
     def add(tx: Tx) -> Memory:
         if (old := _kept(tx, new.replaces) if new.replaces else None) and old.space != new.space:
             raise HTTPException(422, f"{old.ref} is in {old.space}, so only a memory there can replace it")
-        return _view(tx, memories.add(tx, new.space, new.kind, new.text, source=API, person=person, replaces=old))
+        memory = memories.add(tx, new.space, new.kind, new.text, source=API, person=person, replaces=old)
+        if old or memory.created_at == tx.now:  # or it is a repeat
+            audit.record(tx, "memory-added", memory.ref, by=person, space=memory.space, replaces=old and old.ref)
+        return _view(tx, memory)
 
     return await service.store.write(add)
 
@@ -74,17 +78,24 @@ async def edit_memory(id: str, edit: Edit, service: Served, person: Acting) -> M
     """Change a memory's text or kind. Whoever edits it becomes its source, and one that was replaced holds again."""
     if not (edit.text or edit.kind):
         raise HTTPException(422, "Give a new text or kind")
-    return await service.store.write(
-        lambda tx: _view(
-            tx, memories.edit(tx, _kept(tx, id), text=edit.text, kind=edit.kind, source=API, person=person)
-        )
-    )
+
+    def change(tx: Tx) -> Memory:
+        memory = memories.edit(tx, _kept(tx, id), text=edit.text, kind=edit.kind, source=API, person=person)
+        audit.record(tx, "memory-changed", memory.ref, by=person, space=memory.space)
+        return _view(tx, memory)
+
+    return await service.store.write(change)
 
 
 @routes.delete("/memories/{id}", status_code=204)
 async def delete_memory(id: str, service: Served) -> None:
     """Erase a memory's text. Steps and conversations that hold the same words stay as they are."""
-    await service.store.write(lambda tx: memories.forget(tx, _kept(tx, id)))
+
+    def forget(tx: Tx) -> None:
+        memories.forget(tx, memory := _kept(tx, id))
+        audit.record(tx, "memory-forgotten", memory.ref, space=memory.space)
+
+    await service.store.write(forget)
 
 
 def _kept(tx: Tx, ref: str) -> schema.Memory:

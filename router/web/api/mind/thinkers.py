@@ -16,7 +16,7 @@ from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Thinker, ThinkerLog
-from nightdesk.shared.domain.history import stream
+from nightdesk.shared.domain.history import audit, stream
 from nightdesk.shared.turns import halt_state
 
 State = Literal["starting", "watching", "running", "stopping", "stopped", "disabled", "halted", "blocked"]
@@ -99,6 +99,7 @@ def _switch(tx: Tx, name: str, by: str, *, on: bool) -> ThinkerView:
     if thinker.stopped == on:
         thinker.stopped, thinker.problem = not on, None
         state.note(tx, thinker, f"{by} {'started' if on else 'stopped'} it")
+        audit.record(tx, "thinker-started" if on else "thinker-stopped", name)
         tx.topics.add(stream.TOPIC)
     return _view(tx, folder)
 

@@ -43,6 +43,7 @@ def load(tx: Tx, visit: Visit) -> Values:
         "channels": {name: channel_faults.shown(tx, name, service.settings) for name in service.channels},
         "schedules": {each: schedules.when(each.next_at or 0, each.zone) for each in tx.scalars(planned.limit(_MOST))},
         "people": [(row, person_view(tx, row)) for row in tx.scalars(people.limit(_MOST))] if is_operator else [],
+        "shut_out": set(tx.scalars(select(Person.name).where(Person.is_shut_out))),
         "signs_on": bool(service.settings.sso.issuer),
         "secrets": tx.scalars(secrets.limit(_MOST)).all() if is_operator else [],
         "hosts": tx.scalars(select(Host).where(network.CURRENT).order_by(Host.pattern).limit(_MOST)).all(),

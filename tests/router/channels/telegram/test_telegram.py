@@ -132,6 +132,18 @@ def test_a_direct_request_gets_a_sign_and_an_answer_from_real_work(desk, model, 
     assert desk.http.post("/hooks/telegram", json={"update_id": 1}).status_code == 404
 
 
+def test_one_whose_access_has_ended_is_an_outsider_until_they_are_admitted(desk, model, telegram, group):
+    desk.http.post("/v1/people/member-2/revoke").raise_for_status()
+    for text in ("what is new?", "/halt"):
+        telegram.say(group, COLLEAGUE, f"@desk_bot {text}")
+    assert outcomes(desk, 2) == ["outsider", "outsider"]
+    desk.http.post("/v1/people/member-2/admit").raise_for_status()
+    telegram.say(group, COLLEAGUE, "@desk_bot back")
+    notice, answer = (each["text"] for each in sent(telegram, group, 2))
+    assert (notice.startswith("Your access has ended"), answer) == (True, "Heard: back")
+    assert not any("what is new" in request.text for request in model.requests)
+
+
 def test_a_thread_is_a_message_and_its_replies_and_never_the_room(desk, telegram, group):
     telegram.say(group, COLLEAGUE, "lunch?")
     telegram.say(group, MEMBER, "@desk_bot one")

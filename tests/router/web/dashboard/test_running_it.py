@@ -197,6 +197,8 @@ def test_the_service_is_run_from_its_page(new_service, own_model, visit, screen,
             expect(operator.locator(f"#{name}")).not_to_contain_text("example")
         operator.locator("#people li", has_text="member-1").get_by_role("button", name="Revoke").click()
         expect(page.get_by_label("Your token")).to_be_visible()
+        operator.get_by_role("button", name="Admit again").click()
+        expect(operator.locator("#people")).to_contain_text("has no token")
 
 
 def test_a_name_that_waits_to_be_paired_is_not_given_to_someone_else(people):
@@ -224,3 +226,9 @@ def test_someone_who_signs_on_is_revoked_and_admitted_again(new_service, visit, 
             expect(row).to_contain_text("may sign on")
             expect(sign_on(member).locator(".who")).to_contain_text("member-2")
             expect(row).to_contain_text("signs on as a member")
+            provider.change("member-2", ["guests"])
+            member.goto(f"{url}/signin")
+            expect(sign_on(member).get_by_role("alert")).to_contain_text("has no access")
+            expect(row).to_contain_text("refused by the provider")
+            expect(row.get_by_role("button")).to_have_text(["Admit again", "Revoke"])
+            is_usable(operator)
