@@ -8,4 +8,5 @@ down_revision = "13"
 
 
 def upgrade() -> None:
-    op.add_column("tallies", sa.Column("allowances", sa.BigInteger(), nullable=False, server_default="1"))
+    whole = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+    op.add_column("tallies", sa.Column("allowances", whole, nullable=False, server_default="1"))
