@@ -70,7 +70,7 @@ class Conversation:
             self._sessions.add(item["id"])
             screen.note(self.started(item["id"]))
         elif kind == "trigger" and item["kind"] != "report" and item["state"] in ("dropped", "ignored"):
-            screen.note(f"No answer: {item['id']} was {item['state']} ({item['reason']}).")
+            screen.note(f"No answer: {item['id']} was {item['state']}. {item['standing']['detail']}".rstrip())
         return False
 
     def wait(self, before: Json, trigger: str, speaker: str | None = None) -> None:

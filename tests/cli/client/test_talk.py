@@ -22,8 +22,7 @@ def test_say_exits_with_1_when_the_work_fails(desk, model):
 def test_say_exits_with_1_and_names_the_rule_that_dropped_it(desk, thread):
     said = desk.run("say", "hello", "--thread", f"standup-{thread}")
     assert (said.returncode, said.stdout) == (1, "")
-    assert "was dropped" in said.stderr
-    assert "standup" in said.stderr
+    assert "was dropped. The team's rule “standup" in said.stderr
 
 
 def test_a_question_ends_say_and_the_answer_in_its_thread_reaches_the_same_session(desk, model, thread):
