@@ -28,7 +28,13 @@ def accept(
     if known := pipeline.known(tx, incoming):
         return known, True
     incoming = replace(incoming, room=incoming.thread)
-    thread = _for_reply(tx, incoming, reply_to) if reply_to else _for_command(tx, incoming) or _for_new(tx, incoming)
+    command = _bare_command(incoming.text)
+    if reply_to:
+        thread, task = _for_reply(tx, incoming, reply_to)
+    else:
+        thread, task = (command and _under_way(tx, incoming, command)) or (_for_new(tx, incoming), None)
+    if command and task:  # or it would reach every task that the thread's request started
+        incoming = replace(incoming, text=f"/{command} {task.ref}")
     trigger, _ = pipeline.accept(tx, replace(incoming, thread=thread.name), settings, limit=limit)
     trigger.reply_to = reply_to
     return trigger, False
@@ -42,7 +48,9 @@ def task_of(tx: Tx, row: Repliable) -> Session | None:
     """Return the task that a reply to this is for. One in another space is none: its readers are not the reply's."""
     if isinstance(row, Session):
         return row.root
-    session = tx.get(Session, number) if (number := row.session_id or row.thread.session_id) else None
+    session = tx.get(Session, row.session_id) if row.session_id else row.thread.live_session
+    if session and not row.session_id and row.created_at < session.created_at:  # it was said of something else
+        return None
     return session.root if session and session.space == row.space else None
 
 
@@ -57,29 +65,32 @@ def written_to(name: str) -> str | None:
     return match[1] if match else None
 
 
-def _for_reply(tx: Tx, incoming: Incoming, ref: str) -> Thread:
+def _for_reply(tx: Tx, incoming: Incoming, ref: str) -> tuple[Thread, Session | None]:
     parent = find(tx, ref)
     if parent is None or parent.space != incoming.space:
         raise UserError(f"There is no message or task {headline(ref, 40)} in this chat to reply to.")
     task = task_of(tx, parent)
     own = [link.thread for link in parent.root.links if link.asked] if isinstance(parent, Session) else [parent.thread]
     for thread in own:
-        if thread.source == API and (task is None or thread.session is task):
-            return thread
-    if task is None:  # it was said at home, or of a feed, where nobody can write
-        return _unused(tx, incoming)
+        if thread.source == API and (thread.session is task if task else not thread.live_session):
+            return thread, task
+    if task is None:  # nobody can write where it was said, such as at home, or a task has that thread by now
+        return _unused(tx, incoming), None
     # One request can start several tasks, and its thread forwards to only one of them.
     named = replace(incoming, thread=thread_name(task), room=None)
     thread = _named(tx, named) or threads.create(tx, named)
     thread.session = task
-    return thread
+    return thread, task
 
 
-def _for_command(tx: Tx, incoming: Incoming) -> Thread | None:
-    """Return the thread that a bare /stop or /resume is about: the only busy one, in the shared room the sender's."""
-    command = commands.COMMAND.fullmatch(incoming.text)
-    if not command or command[2] or (name := command[1].lower()) not in ("stop", "resume"):
-        return None
+def _bare_command(text: str) -> str | None:
+    """Return `stop` or `resume`, if the text is that command and names no session."""
+    command = commands.COMMAND.fullmatch(text)
+    return name if command and not command[2] and (name := command[1].lower()) in ("stop", "resume") else None
+
+
+def _under_way(tx: Tx, incoming: Incoming, command: str) -> tuple[Thread, Session | None] | None:
+    """Return the only task or undecided request of the conversation. In the shared room, only the sender's count."""
     here = (Thread.space == incoming.space) & (Thread.source == API)
     here &= (Thread.room == incoming.room) | (Thread.name == incoming.room)
     live = select(Link).join(Link.thread).join(Session, Session.id == Link.session_id).where(Session.state.in_(LIVE))
@@ -87,11 +98,12 @@ def _for_command(tx: Tx, incoming: Incoming) -> Thread | None:
         live = live.where(Session.requester == incoming.sender)
     tasks = {link.session_id: link.thread for link in tx.scalars(live.where(here).order_by(Link.thread_id))}
     asked = select(Trigger).join(Trigger.thread).where(here, Trigger.state == "pending", Trigger.addressed)
-    busy = {*tasks.values(), *(each.thread for each in tx.scalars(asked.where(Trigger.sender == incoming.sender)))}
-    if len(busy) > 1:
-        example = f", or name one, as in /{name} {Session.ref_of(max(tasks))}" if tasks else ""
-        raise UserError(f"Several requests are under way. Reply to one with /{name}{example}.")
-    return next(iter(busy), None)
+    undecided = {each.thread for each in tx.scalars(asked.where(Trigger.sender == incoming.sender))}
+    if len(tasks) + len(undecided) > 1:
+        example = f", or name one, as in /{command} {Session.ref_of(max(tasks))}" if tasks else ""
+        raise UserError(f"Several requests are under way. Reply to one with /{command}{example}.")
+    busy = [(thread, tx.get(Session, number)) for number, thread in tasks.items()]
+    return next(iter(busy + [(thread, None) for thread in undecided]), None)
 
 
 def _for_new(tx: Tx, incoming: Incoming) -> Thread:

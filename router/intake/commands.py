@@ -121,7 +121,8 @@ def _named(tx: Tx, trigger: Trigger, ref: str | None) -> list[Session]:
     if ref:
         query = query.where(Session.id == Session.number_of(ref))
     else:
-        query = query.join(Link).where(Link.thread_id == trigger.thread_id)
+        linked = Session.id.in_(select(Link.session_id).where(Link.thread_id == trigger.thread_id))
+        query = query.where(linked | (Session.id == trigger.thread.session_id))  # a steer's thread has no link at first
     if trigger.role != "member":
         query = query.where(Session.requester == trigger.sender)
     return list(tx.scalars(query.order_by(Session.id))) or ([] if ref else _only_one_in_room(tx, trigger))

@@ -39,18 +39,49 @@ def test_a_new_message_is_not_taken_for_the_answer_and_a_reply_is(model, people)
     assert me.reaches(other["session"], "waiting")["question"] == "Really tell the time?"
 
 
-def test_a_reply_finds_its_own_task_where_one_request_started_two(model, people):
+def several_tasks(me, model, briefs):
+    """The tasks that one request starts, once each has asked its question."""
+
     def router(request):
         ids = [trigger["trigger"] for trigger in request.triggers if trigger.get("addressed")]
-        return [call("dispatch", triggers=ids, brief=brief) for brief in "ab"] if ids else route(request)
+        return [call("dispatch", triggers=ids, brief=brief) for brief in briefs] if ids else route(request)
 
-    me, model.script = people[0], team(ASKS, router)
-    write(me, "do both")
-    tasks = eventually(lambda: len(found := me.items("/v1/sessions", state="waiting")) == 2 and found)
-    for task in tasks:
+    model.script = team(ASKS, router)
+    write(me, "do them all")
+    return eventually(lambda: len(found := me.items("/v1/sessions", state="waiting")) == len(briefs) and found)
+
+
+def test_a_reply_finds_its_own_task_where_one_request_started_two(model, people):
+    for task in several_tasks(me := people[0], model, "ab"):
         reply = write(me, f"yes to {task['brief']}", reply_to=task["id"])
         assert me.trigger(reply["id"])["session"] == task["id"]
         assert me.reaches(task["id"], "done")["result"] == f"{task['brief']}: yes to {task['brief']}"
+
+
+def test_a_stop_ends_just_the_task_that_it_is_written_to(model, people):
+    def live():
+        return "".join(each["brief"] for each in me.items("/v1/sessions", state="waiting"))
+
+    me = people[0]
+    a, b, _, d = (task["id"] for task in several_tasks(me, model, "abcd"))
+    assert "Several requests are under way" in post(me, "/stop").json()["detail"]
+    write(me, "/stop", reply_to=d)  # to which the request's thread forwards
+    assert live() == "abc"
+    write(me, "/stop", reply_to=a)
+    assert live() == "bc"
+    me.http.post(f"/v1/sessions/{b}/steer", json={"text": "/stop"}).raise_for_status()
+    assert live() == "c"
+
+
+def test_a_reply_to_what_was_said_before_a_task_took_the_thread_is_not_its_answer(model, people):
+    me, model.script = people[0], team(ASKS)
+    write(me, "/status", conversation="main")
+    earlier = said(me, "Nothing is running")
+    write(me, "drop the table", conversation="main")
+    question = said(me, "Really drop the table?")
+    assert question["thread"] == earlier["thread"]
+    reply = me.settled(write(me, "yes", conversation="main", reply_to=earlier["id"])["id"])
+    assert (reply["state"], reply["session"] != question["session"]) == ("dispatched", True)
 
 
 def test_a_reply_never_crosses_to_another_audience(desk, model, people):
