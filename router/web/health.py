@@ -21,15 +21,16 @@ from nightdesk.router.web.api.grants import machines
 from nightdesk.router.web.deps import Filter, Served, Service, has_token
 from nightdesk.shared.base.broker import CONNECTING, Broker
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import LIVE, Approval, Job, Link, Message, Owner, Session, Thread, Trigger
+from nightdesk.shared.db.schema import Link, Message, Session, Thread, Trigger
 from nightdesk.shared.domain.calls import model_retries
 from nightdesk.shared.domain.standing.messages import IS_UNDELIVERED
+from nightdesk.shared.domain.standing.sessions import IS_WORKING
 from nightdesk.shared.domain.team import persona, placement
 from nightdesk.shared.domain.work import budgets, listeners
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.settings.main import SANDBOX_PATH, Settings
 from nightdesk.shared.settings.roles import NO_MODEL
-from nightdesk.shared.turns import halt_state, heartbeats, owners
+from nightdesk.shared.turns import halt_state, heartbeats
 
 T = TypeVar("T")
 
@@ -148,14 +149,6 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
         threads = Thread.named(thread)
         triggers, messages = [Trigger.thread_id.in_(threads)], [Message.thread_id.in_(threads)]
         sessions = [Session.id.in_(select(Link.session_id).where(Link.thread_id.in_(threads)))]
-    held = select(Owner.id).where(Owner.held_by.is_not(None))
-    asks = select(Approval.session_id).where(Approval.state == "pending", Approval.kind != "job")
-    rests = Session.question.is_not(None) | Session.id.in_(asks.where(Approval.session_id.is_not(None)))
-    rests |= Session.id.in_(
-        [Session.number_of(owner) for owner in tx.scalars(held.where(Owner.queue == owners.SESSION.queue))]
-    )
-    rests |= Session.following & ~Session.id.in_(select(Job.session_id).where(Job.state == "open"))
-    working = Session.state.in_(LIVE) & ~((Session.state == "waiting") & rests)
     draft = aliased(Message)  # it waits for a person, and so does all that follows it in its thread
     behind_draft = exists().where(
         draft.thread_id == Message.thread_id, draft.id <= Message.id, draft.state == "pending", draft.draft == "asked"
@@ -175,7 +168,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
         ],
         mind_problems=[*rule_files.problems(tx), *persona.problems(tx)],
         pending_triggers=tx.count(Trigger, Trigger.state == "pending", *triggers),
-        working_sessions=tx.count(Session, working, *sessions),
+        working_sessions=tx.count(Session, IS_WORKING, *sessions),
         pending_messages=tx.count(Message, Message.state == "pending", ~behind_draft, *messages),
         failed_messages=tx.count(Message, IS_UNDELIVERED, *messages),
         last_event=events.latest(tx),

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import BindParameter, Row, bindparam, exists, select, union_all
+from sqlalchemy import BindParameter, Row, bindparam, case, exists, select, union_all
 from sqlalchemy.orm import aliased
 
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Approval, Connection, Job, Machine, Owner, Pause, Session
+from nightdesk.shared.db.schema import LIVE, Approval, Connection, Job, Machine, Owner, Pause, Session
 from nightdesk.shared.domain.standing import base
 from nightdesk.shared.domain.standing.base import Setup, Standing
 from nightdesk.shared.turns import heartbeats, marks, owners
@@ -19,7 +19,24 @@ Awaited = Literal["an answer", "an approval", "budget", "review"]
 Record = Row[*tuple[Any, ...]]
 
 _IDS: BindParameter[list[int]] = bindparam("ids", expanding=True)
-_FORK = aliased(Session)
+_FORK, _OWNER = aliased(Session), aliased(Owner)
+_REF = Session.prefix + Session.id.cast(Owner.id.type)
+_HAS_FORKS = exists().where(_FORK.parent_id == Session.id, _FORK.ended_at.is_(None))
+_OPEN_JOB = exists().where(Job.session_id == Session.id, Job.state == "open")
+_IS_AWAITED = Job.announce | Job.asked | Job.step_of.is_not(None) | (Job.id == Session.awaited_job_id)
+_IS_PENDING = Approval.state == "pending"
+_ASKS = Session.id.in_(select(Approval.session_id).where(_IS_PENDING))
+_ASKS_FOR_HOST = Session.id.in_(select(Connection.session_id).join(Approval).where(_IS_PENDING))
+# What a session that rests needs from a person, or NULL. It is SQL, so that sessions can be counted without being read.
+_NEED = case(
+    (Session.state != "waiting", None),
+    (exists().where(_OWNER.id == _REF, _OWNER.held_by.is_not(None)), "budget"),
+    (_ASKS | _ASKS_FOR_HOST, "an approval"),
+    (Session.question.is_not(None), "an answer"),
+    (Session.following & ~(Session.continues | _OPEN_JOB.where(_IS_AWAITED) | _HAS_FORKS), "review"),
+)
+# More will come of it without anyone's help. Before a review, that may be just its diff.
+IS_WORKING = Session.state.in_(LIVE) & (_NEED.is_(None) | (Session.following & _OPEN_JOB & (_NEED == "review")))
 _OWN = (
     select(
         Session.id,
@@ -28,13 +45,14 @@ _OWN = (
         Owner.failures,
         Owner.lease_until,
         select(Machine.online_until).where(Machine.id == Session.machine_id).scalar_subquery().label("online_until"),
-        exists().where(_FORK.parent_id == Session.id, _FORK.ended_at.is_(None)).label("has_forks"),
+        _HAS_FORKS.label("has_forks"),
+        _NEED.label("need"),
     )
-    .outerjoin(Owner, Owner.id == Session.prefix + Session.id.cast(Owner.id.type))
+    .outerjoin(Owner, Owner.id == _REF)
     .where(Session.id.in_(_IDS))
 )
 _ASKED = select(Approval.id, Approval.space, Approval.kind, Approval.job_id, Approval.summary, Approval.approver)
-_PENDING = _ASKED.add_columns(Approval.created_at).where(Approval.state == "pending")
+_PENDING = _ASKED.add_columns(Approval.created_at).where(_IS_PENDING)
 _APPROVALS = select(
     union_all(
         _PENDING.add_columns(Approval.session_id).where(Approval.session_id.in_(_IDS)),
@@ -42,8 +60,9 @@ _APPROVALS = select(
     ).subquery()
 ).order_by("id")
 _JOBS = (
-    select(Job.session_id, Job.id, Job.by_service, Job.announce, Job.step_of, Job.asked, Job.created_at)
-    .where(Job.session_id.in_(_IDS), Job.state == "open")
+    select(Job.session_id, Job.by_service, Job.asked, Job.created_at)
+    .join(Session, Session.id == Job.session_id)
+    .where(Job.session_id.in_(_IDS), Job.state == "open", _IS_AWAITED)
     .order_by(Job.id)
 )
 
@@ -59,7 +78,7 @@ class Facts:
 
 def facts_of(tx: Tx, sessions: Sequence[Session]) -> dict[int, Facts]:
     """Return the facts of those that are live. The queries are made once, for any number of sessions."""
-    if not (live := {session.id: session for session in sessions if session.live}):
+    if not (live := {session.id for session in sessions if session.live}):
         return {}
     jobs, approvals = defaultdict(list), defaultdict(list)
     with tx.everywhere():  # a public session's approval is asked in the team's space
@@ -67,8 +86,7 @@ def facts_of(tx: Tx, sessions: Sequence[Session]) -> dict[int, Facts]:
         for approval in tx.columns(_APPROVALS, ids=[*live]):
             approvals[approval.session_id].append(approval)
         for job in tx.columns(_JOBS, ids=[*live]):
-            if job.announce or job.step_of or job.asked or job.id == live[job.session_id].awaited_job_id:
-                jobs[job.session_id].append(job)
+            jobs[job.session_id].append(job)
     return {row.id: Facts(row, approvals[row.id], jobs[row.id]) for row in own}
 
 
@@ -103,15 +121,7 @@ def derive(tx: Tx, session: Session, facts: Facts | None) -> Standing:
 
 def waiting_for(session: Session, facts: Facts | None) -> Awaited | None:
     """Return what a session that rests needs from a person, or None."""
-    if facts is None or session.state != "waiting":
-        return None
-    if facts.own.held_by:
-        return "budget"
-    if facts.approvals:
-        return "an approval"
-    if session.question:
-        return "an answer"
-    return "review" if session.following and not (session.continues or facts.jobs or facts.own.has_forks) else None
+    return facts.own.need if facts and session.state == "waiting" else None
 
 
 def offline_since(tx: Tx, facts: Facts) -> float | None:

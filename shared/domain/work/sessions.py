@@ -1,7 +1,7 @@
 """How a session reports, ends and is reopened."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from sqlalchemy import func, select
@@ -10,14 +10,13 @@ from nightdesk.shared.base import metrics, spaces
 from nightdesk.shared.base.text import headline, quoted, steer_event
 from nightdesk.shared.db import operations
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Approval, Connection, Job, Owner, Pull, Session, Thread, Trigger
+from nightdesk.shared.db.schema import Job, Owner, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.history import audit, steps
 from nightdesk.shared.domain.work import approvals, budgets, forks, inbox, jobs, messages, posts, pulls
 from nightdesk.shared.turns import halt_state, marks, owners
 
 Outcome = Literal["progress", "question", "done", "failed"]
 Ending = Literal["done", "failed", "stopped"]
-Awaited = Literal["an answer", "an approval", "budget", "review"]
 
 PARENT = "its parent"
 TASKS = (Session.parent_id.is_(None), Session.space != spaces.THINKERS)  # what people think of as pieces of work
@@ -193,25 +192,6 @@ def end_if_idle(tx: Tx, session: Session) -> None:
     """End a session that has given its report, and stayed only for a pull request that is no longer its own."""
     if _only_follows(tx, session) and not pulls.outstanding(tx, session):
         _end(tx, session, "done", session.result or "")
-
-
-def waits(tx: Tx) -> Callable[[Session], Awaited | None]:
-    """Return a function like `waiting_for` whose queries are made once, for any number of sessions."""
-    with tx.everywhere():
-        held = set(tx.scalars(select(Owner.id).where(Owner.held_by.is_not(None))))
-        asking = set(tx.scalars(select(Approval.session_id).where(Approval.state == "pending")))
-        asking |= set(tx.scalars(select(Connection.session_id).join(Approval).where(Approval.state == "pending")))
-
-    def awaited(session: Session) -> Awaited | None:
-        if session.state != "waiting":
-            return None
-        if session.ref in held:
-            return "budget"
-        if session.id in asking:
-            return "an approval"
-        return "an answer" if session.question else "review" if _only_follows(tx, session) else None
-
-    return awaited
 
 
 def _only_follows(tx: Tx, session: Session) -> bool:

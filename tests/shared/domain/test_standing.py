@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,11 +10,14 @@ from nightdesk.daemon.protocol.frames import Allowed, Asking, Hello
 from nightdesk.router.intake import pipeline, release
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.router.machines import registry
+from nightdesk.router.web.dashboard.pages import home, timeline
+from nightdesk.router.web.dashboard.visit import Visit
 from nightdesk.shared.base.errors import UserError
-from nightdesk.shared.db.schema import Approval, Job, Message, Owner, Session, Stretch, Trigger
+from nightdesk.shared.db.schema import Approval, Job, Message, Owner, Pull, Session, Stretch, Trigger
 from nightdesk.shared.domain.standing import dismissals, drops, rows, times, triggers
 from nightdesk.shared.domain.standing.base import Setup
-from nightdesk.shared.domain.work import approvals, halt, sessions
+from nightdesk.shared.domain.standing.sessions import IS_WORKING
+from nightdesk.shared.domain.work import approvals, halt, jobs, sessions
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import marks
@@ -42,6 +46,10 @@ def stands(world, table, number=1):
     alone = world.write(read, False)
     assert alone == world.write(read, True)
     return alone
+
+
+def working(world):
+    return world.write(lambda tx: tx.count(Session, IS_WORKING))
 
 
 def spent(world, since=0, until=None):
@@ -162,6 +170,44 @@ def test_a_command_waits_for_its_machines_owner_until_they_allow_it(world, trust
     assert (stands(world, Session).code, split(world)) == ("command", [(kind, 40), ("command", 9)])
 
 
+def test_a_bar_has_the_wait_for_a_pull_requests_approval_and_then_for_its_review(world):
+    def ask(tx, session):
+        pull = tx.insert(Pull(space=session.space, session=session, source="f", repository="r", branch="b", base="m"))
+        approvals.ask_to_open(tx, pull, "open it", "The change.", public=False)
+
+    def drawn():
+        visit = Visit(SimpleNamespace(settings=SETTINGS), None, {})
+        return [(shape.kind, round(shape.width)) for shape in world.write(timeline.load, visit)["bars"][0].shapes]
+
+    start(world)
+    on_session(world, ask)
+    answers(world, "finish", after=10)
+    world.jobs_end(99)
+    world.now += 30
+    assert (stands(world, Session).code, drawn(), working(world)) == ("approval", [("model", 25), ("approval", 75)], 0)
+    world.write(lambda tx: approvals.decide(tx, tx.get(Approval, 1), "approved"))
+    assert working(world) == 1
+    world.write(lambda tx: setattr(tx.get(Pull, 1), "state", "open"))
+    world.write(lambda tx: jobs.end_service_job(tx, tx.first(Job, newest=True), "exited", "Opened.", 0))
+    world.turns_start_or_go_on()
+    answers(world, "finish", after=10)
+    world.jobs_end(99)
+    world.now += 50
+    parts = [("model", 10), ("approval", 30), ("model", 10), ("review", 50)]
+    assert (stands(world, Session).code, split(world), drawn(), working(world)) == ("review", parts, parts, 0)
+    on_session(world, sessions.stop, "member-1")
+
+
+def test_a_command_that_waits_for_an_approval_does_not_count_as_work(world):
+    start(world)
+    answers(world, "start")
+    answers(world)
+    assert working(world) == 1
+    world.write(lambda tx: setattr(tx.get(Session, 1).machine, "trusts_server", True))
+    world.write(registry.asking, "local", Asking(world.rows(Job)[0].wire_id))
+    assert (stands(world, Session).code, working(world)) == ("approval", 0)
+
+
 def test_a_failed_call_and_a_dead_process_are_not_the_models_time(world):
     start(world)
     world.now += 3
@@ -269,6 +315,9 @@ def test_an_answer_that_was_not_delivered_shows_on_its_request_and_can_be_dismis
     assert stands(world, Trigger).label == "answer not delivered yet"
     world.write(lambda tx: change(tx, state="failed"))
     assert stands(world, Trigger).detail == "The webhook answered 503. It is not tried again."
+    world.write(lambda tx: change(tx, draft="approved"))
+    visit = Visit(SimpleNamespace(channels={}), SimpleNamespace(person="member-1"), {})
+    assert [each.id for each in world.write(home._needs, visit, 0)["undelivered"]] == [1]
     world.write(lambda tx: dismissals.dismiss(tx, tx.get(Message, 1)))
     assert (world.rows(Message)[0].dismissed, stands(world, Message).code) == (True, "undelivered")
 

@@ -9,6 +9,8 @@ from nightdesk.router.web.dashboard.chat import audience, history, progress
 from nightdesk.router.web.dashboard.visit import Values, Visit
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, Approval, Link, Message, Session, Thread, Trigger
+from nightdesk.shared.domain.standing import sessions as standings
+from nightdesk.shared.domain.standing.messages import IS_UNDELIVERED
 from nightdesk.shared.domain.standing.triggers import IS_HELD
 from nightdesk.shared.domain.work import approvals, sessions
 from nightdesk.shared.domain.work.messages import API
@@ -25,8 +27,8 @@ _IS_LIVE = _TASKS.where(Session.state.in_(LIVE))
 def load(tx: Tx, visit: Visit) -> Values:
     since = tx.now - _RECENT_SECONDS
     live = tx.scalars(_IS_LIVE.where(Session.question.is_(None)).order_by(Session.id.desc()).limit(_LIVE + 1)).all()
-    waiting_for = sessions.waits(tx)
-    running = [session for session in live[:_LIVE] if waiting_for(session) != "budget"]
+    standings.read_ahead(tx, live)
+    running = [session for session in live[:_LIVE] if standings.of(tx, session).code != "budget"]
     ended = _TASKS.where(Session.ended_at > since).order_by(Session.ended_at.desc()).limit(_LISTED)
     done = tx.scalars(ended.where(Session.state == "done"))
     stopped = tx.scalars(ended.where(Session.state == "stopped", ~Session.speculative))
@@ -56,16 +58,14 @@ def load(tx: Tx, visit: Visit) -> Values:
 def _needs(tx: Tx, visit: Visit, since: float) -> Values:
     approvers = visit.visitor.person, approvals.ANY_MEMBER
     pending = select(Approval).where(Approval.state == "pending", Approval.approver.in_(approvers))
-    undelivered = select(Message).where(Message.state == "failed", Message.created_at > since, Message.draft.is_(None))
+    undelivered = select(Message).where(IS_UNDELIVERED, Message.created_at > since)
     channels = {name: channel_faults.shown(tx, name, visit.service.settings) for name in visit.service.channels}
-    unhandled = _latest(tx, (Trigger.state == "failed") & ~Trigger.dismissed)
+    unhandled = _latest(tx, (Trigger.state == "failed") & Trigger.addressed & ~Trigger.dismissed)
     return {
         "approvals": tx.scalars(pending.order_by(Approval.id).limit(_LIVE)).all(),
         "questions": tx.scalars(_IS_LIVE.where(Session.question.is_not(None)).order_by(Session.id).limit(_LIVE)).all(),
-        "unhandled": [trigger for trigger in unhandled if trigger.addressed and trigger.created_at > since],
-        "undelivered": tx.scalars(
-            undelivered.where(~Message.dismissed).order_by(Message.id.desc()).limit(_LISTED)
-        ).all(),
+        "unhandled": [trigger for trigger in unhandled if trigger.created_at > since],
+        "undelivered": tx.scalars(undelivered.order_by(Message.id.desc()).limit(_LISTED)).all(),
         "held": any(trigger.created_at > since for trigger in _latest(tx, IS_HELD)),
         "channels": {name: fault for name, fault in channels.items() if fault},
     }
