@@ -25,5 +25,6 @@ def is_usable(page):
         serious = [each for each in found if each["impact"] in ("serious", "critical")]
         assert not [(screen, each["id"], [node["html"] for node in each["nodes"]]) for each in serious]
         assert page.locator("html").evaluate("root => root.scrollWidth") == size["width"]
+        assert page.locator("header nav").evaluate_all("all => all.every(nav => nav.scrollWidth <= nav.clientWidth)")
     page.set_viewport_size(own)
     page.emulate_media(color_scheme="light")
