@@ -12,6 +12,7 @@ import nh3
 from cachetools import TTLCache, cached
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markupsafe import Markup
 from pygments import highlight
@@ -23,6 +24,7 @@ from nightdesk.router.channels.text.markup import has_too_many_brackets
 _ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _BARE_ADDRESS = re.compile(r"""(\bhttps?://[^\s<>"]*[^\s<>"'.,;:!?)\]])""")
 _BAR = re.compile(r"(?<!\\)\|")
+_NO_EMPHASIS = re.compile(r"__+|(?<=[A-Za-z0-9])\*+(?=[A-Za-z0-9])")  # as in __init__.py and 2*3*4
 _HEADINGS, _CELLS = {"h3", "h4", "h5", "h6"}, {"th", "td"}
 _TAGS = _HEADINGS | _CELLS | {"p", "br", "hr", "a", "em", "strong", "s", "span", "code", "pre", "blockquote"}
 _TAGS |= {"ul", "ol", "li", "table", "thead", "tbody", "tr"}
@@ -118,11 +120,19 @@ def _link(address: object) -> str:
     return f'<a href="{quoted}" title="{quoted}" target="_blank">'
 
 
+def _keep_marks(state: StateInline, silent: bool) -> bool:
+    if marks := _NO_EMPHASIS.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else marks[0]
+        state.pos = marks.end()
+    return bool(marks)
+
+
 class _Parser(MarkdownIt):
     def __init__(self, *off: str) -> None:
         # Tags stay text, and a line ends where it was ended, as in chat.
         super().__init__("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer)
         self.disable(["reference", *off])  # a line like `[error]: text` would vanish
+        self.inline.ruler.before("emphasis", "keep_marks", _keep_marks)
 
     def validateLink(self, url: str) -> bool:  # noqa: N802
         return bool(_ADDRESS.match(url))

@@ -68,3 +68,9 @@ def test_no_text_is_lost(text):
 def test_a_gist_has_no_marks_and_is_still_escaped_by_the_page():
     gist = plain("# It is **fixed**\n\n`a < b` <b>")
     assert (type(gist), gist) == (str, "It is fixed a < b <b>")
+
+
+def test_marks_that_are_part_of_a_name_or_a_sum_are_kept():
+    page = shown("In pkg/__init__.py, 2*3*4 and a**2 + b**2 are **wrong**, _twice_: 这是**粗体**字")
+    assert page.text_content().strip() == "In pkg/__init__.py, 2*3*4 and a**2 + b**2 are wrong, twice: 这是粗体字"
+    assert [each.text for each in page.iter("strong", "em")] == ["wrong", "twice", "粗体"]
