@@ -43,3 +43,8 @@ def as_request(tx: Tx, ref: str, member: str, thread: Thread | None) -> Incoming
     return Incoming(
         place.source, space, place.name, member, "member", text, True, key=key, files=files, release_of=held.id
     )
+
+
+def words(trigger: Trigger) -> str:
+    """Return what a person wrote. A release begins with a paragraph for the model, which this leaves out."""
+    return (trigger.release_of and trigger.text.partition("\n\n")[2]) or trigger.text

@@ -6,6 +6,8 @@ from functools import cache
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from nightdesk.router.changes import patches
+from nightdesk.router.intake import release
 from nightdesk.router.web.dashboard import markdown
 from nightdesk.shared.base.text import clean, clip, headline
 
@@ -39,6 +41,8 @@ def _environment() -> Environment:
     environment.filters |= {
         "headline": lambda text, limit=120: headline((text or "")[: limit * 4], limit),
         "clip": clip,
+        "words": release.words,
+        "spelled_out": lambda name: patches.legible(name.encode()),
         "markdown": markdown.render,
         "plain": markdown.plain,
         "duration": duration,

@@ -1,6 +1,6 @@
 // Keeps each element with `data-live` as the server would render it now. Only the server makes HTML.
 
-import { pause } from "./calls.js";
+import { meta, pause } from "./calls.js";
 
 const served = new WeakMap(); // each live element's HTML as the server sent it, before anything was typed or filled in
 
@@ -39,6 +39,8 @@ export async function refresh() {
     if (response?.redirected) location.assign(response.url); // signed out
     if (response?.ok && !response.redirected) {
       const page = new DOMParser().parseFromString(await response.text().catch(() => ""), "text/html");
+      const person = page.querySelector("meta[name=person]")?.content;
+      if (person && person !== meta("person")) return location.reload(); // someone else has signed in, in another tab
       for (const fresh of page.querySelectorAll("[data-live]")) merge(document.getElementById(fresh.id), fresh);
       document.title = page.title || document.title;
       showTimes();

@@ -39,7 +39,7 @@ def answer(page, text):
 
 
 def texts(page):
-    return page.locator(".said .markdown")
+    return page.locator(".said > :is(.markdown, .text)")
 
 
 def test_two_people_run_several_tasks_in_one_conversation(model, people, visit, screen):
@@ -205,3 +205,32 @@ def test_a_follow_up_in_another_space_gives_its_writer_that_chat(desk, people, v
     expect(page.locator(".mine .quote")).to_contain_text("echo first")
     expect(answer(page, "second")).to_be_visible()
     expect(box(page)).to_have_accessible_description(re.compile("outside the team"))
+
+
+def test_people_read_what_was_typed_and_a_file_name_as_it_is(desk, model, people, visit):
+    me, model.script = people[0], team(play(done("Fixed.")))
+    page = visit(link(me))
+    page.goto(f"{desk.url}/?chat=private")
+    page.locator("#chooser").set_input_files({"name": "a\u202egnp.exe", "mimeType": "", "buffer": b"x"})
+    send(page, typed := "# rm *.py *.md in \\\\host\\_x\n  + &amp; - 2")
+    expect(answer(page, "Fixed.").locator(".quote")).to_contain_text(typed)
+    assert texts(page).first.inner_text() == typed
+    expect(page.locator(".mine .files bdi")).to_have_text("a<U+202E>gnp.exe")
+
+    held = desk.say("Please refund me", "support", space=me.space, sender="outsider-1", role="outsider")
+    me.http.post(f"/v1/triggers/{held}/release").raise_for_status()
+    expect(page.locator(".theirs .quote").nth(1)).to_have_text(re.compile(": Please refund me$"))
+    expect(page.locator(".mine").last).to_contain_text(re.compile(r"released an outsider.*Please refund me", re.DOTALL))
+    assert texts(page).nth(2).inner_text() == "Please refund me"
+    assert "not my instruction" not in me.page("/triggers")
+
+
+def test_a_tab_that_is_left_open_does_not_show_one_persons_draft_in_anothers_chat(desk, people, visit):
+    page = visit(link(people[0]))
+    page.goto(f"{desk.url}/?chat=private")
+    box(page).fill("a secret")
+    page.context.request.get(link(people[1]))
+    people[1].say("/status")
+    people[0].say("/status")
+    expect(page.locator(".who")).to_contain_text(people[1].name)
+    expect(box(page)).to_have_value("")
