@@ -30,6 +30,7 @@ class Line:
     task: Session | None  # that a reply goes to
     session: Session | None  # that it started, went to or came from
     files: list[File]
+    cursor: str  # for the page that ends with it
     quotes: list[chat.Repliable] = field(default_factory=list)  # what it answers
 
     @property
@@ -62,10 +63,11 @@ def page(tx: Tx, space: str, before: str | None) -> tuple[list[Line], str | None
     while count < min(len(rows), LINES) and size < _CHARS:
         size, count = size + len(rows[count].text), count + 1
     left = [next((row.id for row in rows[count:] if isinstance(row, table)), 0) for table in (Trigger, Message)]
-    return _lines(tx, rows[:count][::-1], messages), f"{left[0]}-{left[1]}" if any(left) else None
+    return _lines(tx, rows[:count][::-1], messages, *left), f"{left[0]}-{left[1]}" if any(left) else None
 
 
-def _lines(tx: Tx, rows: Sequence[Trigger | Message], near: Sequence[Message]) -> list[Line]:
+def _lines(tx: Tx, rows: Sequence[Trigger | Message], near: Sequence[Message], asked: int, said: int) -> list[Line]:
+    """Return the rows' lines. `asked` and `said` are the ids of the last trigger and message before them."""
     about = {each.id: each for each in tx.rows(Trigger, id=[*{n for message in near for n in message.triggers}])}
     sessions = {each.id: each for each in tx.rows(Session, id=[*{row.session_id for row in rows if row.session_id}])}
     files = {each.id: each for each in tx.rows(File, id=[number for row in rows for number in row.files])}
@@ -75,8 +77,10 @@ def _lines(tx: Tx, rows: Sequence[Trigger | Message], near: Sequence[Message]) -
     for row in rows:
         if isinstance(row, Message) and row not in copies:
             continue
+        asked, said = (row.id, said) if isinstance(row, Trigger) else (asked, max(said, copies[row][-1].id))
         attached = [files[number] for number in row.files if number in files]
-        lines.append(line := Line(row, chat.task_of(tx, row), sessions.get(row.session_id or 0), attached))
+        line = Line(row, chat.task_of(tx, row), sessions.get(row.session_id or 0), attached, f"{asked}-{said}")
+        lines.append(line)
         if isinstance(row, Trigger):
             line.quotes = _replied_to(tx, row)
         else:

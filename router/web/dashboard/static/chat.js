@@ -3,7 +3,7 @@
 import "./attachments.js";
 import { keep, recall, save } from "./drafts.js";
 import { tell } from "./forms.js";
-import { showTimes } from "./live.js";
+import { noteServed, renew, showTimes } from "./live.js";
 
 const byId = (id) => document.getElementById(id);
 const [talk, log, past, chat, box, earlier] = ["talk", "log", "past", "chat", "box", "earlier"].map(byId);
@@ -78,13 +78,47 @@ chat.addEventListener("merging", ({ detail: fresh }) => {
   offerEarlier(fresh.dataset.earlier);
 });
 
+async function linesAt(url) {
+  const response = await fetch(url);
+  const lines = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("chat");
+  noteServed(lines);
+  return lines;
+}
+
+function isInSight(line) {
+  const [own, frame] = [line, log].map((each) => each.getBoundingClientRect());
+  return own.bottom > frame.top && own.top < frame.bottom;
+}
+
+// Of the earlier lines, those in sight are kept current. So a long history costs no more than a short one.
+let renewing = false;
+async function renewPast() {
+  if (renewing) return;
+  renewing = true;
+  const due = new Map([...past.children].filter(isInSight).map((line) => [line.id, line]));
+  for (const { id, dataset } of [...due.values()].reverse()) {
+    if (!due.has(id)) continue;
+    const url = new URL(address);
+    url.searchParams.set("before", dataset.cursor);
+    const lines = await linesAt(url).catch(() => null);
+    if (!lines) break; // until the next refresh
+    for (const fresh of [...lines.children].filter((line) => due.has(line.id))) {
+      renew(due.get(fresh.id), fresh);
+      due.delete(fresh.id);
+    }
+    showTimes();
+  }
+  renewing = false;
+}
+chat.addEventListener("merging", () => queueMicrotask(renewPast));
+log.addEventListener("scrollend", renewPast);
+
 async function loadEarlier() {
   if (earlier.hidden || earlier.ariaBusy) return;
   const url = earlier.href;
   earlier.ariaBusy = "true";
   try {
-    const response = await fetch(url);
-    const older = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("chat");
+    const older = await linesAt(url);
     if (url !== earlier.href) return;
     past.prepend(...[...older.children].filter((line) => line.id && !byId(line.id)));
     offerEarlier(older.dataset.earlier);

@@ -4,8 +4,12 @@ import { meta, pause } from "./calls.js";
 
 const served = new WeakMap(); // each live element's HTML as the server sent it, before anything was typed or filled in
 
-function remember(region) {
+export function noteServed(region) {
   for (const element of region.children) served.set(element, element.outerHTML);
+}
+
+export function renew(old, fresh) {
+  if (served.get(old) !== served.get(fresh)) old.replaceWith(fresh);
 }
 
 // Replaces only the elements that have changed, so that focus, selection and half-typed answers stay.
@@ -82,7 +86,7 @@ export function showTimes() {
   }
 }
 
-document.querySelectorAll("[data-live]").forEach(remember);
+document.querySelectorAll("[data-live]").forEach(noteServed);
 document.addEventListener("visibilitychange", listen);
 setInterval(() => document.hidden || refresh(), 10000); // for what sends no event, such as a machine going away
 showTimes();

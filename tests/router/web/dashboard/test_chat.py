@@ -234,3 +234,23 @@ def test_a_tab_that_is_left_open_does_not_show_one_persons_draft_in_anothers_cha
     people[0].say("/status")
     expect(page.locator(".who")).to_contain_text(people[1].name)
     expect(box(page)).to_have_value("")
+
+
+def test_a_line_that_is_scrolled_back_to_says_how_it_stands_now(desk, model, people, visit):
+    me, model.script = people[0], team(play(done("Counted.")))
+    desk.http.post("/v1/halt").raise_for_status()
+    asked = me.say("count the rows")
+    for number in range(LINES // 2 + 2):
+        desk.say(f"/deny a{9000 + number}", "other", space=me.space)
+    page = visit(link(me))
+    page.goto(f"{desk.url}/?chat=private")
+    page.locator("#log").evaluate("log => log.scrollTop = -log.scrollHeight")
+    expect(line := page.locator(f"#past #line-{asked}")).to_contain_text("All work is halted")
+    line.scroll_into_view_if_needed()
+    unchanged = page.locator("#past .theirs").first.element_handle()
+    desk.http.post("/v1/resume").raise_for_status()
+    expect(line.get_by_role("link", name=f"Session {me.session_of(asked)}")).to_be_visible()
+    expect(line).not_to_contain_text("halted")
+    expect(answer(page, "Counted.")).to_be_attached()
+    expect(line).to_be_in_viewport()
+    assert unchanged.evaluate("line => line.isConnected")
