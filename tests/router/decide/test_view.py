@@ -7,7 +7,7 @@ import pytest
 
 from nightdesk.bench.model import call
 from nightdesk.router.decide.view import abilities, times
-from nightdesk.shared.db.schema import Machine, Message, Owner, Pull, Secret, Session, Trigger
+from nightdesk.shared.db.schema import Job, Machine, Message, Owner, Pull, Secret, Session, Trigger
 from nightdesk.shared.domain.team.places import Place
 from nightdesk.shared.domain.work import posts
 from nightdesk.shared.settings.channels import Policy
@@ -91,6 +91,19 @@ def test_a_sessions_line_says_where_it_stands(world, hear):
     ]
     for thread in ("build", "ask", "follow"):
         hear(ASK, thread=thread, text="/stop")
+
+
+def test_housekeeping_is_not_what_a_session_waits_for(world, hear):
+    def make_housekeeping(tx):
+        tx.get(Session, 1).awaited_job_id = None
+        for job in tx.rows(Job):
+            job.announce, job.step_of = False, None
+
+    act(world, start(world, hear, "build"), "start", command="make release")
+    assert look(world, hear)[0]["waits_for"].startswith("a job")
+    world.write(make_housekeeping)  # as a diff is
+    assert look(world, hear)[0].get("waits_for") is None
+    hear(ASK, thread="build", text="/stop")
 
 
 def test_a_follow_up_comes_with_the_line_of_the_session_that_has_ended(world, hear):
