@@ -38,6 +38,11 @@ class Line:
         return self.task is not None or self.row.thread.source == API
 
     @property
+    def came_to_nothing(self) -> bool:
+        """Whether it started a task that has failed or was stopped."""
+        return self.row.state == "dispatched" and bool(self.session and self.session.state in ("failed", "stopped"))
+
+    @property
     def place(self) -> str | None:
         """Its thread's name, if someone chose that."""
         name = self.row.thread.name

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from nightdesk.bench.model import call
 from nightdesk.router.web.dashboard.chat.history import LINES
-from tests.router.web.dashboard.browsing import HOSTILE, is_usable, link, write
+from tests.router.web.dashboard.browsing import HOSTILE, SCREENS, is_usable, link, write
 from tests.support.scripts import acts, done, play, route, team, until_file
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -254,3 +254,19 @@ def test_a_line_that_is_scrolled_back_to_says_how_it_stands_now(desk, model, peo
     expect(answer(page, "Counted.")).to_be_attached()
     expect(line).to_be_in_viewport()
     assert unchanged.evaluate("line => line.isConnected")
+
+
+def test_a_phone_has_room_to_answer_and_a_request_says_that_its_task_failed(desk, model, visit):
+    asks = call("report", text="It needs four minutes of downtime. Tonight at 23:00, or at the weekend?", wait=True)
+    me, model.script = desk.person("member-3"), team(play(asks, call("finish", outcome="failed", text="No `disk`.")))
+    page = visit(link(me), viewport=SCREENS["phone"])
+    page.goto(f"{desk.url}/?chat=private")
+    send(page, "Upgrade the database")
+    expect(reply := page.locator("#needs li", has_text="downtime").locator("textarea")).to_be_in_viewport(ratio=1)
+    reply.fill("tonight")
+    reply.press("Enter")
+    expect(page.locator(".mine .fate .badge")).to_have_text(["failed"])
+    desk.http.post("/v1/halt").raise_for_status()
+    expect(page.locator("#problems code")).to_have_text("nightdesk resume")
+    page.get_by_role("link", name="Triggers").click()
+    expect(page.get_by_role("link", name="No disk.")).to_be_visible()
