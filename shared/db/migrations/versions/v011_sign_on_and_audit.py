@@ -13,6 +13,7 @@ REFUSAL = "'The audit log is append-only'"
 def upgrade() -> None:
     op.add_column("people", sa.Column("revoked", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.execute("UPDATE people SET revoked = (token_hash IS NULL)")
+    op.add_column("people", sa.Column("turned_away", sa.Boolean(), nullable=False, server_default=sa.false()))
     for table in ("people", "sign_ins"):
         op.add_column(table, sa.Column("account", NUMBER))
     op.create_table(
