@@ -104,7 +104,7 @@ def _begin(connection: sa.Connection, audience: Audience | None, plan: Plan, *, 
                 raise
             connection.rollback()
             if was_locked:
-                connection.execute(locks.END_FROZEN)
+                connection.execute(locks.END_FROZEN, connection.get_execution_options()[locks.LIMITS])
                 connection.rollback()
         else:
             return tx

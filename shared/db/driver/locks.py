@@ -30,12 +30,13 @@ _SHARED_GATE = sa.text("SELECT pg_advisory_xact_lock_shared(7420)")
 _FAMILY = sa.text(f"{_CLOCK} FROM pg_advisory_xact_lock(7421, CAST(:root AS integer))").columns(now=sa.Double)
 LAST = sa.text("SELECT pg_advisory_xact_lock(7422)")
 _SQLITE = {False: sa.text("BEGIN"), True: sa.text("BEGIN IMMEDIATE")}
-# The server's limit on idle time misses a process that stopped between two statements of one round trip.
+# The server's limit on idle time misses a process that stopped between two statements of one round trip, which it takes
+# to be at work, and one whose last message was a Flush, which stops its timer. So those who wait for the gate end them.
 END_FROZEN = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid) "
     "WHERE locktype = 'advisory' AND objid = 7420 AND granted AND datname = current_database() "
-    "AND state = 'active' AND wait_event_type = 'Client' AND application_name ~ ' [0-9a-f]{12}$' "
-    f"AND state_change < now() - interval '{LOCK_SECONDS} s'"
+    "AND wait_event_type = 'Client' AND application_name ~ ' [0-9a-f]{12}$' AND state_change < now() - "
+    f"CASE state WHEN 'active' THEN interval '{LOCK_SECONDS} s' ELSE CAST(:idle AS integer) * interval '1 ms' END"
 )
 
 

@@ -19,6 +19,7 @@ from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.broker import LocalBroker
 from nightdesk.shared.db.database import Store, create_engine
 from nightdesk.shared.db.driver import locks
+from nightdesk.shared.db.driver.statement import send
 from nightdesk.shared.db.migrate import migrate
 from nightdesk.shared.db.schema import Trigger
 from tests.shared.db.test_store import SETTINGS, hear
@@ -219,6 +220,21 @@ def test_a_process_that_stops_in_the_middle_of_a_round_trip_loses_its_locks(post
             held = sa.text("SELECT count(*) FROM pg_locks WHERE objid = 7420 AND granted")
             while not await store.read(lambda tx: tx.scalar(held)):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
+            assert (await store.write(hear))[0].text == "hi"
+            connection.invalidate()
+
+    asyncio.run(main())
+
+
+def test_a_process_that_stops_after_writing_many_rows_loses_its_locks(postgres):
+    """The server counts it as idle. But psycopg ends such a batch with a Flush, which stops the server's timer."""
+
+    async def main():
+        address = postgres.new_database()
+        with serving(address) as store, create_engine(address, 3, serving=True).connect() as connection:
+            send(connection, locks.opening(connection, write=True))
+            rows = [{"kind": "a"}, {"kind": "b"}]
+            connection.execute(sa.text("INSERT INTO heartbeats VALUES (:kind, 0)"), rows)
             assert (await store.write(hear))[0].text == "hi"
             connection.invalidate()
 
