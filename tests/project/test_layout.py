@@ -30,9 +30,10 @@ def imported(*folders):
 
 
 def test_no_package_has_more_than_15_entries():
-    """The channels' own folders are not counted, so that there is always room for another."""
+    """The channels' own folders are not counted, so that there is always room for another. Nor are migrations."""
     packages = {path.parent for folder in (*SOURCE, "tests") for path in (ROOT / folder).rglob("__init__.py")}
     counted = packages - {ROOT / "router/channels" / name for name in CHANNELS}
+    packages.remove(ROOT / "shared/db/migrations/versions")
     entries = {path: [each for each in path.glob("[!._]*") if each.is_file() or each in counted] for path in packages}
     sizes = {str(path.relative_to(ROOT)): len(found) for path, found in entries.items()}
     assert len(sizes) > 50
