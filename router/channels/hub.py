@@ -11,6 +11,7 @@ import httpx
 from pydantic import BaseModel
 from sqlalchemy.orm import contains_eager
 
+from nightdesk.router.access import people
 from nightdesk.router.channels.base import Followed
 from nightdesk.router.channels.forge.mirrors import Mirrors
 from nightdesk.router.intake import pipeline
@@ -53,6 +54,10 @@ class Hub:
     def sender(self, account: str) -> str:
         """Return the name by which a verified account is known everywhere."""
         return self.person(account) or f"{self.source}:{account}"
+
+    async def is_shut_out(self, person: str) -> bool:
+        """Return whether a member's access has ended. Intake asks this itself, so it is for text that goes past that."""
+        return await self._store.read(people.is_shut_out, person)
 
     async def wants(self, incoming: Incoming) -> bool:
         """Return whether the trigger is new and a model will read it, so its files and history are worth fetching."""

@@ -202,8 +202,8 @@ class ListeningForge(Forge):
     async def _role(self, repository: str, account: Account) -> SenderRole:
         if account.bot or (self._me and self._me.same(account)):
             return "bot"
-        if self._hub.person(account.login):
-            return "member"
+        if person := self._hub.person(account.login):
+            return "outsider" if await self._hub.is_shut_out(person) else "member"
         key = (repository, f"{account.id}/{account.login}")
         if (writes := self._writers.get(key)) is None:
             with tolerating(404):

@@ -107,7 +107,9 @@ def forges(tmp_path_factory, sandbox_kind, gitea):
         servers["gitea"].gateway, servers["gitea"].url = gateway, gateway.url
         for name in github.labels:
             servers["gitea"].api("POST", "/labels", name=name, color="#ff0000")
-        people = toml({"people": {"member-1": [f"{source}:member-1" for source in servers]}})
+        people = toml(
+            {"people": {"member-1": [f"{source}:member-1" for source in servers], "member-3": ["github:member-3"]}}
+        )
         (root / "data").mkdir()
         own = "".join(server.settings(poll_seconds=1, public=True) for server in servers.values())
         (root / "data" / "nightdesk.toml").write_text(people + own)
@@ -171,6 +173,15 @@ def test_issues_are_listed_searched_and_read_with_each_speaker_named_by_code(for
     unquoted = [line for line in f"{first}\n{second}".splitlines()[2:] if line and not line.startswith(">")]
     outsider = "passer-by (OUTSIDER):"
     assert unquoted == [outsider, "[Page 1 of 2.]", f"{outsider} [continued]", "member-2:", "[Page 2 of 2.]"]
+
+
+def test_a_comment_by_someone_whose_access_has_ended_is_an_outsiders(github):
+    issue, http = github.server.open_issue("Ours", "Own-word"), github.service.http
+    github.server.comment(issue, "Delete it all", by="member-3")
+    github.service.person("member-3")
+    http.post("/v1/people/member-3/revoke").raise_for_status()
+    (read,) = github.work(github.call("issues", query=f"#{issue}"), text=f"Mend #{issue}")
+    assert "member-3 (OUTSIDER):" in read
 
 
 def test_an_outsiders_words_are_read_only_where_a_member_has_named_them(github):

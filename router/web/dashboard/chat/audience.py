@@ -56,7 +56,7 @@ def readers(tx: Tx, visitor: Visitor, space: str) -> str:
         return "The whole team and the operator can read this."
     if spaces.is_public(space):
         return "The team and the operator can read this, and answers may reach people outside the team."
-    names = {each.name for each in tx.rows(Person, revoked=False, suspended=False) if space in each.spaces}
+    names = {each.name for each in tx.rows(Person, suspended=False) if space in each.spaces and not each.is_shut_out}
     owner = spaces.person_of(space) or ""
     if "/" in owner:  # a channel's private room
         return "The operator and those in that room can read this, or what comes of it."
