@@ -3,7 +3,8 @@
 The module `channel` in a channel's folder has two public names. `open_channel(hub)` returns its `Channel`, or None if
 it is not set up, and raises `UserError` if it is set up wrongly. `parse(payload, event)` returns a payload's triggers
 with no settings and no network, so it takes each person for a member, which `receive` then corrects; `event` is a
-forge's event header. A channel whose payload spans many days has `parse_between(payload, start, end)` instead.
+forge's event header. A channel whose payload spans many days has `parse_between(payload, start, end)` instead,
+and `webhook` has none, since its settings say how to parse.
 """
 
 import importlib
@@ -117,6 +118,10 @@ class Channel:
 
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
+
+    def named(self, name: str) -> "Channel | None":
+        """Return the part of this channel that takes webhooks at `/hooks/SOURCE/NAME`."""
+        return None
 
     def screen(self, headers: Mapping[str, str]) -> None:
         """Raise `UnverifiedError` if the headers alone show a webhook to be unverified, so its body is never read."""

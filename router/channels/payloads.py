@@ -14,7 +14,7 @@ from pydantic import SecretStr
 from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base import spaces
-from nightdesk.shared.base.text import clip
+from nightdesk.shared.base.text import clip, headline
 
 MAX_NOTICE_CHARS = 8000
 
@@ -35,12 +35,15 @@ def has_secret(headers: Mapping[str, str], secret: SecretStr | None) -> bool:
     return hmac.compare_digest(given, secret.get_secret_value().encode())
 
 
-def json_object(payload: bytes) -> dict[str, Any]:
+def json_value(payload: bytes) -> Any:
     try:
-        body = json.loads(payload)
+        return json.loads(payload)
     except (ValueError, RecursionError) as error:
         raise UnreadableError(f"The body is not JSON: {error}") from None
-    if not isinstance(body, dict):
+
+
+def json_object(payload: bytes) -> dict[str, Any]:
+    if not isinstance(body := json_value(payload), dict):
         raise UnreadableError("The body must be a JSON object")
     return body
 
@@ -57,6 +60,11 @@ def digest(*parts: object) -> str:
 def slug(text: str, limit: int = 60) -> str:
     """Return the text in a form fit for a thread's name, which people and models have to type."""
     return re.sub(r"[^\w.]+", "-", text)[:limit].strip("-")
+
+
+def thread_name(text: str) -> str:
+    """Return the text as a thread's name. A shortened name gets a hash, so names that begin alike stay apart."""
+    return text if text == headline(text) else f"{headline(text)}-{digest(text)[:6]}"
 
 
 def field_lines(fields: Mapping[str, object], limit: int = 1000) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request
 
-from nightdesk.router.channels.base import ChannelError, Hook, UnreadableError, UnverifiedError
+from nightdesk.router.channels.base import Channel, ChannelError, Hook, UnreadableError, UnverifiedError
 from nightdesk.router.web.deps import Served
 from nightdesk.shared.base.text import clean, headline
 
@@ -19,9 +19,19 @@ async def receive(source: str, request: Request, service: Served) -> Any:
 
     Answers 2xx only once the event is stored, and 404 until the channel is set up.
     """
-    channel = service.channels.get(source)
+    return await _receive(service.channels.get(source), source, request)
+
+
+@routes.post(PREFIX + "webhook/{name}")
+async def receive_named(name: str, request: Request, service: Served) -> Any:
+    """Take an event for the webhook that `[webhooks.NAME]` describes."""
+    webhooks = service.channels.get("webhook")
+    return await _receive(webhooks and webhooks.named(name), name, request)
+
+
+async def _receive(channel: Channel | None, name: str, request: Request) -> Any:
     if channel is None or not channel.takes_hooks:
-        raise HTTPException(404, f"No webhook is set up for {headline(clean(source), 40)}")
+        raise HTTPException(404, f"No webhook is set up for {headline(clean(name), 40)}")
     try:
         channel.screen(request.headers)
         return await channel.receive(Hook(request.headers, await _body(request))) or {}

@@ -144,6 +144,7 @@ _SPECS = [
     ),
     ChannelSpec("alerts", "feed"),
     ChannelSpec("generic", "feed", token_pattern=_token("whsec_")),
+    ChannelSpec("webhook", "feed", section="webhooks"),
     ChannelSpec("calendar", "feed", section="calendars", reset_on_restore=("",)),
 ]
 CHANNELS = {spec.name: spec for spec in _SPECS}

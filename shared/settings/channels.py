@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import available_timezones
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, Field, SecretStr, field_validator, model_validator
 
 from nightdesk.shared.base import spaces
+from nightdesk.shared.settings.mcp import HeaderName
 from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
 
 Mode = Literal["mention", "observe", "proactive", "investigate"]
@@ -114,6 +115,43 @@ class Alerts(Section):
 class Generic(Section):
     secret: SecretStr | None = None  # The Standard Webhooks secret, `whsec_...`.
     mode: FeedMode | None = None  # For all its events. Unset: `investigate` for a page, and `proactive` for the rest.
+
+
+def _is_jmespath(expression: str) -> str:
+    import jmespath  # here, so that a service with no webhooks never loads it
+
+    try:
+        jmespath.compile(expression)
+    except jmespath.exceptions.JMESPathError as error:
+        raise ValueError(f"must be JMESPath ({str(error).splitlines()[0].rstrip(':')})") from None
+    return expression
+
+
+Expression = Annotated[str, AfterValidator(_is_jmespath)]
+SignedContent = Annotated[str, shaped(r"(?s).*\{body\}.*", "a text with {body} in it, such as {time}.{body}")]
+
+
+class Webhook(Section):
+    preset: Literal["sentry", "pagerduty", "linear", "jira"] | None = None  # Fills in what is not set here.
+    secret: SecretStr | None = Field(None, min_length=12)  # The token, or the key of the signature.
+    signed: Literal["token", "hmac", "standard"] | None = None  # How the sender shows that it has the secret.
+    header: HeaderName | None = None  # Holds the signature or token. Unset: a bearer token or a password.
+    prefix: str = ""  # What stands before it there, such as `sha256=`.
+    algorithm: Literal["sha1", "sha256", "sha512"] = "sha256"  # The hash of an HMAC.
+    encoding: Literal["hex", "base64"] = "hex"  # How an HMAC is written.
+    content: SignedContent = "{body}"  # What an HMAC is made of. `{time}` stands for the time in `time_header`.
+    time_header: HeaderName | None = None  # Holds a Unix time, which must be within five minutes of now.
+    time_prefix: str = ""  # What stands before the time there, such as `t=`.
+    when: Expression | None = None  # JMESPath: which events are wanted. Unset: all.
+    thread: Expression | None = None  # JMESPath: what the event is about. Unset: all share one thread.
+    text: Expression = "@"  # JMESPath: what models read.
+    key: Expression | None = None  # JMESPath: what a second delivery shares with the first. Unset: each is new.
+    status: Expression | None = None  # JMESPath: the event's word for its state.
+    firing: list[str] = ["firing", "triggered", "alerting"]  # The words which say that something is wrong.
+    resolved: list[str] = ["resolved", "recovered", "ok"]  # The words which say that it is over.
+    page: Expression | None = None  # JMESPath: which events are pages, and so are investigated.
+    mode: FeedMode | None = None  # For all its events. Unset: `investigate` for a page, and `proactive` for the rest.
+    space: InnerSpace = spaces.TEAM  # Who may read its events.
 
 
 class Calendar(Section):

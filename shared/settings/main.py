@@ -255,6 +255,7 @@ class Settings(BaseSettings):
     email: channels.Email = channels.Email()
     alerts: channels.Alerts = channels.Alerts()
     generic: channels.Generic = channels.Generic()
+    webhooks: dict[mcp_settings.Name, channels.Webhook] = {}
     calendars: dict[str, channels.Calendar] = {}
     mcp: dict[mcp_settings.Name, mcp_settings.McpServer] = {}
 

@@ -1,24 +1,19 @@
 """The generic channel, for scripts and other CI: any JSON object at `/hooks/generic`, signed as Standard Webhooks."""
 
 import asyncio
-import base64
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from standardwebhooks.webhooks import Webhook, WebhookVerificationError
-
-from nightdesk.router.channels.base import Channel, Hook, UnverifiedError
+from nightdesk.router.channels.base import Channel, Hook
+from nightdesk.router.channels.generic.standard import StandardSignature
 from nightdesk.router.channels.hub import Hub
-from nightdesk.router.channels.payloads import MAX_NOTICE_CHARS, digest, field_lines, json_object, notice
+from nightdesk.router.channels.payloads import MAX_NOTICE_CHARS, digest, field_lines, json_object, notice, thread_name
 from nightdesk.router.intake.incoming import Incoming
-from nightdesk.shared.base.errors import UserError
-from nightdesk.shared.base.text import clip, headline
+from nightdesk.shared.base.text import clip
 from nightdesk.shared.settings.channels import Alerts, FeedMode
 
 SOURCE = "generic"
-_MIN_KEY_BYTES = 24  # the standard's
-_HEADERS = ("webhook-id", "webhook-timestamp", "webhook-signature")
 _CI_WORDS = {
     "success": ("passed", "succeeded"),
     "failure": ("failed", "error", "unstable"),
@@ -31,20 +26,8 @@ _CI_STATUS = {word: status for status, others in _CI_WORDS.items() for word in (
 
 
 def open_channel(hub: Hub) -> Channel | None:
-    if not (secret := hub.settings.generic.secret):
-        return None
-    # The library skips whatever is not base64, so a password would silently become some other, shorter key.
-    encoded = secret.get_secret_value().removeprefix("whsec_").rstrip("=")
-    try:
-        key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
-    except ValueError:
-        key = b""
-    if len(key) < _MIN_KEY_BYTES:
-        raise UserError(
-            f"generic.secret must be {_MIN_KEY_BYTES} or more bytes in base64. "
-            'Make one with: echo "whsec_$(openssl rand -base64 32)"'
-        )
-    return Generic(hub, Webhook(key))
+    secret = hub.settings.generic.secret
+    return Generic(hub, StandardSignature(secret, "generic.secret")) if secret else None
 
 
 def parse(payload: bytes, event: str | None = None) -> list[Incoming]:
@@ -58,9 +41,9 @@ def _read(payload: bytes, alerts: Alerts, mode: FeedMode | None) -> Incoming:
     status = _CI_STATUS.get(said) if words or workflow else None
     if status:
         name = "/".join(filter(None, [_text(body, "repository"), workflow or _text(body, "thread") or "ci"]))
-        thread = _name("@".join(filter(None, [name, _text(body, "branch")])))
+        thread = thread_name("@".join(filter(None, [name, _text(body, "branch")])))
     else:
-        thread = _name(_text(body, "thread") or _text(body, "type") or "events")
+        thread = thread_name(_text(body, "thread") or _text(body, "type") or "events")
     rest = {name: value for name, value in body.items() if name not in ("text", "thread") or not _text(body, name)}
     details = clip("\n".join(field_lines(rest, MAX_NOTICE_CHARS)), MAX_NOTICE_CHARS)
     return notice(
@@ -80,26 +63,17 @@ def _text(body: Mapping[str, Any], name: str) -> str:
     return str(value).strip() if type(value) in (str, int) else ""
 
 
-def _name(text: str) -> str:
-    """Return the text as a thread's name. A shortened name gets a hash, so names that begin alike stay apart."""
-    return text if text == headline(text) else f"{headline(text)}-{digest(text)[:6]}"
-
-
 class Generic(Channel):
     takes_hooks = True
 
-    def __init__(self, hub: Hub, verifier: Webhook) -> None:
-        self._hub, self._verifier = hub, verifier
+    def __init__(self, hub: Hub, signature: StandardSignature) -> None:
+        self._hub, self._signature = hub, signature
 
     def screen(self, headers: Mapping[str, str]) -> None:
-        if missing := [name for name in _HEADERS if not headers.get(name)]:
-            raise UnverifiedError(f"the request lacks {', '.join(missing)}")
+        self._signature.screen(headers)
 
     async def receive(self, hook: Hook) -> None:
-        try:
-            self._verifier.verify(hook.body, dict(hook.headers), json_parse=False)
-        except WebhookVerificationError as error:
-            raise UnverifiedError(str(error).lower()) from None
+        self._signature.check(hook)
         settings = self._hub.settings
         trigger = await asyncio.to_thread(_read, hook.body, settings.alerts, settings.generic.mode)
         await self._hub.accept(replace(trigger, key=digest(hook.headers["webhook-id"])))

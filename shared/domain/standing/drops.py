@@ -64,6 +64,11 @@ REASONS: dict[str, tuple[str, str]] = {
     "album_item": ("It is part of an album, which was taken as one message.", _NOTHING),
     "live_location": ("It only moves a live location.", _NOTHING),
     "cancelled": ("The calendar's entry is cancelled.", "Put it back in the calendar if it still stands."),
+    "unwanted": ("Its webhook's `when` leaves it out.", "To have these heard, change `when` under `[webhooks.NAME]`."),
+    "unmatched": (
+        "An expression in its webhook's settings finds nothing in it. Its text names which.",
+        "Mend the expression, and try it with `nightdesk parse webhook:NAME FILE`.",
+    ),
     "not_firing": (
         "The alert is neither firing nor resolved.",
         "If it should be, check the state that its sender gives.",

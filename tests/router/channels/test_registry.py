@@ -25,7 +25,8 @@ def test_a_channel_has_all_of_its_parts(spec):
     assert section in Settings.model_fields, f"Settings needs the field {section}"
     assert not spec.is_set(Settings())
     assert callable(getattr(module, "open_channel", None)), "channel.py needs open_channel(hub)"
-    assert hasattr(module, "parse") or hasattr(module, "parse_between"), "channel.py needs parse(payload, event)"
+    can_parse = hasattr(module, "parse") or hasattr(module, "parse_between")
+    assert can_parse or spec.name == "webhook", "channel.py needs parse(payload, event)"
     assert all(question.key.startswith(f"{section}.") for question in spec.questions)
     assert not re.compile(spec.token_pattern).groups, "a bug report would keep what a group matches"
     assert bool(spec.pull_ref) == (spec.kind == "forge")

@@ -1,0 +1,1 @@
+"""Any service's JSON webhook, described in the settings."""
