@@ -16,6 +16,7 @@ from nightdesk.shared.model.models import CostEstimator, Models, Prompt, Questio
 from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.tracing import spans
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
 from nightdesk.worker import plans, state
@@ -51,7 +52,8 @@ class WorkerLoop:
     async def run(self, turn: Turn) -> None:
         settings, summaries = self._settings, partial(self._summarizer.lines, turn)
         images = partial(self._images.url, lambda file: turn.write(_content, file))
-        prompt, estimator, own, move = await turn.planned(plans.for_start(turn.lease.family)).write(self._first)
+        prompt, estimator, own, scope, move = await turn.planned(plans.for_start(turn.lease.family)).write(self._first)
+        spans.scope.set(scope)
         while move:
             if isinstance(move, state.Wait):
                 await turn.wakeup.next(min(move.seconds, settings.watchdog.lease_seconds / 3))
@@ -68,7 +70,7 @@ class WorkerLoop:
             planned = turn.planned(own.for_reply(move, answer.reply))
             move = await planned.write(state.commit, move, answer, settings, estimator, turn.crowded)
 
-    def _first(self, tx: Tx, owner: Owner) -> tuple[Prompt, CostEstimator, plans.Plans, state.Move]:
+    def _first(self, tx: Tx, owner: Owner) -> tuple[Prompt, CostEstimator, plans.Plans, spans.Scope, state.Move]:
         settings, session = self._settings, owners.SESSION.subject(tx, owner)
         built_in = prompt(settings, session)
         key = built_in.system, *(tool["function"]["name"] for tool in built_in.tools)
@@ -77,7 +79,8 @@ class WorkerLoop:
         whole, estimator = self._builders[key].read(tx)
         tx.expect(*budgets.needs(session.root.requester, session.root.id))
         steps.carry_over(tx, owner, None)
-        return whole, estimator, plans.Plans.of(session), state.next_move(tx, owner, settings, estimator)
+        scope = spans.Scope([session.trace], session.space, session.ref)
+        return whole, estimator, plans.Plans.of(session), scope, state.next_move(tx, owner, settings, estimator)
 
     def _go_on(
         self, tx: Tx, owner: Owner, wait: state.Wait, estimator: CostEstimator, crowded: state.Crowded

@@ -46,6 +46,7 @@ from nightdesk.shared.domain.work import listeners
 from nightdesk.shared.model.models import Models
 from nightdesk.shared.settings import roles
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.tracing import spans
 from nightdesk.shared.turns import halt_state, heartbeats
 from nightdesk.shared.turns.background import Work, periodic
 from nightdesk.shared.turns.runner import Turns
@@ -89,6 +90,10 @@ class Process:
         self._turns = Turns(self._store, self._broker, self._holder, settings.watchdog.lease_seconds)
 
     async def run(self, listener: socket.socket, greet: Callable[[str], None]) -> None:
+        with spans.exported(self._settings.tracing, "up" if self._local else " ".join(self._parts)):
+            await self._serve(listener, greet)
+
+    async def _serve(self, listener: socket.socket, greet: Callable[[str], None]) -> None:
         probes.start_series()
         try:
             async with httpx.AsyncClient() as client:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Literal
 
@@ -57,6 +57,7 @@ class Batch:
     lane: Literal["main", "talk", "slow"] = "main"
     probe: bool = False  # if its call fails, find out whether the model answers other requests
     usage: int = 0  # the id of the budget reservation for its call
+    traces: Sequence[str | None] = ()  # its triggers'
 
 
 def pending(tx: Tx, space: str, slow: Sequence[Batch] = ()) -> tuple[list[Trigger], float | None]:
@@ -143,7 +144,8 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     bare = "\n".join([json_line(context[0]), *(lines[trigger] for trigger in triggers)])
     numbers, noted, threads = [t.id for t in triggers], [t.id for t in forwarded], [t.thread_id for t in triggers]
     suspect = any(t.failures for t in triggers)
-    return Batch(owner.space, history, events, numbers, noted, bare, threads, suspect, "talk" if is_talk else "main")
+    batch = Batch(owner.space, history, events, numbers, noted, bare, threads, suspect, "talk" if is_talk else "main")
+    return replace(batch, traces=[t.trace for t in triggers])
 
 
 def alone(tx: Tx, numbers: list[int], settings: Settings) -> str:

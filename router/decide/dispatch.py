@@ -51,7 +51,7 @@ def dispatch(
         _check_machine(tx, machine, first.space, requester, triggers)
     placed = tx.get(Machine, machine) if machine else placement.least_loaded(tx)
     is_heard = bool(asking or vouched or on_call)
-    session = sessions.create(tx, first.space, requester, brief, speculative=not is_heard, machine=placed)
+    session = sessions.create(tx, first.space, requester, brief, speculative=not is_heard, cause=first, machine=placed)
     session.rounds, session.investigating = rounds, bool(on_call)
     owners.SESSION.of(tx, session).lane = (Lane.SPECULATIVE if session.speculative else Lane.ASKED).value
     known = [*tx.once(skills.events, session.space), *_memories(tx, session, triggers)]
@@ -93,7 +93,7 @@ def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, a
         )
         sessions.notify(tx, session, notice, skip=threads)
     if not session.live:
-        sessions.reopen(tx, session)
+        sessions.reopen(tx, session, next(iter(triggers), None))
     inbox.put(tx, session, "steer", steer_event("router", text))
     earlier.give_files(tx, session, [trigger for trigger in triggers if not trigger.is_report])
     for trigger in triggers:

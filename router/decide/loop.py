@@ -34,6 +34,7 @@ from nightdesk.shared.model.models import Answer, Models, Prompt, Question
 from nightdesk.shared.model.provider import Bill, ModelError
 from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.tracing import spans
 from nightdesk.shared.turns import owners
 from nightdesk.shared.turns.runner import GAVE_UP, Turn
 
@@ -81,7 +82,7 @@ class RouterLoop:
             while True:
                 if not crowded and await _peek(turn, sift.is_due, space, self._settings, list(sifts.values())):
                     prompt, parts = await turn.write(self._next_talk, list(sifts.values()))
-                    sifts |= {asyncio.create_task(self._sift(prompt, part)): part for part in parts}
+                    sifts |= {asyncio.create_task(self._sift(prompt, part, space)): part for part in parts}
                 while await _may_call(turn, space, calls.values(), crowded=crowded):
                     under_way = [call.batch for call in calls.values()]
                     close = await related.to_pending(turn.store, self._finder, space, under_way)
@@ -122,7 +123,8 @@ class RouterLoop:
         prompt, estimator = self._sift_builder.read(tx)
         return prompt, sift.take(tx, owner, self._settings, estimator, under_way)
 
-    async def _sift(self, prompt: Prompt, part: Part) -> Reply | ModelError:
+    async def _sift(self, prompt: Prompt, part: Part, space: str) -> Reply | ModelError:
+        spans.scope.set(spans.Scope(part.traces, space))
         seconds = max(self._models.first(prompt).timeout * _SIFT_SHARE, _SHORTEST_SLOW_SECONDS)
         try:
             async with asyncio.timeout(seconds):
@@ -167,6 +169,7 @@ class RouterLoop:
 
     async def _ask(self, turn: Turn, prompt: Prompt, batch: Batch, bill: Bill) -> Answer | ModelError:
         """Call the model. If it refuses a lone trigger, ask once more without the history, which may be the cause."""
+        spans.scope.set(spans.Scope(batch.traces, batch.space))
         summaries = partial(self._summarizer.lines, turn)
         share = TALK_SHARE if batch.lane == "talk" else 1
         question = Question(prompt, batch.history, batch.events, summaries, probe=batch.probe, share=share)

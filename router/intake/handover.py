@@ -84,7 +84,9 @@ def _take_comments(tx: Tx, session: Session, thread: Thread) -> list[Trigger]:
 def _follower(tx: Tx, pull: Pull, space: str, name: str) -> Session:
     """Create the follower, parked until something happens. Of the opener's words it gets only the posted ones."""
     opener, brief = pull.session, f"Follow {pull.url}: {headline(pull.title)}"
-    session = sessions.create(tx, space, opener.requester, brief, speculative=opener.speculative, state="waiting")
+    session = sessions.create(
+        tx, space, opener.requester, brief, speculative=opener.speculative, cause=opener, state="waiting"
+    )
     session.following, session.result, session.investigating = True, f"Took over {pull.url}", opener.investigating
     owners.SESSION.of(tx, session)
     askers = {"threads": [thread.id for thread in opener.audience]}

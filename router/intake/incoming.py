@@ -34,6 +34,7 @@ class Incoming:
     # commented. Of `closed`: merged or closed. Of an alert: firing or resolved.
     status: str | None = None
     written_at: float | None = None  # if the channel vouches for the time, which a sender can't choose
+    trace: str | None = None  # its sender's span, if they gave one
     follows: int | None = None  # set on intake: the request that its sender made just before, in another thread
     release_of: int | None = None  # set by a release: the outsider's message that it passes on
     name: str | None = None  # the sender's display name

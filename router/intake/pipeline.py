@@ -13,6 +13,7 @@ from nightdesk.router.intake.filtering import rule_files, rules
 from nightdesk.router.intake.incoming import MAX_TEXT_CHARS, Attachment, Incoming
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import clip, headline, short
+from nightdesk.shared.db import traces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import Lookup, Need, Plan, Rows
 from nightdesk.shared.db.schema import File, Halt, InboxItem, Machine, Owner, Person, Session, Thread, Trigger
@@ -21,6 +22,7 @@ from nightdesk.shared.domain.team import agent_files
 from nightdesk.shared.domain.work import halt, inbox, messages, pulls, sessions
 from nightdesk.shared.domain.work.files import store
 from nightdesk.shared.settings.main import Settings
+from nightdesk.shared.tracing import spans
 from nightdesk.shared.turns import owners
 
 Limit = Literal["refuse", "drop"]  # what is done past a sender's rate: a client can try again, and a chat can't
@@ -177,9 +179,11 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
         follows=incoming.follows,
         release_of=incoming.release_of,
         written_at=incoming.written_at if 0 < (incoming.written_at or 0) < tx.now else None,
+        trace=None if reason else spans.under(incoming.trace),
         created_at=tx.now,
     )
-    return tx.insert(trigger)
+    traces.received(tx, tx.insert(trigger))
+    return trigger
 
 
 def _is_page(incoming: Incoming) -> bool:

@@ -6,6 +6,7 @@ import httpx
 
 from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.outbox import views
+from nightdesk.shared.base import spaces
 from nightdesk.shared.base.retries import retry_after
 from nightdesk.shared.settings.main import Outbox
 
@@ -19,9 +20,8 @@ class ApiChannel:
         self._settings, self._client = settings, client
 
     def skips_space(self, space: str) -> bool:
-        """Return whether a webhook is set but was not given this space, by name or as `private:*` or `public:*`."""
-        names = {space, f"{space.partition(':')[0]}:*"}
-        return self._settings.webhook_url is not None and names.isdisjoint(self._settings.webhook_spaces)
+        """Return whether a webhook is set but was not given this space."""
+        return self._settings.webhook_url is not None and not spaces.is_among(space, self._settings.webhook_spaces)
 
     async def deliver(self, message: views.Message) -> None:
         url, token = self._settings.webhook_url, self._settings.webhook_token

@@ -18,6 +18,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Queue
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import short
+from nightdesk.shared.db import traces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Alias, Approval, File, Message, Owner, Thread
 from nightdesk.shared.domain.work import approvals, listeners, messages, pulls
@@ -165,6 +166,7 @@ def _sent(tx: Tx, owner: Owner, source: str | None = None) -> None:
     listeners.try_again(tx, [source] if source else [])
     if message := _oldest(tx, owner):
         message.state, message.error = "sent", None
+        traces.delivered(tx, message)
         messages.tell_asker(tx, message.post_id, "Posted in {place}.")
     owners.reset_failures(owner)
 
@@ -188,6 +190,7 @@ def _not_sent(tx: Tx, owner: Owner, error: ChannelError) -> bool:
 
 def _fail(tx: Tx, message: Message, cause: str) -> None:
     message.state, message.error = "failed", cause
+    traces.delivered(tx, message)
     what = "all of it " if message.parts_sent else ""
     messages.tell_asker(tx, message.post_id, f"I couldn't post {what}in {{place}}: {cause}.")
 

@@ -17,6 +17,11 @@ def person_of(space: str) -> str | None:
     return space.removeprefix("private:") if space.startswith("private:") else None
 
 
+def is_among(space: str, listed: Iterable[str]) -> bool:
+    """Return whether a setting lists the space, by name or as `private:*` or `public:*`."""
+    return not {space, f"{space.partition(':')[0]}:*"}.isdisjoint(listed)
+
+
 def is_wider(space: str, *, than: str) -> bool:
     return not is_public(than) and (is_public(space) or (space == TEAM != than))
 

@@ -1,4 +1,4 @@
-"""What is told of a row that is new, or whose state has changed: in the change feed, the metrics and the log."""
+"""What is told of a row that is new, or whose state has changed: in the feed, metrics, log and trace."""
 
 import logging
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import Any
 
 from nightdesk.shared.base import metrics
 from nightdesk.shared.base.spaces import THINKERS
-from nightdesk.shared.db.schema import Session
+from nightdesk.shared.db import traces
+from nightdesk.shared.db.schema import Session, Trigger
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def notices(row: Any) -> list[Callable[[], object]]:
     ids = {row.policy.feed: row.ref, "state": state}
     if session := getattr(row, "session_id", None):
         ids["session"] = Session.ref_of(session)
-    return [partial(_tell, row.policy.feed, ids)]
+    return [partial(_tell, row.policy.feed, ids), *(traces.routed(row) if isinstance(row, Trigger) else [])]
 
 
 def _tell(kind: str, ids: dict[str, str]) -> None:

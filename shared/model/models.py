@@ -22,6 +22,7 @@ from nightdesk.shared.model.images import UnreadableError
 from nightdesk.shared.model.provider import Bill, ModelError, Provider, reply_tokens
 from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.settings.roles import Chains, Role, choice_key
+from nightdesk.shared.tracing import model_calls, spans
 
 log = logging.getLogger(__name__)
 
@@ -255,7 +256,7 @@ async def _complete(question: Question, projection: context.Projection, provider
     messages += [await _filled(message, question.images) for message in projection.messages]
     started = time.monotonic()
     try:
-        completion = await provider.complete(messages, prompt.tools, bill, stream=question.stream)
+        completion = await _traced(question, messages, provider, bill)
     except ModelError as error:
         outcomes.note(prompt.role, provider.name, error)
         raise
@@ -267,6 +268,25 @@ async def _complete(question: Question, projection: context.Projection, provider
             reply, context=context.Digest(context.Reader(provider.name, prompt.preamble)).of(projection.messages)
         )
     return Answer(reply, projection.rebuilt)
+
+
+async def _traced(
+    question: Question, messages: list[context.ChatMessage], provider: Provider, bill: Bill
+) -> dict[str, Any]:
+    completing = provider.complete(messages, question.prompt.tools, bill, stream=question.stream)
+    if not spans.is_on():
+        return await completing
+    began_at, before = time.time(), Bill(bill.usage.copy(), bill.cost_usd)
+    outcome: dict[str, Any] | str = "cancelled"
+    try:
+        outcome = await completing
+        return outcome
+    except ModelError as error:
+        outcome = error.failure
+        raise
+    finally:
+        used = bill.usage - before.usage, bill.cost_usd - before.cost_usd
+        model_calls.report(question.prompt.role, provider.name, began_at, messages, outcome, *used)
 
 
 def _budget(provider: Provider, prompt: Prompt) -> int:

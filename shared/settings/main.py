@@ -191,6 +191,14 @@ class Log(Section):
     level: Literal["debug", "info", "warning", "error"] | None = None  # Unset: `warning` for `up`, else `info`.
 
 
+class Tracing(Section):
+    endpoint: HttpUrl | None = None  # Where OpenTelemetry traces go by OTLP over HTTP. Unset: none are made.
+    headers: dict[mcp_settings.HeaderName, mcp_settings.HeaderValue] = {}  # Sent with them, such as a key.
+    service: str = Field("nightdesk", min_length=1)  # Their `service.name`.
+    sample: float = Field(1, ge=0, le=1)  # The share of traces that are sent.
+    text_spaces: list[Space] = []  # Whose prompts, replies and commands they hold. `private:*` and `public:*` work too.
+
+
 class Outbox(Section):
     webhook_url: HttpUrl | None = None  # Where to post the messages that no channel carries.
     webhook_token: SecretStr | None = None  # The bearer token for those posts.
@@ -230,6 +238,7 @@ class Settings(BaseSettings):
     redis_url: SecretStr | None = None  # `redis://host:6379/0`. Separate processes need it.
     secret_key: SecretStr | None = Field(None, min_length=32)  # Encrypts named secrets. Unset: generated.
     log: Log = Log()
+    tracing: Tracing = Tracing()
     budget: Budget = Budget()
     models: Models = Models()
     rules: list[Rule] = []

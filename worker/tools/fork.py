@@ -1,6 +1,7 @@
 """`fork`: a Worker starts a child session."""
 
 import json
+from typing import Any
 
 from pydantic import Field
 from sqlalchemy import select
@@ -45,9 +46,9 @@ class Fork(WorkerTool):
             raise ToolError(f"this task has had its {limits.fork_count} forks. Do this part yourself.")
         if self.model not in (None, *(known := roles.choices(settings.models))):
             raise ToolError(f"there is no such model. Leave it out, or name one of: {', '.join(known)}.")
-        same = {"parent": session, "machine": session.machine, "model": self.model or session.model}
+        same: dict[str, Any] = {"parent": session, "machine": session.machine, "model": self.model or session.model}
         child = sessions.create(
-            tx, session.space, session.requester, self.brief, speculative=session.speculative, **same
+            tx, session.space, session.requester, self.brief, speculative=session.speculative, cause=session, **same
         )
         child.investigating = session.investigating
         owners.SESSION.of(tx, child).lane = max(owners.SESSION.of(tx, session).lane, Lane.ASKED.value)

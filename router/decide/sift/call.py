@@ -44,6 +44,7 @@ class Part:
     triggers: Mapping[int, int]  # for each, in the order shown, the id of the version that was shown
     events: str
     usage: int = 0  # the id of the budget reservation for its call
+    traces: Sequence[str | None] = ()  # its triggers'
 
     @property
     def request(self) -> list[ChatMessage]:
@@ -72,7 +73,8 @@ def parts(tx: Tx, talk: Sequence[Trigger], room: int, name: str) -> Iterator[Par
 
     def part(shown: Mapping[Trigger, Event]) -> Part:
         lines = (json_line({"n": n, **event}) for n, event in enumerate([*shown.values(), control], 1))
-        return Part({trigger.id: trigger.current.id for trigger in shown}, "\n".join([*standing, *lines]))
+        versions = {trigger.id: trigger.current.id for trigger in shown}
+        return Part(versions, "\n".join([*standing, *lines]), traces=[trigger.trace for trigger in shown])
 
     shown, used = dict[Trigger, Event](), 0
     for trigger in sorted(talk, key=lambda each: (each.thread.source, each.thread.room or each.thread.name, each.id)):

@@ -7,6 +7,7 @@ from nightdesk.shared.db.operations import Propose
 from nightdesk.shared.db.schema import Job, Pull
 from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.work import inbox, jobs, messages, pulls, sessions
+from nightdesk.shared.tracing import spans
 from nightdesk.shared.turns import marks, owners
 
 WAIT_SECONDS = 50  # that the person's request waits for the outcome
@@ -33,6 +34,7 @@ def ended(tx: Tx, job: Job) -> None:
         inbox.put(tx, session, "note", steer_event(steps.SERVICE, news))
     if not session.live and pulls.outstanding(tx, session):
         session.state, session.following, session.ended_at = "waiting", True, None
+        session.trace = spans.under(session.trace)
         marks.begin(tx, owners.SESSION.of(tx, session), "approval" if pull.state == "asked" else "review")
     if not session.at_work and session.state not in ("queued", "running"):
         jobs.release(tx, session)

@@ -3,7 +3,7 @@
 import base64
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Request
 from pydantic import AfterValidator, BaseModel, Field, field_validator
 
 from nightdesk.router.intake import chat, pipeline, release
@@ -17,6 +17,7 @@ from nightdesk.shared.db.schema import SenderRole, Trigger, TriggerState
 from nightdesk.shared.domain.standing.triggers import IS_HELD
 from nightdesk.shared.domain.work.messages import API
 from nightdesk.shared.model.tools import Text
+from nightdesk.shared.tracing import spans
 
 Name = Annotated[Text, Field(max_length=200)]
 Kind = Literal["message", "ci", "alert", "reminder", "echo", "join", "reaction", "link_preview", "auto_reply", "bounce"]
@@ -95,13 +96,14 @@ class Placed(Accepted):
 
 
 @routes.post("/triggers", status_code=202)
-async def post_trigger(new: NewTrigger, service: Served) -> Accepted:
+async def post_trigger(new: NewTrigger, service: Served, request: Request) -> Accepted:
     """Store a trigger, and only then answer 202 with `id` and `duplicate`."""
     caller = service.caller
     if caller.audience and (new.role != "member" or not caller.audience.sees(new.space)):
         raise HTTPException(403, f"{caller.name} may speak only as a member, and only in their own spaces")
     mine: dict[str, Any] = {"sender": acting_as(caller, new.sender), "key": new.key and f"{caller.name}:{new.key}"}
     mine["files"] = [Attachment(file.name, file.content) for file in new.files]
+    mine["trace"] = spans.of_traceparent(request.headers.get("traceparent"))
     incoming = Incoming(source=API, room_name=new.room, **new.model_dump() | mine)
     # The operator can name any sender, so a limit on the members and bots that it relays would hold nobody back.
     limit: pipeline.Limit | None = None if caller.is_operator and new.role != "outsider" else "refuse"

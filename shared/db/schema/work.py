@@ -140,6 +140,7 @@ class Trigger(InSpace, Numbered):
     reply_to: Mapped[str | None]  # in a flat chat, the id of the message, trigger or session that it replies to
     follows: Mapped[int | None]  # its sender's request just before, in another thread of its room
     related: Mapped[list[int] | None]  # the memories that are close to it in meaning, closest first
+    trace: Mapped[str | None]  # the span that its work goes under: see `shared/tracing/spans.py`
     written_at: Mapped[float | None]  # by its channel's clock. After an outage, that is long before it was stored
     created_at: Mapped[float]
 
@@ -232,6 +233,7 @@ class Session(InSpace, Numbered):
     diff_job_id: Mapped[int | None]  # the latest diff that was made for people to look at
     told_offline: Mapped[float | None]  # which of its machine's absences its requester has heard of
     dismissed: Mapped[bool] = mapped_column(default=False)  # it failed, and no longer needs anyone
+    trace: Mapped[str | None]  # its span, since it began or was last reopened
     applied: Mapped[str | None]  # the state of its workspace that was last brought back
     created_at: Mapped[float]
     began_at: Mapped[float]  # when it began or was last reopened

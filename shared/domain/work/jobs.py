@@ -6,7 +6,7 @@ from sqlalchemy import delete, select
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.text import Event, new_event, optional
-from nightdesk.shared.db import operations
+from nightdesk.shared.db import operations, traces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.operations import Operation
 from nightdesk.shared.db.schema import Approval, File, Job, Pull, Session
@@ -148,6 +148,7 @@ def running(tx: Tx, session: Session) -> list[Job]:
 def ended(tx: Tx, job: Job) -> None:
     """Pass on a result that has just been recorded."""
     tx.topics.add(job.ref)
+    traces.job_ended(tx, job)
     if not job.step_of or tx.get_one(Job, job.step_of).state != "open":
         _discard_temporary(tx, job)
     if job.step_of:

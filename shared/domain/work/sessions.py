@@ -8,11 +8,12 @@ from sqlalchemy import func, select
 
 from nightdesk.shared.base import metrics, spaces
 from nightdesk.shared.base.text import headline, quoted, steer_event
-from nightdesk.shared.db import operations
+from nightdesk.shared.db import operations, traces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Job, Owner, Pull, Session, Thread, Trigger
 from nightdesk.shared.domain.history import audit, steps
 from nightdesk.shared.domain.work import approvals, budgets, forks, inbox, jobs, messages, posts, pulls
+from nightdesk.shared.tracing import spans
 from nightdesk.shared.turns import halt_state, marks, owners
 
 Outcome = Literal["progress", "question", "done", "failed"]
@@ -26,10 +27,20 @@ _UNREAD_PAGE_SECONDS = 30  # until an investigation is called back for a page th
 THINKER = "thinker:"  # begins the requester of a session whose result a thinker reads
 
 
-def create(tx: Tx, space: str, requester: str, brief: str, *, speculative: bool, **columns: object) -> Session:
+def create(
+    tx: Tx,
+    space: str,
+    requester: str,
+    brief: str,
+    *,
+    speculative: bool,
+    cause: Trigger | Session | None = None,
+    **columns: object,
+) -> Session:
     session = Session(**{"state": "queued"} | columns, space=space, requester=requester, brief=brief, links=[])
     session.speculative = session.began_speculative = speculative
     session.judged_at = session.began_at = session.created_at = tx.now
+    session.trace = spans.under(cause.trace if cause else None)
     return tx.insert(session)
 
 
@@ -114,6 +125,7 @@ def tell_router(
             files=list(files),
             state="pending",
             session=session,
+            trace=session.trace,
             created_at=tx.now,
         )
         if direct:
@@ -245,7 +257,8 @@ def stop_notice(tx: Tx, session: Session, by: str) -> str:
     return f"{messages.name_of(tx, by)} stopped {title(session)}."
 
 
-def reopen(tx: Tx, session: Session) -> None:
+def reopen(tx: Tx, session: Session, cause: Trigger | None = None) -> None:
+    session.trace = spans.under((cause and cause.trace) or session.trace)
     session.state, session.result, session.ended_at = "queued", None, None
     session.strikes = session.steps = session.warnings = 0
     session.dismissed = False
@@ -266,6 +279,7 @@ def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bo
     steps.note(tx, owner, f"Ended as {state}. {result}")
     tx.after_commit(metrics.TASK.labels(state).observe, tx.now - session.began_at)
     session.state, session.result, session.ended_at = state, result, tx.now
+    traces.session_ended(tx, session)
     session.continues, session.following, session.owed = False, False, []
     session.question = session.remind_at = None
     owners.park(tx, owner)
