@@ -18,6 +18,7 @@ from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
 from nightdesk.router.web.guard import Guard, store_down
+from nightdesk.router.web.mcp_server import route as mcp
 from nightdesk.router.web.shares import Quotas
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.base.text import clean
@@ -40,6 +41,7 @@ def create_app(service: Service, connections: int) -> FastAPI:
     app.include_router(machines.open_routes)
     app.include_router(socket.routes)
     app.include_router(mirrors.routes)
+    app.router.routes.append(mcp.route)
     app.add_middleware(Guard, service=service, shares=Quotas(connections))
     app.exception_handler(RequestValidationError)(invalid.answer)
     app.exception_handler(DBAPIError)(store_down)

@@ -22,6 +22,7 @@ from nightdesk.router.web.bodies import SMALL_BYTES, Limit
 from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard.render import html
 from nightdesk.router.web.deps import Service, bearer, has_token, identify, visitor_of
+from nightdesk.router.web.mcp_server import route as mcp
 from nightdesk.router.web.shares import MIB, Quotas
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import read_share
@@ -65,10 +66,10 @@ class Guard:
         """Identify the caller and take their quotas. Return their name, or for a stranger their address and route."""
         scope, shares, path = request.scope, self._shares, request.scope["path"]
         held.callback(read_share.reset, read_share.set(shares.reads(None)))
-        is_api = path.startswith("/v1")
+        is_api = path.startswith("/v1") or path == mcp.PATH
         if is_api and bearer(request):
             scope["caller"] = await identify(self._service, request)
-        elif (is_api or _is_page(request)) and (visitor := await visitor_of(self._service, request)):
+        elif (path.startswith("/v1") or _is_page(request)) and (visitor := await visitor_of(self._service, request)):
             scope["caller"], scope["visitor"] = visitor.caller, visitor
         if known := scope.get("caller"):
             held.enter_context(audit.coming_from(_origin(known, scope.get("visitor"))))
@@ -79,7 +80,7 @@ class Guard:
         read_share.set(shares.reads(who))
         if known or request.method != "POST":
             await shares.requests.take(held, who)
-        if path == "/v1/events":
+        if path in ("/v1/events", mcp.PATH):
             await shares.streams.take(held, who)
         elif _SLOW.fullmatch(path):
             await shares.slow.take(held, who)
@@ -108,7 +109,9 @@ class Guard:
             return Limit(channel.max_hook_bytes, min(channel.max_hook_bytes // _HOOK_BYTES_A_VALUE, _MOST_VALUES))
         if path.startswith(MIRROR_PATH):
             return _GIT
-        return _TRIGGER if path in ("/v1/triggers", "/v1/chat") else _API if path.startswith("/v1") else _FORM
+        if path in ("/v1/triggers", "/v1/chat"):
+            return _TRIGGER
+        return _API if path.startswith("/v1") or path == mcp.PATH else _FORM
 
     def _sender(self, held: ExitStack, request: Request, who: Hashable, send: Send) -> Send:
         """Return a `send` that sends a large answer in pieces, so it counts against its caller until it is read."""
