@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 TREE := build/tree
 FOLDERS := bench cli daemon router shared watchdog worker
 PROGRAMS := bubblewrap postgresql redis-server iproute2 prometheus docker-compose chromium dovecot-imapd \
-	prometheus-alertmanager git-lfs git-crypt procps squid age openssl
+	dovecot-submissiond prometheus-alertmanager git-lfs git-crypt procps squid age openssl
 WORKERS ?= 3
 # Or each test process would compile all the tests and all of Nightdesk again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -32,6 +32,7 @@ from nightdesk.cli.options import (
 )
 from nightdesk.cli.serve import bench
 from nightdesk.cli.setup import commands as setup
+from nightdesk.cli.setup.oauth import oauth
 from nightdesk.cli.terminal import aside, inert, listing, show, show_json
 from nightdesk.cli.upkeep import commands as upkeep
 from nightdesk.shared.base.errors import UserError
@@ -320,6 +321,7 @@ GROUPS: dict[str, list[click.Command]] = {
         trust.secret,
         network.network,
         mcp.mcp,
+        oauth,
         skills.skills,
         thinkers.thinkers,
     ],

@@ -40,7 +40,7 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
     more |= {"recall": partial(service_jobs.run_recall, service.finder)}
     more["speak"] = partial(speak.run, AddressBook(store, channels.open, settings).find, settings.zone)
     jobs = service_jobs.ServiceJobLoop(channels.forges, service.vault, more)
-    mcp = McpLoop(settings, service.vault)
+    mcp = McpLoop(settings, service.vault, service.logins)
     edited, scheduled = broker.subscribe(agent_files.TOPIC), broker.subscribe(schedules.TOPIC)
     lease = settings.watchdog.lease_seconds  # how soon a lost signal or a jump of the clock is noticed
     return [

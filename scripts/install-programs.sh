@@ -16,6 +16,7 @@ present() {
     podman) [ "$(uname)$(id -u)" != Linux0 ] || command -v podman ;;
     uidmap) [ "$(uname)$(id -u)" != Linux0 ] || command -v newuidmap ;;
     dovecot-imapd) ls /usr/lib/dovecot/imap || ls /usr/libexec/dovecot/imap ;;
+    dovecot-submissiond) ls /usr/lib/dovecot/submission || ls /usr/libexec/dovecot/submission ;;
     gitea) command -v gitea || ls "$programs/gitea/bin/gitea" ;;
     haproxy | pgbouncer) command -v "$1" || ls "/usr/sbin/$1" ;;
     iproute2) [ "$(uname)" != Linux ] || command -v ip ;;

@@ -22,6 +22,7 @@ from nightdesk.cli.serve.server import Server, local_url
 from nightdesk.cli.terminal import local_user
 from nightdesk.router import process as router
 from nightdesk.router.access import sign_in
+from nightdesk.router.access.oauth.logins import Logins
 from nightdesk.router.access.tokens import digest
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.agent_files.thinkers.calls import Calls
@@ -146,7 +147,8 @@ class Process:
         await store.write(idle_clock.start, settings.idle)
         if self._local:
             self._first_page = login.link_path(await store.write(sign_in.issue, "link", digest(token), local_user()))
-        channels = Channels(settings, store, client)
+        logins = Logins(store, vault, settings)
+        channels = Channels(settings, store, client, logins)
         service = self._service = Service(
             store,
             self._broker,
@@ -155,6 +157,7 @@ class Process:
             self._pool_token,
             self._model_problem,
             vault,
+            logins,
             channels.open,
             self._thinkers,
             lambda: self._models,

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from sqlalchemy.orm import contains_eager
 
 from nightdesk.router.access import people
+from nightdesk.router.access.oauth.logins import Logins
 from nightdesk.router.channels.base import Followed
 from nightdesk.router.channels.forge.mirrors import Mirrors
 from nightdesk.router.intake import pipeline
@@ -44,6 +45,7 @@ class Hub:
         self.source, self.settings, self.http = source, settings, http
         self.on_request: Callable[[Incoming], None] = lambda incoming: None
         self.mirrors: Mirrors | None = None  # in a router, for forges
+        self.logins: Logins | None = None  # in a router, for a channel that logs in with OAuth
         self._store = store
         self._people = {identity.lower(): name for name, known in settings.people.items() for identity in known}
 

@@ -7,6 +7,7 @@ from functools import partial
 import httpx
 from sqlalchemy.exc import DBAPIError
 
+from nightdesk.router.access.oauth.logins import Logins
 from nightdesk.router.channels.base import STORED, Channel, ChannelError, Destination, Forge, channel_module
 from nightdesk.router.channels.email import held_mail
 from nightdesk.router.channels.forge.mirrors import Mirrors
@@ -29,13 +30,14 @@ _LONGEST_WAIT = 60
 
 
 class Channels:
-    def __init__(self, settings: Settings, store: Store, http: httpx.AsyncClient) -> None:
+    def __init__(self, settings: Settings, store: Store, http: httpx.AsyncClient, logins: Logins) -> None:
         self.open: dict[str, Channel] = {}
         self._settings, self._store, self._lease_seconds = settings, store, settings.watchdog.lease_seconds
         self._hubs: dict[str, Hub] = {}
         self._acknowledgements: set[asyncio.Task[None]] = set()
         for source, spec in CHANNELS.items():
             hub = self._hubs[source] = Hub(source, settings, store, http)
+            hub.logins = logins
             if spec.is_set(settings) and (channel := channel_module(source).open_channel(hub)):
                 self.open[source] = channel
                 hub.on_request = partial(self._acknowledge, channel)

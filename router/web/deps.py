@@ -15,6 +15,7 @@ from sqlalchemy import ColumnElement, Select, select
 from sqlalchemy.orm import InstrumentedAttribute
 
 from nightdesk.router.access import people, sign_in
+from nightdesk.router.access.oauth.logins import Logins
 from nightdesk.router.access.openings import Openings
 from nightdesk.router.access.people import Caller
 from nightdesk.router.access.sign_in import Visitor
@@ -48,6 +49,7 @@ class Service:
     pool_token: str | None
     model_problem: Callable[[], str | None]  # why this process can't call models yet
     vault: Vault
+    logins: Logins
     channels: Mapping[str, Channel]
     thinkers: Calls
     models: Callable[[], Models | None]  # returns None until the models are loaded

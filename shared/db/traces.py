@@ -75,8 +75,9 @@ def delivered(tx: "Tx", message: Message) -> None:
     """Report a message that was sent, or has failed for good, in the trace of what it answers."""
     if not spans.is_on():
         return
-    about = [*tx.rows(Trigger, id=message.triggers), *tx.rows(Session, id=[message.session_id or 0])]
-    parents = list(dict.fromkeys(row.trace for row in about if row.trace))
+    about = [each.trace for each in tx.rows(Trigger, id=message.triggers)]
+    about += [each.trace for each in tx.rows(Session, id=[message.session_id or 0])]
+    parents = list(dict.fromkeys(filter(None, about)))
     if ids := parents and spans.under(parents[0]):
         channel, error = message.thread.via or "home", "failed" if message.state == "failed" else None
         span = Span(

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, SecretStr, field_validator, model_va
 
 from nightdesk.shared.base import spaces
 from nightdesk.shared.settings.mcp import HeaderName
+from nightdesk.shared.settings.oauth import MailClient
 from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
 
 Mode = Literal["mention", "observe", "proactive", "investigate"]
@@ -78,11 +79,19 @@ class MailServer(Section):
     port: int | None = Field(None, ge=1, le=65535)  # Unset: the usual port for `security`.
     security: Literal["tls", "starttls", "none"] = "tls"  # For a private authority, set `SSL_CERT_FILE`.
     user: str | None = None  # Unset: the agent's address.
-    password: SecretStr | None = None  # Unset: no login.
+    password: SecretStr | None = None  # The password. With neither this nor `oauth`, SMTP is used with no login.
+    oauth: bool = False  # Log in with the token of `[email.oauth]`, in place of a password.
+
+    @model_validator(mode="after")
+    def _has_one_login(self) -> "MailServer":
+        if self.password and self.oauth:
+            raise ValueError("takes a `password` or `oauth`, and not both")
+        if isinstance(self, Imap) and not (self.password or self.oauth):
+            raise ValueError("needs a `password`, or `oauth = true`")
+        return self
 
 
 class Imap(MailServer):
-    password: SecretStr  # The mailbox's password.
     folder: str = "INBOX"  # The folder to read. Mail stays there, unread.
     poll_seconds: Seconds = 15  # The time between reads.
 
@@ -93,6 +102,7 @@ class Email(Policy):
     authserv_id: str | None = None  # Your provider, or your server's name in `Authentication-Results`.
     imap: Imap | None = None  # The server to read mail from.
     smtp: MailServer | None = None  # The server to send mail through.
+    oauth: MailClient | None = None  # The OAuth client, for `nightdesk oauth login email`.
     webhook_secret: SecretStr | None = None  # Turns on `/hooks/email` for Postmark or your own server.
     mailgun_signing_key: SecretStr | None = None  # Turns on `/hooks/email/mime` for Mailgun.
     sendgrid_public_key: str | None = None  # Turns on `/hooks/email` for SendGrid.

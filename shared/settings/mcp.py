@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, HttpUrl, SecretStr, model_validator
 
 from nightdesk.shared.base import spaces
+from nightdesk.shared.settings.oauth import Client
 from nightdesk.shared.settings.section import Seconds, Section, shaped
 
 EVERY_PRIVATE = "private:*"
@@ -41,6 +42,7 @@ class McpServer(Section):
     command: Command | None = None  # Starts a stdio server. Sessions can read it, so write secrets as `$NAME`.
     url: HttpUrl | None = None  # A streamable HTTP endpoint, in place of `command`.
     token: HeaderValue | None = None  # A bearer token for `url`.
+    oauth: Client | None = None  # Turns on OAuth in place of `token`, even if empty: `oauth = {}`.
     headers: dict[HeaderName, HeaderValue] = {}  # More headers for `url`.
 
     def lists(self, tool: str) -> bool:
@@ -51,6 +53,10 @@ class McpServer(Section):
     def _has_one_transport(self) -> "McpServer":
         if bool(self.command) == bool(self.url):
             raise ValueError("needs either a `command` (stdio) or a `url` (HTTP)")
-        if self.command and (self.token or self.headers):
-            raise ValueError("`token` and `headers` go with a `url`. A `command` gets its space's named secrets")
+        if self.token and self.oauth:
+            raise ValueError("takes a `token` or `oauth`, and not both")
+        if self.command and (self.token or self.headers or self.oauth):
+            raise ValueError(
+                "`token`, `oauth` and `headers` go with a `url`. A `command` gets its space's named secrets"
+            )
         return self

@@ -67,7 +67,7 @@ def _message(message: Message) -> dict[str, Any]:
     if message.get("role") == "tool":
         result = {"type": "tool_call_response", "id": message["tool_call_id"], "response": clip(text, MOST_CHARS)}
         return {"role": "tool", "parts": [result]}
-    parts = [{"type": "text", "content": clip(text, MOST_CHARS)}] if text else []
+    parts: list[dict[str, Any]] = [{"type": "text", "content": clip(text, MOST_CHARS)}] if text else []
     for call in message.get("tool_calls") or []:
         function = call.get("function") or {}
         arguments = clip(function.get("arguments") or "", MOST_CHARS)

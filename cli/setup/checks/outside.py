@@ -16,6 +16,8 @@ from nightdesk.shared.settings.channel_registry import CHANNELS, channel_names
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.settings.mcp import McpServer
 
+_OAUTH = "`nightdesk oauth list` and `nightdesk status` say whether it works."
+
 
 def channel(settings: Settings, source: str) -> Check:
     channel_module(source)
@@ -30,6 +32,8 @@ def channel(settings: Settings, source: str) -> Check:
         if CHANNELS[source].needs_people and not listed:
             remedy = f'List the members under [people], as in member-1 = ["{source}:..."].'
             raise FaultError(f"Set up as {identity or source}, but nobody there is a member.", remedy, state="warning")
+        if source == "email" and settings.email.oauth:
+            raise FaultError(f"Set up as {identity}. Its OAuth login was not tried.", _OAUTH, state="warning")
         return f"Set up as {identity}." if identity else f"Takes /hooks/{source}. Only a sender can try its secret."
 
     return Check(source, run, f"Check {section} in the settings against docs/how-to/channels/{source}.md.")
@@ -71,9 +75,11 @@ async def _opened(settings: Settings, source: str) -> AsyncIterator[Channel | No
 
 def mcp(name: str, server: McpServer) -> Check:
     remedy = f"Check the url, token and headers of [mcp.{name}], and that the server is up."
-    if server.command:
+    if server.command or server.oauth:
 
         async def untried() -> str:
+            if server.oauth:
+                raise FaultError("Not tried, since only the service has its tokens.", _OAUTH, state="warning")
             remedy = "It runs in a session's sandbox: ask the agent to list its tools."
             raise FaultError("Not tried, since starting it could install or change things.", remedy, state="warning")
 

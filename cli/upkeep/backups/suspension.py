@@ -7,7 +7,7 @@ from sqlalchemy import or_, select
 
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import LIVE, Approval, Grant, Host, Machine, Person, Secret, Session, SignIn
+from nightdesk.shared.db.schema import LIVE, Approval, Grant, Host, Login, Machine, Person, Secret, Session, SignIn
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ def _in_force(tx: Tx) -> Iterator[Entry]:
             yield Entry(f"machine:{machine.id}", f"a code that pairs a machine of {machine.owner}", machine)
     for secret in tx.rows(Secret, retired=False):
         yield Entry(f"secret:{secret.name}", f"a secret for {', '.join(secret.spaces)}", secret)
+    for login in tx.rows(Login):
+        yield Entry(f"login:{login.name}", f"the OAuth login for {login.target}", login)
     for host in tx.rows(Host):
         work = Session.ref_of(host.session_id) if host.session_id else host.project or "all work"
         yield Entry(host.ref, f"the host {host.pattern}, for {work} in {host.space}", host)

@@ -34,6 +34,8 @@ def open_channel(hub: Hub) -> Channel | None:
     for address in (settings.address, *settings.aliases):
         if not ADDRESS.fullmatch(address):
             raise UserError(f"email: {address!r} is not a plain address, such as nightdesk@example.com")
+    if bool(settings.oauth) != any(server.oauth for server in (settings.imap, settings.smtp) if server):
+        raise UserError("[email.oauth] goes with `imap.oauth = true` or `smtp.oauth = true`, and they with it")
     return Email(hub, settings.address)
 
 
@@ -45,7 +47,7 @@ class Email(Channel):
         self._hub, self._address = hub, address
         self._mailbox = parsing.Mailbox(settings, hub.person)
         self._reader = Reader(hub, imap, imap.user or address, self._mailbox) if imap else None
-        self._writer = smtp.Writer(settings.smtp, address) if settings.smtp else None
+        self._writer = smtp.Writer(settings.smtp, address, hub.logins) if settings.smtp else None
         self._naming = asyncio.Lock()
         self._secret, self._mailgun = settings.webhook_secret, settings.mailgun_signing_key
         self._sendgrid = hook_forms.sendgrid_key(key) if (key := settings.sendgrid_public_key) else None
@@ -131,8 +133,8 @@ class Email(Channel):
             return str(known)
 
     async def check(self) -> str:
-        if self._reader:
-            await self._reader.check()
-        if self._writer:
-            await self._writer.check()
+        settings = self._hub.settings.email
+        for server, part in ((settings.imap, self._reader), (settings.smtp, self._writer)):
+            if server and part and not server.oauth:  # only a router has the tokens
+                await part.check()
         return self._address

@@ -16,8 +16,7 @@ from imapclient import IMAPClient
 from imapclient.exceptions import IMAPClientError, LoginError
 
 from nightdesk.router.channels.base import ChannelError
-from nightdesk.router.channels.email import mime, parsing
-from nightdesk.router.channels.email.smtp import refusal
+from nightdesk.router.channels.email import login, mime, parsing
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.text import headline
@@ -42,7 +41,7 @@ class Reader:
         self._hub, self._settings, self._user, self._mailbox = hub, settings, user, mailbox
         self._folder = f"{user}@{settings.host}/{settings.folder}"
         self._failures: Counter[str] = Counter()
-        self._started = int(time.time())
+        self._started, self._secret = int(time.time()), ""
 
     async def listen(self) -> None:
         while True:
@@ -59,13 +58,14 @@ class Reader:
         await self._connected(self._open_folder)
 
     async def _connected(self, work: Callable[[IMAPClient], Awaitable[object]]) -> None:
-        client = None
+        client, self._secret = None, await login.secret_for(self._settings, self._hub.logins)
         try:
             client = await asyncio.to_thread(self._connect)
             await asyncio.to_thread(self._log_in, client)
             await work(client)
         except LoginError as error:
-            cause = refusal(re.sub(r"""^b(['"])(.*)\1$""", r"\2", str(error)), self._settings)  # the repr of bytes
+            said = re.sub(r"""^b(['"])(.*)\1$""", r"\2", str(error))  # the repr of bytes
+            cause = await login.refusal(said, self._settings, self._secret, self._hub.logins)
             raise ChannelError(
                 f"the IMAP server {self._settings.host} refused the login of {self._user}: {cause}"
             ) from None
@@ -90,10 +90,10 @@ class Reader:
     def _log_in(self, client: IMAPClient) -> None:
         if self._settings.security == "starttls":
             client.starttls(ssl.create_default_context())
-        password = self._settings.password.get_secret_value()
         # LOGIN carries only ASCII, and not every server has PLAIN.
+        by_password = client.login if (self._user + self._secret).isascii() else client.plain_login
         try:
-            (client.login if (self._user + password).isascii() else client.plain_login)(self._user, password)
+            (client.oauth2_login if self._settings.oauth else by_password)(self._user, self._secret)
         except IMAPClientError as error:
             raise LoginError(str(error)) from None
         except UnicodeError:  # whose message would show a piece of the password
@@ -106,7 +106,8 @@ class Reader:
     async def _poll(self, client: IMAPClient) -> None:
         stored = (await self._hub.cursors()).get("imap")
         cursor = Cursor(**stored) if stored and stored["folder"] == self._folder else None
-        while True:
+        # A server ends a connection whose token has run out, so a new token gets a new connection.
+        while self._secret == await login.secret_for(self._settings, self._hub.logins):
             validity = await self._open_folder(client)
             if cursor is None or cursor.validity != validity:
                 cursor = await self._start(client, validity, cursor.arrived if cursor else self._started)

@@ -13,7 +13,9 @@ from email.utils import formatdate
 
 import aiosmtplib
 
+from nightdesk.router.access.oauth.logins import Logins
 from nightdesk.router.channels.base import ChannelError, CredentialsError, Outgoing
+from nightdesk.router.channels.email import login
 from nightdesk.router.channels.email.mime import ADDRESS
 from nightdesk.router.channels.email.quotes import REPLY_PREFIX
 from nightdesk.shared.base.text import clean, headline
@@ -29,16 +31,9 @@ def message_id(sender: str, *parts: str) -> str:
     return f"<nightdesk.{digest}@{sender.rpartition('@')[2].encode('idna').decode()}>"
 
 
-def refusal(said: str, server: MailServer) -> str:
-    """Return a server's reason for refusing a login, with the password masked, since some servers repeat it."""
-    if server.password and (password := server.password.get_secret_value()):
-        said = said.replace(password, "[password]")
-    return headline(clean(said), 300) or "it gave no reason"
-
-
 class Writer:
-    def __init__(self, settings: MailServer, sender: str) -> None:
-        self._settings, self._sender = settings, sender
+    def __init__(self, settings: MailServer, sender: str, logins: Logins | None = None) -> None:
+        self._settings, self._sender, self._logins = settings, sender, logins
 
     async def check(self) -> None:
         async with self._connected():
@@ -75,15 +70,16 @@ class Writer:
         if error.code == _TOO_LARGE and message.files:
             return _TooLargeError()
         if error.code in _LOG_IN_FIRST:
-            return self._no_login(error)
+            return aiosmtplib.SMTPAuthenticationError(error.code, error.message)
         cause = f"the SMTP server {self._settings.host} refused the mail: {error.code} {headline(error.message, 200)}"
         return ChannelError(cause, permanent=error.code >= 500)
 
-    def _no_login(self, error: aiosmtplib.SMTPResponseException) -> CredentialsError:
+    async def _no_login(self, error: aiosmtplib.SMTPResponseException, secret: str) -> CredentialsError:
         settings = self._settings
+        cause = await login.refusal(error.message, settings, secret, self._logins)
         return CredentialsError(
             f"the SMTP server {settings.host} refused the login of {settings.user or self._sender}: "
-            f"{error.code} {refusal(error.message, settings)} (see email.smtp.user and .password)"
+            f"{error.code} {cause} (see email.smtp.user and .{'oauth' if settings.oauth else 'password'})"
         )
 
     @asynccontextmanager
@@ -97,16 +93,19 @@ class Writer:
             start_tls=settings.security == "starttls",
             timeout=TIMEOUT_SECONDS,
         )
-        user = settings.user or self._sender
+        user, secret = settings.user or self._sender, await login.secret_for(settings, self._logins)
         try:
             await client.connect()
-            if settings.password:
-                await client.login(user, settings.password.get_secret_value())
+            if settings.oauth:
+                await client.ehlo()  # which `login` does by itself
+                await client.auth_xoauth2(user, secret)
+            elif secret:
+                await client.login(user, secret)
             yield client
             with suppress(aiosmtplib.SMTPException, OSError):  # the server has the mail by now
                 await client.quit(timeout=5)
         except aiosmtplib.SMTPAuthenticationError as error:
-            raise self._no_login(error) from None
+            raise await self._no_login(error, secret) from None
         except (aiosmtplib.SMTPException, OSError) as error:
             raise ChannelError(f"the SMTP server {settings.host} failed: {headline(str(error), 200)}") from None
         finally:

@@ -125,7 +125,7 @@ def _word(value: object) -> str:
 
 
 def _lines(value: object, *, is_top: bool = True) -> list[str]:
-    """An object gives a line for each field, and a list one for each item. An inner list of plain values is one line."""
+    """An object gives a line for each field, and a list for each item. An inner list of plain values is one line."""
     if isinstance(value, dict):
         return field_lines({name: each for name, each in value.items() if each != []}, MAX_NOTICE_CHARS)
     if isinstance(value, list) and (is_top or any(isinstance(item, list | dict) for item in value)):

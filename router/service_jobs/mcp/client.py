@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 from sqlalchemy.exc import SQLAlchemyError
 
+from nightdesk.router.access.oauth.logins import Logins
 from nightdesk.router.service_jobs.mcp import http, results, stdio
 from nightdesk.router.service_jobs.mcp.outcome import Outcome, ServerError
 from nightdesk.shared.base.errors import describe_invalid
@@ -32,9 +33,10 @@ for _name in ("mcp", "client"):
     logging.getLogger(_name).setLevel(logging.CRITICAL + 1)
 
 
-async def perform(turn: Turn, job: Job, server: McpServer) -> Outcome:
+async def perform(turn: Turn, job: Job, server: McpServer, logins: Logins) -> Outcome:
     operation, sent, outcome = Mcp.of(job), False, None
-    connection = stdio.connect(turn, job, server) if server.command else http.connect(server)
+    auth = http.Bearer(logins, f"mcp:{operation.server}") if server.oauth else None
+    connection = stdio.connect(turn, job, server) if server.command else http.connect(server, auth)
     limit = asyncio.timeout(server.timeout_seconds)
     try:
         async with limit, connection as (session, call_tool):

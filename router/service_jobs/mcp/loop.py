@@ -8,6 +8,7 @@ from sqlalchemy import select
 
 from nightdesk.daemon.protocol.frames import MAX_OUTPUT_CHARS
 from nightdesk.router.access import masking
+from nightdesk.router.access.oauth.logins import Logins
 from nightdesk.router.access.vault import Vault
 from nightdesk.router.service_jobs.mcp.outcome import UNCERTAIN, Outcome
 from nightdesk.shared.base.broker import Queue
@@ -31,8 +32,8 @@ _LOOK_AGAIN_SECONDS = 1
 class McpLoop:
     queue: Queue = "mcp"
 
-    def __init__(self, settings: Settings, vault: Vault) -> None:
-        self._settings, self._vault = settings, vault
+    def __init__(self, settings: Settings, vault: Vault, logins: Logins) -> None:
+        self._settings, self._vault, self._logins = settings, vault, logins
         self._busy: Counter[str] = Counter()
         # The extra slot keeps the queue moving while every server is full, and refuses calls to unknown servers.
         self.slots = SLOTS_PER_SERVER * len(settings.mcp) + 1
@@ -51,7 +52,7 @@ class McpLoop:
             return
         self._busy[name] += 1
         try:
-            outcome = await self._perform(turn, job, server)
+            outcome = await self._perform(turn, job, server, self._logins)
         finally:
             self._busy[name] -= 1
         await turn.write(self._end, outcome)
@@ -92,6 +93,7 @@ class McpLoop:
             own = {name: value.get_secret_value() for name, value in server.headers.items()}
             own |= {"token": server.token.get_secret_value()} if server.token else {}
             hidden += [(name, value) for name, value in own.items() if len(value) >= masking.SHORTEST]
+            hidden += self._logins.secrets(tx, f"mcp:{Mcp.of(job).server}") if server.oauth else []
         output = masking.mask(clean(clip(outcome.output, MAX_OUTPUT_CHARS)), hidden)
         if server and server.command and outcome.exit_code != 0:
             output += _refused_hosts(tx, job)

@@ -97,6 +97,21 @@ class Secret(Grant, Numbered):
     retired: Mapped[bool] = mapped_column(default=False)  # given to no job, but still masked
 
 
+class Login(Grant, Base):
+    """The OAuth tokens with which the service reaches its mailbox, or an MCP server."""
+
+    __tablename__ = "logins"
+    policy = Policy(Keep("they are the operator's"), unfiltered="each is encrypted, and no model or member reads it")
+
+    name: Mapped[str] = mapped_column(primary_key=True)  # `email`, or `mcp:NAME`
+    target: Mapped[str]  # the address that they were got for
+    sealed: Mapped[str]
+    expires_at: Mapped[float | None]  # of the access token, if its provider has said
+    refresh_at: Mapped[float | None]
+    busy_until: Mapped[float]  # a router is refreshing them. With a `problem`, none tries before this
+    problem: Mapped[str | None]  # why the last refresh failed
+
+
 class Approval(Grant, InSpace, Numbered):
     """A request for a person's approval. Only its decision ever changes, so what was approved is what is done."""
 

@@ -38,6 +38,8 @@ Action = Literal[
     "reinstated",
     "secret-set",
     "secret-removed",
+    "login-stored",
+    "login-removed",
     "host-allowed",
     "host-removed",
     "token-issued",

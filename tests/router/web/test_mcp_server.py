@@ -83,7 +83,9 @@ def test_a_task_is_private_answered_once_and_recalled(me, model):
 
 
 def test_a_question_is_answered_by_steering(me, model):
-    model.script = team(play(call("ask", text="Which branch?"), lambda request: done(request.triggers[-1]["text"])))
+    model.script = team(
+        play(call("report", text="Which branch?", wait=True), lambda request: done(request.triggers[-1]["text"]))
+    )
     task = settled(me, use(me, "ask", request="Deploy it.")["task"])
     assert (task["state"], task["messages"]) == ("waiting", ["Which branch?"])
     use(me, "steer", task=task["task"], text="The blue one.")

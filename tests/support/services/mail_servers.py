@@ -4,6 +4,7 @@ import grp
 import ipaddress
 import os
 import pwd
+import re
 import secrets
 import shutil
 import socket
@@ -16,7 +17,7 @@ from email.message import EmailMessage
 from pathlib import Path
 
 from aiosmtpd.controller import Controller
-from aiosmtpd.smtp import AuthResult
+from aiosmtpd.smtp import SMTP, AuthResult
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -100,10 +101,35 @@ service imap-login {{
 """
 
 
-class Dovecot:
-    """Every user has the same password, and a mailbox of their own."""
+_XOAUTH2 = """
+auth_mechanisms = plain xoauth2
+passdb {{
+  driver = oauth2
+  mechanisms = xoauth2
+  args = {folder}/oauth2
+}}
+submission_relay_host = 127.0.0.1
+submission_relay_port = {relay}
+submission_relay_user = relay
+submission_relay_password = {password}
+submission_relay_ssl = starttls
+submission_relay_ssl_verify = no
+service submission-login {{
+  chroot =
+  inet_listener submission {{
+    port = {smtp_port}
+  }}
+}}
+"""
 
-    def __init__(self, pem):
+
+class Dovecot:
+    """Every user has the same password, and a mailbox of their own.
+
+    With `tokeninfo`, it also takes the OAuth tokens which that address vouches for, and sends mail through `relay`.
+    """
+
+    def __init__(self, pem, tokeninfo=None, relay=None):
         self._program = shutil.which("dovecot", path=f"{os.environ['PATH']}:/usr/sbin")
         if not self._program:
             missing("Dovecot is not installed: apt install dovecot-imapd")
@@ -114,7 +140,16 @@ class Dovecot:
         os.chown(self.folder, user.pw_uid, user.pw_gid)
         self.port, self.tls_port = free_port(), free_port()
         names = {"user": user.pw_name, "group": grp.getgrgid(user.pw_gid).gr_name, "password": PASSWORD, "pem": pem}
-        (self.folder / "conf").write_text(_DOVECOT.format(**vars(self), **names))
+        conf = _DOVECOT.format(**vars(self), **names)
+        if tokeninfo:
+            if not any(Path(f"/usr/{lib}/dovecot/submission").exists() for lib in ("lib", "libexec")):
+                missing("Dovecot can't send mail: apt install dovecot-submissiond")
+            self.smtp_port = free_port()
+            conf = conf.replace("protocols = imap", "protocols = imap submission")
+            conf = _XOAUTH2.format(**vars(self), **names, relay=relay.port) + conf
+            checks = "username_attribute = email\nactive_attribute = active\nactive_value = true\n"
+            (self.folder / "oauth2").write_text(f"tokeninfo_url = {tokeninfo}?access_token=\n{checks}")
+        (self.folder / "conf").write_text(conf)
         (self.folder / "barred").write_text(f"{BARRED}:{{PLAIN}}{PASSWORD}::::::nologin=y reason=IMAP-is-turned-off\n")
         self.start()
 
@@ -146,6 +181,17 @@ class Dovecot:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
+class _Session(SMTP):
+    async def smtp_MAIL(self, arg):  # noqa: N802
+        """A server that offers AUTH has to take that parameter too, which Dovecot sends and aiosmtpd refuses."""
+        await super().smtp_MAIL(arg and re.sub(r" AUTH=\S+", "", arg))
+
+
+class _Controller(Controller):
+    def factory(self):
+        return _Session(self.handler, **self.SMTP_kwargs)
+
+
 class Smtp:
     """Demands STARTTLS and a login, and refuses lines over 1,000 octets and mail over 1 MB."""
 
@@ -156,7 +202,7 @@ class Smtp:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         context.load_cert_chain(pem)
         guards = {"require_starttls": True, "auth_required": True, "data_size_limit": 10**6, "ready_timeout": 60}
-        self._server = Controller(
+        self._server = _Controller(
             self,
             "127.0.0.1",
             self.port,

@@ -44,6 +44,8 @@ WORDS: dict[Action, str] = {
     "reinstated": "turned on what a restore left off",
     "secret-set": "set the secret",
     "secret-removed": "removed the secret",
+    "login-stored": "logged the service in for",
+    "login-removed": "logged the service out of",
     "host-allowed": "allowed the host",
     "host-removed": "removed the host",
     "token-issued": "issued a token to",
