@@ -10,11 +10,12 @@ WORKERS ?= 3
 # Or each test process would compile all the tests and all of Nightdesk again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run demo test test-long test-model bench chaos lint format docs lock tree
+.PHONY: help run demo showcase test test-long test-model bench chaos lint format docs lock tree
 
 help:
 	@echo 'make run         start the service (options: ARGS="--port 8000"), or the demo if no model is set'
 	@echo 'make demo        play a team conversation on a scripted model'
+	@echo 'make showcase    try it with your model key, in a Matrix room and on a Gitea that run on this machine'
 	@echo 'make test        run the tests (options for pytest: ARGS="-k router")'
 	@echo 'make test-long   run the tests that need PostgreSQL, Docker or a browser, or take long'
 	@echo 'make test-model  run the service against a real model endpoint'
@@ -41,13 +42,16 @@ run: $(INSTALLED)
 demo: $(INSTALLED)
 	@$(BIN)/nightdesk demo
 
+showcase: $(INSTALLED)
+	@$(BIN)/python -m tests.showcase
+
 test: $(INSTALLED)
 	@sh scripts/install-programs.sh $(PROGRAMS)
 	$(BIN)/pytest -n $(WORKERS) -m 'not long and not model' $(ARGS)
 
 test-long: $(INSTALLED)
 	@sh scripts/install-programs.sh $(PROGRAMS) docker.io debootstrap podman uidmap gitea git-lfs openssh-server \
-		haproxy pgbouncer glewlwyd
+		haproxy pgbouncer glewlwyd synapse
 	$(BIN)/pytest -n $(WORKERS) -m long $(ARGS)
 
 test-model: $(INSTALLED)

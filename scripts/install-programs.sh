@@ -1,10 +1,11 @@
 #!/bin/sh
 # Installs those of the named Debian packages whose programs are missing. Where it can't, it says what
 # to install and carries on, since the tests that need them skip; under CI=true that is a failure.
-# Debian has no Gitea, so that comes from conda-forge, into build/programs.
+# Debian has no Gitea or Synapse, so those come from conda-forge and PyPI, into build/programs.
 set -eu
 
-programs=$(cd "$(dirname "$0")/.." && pwd)/build/programs
+top=$(cd "$(dirname "$0")/.." && pwd)
+programs=$top/build/programs
 
 present() {
     case $1 in
@@ -26,6 +27,7 @@ present() {
     prometheus) command -v prometheus && command -v promtool ;;
     prometheus-alertmanager) command -v prometheus-alertmanager || command -v alertmanager ;;
     squid) command -v squid || ls /usr/sbin/squid ;;
+    synapse) ls "$programs/synapse/installed" ;;
     python3-venv) python3 -c 'import ensurepip' ;;
     *) command -v "$1" ;;
     esac >/dev/null 2>&1
@@ -52,10 +54,27 @@ install_from_conda() {
     command -v micromamba >/dev/null && micromamba create -qy -p "$programs/$1" --override-channels -c conda-forge "$1"
 }
 
+# It gets an environment of its own, so that its dependencies have no say in ours.
+install_synapse() {
+    echo "Installing Synapse into build/programs."
+    into=$programs/synapse wanted=matrix-synapse==1.163.2
+    if command -v uv >/dev/null; then
+        rm -rf "$into" && uv venv --quiet --python "$top/.venv/bin/python" "$into" &&
+            uv pip install --quiet --compile-bytecode --python "$into/bin/python" "$wanted"
+    else
+        "$top/.venv/bin/python" -m venv --clear "$into" && "$into/bin/python" -m pip install --quiet "$wanted"
+    fi && touch "$into/installed"
+}
+
 for package; do
     shift
     if present "$package"; then
         continue
+    elif [ "$package" = synapse ]; then
+        if ! install_synapse; then
+            echo "Could not install: $package. The tests that need it will skip." >&2
+            [ "${CI:-}" != true ]
+        fi
     elif [ "$package" != gitea ]; then
         set -- "$@" "$package"
     elif ! install_from_conda "$package"; then

@@ -15,6 +15,7 @@ from tests.support.cluster import Cluster
 from tests.support.scripts import run_and_report, team
 from tests.support.service import Service, on_model
 from tests.support.services.gitea_server import Gitea
+from tests.support.services.synapse_server import Synapse
 
 pytest.register_assert_rewrite("tests.cli.command", "tests.router.web.dashboard.browsing")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -36,6 +37,7 @@ HEAVY = {
     "browser",
     "gitea",
     "glewlwyd",
+    "synapse",
 }
 
 RULES = """
@@ -61,6 +63,12 @@ def postgres():
 @pytest.fixture(scope="session")
 def gitea():
     with Gitea() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def synapse():
+    with Synapse() as server:
         yield server
 
 

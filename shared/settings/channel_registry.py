@@ -91,6 +91,17 @@ _SPECS = [
         ],
     ),
     ChannelSpec(
+        "matrix",
+        "chat",
+        token_pattern=_token("syt_|mct_|mat_|mpt_"),
+        reset_on_restore=("since", "behind/", "invitation/"),
+        questions=[
+            Question("matrix.url", "The homeserver's address"),
+            Question("matrix.token", "An access token of the agent's own account", secret=True),
+            Question("matrix.account", "Your own account, as in @member-1:example.com"),
+        ],
+    ),
+    ChannelSpec(
         "github",
         "forge",
         token_pattern=_token("gh[pousr]_|github_pat_"),

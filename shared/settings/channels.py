@@ -49,6 +49,25 @@ class Telegram(Section):
     rooms: dict[str, TelegramRoom] = {}  # Groups by id.
 
 
+class MatrixRoom(Policy):
+    space: InnerSpace | None = None  # `team` or `private:NAME`, while no outsider can read it. Unset: by its members.
+
+
+MatrixRoomId = Annotated[str, shaped(r"![!-~]{1,254}", "a room's id, which starts with !, and not its address")]
+MatrixAccounts = Annotated[str, shaped(r"@\S+:\S+", "an account or a pattern, such as @irc_*:example.com")]
+MatrixServer = Annotated[str, shaped(r"[A-Za-z0-9.:\[\]-]+", "what follows the colon in an account: example.com")]
+
+
+class Matrix(Section):
+    url: Url | None = None  # The address of the homeserver's client API.
+    token: SecretStr | None = None  # An access token of the agent's own account.
+    servers: list[MatrixServer] = []  # Servers whose accounts are all members, such as `"example.com"`.
+    outsiders: list[MatrixAccounts] = []  # Accounts there that are not members, such as `"@irc_*:example.com"`.
+    bots: list[MatrixAccounts] = []  # The team's bots, which may read its rooms and only give context.
+    federates: bool = True  # Set it to false if the homeserver talks to no other.
+    rooms: dict[MatrixRoomId, MatrixRoom] = {}  # Rooms by id.
+
+
 class Repository(Policy):
     space: InnerSpace = spaces.TEAM  # The space that is granted the repository.
 

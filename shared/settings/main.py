@@ -258,6 +258,7 @@ class Settings(BaseSettings):
     sso: Sso = Sso()
     slack: channels.Slack = channels.Slack()
     telegram: channels.Telegram = channels.Telegram()
+    matrix: channels.Matrix = channels.Matrix()
     github: channels.GitHub = channels.GitHub()
     gitlab: channels.GitLab = channels.GitLab()
     gitea: channels.Gitea = channels.Gitea()

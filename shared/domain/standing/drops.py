@@ -57,6 +57,11 @@ REASONS: dict[str, tuple[str, str]] = {
     "handshake": ("Slack was checking the webhook's address.", _NOTHING),
     "room_notice": ("It is the room's own notice, such as a new topic.", _NOTHING),
     "not_in_room": ("It is from a room that the agent is not in.", "Invite the agent there, and write again."),
+    "encrypted": ("It is from an encrypted room, which the agent can't read.", "Write in a room with no encryption."),
+    "uninvited": (
+        "It is an invitation from someone who is not a member, so it was declined.",
+        "Have a member invite the agent, or list the sender under `[people]`.",
+    ),
     "unknown_action": ("It is from a button that is not the agent's, or is out of date.", "Type the command instead."),
     "other_bot": ("It is a command for another bot.", "Put the agent's own name after the command."),
     "channel_post": ("It is a channel's post, which has no sender to verify.", "Write in a group, as yourself."),
