@@ -56,7 +56,7 @@ class Event(BaseModel):
 
 
 class _Target(BaseModel):
-    event_id: str | None = None
+    event_id: str | None = Field(None, pattern=r"^\$[!-~]{1,254}$")
 
 
 class Relation(_Target):

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from nightdesk.router.channels.base import ChannelError
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.channels.matrix.api import TIMEOUT, Api
-from nightdesk.router.channels.matrix.events import Event
+from nightdesk.router.channels.matrix.events import REDACTION, Event
 from nightdesk.router.channels.matrix.intake import Intake
 from nightdesk.router.channels.matrix.joining import Joining
 
@@ -123,8 +123,10 @@ class Sync:
         if any(each.membership_of(me) == "join" for each in found):
             found = await self._since_invited(room, found, since)
         for event in found:
-            if event.state_key is not None or not _is_old(event):
+            if event.state_key is not None or event.type == REDACTION or not _is_old(event):
                 await self._intake.take(room, event)
+        if news.state.events:
+            self._intake.forget(room)
         await self._joining.look_around(room, [*news.state.events, *found])
 
     async def _since_invited(self, room: str, found: list[Event], since: str) -> list[Event]:

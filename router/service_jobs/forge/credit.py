@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from nightdesk.router.channels.forge.channel import HostedForge
 from nightdesk.router.channels.forge.client import tolerating
@@ -55,4 +56,6 @@ def _link(settings: Settings, thread: Thread, pull: Pull, session: str) -> str |
         return Place.at(address).thread(pull.source)
     if thread.via == "slack" and address.get("thread_ts"):
         return f"https://slack.com/archives/{address['channel']}/p{address['thread_ts'].replace('.', '')}"
+    if thread.via == "matrix" and address.get("root"):
+        return f"https://matrix.to/#/{quote(address['room'], safe='')}/{quote(address['root'], safe='')}"
     return f"{str(settings.public_url).rstrip('/')}/sessions/{session}" if settings.public_url else None

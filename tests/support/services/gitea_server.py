@@ -24,7 +24,7 @@ from tests.support.services.forge_server import GIT, toml
 
 ME, ADMIN = "nightdesk", "member-1"
 WRITERS, OTHERS = (ME, "member-2", "reviewer"), ("passer-by",)
-SECRET, _PASSWORD = "hook-secret-for-tests", "password-for-tests"
+SECRET, PASSWORD = "hook-secret-for-tests", "password-for-tests"
 _SETTINGS = """\
 RUN_MODE = prod
 [server]
@@ -79,7 +79,7 @@ class Gitea:
         self._http, self.tokens = client(f"{self.url}/api/v1"), {}
         try:
             eventually(self._answers)
-            first = ["--admin", "--username", ADMIN, "--password", _PASSWORD, "--email", f"{ADMIN}@example.com"]
+            first = ["--admin", "--username", ADMIN, "--password", PASSWORD, "--email", f"{ADMIN}@example.com"]
             subprocess.run([*command, "admin", "user", "create", *first], check=True, capture_output=True, **self._as)
             self._add_people()
         except BaseException:
@@ -105,12 +105,10 @@ class Gitea:
     def _add_people(self):
         for name in (ADMIN, *WRITERS, *OTHERS):
             if name != ADMIN:
-                fields = {"email": f"{name}@example.com", "password": _PASSWORD, "must_change_password": False}
+                fields = {"email": f"{name}@example.com", "password": PASSWORD, "must_change_password": False}
                 self.api("POST", "/admin/users", username=name, full_name=name.title(), **fields)
             scopes = ["write:repository", "write:issue", "read:user", "read:organization"] if name == ME else ["all"]
-            made = self._http.post(
-                f"/users/{name}/tokens", json={"name": "t", "scopes": scopes}, auth=(name, _PASSWORD)
-            )
+            made = self._http.post(f"/users/{name}/tokens", json={"name": "t", "scopes": scopes}, auth=(name, PASSWORD))
             self.tokens[name] = made.raise_for_status().json()["sha1"]
         self.api("POST", "/orgs", username="acme")
         units = dict.fromkeys(("repo.code", "repo.issues", "repo.pulls", "repo.actions"), "write")
@@ -219,7 +217,7 @@ class Repository:
     def reply(self, number, comment, body, *, by="reviewer"):
         """Answer an inline comment from the browser's form, as the API can't. Returns the page as it was before."""
         with client(self.url) as browser:
-            form = {"user_name": by, "password": _PASSWORD}
+            form = {"user_name": by, "password": PASSWORD}
             browser.post("/user/login", data=form)
             page = browser.get(f"/{self.repository}/pulls/{number}/files").text
             form = {"_csrf": browser.cookies.get("_csrf", ""), "origin": "diff", "side": "proposed", "content": body}

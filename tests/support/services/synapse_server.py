@@ -112,6 +112,12 @@ class Account:
         given = {"params": data} if method == "GET" else {"json": data}
         return self.request(method, "client/v3/" + "/".join(quote(each, safe="") for each in path), **given).json()
 
+    def sign_in(self):
+        """Get a new token, and return it."""
+        who = {"type": "m.login.password", "identifier": {"type": "m.id.user", "user": self.id}, "password": PASSWORD}
+        self.token = self._http.post("/_matrix/client/v3/login", json=who).raise_for_status().json()["access_token"]
+        return self.token
+
     def make_room(self, *others, state=None, **fields):
         """The others are invited, and not yet in it. `state` has the contents of state events, by their type."""
         first = [{"type": kind, "content": content} for kind, content in (state or {}).items()]

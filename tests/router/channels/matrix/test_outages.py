@@ -1,0 +1,118 @@
+"""Downtime, kills, a failing homeserver and wrong settings. Each test has a service of its own."""
+
+import pytest
+
+from nightdesk.router.channels.matrix.sending import READERS_CHANGED
+from tests.cli.setup.test_doctor import doctor, findings
+from tests.router.channels.matrix.conftest import Office
+from tests.router.channels.slack.test_slack import repeats
+from tests.support.scripts import Gate
+from tests.support.service import eventually
+from tests.support.services.synapse_server import SERVER, Gateway
+
+pytestmark = pytest.mark.xdist_group("synapse")
+
+
+@pytest.fixture
+def office(synapse, new_service, own_model):
+    office, own_model.script = Office(synapse), repeats
+    office.desk, office.model = new_service(), own_model
+    with Gateway(synapse) as office.gateway:
+        (office.desk.data / "nightdesk.toml").write_text(office.settings(url=office.gateway.url))
+        yield office
+
+
+def test_what_was_said_while_it_was_down_is_answered_once_and_to_the_readers_of_that_time(office):
+    one, room = office.one, office.room(joined=False)
+    office.agent.join(room)
+    office.ask(room, "before the first start")
+    with office.desk as desk:
+        dm = office.dm()
+        office.hears(room, office.ask(room, "live"))
+        desk.kill()
+        office.ask(room, "first of many")
+        for number in range(120):  # more than one answer of the server's holds
+            one.say(room, f"talk {number}")
+        one.redact(room, office.ask(room, "taken back"))
+        last = office.ask(room, "last of many")
+        one.say(dm, "just between us")
+        one.invite(dm, office.guest)
+        new = office.room(joined=False)
+        early = office.ask(new, "in a new room")
+        desk.start()
+        office.hears(room, last)
+        assert (office.hears(new, early), office.hears(dm)) == (["re: in a new room"], [READERS_CHANGED])
+        assert [text for text in office.said(room) if "talk" not in text] == [
+            "re: live",
+            "re: first of many",
+            "re: last of many",
+        ]
+        assert office.trigger("just between us")["space"] == "private:member-1"
+        assert sum(each["text"].startswith("talk") for each in office.everything("triggers")) == 120
+
+
+def test_a_failing_room_or_invitation_holds_up_no_other_and_limits_and_a_refused_token_are_waited_out(office):
+    gateway, limited = office.gateway, [(429, {"Retry-After": "1"})] * 2
+    with office.desk as desk:
+        broken, sound = office.room(), office.room()
+        gateway.before = lambda method, path: (502, {}) if f"{broken}/" in path or path.endswith("/join") else None
+        held, later = office.ask(broken, "held up"), office.room(joined=False)
+        eventually(lambda: "HTTP 502" in str(office.problem) and "could not be answered" in desk.log)
+        assert office.hears(sound, office.ask(sound, "goes on")) == ["re: goes on"]
+        desk.kill()
+        gateway.before = lambda method, path: limited.pop() if "/send/m.room.message" in path and limited else None
+        desk.start()
+        assert (office.hears(broken, held), limited) == (["re: held up"], [])
+        office.one.sees(later, office.agent)
+        eventually(lambda: not office.problem)
+
+        office.model.script = (gate := Gate()).holding(repeats)
+        asked = office.ask(sound, "patience")
+        gate.wait()
+        office.agent.api("POST", "logout")
+        gate.open()
+        eventually(lambda: "Answers are waiting" in str(office.problem))
+        assert "matrix.token" in office.problem
+        desk.kill()
+        desk.settings["matrix__token"] = office.agent.sign_in()
+        desk.start()
+        assert office.hears(sound, asked) == ["re: patience"]
+
+
+def test_a_whole_server_can_be_the_team(office):
+    shut = office.room(joined=False, preset="public_chat", creation_content={"m.federate": False})
+    wide = office.room(joined=False, preset="public_chat")
+    settings = office.settings(servers=[SERVER])
+    (office.desk.data / "nightdesk.toml").write_text(f'home = "matrix:{shut}"\n{settings}')
+    with office.desk as desk:
+        for room in (shut, wide):
+            office.guest.join(room)
+            assert office.hears(room, office.ask(room, f"in {room}", office.guest)) == [f"re: in {room}"]
+        assert [office.trigger(f"in {room}")["space"] for room in (shut, wide)] == ["team", f"public:matrix/{wide}"]
+        assert office.trigger(f"in {shut}")["sender"] == f"matrix:{office.guest.id}"
+        desk.quiet()
+
+
+def test_doctor_names_each_fault_and_posts_nothing(synapse, tmp_path):
+    office = Office(synapse)
+    sound, shared, absent = office.room(joined=False), office.room(office.guest, joined=False), office.one.make_room()
+    locked = office.room(joined=False, state={"m.room.encryption": {"algorithm": "m.megolm.v1.aes-sha2"}})
+    for room in (sound, shared, locked):
+        office.agent.join(room)
+
+    def finding(text, **settings):
+        (tmp_path / "nightdesk.toml").write_text(text)
+        result = doctor(tmp_path, "--json", **settings)
+        assert office.agent.token not in result.stdout
+        return findings(result)["matrix"]
+
+    usual = office.settings({sound: {"space": "team"}, shared: {}})
+    assert finding(usual, home=f"matrix:{sound}").startswith(f"ok: Set up as {office.agent.id}.")
+    assert f"{office.guest.id} is not a member" in finding(usual, home=f"matrix:{shared}")
+    assert f"I am not in {absent}" in finding(office.settings({absent: {}}))
+    assert f"{locked} is encrypted" in finding(office.settings({locked: {}}))
+    assert "does not take the token" in finding(usual, matrix__token="syt_wrong")
+    assert "its own account" in finding(usual, matrix__token=office.one.token)
+    assert "check matrix.url" in finding(usual, matrix__url=f"{synapse.url}/elsewhere")
+    assert "Nobody is a member" in finding("", matrix__url=synapse.url, matrix__token=office.agent.token)
+    assert office.one.events(sound, office.agent) == []
