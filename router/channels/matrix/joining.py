@@ -39,15 +39,11 @@ class Joining:
         self._hub, self._api, self._accounts, self._rooms, self._places = hub, api, accounts, rooms, places
         self._due = asyncio.Event()
 
-    async def invited(self, room: str, shown: Sequence[Event]) -> None:
+    async def invited(self, room: str, inviter: str) -> None:
         """Store an invitation, of which the server tells us only once, for `answer_invitations`."""
-        me = await self._api.me()
-        # The inviting server chooses what is shown of the room, and ours puts the real invitation last.
-        if found := [each for each in shown if (each.type, each.state_key) == (events.MEMBER, me)]:
-            inviter, at = found[-1].sender, time.time()
-            record = [] if self._accounts.role(inviter) == "member" else [self._declined(room, inviter)]
-            await self._hub.accept(*record, cursors={f"{_INVITATION}{room}": {"by": inviter, "at": at}})
-            self._due.set()
+        record = [] if self._accounts.role(inviter) == "member" else [self._declined(room, inviter)]
+        await self._hub.accept(*record, cursors={f"{_INVITATION}{room}": {"by": inviter, "at": time.time()}})
+        self._due.set()
 
     async def answer_invitations(self) -> NoReturn:
         """Answer stored invitations. This runs beside the reading of rooms, since another server can be slow."""

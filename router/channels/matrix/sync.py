@@ -43,10 +43,13 @@ class _Joined(BaseModel):
 class _Invited(BaseModel):
     invite_state: dict[str, Any] = {}  # from the inviter's server, which may have put anything there
 
-    @property
-    def events(self) -> list[Event]:
-        shown = self.invite_state.get("events", [])
-        return [Event.model_construct(**each) for each in shown if {"type", "sender"} <= set(each)]
+    def inviter(self, me: str) -> str | None:
+        """Our own server puts the real invitation last."""
+        for each in reversed(self.invite_state.get("events", [])):
+            match each:
+                case {"type": "m.room.member", "state_key": invited, "sender": str(sender)} if invited == me:
+                    return sender
+        return None
 
 
 class _Rooms(BaseModel):
@@ -79,7 +82,8 @@ class Sync:
         while True:
             batch = await self._next(since, wait)
             for room, invitation in batch.rooms.invite.items():
-                await self._joining.invited(room, invitation.events)
+                if inviter := invitation.inviter(me):
+                    await self._joining.invited(room, inviter)
             # What was said before the first start was not said to us.
             failures = await self._rooms(batch, since, behind) if since else {}
             still = {room: behind.get(room, since) for room in failures}
