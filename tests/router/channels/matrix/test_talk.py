@@ -191,7 +191,7 @@ def test_a_post_reaches_a_named_room_and_notifies_whom_it_mentions(office):
     office.model.script = plans(post(name := office.name(room), mention=["member-2"]))
     asked = office.ask(office.team, f"post it in {name}, and mention member-2")
     assert office.hears(room) == ["member-2 Version 2 is out."]
-    assert office.hears(office.team, asked) == [f"Posted in {name}, mentioning member-2."]
+    assert office.hears(office.team, asked) == [f"Posted in {name}."]
     highlighted = lambda: office.two.api("GET", "notifications", only="highlight")["notifications"]  # noqa: E731
     eventually(lambda: room in [each["room_id"] for each in highlighted()])
 
