@@ -21,7 +21,7 @@ from nightdesk.shared.settings import main as settings_file
 from nightdesk.shared.settings import roles
 from tests.showcase.stack import COMPLAINT, ROOM, Stack
 from tests.support.paths import ROOT
-from tests.support.service import Service
+from tests.support.service import ENDED, Service
 from tests.support.services import gitea_server, synapse_server
 
 # Your other settings stay out, so that the showcase can't reach your own channels or store.
@@ -53,7 +53,8 @@ class Terminal:
     """Shows the room's messages, and what the service makes of them."""
 
     def __init__(self, stack, service):
-        self._stack, self._service, self._shown, self._thread = stack, service, set(), None
+        self._stack, self._service = stack, service
+        self._shown, self._states, self._thread = set(), {}, None
 
     def run(self):
         while self._service.process.poll() is None:
@@ -69,16 +70,16 @@ class Terminal:
 
     def _look(self):
         for trigger in self._service.items("/v1/triggers"):
-            if trigger["kind"] in ("message", "review") and trigger["state"] != "pending":
+            is_noise = trigger["state"] == "dropped" and trigger["source"] != "matrix"
+            if trigger["kind"] in ("message", "review") and trigger["state"] != "pending" and not is_noise:
                 why = f" ({trigger['reason']})" if trigger["reason"] else ""
                 self._once(trigger["id"], f"      {trigger['id']}, from {trigger['source']}: {trigger['state']}{why}")
         for session in self._service.items("/v1/sessions"):
-            if (state := session["state"]) in ("queued", "running") or (
-                state == "waiting" and not session["waiting_for"]
-            ):
-                state = "working"
-            state = f"waiting for {session['waiting_for']}" if session["waiting_for"] else state
-            self._once((session["id"], state), f"      {session['id']}: {state}")
+            live = f"waiting for {session['waiting_for']}" if session["waiting_for"] else "working"
+            state = session["state"] if session["state"] in ENDED else live
+            if self._states.get(session["id"]) != state:
+                self._states[session["id"]] = state
+                show(f"      {session['id']}: {state}")
         for event in self._stack.member.events(self._stack.room):
             ours, text = event["sender"] == self._stack.agent.id, str(event["content"].get("body", "(deleted)"))
             self._thread = synapse_server.thread_of(event) if ours else self._thread

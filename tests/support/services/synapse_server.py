@@ -87,13 +87,20 @@ class Synapse:
         with suppress(httpx.TransportError):
             return self.http.get("/_matrix/client/versions").is_success
 
-    def account(self, name, shown=None):
+    def account(self, name, shown=None, *, admin=False):
         nonce = self.http.get("/_synapse/admin/v1/register").json()["nonce"]
-        proof = hmac.new(self._secret.encode(), "\0".join([nonce, name, PASSWORD, "notadmin"]).encode(), "sha1")
+        signed = "\0".join([nonce, name, PASSWORD, "admin" if admin else "notadmin"])
+        proof = hmac.new(self._secret.encode(), signed.encode(), "sha1")
         fields = {"nonce": nonce, "username": name, "password": PASSWORD, "displayname": shown or name.title()}
-        made = self.http.post("/_synapse/admin/v1/register", json=fields | {"mac": proof.hexdigest()})
+        made = self.http.post("/_synapse/admin/v1/register", json=fields | {"admin": admin, "mac": proof.hexdigest()})
         assert made.is_success, made.text
         return Account(self.http, made.json()["user_id"], made.json()["access_token"], fields["displayname"])
+
+    def slow_down(self, account):
+        """Allow the account one event a second."""
+        headers = {"Authorization": f"Bearer {self.account(f'admin-{secrets.token_hex(3)}', admin=True).token}"}
+        path, limit = f"/_synapse/admin/v1/users/{account.id}/override_ratelimit", {"messages_per_second": 1}
+        self.http.post(path, headers=headers, json=limit | {"burst_count": 1}).raise_for_status()
 
 
 class Account:

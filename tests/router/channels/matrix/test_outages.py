@@ -51,8 +51,8 @@ def test_what_was_said_while_it_was_down_is_answered_once_and_to_the_readers_of_
         assert sum(each["text"].startswith("talk") for each in office.everything("triggers")) == 120
 
 
-def test_a_failing_room_or_invitation_holds_up_no_other_and_limits_and_a_refused_token_are_waited_out(office):
-    gateway, limited = office.gateway, [(429, {"Retry-After": "1"})] * 2
+def test_a_failing_room_or_invitation_holds_up_no_other_and_a_refused_token_is_waited_out(office):
+    gateway = office.gateway
     with office.desk as desk:
         broken, sound = office.room(), office.room()
         gateway.before = lambda method, path: (502, {}) if f"{broken}/" in path or path.endswith("/join") else None
@@ -60,9 +60,9 @@ def test_a_failing_room_or_invitation_holds_up_no_other_and_limits_and_a_refused
         eventually(lambda: "HTTP 502" in str(office.problem) and "could not be answered" in desk.log)
         assert office.hears(sound, office.ask(sound, "goes on")) == ["re: goes on"]
         desk.kill()
-        gateway.before = lambda method, path: limited.pop() if "/send/m.room.message" in path and limited else None
+        gateway.before = lambda method, path: None
         desk.start()
-        assert (office.hears(broken, held), limited) == (["re: held up"], [])
+        assert office.hears(broken, held) == ["re: held up"]
         office.one.sees(later, office.agent)
         eventually(lambda: not office.problem)
 
@@ -77,6 +77,18 @@ def test_a_failing_room_or_invitation_holds_up_no_other_and_limits_and_a_refused
         desk.settings["matrix__token"] = office.agent.sign_in()
         desk.start()
         assert office.hears(sound, asked) == ["re: patience"]
+
+
+def test_the_servers_rate_limit_loses_and_repeats_nothing(office):
+    (office.desk.data / "nightdesk.toml").write_text(office.settings())
+    with office.desk as desk:
+        room = office.room()
+        office.synapse.slow_down(office.agent)
+        for number in range(6):
+            office.ask(room, f"number {number}")
+        eventually(lambda: len(office.said(room)) >= 6)
+        assert sorted(office.said(room)) == [f"re: number {number}" for number in range(6)]
+        assert "rate limit was reached" in desk.log
 
 
 def test_a_whole_server_can_be_the_team(office):
