@@ -149,9 +149,10 @@ def test_make_showcase_says_what_to_do_and_that_works(own_model, sandbox_kind, t
         print("> @nightdesk !status", file=make.stdin, flush=True)
         shown(r"answered \(command\)")
         print("@nightdesk please fix the due dates", file=make.stdin, flush=True)
+        shown("s2: waiting for review")
         with client() as browser:
             browser.post(login, data={"user_name": "member-1", "password": password})
-            asked_for = browser.get(shown(r"http\S+/pulls/2")[0]).text
+            asked_for = browser.get(pull.removesuffix("1") + "2").text
         assert re.search(r'Requested by Member-1 in <a href="https://matrix.to/#/%21[^/]+/%24', asked_for)
     assert make.returncode == 0, output.read_text()
     for address in re.findall(r"http://[\d.:]+", output.read_text()):
