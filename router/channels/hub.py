@@ -58,7 +58,7 @@ class Hub:
         return self.person(account) or f"{self.source}:{account}"
 
     async def is_shut_out(self, person: str) -> bool:
-        """Return whether a member's access has ended. Intake asks this itself, so it is for text that goes past that."""
+        """Return whether a member's access has ended. Intake asks this itself, so it is for what goes past that."""
         return await self._store.read(people.is_shut_out, person)
 
     async def wants(self, incoming: Incoming) -> bool:

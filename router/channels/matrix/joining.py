@@ -41,7 +41,7 @@ class Joining:
 
     async def invited(self, room: str, inviter: str) -> None:
         """Store an invitation, of which the server tells us only once, for `answer_invitations`."""
-        record = [] if self._accounts.role(inviter) == "member" else [self._declined(room, inviter)]
+        record = [] if await self._may_invite(inviter) else [self._declined(room, inviter)]
         await self._hub.accept(*record, cursors={f"{_INVITATION}{room}": {"by": inviter, "at": time.time()}})
         self._due.set()
 
@@ -58,10 +58,11 @@ class Joining:
         """Return how long to wait before trying again, or None if it is settled."""
         room = name.removeprefix(_INVITATION)
         try:
-            if self._accounts.role(inviter) == "member":
+            if await self._may_invite(inviter):
                 await self._api.post(Json, Path.v3.rooms[room].join, {}, _JOIN_SECONDS)
             else:
                 reason = f"I don't know you yet. Ask whoever runs me to add {SOURCE}:{inviter} under [people]."
+                reason = "Your access has ended." if inviter in self._accounts.listed else reason
                 await self._api.post(Json, Path.v3.rooms[room].leave, {"reason": reason})
         except ChannelError as error:
             log.warning("matrix: the invitation to %s could not be answered: %s", room, error)
@@ -86,6 +87,10 @@ class Joining:
         with suppress(RefusedError):  # we may not be allowed to speak there
             await self._api.send(room, notice, digest("encrypted", found.state.events[events.MEMBER, me].event_id))
         await self._api.post(Json, Path.v3.rooms[room].leave, {"reason": "I can't read encrypted rooms."})
+
+    async def _may_invite(self, account: str) -> bool:
+        is_member = self._accounts.role(account) == "member"
+        return is_member and not await self._hub.is_shut_out(self._accounts.sender(account))
 
     def _declined(self, room: str, inviter: str) -> Incoming:
         where = spaces.public_space(SOURCE, "invitations"), "invitations"

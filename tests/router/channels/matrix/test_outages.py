@@ -91,6 +91,17 @@ def test_the_servers_rate_limit_loses_and_repeats_nothing(office):
         assert "rate limit was reached" in desk.log
 
 
+def test_one_whose_access_has_ended_can_neither_ask_nor_invite(office):
+    with office.desk as desk:
+        dm = office.dm(office.two)
+        desk.person("member-2")
+        assert desk.run("person", "revoke", "member-2").returncode == 0
+        office.two.say(dm, "one more thing")
+        assert office.trigger("one more thing")["reason"] == "outsider"
+        declined = office.two.sees(office.two.make_room(office.agent), office.agent, "leave")
+        assert declined["reason"] == "Your access has ended."
+
+
 def test_a_whole_server_can_be_the_team(office):
     shut = office.room(joined=False, preset="public_chat", creation_content={"m.federate": False})
     wide = office.room(joined=False, preset="public_chat")
