@@ -173,6 +173,7 @@ def _give_overview(tx: Tx, session: Session, alerts: Sequence[Trigger]) -> None:
 
 def _still_fires(tx: Tx, session: Session) -> bool:
     last = select(func.max(Trigger.id)).filter_by(session_id=session.id, kind="alert").group_by(Trigger.thread_id)
+    last = last.where(Trigger.outcome.is_distinct_from(inbox.NEWS))
     return bool(tx.count(Trigger, Trigger.id.in_(last), Trigger.outcome.is_distinct_from("resolved")))
 
 

@@ -31,7 +31,7 @@ class Incoming:
     room: str | None = None  # where its thread is, among others whose latest talk is its context
     room_name: str | None = None  # what people call that place, such as #releases
     # Of CI: success, failure, skipped, cancelled, queued or running. Of a review: approved, changes_requested or
-    # commented. Of `closed`: merged or closed. Of an alert: firing or resolved.
+    # commented. Of `closed`: merged or closed. Of an alert: firing, resolved or news.
     status: str | None = None
     written_at: float | None = None  # if the channel vouches for the time, which a sender can't choose
     trace: str | None = None  # its sender's span, if they gave one

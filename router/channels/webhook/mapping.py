@@ -15,6 +15,7 @@ from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.payloads import MAX_NOTICE_CHARS, digest, field_lines, json_value, notice, thread_name
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.base.text import clip, headline
+from nightdesk.shared.domain.work.inbox import NEWS
 from nightdesk.shared.settings.channels import OPEN, Webhook
 
 SOURCE = "webhook"
@@ -36,7 +37,10 @@ def read(name: str, hook: Webhook, payload: bytes, headers: Mapping[str, str]) -
     if len(events) > MOST_EVENTS:
         raise UnreadableError(f"The body lists {len(events)} events, and the limit is {MOST_EVENTS}")
     options = jmespath.Options(custom_functions=_Functions(headers))
-    return [_Event(name, hook, event, options).trigger() for event in events]
+    try:
+        return [_Event(name, hook, event, options).trigger() for event in events]
+    except RecursionError:
+        raise UnreadableError("The body is nested too deeply") from None
 
 
 class _Functions(functions.Functions):
@@ -65,8 +69,10 @@ class _Event:
                 return self._dropped("unwanted", self._names("when", "does not hold"))
             return self._mapped()
         except _UnmatchedError as error:
-            body = json.dumps(self._body, ensure_ascii=False) if error.setting != "when" else ""
-            return self._dropped("unmatched", f"{self._names(error.setting, error.fault)}\n{body}".strip())
+            if error.setting == "when":  # the library's error quotes the body
+                return self._dropped("unmatched", self._names("when", "fails"))
+            body = json.dumps(self._body, ensure_ascii=False)
+            return self._dropped("unmatched", f"{self._names(error.setting, error.fault)}\n{body}")
 
     def _mapped(self) -> Incoming:
         hook = self._hook
@@ -77,14 +83,14 @@ class _Event:
             thread=thread_name("/".join([self._name, *(self._parts("thread") if hook.thread else [])])),
             text=clip(text, MAX_NOTICE_CHARS),
             key=digest(self._name, self._parts("key")) if hook.key else None,
-            status=self._status() if hook.status else None,
+            status=self._status(None if mode == "investigate" else NEWS) if hook.status else None,
             policy=OPEN.model_copy(update={"mode": mode}),
         )
 
-    def _status(self) -> str | None:
+    def _status(self, otherwise: str | None) -> str | None:
         word = " ".join(self._parts("status")).casefold()
         meanings = {"resolved": self._hook.resolved, "firing": self._hook.firing}
-        return next((status for status, words in meanings.items() if word in map(str.casefold, words)), None)
+        return next((status for status, words in meanings.items() if word in map(str.casefold, words)), otherwise)
 
     def _dropped(self, reason: str, text: str) -> Incoming:
         # On a thread of its own: a trigger with no mapping must not change the mode of a real one.
@@ -125,7 +131,7 @@ def _word(value: object) -> str:
 
 
 def _lines(value: object, *, is_top: bool = True) -> list[str]:
-    """An object gives a line for each field, and a list for each item. An inner list of plain values is one line."""
+    """An object gives a line for each field, and a list for each item. An inner list of values is one line."""
     if isinstance(value, dict):
         return field_lines({name: each for name, each in value.items() if each != []}, MAX_NOTICE_CHARS)
     if isinstance(value, list) and (is_top or any(isinstance(item, list | dict) for item in value)):

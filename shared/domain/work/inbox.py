@@ -18,6 +18,7 @@ Kind = Literal["task", "trigger", "steer", "job", "note"]
 DUE_TOPIC = "due"  # published whenever a trigger gets a `due_at`
 PAGE_SECONDS = 10  # that the Router has for a page
 GATHERED = (Trigger.state == "forwarded") & Trigger.due_at.is_not(None)  # an alert that its session is yet to be given
+NEWS = "news"  # the `outcome` of a feed's event that neither fires nor resolves, such as a new ticket
 _HELD_ALERT = (Trigger.kind == "alert") & (Trigger.state != "pending")
 _IMAGE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|heic|heif|avif|bmp|tiff?)$", re.IGNORECASE)
 
@@ -26,7 +27,8 @@ def trigger_event(trigger: Trigger) -> dict[str, object]:
     event: dict[str, object] = {"trigger": trigger.ref, "kind": trigger.kind, "thread": trigger.thread.name}
     if trigger.is_report:
         return event | {"session": trigger.sender, "outcome": trigger.outcome, "text": trigger.wording}
-    event |= who(trigger) | optional(status=trigger.outcome)
+    # The Router tells the team of an alert that no Worker can deal with, which is not wanted of each new ticket.
+    event |= who(trigger) | ({"kind": NEWS} if trigger.outcome == NEWS else optional(status=trigger.outcome))
     return event | {"addressed": trigger.addressed, "text": trigger.wording}
 
 

@@ -6,6 +6,7 @@ from nightdesk.router.channels.base import UnreadableError
 from nightdesk.router.channels.webhook import mapping
 from nightdesk.shared.settings.channels import Webhook
 from tests.router.channels.webhook import events as e
+from tests.router.on_call.night import Night, ignores
 
 
 def read(body, headers=None, **settings):
@@ -32,21 +33,21 @@ STORIES = {
     ],
     "pagerduty": [
         (e.pagerduty("triggered", 1), "Q1", "firing", True),
-        (e.pagerduty("annotated", 2), "Q1", None, False),
+        (e.pagerduty("annotated", 2), "Q1", "news", False),
         (e.pagerduty("resolved", 3), "Q1", "resolved", True),
         (e.pagerduty("reopened", 4, "low"), "Q1", "firing", False),
     ],
     "linear": [
-        (e.linear_issue("create"), "uuid-1", None, False),
-        (e.linear_comment(), "uuid-1", None, False),
-        (e.linear_issue("update", "started", {"priority": 0}), "uuid-1", None, False),
+        (e.linear_issue("create"), "uuid-1", "news", False),
+        (e.linear_comment(), "uuid-1", "news", False),
+        (e.linear_issue("update", "started", {"priority": 0}), "uuid-1", "news", False),
         (e.linear_issue("update", "completed", {"stateId": "1"}), "uuid-1", "resolved", False),
     ],
     "jira": [
-        (e.jira("jira:issue_created"), "SHOP-9", None, False),
-        (e.jira_change("priority", "new"), "SHOP-9", None, False),
+        (e.jira("jira:issue_created"), "SHOP-9", "news", False),
+        (e.jira_change("priority", "new"), "SHOP-9", "news", False),
         (e.jira_change("status", "done"), "SHOP-9", "resolved", False),
-        (e.jira("comment_created", "done", comment={"id": "1", "body": "It is back."}), "SHOP-9", None, False),
+        (e.jira("comment_created", "done", comment={"id": "1", "body": "It is back."}), "SHOP-9", "news", False),
     ],
 }
 
@@ -69,8 +70,8 @@ def test_models_read_the_stack_and_not_the_visitor_s_data():
         "triggered KeyError: 'vat'",
         "level: error",
         "rule: New errors",
-        "cart/views.py 8",
-        "cart/totals.py 31 add_tax",
+        "at cart/views.py 8",
+        "at cart/totals.py 31 add_tax",
     ]
 
 
@@ -83,6 +84,11 @@ def test_a_second_try_has_the_same_key_though_its_time_differs():
     [
         ("sentry", e.sentry_issue("assigned")),
         ("sentry", {"action": "created", "data": {"installation": {}}}),
+        (
+            "sentry",
+            {"action": "triggered", "data": e.sentry_issue("", level="fatal")["data"] | {"activity": {"id": 1}}},
+        ),
+        ("jira", {"webhookEvent": "comment_created", "comment": {"id": "1", "body": "twice"}}),
         ("pagerduty", e.pagerduty("acknowledged", 1)),
         ("pagerduty", {"event": {"event_type": "pagey.ping"}}),
         ("linear", e.linear_issue("update", was={"sortOrder": 4})),
@@ -139,3 +145,56 @@ def test_a_list_is_many_events_and_headers_can_be_read():
 def test_a_setting_replaces_the_preset_s():
     trigger = one(e.pagerduty("triggered", 1), preset="pagerduty", page="`false`", space="private:member-1")
     assert (trigger.policy.mode, trigger.space, trigger.status) == ("proactive", "private:member-1", "firing")
+
+
+def test_a_sentry_alert_is_heard_without_the_fields_that_only_some_servers_send():
+    alert, metric = e.sentry_alert(), e.sentry_metric("critical")
+    del alert["data"]["triggered_rule"], alert["data"]["event"]["issue_id"], metric["data"]["description_text"]
+    alert["data"]["event"]["issue_url"] = "https://sentry.example.com/api/0/issues/501/"
+    assert [one(body, preset="sentry").drop for body in (alert, metric)] == [None, None]
+
+
+def test_a_jira_comment_is_heard_once_in_whichever_form_it_comes():
+    comment = {"id": "7", "body": "It is back.", "author": {"displayName": "member-1"}}
+    cloud = one(e.jira("comment_created", "done", comment=comment), preset="jira")
+    update = e.jira("jira:issue_updated", "done", comment=comment, issue_event_type_name="issue_commented")
+    assert one(update, preset="jira") == cloud
+    assert cloud.text == "Comment on SHOP-9 Tax is wrong\nby: member-1\nstatus: Some status\nIt is back."
+
+
+def test_a_jira_change_says_what_changed():
+    change = e.jira_change("priority", "new")
+    change["changelog"]["items"][0]["fromString"] = "Low"
+    assert one(change, preset="jira").text.startswith("Change of SHOP-9 Tax is wrong\npriority was Low\n")
+
+
+def test_a_when_that_fails_keeps_none_of_the_body():
+    trigger = one({"title": "Salaries"}, when="abs(title)")
+    assert (trigger.drop, trigger.text) == ("unmatched", "webhooks.own.when fails: abs(title)")
+
+
+def test_a_body_that_is_nested_too_deeply_is_refused():
+    with pytest.raises(UnreadableError, match="nested too deeply"):
+        mapping.read("own", Webhook(), b"[" * 700 + b"]" * 700, {})
+
+
+def test_the_router_is_shown_a_ticket_as_news_unless_it_is_a_page(world):
+    night, ticket = Night(world), e.jira("jira:issue_created")
+    night.router = ignores
+    night.hear(one(ticket, preset="jira"))
+    night.hear(one(e.sentry_alert(), preset="sentry"))
+    night.wait(30)
+    night.hear(one(e.jira_change("priority", "new"), preset="jira", page="`true`"))
+    night.wait(30)
+    shown = [(line["kind"], line.get("status")) for lines in night.batches for line in lines if "trigger" in line]
+    assert shown == [("news", None), ("alert", "firing"), ("alert", None)]
+
+
+def test_a_note_on_a_resolved_incident_does_not_keep_its_investigation_going(world):
+    night = Night(world)
+    night.hear(one(e.pagerduty("triggered", 1), preset="pagerduty"))
+    night.wait()
+    for number, kind in enumerate([*["annotated"] * 3, "resolved", "annotated"], 2):  # the last two are gathered
+        night.hear(one(e.pagerduty(kind, number), preset="pagerduty"))
+    night.wait(30)
+    assert "All of this incident's alerts have resolved" in night.given
