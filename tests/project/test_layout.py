@@ -4,7 +4,7 @@ import ast
 import re
 import sys
 import tomllib
-from importlib.metadata import packages_distributions
+from importlib.metadata import files, packages_distributions
 
 from nightdesk.shared.settings.channel_registry import CHANNELS
 from tests.support.paths import ROOT
@@ -23,10 +23,21 @@ def imported(*folders):
     for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                modules |= {name.partition(".")[0] for name in names}
-    outside, installed = modules - sys.stdlib_module_names - {"nightdesk", "scripts", "tests"}, packages_distributions()
-    return {installed[module][0].lower().replace("_", "-") for module in outside}
+                within = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                modules |= {tuple((within + alias.name).split(".")) for alias in node.names}
+    ours, installed = sys.stdlib_module_names | {"nightdesk", "scripts", "tests"}, packages_distributions()
+    found = {holder(module, installed[module[0]]) for module in modules if module[0] not in ours}
+    return {name.lower().replace("_", "-") for name in found}
+
+
+def holder(module, distributions):
+    """Where several distributions share a namespace, the one whose files have the most of the module's path."""
+
+    def depth(name):
+        paths = [file.with_suffix("").parts for file in files(name)]
+        return sum(any(path[:size] == module[:size] for path in paths) for size in range(1, len(module) + 1))
+
+    return max(distributions, key=depth) if len(distributions) > 1 else distributions[0]
 
 
 def test_no_package_has_more_than_15_entries():
