@@ -217,7 +217,7 @@ def _give_gathered(tx: Tx, session: Session) -> None:
                 alert.due_at = None
         if not tx.first(Trigger, inbox.GATHERED, session_id=session.id):
             return
-        sessions.reopen(tx, session)
+        sessions.reopen(tx, session, next((alert for alert in gathered if alert.page), None))
         session.rounds += 1
         alerts.watch(tx, session)
     alerts.update(tx, session)

@@ -198,6 +198,13 @@ class Tracing(Section):
     sample: float = Field(1, ge=0, le=1)  # The share of traces that are sent.
     text_spaces: list[Space] = []  # Whose prompts, replies and commands they hold. `private:*` and `public:*` work too.
 
+    @field_validator("endpoint")
+    @classmethod
+    def _holds_no_key(cls, url: HttpUrl | None) -> HttpUrl | None:
+        if url and (url.username or url.password or url.query):
+            raise ValueError("must have no user, password or query. Put a key in `headers`")
+        return url
+
 
 class Outbox(Section):
     webhook_url: HttpUrl | None = None  # Where to post the messages that no channel carries.

@@ -1,5 +1,7 @@
 """Hands spans to OpenTelemetry's SDK, which posts them in batches from a thread of its own."""
 
+import os
+
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -40,7 +42,8 @@ class Exporter:
             shutdown_on_exit=False,
             id_generator=self._ids,
         )
-        otlp = OTLPSpanExporter(address, headers=headers, timeout=_PATIENCE_SECONDS)
+        authorities = os.environ.get("SSL_CERT_FILE")  # by itself, the exporter trusts only certifi's
+        otlp = OTLPSpanExporter(address, authorities, headers=headers, timeout=_PATIENCE_SECONDS)
         self._provider.add_span_processor(BatchSpanProcessor(otlp))
         self._tracer = self._provider.get_tracer("nightdesk")
 

@@ -17,6 +17,7 @@ from nightdesk.shared.domain.history import steps
 from nightdesk.shared.domain.standing import sessions as standings
 from nightdesk.shared.domain.work import inbox, jobs, sessions
 from nightdesk.shared.model.tools import Text, Tool
+from nightdesk.shared.tracing import spans
 from nightdesk.shared.turns import owners
 
 OVERDUE_PERIODS = 12
@@ -50,6 +51,7 @@ class Case:
     ref: str
     events: str
     quiet: bool  # it has only been waiting for a job
+    scope: spans.Scope | None = None
 
 
 def due(tx: Tx, period: float, space: str | None = None) -> Iterator[Session]:
@@ -124,7 +126,8 @@ def open_case(tx: Tx, session: Session, period: float, budget: int) -> Case:
         if (room := room - tokens(line)) < 0:
             break
     events = "\n".join([json_lines(head), *reversed(recent), json_lines(tail)])
-    return Case(session.id, session.ref, events, _is_quiet(tx, session, period))
+    scope = spans.Scope([session.trace], session.space, session.ref)
+    return Case(session.id, session.ref, events, _is_quiet(tx, session, period), scope)
 
 
 def _step_event(tx: Tx, step: Step) -> Event:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from functools import partial
 from importlib.resources import files
 from itertools import islice
 
@@ -17,6 +16,7 @@ from nightdesk.shared.model.provider import ModelError
 from nightdesk.shared.model.replies import Reply
 from nightdesk.shared.model.tools import Toolbox
 from nightdesk.shared.settings.main import Settings, Watchdog
+from nightdesk.shared.tracing import spans
 from nightdesk.shared.turns import heartbeats, owners
 from nightdesk.shared.turns.runner import Turn
 from nightdesk.watchdog.judge import cases
@@ -58,8 +58,12 @@ class JudgeLoop:
     async def run(self, turn: Turn) -> None:
         """Judge a few sessions. If there may be more, go to the back of the queue."""
         opened, payer = await turn.write(self._open_cases)
-        ask = partial(metered.ask, turn, self._models, self._caps, payer, self._prompt)
-        outcomes = await asyncio.gather(*(ask(case.events) for case in opened))
+
+        async def ask(case: Case) -> metered.Outcome:
+            spans.scope.set(case.scope)
+            return await metered.ask(turn, self._models, self._caps, payer, self._prompt, case.events)
+
+        outcomes = await asyncio.gather(*map(ask, opened))
         await turn.write(_commit, list(zip(opened, outcomes, strict=True)))
 
     def give_up(self, tx: Tx, owner: Owner) -> None:

@@ -40,7 +40,8 @@ def create(
     session = Session(**{"state": "queued"} | columns, space=space, requester=requester, brief=brief, links=[])
     session.speculative = session.began_speculative = speculative
     session.judged_at = session.began_at = session.created_at = tx.now
-    session.trace = spans.under(cause.trace if cause else None)
+    if space != spaces.THINKERS:  # a thinker's sandbox never ends, and nor would its trace
+        session.trace = spans.under(cause.trace if cause else None)
     return tx.insert(session)
 
 

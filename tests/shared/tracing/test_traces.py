@@ -4,23 +4,30 @@ import json
 import subprocess
 import sys
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from nightdesk.bench.model import call
+from nightdesk.bench.model import Failure, call
+from nightdesk.shared.base import spaces
+from nightdesk.shared.domain.work import sessions
+from nightdesk.shared.settings.main import Tracing
 from nightdesk.shared.tracing import spans
+from tests.router.on_call.night import Night, finishes
 from tests.support.scripts import done, every_role, finish_with_output, play, team, until_file
 from tests.support.service import eventually
+from tests.support.squid import Authority
 
 SOON = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
 
 
 class Collector(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Receiver)
+        self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
         self.url, self.spans, self.raw, self.keys = f"http://127.0.0.1:{self.server_port}", [], b"", set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -168,3 +175,61 @@ def test_nothing_is_loaded_or_made_while_it_is_off():
 )
 def test_a_traceparent_that_can_not_be_read_is_ignored(header):
     assert spans.of_traceparent(header) is None
+
+
+def test_a_failed_call_and_the_watchdog_s_are_under_their_session(new_service, own_model, collector):
+    failures = [Failure(500, "No marzipan today.")]
+    own_model.script = lambda request: failures.pop() if request.role == "worker" and failures else every_role(request)
+
+    def of_session(name, value):
+        return [span for span in collector.spans if span.has.get(name) == value and span.name.startswith("chat")]
+
+    with new_service(env=SOON, tracing__endpoint=collector.url, watchdog__judge_seconds=2) as service:
+        trigger = service.say(until_file("go", "echo after"))
+        go = service.workspace_file(service.session_of(trigger), "go")
+        judged = eventually(lambda: of_session("gen_ai.agent.name", "watchdog"))[0]
+        go.touch()
+        session = next(span for span in collector.trace_of(trigger) if span.name == "invoke_agent worker")
+    (failed,) = of_session("error.type", "unavailable")
+    assert judged.parent == failed.parent == session.id
+    assert b"marzipan" not in collector.raw
+
+
+def test_a_page_that_reopens_an_investigation_has_it_in_its_trace(world, collector):
+    night = Night(world)
+    with spans.exported(Tracing(endpoint=collector.url), "up"):
+        night.page()
+        night.wait()
+        night.work(finishes())
+        again = night.page(since="2030-01-02T00:00:00Z")
+        night.wait(60)
+        (session,) = night.sessions
+    assert session.live
+    assert session.trace.split("-")[::2] == again.trace.split("-")[:2]
+
+
+def test_a_thinker_s_sandbox_has_no_trace(world, collector):
+    def traces(tx):
+        create = partial(sessions.create, tx, requester="member-1", brief="", speculative=True, state="stopped")
+        return [bool(create(space).trace) for space in ("team", spaces.THINKERS)]
+
+    with spans.exported(Tracing(endpoint=collector.url), "up"):
+        assert world.write(traces) == [True, False]
+
+
+def test_a_company_s_authority_is_trusted(tmp_path, monkeypatch):
+    authority = Authority(tmp_path, ["127.0.0.1"])
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):  # which the exporter's client puts first
+        monkeypatch.delenv(name, raising=False)
+    with Collector(authority.context) as server:
+        with spans.exported(Tracing(endpoint=server.url.replace("http", "https")), "up"):
+            spans.send(spans.Span("receive api", spans.under(None), 1, 2, {}))
+        server.shutdown()
+    assert [span.name for span in server.spans] == ["receive api"]
+
+
+@pytest.mark.parametrize("endpoint", ["https://user:key@traces.example.com", "https://traces.example.com/?key=1"])
+def test_a_key_in_the_address_is_refused_since_it_would_be_logged_or_not_sent(endpoint):
+    with pytest.raises(ValueError, match="Put a key in `headers`"):
+        Tracing(endpoint=endpoint)
