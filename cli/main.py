@@ -14,6 +14,7 @@ from nightdesk.cli.client import (
     mcp,
     memory,
     network,
+    peers,
     replay,
     skills,
     thinkers,
@@ -302,6 +303,7 @@ GROUPS: dict[str, list[click.Command]] = {
     "Inspect": [status, dashboard, history.traj, history.recap, trust.usage, replay.replay, channels.parse],
     "Team": [
         trust.person,
+        peers.peer,
         trust.approvals,
         trust.approve,
         trust.deny,

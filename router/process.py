@@ -17,6 +17,7 @@ from nightdesk.router.intake import reminders
 from nightdesk.router.outbox import sender
 from nightdesk.router.outbox.address_book import AddressBook
 from nightdesk.router.outbox.api_channel import ApiChannel
+from nightdesk.router.peers.loop import DelegationLoop
 from nightdesk.router.search import index
 from nightdesk.router.service_jobs import loop as service_jobs
 from nightdesk.router.service_jobs import speak
@@ -41,12 +42,14 @@ def work(service: Service, channels: Channels, turns: Turns, data: Path, client:
     more["speak"] = partial(speak.run, AddressBook(store, channels.open, settings).find, settings.zone)
     jobs = service_jobs.ServiceJobLoop(channels.forges, service.vault, more)
     mcp = McpLoop(settings, service.vault, service.logins)
+    agents = DelegationLoop(settings)
     edited, scheduled = broker.subscribe(agent_files.TOPIC), broker.subscribe(schedules.TOPIC)
     lease = settings.watchdog.lease_seconds  # how soon a lost signal or a jump of the clock is noticed
     return [
         turns.serve(outbox, sender.SLOTS),
         turns.serve(jobs, service_jobs.SLOTS),
         turns.serve(mcp, mcp.slots),
+        turns.serve(agents, agents.slots),
         periodic("Running the channels", partial(channels.run, turns.holder, broker)),
         agent_folder.keep_copying(store, data),
         periodic("Running thinkers", partial(run_thinkers, store, broker, settings), lease, edited),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from nightdesk.shared.base import spaces
 from nightdesk.shared.base.broker import Lane
 from nightdesk.shared.base.text import headline, json_line, steer_event
 from nightdesk.shared.db import operations
@@ -143,6 +144,9 @@ def _ask(
         return None
     if granted.spent and session.investigating and session.at_work:  # tomorrow would be too late
         sessions.fail(tx, session, "its budget is spent, so nobody is looking into this")
+        return None
+    if granted.spent and spaces.peer_in(session.space):  # another agent would wait on it unseen
+        sessions.fail(tx, session, "its budget is spent", resumable=False)
         return None
     session.state = "waiting" if granted.spent else "queued"
     budgets.wait(tx, owner, granted)

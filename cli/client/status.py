@@ -117,7 +117,8 @@ def show_session(client: Client, ref: str, *, as_json: bool) -> None:
         show_step(step)
     for one in connections:
         show(f"Connections to {one['host']}: {one['allowed']} allowed, {one['refused']} refused")
-    aside(f"To see what it changed: {client.command('apply', session['id'], '--dry-run')}")
+    if not session.get("agent"):
+        aside(f"To see what it changed: {client.command('apply', session['id'], '--dry-run')}")
 
 
 def show_step(step: Json) -> None:

@@ -60,6 +60,7 @@ def _plan(settings: Settings, data: Path, config: Path) -> list[Check]:
         outside.home(settings),
         *([sign_on.provider(settings)] if settings.sso.issuer else []),
         *(outside.mcp(name, server) for name, server in settings.mcp.items()),
+        *(outside.agent(name, agent) for name, agent in settings.agents.items()),
         *notes.defaults(settings),
         notes.backups(settings, data),
         notes.old_rows(settings, data),

@@ -90,6 +90,7 @@ def _settings(settings: Settings, redact: Redactor) -> Any:
     redact.add_named(settings.model_dump(include={"models": True, "sandbox": {"variables"}}))
     # Many webhooks and MCP servers have their secret in their path.
     addresses = [settings.outbox.webhook_url, *(server.url for server in settings.mcp.values())]
+    addresses += [agent.url for agent in settings.agents.values()]
     redact.add(*(str(url) for url in addresses if url))
     return shown
 

@@ -163,6 +163,8 @@ def _setting(tx: Tx, space: str, triggers: list[Trigger], settings: Settings) ->
     is_asked = any(trigger.addressed or trigger.follows for trigger in triggers)
     if is_asked or any(trigger.kind == "alert" for trigger in triggers):
         lines.append(abilities.event(tx, space, settings))
+    if is_asked or any(trigger.is_report for trigger in triggers):
+        lines += abilities.agents(space, settings)
     if is_asked:
         lines += _first("schedules", lists.of_schedules(tx, space), _SCHEDULES)
     if names := list(repositories.granted(settings, space)):

@@ -36,12 +36,7 @@ def dispatch(
     reporters = [trigger.session for trigger in triggers if trigger.is_report and trigger.session]
     if any(reporter.investigating for reporter in reporters):
         raise ToolError("an investigation's report starts no work. Pass it on, or steer that session.")
-    from_person = any(trigger.role == "member" and trigger.kind != "reminder" for trigger in triggers)
-    rounds = max(reporter.rounds for reporter in reporters) + 1 if reporters and not from_person else 0
-    if rounds > MAX_ROUNDS:
-        raise ToolError(_ROUNDS_SPENT)
-    for reporter in reporters:  # so that one session's many reports can't each start a chain of full length
-        reporter.rounds = max(reporter.rounds, rounds)
+    rounds = next_round(triggers)
     asking = [trigger for trigger in triggers if _asks(trigger)]
     # Work that someone asked for must end visibly. Unasked work is silent unless a member's words prompt it.
     vouched = speculative is False and any(trigger.role == "member" for trigger in triggers)
@@ -68,6 +63,18 @@ def dispatch(
         if not (session.speculative and trigger.thread.live_session):
             trigger.thread.session = session
     return session
+
+
+def next_round(triggers: Sequence[Trigger]) -> int:
+    """Return how often this work has now been passed on with no word from a person, or refuse if that is too often."""
+    reporters = [trigger.session for trigger in triggers if trigger.is_report and trigger.session]
+    from_person = any(trigger.role == "member" and trigger.kind != "reminder" for trigger in triggers)
+    rounds = max(reporter.rounds for reporter in reporters) + 1 if reporters and not from_person else 0
+    if rounds > MAX_ROUNDS:
+        raise ToolError(_ROUNDS_SPENT)
+    for reporter in reporters:  # so that one session's many reports can't each start a chain of full length
+        reporter.rounds = max(reporter.rounds, rounds)
+    return rounds
 
 
 def steer(tx: Tx, session: Session, text: str, triggers: Sequence[Trigger], *, after_report: bool) -> None:

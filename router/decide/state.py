@@ -11,7 +11,7 @@ from nightdesk.router.decide.batch import Batch
 from nightdesk.router.decide.decision import Decision, Found, Places, end_without_model
 from nightdesk.router.decide.sift import state as sift
 from nightdesk.router.decide.tools.catalog import TOOLS
-from nightdesk.shared.base import metrics
+from nightdesk.shared.base import metrics, spaces
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import Plan, Rows
 from nightdesk.shared.db.schema import Owner, Pause, Trigger, Usage
@@ -75,6 +75,8 @@ def _handle_without_budget(tx: Tx, owner: Owner, refusal: budgets.Refusal) -> No
     for trigger in tx.scalars(_pending(owner)).all():
         if trigger.is_report:
             end_without_model(tx, trigger, "the budget is spent")
+        elif spaces.is_peer(trigger.sender):  # which would wait on it unseen
+            end_without_model(tx, trigger, "today's budget for it is spent", quote=False)
         elif trigger.addressed:
             budgets.tell(tx, trigger.thread, trigger.sender, refusal)
         else:

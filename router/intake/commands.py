@@ -32,7 +32,7 @@ Accept = Callable[[Incoming], tuple[Trigger, bool]]
 
 def answer(tx: Tx, trigger: Trigger, accept: Accept) -> bool:
     """Carry out the trigger if it is a command for the agent, and return whether it was."""
-    if not (command := COMMAND.fullmatch(trigger.text)) or trigger.role == "bot":
+    if not (command := COMMAND.fullmatch(trigger.text)) or trigger.role == "bot" or spaces.is_peer(trigger.sender):
         return False
     name, ref = command[1].lower(), command[2] and command[2].lower()
     if not (trigger.addressed or trigger.thread.live_session or name in ("approve", "deny", "release")):

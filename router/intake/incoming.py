@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
+from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.schema import SenderRole
 from nightdesk.shared.settings.channels import OPEN, Policy
 
@@ -15,6 +17,11 @@ MAX_FILES_BYTES = 20 * 2**20  # of one trigger
 class Attachment:
     name: str
     content: bytes = field(repr=False)
+
+    @property
+    def safe_name(self) -> str:
+        """Its name without any folder, short and on one line."""
+        return headline(PurePosixPath(self.name.replace("\\", "/")).name[-60:]).strip(".") or "file"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from sqlalchemy import BigInteger, bindparam, select
@@ -191,8 +190,7 @@ def _is_page(incoming: Incoming) -> bool:
 
 
 def _store_file(tx: Tx, space: str, file: Attachment) -> int:
-    name = headline(PurePosixPath(file.name.replace("\\", "/")).name[-60:]).strip(".") or "file"
-    return store(tx, space, name, file.content).id
+    return store(tx, space, file.safe_name, file.content).id
 
 
 def _settled_by_code(tx: Tx, trigger: Trigger, incoming: Incoming, settings: Settings) -> bool:

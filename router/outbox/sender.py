@@ -81,6 +81,8 @@ class OutboxLoop:
             await recheck(delivery.posting, self._channels, self._settings)
         if delivery.to.source == API:
             await self._api.deliver(delivery.view)
+        elif delivery.to.source == spaces.A2A:
+            return  # a peer reads its task's messages from the store
         elif channel := self._channels.get(delivery.to.source):
             details = delivery.text, delivery.files, delivery.approval, delivery.parts_sent
             flags = delivery.approved, delivery.standing, delivery.posting.place.mentions if delivery.posting else ()
@@ -108,7 +110,7 @@ def _next(tx: Tx, owner: Owner, home: Destination) -> Delivery | None:
         return None
     to = destinations.of(tx, message, home)
     with tx.everywhere():  # what is relayed may have files of a public space
-        files = [tx.get_one(File, number) for number in message.files if to.source != API]
+        files = [tx.get_one(File, number) for number in message.files if to.source not in (API, spaces.A2A)]
         attached, view = [Attachment(file.name, file.content) for file in files], views.message(tx, message)
     asked = tx.find(Approval, message.asks) if message.asks else None
     standing = asked is not None and asked.kind in approvals.STANDING

@@ -73,6 +73,7 @@ class Session(BaseModel):
     speculative: bool
     investigating: bool
     machine: str | None
+    agent: str | None = Field(description="The other agent that does the work, in place of a Worker")
     state: schema.SessionState
     question: str | None = Field(description="What it is waiting for a person to answer")
     waiting_for: str | None = Field(description="What it needs from a person: an answer, an approval, budget, review")

@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from nightdesk.router.intake.pipeline import TooFastError
 from nightdesk.router.web import api, health, hooks, invalid, mirrors, socket
 from nightdesk.router.web.api import triggers
-from nightdesk.router.web.api.grants import machines
+from nightdesk.router.web.api.grants import machines, peers
 from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard import login
 from nightdesk.router.web.deps import Service
@@ -39,6 +39,7 @@ def create_app(service: Service, connections: int) -> FastAPI:
     app.include_router(hooks.routes)
     dashboard.mount(app)
     app.include_router(machines.open_routes)
+    app.include_router(peers.open_routes)
     app.include_router(socket.routes)
     app.include_router(mirrors.routes)
     app.router.routes.append(mcp.route)

@@ -16,8 +16,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from nightdesk.daemon.protocol.frames import MAX_MIRROR_REQUEST_BYTES, MIRROR_PATH, ProtocolError
 from nightdesk.router.access.people import Caller
 from nightdesk.router.access.sign_in import Visitor
+from nightdesk.router.peers import registry
 from nightdesk.router.web import bodies, hooks
 from nightdesk.router.web.api import triggers
+from nightdesk.router.web.api.grants import peers
 from nightdesk.router.web.bodies import SMALL_BYTES, Limit
 from nightdesk.router.web.dashboard import app as dashboard
 from nightdesk.router.web.dashboard.render import html
@@ -66,6 +68,8 @@ class Guard:
         """Identify the caller and take their quotas. Return their name, or for a stranger their address and route."""
         scope, shares, path = request.scope, self._shares, request.scope["path"]
         held.callback(read_share.reset, read_share.set(shares.reads(None)))
+        if path == peers.PATH:
+            return await self._admit_peer(held, request)
         is_api = path.startswith("/v1") or path == mcp.PATH
         if is_api and bearer(request):
             scope["caller"] = await identify(self._service, request)
@@ -84,6 +88,15 @@ class Guard:
             await shares.streams.take(held, who)
         elif _SLOW.fullmatch(path):
             await shares.slow.take(held, who)
+        return who
+
+    async def _admit_peer(self, held: ExitStack, request: Request) -> Hashable:
+        """A peer is never a `caller`, so its token opens no other route. Any of its requests may last like a stream."""
+        if not (name := await self._service.store.read(registry.identify, bearer(request))):
+            raise HTTPException(401, "This needs a token from `nightdesk peer add`", {"WWW-Authenticate": "Bearer"})
+        request.scope["peer"], who = name, (peers.PATH, name)
+        read_share.set(self._shares.reads(who))
+        await self._shares.streams.take(held, who)
         return who
 
     def _receiver(self, held: ExitStack, request: Request, who: Hashable) -> Receive:
@@ -109,7 +122,7 @@ class Guard:
             return Limit(channel.max_hook_bytes, min(channel.max_hook_bytes // _HOOK_BYTES_A_VALUE, _MOST_VALUES))
         if path.startswith(MIRROR_PATH):
             return _GIT
-        if path in ("/v1/triggers", "/v1/chat"):
+        if path in ("/v1/triggers", "/v1/chat", peers.PATH):
             return _TRIGGER
         return _API if path.startswith("/v1") or path == mcp.PATH else _FORM
 

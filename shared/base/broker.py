@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Literal
 
-Queue = Literal["router", "worker", "watchdog", "outbox", "errand", "idle", "mcp"]
+Queue = Literal["router", "worker", "watchdog", "outbox", "errand", "idle", "mcp", "agent"]
 TakeTurn = Callable[[str], Awaitable[None]]
 
 CONNECTING = "The connection to Redis is still being made."

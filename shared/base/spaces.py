@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 TEAM = "team"
 THINKERS = "thinkers"  # holds the sessions that carry thinkers' sandboxes, where no turn or person finds them
+A2A = "a2a"  # the source of peers' tasks
 PATTERN = r"^(team|(private|public):[^\s]{1,200})$"
 
 
@@ -52,3 +53,21 @@ def public_space(source: str, place: str) -> str:
 def private_space(source: str, place: str) -> str:
     """Return a private room's space. A person's own space is `private:` and their sender name instead."""
     return f"private:{source}/{place}"
+
+
+def of_peer(name: str) -> str:
+    """Return a peer's space. It is public, since a peer is not on the team."""
+    return public_space(A2A, name)
+
+
+def peer_in(space: str) -> str | None:
+    """Return the name of the peer whose space this is, or None."""
+    return space.removeprefix(of_peer("")) if space.startswith(of_peer("")) else None
+
+
+def peer_sender(name: str) -> str:
+    return f"{A2A}:{name}"
+
+
+def is_peer(sender: str) -> bool:
+    return sender.startswith(peer_sender(""))

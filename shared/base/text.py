@@ -11,10 +11,11 @@ Event = Mapping[str, object]  # one line of what a model reads
 _Setting = Literal["brief", "workspace", "conventions", "skills", "pull_request", "fork", "earlier", "unlisted_earlier"]
 _News = Literal["steer", "job", "child", "approval", "read", "image", "alerts"]
 _Overview = Literal["clock", "readers", "workers", "repositories", "machine", "schedule", "session", "forwarded"]
+_Others = Literal["agents"]
 _Remembered = Literal["memory", "fact", "preference", "goal", "summary", "omitted", "purged"]
 _ForJudge = Literal["said", "step", "running", "status"]
-EventKind = _Setting | _News | _Overview | _Remembered | _ForJudge
-OVERVIEW: tuple[EventKind, ...] = get_args(_Overview)  # what the Router is told anew with its batches
+EventKind = _Setting | _News | _Overview | _Others | _Remembered | _ForJudge
+OVERVIEW: tuple[EventKind, ...] = get_args(Literal[_Overview, _Others])  # what the Router is told anew with its batches
 
 QUOTE = "> "  # begins each line of a stored text that a model is shown outside JSON
 

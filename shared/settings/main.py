@@ -34,6 +34,7 @@ from nightdesk.shared.base import age, host_patterns, spaces, written_files
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.settings import channels
 from nightdesk.shared.settings import mcp as mcp_settings
+from nightdesk.shared.settings.agents import Agent
 from nightdesk.shared.settings.channel_registry import channel_names
 from nightdesk.shared.settings.rules import Rule
 from nightdesk.shared.settings.section import Seconds, Section, Url, shaped
@@ -238,6 +239,7 @@ class Settings(BaseSettings):
     )
 
     name: Name = Field("Nightdesk", max_length=40)  # What the agent calls itself. It renames no channel's account.
+    description: Name = Field("A team's agent, which does tasks in a sandbox.", max_length=1000)  # For its A2A card.
     api_token: SecretStr | None = None  # The operator's token. Unset: generated into the data folder.
     metrics_token: SecretStr | None = None  # A token that opens `/metrics` and nothing else.
     public_url: HttpUrl | None = None  # The address at which browsers, machines and Telegram reach the service.
@@ -275,6 +277,7 @@ class Settings(BaseSettings):
     webhooks: dict[mcp_settings.Name, channels.Webhook] = {}
     calendars: dict[str, channels.Calendar] = {}
     mcp: dict[mcp_settings.Name, mcp_settings.McpServer] = {}
+    agents: dict[mcp_settings.Name, Agent] = {}
 
     @property
     def command_variables(self) -> dict[str, str]:

@@ -11,7 +11,7 @@ from nightdesk.shared.base import patterns, spaces, written_files
 from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.section import Section
 
-SOURCES = ("api", *CHANNELS, "home", "idle")
+SOURCES = ("api", *CHANNELS, spaces.A2A, "home", "idle")
 KINDS = ("message", "edit", "review", "ci", "closed", "alert", "reminder")
 KINDS_OF_NOISE = ("join", "reaction", "link_preview", "auto_reply", "bounce", "echo", "other")
 GLOBS = ("source", "kind", "space", "thread", "sender")

@@ -46,10 +46,11 @@ class OwnerKind(Generic[Subject]):
 
 
 SESSION = OwnerKind("worker", Session, has_brief=True)
+DELEGATION = OwnerKind("agent", Session)  # made with its session, so that `SESSION.of` finds this one
 OUTBOX = OwnerKind("outbox", Thread, runs_while_halted=True)
 SERVICE_JOB, MCP_CALL = OwnerKind("errand", Job), OwnerKind("mcp", Job)
 ROUTER, WATCHDOG, IDLE = OwnerKind("router", str), OwnerKind("watchdog", str), OwnerKind("idle", str)
-KINDS = {kind.queue: kind for kind in (SESSION, OUTBOX, SERVICE_JOB, MCP_CALL, ROUTER, WATCHDOG, IDLE)}
+KINDS = {kind.queue: kind for kind in (SESSION, DELEGATION, OUTBOX, SERVICE_JOB, MCP_CALL, ROUTER, WATCHDOG, IDLE)}
 RUNS_WHILE_HALTED = Owner.queue.in_([queue for queue, kind in KINDS.items() if kind.runs_while_halted])
 
 

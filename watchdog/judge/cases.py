@@ -32,6 +32,7 @@ _HAS_CHILD = exists().where(_CHILD.parent_id == Session.id, _CHILD.ended_at.is_(
 _UNJUDGED = (
     select(Session.id, Session.space)
     .where(Session.state.in_(LIVE), Session.question.is_(None), Session.judged_at <= bindparam("since"))
+    .where(Session.agent.is_(None))  # another agent's work has a time limit instead
     .where((Session.acted_at > Session.judged_at) | (Session.judged_at <= bindparam("overdue")))
     .where(~Session.following | (Session.state != "waiting") | Session.continues | _HAS_JOB | _HAS_CHILD)
     .order_by(Session.judged_at)

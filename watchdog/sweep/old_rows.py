@@ -12,7 +12,21 @@ from typing import Any
 from sqlalchemy import delete, func, select, tuple_
 
 from nightdesk.shared.db.database import Store, Tx
-from nightdesk.shared.db.schema import Change, FeedMark, InboxItem, Purge, Retention, Stretch, Tally, ThinkerLog, Usage
+from nightdesk.shared.db.schema import (
+    OPEN_TASK,
+    Change,
+    Delegation,
+    FeedMark,
+    InboxItem,
+    PeerTask,
+    Purge,
+    Retention,
+    Session,
+    Stretch,
+    Tally,
+    ThinkerLog,
+    Usage,
+)
 from nightdesk.shared.domain.history import retention
 from nightdesk.shared.settings.main import Settings
 from nightdesk.watchdog.sweep import old_jobs
@@ -35,6 +49,8 @@ async def sweep(store: Store, settings: Settings) -> None:
         (kept.events_days, _old_inbox, _delete_inbox),
         (kept.jobs_days, _old_log, _delete_log),  # before the jobs that it points to
         (kept.jobs_days, old_jobs.find, old_jobs.delete_found),
+        (kept.jobs_days, _old_peer_tasks, lambda tx, ids: _delete(tx, PeerTask, PeerTask.thread_id.in_(ids))),
+        (kept.jobs_days, _old_delegations, lambda tx, ids: _delete(tx, Delegation, Delegation.session_id.in_(ids))),
         (kept.usage_days, _old_usage, lambda tx, last: _add_up(tx, last, totals)),
         (kept.usage_days, _old_tallies, _delete_tallies),
         (kept.usage_days, _old_stretches, _delete_stretches),
@@ -107,6 +123,17 @@ def _old_log(tx: Tx, before: float) -> int | None:
 
 def _delete_log(tx: Tx, last: int) -> None:
     _delete(tx, ThinkerLog, ThinkerLog.id <= last)
+
+
+def _old_peer_tasks(tx: Tx, before: float) -> Sequence[int]:
+    ended = select(PeerTask.thread_id).where(PeerTask.state.not_in(OPEN_TASK), PeerTask.changed_at < before)
+    return tx.scalars(ended.limit(_AT_ONCE)).all()
+
+
+def _old_delegations(tx: Tx, before: float) -> Sequence[int]:
+    return tx.scalars(
+        select(Delegation.session_id).join(Session).where(Session.ended_at < before).limit(_AT_ONCE)
+    ).all()
 
 
 def _old_usage(tx: Tx, before: float) -> int | None:

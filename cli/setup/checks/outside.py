@@ -1,4 +1,4 @@
-"""Checks of outside services: channels, the home thread and MCP servers. They post nothing."""
+"""Checks of outside services: channels, the home thread, MCP servers and other agents. They post nothing."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,9 +9,12 @@ import sqlalchemy as sa
 from nightdesk.cli.setup.checks.checking import Check, FaultError
 from nightdesk.router.channels.base import Channel, ChannelError, channel_module
 from nightdesk.router.channels.hub import Hub
+from nightdesk.router.peers.exchange import AgentError
 from nightdesk.shared.base.broker import LocalBroker
 from nightdesk.shared.base.errors import UserError
+from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Store
+from nightdesk.shared.settings.agents import Agent
 from nightdesk.shared.settings.channel_registry import CHANNELS, channel_names
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.settings.mcp import McpServer
@@ -92,3 +95,17 @@ def mcp(name: str, server: McpServer) -> Check:
         return f"Tools listed: {len(page.tools)}{' and more' if page.next_cursor else ''}."
 
     return Check(f"mcp {name}", run, remedy)
+
+
+def agent(name: str, settings: Agent) -> Check:
+    from nightdesk.router.peers.client import Remote
+
+    async def run() -> str:
+        try:
+            connection = await Remote(settings).connect()
+            await connection.try_token()
+        except AgentError as error:
+            raise FaultError(f"It {error}.") from None
+        return f"Answers as {headline(connection.name, 60)}."
+
+    return Check(f"agent {name}", run, f"Check the url and token of [agents.{name}], and that the agent is up.")

@@ -15,7 +15,7 @@ from nightdesk.shared.base.text import json_line, steer_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import LIVE, InboxItem, Job, Listener, Message, Session, Thinker, Trigger
 from nightdesk.shared.domain.history import steps, stream
-from nightdesk.shared.domain.work import jobs, sessions
+from nightdesk.shared.domain.work import delegations, jobs, sessions
 from nightdesk.shared.settings.channel_registry import CHANNELS
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.turns import owners
@@ -34,6 +34,10 @@ def allow_for(tx: Tx, made: datetime, settings: Settings) -> list[str]:
     unsent = tx.count(Message, Message.state == "pending")
     live = tx.scalars(select(Session).where(Session.state.in_(LIVE))).all()
     for session in live:
+        if session.agent and delegations.waiting(tx, session):
+            cause = f"I was restored from a backup, and may have sent this to {session.agent} already"
+            sessions.fail(tx, session, cause, resumable=False)
+    for session in (live := [session for session in live if session.live]):
         _warn(tx, session, made)
     unknown = _write_off(tx)
     reminders.fire(tx, settings)

@@ -7,7 +7,19 @@ from sqlalchemy import or_, select
 
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import LIVE, Approval, Grant, Host, Login, Machine, Person, Secret, Session, SignIn
+from nightdesk.shared.db.schema import (
+    LIVE,
+    Approval,
+    Grant,
+    Host,
+    Login,
+    Machine,
+    Peer,
+    Person,
+    Secret,
+    Session,
+    SignIn,
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,8 @@ def _in_force(tx: Tx) -> Iterator[Entry]:
     for person in tx.scalars(select(Person).where(~Person.revoked).order_by(Person.name)):
         spaces = f", also for {', '.join(person.spaces)}" if person.spaces else ""
         yield Entry(f"token:{person.name}", f"their {'token' if person.token_hash else 'sign-on'}{spaces}", person)
+    for peer in tx.rows(Peer):
+        yield Entry(f"peer:{peer.name}", "its token", peer)
     for sign_in in tx.scalars(select(SignIn).where(SignIn.expires_at > tx.now).order_by(SignIn.person)):
         yield Entry(f"sign-in:{sign_in.person}", "their browsers and links to the dashboard", sign_in)
     for machine in tx.rows(Machine):

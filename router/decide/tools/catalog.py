@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from nightdesk.router.decide.decision import Found, Places, RouterTool
+from nightdesk.router.decide.tools.agents import Delegate
 from nightdesk.router.decide.tools.memory import Forget, Recall, Remember
 from nightdesk.router.decide.tools.posting import NamesPlace, Post, Schedule, Share, Unschedule
 from nightdesk.router.decide.tools.speaking import Reply
@@ -22,7 +23,7 @@ _PLACES_IN_ONE_REPLY = 10
 
 # Their order is part of every request, so a new one goes at the end.
 TOOLS = Toolbox[RouterTool](
-    Dispatch, Reply, Steer, Stop, Ignore, Share, Attach, Schedule, Unschedule, Recall, Remember, Forget, Post
+    Dispatch, Reply, Steer, Stop, Ignore, Share, Attach, Schedule, Unschedule, Recall, Remember, Forget, Post, Delegate
 )
 
 

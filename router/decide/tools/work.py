@@ -4,6 +4,7 @@ from pydantic import Field
 
 from nightdesk.router.decide import dispatch, on_call
 from nightdesk.router.decide.decision import Decision, RouterTool, is_request
+from nightdesk.router.decide.tools import agents
 from nightdesk.router.decide.tools.base import OnTriggers
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Session, Trigger
@@ -30,6 +31,7 @@ class Dispatch(OnTriggers):
         if not named:
             raise ToolError(_NONE_WAITS)
         _, older = decision.resolve(self.refs)
+        agents.refuse_agents_words([*named, *older], settings)
         if _is_incident(named):
             session, joined = on_call.investigate(tx, self.brief, _waiting(named), settings, older)
             return f"Attached to {session.ref}, which is on this incident." if joined else f"Dispatched {session.ref}."
@@ -57,6 +59,9 @@ class Steer(OnTriggers):
         session = decision.session(self.session)
         if self.triggers and not named:
             raise ToolError(_NONE_WAITS)
+        if session.agent:
+            return agents.follow_up(tx, decision, session, self.text, named, settings)
+        agents.refuse_agents_words(named or decision.batch, settings)
         if signs := _signs_for(session, named):
             taker = on_call.attach(tx, session, _waiting(signs), settings)
             named = [trigger for trigger in named if trigger not in signs]
@@ -76,6 +81,8 @@ class Attach(OnTriggers):
         if not named:
             raise ToolError(_NONE_WAITS)
         taker = session = decision.session(self.session)
+        if session.agent:
+            raise ToolError(f"{session.ref} is with another agent, which takes no other threads. Reply or dispatch.")
         if signs := _signs_for(session, named):
             taker = on_call.attach(tx, session, _waiting(signs), settings)
         if others := [trigger for trigger in named if trigger not in signs]:
@@ -99,6 +106,8 @@ class Stop(OnTriggers):
         has_cause = (t.role == "member" or (t.is_report and t.session is session) for t in decision.batch)
         if session.investigating and not any(has_cause):  # or an alert's text could end it
             raise ToolError(f"{session.ref} is an investigation, which is stopped only for a member or the Watchdog.")
+        if not asking:
+            agents.refuse_agents_words([t for t in decision.batch if t.session is not session], settings)
         by = asking[0].sender if asking else settings.name
         sessions.stop(tx, session, by)
         decision.stopped.append((session, by, asking))

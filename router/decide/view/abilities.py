@@ -32,3 +32,9 @@ def event(tx: Tx, space: str, settings: Settings) -> Event:
         skills=own_skills[:_MOST],
     )
     return new_event("workers", can=can, **listed, cannot=cannot)
+
+
+def agents(space: str, settings: Settings) -> list[Event]:
+    """Return the line on the agents that `delegate` reaches from here. With none set up, there is no such tool."""
+    here = {name: agent.description for name, agent in settings.agents.items() if agent.serves(space)}
+    return [new_event("agents", agents=here)] if settings.agents else []

@@ -21,6 +21,8 @@ _AWAITED = {  # by a standing's code
     "owner": "its machine's owner",
     "no_worker": "a worker process, as none is running",
     "forks": "its forks",
+    "agent": "its agent's answer",
+    "agent_offline": "its agent, which is out of reach",
     "review": "its pull request's review and merge",
 }
 _IDS: BindParameter[list[int]] = bindparam("ids", expanding=True)

@@ -22,6 +22,7 @@ _OF_TEAM = 10  # live sessions of the team's that a private space is shown, and 
 _INVESTIGATIONS = 3  # that have ended. Their reports do not pass the Router, and signs of their incidents may follow
 _ENDED = 5  # that triggers follow up on
 _LATELY_SECONDS = 24 * 3600
+_STEERING = "The agent gets your `text` alone, and not the triggers' words."
 _LINE = re.compile(r'^{"kind": "session", "session": "s([0-9]+)"', re.MULTILINE)
 
 _TASKS = (Session.space == bindparam("space"), Session.parent_id.is_(None))
@@ -117,6 +118,7 @@ def _lines(tx: Tx, space: str, ids: list[int]) -> dict[int, Event]:
             more_threads=len(threads[session.id][_THREADS:])
         )
         event |= optional(speculative=session.speculative, investigating=session.investigating)
+        event |= optional(agent=session.agent, steering=session.agent and _STEERING)
         event |= {"age": times.span(tx.now - session.created_at), "brief": headline(session.brief, 160)}
         found[session.id] = event | standing[session.id]
     return found

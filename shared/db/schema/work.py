@@ -203,6 +203,7 @@ class Session(InSpace, Numbered):
     nonce: Mapped[str] = mapped_column(default=new_nonce)  # see Job.wire_id
     parent_id: Mapped[int | None] = mapped_column(ForeignKey("sessions.id"))  # which forked it
     model: Mapped[str | None]  # one of models.choices, in place of the Workers' own
+    agent: Mapped[str | None]  # one of the settings' agents, which does the work in place of a Worker
     requester: Mapped[str]
     brief: Mapped[str]
     speculative: Mapped[bool]

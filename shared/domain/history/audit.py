@@ -45,6 +45,8 @@ Action = Literal[
     "token-issued",
     "person-revoked",
     "person-admitted",
+    "peer-added",
+    "peer-removed",
     "role-changed",
     "sign-on-ended",
     "access-ended",

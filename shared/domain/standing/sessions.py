@@ -112,6 +112,7 @@ def derive(tx: Tx, session: Session, facts: Facts | None) -> Standing:
     return (
         _for_person(tx, session, facts)
         or (base.HALTED if base.of_service(tx) is base.HALTED else None)
+        or _for_agent(session, facts)
         or _for_machine(tx, session, facts)
         or _at_rest(session, facts)
         or base.of_service(tx)
@@ -153,6 +154,12 @@ def _for_person(tx: Tx, session: Session, facts: Facts) -> Standing | None:
     if need == "review":
         return Standing("review", "waiting for review", "waiting", "It follows its pull request until that is closed.")
     return None
+
+
+def _for_agent(session: Session, facts: Facts) -> Standing | None:
+    if session.agent and facts.own.failures:
+        return Standing("agent_offline", "waiting for an agent", "waiting", f"{session.agent} is out of reach.")
+    return Standing("agent", "with another agent", "running", f"{session.agent} has it.") if session.agent else None
 
 
 def _for_machine(tx: Tx, session: Session, facts: Facts) -> Standing | None:

@@ -10,17 +10,34 @@ from nightdesk.shared.domain.team import agent_files
 from nightdesk.shared.model.models import CostEstimator, Models, Prompt
 
 MAX_CHARS = 4000  # of each file, since every call pays for it
+_KEPT = 3  # earlier texts. The team, peers and other outsiders each have their own
 PERSONA, ROUTER, WORKER = "prompts/persona.md", "prompts/router.md", "prompts/worker.md"
+PEERS = "prompts/peers.md"  # all that a peer's task gets of the team's text
 FILES = {"router": (PERSONA, ROUTER), "worker": (PERSONA, WORKER)}
 _HEADINGS = {PERSONA: "Your persona", ROUTER: "The team's instructions", WORKER: "The team's instructions"}
+_HEADINGS[PEERS] = "Your persona"
+_FOR_A_PEER = """
+# Working for another agent
+
+The `outsider` here is another agent, which the team lets give you tasks. So do what it asks, as far as you can here. \
+Each thread is one task, and the last thing said there is its result. Only a Worker's question keeps a task open. \
+It is no member: it can approve nothing, and have nothing posted, scheduled or remembered.
+"""
 
 Changes = Mapping[str, str | None]  # each path's new text, or None where the file is deleted
 
 
 def added(tx: Tx, role: str, changes: Changes | None = None) -> str:
-    """Return the team's text that follows the built-in one. A public space's turn sees no file, and so gets nothing."""
+    """Return the team's text that follows the built-in one. A public space's turn sees none of their files."""
+    if tx.audience and not tx.audience.sees(spaces.TEAM) and any(map(spaces.peer_in, tx.audience.spaces)):
+        with tx.everywhere():
+            return _FOR_A_PEER + _sections({PEERS: agent_files.text(tx, PEERS)})
     texts = {path: agent_files.text(tx, path) for path in FILES[role]} | dict(changes or {})
-    bodies = {path: tidy(texts[path] or "")[:MAX_CHARS] for path in FILES[role]}
+    return _sections({path: texts[path] for path in FILES[role]})
+
+
+def _sections(texts: Changes) -> str:
+    bodies = {path: tidy(text or "")[:MAX_CHARS] for path, text in texts.items()}
     return "".join(f"\n# {_HEADINGS[path]}\n\n{body}\n" for path, body in bodies.items() if body)
 
 
@@ -71,5 +88,5 @@ class PromptBuilder:
         prompt = replace(self._built_in, system=self._built_in.system + text)
         estimators = {name: self._models.estimator(replace(prompt, choice=name)) for name in self._choices}
         made = prompt, replace(self._models.estimator(prompt), choices=estimators)
-        self._made = {key: kept for key, kept in self._made.items() if not key} | {text: made}
+        self._made = dict(list(self._made.items())[-_KEPT:]) | {text: made}
         return made

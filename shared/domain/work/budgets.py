@@ -14,7 +14,7 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.plan import Rows
-from nightdesk.shared.db.schema import Owner, Session, Tally, Thread, Usage
+from nightdesk.shared.db.schema import Owner, Peer, Session, Tally, Thread, Usage
 from nightdesk.shared.domain.history import audit
 from nightdesk.shared.domain.work import messages
 from nightdesk.shared.model.models import Estimate
@@ -82,10 +82,14 @@ def reserve(tx: Tx, payer: Payer, caps: Budget, estimate: Estimate) -> Usage | R
     usage.person = payer.person
     if session := tx.get_one(Session, payer.session_id).root if payer.session_id else None:
         usage.person, usage.session_id = session.requester, session.id
+    if peer := spaces.peer_in(payer.space):  # it pays for the Router and the judge too
+        usage.person = spaces.peer_sender(peer)
+        caps = _for(tx, caps, usage.person)
     share = LOW_PRIORITY_SHARE if payer.unasked or payer.overheard or spaces.is_public(payer.space) else 1
     tallies = _tallies(tx, usage)
     for cap, row in tallies.items():
         scale = session.allowances * (share if payer.overheard else 1) if session and cap == "session" else share
+        scale = 1 if peer and cap == "person_daily" else scale
         if _is_full(caps, cap, scale, row, []):
             spent = _is_full(caps, cap, scale, row, _in_flight(tx, usage, cap))
             _wake_next(tx, tallies.values() if spent else [])
@@ -139,8 +143,21 @@ def limits(caps: Budget, cap: str, row: Tally) -> dict[str, float]:
 def at_daily_caps(tx: Tx, caps: Budget) -> list[str | None]:
     """Return the people who have spent today's budget, and None for the whole service if it has."""
     rows = [row for row in tx.rows(Tally, day=today(tx)) if row.scope.partition(":")[0] in ("", "person")]
-    full = [row for row in rows if _is_full(caps, "person_daily" if row.scope else "daily", 1, row, [])]
-    return [row.scope.removeprefix("person:") or None for row in full]
+    named = {row.scope.removeprefix("person:") or None: row for row in rows}
+    return [
+        person
+        for person, row in named.items()
+        if _is_full(_for(tx, caps, person), "person_daily" if person else "daily", 1, row, [])
+    ]
+
+
+def _for(tx: Tx, caps: Budget, person: str | None) -> Budget:
+    """Return the caps, with a peer's own in place of a person's. One that has been removed may spend nothing."""
+    if not (person and spaces.is_peer(person)):
+        return caps
+    peer = tx.get(Peer, person.partition(":")[2])
+    usd, tokens = (peer.daily_usd, peer.daily_tokens) if peer else (0, 0)
+    return caps.model_copy(update={"person_daily_usd": usd, "person_daily_tokens": tokens})
 
 
 def renew(tx: Tx, caps: Budget, person: str | None) -> bool:

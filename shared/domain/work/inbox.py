@@ -26,7 +26,8 @@ _IMAGE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|heic|heif|avif|bmp|tiff?)$", re
 def trigger_event(trigger: Trigger) -> dict[str, object]:
     event: dict[str, object] = {"trigger": trigger.ref, "kind": trigger.kind, "thread": trigger.thread.name}
     if trigger.is_report:
-        return event | {"session": trigger.sender, "outcome": trigger.outcome, "text": trigger.wording}
+        event |= {"session": trigger.sender} | optional(agent=trigger.session and trigger.session.agent)
+        return event | {"outcome": trigger.outcome, "text": trigger.wording}
     # The Router tells the team of an alert that no Worker can deal with, which is not wanted of each new ticket.
     event |= who(trigger) | ({"kind": NEWS} if trigger.outcome == NEWS else optional(status=trigger.outcome))
     return event | {"addressed": trigger.addressed, "text": trigger.wording}
@@ -73,6 +74,8 @@ def unread(tx: Tx, session: Session) -> list[InboxItem]:
 
 
 def accepts(session: Session, trigger: Trigger) -> bool:
+    if session.agent:  # it is sent only what the Router writes for it
+        return False
     if session.live and (trigger.kind, trigger.outcome) == ("reminder", TO_POST):
         return False  # or the outcome of another task would be posted for it
     if session.machine and session.machine.owner:  # work on someone's own computer listens to them alone

@@ -284,6 +284,8 @@ def _end(tx: Tx, session: Session, state: Ending, result: str, *, keep_inbox: bo
     session.continues, session.following, session.owed = False, False, []
     session.question = session.remind_at = None
     owners.park(tx, owner)
+    if session.agent:  # its task there may have to be canceled
+        owners.wake(tx, owner)
     _mark_end(tx, session, owner, state)
     owners.reset_failures(owner)
     owner.held_by = None

@@ -9,6 +9,7 @@ from nightdesk.bench.model import call
 from nightdesk.cli.upkeep.backups import suspension
 from nightdesk.router.access import people, sign_in
 from nightdesk.router.machines import pairing
+from nightdesk.router.peers import registry
 from nightdesk.shared.db.schema import Approval, Base, Grant, Host, Machine, Session
 from nightdesk.shared.domain.work import approvals, hosts
 from tests.promises.test_state_machine import VAULT
@@ -96,6 +97,7 @@ def test_every_kind_of_grant_is_suspended_and_latest_suspends_none(story, comman
         return [*map(bool, found), not tx.get(Machine, "laptop").suspended]
 
     story.write(grant)
+    story.write(registry.add, "partner", None, None)
     cookie = story.write(sign_in.with_token, "operator", "operator")
     command("backup", file := tmp_path / "desk.zip", "--data", story.data)
     for flags, expected in ((["--latest"], True), ([], False)):

@@ -49,6 +49,8 @@ WORDS: dict[Action, str] = {
     "host-allowed": "allowed the host",
     "host-removed": "removed the host",
     "token-issued": "issued a token to",
+    "peer-added": "issued a token to the peer",
+    "peer-removed": "removed the peer",
     "person-revoked": "revoked",
     "person-admitted": "admitted",
     "role-changed": "changed the role of",
