@@ -40,6 +40,8 @@ def _show_health(status: Json) -> None:
         show(f"Machine {machines.describe(machine)}")
     for channel in status["channels"]:
         show(f"Channel {channel['source']}: {channel['problem'] or 'no problem seen'}", channel["problem"] and "yellow")
+    for problem in status["login_problems"]:
+        show(f"OAuth: {problem}", "yellow")
     for key, what in (
         ("pending_triggers", "Triggers waiting for the Router"),
         ("pending_messages", "Messages waiting to be delivered"),

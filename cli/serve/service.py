@@ -108,6 +108,8 @@ class Process:
                     await server.until_signalled(listener, partial(self._drain, server))
                     for task in background:
                         task.cancel()
+            if self._service:
+                await self._service.logins.finish()
             await asyncio.sleep(0)  # lets the last transactions' enqueues reach the broker
             await self._broker.flush()
         finally:

@@ -28,7 +28,7 @@ async def log_in(settings: Settings, wanted: Wanted, port: int) -> Tokens:
         remedy = f"Register one there with the redirect address {redirect}, and set its `client_id`"
         raise UserError(f"{error.issuer} registers no clients by itself. {remedy}") from None
     except OAuthError as error:
-        raise UserError(f"The login failed: {providers.cause(error)}") from None
+        raise UserError(f"The login failed: {providers.cause(error, wanted.client)}") from None
 
 
 async def _way_back(url: str, state: str, port: int) -> str:

@@ -58,6 +58,7 @@ class Status(Readiness):
     machines: list[views.Machine]
     channels: list[ChannelHealth]
     mind_problems: list[str] = Field(description="Files of rules and prompts that are not used as written")
+    login_problems: list[str] = Field(description="OAuth logins that give no token. Only an operator is told")
     pending_triggers: int
     working_sessions: int = Field(description="Live, and not waiting for a person")
     pending_messages: int
@@ -167,6 +168,7 @@ def status_of(tx: Tx, service: Service, thread: str | None) -> Status:
             ChannelHealth(source=name, problem=channel_faults.shown(tx, name, service.settings)) for name in sources
         ],
         mind_problems=[*rule_files.problems(tx), *persona.problems(tx)],
+        login_problems=service.logins.problems(tx) if service.caller.is_operator else [],
         pending_triggers=tx.count(Trigger, Trigger.state == "pending", *triggers),
         working_sessions=tx.count(Session, IS_WORKING, *sessions),
         pending_messages=tx.count(Message, Message.state == "pending", ~behind_draft, *messages),

@@ -98,6 +98,7 @@ def service(data: Path) -> str:
     status = client.get(path("status"))
     faults = [*([] if status["starting"] else status["problems"]), *status["mind_problems"]]
     faults += [f"{one['source']}: {one['problem']}" for one in status["channels"] if one["problem"]]
+    faults += [f"OAuth: {problem}" for problem in status["login_problems"]]
     if faults:
         raise FaultError("\n".join(faults), "Put that right. After a change of settings, restart the service.")
     if status["starting"]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from sqlalchemy.exc import DBAPIError
+
 from nightdesk.router.access.vault import Vault
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Store, Tx
@@ -24,6 +26,7 @@ _EARLY_SECONDS = 120  # before its end, a token is replaced. One that lives less
 _LEASE_SECONDS = 90  # longer than a refresh, which may try three ways to name the client
 _REST_SECONDS = {False: 300, True: 5}  # after a refusal, and after an outage
 _LOOK_SECONDS = 0.2
+_LAST_SECONDS = 25  # that a process which is stopping waits for a refresh
 
 
 class NoTokenError(Exception):
@@ -59,11 +62,20 @@ class Logins:
                 await asyncio.sleep(_LOOK_SECONDS)
         return token
 
+    async def finish(self) -> None:
+        """Let the refreshes under way end. Their old tokens are spent, and only this process will get the new ones."""
+        if self._refreshing:
+            await asyncio.wait(self._refreshing, timeout=_LAST_SECONDS)
+
     async def refused(self, name: str, token: str) -> None:
-        """Note that a server did not take this token, so that the next use refreshes it."""
+        """Note that a server did not take this token, so that the next use refreshes it.
+
+        One that can't be refreshed is kept, since the fault may be the server's.
+        """
 
         def expire(tx: Tx) -> None:
-            if (login := tx.get(Login, name)) and self._opened(login).get("access_token") == token:
+            tokens = self._opened(login) if (login := tx.get(Login, name)) else {}
+            if login and tokens.get("access_token") == token and tokens.get("refresh_token"):
                 login.refresh_at = login.expires_at = tx.now
 
         await self._store.write(expire)
@@ -83,10 +95,8 @@ class Logins:
         login = tx.get(Login, name)
         return self._missing(login, name) or (login.problem if login else None)
 
-    def secrets(self, tx: Tx, name: str) -> list[tuple[str, str]]:
-        """Return what to mask in a server's answers."""
-        token = self._opened(login).get("access_token") if (login := tx.get(Login, name)) else None
-        return [("token", token)] if token else []
+    def problems(self, tx: Tx) -> list[str]:
+        return [problem for name in self.wanted if (problem := self.problem(tx, name))]
 
     def _missing(self, login: Login | None, name: str) -> str | None:
         if login and login.suspended:
@@ -96,15 +106,18 @@ class Logins:
         return f"nobody has logged in for {name}. The operator can run `nightdesk oauth login {name}`"
 
     def _usable(self, tx: Tx, name: str) -> str | None:
-        """Return the token, or None if it has to be refreshed first. While that fails, it serves until its end."""
+        """Return the token, or None if it has to be refreshed first.
+
+        While a refresh is failing, or is held by a router that may have died, the token serves until its end.
+        """
         if missing := self._missing(login := tx.get(Login, name), name):
             raise NoTokenError(missing)
         assert login
-        is_resting = bool(login.problem) and login.busy_until > tx.now
-        until = login.expires_at if is_resting else login.refresh_at
+        is_busy = login.busy_until > tx.now
+        until = login.expires_at if is_busy else login.refresh_at
         if until is None or until > tx.now:
             return str(self._opened(login)["access_token"])
-        if is_resting:
+        if is_busy and login.problem:
             raise NoTokenError(login.problem)
         return None
 
@@ -118,13 +131,15 @@ class Logins:
     async def _refresh(self, name: str, sealed: str) -> None:
         providers = await asyncio.to_thread(import_module, f"{__package__}.providers")
         tokens, problem, passes, own = None, None, False, self.wanted[name]
+        stored = self._vault.unseal(sealed) or "{}"
         try:
-            new = await providers.refresh(own.client, own.target, self._vault.unseal(sealed))
+            new = await providers.refresh(own.client, own.target, stored)
             tokens = new.model_dump(mode="json")
         except providers.OAuthError as error:
             passes = isinstance(error, providers.oauth.OAuthUnavailableError)
             remedy = "It is tried again" if passes else f"The operator can run `nightdesk oauth login {name}`"
-            problem = f"the login {name} could not be refreshed: {providers.cause(error)}. {remedy}"
+            cause = providers.cause(error, own.client, *_secrets_in(json.loads(stored)))
+            problem = f"the login {name} could not be refreshed: {cause}. {remedy}"
 
         def settle(tx: Tx) -> None:
             if (login := tx.get(Login, name)) and login.sealed == sealed:  # or someone has logged in or out since
@@ -133,7 +148,11 @@ class Logins:
                 else:
                     login.problem, login.busy_until = problem, tx.now + _REST_SECONDS[passes]
 
-        await self._store.write(settle)
+        while True:  # through an outage of the database, since the new tokens are nowhere else
+            try:
+                return await self._store.write(settle)
+            except DBAPIError:
+                await asyncio.sleep(1)
 
     def _keep(self, tx: Tx, login: Login, tokens: dict[str, Any]) -> None:
         """The token's life is counted from now by the store's clock, since it may come from another machine."""
@@ -146,6 +165,10 @@ class Logins:
     def _opened(self, login: Login) -> dict[str, Any]:
         """Return nothing for what another key has sealed."""
         return dict(json.loads(self._vault.unseal(login.sealed) or "{}"))
+
+
+def _secrets_in(tokens: dict[str, Any]) -> list[str | None]:
+    return [tokens["access_token"], tokens.get("refresh_token"), (tokens.get("client") or {}).get("client_secret")]
 
 
 def remove(tx: Tx, name: str) -> bool:

@@ -6,6 +6,8 @@ import httpx2
 from mcp.client import oauth
 from mcp.client.oauth import OAuthError, PendingAuthorization, Tokens
 
+from nightdesk.router.access import masking
+from nightdesk.shared.base import logs
 from nightdesk.shared.base.text import clean, headline
 from nightdesk.shared.settings.main import Settings
 from nightdesk.shared.settings.oauth import Client, MailClient
@@ -90,8 +92,11 @@ async def refresh(client: Client, target: str, stored: str) -> Tokens:
     return await _STEPS.refresh(_context(client, target, tokens.authorization_server.issuer), tokens)
 
 
-def cause(error: OAuthError) -> str:
-    return headline(clean(" ".join(filter(None, [f"{str(error).rstrip('.')}.", error.description]))), 400).rstrip(".")
+def cause(error: OAuthError, client: Client, *sent: str | None) -> str:
+    """Say what went wrong, with no secret in it. Some providers repeat the token that they refuse."""
+    said = clean(" ".join(filter(None, [f"{str(error).rstrip('.')}.", error.description])))
+    secrets = [("token", each) for each in (*sent, *logs.secrets_of(client)) if each]
+    return headline(masking.mask(said, secrets), 400).rstrip(".")
 
 
 def _context(

@@ -15,7 +15,7 @@ from datetime import UTC, datetime
 from imapclient import IMAPClient
 from imapclient.exceptions import IMAPClientError, LoginError
 
-from nightdesk.router.channels.base import ChannelError
+from nightdesk.router.channels.base import ChannelError, CredentialsError
 from nightdesk.router.channels.email import login, mime, parsing
 from nightdesk.router.channels.hub import Hub
 from nightdesk.router.intake.incoming import Incoming
@@ -48,6 +48,9 @@ class Reader:
             failures = self._failures.total()
             try:
                 await self._connected(self._poll)
+            except CredentialsError as error:  # there is no token. Looking for one troubles no server
+                await self._hub.report(str(error))
+                await asyncio.sleep(self._settings.poll_seconds)
             except ChannelError as error:
                 if self._failures.total() == failures:
                     raise

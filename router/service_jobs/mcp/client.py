@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mcp import ClientSession, types
 from mcp.shared.exceptions import MCPError
@@ -34,8 +35,13 @@ for _name in ("mcp", "client"):
 
 
 async def perform(turn: Turn, job: Job, server: McpServer, logins: Logins) -> Outcome:
+    auth = http.Bearer(logins, f"mcp:{Mcp.of(job).server}") if server.oauth else None
+    outcome = await _perform(turn, job, server, auth)
+    return replace(outcome, tokens=frozenset(auth.sent)) if auth else outcome
+
+
+async def _perform(turn: Turn, job: Job, server: McpServer, auth: http.Bearer | None) -> Outcome:
     operation, sent, outcome = Mcp.of(job), False, None
-    auth = http.Bearer(logins, f"mcp:{operation.server}") if server.oauth else None
     connection = stdio.connect(turn, job, server) if server.command else http.connect(server, auth)
     limit = asyncio.timeout(server.timeout_seconds)
     try:

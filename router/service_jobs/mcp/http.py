@@ -24,6 +24,7 @@ class Bearer(httpx2.Auth):
 
     def __init__(self, logins: Logins, name: str) -> None:
         self._logins, self._name = logins, name
+        self.sent: set[str] = set()
 
     async def async_auth_flow(self, request: httpx2.Request) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
         for is_last in (False, True):
@@ -32,13 +33,12 @@ class Bearer(httpx2.Auth):
             except NoTokenError as error:
                 raise ServerError(f"{error}.") from None
             request.headers["Authorization"] = f"Bearer {token}"
+            self.sent.add(token)
             if (yield request).status_code != 401:
                 return
             if not is_last:
                 await self._logins.refused(self._name, token)
-        raise ServerError(
-            f"the server refused a fresh token. The operator can run `nightdesk oauth login {self._name}`."
-        )
+        raise ServerError(f"the server refused the token. The operator can run `nightdesk oauth login {self._name}`.")
 
 
 @asynccontextmanager

@@ -93,7 +93,7 @@ class McpLoop:
             own = {name: value.get_secret_value() for name, value in server.headers.items()}
             own |= {"token": server.token.get_secret_value()} if server.token else {}
             hidden += [(name, value) for name, value in own.items() if len(value) >= masking.SHORTEST]
-            hidden += self._logins.secrets(tx, f"mcp:{Mcp.of(job).server}") if server.oauth else []
+        hidden += [("token", token) for token in outcome.tokens]
         output = masking.mask(clean(clip(outcome.output, MAX_OUTPUT_CHARS)), hidden)
         if server and server.command and outcome.exit_code != 0:
             output += _refused_hosts(tx, job)

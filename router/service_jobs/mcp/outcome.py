@@ -1,6 +1,6 @@
 """The outcome of an MCP call, and the words for its failures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 MAX_BYTES = 8 * 2**20  # of one answer
@@ -17,6 +17,7 @@ class Outcome:
     state: Literal["exited", "timed_out", "unknown"]
     output: str
     exit_code: int | None = None
+    tokens: frozenset[str] = field(default=frozenset(), repr=False)  # a login's, that were sent. They are to be masked
 
     @classmethod
     def failed(cls, cause: str, *, sent: bool, late: bool = False) -> "Outcome":

@@ -3,6 +3,7 @@
 import json
 import secrets
 import subprocess
+import zipfile
 from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
@@ -47,6 +48,19 @@ def server_settings(provider, **oauth):
     return {"mcp": json.dumps({"notes": notes})}
 
 
+def mail_client(provider):
+    client = {"client_id": "mail", "client_secret": "client-secret", "scopes": ["use"]}
+    return client | {"authorize_url": f"{provider.url}/authorize", "token_url": f"{provider.url}/token"}
+
+
+def is_closed(service):
+    try:
+        service.http.get("/healthz")
+    except httpx.TransportError:
+        return True
+    return False
+
+
 def calls_whoami(request):
     if not request.step:
         return call("mcp_call", server="notes", tool="whoami")
@@ -73,9 +87,12 @@ def test_an_mcp_login_is_kept_secret_and_refreshed_by_one_router_at_a_time(new_c
         assert all(answer.startswith("You sent [") for answer in answers(service, 6))
         assert (provider.refreshes, provider.reuses, provider.calls) == (1, 0, 7)
 
-        provider.end_logins()
-        assert "could not be refreshed" in answers(service)[0]
+        provider.access.clear()
+        provider.refuses = True
+        assert "Invalid refresh token: [secret token]" in answers(service)[0]
         assert "invalid_grant" in service.run("oauth", "list").stdout
+        assert "OAuth: the login mcp:notes could not be refreshed" in service.run("status").stdout
+        assert service.person("member-2").get("/v1/status")["login_problems"] == []
         assert log_in(service, "mcp:notes", settings, paste=True).status == 0
         assert answers(service)[0].startswith("You sent [")
 
@@ -112,6 +129,44 @@ def test_a_login_outlasts_a_restart_and_an_outage_but_does_not_follow_a_new_addr
             assert "nobody has logged in" in answers(service)[0]
 
 
+def test_a_refresh_is_kept_when_the_service_is_stopped_during_it(new_service):
+    with OauthServer() as provider:
+        provider.register("mail", "client-secret", port := free_port())
+        provider.life = 2
+        provider.answers.clear()
+        imap = {"host": "127.0.0.1", "port": free_port(), "oauth": True, "poll_seconds": 0.3}  # each try takes a token
+        email = {"address": AGENT, "authserv_id": SERVER, "oauth": mail_client(provider), "imap": imap}
+        with new_service(**(settings := {"email": json.dumps(email)})) as service:
+            assert log_in(service, "email", settings, port=port).status == 0
+            eventually(lambda: provider.refreshes)
+            service.process.terminate()
+            eventually(lambda: is_closed(service))
+            provider.answers.set()
+            assert service.process.wait(120) == 0
+        with new_service(**settings):
+            eventually(lambda: provider.refreshes > 1 or provider.reuses)
+        assert provider.reuses == 0
+
+
+def test_a_login_is_off_after_a_restore_until_it_is_reinstated(new_service, own_model, tmp_path):
+    own_model.script = team(calls_whoami)
+    with OauthServer() as provider:
+        with new_service(**(settings := server_settings(provider))) as service:
+            assert log_in(service, "mcp:notes", settings).status == 0
+            assert answers(service)[0].startswith("You sent [")
+            service.run("backup", backup := tmp_path / "desk.zip", check=True)
+            service.run("bugreport", "--to", report := tmp_path / "report.zip", check=True)
+        for archive in map(zipfile.ZipFile, (backup, report)):
+            with archive:
+                held = b"".join(map(archive.read, archive.namelist()))
+            assert not [token for token in provider.issued if token.encode() in held]
+        (service := new_service(name="restored", **settings)).run("restore", backup, check=True)
+        with service:
+            assert "the login mcp:notes is off since a restore" in service.run("doctor").stdout
+            assert service.run("reinstate", "--yes").returncode == 0
+            assert service.run("oauth", "list").stdout == "mcp:notes: logged in\n"
+
+
 def test_mail_waits_for_the_login_and_goes_on_across_refreshes(new_service, own_model, tmp_path, request):
     own_model.script, port, pem = every_role, free_port(), certificate(tmp_path)
     request.addfinalizer((relay := Smtp(pem)).stop)
@@ -120,9 +175,7 @@ def test_mail_waits_for_the_login_and_goes_on_across_refreshes(new_service, own_
         provider.life = 6
         dovecot = Dovecot(pem, tokeninfo=f"{provider.url}/tokeninfo", relay=relay)
         request.addfinalizer(dovecot.remove)
-        client = {"client_id": "mail", "client_secret": "client-secret", "scopes": ["use"]}
-        client |= {"authorize_url": f"{provider.url}/authorize", "token_url": f"{provider.url}/token"}
-        email = {"address": AGENT, "authserv_id": SERVER, "oauth": client}
+        email = {"address": AGENT, "authserv_id": SERVER, "oauth": mail_client(provider)}
         email["imap"] = {"host": "127.0.0.1", "port": dovecot.tls_port, "oauth": True, "poll_seconds": 0.3}
         email["smtp"] = {"host": "127.0.0.1", "port": dovecot.smtp_port, "oauth": True, "security": "starttls"}
         settings = {"email": json.dumps(email), "people": json.dumps({"member-1": [f"email:{MEMBER}"]})}

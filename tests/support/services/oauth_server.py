@@ -23,6 +23,8 @@ class OauthServer:
         self.url, self.life, self.denies, self.is_down = f"http://127.0.0.1:{port}", 3600, False, False
         self.clients, self.codes, self.access, self.refresh, self.issued = {}, {}, {}, {}, []
         self.refreshes, self.reuses, self.calls = 0, 0, 0
+        self.refuses, self.answers = False, threading.Event()  # a refresh
+        self.answers.set()
         registration = ClientRegistrationOptions(enabled=registers, default_scopes=["use"])
         own = {"resource_server_url": f"{self.url}/mcp", "validate_token_resource": True, "required_scopes": ["use"]}
         auth = AuthSettings(issuer_url=self.url, client_registration_options=registration, **own)
@@ -54,6 +56,7 @@ class OauthServer:
         return self
 
     def __exit__(self, *_):
+        self.answers.set()
         self._server.should_exit = True
         self._thread.join(30)
 
@@ -91,9 +94,12 @@ class OauthServer:
         return self.refresh.get(refresh_token)
 
     async def exchange_refresh_token(self, client, refresh_token, scopes):
+        if self.refuses:
+            raise p.TokenError("invalid_grant", f"Invalid refresh token: {refresh_token.token}")
         del self.refresh[refresh_token.token]
         self.refreshes += 1
         await anyio.sleep(0.5)  # time for another router to try the same
+        await anyio.to_thread.run_sync(self.answers.wait)
         return self._issue(refresh_token)
 
     async def load_access_token(self, token):
