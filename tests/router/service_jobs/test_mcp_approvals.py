@@ -19,7 +19,8 @@ def call(world, tool="add"):
 
 
 def may_go(world, job):
-    return bool(world.write(lambda tx: McpLoop(NOTES, VAULT)._next(tx, owners.of_service_job(tx, tx.get(Job, job)))))
+    calls = McpLoop(NOTES, VAULT, logins=None)
+    return bool(world.write(lambda tx: calls._next(tx, owners.of_service_job(tx, tx.get(Job, job)))))
 
 
 def end(world, job):

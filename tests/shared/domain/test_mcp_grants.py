@@ -119,7 +119,7 @@ def test_a_server_that_hangs_takes_only_its_own_slots(world, monkeypatch):
         return SimpleNamespace(write=write)
 
     async def three_calls(settings):
-        calls = loop.McpLoop(settings, Vault("key"))
+        calls = loop.McpLoop(settings, Vault("key"), logins=None)
         first, second, other = (world.write(begin, None, name, settings) for name in ("hangs", "hangs", "down"))
         held = asyncio.create_task(calls.run(turn_of(first)))
         await asyncio.sleep(0)
