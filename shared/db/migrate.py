@@ -24,7 +24,6 @@ COPY = ".schema-"  # between a SQLite store's name and the revision of its copy
 def alembic_config(connection: sa.Connection) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", migrations.__path__[0].replace("%", "%%"))
-    config.set_main_option("recursive_version_locations", "true")
     return config
 
 
@@ -91,4 +90,4 @@ def _copy(engine: sa.Engine, target: Path) -> None:
 
 
 def _scripts() -> ScriptDirectory:
-    return ScriptDirectory(migrations.__path__[0], recursive_version_locations=True)
+    return ScriptDirectory(migrations.__path__[0])

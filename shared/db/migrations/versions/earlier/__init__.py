@@ -1,1 +1,0 @@
-"""Revisions 1 to 10."""
