@@ -118,7 +118,7 @@ VALUES = [
     (b'\n\n[rules]\nname = "x"', "[[rules]]"),
     (b'[[rules]]\nname = """[\\""""\ntext = "*hush*"', "write .*"),
     (b'[[rules]]\nname = "x"\ntext = "((a{999}){999}){999}"', "too large"),
-    (b'[email]\n\n[email.imap]\nhost = "a"', "password: is missing"),
+    (b'[email]\n\n[email.imap]\npassword = "a"', "host: is missing"),
     (b'\n\nzone = "Berlin"', "Europe/Berlin"),
 ]
 
