@@ -387,7 +387,7 @@ def _doubts(settings: Settings, values: Mapping[str, Any]) -> Iterator[tuple[wri
         yield from ((("rules", number, key), cause) for key, cause in rule.doubts())
     for name, identities in settings.people.items():
         for number, identity in enumerate(identities):
-            if re.match(r"\w+:[@<]|\w+:https?:|email:(mailto:|[^@]*$)", identity):
+            if re.match(r"(?!matrix:@)\w+:[@<]|\w+:https?:|email:(mailto:|[^@]*$)", identity):
                 yield ("people", name, number), "this matches nobody: give the bare id, login or mail address"
     if re.search(r"[\s=;]", settings.email.authserv_id or ""):
         yield (

@@ -137,13 +137,14 @@ def test_no_setting_would_print_a_regular_expression():
 
 
 def test_the_command_warns_of_settings_that_cannot_be_meant_and_goes_on(tmp_path):
-    text = 'slack.bot_token = "hush\xa0"\nemail.authserv_id = "spf=pass"\npeople.a = ["github:@a"]\n'
+    text = 'slack.bot_token = "hush\xa0"\nemail.authserv_id = "spf=pass"\npeople.a = ["github:@a", "matrix:@a:b"]\n'
     (tmp_path / "nightdesk.toml").write_text(text)
     shown = nightdesk("models", "--data", tmp_path, env={"ANTHROPIC_API_KEY": "made-up"})
     assert shown.returncode == 0
     for pattern in ("no-break space.*line 1", "outlook.*line 2", "matches nobody.*line 3"):
         assert re.search(pattern, shown.stderr)
     assert "hush" not in shown.stderr
+    assert shown.stderr.count("matches nobody") == 1
 
 
 @given(st.lists(st.text("a[]{}#\"'\\\n= "), min_size=1, max_size=5), st.booleans(), st.data())
