@@ -27,7 +27,7 @@ from nightdesk.shared.turns import owners
 Limit = Literal["refuse", "drop"]  # what is done past a sender's rate: a client can try again, and a chat can't
 
 
-_SENT = select(Trigger.created_at).where(Trigger.sender == bindparam("sender"))
+_SENT = select(Trigger.created_at, Trigger.written_at).where(Trigger.sender == bindparam("sender"))
 _LAST_MINUTE = _SENT.where(Trigger.created_at > threads.LAST_HEARD - 60).order_by(Trigger.created_at.desc())
 _NTH_LAST = {"refuse": _LAST_MINUTE.limit(1).offset(bindparam("skipped", type_=BigInteger))}
 _NTH_LAST["drop"] = _NTH_LAST["refuse"].where(Trigger.state != "dropped")
@@ -142,14 +142,20 @@ def _at_limit(incoming: Incoming, settings: Settings, limit: Limit) -> Lookup:
 
 
 def _check_rate(tx: Tx, incoming: Incoming, settings: Settings, limit: Limit) -> str | None:
-    most = _most(incoming, settings)
-    if not any(at > tx.now - 60 for (at,) in tx.lookup(_at_limit(incoming, settings, limit))):
+    """Go by when messages were written, where that is known. After downtime, those of many hours come at once."""
+    most, written = _most(incoming, settings), _written_at(tx, incoming) or tx.now
+    oldest = tx.lookup(_at_limit(incoming, settings, limit))
+    if not any(at > tx.now - 60 and abs(written - (written_at or at)) < 60 for at, written_at in oldest):
         return None
     if limit == "drop":
         return "too_fast"
     raise TooFastError(
         f"{incoming.sender} has sent {most} triggers in a minute, which is the limit; this one was not stored"
     )
+
+
+def _written_at(tx: Tx, incoming: Incoming) -> float | None:
+    return incoming.written_at if 0 < (incoming.written_at or 0) < tx.now else None
 
 
 def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Trigger:
@@ -177,7 +183,7 @@ def _store(tx: Tx, incoming: Incoming, thread: Thread, reason: str | None) -> Tr
         standing="barred" if reason == "too_fast" else rules.standing(incoming, owned=thread.live_session is not None),
         follows=incoming.follows,
         release_of=incoming.release_of,
-        written_at=incoming.written_at if 0 < (incoming.written_at or 0) < tx.now else None,
+        written_at=_written_at(tx, incoming),
         trace=None if reason else spans.under(incoming.trace),
         created_at=tx.now,
     )

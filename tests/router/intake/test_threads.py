@@ -189,6 +189,16 @@ def test_an_outsider_cannot_get_round_the_draft_through_another_thread(world, he
     assert [(parcel.to, parcel.approval) for parcel in deliver(world)] == [(HOME, "a1")]
 
 
+@pytest.mark.parametrize(("seconds_apart", "dropped"), [(60, 0), (0.1, 5)])
+def test_what_comes_at_once_after_downtime_is_a_flood_only_if_it_was_written_as_one(world, seconds_apart, dropped):
+    began = world.now
+    world.now += 86400
+    for number in range(SETTINGS.router.sender_per_minute + 5):
+        late = replace(CHAT, addressed=True, written_at=began + number * seconds_apart)
+        world.write(lambda tx, late=late: pipeline.accept(tx, late, SETTINGS, limit="drop"))
+    assert len(world.rows(Trigger, Trigger.reason == "too_fast")) == dropped
+
+
 def test_a_flood_is_stored_as_dropped_and_its_sender_told_once(world):
     for _ in range(SETTINGS.router.sender_per_minute + 5):
         world.write(lambda tx: pipeline.accept(tx, replace(CHAT, addressed=True), SETTINGS, limit="drop"))
