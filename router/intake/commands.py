@@ -101,8 +101,8 @@ def _decide(tx: Tx, trigger: Trigger, words: str, *, approve: bool) -> str:
 
 
 def _status(tx: Tx, trigger: Trigger) -> str:
-    query = select(Session).where(Session.state.in_(LIVE), Session.space == trigger.space, ~Session.speculative)
-    query = query.where(Session.parent_id.is_(None))
+    query = select(Session).where(Session.state.in_(LIVE), Session.space == trigger.space, Session.parent_id.is_(None))
+    query = query.where(~Session.speculative | Session.following)  # unasked work is silent until it has succeeded
     live = list(tx.scalars(query.order_by(Session.id != trigger.thread.session_id, Session.id.desc())))
     lines = ["I've been halted."] if halt_state.current(tx) else []
     lines += [f"{session.ref} is {_state(tx, session)}: {headline(session.brief)}" for session in live[:_LISTED]]

@@ -147,7 +147,7 @@ def test_make_showcase_says_what_to_do_and_that_works(own_model, sandbox_kind, t
             assert "Fix due dates in December" in browser.get(pull).text
             assert browser.get(shown(r"signs you in once: (\S+)")[1], follow_redirects=True).is_success
         print("> @nightdesk !status", file=make.stdin, flush=True)
-        shown(r"answered \(command\)")
+        shown(r"s1 is .*: Find out why")
         print("@nightdesk please fix the due dates", file=make.stdin, flush=True)
         shown("s2: waiting for review")
         with client() as browser:
