@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import aiohttp
-from mautrix.api import HTTPAPI, Method, Path, PathBuilder
+from mautrix.api import API_CALLS, API_CALLS_FAILED, HTTPAPI, Method, Path, PathBuilder
 from mautrix.errors import MatrixConnectionError, MatrixRequestError
+from prometheus_client import REGISTRY
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from nightdesk.router.channels.base import ChannelError, CredentialsError
@@ -21,6 +22,10 @@ Json = dict[str, Any]
 
 TIMEOUT = 30
 _LIMIT_SECONDS = 5  # to wait at a rate limit that names no time
+
+# The library's import puts these into /metrics, where they would tell of a bridge that there is not.
+REGISTRY.unregister(API_CALLS)  # type: ignore[arg-type]
+REGISTRY.unregister(API_CALLS_FAILED)  # type: ignore[arg-type]
 
 
 class RefusedError(ChannelError):

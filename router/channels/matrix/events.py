@@ -15,6 +15,7 @@ REACTIONS = {"Approve": "✅", "Always": "🔁", "Deny": "❌"}
 
 _FILES = ("m.file", "m.image", "m.audio", "m.video")
 _QUOTE = re.compile(r"\A> (?:\* )?<@.*\n(?:>.*\n)*\n")  # older clients begin a reply with what it replies to
+_PILL = re.compile(r"\[([^\[\]\n]{1,255})\]\(https://matrix\.to/#/(?:@|%40)[^\s()]{1,800}\)")  # as Element X writes one
 
 
 class Event(BaseModel):
@@ -111,16 +112,24 @@ class Content(BaseModel):
 
     @property
     def words(self) -> str:
-        """The text, or a file's caption, without the quotation that a reply may begin with."""
+        """The text, or a file's caption, with mentions as names, and without the quotation that begins some replies."""
         if self.files and self.filename in (None, self.body):
             return ""
-        return _QUOTE.sub("", self.body)
+        return _PILL.sub(r"\1", _QUOTE.sub("", self.body))
+
+    def mentioned(self, *, is_reply: bool) -> list[str]:
+        """Return the accounts that it mentions. An older client says so only by links.
+
+        A reply lists the author of what it replies to. Before Matrix 1.16, it was to list all whom that had mentioned
+        too, so of several, only those count that its own words link to.
+        """
+        if self.mentions is None:
+            return self._linked
+        listed = self.mentions.user_ids
+        return [each for each in self._linked if each in listed] if is_reply and len(listed) > 1 else listed
 
     @property
-    def mentioned(self) -> list[str]:
-        """The accounts that it mentions. An older client says so only by links."""
-        if self.mentions is not None:
-            return self.mentions.user_ids
+    def _linked(self) -> list[str]:
         own = (self.formatted_body or "").rpartition("</mx-reply>")[2].replace("%40", "@").replace("%3A", ":")
         return re.findall(r"""href=["']https://matrix\.to/#/(@[^"'?/]+)""", own)
 

@@ -14,16 +14,18 @@ from nightdesk.router.channels.matrix.accounts import Accounts
 from nightdesk.router.channels.matrix.api import Api, RefusedError
 from nightdesk.router.channels.matrix.events import Content, Event, File, Relation
 from nightdesk.router.channels.matrix.files import Files
-from nightdesk.router.channels.matrix.rooms import Rooms, State
+from nightdesk.router.channels.matrix.rooms import Room, Rooms, State
 from nightdesk.router.channels.matrix.triggers import Reader, ref
+from nightdesk.router.intake.commands import COMMAND
 from nightdesk.router.intake.incoming import Incoming
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Trigger
+from nightdesk.shared.db.schema import Alias, Trigger
 
 log = logging.getLogger(__name__)
 
 _HISTORY = 50
 _HISTORY_SECONDS = 20
+_FOR_A_SESSION = ("stop", "resume", "approve", "deny")
 
 
 class _Related(BaseModel):
@@ -67,7 +69,8 @@ class Intake:
                 await self._edit(reader, event)
             elif event.type == events.MESSAGE:
                 content = Content.model_validate(event.content)
-                await self._store(reader, event, reader.message(event, content), content.files)
+                incoming = await self._placed(reader.room, reader.message(event, content))
+                await self._store(reader, event, incoming, content.files)
             elif event.type == events.REACTION:
                 await self._hub.accept(await self._answer(reader, event) or reader.other(event))
             elif event.type == events.REDACTION:
@@ -115,7 +118,13 @@ class Intake:
             return None
         asked = await self._event(reader.room.id, relation.event_id)
         command = asked.sender == reader.me and asked.content.get(events.OURS, {}).get(key)
-        return reader.answer(event, asked, command) if command else None
+        return await self._placed(reader.room, reader.answer(event, asked, command)) if command else None
+
+    async def _placed(self, room: Room, incoming: Incoming) -> Incoming:
+        command = COMMAND.fullmatch(incoming.text)
+        if command and command[1].lower() in _FOR_A_SESSION and incoming.role == "member" and incoming.parents:
+            return await self._hub.read(_with_its_session, room, incoming)
+        return incoming
 
     async def _event(self, room: str, event: str) -> Event:
         return await self._api.get(Event, Path.v3.rooms[room].event[event])
@@ -151,6 +160,22 @@ def _as_history(reader: Reader, event: Event) -> Incoming | None:
         return None
     incoming = with_unfetched(reader.message(event, content), content.files)
     return replace(incoming, drop="history", key=f"history/{incoming.key}", addressed=False)
+
+
+def _with_its_session(tx: Tx, source: str, room: Room, incoming: Incoming) -> Incoming:
+    """Move a command to the space of its thread's session, which is not the room's if the readers have changed since.
+
+    The answer keeps that thread's address, and so reaches no new reader. A newcomer's command stays where it is.
+    """
+    with tx.everywhere():
+        threads = [each.thread for each in tx.rows(Alias, source=source, ref=list(incoming.parents))]
+        live = [(thread, session) for thread in threads if thread.room == room.id and (session := thread.live_session)]
+        if any(thread.space == room.space for thread, _ in live):
+            return incoming
+        for thread, session in live:
+            if thread.via == source and (session.requester == incoming.sender or room.may_hear(thread.address)):
+                return replace(incoming, space=thread.space, thread=thread.name, address=thread.address)
+    return incoming
 
 
 def _message_edited_by(tx: Tx, source: str, key: str | None) -> str | None:

@@ -54,7 +54,7 @@ class Sending:
             if room and not room.state.is_encrypted and address.get("message"):
                 notice = _whole({"msgtype": "m.text", "body": READERS_CHANGED}, address, [], {})
                 with suppress(RefusedError):
-                    await self._api.send(room.id, notice, digest("changed", address.get("root") or address["message"]))
+                    await self._api.send(room.id, notice, digest("changed", address["message"]))
             raise ChannelError(fault, permanent=True)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -96,6 +97,8 @@ class Sync:
     async def _next(self, since: str | None, wait: int) -> _Batch:
         room = {"timeline": {"limit": _PAGE if since else 1}, "ephemeral": _NONE, "account_data": _NONE}
         wanted = {"presence": _NONE, "account_data": _NONE, "room": room | ({} if since else {"state": _NONE})}
+        if not since:  # Synapse repeats its answer to the same request for minutes, and with it a token from the past
+            wanted["presence"] = {"not_types": ["*", secrets.token_hex(8)]}
         seconds = wait + TIMEOUT if wait else _FIRST_SECONDS
         query = {"since": since, "timeout": str(wait * 1000), "filter": json.dumps(wanted, separators=(",", ":"))}
         return await self._api.get(_Batch, Path.v3.sync, seconds, **query)

@@ -54,12 +54,13 @@ class Reader:
 
     def message(self, event: Event, content: Content) -> Incoming:
         relation, state, bare = Relation.of(event), self.room.state, self._bare(event)
-        mentioned = self.me in content.mentioned
+        accounts = content.mentioned(is_reply=relation.replies_to is not None)
+        mentioned = self.me in accounts
         words, called = events.without_our_name(content.words, self.me, state.name_of(self.me), mentioned=mentioned)
         addressed = (called or self.room.partner is not None) and not content.is_automatic
         if addressed or words.startswith("!"):
             words = events.as_command(words)
-        named = [account for account in content.mentioned[:_NAMED] if account != self.me]
+        named = [account for account in accounts[:_NAMED] if account != self.me]
         return replace(
             bare,
             role="bot" if content.is_automatic and bare.role == "member" else bare.role,

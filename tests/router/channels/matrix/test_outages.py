@@ -6,6 +6,7 @@ from nightdesk.router.channels.matrix.sending import READERS_CHANGED
 from tests.cli.setup.test_doctor import doctor, findings
 from tests.router.channels.matrix.conftest import Office
 from tests.router.channels.slack.test_slack import repeats
+from tests.router.outbox.conftest import plans, post
 from tests.support.scripts import Gate
 from tests.support.service import eventually
 from tests.support.services.synapse_server import SERVER, Gateway
@@ -91,7 +92,7 @@ def test_the_servers_rate_limit_loses_and_repeats_nothing(office):
         assert "rate limit was reached" in desk.log
 
 
-def test_one_whose_access_has_ended_can_neither_ask_nor_invite(office):
+def test_one_whose_access_has_ended_can_neither_ask_nor_invite_and_is_sent_no_post(office):
     with office.desk as desk:
         dm = office.dm(office.two)
         desk.person("member-2")
@@ -100,6 +101,32 @@ def test_one_whose_access_has_ended_can_neither_ask_nor_invite(office):
         assert office.trigger("one more thing")["reason"] == "outsider"
         declined = office.two.sees(office.two.make_room(office.agent), office.agent, "leave")
         assert declined["reason"] == "Your access has ended."
+        office.model.script = plans(post("member-2", "The new plan."))
+        office.one.say(own := office.dm(), "tell member-2: The new plan.")
+        office.hears(own)
+        office.one.say(own, "approve a1")
+        failed = lambda: [each["error"] for each in office.everything("messages") if each["state"] == "failed"]  # noqa: E731
+        assert "member-2's access has ended" in eventually(failed)[0]
+        assert not [text for text in office.hears(dm, by=office.two) if "new plan" in text]
+
+
+def test_a_restored_backup_takes_no_request_again(office, new_service, tmp_path):
+    with office.desk as desk:
+        room = office.room()
+        office.hears(room, office.ask(room, "before"))
+        desk.quiet()
+        assert desk.run("backup", tmp_path / "desk.zip").returncode == 0
+        office.hears(room, office.ask(room, "since"))
+    office.desk = new_service(name="restored")
+    restored = office.desk.run("restore", tmp_path / "desk.zip")
+    assert restored.returncode == 0, restored.stderr
+    paths = []
+    office.gateway.before = lambda method, path: paths.append(path)
+    with office.desk:
+        eventually(lambda: [path for path in paths if "since=" in path])
+        office.hears(room, office.ask(room, "after"))
+        assert office.said(room) == ["re: before", "re: since", "re: after"]
+        assert [each["text"] for each in office.everything("triggers")] == ["before", "after"]
 
 
 def test_a_whole_server_can_be_the_team(office):

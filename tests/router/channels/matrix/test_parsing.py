@@ -11,6 +11,7 @@ from nightdesk.router.channels.matrix.channel import parse
 from nightdesk.shared.settings.main import Settings
 
 ME = "@nightdesk:example.com"
+OTHER, REPLY = "@member-2:example.com", {"m.relates_to": {"m.in_reply_to": {"event_id": "$earlier"}}}
 PILL = f'<a href="https://matrix.to/#/{ME}">Nightdesk</a>'
 
 
@@ -61,6 +62,17 @@ def test_who_is_a_member(account, role):
             "yes",
             False,
         ),
+        (f"[{ME}](https://matrix.to/#/{ME}) !stop", {"m.mentions": {"user_ids": [ME]}}, "/stop", True),
+        ("ask [Member 2](https://matrix.to/#/%40member-2%3Aexample.com)", {}, "ask Member 2", False),
+        ("see [that](https://matrix.to/#/!r/$e)", {}, "see [that](https://matrix.to/#/!r/$e)", False),
+        ("me too", REPLY | {"m.mentions": {"user_ids": [OTHER, ME]}}, "me too", False),
+        (
+            "ask Nightdesk",
+            REPLY | {"m.mentions": {"user_ids": [OTHER, ME]}, "formatted_body": PILL},
+            "ask Nightdesk",
+            True,
+        ),
+        ("thanks", REPLY | {"m.mentions": {"user_ids": [ME]}}, "thanks", True),
         ("> my own quotation\n\nyes", {}, "> my own quotation\n\nyes", False),
     ],
 )

@@ -4,8 +4,9 @@ import pytest
 
 from nightdesk.router.channels.matrix.sending import READERS_CHANGED
 from tests.router.channels.matrix.test_talk import first_prompt
-from tests.router.channels.slack.test_slack import answers
-from tests.support.scripts import Gate
+from tests.router.channels.slack.test_slack import answers, shares
+from tests.support.scripts import Gate, team
+from tests.support.service import eventually
 
 pytestmark = pytest.mark.xdist_group("synapse")
 
@@ -88,6 +89,44 @@ def test_an_answer_goes_out_if_a_reader_has_left_or_the_newcomer_can_read_the_qu
     assert office.hears(room, answer_after(office, room, lambda: office.one.invite(room, office.two))) == [
         "The secret."
     ]
+
+
+def test_each_withheld_answer_of_a_thread_is_told_of(office):
+    room = office.room(state=history("invited"))
+    root = answer_after(office, room, lambda: office.one.invite(room, office.two))
+    office.hears(room, root)
+    office.model.script = (gate := Gate()).holding(answers("The secret."))
+    office.ask(room, "and now?", thread=root)
+    gate.wait()
+    office.one.invite(room, office.three)
+    office.three.join(room)
+    gate.open()
+    assert office.hears(room, root, 2) == [READERS_CHANGED] * 2
+
+
+def waiting_for_approval(office):
+    room, office.model.script = office.room(office.two, state=history("invited")), team(shares("news", "It is fixed."))
+    asked = office.ask(room, "tell the team")
+    office.hears(room, asked)
+    return room, asked
+
+
+def test_an_approval_can_be_answered_after_a_reader_has_left(office):
+    room, asked = waiting_for_approval(office)
+    office.two.leave(room)
+    office.one.react(room, office.one.posts(office.agent, room, asked)[0]["event_id"], "❌")
+    assert "is denied" in office.hears(room, asked, 2)[1]
+
+
+def test_after_a_newcomer_only_the_asker_can_stop_earlier_work_and_nothing_is_told_of_it(office):
+    room, asked = waiting_for_approval(office)
+    office.one.invite(room, office.three)
+    office.three.join(room)
+    office.ask(room, "!stop", office.three, thread=asked)
+    assert office.hears(room, asked, 2)[1] == "Nothing is running in this thread."
+    office.ask(room, "!stop", thread=asked)
+    eventually(lambda: office.everything("sessions")[-1]["state"] == "stopped")
+    assert office.said(room)[2:] == [READERS_CHANGED]
 
 
 def test_a_newcomer_learns_nothing_of_a_past_that_the_room_hides_from_them(office):

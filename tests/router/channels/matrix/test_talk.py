@@ -43,6 +43,22 @@ def test_a_thread_goes_on_without_a_mention_for_the_asker_and_for_a_reply_to_the
     assert office.hears(room, asked, 3) == ["re: first", "re: second", "re: third"]
 
 
+def test_a_reply_that_inherits_a_mention_is_no_request_unless_it_is_to_the_agent(office):
+    room = office.room(office.two)
+    asked = office.ask(room, "first")
+    office.hears(room, asked)
+    both = {"m.mentions": {"user_ids": [office.one.id, office.agent.id]}}
+    office.two.say(room, "I wondered too", reply=asked, **both)
+    office.two.say(room, "why?", thread=asked, reply=office.one.posts(office.agent, room, asked)[0]["event_id"], **both)
+    office.hears(room, asked, 2)
+    assert office.said(room) == ["re: first", "re: why?"]
+
+
+def test_the_metrics_hold_none_of_the_librarys_own(office):
+    shown = office.desk.http.get("/metrics").text
+    assert ("nightdesk_entered_state" in shown, "bridge_" in shown) == (True, False)
+
+
 def test_a_dm_is_answered_in_line_even_if_it_was_written_before_the_agent_joined(office):
     room = office.one.make_room(office.agent, is_direct=True, preset="trusted_private_chat")
     office.one.say(room, "are you there?")
