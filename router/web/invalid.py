@@ -23,6 +23,7 @@ FORMS = {
     pairing.NAME: "up to 64 ASCII letters, digits and . _ -, starting with a letter or digit, as in laptop-1",
     r"^[A-Z][A-Z0-9_]{0,63}$": "up to 64 capital letters, digits and _, starting with a letter, as in NPM_TOKEN",
     "^[0-9a-f]{40,64}$": "the `state` that came with a diff",
+    "^[!-~]+$": "printable ASCII, without spaces",
 }
 
 
