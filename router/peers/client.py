@@ -5,6 +5,7 @@ import hashlib
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 import httpx
 from a2a import types
@@ -12,7 +13,7 @@ from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
 from a2a.client.errors import A2AClientError
 from a2a.utils import errors
 
-from nightdesk.router.intake.incoming import MAX_FILES_BYTES, MAX_TEXT_CHARS
+from nightdesk.router.intake.incoming import MAX_FILES_BYTES, MAX_TEXT_CHARS, Attachment
 from nightdesk.router.peers import parts
 from nightdesk.router.peers.exchange import AgentError, News, Outgoing
 from nightdesk.shared.base.text import clean, clip
@@ -23,6 +24,7 @@ _MAX_BYTES = 32 * 2**20  # of an answer, whose files are in base64
 _MAX_FILES = 20
 _ID_CHARS = 1000
 _SEARCHED = 50  # of its latest tasks
+_NO_LIST = (NotImplementedError, errors.MethodNotFoundError, errors.UnsupportedOperationError)  # as in version 0.3
 _NONSENSE = "gave an answer that is not A2A"
 _FAILURES = {
     types.TaskState.TASK_STATE_FAILED: "It failed.",
@@ -90,7 +92,9 @@ class Connection:
             if task:
                 found = [await self._client.get_task(types.GetTaskRequest(id=task))]
             else:
-                found = list((await self._client.list_tasks(types.ListTasksRequest(page_size=_SEARCHED))).tasks)
+                found = []
+                with suppress(*_NO_LIST):
+                    found += (await self._client.list_tasks(types.ListTasksRequest(page_size=_SEARCHED))).tasks
         ours = (each.id for each in found if any(message.message_id == message_id for message in each.history))
         return await self.look(name) if (name := next(ours, None)) else None
 
@@ -129,7 +133,8 @@ class Connection:
         if len(news.files) > _MAX_FILES or sum(len(file.content) for file in news.files) > MAX_FILES_BYTES:
             raise AgentError(f"sent more than {_MAX_FILES} files, or {MAX_FILES_BYTES // 2**20} MiB")
         text = news.text.replace(self._token, "[token]") if self._token else news.text
-        return News(news.task, news.context, news.state, clip(text, MAX_TEXT_CHARS), news.files, news.digest)
+        whole = [Attachment("whole-answer.txt", text.encode())] if len(text) > MAX_TEXT_CHARS else []
+        return replace(news, text=clip(text, MAX_TEXT_CHARS), files=[*news.files, *whole])
 
 
 @asynccontextmanager

@@ -13,9 +13,9 @@ from nightdesk.shared.base import spaces
 from nightdesk.shared.base.retries import backoff
 from nightdesk.shared.base.text import headline
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import Delegation, File, InboxItem, Owner, Session
+from nightdesk.shared.db.schema import Delegation, File, InboxItem, Message, Owner, Session, Trigger
 from nightdesk.shared.domain.history import steps
-from nightdesk.shared.domain.work import delegations, sessions
+from nightdesk.shared.domain.work import delegations, messages, sessions
 from nightdesk.shared.domain.work.delegations import Letter
 from nightdesk.shared.domain.work.files import store
 from nightdesk.shared.settings.agents import Agent
@@ -44,7 +44,9 @@ def next_call(tx: Tx, owner: Owner, settings: Settings) -> Call | None:
     name, agent = session.agent or "", settings.agents.get(session.agent or "")
     if session.live and not (agent and agent.serves(session.space)):
         state.task = state.sending = None
-        sessions.fail(tx, session, f"the agent {name} is no longer set up here", resumable=False)
+        _fail(tx, session, "is no longer set up here")
+    if session.live:
+        delegations.mark(tx, session)
     if agent and state.sending:
         return Call(name, "search", state.task, _message_id(session, state.sending))
     if agent and state.task:
@@ -168,6 +170,11 @@ def _give_up(tx: Tx, owner: Owner, session: Session, state: Delegation, cause: s
 
 
 def _fail(tx: Tx, session: Session, cause: str) -> None:
+    """End the session. A report that was handed on in place of being passed on is then all that the asker will get."""
+    for report in tx.rows(Trigger, session_id=session.id, kind="report", state=("dispatched", "forwarded")):
+        is_told = any(report.id in message.triggers for message in tx.rows(Message, thread_id=report.thread_id))
+        if report.sender != session.ref and not is_told:
+            messages.say(tx, report.thread, report.text, [report])
     sessions.fail(tx, session, f"the agent {session.agent} {cause}", resumable=False)
 
 
@@ -198,6 +205,8 @@ def _rest(tx: Tx, owner: Owner, session: Session, state: Delegation) -> None:
         owners.park(tx, owner)
     else:
         sessions.stop(tx, session, "a member, who did not approve it")
+    if session.live:
+        delegations.mark(tx, session)
 
 
 def _in_reach(owner: Owner, state: Delegation) -> None:

@@ -43,12 +43,12 @@ def session_ended(tx: "Tx", session: Session) -> None:
     if session.trace and spans.is_on():
         attributes = _about(session) | {
             "gen_ai.operation.name": "invoke_agent",
-            "gen_ai.agent.name": "worker",
+            "gen_ai.agent.name": (agent := session.agent or "worker"),
             "gen_ai.conversation.id": session.ref,
             "nightdesk.state": session.state,
         }
         error = "failed" if session.state == "failed" else None
-        span = Span("invoke_agent worker", session.trace, session.began_at, tx.now, attributes, error=error)
+        span = Span(f"invoke_agent {agent}", session.trace, session.began_at, tx.now, attributes, error=error)
         tx.after_commit(spans.send, span)
 
 

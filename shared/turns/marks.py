@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Owner, Session, Stretch
 
-Work = Literal["model", "command", "tool"]  # a tool is a job that the service runs, such as an MCP call
+Work = Literal["model", "command", "tool", "agent"]  # a tool is a job that the service runs, such as an MCP call
 Wait = Literal["queue", "answer", "approval", "review", "forks", "budget", "retry", "recovery", "idle"]
 Ending = Literal["done", "failed", "stopped"]
 Doing = Work | Wait | Ending | Literal["unknown"]
@@ -33,8 +33,12 @@ def doing(owner: Owner) -> Doing:
 
 
 def begin(tx: Tx, owner: Owner, kind: Doing, since: float | None = None) -> None:
-    """Mark what a session does from now on, or has done `since`. Other owners have no marks."""
-    if owner.queue == "worker" and kind != doing(owner):
+    """Mark what a session does from now on, or has done `since`. Other owners have no marks.
+
+    Another agent works on while our turn to look at its task is queued or interrupted.
+    """
+    is_marked = owner.queue == "worker" or (owner.queue == "agent" and kind not in ("queue", "recovery"))
+    if is_marked and kind != doing(owner):
         latest = max((mark[0] for mark in owner.marks or []), default=tx.now)
         _add(tx, owner, [tx.now if since is None else max(since, latest), kind])
 

@@ -60,7 +60,8 @@ class Steer(OnTriggers):
         if self.triggers and not named:
             raise ToolError(_NONE_WAITS)
         if session.agent:
-            return agents.follow_up(tx, decision, session, self.text, named, settings)
+            _, older = decision.resolve(self.refs)
+            return agents.follow_up(tx, decision, session, self.text, named, older, settings)
         agents.refuse_agents_words(named or decision.batch, settings)
         if signs := _signs_for(session, named):
             taker = on_call.attach(tx, session, _waiting(signs), settings)

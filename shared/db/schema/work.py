@@ -172,6 +172,13 @@ class Trigger(InSpace, Numbered):
         return self.kind == "report"
 
     @property
+    def agent(self) -> str | None:
+        """The other agent whose report this is. Once a report is handed on, its `session` is not its sender."""
+        number = Session.number_of(self.sender) if self.is_report else None
+        sender = tx.get(Session, number) if number and (tx := object_session(self)) else None
+        return sender.agent if sender else None
+
+    @property
     def is_members_own(self) -> bool:
         """Whether a member wrote the text. A release is a member's trigger that holds an outsider's words."""
         return self.role == "member" and not (self.key or "").startswith("release/")

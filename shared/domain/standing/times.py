@@ -18,6 +18,7 @@ KINDS = {
     "model": "model",
     "command": "command",
     "tool": "outside tool",
+    "agent": "with another agent",
     "queue": "queued",
     "answer": "waiting for an answer",
     "approval": "waiting for an approval",

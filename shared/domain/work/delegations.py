@@ -9,6 +9,7 @@ from nightdesk.shared.base.text import optional, steer_event
 from nightdesk.shared.db.database import Tx
 from nightdesk.shared.db.schema import Approval, Delegation, File, PeerTask, Session, Thread
 from nightdesk.shared.domain.work import approvals, inbox, messages
+from nightdesk.shared.turns import marks, owners
 
 MAX_HOPS = 3  # agents that may pass one piece of work on
 
@@ -33,20 +34,23 @@ def hops(tx: Tx, threads: Sequence[Thread]) -> int:
     return max((task.hops for task in tx.rows(PeerTask, thread_id=[thread.id for thread in threads])), default=0)
 
 
-def write(tx: Tx, session: Session, text: str, files: Sequence[int], approver: str | None) -> Approval | None:
+def write(
+    tx: Tx, session: Session, text: str, files: Sequence[int], approver: str | None, here: Thread
+) -> Approval | None:
     """Queue a letter. With an `approver`, it waits until they have seen its exact text and its files."""
-    approval = _ask(tx, session, text, files, approver) if approver else None
+    approval = _ask(tx, session, text, files, approver, here) if approver else None
     letter = {**steer_event("router", text), "to": session.agent}
     inbox.put(tx, session, "steer", letter | optional(files=list(files), approval=approval and approval.ref))
+    mark(tx, session)
     return approval
 
 
-def _ask(tx: Tx, session: Session, text: str, files: Sequence[int], approver: str) -> Approval:
+def _ask(tx: Tx, session: Session, text: str, files: Sequence[int], approver: str, here: Thread) -> Approval:
     attached = f", with the {len(files)} attached" if files else ""
     summary = f"send this to the agent {session.agent}, which is outside the team{attached}"
     approval = Approval(kind="share", summary=summary, text=text)
     with tx.everywhere():  # a peer's work is approved at home
-        here = messages.home(tx) if spaces.is_public(session.space) else session.audience[-1]
+        here = messages.home(tx) if spaces.is_public(session.space) else here
         return approvals.ask(tx, approval, here, approver, session, files)
 
 
@@ -65,6 +69,15 @@ def verdict(tx: Tx, letter: Letter) -> str:
     with tx.everywhere():
         approval = tx.find(Approval, letter.approval) if letter.approval else None
     return approval.state if approval else "cancelled" if letter.approval else "approved"
+
+
+def mark(tx: Tx, session: Session) -> None:
+    """Record whether a live session's time is now the agent's, or is spent waiting for a person."""
+    letters = waiting(tx, session)
+    first = verdict(tx, letters[0]) if letters else None
+    is_theirs = first == "approved" or (of(tx, session).task and not session.question)
+    doing: marks.Doing = "approval" if first == "pending" else "answer" if session.question else "agent"
+    marks.begin(tx, owners.DELEGATION.of(tx, session), "agent" if is_theirs else doing)
 
 
 def size_of(tx: Tx, files: Sequence[int]) -> int:

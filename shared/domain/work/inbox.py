@@ -26,7 +26,7 @@ _IMAGE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|heic|heif|avif|bmp|tiff?)$", re
 def trigger_event(trigger: Trigger) -> dict[str, object]:
     event: dict[str, object] = {"trigger": trigger.ref, "kind": trigger.kind, "thread": trigger.thread.name}
     if trigger.is_report:
-        event |= {"session": trigger.sender} | optional(agent=trigger.session and trigger.session.agent)
+        event |= {"session": trigger.sender} | optional(agent=trigger.agent)
         return event | {"outcome": trigger.outcome, "text": trigger.wording}
     # The Router tells the team of an alert that no Worker can deal with, which is not wanted of each new ticket.
     event |= who(trigger) | ({"kind": NEWS} if trigger.outcome == NEWS else optional(status=trigger.outcome))

@@ -9,11 +9,12 @@ import pytest
 from starlette.responses import JSONResponse, Response
 
 from nightdesk.bench.model import ScriptedModel, call
+from nightdesk.shared.base.imports import load_litellm
 from tests.router.peers.calling import Peer, answer, hand_on, state, status_text
 from tests.router.peers.sample import TOKEN, Sample
 from tests.support import launch
 from tests.support.programs import free_port
-from tests.support.scripts import requests_of, route, run_and_report, team
+from tests.support.scripts import done, play, requests_of, route, run_and_report, team
 from tests.support.service import Service, eventually, on_model
 
 EVERYWHERE = {"spaces": ["private:*"]}
@@ -35,6 +36,7 @@ def running(tmp_path_factory, sandbox_kind):
         }
         own = on_model(model) | {"sandbox__kind": sandbox_kind, "agents": json.dumps(agents)}
         with Service(tmp_path_factory.mktemp("delegating") / "data", **own) as service:
+            old.fault = lambda method: sample.fault(method)
             yield service, model, sample
 
 
@@ -193,6 +195,95 @@ def test_a_peers_task_goes_on_only_to_its_own_agents_and_once_a_member_approves_
     assert sample.executor.heard[0].metadata["nightdesk.hops"] == 2
 
 
+def test_a_colleagues_answer_in_the_thread_needs_no_mention(desk, model, sample):
+    session = desk.session_of(desk.say("painter: ask"))
+    desk.hears()
+    elsewhere = desk.say(f"{session}: green", thread="other", sender="member-2", addressed=False)
+    assert desk.settled(elsewhere)["state"] == "ignored"
+    desk.say(f"{session}: blue", sender="member-2", addressed=False)
+    assert desk.hears(count=2)[1] == "painter answers:\n\nBLUE"
+    assert sample.texts == ["ask", "blue"]
+
+
+def test_a_file_that_was_posted_before_the_request_goes_along(desk, model):
+    posted = desk.say("Here it is.", addressed=False, files=[{"name": "a", "content": "YWJj"}])
+    desk.settled(posted)
+
+    def router(request):
+        (trigger,) = request.triggers
+        if trigger["kind"] == "report":
+            return route(request)
+        return call("delegate", agent="painter", text="blue", triggers=[posted, trigger["trigger"]])
+
+    model.script = router
+    desk.say("Have the painter look at that.")
+    desk.hears()
+    assert [desk.http.get(file["url"]).content for file in desk.messages()[0]["files"]] == [b"cba"]
+
+
+def reviewed_by(*agents):
+    def router(request):
+        (trigger,) = request.triggers
+        if trigger["kind"] != "report" or "agent" in trigger:
+            return route(request)
+        return [call("delegate", agent=name, text="check", triggers=[trigger["trigger"]]) for name in agents]
+
+    return team(play(done("Drafted.")), router)
+
+
+def test_a_report_that_was_handed_to_an_agent_that_is_down_reaches_the_asker(desk, model):
+    model.script = reviewed_by("gone")
+    desk.say("Write a draft.")
+    draft, notice = desk.hears(count=2)
+    assert (draft, notice.endswith("the agent gone can't be reached.")) == ("Drafted.", True)
+
+
+def test_a_workers_report_stays_its_own_once_it_is_handed_to_an_untrusted_agent(desk, model):
+    model.script = reviewed_by("stranger", "painter")
+    desk.say("Write a draft.")
+    desk.hears()
+    assert not errors_of(desk)
+    assert desk.hears(count=2)[1] == "painter answers:\n\nCHECK"
+
+
+def test_an_approval_is_asked_where_the_follow_up_was_written(desk):
+    session = desk.session_of(desk.say("stranger: one"))
+    desk.settled(desk.say(f"{session}: two", thread="other"))
+    desk.settled(desk.say(f"{session}: three"))
+    assert [each["thread"] for each in desk.items("/v1/approvals")] == ["main", "other", "main"]
+
+
+def test_a_long_answer_is_attached_in_whole(desk, sample):
+    text = "long " * 30_000 + "end"
+    sample.fault = result({"message": {"messageId": "m", "role": "ROLE_AGENT", "parts": [{"text": text}]}})
+    desk.say("painter: blue")
+    assert "characters left out" in desk.hears()[0]
+    assert [desk.http.get(file["url"]).text for file in desk.messages()[0]["files"]] == [text]
+
+
+def test_the_timeline_tells_the_agents_time_from_waits_for_people(desk):
+    session = desk.session_of(desk.say("stranger: ask"))
+    desk.say(f"/approve {re.search(r'a[0-9]+', desk.hears()[0])[0]}")
+    desk.hears(count=3)
+    desk.say("/stop")
+    desk.reaches(session, "stopped")
+    bar = desk.page("/timeline").partition(f'id="bar-{session}"')[2].partition("</svg>")[0]
+    assert set(re.findall(r'<rect class="is-([a-z]+)"', bar)) == {"approval", "agent", "answer"}
+
+
+@pytest.mark.long
+def test_the_routers_first_request_stays_within_2500_tokens_with_an_agent(new_service, own_model):
+    own_model.script = lambda request: call("reply", thread="main", text="Hello.")
+    agents = {"reviewer": {"url": f"http://127.0.0.1:{free_port()}", "description": "Reviews patches and documents"}}
+    with new_service(agents=json.dumps(agents)) as service:
+        service.say("Hello there.")
+        service.hears()
+    request = own_model.requests[0]
+    tools = json.dumps(request.body["tools"], separators=(",", ":"))
+    assert "delegate" in tools
+    assert load_litellm().token_counter(model="gpt-4", text=request.text + tools) <= 2500
+
+
 def test_overheard_talk_goes_to_no_agent(desk, sample):
     assert desk.settled(desk.say("painter: blue", addressed=False))["state"] == "ignored"
     assert "only work that someone asked for" in errors_of(desk)
@@ -221,6 +312,7 @@ def result(task):
         ("hasty: wait", None, "did not finish in 2 s."),
         ("hasty: blue", lambda method: method == "SendMessage" and Response(status_code=429), "is too busy"),
         ("hasty: blue", lambda method: method == "SendMessage" and Response(status_code=502), "I have not sent that"),
+        ("old: blue", lambda method: method == "message/send" and Response(status_code=502), "was cut off from me"),
         ("painter: blue", lambda method: Response("<html>Sign in</html>"), "not A2A."),
         ("painter: blue", lambda method: JSONResponse([1]), "not A2A."),
         ("painter: blue", lambda method: Response(status_code=302, headers={"Location": "/else"}), "HTTP 302."),
