@@ -4,18 +4,19 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from nightdesk.router.intake import pipeline
 from nightdesk.router.intake.incoming import Attachment, Incoming
 from nightdesk.shared.base import spaces
 from nightdesk.shared.base.errors import UserError
 from nightdesk.shared.db.database import Tx
-from nightdesk.shared.db.schema import OPEN_TASK, Link, Message, PeerTask, Session, TaskState, Thread, Trigger
+from nightdesk.shared.db.schema import OPEN_TASK, File, Link, Message, PeerTask, Session, TaskState, Thread, Trigger
 from nightdesk.shared.domain.work import inbox, messages, sessions
 from nightdesk.shared.settings.main import Settings
 
 MOST_OPEN = 20  # tasks of one peer
+DAILY_MESSAGES, DAILY_BYTES = 2000, 2**30  # that are stored for one peer, which costs it none of its budget
 
 _ENDINGS: dict[str, TaskState] = {"done": "completed", "failed": "failed", "stopped": "canceled"}
 
@@ -73,6 +74,7 @@ def accept(tx: Tx, peer: str, asked: Asked, settings: Settings) -> str:
         raise UserError("This task has another contextId")
     if not task and len(others) >= MOST_OPEN:
         raise pipeline.TooFastError(f"You have {MOST_OPEN} open tasks, which is the limit; this one was not stored")
+    _check_room(tx, incoming)
     trigger, _ = pipeline.accept(tx, incoming, settings, limit="refuse")
     if task is None:
         task = PeerTask(thread=trigger.thread, space=trigger.space, state="submitted", last_message=0, hops=asked.hops)
@@ -83,6 +85,18 @@ def accept(tx: Tx, peer: str, asked: Asked, settings: Settings) -> str:
         messages.say(tx, trigger.thread, "One of my rules dropped this message, so it was not read.", [trigger])
     update(tx, task)
     return name
+
+
+def _check_room(tx: Tx, incoming: Incoming) -> None:
+    lately = select(Trigger.files).where(Trigger.sender == incoming.sender, Trigger.created_at > tx.now - 24 * 3600)
+    sent = tx.scalars(lately).all()
+    size = sum(len(file.content) for file in incoming.files)
+    if size and (first := min((number for files in sent for number in files), default=None)):
+        theirs = (File.space == incoming.space, File.session_id.is_(None), File.id >= first)
+        size += tx.scalar(select(func.sum(File.size)).where(*theirs)) or 0
+    if len(sent) >= DAILY_MESSAGES or size > DAILY_BYTES:
+        limit = f"{DAILY_MESSAGES:,} messages and {DAILY_BYTES // 2**20:,} MiB of files"
+        raise pipeline.TooFastError(f"You may send {limit} in 24 hours; this one was not stored")
 
 
 def still_open(tx: Tx, peer: str) -> list[PeerTask]:
