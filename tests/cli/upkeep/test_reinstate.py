@@ -10,7 +10,7 @@ from nightdesk.cli.upkeep.backups import suspension
 from nightdesk.router.access import people, sign_in
 from nightdesk.router.machines import pairing
 from nightdesk.router.peers import registry
-from nightdesk.shared.db.schema import Approval, Base, Grant, Host, Machine, Session
+from nightdesk.shared.db.schema import Approval, Base, Grant, Host, Login, Machine, Session
 from nightdesk.shared.domain.work import approvals, hosts
 from tests.promises.test_state_machine import VAULT
 from tests.support.scripts import run_and_report, team
@@ -83,6 +83,7 @@ def test_every_kind_of_grant_is_suspended_and_latest_suspends_none(story, comman
         people.issue(tx, "member-1", None)
         pairing.identify(tx, "t" * 32, pairing.invite(tx, "laptop", "member-1"))
         VAULT.put(tx, "DEPLOY", "value", ["team"])
+        tx.add(Login(name="email", target="mailto:nightdesk@example.com", sealed=VAULT.seal("{}"), busy_until=0))
         hosts.allow(tx, Host(space="team", pattern="example.com", access="open"))
         task, tool = tx.find(Session, session), {"server": "notes", "tool": "add"}
         asked = approvals.ask(tx, Approval(kind="tool", summary="add", text="", proposal=tool), task.audience[0])
