@@ -25,8 +25,11 @@ from tempfile import TemporaryFile
 NIGHTDESK = str(Path(sys.executable).with_name("nightdesk"))
 DAEMON = [sys.executable, "-m", "nightdesk.daemon"]
 ALL_COLD = bool(os.environ.get("COLD_STARTS")) or sys.platform != "linux"  # macOS's libraries don't survive a fork
-# Importing litellm sets its own variables in a test's process. Without bytecode, each process would compile Nightdesk.
-NOT_INHERITED = re.compile("NIGHTDESK_.*|.*_API_KEY|LITELLM_.*|TIKTOKEN_CACHE_DIR|PYTHONDONTWRITEBYTECODE")
+# Some of our imports set variables in a test's process. Without bytecode, each process would compile Nightdesk.
+NOT_INHERITED = re.compile(
+    "NIGHTDESK_.*|.*_API_KEY|PYTHONDONTWRITEBYTECODE|"
+    "LITELLM_.*|TIKTOKEN_CACHE_DIR|AIOHTTP_CONNECTOR_.*|OTEL_.*|ORT_DISABLE_TELEMETRY"
+)
 READ_LATE = re.compile("NIGHTDESK_.*|PYTEST_.*|DOCKER_HOST|HOME|PATH|.*(SSL|_CA_).*|TERM|COLUMNS|PROMPT_TOOLKIT_NO_CPR")
 # What a service imports only once it serves a request or calls a model.
 LATE_IMPORTS = """anyio._backends._asyncio cryptography.fernet cryptography.x509 openai.resources.chat

@@ -35,7 +35,7 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def servers(script, port):
+def servers(script, port, closed):
     stdio, url = shlex.join([sys.executable, str(script)]), f"http://127.0.0.1:{port}/mcp"
     web = {"url": url, "token": TOKEN, "headers": {"X-Tenant": TENANT}}
     table = {
@@ -50,7 +50,7 @@ def servers(script, port):
         "asks": web | {"allow": ["repeat"]},
         "asks-local": {"command": stdio, "allow": []},
         "locked": {"url": url, "token": "a-wrong-token"},
-        "down": {"url": f"http://127.0.0.1:{free_port()}/mcp"},
+        "down": {"url": f"http://127.0.0.1:{closed}/mcp"},
         "hangs": web | {"timeout_seconds": 1},
         **{fault: web | {"url": f"{url}?{fault}"} for fault in ("old", "html", "junk", "flood", "cut")},
     }
@@ -59,13 +59,16 @@ def servers(script, port):
 
 
 @pytest.fixture(scope="module")
-def parts(tmp_path_factory, postgres, sandbox_kind):
+def parts(request, tmp_path_factory, postgres, sandbox_kind):
     root, port = tmp_path_factory.mktemp("mcp"), free_port()
     (root / "tools").mkdir()
     script = shutil.copy(SUPPORT / "mcp_server.py", root / "tools")
     web = subprocess.Popen([sys.executable, script, str(port)], cwd=root)
     mounts = [f"--mount={path}" for path in {root / "tools", sys.prefix, Path(sys.prefix).resolve(), sys.base_prefix}]
-    own = {"mcp": json.dumps(servers(script, port)), "sandbox__kind": sandbox_kind, "watchdog__lease_seconds": 9}
+    (closed := socket.socket()).bind(("127.0.0.1", 0))  # held, so that no other server is given its port
+    request.addfinalizer(closed.close)
+    table = servers(script, port, closed.getsockname()[1])
+    own = {"mcp": json.dumps(table), "sandbox__kind": sandbox_kind, "watchdog__lease_seconds": 9}
     try:
         with ScriptedModel(team()) as model:
             own |= on_model(model) | {"database_url": postgres.new_database()}

@@ -21,6 +21,7 @@ JSON = {"Content-Type": "application/json"}
 def test_every_v1_route_needs_the_token_and_is_in_openapi(desk):
     paths = desk.get("/openapi.json")["paths"]
     assert {"/v1/triggers", "/v1/messages", "/v1/sessions/{id}/steps", "/v1/events", "/readyz"} <= set(paths)
+    del paths["/.well-known/agent-card.json"]  # which anyone may read while there is a peer
     for route, methods in paths.items():
         for method in methods:
             for token in ("", "Bearer wrong", "Bearer é".encode(), f"Basic {desk.token}"):
