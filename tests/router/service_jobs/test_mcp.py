@@ -59,18 +59,17 @@ def servers(script, port, closed):
 
 
 @pytest.fixture(scope="module")
-def parts(request, tmp_path_factory, postgres, sandbox_kind):
+def parts(tmp_path_factory, postgres, sandbox_kind):
     root, port = tmp_path_factory.mktemp("mcp"), free_port()
     (root / "tools").mkdir()
     script = shutil.copy(SUPPORT / "mcp_server.py", root / "tools")
     web = subprocess.Popen([sys.executable, script, str(port)], cwd=root)
     mounts = [f"--mount={path}" for path in {root / "tools", sys.prefix, Path(sys.prefix).resolve(), sys.base_prefix}]
     (closed := socket.socket()).bind(("127.0.0.1", 0))  # held, so that no other server is given its port
-    request.addfinalizer(closed.close)
     table = servers(script, port, closed.getsockname()[1])
     own = {"mcp": json.dumps(table), "sandbox__kind": sandbox_kind, "watchdog__lease_seconds": 9}
     try:
-        with ScriptedModel(team()) as model:
+        with closed, ScriptedModel(team()) as model:
             own |= on_model(model) | {"database_url": postgres.new_database()}
             with Cluster(root / "data", *mounts, routers=2, watchdogs=0, **own) as cluster:
                 eventually(lambda: listens(port))
