@@ -76,7 +76,9 @@ def _lines(tx: Tx, rows: Sequence[Trigger | Message], near: Sequence[Message], a
     about = {each.id: each for each in tx.rows(Trigger, id=[*{n for message in near for n in message.triggers}])}
     sessions = {each.id: each for each in tx.rows(Session, id=[*{row.session_id for row in rows if row.session_id}])}
     files = {each.id: each for each in tx.rows(File, id=[number for row in rows for number in row.files])}
-    given = tx.rows(Trigger, session_id=[*sessions], addressed=True, state=("dispatched", "forwarded"))
+    # Given the states too, SQLite would search by their index, through every request that was ever dispatched.
+    theirs = tx.rows(Trigger, session_id=[*sessions], addressed=True)
+    given = [trigger for trigger in theirs if trigger.state in ("dispatched", "forwarded")]
     copies = _copies(near, about)
     lines = []
     for row in rows:
