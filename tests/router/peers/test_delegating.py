@@ -17,6 +17,8 @@ from tests.support.programs import free_port
 from tests.support.scripts import done, play, requests_of, route, run_and_report, team
 from tests.support.service import Service, eventually, on_model
 
+pytestmark = pytest.mark.long
+
 EVERYWHERE = {"spaces": ["private:*"]}
 
 
@@ -271,7 +273,6 @@ def test_the_timeline_tells_the_agents_time_from_waits_for_people(desk):
     assert set(re.findall(r'<rect class="is-([a-z]+)"', bar)) == {"approval", "agent", "answer"}
 
 
-@pytest.mark.long
 def test_the_routers_first_request_stays_within_2500_tokens_with_an_agent(new_service, own_model):
     own_model.script = lambda request: call("reply", thread="main", text="Hello.")
     agents = {"reviewer": {"url": f"http://127.0.0.1:{free_port()}", "description": "Reviews patches and documents"}}
@@ -350,7 +351,6 @@ def test_doctor_tries_each_agents_token(desk):
     assert re.search(r"agent locked +It refuses my token", shown)
 
 
-@pytest.mark.long
 @pytest.mark.both_ways
 def test_a_task_is_sent_once_and_answered_once_across_kills(new_either, own_model):
     own_model.script = team(run_and_report, hand_on)

@@ -13,6 +13,8 @@ from tests.support.programs import free_port
 from tests.support.scripts import done, play, requests_of, route, run_and_report, team
 from tests.support.service import client, eventually
 
+pytestmark = pytest.mark.long
+
 ASKS = play(
     call("report", text="Which colour?", wait=True),
     lambda request: done(f"Painted {request.triggers[-1]['text']}."),
@@ -242,7 +244,6 @@ def test_a_peers_task_gets_its_own_prompt_file_and_no_other(new_service, own_mod
         assert "stern reviewer" not in json.dumps(eventually(lambda: own_model.requests)[0].messages)
 
 
-@pytest.mark.long
 def test_a_task_outlives_a_killed_service(new_service, own_model):
     own_model.script = team(ASKS)
     with new_service("--port", str(free_port())) as service:

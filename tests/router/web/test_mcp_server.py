@@ -16,6 +16,8 @@ from tests.support.scripts import Gate, acts, done, every_role, play, route, run
 from tests.support.service import client, eventually
 from tests.support.services.github_server import GitHubServer
 
+pytestmark = pytest.mark.long
+
 
 def editor(person, work, mode="auto"):
     async def run():
@@ -250,7 +252,6 @@ def test_the_sdk_is_not_loaded_until_a_client_comes():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
-@pytest.mark.long
 def test_a_task_follows_its_pull_request_to_the_merge(new_service, own_model, tmp_path):
     def story(first):
         yield call("checkout", repository="acme/shop")

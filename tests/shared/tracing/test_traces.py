@@ -21,6 +21,8 @@ from tests.support.scripts import done, every_role, finish_with_output, play, te
 from tests.support.service import eventually
 from tests.support.squid import Authority
 
+pytestmark = pytest.mark.long
+
 SOON = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
 
 
