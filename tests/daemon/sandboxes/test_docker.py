@@ -152,7 +152,7 @@ def test_a_starting_daemon_collects_its_own_orphans_only(idle, tmp_path):
     api.start(container(idle.data))
     foreign = container(tmp_path / "data-of-another")
     idle.start("--network", "none")
-    assert [found["Id"] for found in idle.containers()] == [kept["Id"]]
+    eventually(lambda: [found["Id"] for found in idle.containers()] == [kept["Id"]])  # a helper may come and go
     idle.ok("test -e /tmp/same")
     assert idle.engine.containers(tmp_path / "data-of-another")
     api.remove_container(foreign)

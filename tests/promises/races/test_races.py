@@ -37,7 +37,7 @@ def owning_every_tally(family, row, real=Family.owns):
 
 WITHOUT = {
     "gate": [(locks, "_GATE", locks._NOW)],
-    "gate and key": [(locks, "_GATE", locks._NOW), (pipeline, "_known", lambda *_: None)],
+    "gate and key": [(locks, "_GATE", locks._NOW), (pipeline, "known", lambda *_: None)],
     "family": [(locks, "_FAMILY", locks._NOW)],
     "last": [(locks, "LAST", locks._NOW)],
     "widening": [
@@ -52,7 +52,7 @@ WITHOUT = {
 def removed(remedy):
     patches = ExitStack()
     for each in WITHOUT.get(remedy, []):
-        patches.enter_context(mock.patch.object(*each, create=True))
+        patches.enter_context(mock.patch.object(*each, create=each[1] == "room"))  # which only instances have
     return patches
 
 
