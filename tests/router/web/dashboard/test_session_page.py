@@ -33,7 +33,8 @@ def counted(first, last):
 
 @pytest.mark.both_ways
 def test_output_is_read_in_pages_either_way_with_no_secret_and_no_note(desk, model, people):
-    value, (me, other) = "jklmnoz-JKLMNOZ-zonmlkj", people  # a random one, spelled in hex, can match the numbers
+    # Not random, since a secret spelled in hex can match the numbers. The offsets below count on its 32 characters.
+    value, (me, other) = "jklmnoz-JKLMNOZ-zonmlkj-ZONMLKJ_", people
     desk.http.put("/v1/secrets/PAGED", json={"value": value, "spaces": [me.space]}).raise_for_status()
     model.script = team(play(call("start", command=f"seq 9000; echo é $PAGED; {until_file('never', ':')}"), "Waiting."))
     me.reaches(session := me.session_of(me.say("Count")), "waiting")
