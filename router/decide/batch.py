@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Literal
 
@@ -144,8 +144,9 @@ def compose(tx: Tx, owner: Owner, candidates: list[Trigger], budget: int, settin
     bare = "\n".join([json_line(context[0]), *(lines[trigger] for trigger in triggers)])
     numbers, noted, threads = [t.id for t in triggers], [t.id for t in forwarded], [t.thread_id for t in triggers]
     suspect = any(t.failures for t in triggers)
-    batch = Batch(owner.space, history, events, numbers, noted, bare, threads, suspect, "talk" if is_talk else "main")
-    return replace(batch, traces=[t.trace for t in triggers])
+    lane: Literal["main", "talk"] = "talk" if is_talk else "main"
+    traces = [t.trace for t in triggers]
+    return Batch(owner.space, history, events, numbers, noted, bare, threads, suspect, lane, traces=traces)
 
 
 def alone(tx: Tx, numbers: list[int], settings: Settings) -> str:

@@ -32,11 +32,8 @@ def routed(trigger: Trigger) -> list[Callable[[], object]]:
     session = Session.ref_of(trigger.session_id) if trigger.session_id else None
     attributes = _about(trigger) | {"nightdesk.state": trigger.state, "nightdesk.session": session}
     error = "failed" if trigger.state == "failed" else None
-    return [
-        partial(
-            spans.send, Span(f"route {trigger.kind}", ids, trigger.created_at, time.time(), attributes, error=error)
-        )
-    ]
+    span = Span(f"route {trigger.kind}", ids, trigger.created_at, time.time(), attributes, error=error)
+    return [partial(spans.send, span)]
 
 
 def session_ended(tx: "Tx", session: Session) -> None:
